@@ -1,0 +1,37 @@
+"""Check, merge and rescue the checkpoints of distributed training runs, without torch.
+
+The names in `__all__` are the public API. Everything else may change between releases.
+"""
+
+from importlib import import_module
+
+from shardmend._version import __version__
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from shardmend.checkpoints.check import check
+    from shardmend.checkpoints.merge import merge
+    from shardmend.checkpoints.reading import open
+    from shardmend.findings.errors import ShardmendError
+    from shardmend.recovery.verdict import DamagedCheckpointError
+
+__all__ = ["DamagedCheckpointError", "ShardmendError", "__version__", "check", "merge", "open"]
+
+# Imported on first use, so that `shardmend --help` does not wait for NumPy.
+_HOMES = {
+    "DamagedCheckpointError": "recovery.verdict",
+    "ShardmendError": "findings.errors",
+    "check": "checkpoints.check",
+    "merge": "checkpoints.merge",
+    "open": "checkpoints.reading",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardmend' has no attribute {name!r}")
+    return getattr(import_module(f"shardmend.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from shardmend.cli.main import main
+
+main()

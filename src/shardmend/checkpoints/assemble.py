@@ -1,0 +1,205 @@
+"""One description from all the parts of a checkpoint: a model that is stored twice gets two copies."""
+
+from math import prod
+from typing import NamedTuple
+
+from shardmend.architectures.families import Config
+from shardmend.architectures.fit import fit
+from shardmend.checkpoints import shapes
+from shardmend.checkpoints.companions import find_config
+from shardmend.checkpoints.locate import Located, locate, trainer_step
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, ShardmendError, past_limit
+from shardmend.findings.words import byte_size, clipped, some
+from shardmend.formats.part import Part, Request
+from shardmend.storage.base import Storage
+from shardmend.tensors.description import Copy, Description, Tensor
+from shardmend.tensors.dtypes import FLOAT32
+from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.pieces import Shape
+
+MAX_EXPANSION = 64
+"""Tied names and broadcast views make a model larger than its files, but not by more than this factor."""
+_FREE_BYTES = 256 << 20
+
+
+class Assembled(NamedTuple):
+    storage: Storage
+    located: Located
+    description: Description
+    config: Config | None
+    config_path: str | None
+
+
+def assemble(storage: Storage, path: str, *, optimizer: bool, key: str | None = None) -> Assembled:
+    located = locate(storage, path)
+    request = Request(optimizer, every_key=key is not None)
+    parts = _read_weights(located, request, key)
+    findings = list(located.findings)
+    try:
+        config, config_path = find_config(storage, located) or (None, None)
+    except FileFault as fault:
+        config, config_path = None, fault.finding.file
+        findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, config_path))
+
+    description = _joined(located, parts, config)
+    model = fit(config, dict.fromkeys([*description.weights, *description.absent])) if config else None
+    if model and config_path:
+        is_export = located.weights[0].kind == "export"
+        shapes.judge_against_config(description, located.path, config_path, model, is_export=is_export)
+    elif description.shapes_inferred:
+        shapes.judge_inferred_shapes(description, located.path, config)
+    for part in located.support:
+        _add_support(description, part.read(request), part.path)
+    description.findings += findings
+    if description.step is None:
+        description.step = trainer_step(storage, located.home)
+    _bound_size(storage, located.path, description)
+    return Assembled(storage, located, description, config, config_path)
+
+
+def _read_weights(located: Located, request: Request, key: str | None) -> list[tuple[Part, Description]]:
+    parts = []
+    for part in located.weights:
+        try:
+            parts.append((part, part.read(request)))
+        except ShardmendError as error:
+            exports = [other.path for other in located.weights if other.kind == "export" and other is not part]
+            if exports and error.fix is None:
+                error.fix = f"The folder also holds {exports[0]}. To take that copy of the weights, name that file."
+            raise
+    if key is not None:
+        for _, description in parts:
+            _keep_key(description, key, located.path, required=description is parts[0][1])
+    if parts and parts[0][0].kind == "export":
+        # Of two exports of one model, the more precise is the authority.
+        names = parts[0][1].weights.keys()
+        parts.sort(key=lambda pair: -_widest(pair[1]) if pair[1].weights.keys() >= names else 0)
+    return parts
+
+
+def _widest(description: Description) -> int:
+    return max((tensor.dtype.itemsize for tensor in description.weights.values() if len(tensor.shape) > 1), default=0)
+
+
+def _keep_key(description: Description, key: str, path: str, *, required: bool) -> None:
+    prefix, names = key.removesuffix(".") + ".", [*description.weights, *description.absent]
+    below = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+    if required and names and not below:
+        keys = dict.fromkeys(name.partition(".")[0] for name in names)
+        raise ShardmendError(f"{path} has no tensors under {clipped(key)!r}.", f"Its keys are {some(keys, 10)}.")
+    bare = without_wrappers(list(below.values()))
+    renamed = {name: bare[rest] for name, rest in below.items()}
+    description.absent = [renamed[name] for name in description.absent if name in renamed]
+    description.weights = {
+        renamed[name]: tensor._replace(tied_to=renamed.get(tensor.tied_to or ""))
+        for name, tensor in description.weights.items()
+        if name in renamed
+    }
+
+
+def _same_weight(name: str) -> str:
+    """One spelling for the names that libraries change on saving: PEFT's adapter name, and GPT-NeoX's head."""
+    return name.replace(".default.", ".").replace("embed_out.weight", "lm_head.weight")
+
+
+def _joined(located: Located, parts: list[tuple[Part, Description]], config: Config | None) -> Description:
+    if not parts:
+        finding = catalogue.MISSING("The folder has optimizer state, but no file of weights.", located.path)
+        return Description("optimizer state only", names_complete=False, findings=[finding])
+    known = _known_shapes([description for _, description in parts], config)
+    for part, description in parts:
+        own = {name: known[_same_weight(name)] for name in description.weights if _same_weight(name) in known}
+        shapes.restore_shapes(description, part.path, own)
+    (first, description), *siblings = parts
+    if not description.weights and not description.absent and description.names_complete:
+        raise ShardmendError(f"{first.path} holds no weights of a model.", "Name the model's own file or folder.")
+    for part, sibling in siblings:
+        _add_sibling(description, sibling, part.path)
+        if first.kind == "training":
+            description.spare_files |= {part.path, *sibling.files}
+    return description
+
+
+def _known_shapes(descriptions: list[Description], config: Config | None) -> dict[str, Shape]:
+    """The shapes that a config or another part vouches for."""
+    known: dict[str, Shape] = {}
+    for description in descriptions if len(descriptions) > 1 else ():
+        for name, tensor in description.weights.items():
+            other = known.get(_same_weight(name), (0,))
+            if (len(tensor.shape), tensor.numel) > (len(other), prod(other)) and not shapes.looks_flat(name, tensor):
+                known[_same_weight(name)] = tensor.shape
+    for description in descriptions:
+        if config and (model := fit(config, description.weights)):
+            known = {_same_weight(name): shape for name, shape in model.shapes.items()} | {
+                name: shape for name, shape in known.items() if len(shape) > 1 or name not in model.shapes
+            }
+    return known
+
+
+def _add_sibling(description: Description, sibling: Description, path: str) -> None:
+    names = {_same_weight(name): name for name in [*description.weights, *description.absent]}
+    if names and sibling.weights and not any(_same_weight(name) in names for name in sibling.weights):
+        message = "It holds other weights than the rest of the folder, and was not read."
+        finding = catalogue.NOT_INCLUDED(message, path, fix="To read it, name it.", severity="warning")
+        description.findings.append(finding)
+        return
+    unlike = []
+    for theirs, tensor in sibling.weights.items():
+        name = names.get(_same_weight(theirs), theirs)
+        if name in description.weights:
+            own = description.weights[name]
+            if tensor.shape != own.shape:
+                unlike.append(f"{theirs} is {list(tensor.shape)}, not {list(own.shape)}")
+            elif tensor.dtype == own.dtype or (tensor.dtype.castable and own.dtype.castable):
+                for same in [name] if own.tied_to is None else [name, own.tied_to]:
+                    held = description.weights[same]
+                    description.weights[same] = held._replace(copies=held.copies + tensor.copies)
+        elif name in description.absent or not description.names_complete:
+            description.weights[name] = _adopted(tensor, description)
+    for name, tensor in description.weights.items():
+        if tensor.tied_to:
+            description.weights[name] = tensor._replace(copies=description.weights[tensor.tied_to].copies)
+    if unlike:
+        message = f"It holds another model than the rest of the folder: {some(unlike, 2)}."
+        description.findings.append(catalogue.COPIES_DISAGREE(message, path))
+    description.absent = [name for name in description.absent if name not in description.weights]
+    if not description.names_complete:
+        description.absent += [name for name in sibling.absent if name not in {*description.weights, *names.values()}]
+        description.names_complete = sibling.names_complete
+    description.records += sibling.records
+    description.files += sibling.files
+    description.findings += sibling.findings
+
+
+def _adopted(tensor: Tensor, description: Description) -> Tensor:
+    """A weight that only a sibling has. If that copy has 16 bits, what was lost may have had more."""
+    widths = {other.dtype.itemsize for other in description.weights.values() if other.dtype.castable}
+    lost = (Copy(FLOAT32, ()),) if tensor.dtype.castable and tensor.dtype.itemsize < max(widths, default=4) else ()
+    return Tensor(tensor.shape, lost + tensor.copies, tensor.role)
+
+
+def _add_support(description: Description, support: Description, path: str) -> None:
+    label = path.rpartition("/")[2]
+    description.optimizer |= {f"{label}: {name}": tensor for name, tensor in support.optimizer.items()}
+    description.has_optimizer |= support.has_optimizer
+    description.records += support.records
+    description.files += support.files
+    description.findings += support.findings
+    description.written_by = description.written_by or support.written_by
+    description.step = support.step if description.step is None else description.step
+
+
+def _bound_size(storage: Storage, path: str, description: Description) -> None:
+    tensors = [*description.weights.values(), *description.optimizer.values()]
+    claimed = sum(tensor.numel * tensor.dtype.itemsize for tensor in tensors)
+    if claimed > _FREE_BYTES:
+        stored = sum(entry.size_bytes for file in set(description.files) if (entry := storage.stat(file)))
+        limit = _FREE_BYTES + MAX_EXPANSION * stored
+        # A damaged checkpoint claims much more than it holds. That costs nothing, since only pieces are read.
+        if claimed > limit and sum(_held_bytes(tensor) for tensor in tensors) > limit:
+            raise past_limit(path, f"it repeats {byte_size(stored)} of data to {byte_size(claimed)} of tensors")
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    return sum(piece.region.numel * copy.dtype.itemsize for copy in tensor.copies for piece in copy.pieces)

@@ -1,0 +1,137 @@
+"""The files that a model needs beside its weights: config, generation config, tokenizer, chat template, code."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from shardmend.architectures.families import Config
+from shardmend.checkpoints.locate import Located, PathLike, hub_snapshot, storage_for
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, ShardmendError
+from shardmend.findings.finding import Finding
+from shardmend.formats.part import Folder, list_folder
+from shardmend.storage.base import Storage, join
+from shardmend.storage.text import as_utf8, clean_json, read_json, read_small
+
+_TOKENIZER = re.compile(
+    r"tokenizer(_config)?\.json|tokenizer\.model(\.v\d+)?|(special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
+    r"|(vocab|merges)\.txt|(spiece|sentencepiece(\.bpe)?|spm)\.model|(source|target)\.spm|.+\.tiktoken|bpe\.codes"
+)
+# Each group comes whole from one folder: a vocabulary from one place and its settings from another would not agree.
+_GROUPS = {
+    "tokenizer": _TOKENIZER,
+    "generation config": re.compile(r"generation_config\.json"),
+    "processor": re.compile(r"(video_)?(pre)?processor_config\.json"),
+}
+_CHAT_TEMPLATE = re.compile(r"chat_template\.(jinja|json)")
+_MORE_TEMPLATES = "additional_chat_templates"
+_CODE = re.compile(r"(?!zero_to_)\w+\.py")
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+_REPOSITORY_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
+
+
+def side_folders(storage: Storage, located: Located) -> list[str]:
+    """Where the checkpoint's own companions may be, nearest first."""
+    folders = [located.path, located.home, join(located.home, "huggingface"), *located.outer]
+    return [folder for folder in dict.fromkeys(folders) if (entry := storage.stat(folder)) and entry.is_folder]
+
+
+def config_in(storage: Storage, folder: str) -> tuple[Config, str] | None:
+    """A folder's Transformers config and its path. Other tools use the name `config.json` too."""
+    path = join(folder, "config.json")
+    if storage.stat(path) is None:
+        return None
+    config = read_json(storage, path)
+    return (config, path) if {"model_type", "architectures", "_class_name"} & config.keys() else None
+
+
+def find_config(storage: Storage, located: Located) -> tuple[Config, str] | None:
+    return next(filter(None, (config_in(storage, folder) for folder in side_folders(storage, located))), None)
+
+
+def base_folder(base: PathLike) -> Folder:
+    """The folder that `--base` means: a path, or a model that is already in the Hugging Face cache."""
+    storage, path = storage_for(base)
+    entry = storage.stat(path)
+    if entry:
+        folder = path if entry.is_folder else storage.parent(path)
+        return list_folder(storage, hub_snapshot(storage, folder) or folder)
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    cache = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or os.path.join(home, "hub"))
+    if _REPOSITORY_ID.fullmatch(path):
+        if snapshot := hub_snapshot(storage, join(cache, "models--" + path.replace("/", "--"))):
+            return list_folder(storage, snapshot)
+        raise ShardmendError(
+            f"--base {path} is no folder, and no model in the Hugging Face cache.",
+            f"shardmend downloads nothing. If that is a model on the Hub, first run: hf download {path}",
+        )
+    raise ShardmendError(f"--base {path} does not exist.")
+
+
+def collect(folders: list[Folder], config_folder: str | None, findings: list[Finding]) -> dict[str, bytes]:
+    """The companions other than the config, each group from the first folder that has it whole."""
+    files: dict[str, bytes] = {}
+    for kind, pattern in _GROUPS.items():
+        for folder in folders:
+            names = [name for name in folder.files() if pattern.fullmatch(name)]
+            if names and (found := _read_all(folder, names, findings)):
+                files |= found
+                if kind == "tokenizer":
+                    files |= _read_all(folder, list(_templates(folder)), findings)
+                    files |= _code(folder, found.get("tokenizer_config.json", b""), findings)
+                if folder is not folders[0]:
+                    findings.append(catalogue.ADJUSTED(f"The {kind} is from here.", folder.path))
+                break
+    # The template that the run saved is the one that it was trained with, whichever tokenizer is used.
+    own = list(_templates(folders[0])) if folders else []
+    if own:
+        files = {name: data for name, data in files.items() if "chat_template" not in name}
+        files |= _read_all(folders[0], own, findings)
+    for folder in folders:
+        if folder.path == config_folder:
+            files |= _code(folder, read_small(folder.storage, folder.path_of("config.json")), findings)
+    return files
+
+
+def has_tokenizer(files: dict[str, bytes]) -> bool:
+    return any(map(_TOKENIZER.fullmatch, files))
+
+
+def _templates(folder: Folder) -> Iterator[str]:
+    yield from filter(_CHAT_TEMPLATE.fullmatch, folder.files())
+    if _MORE_TEMPLATES in folder.folders():
+        names = folder.child(_MORE_TEMPLATES).files()
+        yield from (f"{_MORE_TEMPLATES}/{name}" for name in names if name.endswith(".jinja"))
+
+
+def _code(folder: Folder, config: bytes, findings: list[Finding]) -> dict[str, bytes]:
+    """The modules that `auto_map` names, and those that they import. They are copied as text, never run."""
+    modules = {name.removesuffix(".py"): name for name in filter(_CODE.fullmatch, folder.files())}
+    text = as_utf8(config).partition(b'"auto_map"')[2]
+    files: dict[str, bytes] = {}
+    wanted = re.findall(rb'["-](\w+)\.\w+"', text.partition(b"}")[0])
+    while wanted:
+        if name := modules.pop(wanted.pop().decode(), None):
+            files |= _read_all(folder, [name], findings)
+            wanted += re.findall(rb"(?m)^\s*from \.(?: import )?(\w+)", files.get(name, b""))
+    return files
+
+
+def _read_all(folder: Folder, names: list[str], findings: list[Finding]) -> dict[str, bytes]:
+    """All of the files, or none. The libraries read them as plain UTF-8."""
+    try:
+        files = {name: read_small(folder.storage, folder.path_of(name)) for name in names}
+        return {name: _cleaned(folder, name, data) for name, data in files.items()}
+    except FileFault as fault:
+        findings.append(catalogue.BAD_SIDE_FILE(f"{fault.finding.message} It was not copied.", fault.finding.file))
+        return {}
+
+
+def _cleaned(folder: Folder, name: str, data: bytes) -> bytes:
+    if name.endswith("config.json"):
+        return clean_json(folder.storage, folder.path_of(name))
+    data = as_utf8(data) if name.endswith(_TEXT_SUFFIXES) else data
+    # A tokenizer takes ten times its size to parse, so only its end is looked at.
+    if name.endswith(".json") and not data[-64:].rstrip().endswith((b"}", b"]")):
+        raise FileFault(catalogue.TRUNCATED("The file is cut short.", folder.path_of(name)))
+    return data

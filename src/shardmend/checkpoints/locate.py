@@ -1,0 +1,264 @@
+"""From whatever a person typed to one checkpoint: a run, a checkpoint in it, a folder inside that, or a file."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, ShardmendError, not_read_yet
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import some
+from shardmend.formats.part import Folder, Part, list_folder
+from shardmend.formats.registry import parts_in
+from shardmend.formats.torch_state import lone_file
+from shardmend.formats.unread import OTHER_FILES
+from shardmend.storage.base import Storage, join, stays_inside
+from shardmend.storage.local import LocalStorage
+from shardmend.storage.text import read_json, read_text
+
+PathLike = str | os.PathLike[str]
+
+MAX_DEPTH = 4
+MAX_FOLDERS = 2_000
+"""How far a path is searched, so that naming `/` by mistake ends quickly."""
+
+_EPOCH = re.compile(r"(?i)epoch[-_=]?(\d{1,18})")
+_STEP = re.compile(r"(?i)(?:^|(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?)(\d{1,18})(?![\d-]\d{2}-)(?=$|[-_.])")
+_UNNUMBERED_NEWEST = re.compile(r"(?i)last|final|latest")
+_SIDE_FILES = ("latest", "config.json", "generation_config.json", "trainer_state.json", "shardmend.json")
+
+
+class Located(NamedTuple):
+    path: str
+    """The checkpoint, at the level that was meant."""
+    home: str
+    """The folder that holds the checkpoint's config and state files."""
+    weights: list[Part]
+    """The authority first."""
+    support: list[Part]
+    outer: list[str]
+    """Folders around `home` that belong to the same run, nearest first."""
+    findings: list[Finding]
+
+
+def storage_for(typed: PathLike) -> tuple[Storage, str]:
+    """The place that holds a path, and the path in the spelling that is used from here on."""
+    path = os.fspath(typed)
+    if scheme := re.match(r"[a-z][a-z0-9]+://", path):
+        raise ShardmendError(f"{scheme[0]} paths are not read yet.", "Copy the checkpoint to a disk, or mount it.")
+    if not path or "\0" in path:
+        raise ShardmendError(f"{path!r} is not a path.")
+    path = re.sub(r"(/+\.?)+$", "", os.path.expanduser(path)) or "/"
+    return LocalStorage(), path.removeprefix("./").lstrip("/") if path.startswith("./") else path
+
+
+def locate(storage: Storage, path: str) -> Located:
+    entry = storage.stat(path)
+    if entry is None:
+        raise ShardmendError(f"{path} does not exist, or is a broken link or a device.")
+    if not entry.is_folder:
+        return _from_file(storage, path)
+    return _Search().choose(list_folder(storage, hub_snapshot(storage, path) or path), [], [])
+
+
+def hub_snapshot(storage: Storage, folder: str) -> str | None:
+    """The current snapshot, if this is a model's folder in a Hugging Face cache."""
+    if not (storage.stat(join(folder, "refs/main")) and storage.stat(join(folder, "snapshots"))):
+        return None
+    commit = read_text(storage, join(folder, "refs/main")).strip()
+    return join(folder, f"snapshots/{commit}") if stays_inside(commit) else None
+
+
+def trainer_step(storage: Storage, folder: str) -> int | None:
+    try:
+        step = read_json(storage, join(folder, "trainer_state.json")).get("global_step")
+    except FileFault:
+        return None
+    return step if type(step) is int else None
+
+
+def step_order(name: str) -> tuple[int, int] | None:
+    """The epoch and step in the name of a numbered checkpoint."""
+    epoch, step = _EPOCH.search(name), _STEP.search(name)
+    if not (epoch or step) or name.startswith(("tmp", ".")) or name.endswith((".tmp", "_universal")):
+        return None
+    return int(epoch[1]) if epoch else 0, int(step[1]) if step else 0
+
+
+def _of_kind(parts: list[Part], *kinds: str) -> list[Part]:
+    return [part for part in parts if part.kind in kinds]
+
+
+def _from_file(storage: Storage, path: str) -> Located:
+    name = os.path.basename(path)
+    folder = _readable_folder(storage, storage.parent(path))
+    parts = parts_in(folder)
+    part = next((part for part in parts if name in part.names), None)
+    if name in _SIDE_FILES or (part and part.kind == "support"):
+        return _Search().choose(folder, [], [])
+    if part is None or part.kind == "loose":
+        target = storage.resolve(path)
+        if os.path.dirname(target) != storage.resolve(folder.path):  # a link to one file of a checkpoint elsewhere
+            linked = _from_file(storage, target)
+            if linked.weights[0].kind != "loose":
+                return linked
+        part = lone_file(folder, name)
+    support = _of_kind(parts, "support")
+    if part.kind == "loose" and len(_of_kind(parts, "loose", "export", "training")) > 1:
+        support = []  # nothing says which of the models it belongs to
+    return _located(folder, [part], support, [], [], part.path)
+
+
+def _readable_folder(storage: Storage, path: str) -> Folder:
+    try:
+        return list_folder(storage, path)
+    except ShardmendError:
+        return Folder(storage, path, {})
+
+
+def _located(
+    folder: Folder, weights: list[Part], support: list[Part], outer: list[str], findings: list[Finding], path: str = ""
+) -> Located:
+    """If `folder` is only the tag or DCP folder inside a checkpoint, the rest of that checkpoint is around it."""
+    storage, home = folder.storage, folder.path
+    if not outer and weights and weights[0].kind == "training" and weights[0].path == folder.path:
+        around = _readable_folder(storage, _true_parent(storage, home))
+        name = os.path.basename(storage.resolve(home))
+        try:
+            beside = parts_in(around)
+        except ShardmendError:
+            beside = []
+        if any(name in part.names and part.kind == "support" for part in beside):
+            return _Search().choose(around, [], findings)
+        if any(name in part.names for part in beside):
+            home, support = around.path, support + _of_kind(beside, "support")
+        elif "latest" in around.entries:
+            outer = [around.path]
+    if not outer and (step_order(os.path.basename(storage.resolve(home))) or home.endswith(".ckpt")):
+        outer = [_true_parent(storage, home)]
+    return Located(path or folder.path, home, weights, support, outer, findings)
+
+
+def _true_parent(storage: Storage, folder: str) -> str:
+    """The parent of the folder itself, rather than of a link to it."""
+    parent, real = storage.parent(folder), os.path.dirname(storage.resolve(folder))
+    return parent if storage.resolve(parent) == real else real
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._folders_left = MAX_FOLDERS
+
+    def choose(self, folder: Folder, outer: list[str], findings: list[Finding]) -> Located:
+        parts = parts_in(folder)
+        weights, loose, support = (
+            _of_kind(parts, *kinds) for kinds in (("training", "export"), ("loose",), ("support",))
+        )
+        claimed = {name for part in parts for name in part.names}
+        if weights:
+            newest = self._newest_below(folder, claimed)
+            if newest and weights[0].kind == "export" and _is_older(folder, newest):
+                return self._descend(folder, newest, outer, [*findings, _chose(folder, newest, "the newest")])
+            findings = [*findings, *_others(folder, loose, claimed, newest)]
+            return _located(folder, weights, support, outer, findings)
+
+        candidates = [name for part in loose for name in part.names]
+        candidates += [name for name in _visible(folder, claimed) if self._holds_any(folder, name, MAX_DEPTH)]
+        if not candidates:
+            if any(os.path.basename(part.path).startswith("optim") for part in support):
+                return _located(folder, [], support, outer, findings)
+            raise _no_checkpoint(folder)
+        name = _pick(folder, candidates)
+        if len(candidates) > 1:
+            findings = [*findings, _chose(folder, name, f"the newest of {len(candidates)}")]
+        findings = [*findings, *_empty_newer(folder, name, candidates)]
+        if folder.entries[name].is_folder:
+            return self._descend(folder, name, outer, findings)
+        alone = len(candidates) == 1
+        return _located(folder, [lone_file(folder, name)], support * alone, outer, findings, folder.path_of(name))
+
+    def _descend(self, folder: Folder, name: str, outer: list[str], findings: list[Finding]) -> Located:
+        if len(outer) > MAX_DEPTH:
+            raise _no_checkpoint(folder)
+        return self.choose(folder.child(name), [folder.path, *outer], findings)
+
+    def _newest_below(self, folder: Folder, claimed: set[str]) -> str | None:
+        numbered = [(order, name) for name in _visible(folder, claimed) if (order := step_order(name))]
+        numbered = [pair for pair in numbered if not pair[1].startswith("global_step")]
+        return next((name for _, name in sorted(numbered, reverse=True) if self._holds_any(folder, name, 1)), None)
+
+    def _holds_any(self, parent: Folder, name: str, depth: int) -> bool:
+        self._folders_left -= 1
+        if self._folders_left < 0 and not step_order(name):
+            return False
+        try:
+            folder = parent.child(name)
+            if parts_in(folder):
+                return True
+        except ShardmendError:
+            # Never pass over the newest checkpoint because it cannot be read.
+            return step_order(name) is not None
+        return depth > 1 and any(self._holds_any(folder, child, depth - 1) for child in _visible(folder, set()))
+
+
+def _visible(folder: Folder, claimed: set[str]) -> list[str]:
+    return [name for name in folder.folders() if name not in claimed and not name.startswith((".", "__"))]
+
+
+def _pick(folder: Folder, candidates: list[str]) -> str:
+    """The only candidate, or the newest of one numbered series."""
+    numbered = {name: order for name in candidates if (order := step_order(name))}
+    by_target = {folder.storage.resolve(folder.path_of(name)): name for name in [*candidates, *numbered]}
+    if len(by_target) == 1:
+        return next(iter(by_target.values()))
+    series = {re.sub(r"\d+(\.\d+)?", "#", name) for name in numbered}
+    rivals = [name for name in by_target.values() if name not in numbered and _UNNUMBERED_NEWEST.search(name)]
+    newest = [name for name, order in numbered.items() if order == max(numbered.values())]
+    if len(series) == 1 and len(newest) == 1 and not rivals:
+        return newest[0]
+    names = sorted(by_target.values())
+    raise ShardmendError(
+        f"{folder.path} holds several checkpoints, and their names do not say which is the newest: {some(names, 8)}.",
+        f"Name the one that you mean, such as {folder.path_of(names[-1])}.",
+    )
+
+
+def _is_older(run: Folder, checkpoint: str) -> bool:
+    """Whether the model at the top of a run is from before its newest checkpoint, as after a resumed run."""
+    step, order = trainer_step(run.storage, run.path), step_order(checkpoint)
+    return step is not None and order is not None and step < order[1]
+
+
+def _chose(folder: Folder, name: str, why: str) -> Finding:
+    return catalogue.CHOSEN(f"Took {name}, {why}.", folder.path)
+
+
+def _others(folder: Folder, loose: list[Part], claimed: set[str], newest: str | None) -> Iterator[Finding]:
+    if newest:
+        message = f"Took the model at the top of this folder. The newest checkpoint below it is {newest}."
+        yield catalogue.CHOSEN(message, folder.path, fix=f"To take that one, name {folder.path_of(newest)}.")
+    names = [name for part in loose for name in part.names]
+    names += [name for name in _visible(folder, claimed) if name.startswith("pytorch_model_fsdp_")]
+    if names:
+        message = f"{some(names)} may hold other weights, and was not read."
+        yield catalogue.NOT_INCLUDED(message, folder.path, fix="To read one of them, name it.")
+
+
+def _empty_newer(folder: Folder, chosen: str, candidates: list[str]) -> Iterator[Finding]:
+    order = step_order(chosen)
+    for name in folder.folders() if order else ():
+        if order and name not in candidates and (step_order(name) or order) > order:
+            message = f"{name} is newer than {chosen}, but holds no checkpoint files. Its save may have been cut off."
+            yield catalogue.CHOSEN(message, folder.path_of(name), severity="warning")
+
+
+def _no_checkpoint(folder: Folder) -> ShardmendError:
+    for name in folder.files():
+        if kind := OTHER_FILES.get(os.path.splitext(name)[1]):
+            return not_read_yet(folder.path_of(name), kind)
+    holds = f"It holds only {some(folder.entries, 5)}." if folder.entries else "It is empty."
+    return ShardmendError(
+        f"There is no checkpoint in {folder.path}. {holds}",
+        "Name a run's output folder, a checkpoint folder in it, or a .pt, .bin or .safetensors file.",
+    )

@@ -1,0 +1,115 @@
+"""Saves that look fine and will not load: stand-ins and flat pieces where whole tensors belong."""
+
+from collections.abc import Mapping
+from math import prod
+
+from shardmend.architectures.families import Config
+from shardmend.architectures.fit import Fit
+from shardmend.architectures.ties import is_embedding_name
+from shardmend.findings import catalogue
+from shardmend.findings.errors import not_read_yet
+from shardmend.findings.words import some
+from shardmend.tensors.description import Copy, Description, Tensor
+from shardmend.tensors.names import is_parameter_name
+from shardmend.tensors.pieces import Shape
+
+
+def looks_flat(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor is a stand-in or a flat piece by its name and shape alone."""
+    return len(tensor.shape) == 1 and (_is_stand_in(name, tensor.numel, None) or _is_flat(name, tensor.numel, None))
+
+
+def restore_shapes(part: Description, path: str, known: Mapping[str, Shape]) -> None:
+    """Give flat pieces their true shapes, which leaves gaps in them. `known` is from the config and the siblings."""
+    if any(name.endswith(("_flat_param", "flat_param_0")) for name in part.weights):
+        raise not_read_yet(path, "an FSDP local state dict of flat parameters")
+    vectors = {name: tensor.numel for name, tensor in part.weights.items() if len(tensor.shape) == 1}
+    empty = [name for name, numel in vectors.items() if _is_stand_in(name, numel, known.get(name))]
+    flat = [name for name, numel in vectors.items() if name not in empty and _is_flat(name, numel, known.get(name))]
+    if not empty and not flat:
+        return
+    # Only beside such damage is a short vector a piece, rather than a sign of another config.
+    flat += [n for n, numel in vectors.items() if n not in {*empty, *flat} and numel < prod(known.get(n, (0,)))]
+    file = part.files[0] if len(part.files) == 1 else path
+    has_matrices = any(len(tensor.shape) > 1 for tensor in part.weights.values())
+    if flat or has_matrices:
+        found = [f"{name} is {list(part.weights[name].shape)}" for name in flat + empty]
+        message = f"It holds rank 0's flat pieces in place of whole tensors: {some(found)}."
+        part.findings.append(catalogue.FLAT_ROOT(message, file, tensors=flat + empty))
+    else:
+        message = f"It holds empty stand-ins in place of {some(empty)}."
+        part.findings.append(catalogue.PLACEHOLDERS(message, file, tensors=empty))
+    for name in flat + empty:
+        tensor = part.weights[name]
+        if name in known:
+            copies = tensor.copies if name in flat else (Copy(tensor.dtype, ()),)
+            part.weights[name] = Tensor(known[name], copies, tensor.role)
+        else:
+            del part.weights[name]
+            part.absent.append(name)
+    # With nothing to compare them with, other vectors may be pieces too.
+    part.names_complete &= not flat or all(name in known for name in flat)
+
+
+def _is_stand_in(name: str, numel: int, known: Shape | None) -> bool:
+    """ZeRO-3 leaves shape [0], and before 0.6 left [1]."""
+    if known is None:
+        return numel == 0 and is_parameter_name(name, 1)
+    return numel < prod(known) and (numel == 0 or (numel == 1 and len(known) > 1))
+
+
+def _is_flat(name: str, numel: int, known: Shape | None) -> bool:
+    return is_embedding_name(name) if known is None else len(known) > 1 and 0 < numel <= prod(known)
+
+
+def differences(model: Fit, weights: Mapping[str, Tensor]) -> dict[str, str]:
+    """How the weights differ from the config's model, other than by being absent."""
+    found = {
+        name: f"{name} is {list(weights[name].shape)}, not {list(shape)}"
+        for name, shape in model.shapes.items()
+        if name in weights and weights[name].shape != shape
+    }
+    if model.surplus_layers or (model.missing and model.foreign):
+        found |= {name: f"it has no {name}" for name in model.foreign[:1]}
+        found |= {name: f"it needs {name}" for name in model.missing[:1]}
+    return found
+
+
+def judge_against_config(description: Description, path: str, config_path: str, model: Fit, *, is_export: bool) -> None:
+    found = differences(model, description.weights)
+    if found and description.shapes_inferred:
+        message = f"The pieces do not add up to the model of config.json: {some(found.values(), 2)}."
+        description.findings.append(catalogue.MISSING(f"{message} The last ranks' files are missing.", path))
+        for name in found.keys() & description.weights.keys():
+            del description.weights[name]
+            description.absent.append(name)
+    elif found:
+        message = f"It describes another model than the weights are: {some(found.values(), 2)}."
+        wrong_shapes = bool(found.keys() & model.shapes.keys() & description.weights.keys())
+        error = is_export and wrong_shapes
+        description.findings.append(
+            catalogue.SHAPE_MISMATCH(message, config_path, tensors=found, severity="error" if error else "warning")
+        )
+    elif missing := [name for name in model.missing if name not in description.absent]:
+        description.absent += missing
+        if description.names_complete:
+            message = f"No file holds {some(missing)}, which the model of config.json has."
+            description.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=missing))
+
+
+def judge_inferred_shapes(description: Description, path: str, config: Config | None) -> None:
+    """Without the last rank's pieces, every tensor just looks smaller. For an unknown family, try the vocabulary."""
+    vocabulary = (config or {}).get("vocab_size")
+    rows = [tensor.shape[0] for name, tensor in description.weights.items() if is_embedding_name(name) and tensor.shape]
+    if isinstance(vocabulary, int) and rows:
+        if max(rows) < vocabulary:
+            message = f"The embedding has {max(rows)} of its {vocabulary} rows: the last ranks' files are missing."
+            description.findings.append(catalogue.MISSING(message, path))
+            description.absent += description.weights
+            description.weights = {}
+        return
+    message = (
+        f"These files store no full shapes, and no config.json gives them. If the run had more than "
+        f"{description.world_size} ranks, the tensors are cut short."
+    )
+    description.findings.append(catalogue.UNCHECKED(message, path, severity="warning"))

@@ -1,0 +1,86 @@
+"""Streaming covers into the weight files of an output."""
+
+from collections.abc import Mapping
+
+from isal.isal_zlib import crc32
+
+from shardmend.checkpoints.export import Export
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.words import some
+from shardmend.formats import manifest, model_files
+from shardmend.recovery.audit import judge, may_be_infinite
+from shardmend.recovery.damage import Cover, Damage
+from shardmend.storage.base import Output, Storage
+from shardmend.tensors.description import Tensor
+from shardmend.tensors.dtypes import FLOAT16, DType
+from shardmend.transfer.executor import Executor, Progress
+from shardmend.transfer.plan import Source, tasks_for
+
+
+class WeightWriter:
+    def __init__(
+        self,
+        export: Export,
+        weights: Mapping[str, Tensor],
+        covers: Mapping[str, Cover],
+        dtype: DType | None,
+        max_shard_bytes: int,
+    ) -> None:
+        self._weights, self._covers = weights, covers
+        self._sources: dict[str, dict[str, Source]] = {}
+        """For each file, its tensors' sources, which are keyed by the checkpoint's names."""
+        self.files: list[model_files.WeightFile] = []
+        self.indexes: dict[str, bytes] = {}
+        for stem, names in export.stems.items():
+            sources = {name: self._source(original, dtype) for name, original in names.items()}
+            specs = {name: (source.dtype, source.shape) for name, source in sources.items()}
+            files = model_files.lay_out(stem, specs, max_shard_bytes)
+            self.files += files
+            self.indexes |= model_files.index_for(stem, files)
+            self._sources |= {file.name: {name: sources[name] for name in file.tensors} for file in files}
+
+    def _source(self, name: str, dtype: DType | None) -> Source:
+        tensor = self._weights[name]
+        target = dtype if dtype and tensor.dtype.castable else tensor.dtype
+        return Source(name, tensor.shape, target, self._covers[name].pieces)
+
+    def stream(self, storage: Storage, output: Output, damage: Damage, progress: Progress | None) -> None:
+        """Write every tensor, and add to `damage` what is wrong with the bytes that were read."""
+        sources = [source for held in self._sources.values() for source in held.values()]
+        output.reserve({file.name: file.size_bytes for file in self.files})
+        self._executor = Executor(storage, progress, sum(source.size_bytes for source in sources))
+        tasks = (
+            task
+            for file in self.files
+            for task in tasks_for(file.name, len(file.header), self._sources[file.name].values())
+        )
+        self._executor.run(tasks, output.write, digest=True)
+        records = (piece.array.record for source in sources for piece in source.pieces)
+        judge(self._executor, self._weights, records, damage)
+
+    def refuse_overflow(self, dtype: DType | None) -> None:
+        """A mask at float32's lowest value is as good at -inf in bfloat16, which has the same range."""
+        names = sorted(
+            {
+                name
+                for name, _, kind in self._executor.oddities
+                if kind == "overflow" and (dtype == FLOAT16 or not may_be_infinite(name, self._weights[name]))
+            }
+        )
+        if names and dtype:
+            wider = "--dtype bf16, which has the range of fp32, or " if dtype == FLOAT16 else ""
+            raise ShardmendError(
+                f"{some(names)} holds finite values that would become infinite in {dtype.name}.",
+                f"Use {wider}no --dtype.",
+            )
+
+    def finish(self, output: Output) -> tuple[dict[str, int], dict[str, manifest.Entry]]:
+        """Write the headers, last, so that an unfinished file does not open. Returns the manifest's content."""
+        for file in self.files:
+            output.write(file.name, 0, file.header)
+        entries = {
+            name: manifest.Entry(self._covers[key].label, file, dtype, shape, self._executor.digest(key))
+            for file, sources in self._sources.items()
+            for name, (key, shape, dtype, _) in sources.items()
+        }
+        return {file.name: crc32(file.header) for file in self.files}, entries

@@ -1,0 +1,34 @@
+import click
+
+from shardmend.checkpoints.check import check
+from shardmend.cli import render
+from shardmend.recovery.verdict import EXIT_CODES
+
+
+@click.command("check")
+@click.argument("path")
+@click.option("--quick", is_flag=True, help="Read no tensor data: test only the files and their structure.")
+@render.key_option
+@render.json_option
+def command(path: str, quick: bool, key: str | None, as_json: bool) -> int:
+    """Test a checkpoint: missing files, structure, checksums, and values that are not finite.
+
+    \b
+    Exit codes:
+      0  healthy
+      1  recoverable: something is damaged, and every weight is still whole somewhere
+      2  the input is unreadable or not understood
+      3  lost: some weight is whole nowhere
+    """
+    with render.progress_bar("Checking") as progress:
+        report = check(path, quick=quick, key=key, progress=progress)
+    if as_json:
+        render.print_json(report.to_json())
+    else:
+        page = render.Page()
+        page.report(report)
+        page.row("resumable", "yes" if report.resumable else "no" if report.status != "healthy" else "no: weights only")
+        page.findings(report.findings, report.path)
+        if report.status == "healthy":
+            page.next(render.convert_command("merge", report.path, render.key_words(key)))
+    return EXIT_CODES[report.status]

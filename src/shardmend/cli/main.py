@@ -1,0 +1,86 @@
+"""The `shardmend` command: its list of commands, and the one place where errors become messages and exit codes."""
+
+import gc
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from shardmend._version import __version__
+
+COMMANDS = {
+    "inspect": "What is in this checkpoint? Reads metadata only.",
+    "check": "Can I trust it? Reads every checksum and value.",
+    "merge": "Give me a model that loads. Refuses damaged data.",
+}
+"""Each is a module of this package with a `command` in it, imported on use."""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"shardmend.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="shardmend")
+def cli() -> None:
+    """Check, merge and rescue DeepSpeed, FSDP and Transformers checkpoints, without torch.
+
+    A path may be a run's folder (its newest checkpoint is taken), a checkpoint, a folder inside one, or a file.
+    The input is never changed, and nothing that a file names is run.
+    """
+
+
+class _Stopped(BaseException):
+    """Unwinds like Ctrl-C, which click would turn into an exit code that means "recoverable"."""
+
+
+def _stop(number: int, _frame: object) -> None:
+    for other in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(other, signal.SIG_IGN)  # let the clean-up finish
+    raise _Stopped(number)
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command and return its exit code."""
+    try:
+        return int(cli.main(arguments, "shardmend", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        if "--json" in arguments:
+            from shardmend.cli.render import print_json
+
+            print_json({"error": error.format_message(), "fix": None, "findings": []})
+        return 2
+    except Exception as error:
+        from shardmend.cli.render import print_failure
+
+        return print_failure(error, as_json="--json" in arguments)
+
+
+def main() -> NoReturn:
+    # We do no linear algebra, and starting a thread for each core is most of NumPy's import on a large machine.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Reading metadata makes many objects and no cycles worth finding.
+    gc.set_threshold(200_000, 50, 100)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        code = run(sys.argv[1:])
+    except _Stopped as stopped:
+        click.echo("\nInterrupted. No unfinished output was kept.", err=True)
+        code = 128 + stopped.args[0]
+    gc.freeze()  # spares the interpreter a last, slow collection
+    sys.exit(code)

@@ -1,0 +1,185 @@
+"""Everything that is printed. Each line passes through `printable`, so no file can write to the terminal."""
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import click
+
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import byte_size, command, counted, printable, some
+from shardmend.recovery.verdict import DamagedCheckpointError, Report
+from shardmend.storage.base import is_within
+
+SCHEMA = 1
+_SHOWN_OF_A_KIND = 3
+_QUIET_SECONDS = 0.25
+"""Work that is done sooner shows no progress bar."""
+_COLOURS = {
+    "error": "red",
+    "warning": "yellow",
+    "note": None,
+    "healthy": "green",
+    "recoverable": "yellow",
+    "lost": "red",
+}
+_LABELS = {
+    "verified": "verified by checksum",
+    "unchecked": "unchecked (no checksum)",
+    "reduced": "only at lower precision",
+    "filled": "filled in",
+    "lost": "lost",
+}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+key_option = click.option(
+    "--key", metavar="KEY", help="Take the tensors under this key or attribute, where there are several models."
+)
+
+
+def print_json(fields: Mapping[str, object]) -> None:
+    click.echo(json.dumps({"schema": SCHEMA, **fields}, indent=2))
+
+
+class Page:
+    """Lines for people, on stdout or stderr."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        self._stderr = stderr
+        self._encoding = (sys.stderr if stderr else sys.stdout).encoding or "utf-8"
+
+    def line(self, text: str = "", lead: str = "", colour: str | None = None) -> None:
+        safe = printable(text).encode(self._encoding, "backslashreplace").decode(self._encoding)
+        click.echo((click.style(lead, fg=colour, bold=True) if lead else "") + safe, err=self._stderr)
+
+    def row(self, name: str, text: str) -> None:
+        self.line(f"  {name:<10} {text}")
+
+    def findings(self, findings: Iterable[Finding], root: str) -> None:
+        """A few of each kind, with each fix once. Files are named from `root`."""
+        kinds: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+        for finding in findings:
+            kinds[finding.severity, finding.id].append(finding)
+        if kinds:
+            self.line()
+        for (severity, rule), found in kinds.items():
+            most = _SHOWN_OF_A_KIND + 2 * (severity == "note")
+            for finding in found[:most]:
+                file = (finding.file or root).removeprefix(f"{root}/")
+                where = "" if file == root else f"{file}: "
+                self.line(f"{where}{finding.message} [{rule}]", f"{severity}: ", _COLOURS[severity])
+            if len(found) > most:
+                self.line(f"  ... and {len(found) - most:,} more like these. --json lists all.")
+            for fix in dict.fromkeys(finding.fix for finding in found[:most] if finding.fix):
+                self.line(f"  fix: {fix}")
+
+    def next(self, command: str) -> None:
+        self.line()
+        self.line(command, "Next: ")
+
+    def report(self, report: Report) -> None:
+        self.line(f"{report.path} ({origin(report)})", f"{report.status}: ", _COLOURS[report.status])
+        if report.labels:
+            self.row("weights", labels(report.labels))
+        if report.status == "lost":
+            rest = "" if report.lost_complete else ", and others that cannot be named"
+            self.row("lost", some(report.lost) + rest if report.lost else "weights that cannot be named")
+
+
+def origin(checkpoint: Any) -> str:
+    """The layout, ranks and step of anything that has them."""
+    ranks = [counted(checkpoint.world_size, "rank")] if checkpoint.world_size else []
+    return ", ".join([checkpoint.layout, *ranks, *([] if checkpoint.step is None else [f"step {checkpoint.step}"])])
+
+
+def labels(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{counts[label]:,} {words}" for label, words in _LABELS.items() if label in counts)
+
+
+def types(counts: Mapping[str, int]) -> str:
+    ranked = sorted(counts.items(), key=lambda item: -item[1])
+    return ", ".join(name if len(ranked) == 1 else f"{count:,} {name}" for name, count in ranked)
+
+
+def print_failure(error: Exception, *, as_json: bool) -> int:
+    if not isinstance(error, ShardmendError):
+        if os.environ.get("SHARDMEND_DEBUG"):
+            raise error
+        error = ShardmendError(
+            f"shardmend failed with {type(error).__name__}: {error}. The input is unchanged.",
+            "This is a bug. Run it again with SHARDMEND_DEBUG=1, and report the traceback.",
+        )
+    page = Page(stderr=True)
+    if isinstance(error, DamagedCheckpointError):
+        page.line("the checkpoint is damaged, and nothing was written.", "refused: ", "red")
+        page.report(error.report)
+        page.findings(error.report.findings, error.report.path)
+    else:
+        page.line(str(error), "error: ", "red")
+        if error.fix:
+            page.line(f"  fix: {error.fix}")
+    if as_json:
+        details = error.report.to_json() if isinstance(error, DamagedCheckpointError) else {}
+        findings = [finding.to_json() for finding in error.findings]
+        print_json({"error": str(error), "fix": error.fix, **details, "findings": findings})
+    return error.exit_code
+
+
+@contextlib.contextmanager
+def progress_bar(verb: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A bar with the rate and the time left, on a terminal only. It is gone when the work is done."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    started = time.monotonic()
+    last_done = 0
+
+    def show(done: int, total: int) -> None:
+        nonlocal started, last_done
+        if done < last_done:  # a second pass
+            started = time.monotonic()
+        last_done, seconds = done, time.monotonic() - started
+        if seconds < _QUIET_SECONDS or not done:
+            return
+        left, filled = round((total - done) * seconds / done), 20 * done // total
+        text = (
+            f"{verb} [{'#' * filled:.<20}] {100 * done // total:3}%  {byte_size(done)} of {byte_size(total)}  "
+            f"{byte_size(done / seconds)}/s  {left // 60}:{left % 60:02} left"
+        )
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        click.echo(f"\r{text[: columns - 1]}\x1b[K", nl=False, err=True)
+
+    try:
+        yield show
+    finally:
+        click.echo("\r\x1b[K", nl=False, err=True)
+
+
+def key_words(key: str | None) -> list[str]:
+    return [] if key is None else [f"--key={key}"]
+
+
+def convert_command(verb: str, path: str, options: list[str]) -> str:
+    """A command that writes `path` to a folder that is free and outside it."""
+    source = os.path.realpath(path)
+    name = os.path.basename(source)
+    stem = f"{os.path.splitext(name)[0] if os.path.isfile(source) else name}-{verb.removesuffix('e')}ed"
+    stem = os.path.join(os.path.dirname(source), stem) if is_within(os.getcwd(), source) else stem
+    numbered = (f"{stem}-{number}" for number in itertools.count(2))
+    free = next(folder for folder in itertools.chain([stem], numbered) if not os.path.lexists(folder))
+    return command(verb, path, free, options=options)
+
+
+def load_hint(folder: str, files: tuple[str, ...], model_class: str | None) -> str:
+    if "config.json" in files:
+        return f"transformers.{model_class or 'AutoModel'}.from_pretrained({folder!r})"
+    if "model.safetensors" in files:
+        return f"safetensors.torch.load_file({os.path.join(folder, 'model.safetensors')!r})"
+    return f"huggingface_hub.load_torch_model(model, {folder!r})"

@@ -1,0 +1,1 @@
+"""Single files that hold tensors. Every length is checked here, and trusted afterwards."""

@@ -1,0 +1,317 @@
+"""A pickle reader that imports nothing and calls nothing.
+
+Plain values come back as themselves. A name becomes a `Global`, and whatever would have been made by calling
+one becomes an `Instance` that only records the call. It is our own machine because the standard one, even with
+`find_class` overridden, allocates what a length claims and hashes keys of any depth.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+MAX_DEPTH = 200
+"""Containers within containers. Checkpoints use about ten."""
+MAX_STACK = 1_000_000
+"""Values that wait for their container. Python's pickler hands them over 1,000 at a time."""
+MAX_KEY_ITEMS = 256
+"""Values in one dictionary key. Hashing a tuple that repeats itself takes exponential time."""
+_PROBE_EVERY_BYTES = 1 << 16
+_PROBE_VISITS = 2_000
+
+
+class BadPickle(ValueError):
+    pass
+
+
+class PickleLimit(Exception):
+    pass
+
+
+class ShortPickle(BadPickle):
+    """The pickle goes on past the end of the data, to `needed_bytes` at least."""
+
+    def __init__(self, needed_bytes: int) -> None:
+        super().__init__("its pickle ends early")
+        self.needed_bytes = needed_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    module: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+class Instance:
+    """The record of a call: `kind(*args)`, then any state and any items that were put into the result."""
+
+    __slots__ = ("args", "items", "kind", "state")
+
+    def __init__(self, kind: object, args: tuple[Any, ...]) -> None:
+        self.kind = kind
+        self.args = args
+        self.state: Any = None
+        self.items: dict[Any, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        """The class or function's own name. Modules move between releases, and names stay."""
+        return self.kind.name if isinstance(self.kind, Global) else ""
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        """The object's `__dict__` and slots."""
+        if isinstance(self.state, dict):
+            return self.state
+        parts = self.state if isinstance(self.state, tuple) and len(self.state) == 2 else ()
+        return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+
+
+class Persistent:
+    """A reference to data outside the pickle."""
+
+    __slots__ = ("id",)
+
+    def __init__(self, persistent_id: Any) -> None:
+        self.id = persistent_id
+
+
+class Unpickled(NamedTuple):
+    value: Any
+    end: int
+    """The offset of the first byte after the pickle."""
+    persistent: list[Persistent]
+    named: set[Global]
+
+
+def entries_of(value: object) -> dict[Any, Any]:
+    """The entries of a dictionary, or of an instance of a subclass of one."""
+    entries = value.items if isinstance(value, Instance) else value
+    if not isinstance(entries, dict):
+        raise BadPickle("what should be a dictionary of tensors is something else")
+    return entries
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _latin1(data: bytes) -> str:
+    return data.decode("latin-1")
+
+
+def _integer(data: bytes) -> int:
+    if len(data) > 4096:
+        raise PickleLimit("its pickle holds an integer of more than 4,096 bytes")
+    return int.from_bytes(data, "little", signed=True)
+
+
+# Opcode: the width of the length that follows it, and what the bytes after that mean.
+_SIZED: dict[int, tuple[int, Callable[[bytes], object]]] = {
+    0x58: (4, _text),  # BINUNICODE
+    0x8C: (1, _text),  # SHORT_BINUNICODE
+    0x8D: (8, _text),  # BINUNICODE8
+    0x54: (4, _latin1),  # BINSTRING
+    0x55: (1, _latin1),  # SHORT_BINSTRING
+    0x42: (4, bytes),  # BINBYTES
+    0x43: (1, bytes),  # SHORT_BINBYTES
+    0x8E: (8, bytes),  # BINBYTES8
+    0x96: (8, bytes),  # BYTEARRAY8
+    0x8A: (1, _integer),  # LONG1
+    0x8B: (4, _integer),  # LONG4
+}
+_CONSTANTS: dict[int, object] = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
+_UINT32 = struct.Struct("<I").unpack_from
+_INT32 = struct.Struct("<i").unpack_from
+_DOUBLE = struct.Struct(">d").unpack_from
+
+
+def unpickle(data: bytes, start: int = 0) -> Unpickled:
+    """Read one pickle of protocol 2 to 5. Sets come back as lists, and ordered dictionaries as plain ones."""
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+    persistent: list[Persistent] = []
+    named: set[Global] = set()
+    push, pop = stack.append, stack.pop
+    at, size, next_probe = start, len(data), start + _PROBE_EVERY_BYTES
+    try:
+        # One flat loop, with the most frequent opcodes first: this is where opening a checkpoint spends its time.
+        while True:
+            op = data[at]
+            at += 1
+            if op == 0x94:  # MEMOIZE
+                memo[len(memo)] = stack[-1]
+            elif op == 0x68:  # BINGET
+                push(memo[data[at]])
+                at += 1
+            elif op == 0x72:  # LONG_BINPUT
+                memo[_UINT32(data, at)[0]] = stack[-1]
+                at += 4
+            elif op == 0x4B:  # BININT1
+                push(data[at])
+                at += 1
+            elif op in _CONSTANTS:
+                push(_CONSTANTS[op])
+            elif op == 0x28:  # MARK
+                marks.append(len(stack))
+            elif 0x85 <= op <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
+                stack[0x84 - op :] = [tuple(stack[0x84 - op :])]
+            elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
+                args = pop()
+                stack[-1] = _call(stack[-1], args)
+            elif op == 0x7D:  # EMPTY_DICT
+                push({})
+            elif op == 0x62:  # BUILD
+                state = pop()
+                if type(stack[-1]) is Instance:
+                    stack[-1].state = state
+            elif op == 0x75:  # SETITEMS
+                mark = marks.pop()
+                _set_items(stack[mark - 1], stack[mark:])
+                del stack[mark:]
+            elif op == 0x4D:  # BININT2
+                push(data[at] | data[at + 1] << 8)
+                at += 2
+            elif op == 0x6A:  # LONG_BINGET
+                push(memo[_UINT32(data, at)[0]])
+                at += 4
+            elif op == 0x71:  # BINPUT
+                memo[data[at]] = stack[-1]
+                at += 1
+            elif op in _SIZED:
+                width, convert = _SIZED[op]
+                end = at + width + int.from_bytes(data[at : at + width], "little")
+                if end > size:
+                    raise ShortPickle(end)
+                push(convert(data[at + width : end]))
+                at = end
+            elif op == 0x74:  # TUPLE
+                mark = marks.pop()
+                stack[mark:] = [tuple(stack[mark:])]
+            elif op == 0x4A:  # BININT
+                push(_INT32(data, at)[0])
+                at += 4
+            elif op == 0x51:  # BINPERSID
+                stack[-1] = Persistent(stack[-1])
+                persistent.append(stack[-1])
+            elif op == 0x47:  # BINFLOAT
+                push(_DOUBLE(data, at)[0])
+                at += 8
+            elif op == 0x2E:  # STOP
+                return Unpickled(pop(), at, persistent, named)
+            else:
+                at = _rare_opcode(op, data, at, stack, marks, named)
+            if at > next_probe:
+                _probe(stack, marks)
+                next_probe = at + _PROBE_EVERY_BYTES
+    except (IndexError, KeyError, struct.error, UnicodeDecodeError):
+        if at + 8 > size:
+            raise ShortPickle(size + 1) from None
+        raise BadPickle(f"its pickle is broken at byte {at - 1:,}") from None
+
+
+def _rare_opcode(op: int, data: bytes, at: int, stack: list[Any], marks: list[int], named: set[Global]) -> int:
+    if op in (0x5D, 0x8F):  # EMPTY_LIST, EMPTY_SET
+        stack.append([])
+    elif op in (0x61, 0x65, 0x90):  # APPEND, APPENDS, ADDITEMS
+        mark = len(stack) - 1 if op == 0x61 else marks.pop()
+        if type(stack[mark - 1]) is list:
+            stack[mark - 1].extend(stack[mark:])
+        del stack[mark:]
+    elif op == 0x73:  # SETITEM
+        _set_items(stack[-3], stack[-2:])
+        del stack[-2:]
+    elif op in (0x63, 0x93):  # GLOBAL, STACK_GLOBAL
+        if op == 0x63:
+            lines = data[at : at + 1024].split(b"\n", 2)
+            if len(lines) < 3:
+                raise ShortPickle(len(data) + 1) if at + 1024 > len(data) else BadPickle("a name in it has no end")
+            stack += map(_text, lines[:2])
+            at += len(lines[0]) + len(lines[1]) + 2
+        name, module = stack.pop(), stack.pop()
+        if type(module) is not str or type(name) is not str:
+            raise BadPickle("a name in its pickle is not text")
+        stack.append(Global(module[:256], name[:256]))
+        named.add(stack[-1])
+    elif op == 0x91:  # FROZENSET
+        mark = marks.pop()
+        stack[mark:] = [Instance(Global("builtins", "frozenset"), tuple(stack[mark:]))]
+    elif op == 0x92:  # NEWOBJ_EX
+        _, args = stack.pop(), stack.pop()
+        stack[-1] = _call(stack[-1], args)
+    elif op == 0x30:  # POP
+        stack.pop()
+    elif op == 0x31:  # POP_MARK
+        del stack[marks.pop() :]
+    elif op == 0x32:  # DUP
+        stack.append(stack[-1])
+    elif op in (0x80, 0x95):  # PROTO, FRAME
+        at += 1 if op == 0x80 else 8
+    else:
+        raise BadPickle(f"byte {at - 1:,} of its pickle is no opcode of protocols 2 to 5")
+    return at
+
+
+def _call(kind: object, args: object) -> object:
+    if type(args) is not tuple:
+        raise BadPickle("a call in its pickle has no arguments")
+    if type(kind) is Global:
+        if kind.name == "Size" and kind.module == "torch" and len(args) == 1:
+            return args[0]
+        if kind.name == "OrderedDict" and not args:
+            return {}
+    return Instance(kind, args)
+
+
+def _set_items(target: object, flat: list[Any]) -> None:
+    if type(target) is Instance:
+        target.items = target.items or {}
+        target = target.items
+    if type(target) is not dict or len(flat) % 2:
+        raise BadPickle("its pickle sets items of something that is no dictionary")
+    for index in range(0, len(flat), 2):
+        key = flat[index]
+        if type(key) is not str and type(key) is not Instance:
+            _check_key(key)
+        target[key] = flat[index + 1]
+
+
+def _check_key(key: object) -> None:
+    pending, seen = [key], 0
+    while pending:
+        item = pending.pop()
+        if type(item) is tuple:
+            seen += len(item)
+            if seen > MAX_KEY_ITEMS:
+                raise PickleLimit(f"a key in its pickle holds more than {MAX_KEY_ITEMS} values")
+            pending += item
+        elif type(item) in (list, dict):
+            raise BadPickle("a key in its pickle is a list or a dictionary")
+        elif type(item) is int and item.bit_length() > 64:  # such keys can be made to share one hash
+            raise PickleLimit("a key in its pickle is an integer of more than 64 bits")
+
+
+def _probe(stack: list[Any], marks: list[int]) -> None:
+    """Stop early if the pickle is building a tower. Code that walks the result bounds its own depth."""
+    if len(stack) > MAX_STACK:
+        raise PickleLimit(f"its pickle piles up more than {MAX_STACK:,} values")
+    pending = [(value, len(marks)) for value in stack[-3:] or [None]]
+    seen: set[int] = set()
+    while pending and len(seen) < _PROBE_VISITS:
+        value, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise PickleLimit(f"its pickle nests more than {MAX_DEPTH} levels deep")
+        if id(value) not in seen:
+            seen.add(id(value))
+            if type(value) in (tuple, list):
+                pending += [(item, depth + 1) for item in value[-3:]]
+            elif type(value) is dict and value:
+                pending.append((next(reversed(value.values())), depth + 1))
+            elif type(value) is Instance:
+                pending += [(value.kind, depth + 1), (value.args, depth), (value.state, depth)]
+            elif type(value) is Persistent:
+                pending.append((value.id, depth + 1))

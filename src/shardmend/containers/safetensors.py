@@ -1,0 +1,103 @@
+"""safetensors: the length of a header, a JSON header, then every tensor's bytes with no gaps. No checksum."""
+
+import json
+from collections.abc import Iterable
+from math import prod
+from typing import Any, NamedTuple
+
+from isal.isal_zlib import crc32
+
+from shardmend.containers import checked
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, not_read_yet, past_limit
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import byte_size, clipped
+from shardmend.storage.base import Storage
+from shardmend.storage.text import size_of
+from shardmend.tensors import dtypes
+from shardmend.tensors.dtypes import DType
+from shardmend.tensors.pieces import Array, Record, Shape
+
+MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
+
+_DATA_ALIGNMENT = 64
+
+
+class SafetensorsFile(NamedTuple):
+    arrays: dict[str, Array]
+    """In the order of their data. In a file that is cut short, the last ones end after `size_bytes`."""
+    metadata: dict[str, str]
+    header_crc: int
+    size_bytes: int
+    findings: list[Finding]
+
+    def holds(self, array: Array) -> bool:
+        return array.offset_bytes + array.span_bytes <= self.size_bytes
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:].lstrip().startswith(b"{")
+
+
+def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
+    size_bytes = size_of(storage, path)
+    head = storage.read(path, 0, min(size_bytes, 32))
+    if size_bytes > 8 and not is_safetensors(head):
+        raise checked.malformed(path, "it does not start with a safetensors header")
+    start = 8 + int.from_bytes(head[:8], "little")
+    if start > 8 + MAX_HEADER_BYTES:
+        raise past_limit(path, f"its header claims {byte_size(start)}, and the limit is {byte_size(MAX_HEADER_BYTES)}")
+    if start > size_bytes:
+        raise FileFault(catalogue.TRUNCATED(f"The file ends after {byte_size(size_bytes)}, inside its header.", path))
+    raw = storage.read(path, 0, start)
+    with checked.parsing(path):
+        try:
+            header = json.loads(raw[8:].decode(), object_pairs_hook=_without_repeats)
+        except RecursionError:
+            raise past_limit(path, "its header nests too deeply") from None
+        metadata = header.pop("__metadata__", None) or {}
+        metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
+        arrays = {checked.tensor_name(name): _array(path, start, name, entry) for name, entry in header.items()}
+        arrays = dict(sorted(arrays.items(), key=lambda item: item[1].record[1:3]))
+        end = start
+        for name, array in arrays.items():
+            if array.offset_bytes != end:
+                raise ValueError(f"{clipped(name)} does not start where the tensor before it ends")
+            end += array.span_bytes
+        if end < size_bytes:
+            raise ValueError(f"it goes on for {byte_size(size_bytes - end)} after its last tensor")
+    cut = f"The file is cut short: it has {size_bytes:,} of the {end:,} bytes that its header claims."
+    findings = [catalogue.TRUNCATED(cut, path)] if end > size_bytes else []
+    return SafetensorsFile(arrays, metadata, crc32(raw), size_bytes, findings)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) != len(pairs):
+        raise ValueError("its header has one name twice")
+    return entries
+
+
+def _array(path: str, start: int, name: str, entry: dict[str, Any]) -> Array:
+    code = checked.expect(entry["dtype"], str, "a tensor's type")
+    if code not in dtypes.BY_CODE:
+        raise not_read_yet(path, f"a file with tensors of type {clipped(code, 20)}")
+    dtype, shape = dtypes.BY_CODE[code], checked.shape(entry["shape"], "a tensor's shape")
+    begin, end = checked.counts(entry["data_offsets"], "a tensor's place")
+    if end - begin != prod(shape) * dtype.itemsize:
+        raise ValueError(f"the shape {list(shape)} of {clipped(name)} does not fit its {end - begin:,} bytes")
+    return Array(Record(path, start + begin, end - begin, None), start + begin, dtype, shape)
+
+
+def header_for(tensors: Iterable[tuple[str, DType, Shape]]) -> bytes:
+    """The start of a file whose data is these tensors, in this order."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, dtype, shape in tensors:
+        end = offset + prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _DATA_ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,213 @@
+"""What `torch.save` writes, in its zip and its legacy form: one pickle, and storages that the pickle refers to."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shardmend.containers import checked, zip_archive
+from shardmend.containers.inert_pickle import Global, Instance, Persistent, ShortPickle, Unpickled, unpickle
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, not_read_yet, past_limit
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import byte_size, some
+from shardmend.storage.base import Storage
+from shardmend.storage.text import size_of
+from shardmend.tensors import dtypes
+from shardmend.tensors.dtypes import DType
+from shardmend.tensors.pieces import Array, Record
+
+MAX_PICKLE_BYTES = 256 << 20
+"""A pickle holds names and shapes, about 200 bytes for each tensor."""
+
+_LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_STORAGE_TYPES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "UntypedStorage": "uint8",
+    "BoolStorage": "bool",
+    "ComplexFloatStorage": "complex64",
+}
+_TENSOR_CALLS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+_PARAMETER_CALLS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
+_SHARDED_CLASSES = ("DTensor", "ShardedTensor")
+_CODE_MODULES = frozenset({"os", "posix", "nt", "subprocess", "runpy", "pty", "socket", "shutil", "importlib"})
+_CODE_BUILTINS = frozenset({"eval", "exec", "compile", "open", "__import__"})
+_CACHED_BYTES = 4 << 20
+
+
+def is_torch_file(head: bytes) -> bool:
+    return head.startswith(zip_archive.MAGIC) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32])
+
+
+def is_tensor(value: object) -> bool:
+    """Whether a pickled value is a tensor of any kind, readable or not."""
+    if not isinstance(value, Instance) or not isinstance(value.kind, Global):
+        return False
+    rebuilt = value.kind.module.startswith("torch") and value.kind.name.startswith("_rebuild")
+    return rebuilt or value.kind.name in _SHARDED_CLASSES
+
+
+def is_parameter(value: Instance) -> bool:
+    return value.name in _PARAMETER_CALLS
+
+
+def dtype_named(path: str, name: str) -> DType:
+    dtype = dtypes.BY_NAME.get(_STORAGE_TYPES.get(name, name))
+    if dtype is None:
+        raise not_read_yet(path, f"a file with tensors of type {name}")
+    return dtype
+
+
+def code_findings(path: str, named: Iterable[Global]) -> list[Finding]:
+    code = sorted(
+        str(name)
+        for name in named
+        if name.module in _CODE_MODULES or (name.module in ("builtins", "__builtin__") and name.name in _CODE_BUILTINS)
+    )
+    return [catalogue.PICKLED_CODE(f"Its pickle names {some(code)}. Nothing was run.", path)] if code else []
+
+
+class TorchFile:
+    """An opened file. Its methods raise ValueError for a broken structure, so call them under `checked.parsing`."""
+
+    def __init__(self, path: str, pickle: Unpickled, record_of: Callable[[str], Record], saved_as: str | None) -> None:
+        self.path = path
+        self.value: Any = pickle.value
+        self.pickle_bytes = pickle.end
+        self.saved_as = saved_as
+        """The file's stem when it was saved. It survives a rename."""
+        self._pickle = pickle
+        self._record_of = record_of
+
+    def findings(self) -> list[Finding]:
+        return code_findings(self.path, self._pickle.named)
+
+    def records(self) -> list[Record]:
+        keys = dict.fromkeys(checked.expect(item.id[2], str, "a storage's key") for item in self._pickle.persistent)
+        return [record for key in keys if (record := self._record_of(key)).size_bytes]
+
+    def array(self, value: object) -> Array:
+        """Where a pickled tensor's elements lie."""
+        call, args = self._plain_call(value)
+        _, storage_type, key, _, storage_numel = checked.expect(args[0], Persistent, "a tensor's storage").id[:5]
+        storage_dtype = dtype_named(self.path, storage_type.name)
+        dtype = dtype_named(self.path, args[6].name) if call == "_rebuild_tensor_v3" else storage_dtype
+        if isinstance(args[-1], dict) and (args[-1].get("neg") or args[-1].get("conj")):
+            raise not_read_yet(self.path, "a file with lazily negated or conjugated tensors")
+        record = self._record_of(checked.expect(key, str, "a storage's key"))
+        if checked.count(storage_numel, "a storage's size") * storage_dtype.itemsize != record.size_bytes:
+            raise ValueError(f"its storage {key[:40]} is not of the size that its pickle claims")
+        shape, strides = checked.shape(args[2], "a tensor's shape"), checked.counts(args[3], "a tensor's strides")
+        if len(shape) != len(strides):
+            raise ValueError("a tensor's shape and strides differ in length")
+        skip = checked.count(args[1], "a tensor's offset")
+        array = Array(record, record.offset_bytes, dtype, ()).view(skip, shape, strides)
+        if array.numel and skip * dtype.itemsize + array.span_bytes > record.size_bytes:
+            raise ValueError(f"a tensor of shape {list(shape)} claims more bytes than its storage holds")
+        return array
+
+    def storage_key(self, value: object) -> str:
+        return checked.expect(self._plain_call(value)[1][0].id[2], str, "a storage's key")
+
+    def _plain_call(self, value: object) -> tuple[str, tuple[Any, ...]]:
+        """See through parameters and subclasses to the call that makes the plain tensor."""
+        call = checked.expect(value, Instance, "what should be a tensor")
+        for _ in range(4):
+            if call.name in _TENSOR_CALLS:
+                return call.name, call.args
+            if call.name in _PARAMETER_CALLS or call.name == "_rebuild_device_tensor_from_cpu_tensor":
+                call = checked.expect(call.args[0], Instance, "a parameter's data")
+            elif call.name in ("_rebuild_from_type", "_rebuild_from_type_v2"):
+                if call.args[1].name in _SHARDED_CLASSES:
+                    call = Instance(call.args[1], ())
+                else:
+                    call = Instance(call.args[0], checked.expect(call.args[2], tuple, "a tensor's arguments"))
+        if call.name in _SHARDED_CLASSES:
+            raise not_read_yet(self.path, f"one rank's {call.name} pickle (as verl and Accelerate write them)")
+        if not is_tensor(call):
+            raise ValueError("what should be a tensor is something else")
+        kind = call.args[0].name if call.name == "_rebuild_wrapper_subclass" else call.name.removeprefix("_rebuild_")
+        raise not_read_yet(self.path, f"a file with tensors of the kind {kind}")
+
+
+class TorchOpener:
+    """Opens torch files. Ranks and DCP chunks often hold the same pickle, so recent ones are read only once."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._pickles: dict[bytes, Unpickled] = {}
+        self._cached_bytes = 0
+
+    def open(self, path: str) -> TorchFile:
+        size_bytes = size_of(self._storage, path)
+        head = self._storage.read(path, 0, min(size_bytes, 32))
+        if not is_torch_file(head):
+            start = "with zeros" if not any(head) else "like neither of the forms that torch.save writes"
+            raise checked.malformed(path, f"it starts {start}")
+        with checked.parsing(path):
+            if head.startswith(zip_archive.MAGIC):
+                return self.open_zip(path, 0, size_bytes)
+            return self._open_legacy(path, size_bytes)
+
+    def open_zip(self, path: str, start: int, size_bytes: int) -> TorchFile:
+        """Open the archive in a stretch of a file. Call it under `checked.parsing`."""
+        archive = zip_archive.ZipArchive(self._storage, path, start, size_bytes)
+        if b"constants.pkl" in archive.members:
+            raise not_read_yet(path, "a TorchScript archive")
+        data = archive.read(b"data.pkl", MAX_PICKLE_BYTES)
+        if b"byteorder" in archive.members and archive.read(b"byteorder", 64) != b"little":
+            raise not_read_yet(path, "a file from a big-endian machine")
+        if data not in self._pickles:
+            if self._cached_bytes > _CACHED_BYTES:
+                self._pickles, self._cached_bytes = {}, 0
+            self._pickles[data] = unpickle(data)
+            self._cached_bytes += len(data)
+        saved_as = None if archive.folder == b"archive" else archive.folder.decode("utf-8", "replace")
+        return TorchFile(path, self._pickles[data], lambda key: archive.record(b"data/" + key.encode()), saved_as)
+
+    def _open_legacy(self, path: str, size_bytes: int) -> TorchFile:
+        _, _, system, pickle, keys = self._legacy_pickles(path, size_bytes)
+        if not system.value["little_endian"]:
+            raise not_read_yet(path, "a file from a big-endian machine")
+        storages = {}
+        for item in pickle.persistent:
+            if item.id[0] == "storage":
+                if item.id[5] is not None:
+                    raise not_read_yet(path, "a file with the storage views of torch before 0.4")
+                key = checked.expect(item.id[2], str, "a storage's key")
+                storages[key] = checked.count(item.id[4], "a storage's size"), dtype_named(path, item.id[1].name)
+        records, at = {}, keys.end
+        for key in checked.expect(keys.value, list, "its list of storages"):
+            numel, dtype = storages[checked.expect(key, str, "a storage's key")]
+            records[key] = Record(path, at + 8, numel * dtype.itemsize, None)
+            if at + 8 + records[key].size_bytes > size_bytes:
+                raise FileFault(catalogue.TRUNCATED(f"The file is cut short after {byte_size(size_bytes)}.", path))
+            if int.from_bytes(self._storage.read(path, at, 8), "little") != numel:
+                raise ValueError(f"its storage {key[:40]} is not of the size that its pickle claims")
+            at += 8 + records[key].size_bytes
+        kept = [item for item in pickle.persistent if item.id[0] == "storage"]
+        return TorchFile(path, pickle._replace(persistent=kept), records.__getitem__, None)
+
+    def _legacy_pickles(self, path: str, size_bytes: int) -> list[Unpickled]:
+        """The five pickles at the start of the file. Nothing says how long they are."""
+        head_bytes = 1 << 20
+        while True:
+            head = self._storage.read(path, 0, min(head_bytes, size_bytes))
+            try:
+                pickles = [unpickle(head)]
+                while len(pickles) < 5:
+                    pickles.append(unpickle(head, pickles[-1].end))
+            except ShortPickle as short:
+                if short.needed_bytes > size_bytes:
+                    raise
+                if short.needed_bytes > MAX_PICKLE_BYTES:
+                    raise past_limit(path, f"its pickle is larger than {byte_size(MAX_PICKLE_BYTES)}") from None
+                head_bytes = min(short.needed_bytes * 4, MAX_PICKLE_BYTES)
+            else:
+                return pickles

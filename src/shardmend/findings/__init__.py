@@ -1,0 +1,1 @@
+"""What we tell the user: findings, the catalogue that explains them, and errors."""

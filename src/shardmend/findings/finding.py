@@ -1,0 +1,55 @@
+"""A finding, and the rule that it comes from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong or worth knowing. `id` names its rule in the catalogue."""
+
+    id: str
+    severity: Severity
+    message: str
+    file: str | None = None
+    line: int | None = None
+    fix: str | None = None
+    rank: int | None = None
+    tensors: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, object]:
+        return {**vars(self), "tensors": list(self.tensors)}
+
+
+class Rule(NamedTuple):
+    """A kind of finding. Call it to make one."""
+
+    id: str
+    severity: Severity
+    explanation: str
+    fix: str | None
+
+    def __call__(
+        self,
+        message: str,
+        file: str | None = None,
+        *,
+        fix: str | None = None,
+        rank: int | None = None,
+        tensors: Iterable[str] = (),
+        severity: Severity | None = None,
+    ) -> Finding:
+        return Finding(self.id, severity or self.severity, message, file, None, fix or self.fix, rank, tuple(tensors))
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Sort by severity and drop repeats."""
+    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity)))

@@ -1,0 +1,195 @@
+"""The two kinds of file in a tag folder, reduced to what the layout needs."""
+
+import re
+import struct
+from typing import Any, NamedTuple
+
+from shardmend.containers import checked
+from shardmend.containers.inert_pickle import Instance, PickleLimit, entries_of
+from shardmend.containers.torch_file import TorchFile, is_tensor
+from shardmend.findings.errors import not_read_yet
+from shardmend.findings.finding import Finding
+from shardmend.storage.base import Storage
+from shardmend.tensors.pieces import Array, Record, Shape
+
+MAX_RANKS = 65_536
+
+MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_00_model_states\.pt")
+OPTIMIZER_FILE = re.compile(r"(?:bf16_|fp16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
+_ANY_FILE = re.compile(r"((bf16_|fp16_)?zero_pp_rank_\d+_?)?mp_rank_\d+_(model|optim)_states\.pt")
+_SCALAR_FORMATS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}
+
+
+def is_state_file(name: str) -> bool:
+    return bool(_ANY_FILE.fullmatch(name))
+
+
+class ModelStates(NamedTuple):
+    path: str
+    saved_as: str | None
+    world_size: int
+    step: int
+    skipped_steps: int
+    version: str
+    bf16: bool
+    lightning: str | None
+    fragments: dict[str, Array]
+    """This rank's share of each frozen parameter."""
+    records: list[Record]
+    findings: list[Finding]
+
+
+class Model(NamedTuple):
+    """What every rank's model states repeat."""
+
+    module: dict[str, Array]
+    storages: dict[str, object]
+    """Equal for two names exactly if they are one tensor, even an empty stand-in."""
+    other_entries: list[str]
+    buffers: frozenset[str]
+    groups: list[dict[str, Shape]]
+    frozen: dict[str, Shape]
+    shared: dict[str, str]
+
+
+class OptimizerStates(NamedTuple):
+    path: str
+    saved_as: str | None
+    stage: int
+    world_size: int
+    masters: list[Array]
+    moments: list[dict[str, Array]]
+    paddings: list[list[int]] | None
+    """The elements to skip after each parameter of each group."""
+    step: float | None
+    scaler_step: int | None
+    records: list[Record]
+    findings: list[Finding]
+
+
+def _world_size(value: object) -> int:
+    if checked.count(value, "its number of ranks") > MAX_RANKS:
+        raise PickleLimit(f"it claims more than {MAX_RANKS:,} ranks")
+    return max(checked.count(value, "its number of ranks"), 1)
+
+
+def _section(config: object, name: str) -> dict[str, Any]:
+    section = config.get(name) if isinstance(config, dict) else None
+    return section if isinstance(section, dict) else {}
+
+
+def read_model_states(file: TorchFile, *, with_records: bool) -> ModelStates:
+    state = checked.expect(file.value, dict, "its pickle")
+    config = state.get("ds_config")
+    if state.get("mp_world_size", 1) != 1:
+        raise not_read_yet(file.path, "part of a DeepSpeed tensor-parallel (AutoTP or Megatron) checkpoint")
+    if state["module"] is None:
+        raise not_read_yet(file.path, "part of a DeepSpeed pipeline-parallel checkpoint")
+    if state.get("num_experts") or state.get("ds_autoep_layers") or state.get("autoep_layers"):
+        raise not_read_yet(file.path, "part of a DeepSpeed mixture-of-experts checkpoint")
+    if state.get("param_shapes") is None:
+        raise not_read_yet(file.path, "a DeepSpeed checkpoint without ZeRO partitions (stage 0, or no optimizer)")
+    mics = _section(config, "zero_optimization").get("mics_shard_size")
+    if isinstance(mics, int) and mics > 0:
+        raise not_read_yet(file.path, "part of a DeepSpeed MiCS checkpoint")
+    lightning, version = state.get("pytorch-lightning_version"), state.get("ds_version")
+    return ModelStates(
+        file.path,
+        file.saved_as,
+        _world_size(state["dp_world_size"]),
+        checked.count(state["global_steps"], "its step"),
+        checked.count(state.get("skipped_steps", 0), "its count of skipped steps"),
+        version[:40] if isinstance(version, str) else "",
+        any(_section(config, name).get("enabled") is True for name in ("bf16", "bfloat16")),
+        lightning[:20] if isinstance(lightning, str) else None,
+        {checked.tensor_name(n): file.array(value) for n, value in (state.get("frozen_param_fragments") or {}).items()},
+        file.records() if with_records else [],
+        file.findings(),
+    )
+
+
+def read_model(file: TorchFile) -> Model:
+    state = file.value
+    module = entries_of(state["module"])
+    tensors = {checked.tensor_name(name): value for name, value in module.items() if is_tensor(value)}
+    arrays = {name: file.array(value) for name, value in tensors.items()}
+    groups = state["param_shapes"]
+    groups = [groups] if isinstance(groups, dict) else groups
+    if sum(map(len, groups)) > file.pickle_bytes:
+        raise PickleLimit("its pickle repeats itself to more parameters than it has bytes")
+    shared = state.get("shared_params") or {}
+    return Model(
+        arrays,
+        {name: (file.storage_key(tensors[name]), array) for name, array in arrays.items()},
+        [checked.tensor_name(name) for name in module if name not in tensors],
+        frozenset(map(checked.tensor_name, state["buffer_names"])),
+        [_shapes(group) for group in groups],
+        _shapes(state.get("frozen_param_shapes") or {}),
+        {checked.tensor_name(alias): checked.tensor_name(name) for alias, name in shared.items()},
+    )
+
+
+def _shapes(group: dict[Any, Any]) -> dict[str, Shape]:
+    return {checked.tensor_name(name): checked.shape(shape, "a parameter's shape") for name, shape in group.items()}
+
+
+def read_optimizer_states(storage: Storage, file: TorchFile, *, with_moments: bool) -> OptimizerStates:
+    state = file.value["optimizer_state_dict"]
+    # BF16_Optimizer, which is stage 1, records no stage.
+    stage = state.get("zero_stage", 1)
+    stage = checked.count(stage.args[0] if isinstance(stage, Instance) else stage, "its ZeRO stage")
+    counts = state["partition_count"]
+    sizes = {_world_size(count) for count in (counts if isinstance(counts, list) else [counts])}
+    if len(sizes) > 1 or state.get("ds_zero_partition_groups"):
+        raise not_read_yet(file.path, "part of a DeepSpeed mixture-of-experts checkpoint")
+    flats = state["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"]
+    if stage == 3 and any(flat is None for flat in flats):
+        raise not_read_yet(file.path, "part of a DeepSpeed checkpoint with NVMe offload")
+    masters = [_flat(file, flat) for flat in flats]
+    # People strip the moments to save space, and `elastic_checkpoint` writes a list.
+    inner = state.get("optimizer_state_dict" if stage == 3 else "base_optimizer_state") or []
+    by_group = dict(enumerate(inner)) if isinstance(inner, list) else inner.get("state", {})
+    states = [by_group.get(index, {}) for index in range(len(masters))]
+    if sum(map(len, states)) > file.pickle_bytes:
+        raise PickleLimit("its pickle repeats itself to more optimizer state than it has bytes")
+    paddings = state.get("param_alignment_paddings")
+    if sum(map(len, paddings or ())) > file.pickle_bytes:
+        raise PickleLimit("its pickle repeats itself to more parameters than it has bytes")
+    scaler = state.get("loss_scaler")
+    scaler_step = scaler.attributes.get("cur_iter") if isinstance(scaler, Instance) else None
+    return OptimizerStates(
+        file.path,
+        file.saved_as,
+        stage,
+        sizes.pop(),
+        masters,
+        [_moments(file, group) if with_moments else {} for group in states],
+        [[checked.count(size, "a padding") for size in group] for group in paddings] if paddings else None,
+        _step(storage, file, [*states[:1], *([] if isinstance(inner, list) else inner.get("param_groups", [])[:1])]),
+        scaler_step if isinstance(scaler_step, int) else None,
+        file.records() if with_moments else [],
+        file.findings(),
+    )
+
+
+def _flat(file: TorchFile, value: object) -> Array:
+    array = file.array(value)
+    if array.strides is not None or not array.dtype.castable:
+        raise ValueError("a partition of its weights is not a flat tensor of floats")
+    return array
+
+
+def _moments(file: TorchFile, state: dict[Any, Any]) -> dict[str, Array]:
+    arrays = {checked.tensor_name(key): file.array(value) for key, value in state.items() if is_tensor(value)}
+    return {key: array for key, array in arrays.items() if key != "step" and array.shape and array.strides is None}
+
+
+def _step(storage: Storage, file: TorchFile, holders: list[dict[Any, Any]]) -> float | None:
+    """How often the optimizer has stepped. torch keeps a tensor, and the fused optimizers an integer."""
+    step = next((holder["step"] for holder in holders if "step" in holder), None)
+    if is_tensor(step):
+        array = file.array(step)
+        if array.numel == 1 and array.dtype.name in _SCALAR_FORMATS:
+            data = storage.read(file.path, array.offset_bytes, array.dtype.itemsize)
+            (step,) = struct.unpack(_SCALAR_FORMATS[array.dtype.name], data)
+    return float(step) if isinstance(step, (int, float)) else None

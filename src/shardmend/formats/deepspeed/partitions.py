@@ -1,0 +1,75 @@
+"""How ZeRO cuts a group of parameters across ranks. Pieces are made on demand, by rule."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from shardmend.tensors.pieces import Array, Piece, Run, Shape
+
+Flats = Sequence[Array | None]
+"""One flat tensor for each rank, or None where that rank's file is of no use."""
+
+_START_ALIGNMENT = 2
+"""Stages 1 and 2 pad a group so that every rank's part has an even length."""
+
+
+def share_of(numel: int, world_size: int) -> int:
+    return -(-numel // world_size)
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    """Stages 1 and 2: the group's parameters are joined, and the whole is cut into equal parts."""
+
+    flats: Flats
+    part_numel: int
+    start: int
+    numel: int
+
+    def __iter__(self) -> Iterator[Piece]:
+        at, stop = self.start, self.start + self.numel
+        while at < stop:
+            rank, skip = divmod(at, self.part_numel)
+            count = min(self.part_numel - skip, stop - at)
+            if flat := self.flats[rank]:
+                yield Piece(Run(at - self.start, at - self.start + count), flat.view(skip, (count,)))
+            at += count
+
+
+@dataclass(frozen=True, slots=True)
+class Dealt:
+    """Stage 3: each parameter is padded and cut by itself, and a rank joins its shares. Padding is not zeroed."""
+
+    flats: Flats
+    start: int
+    numel: int
+
+    def __iter__(self) -> Iterator[Piece]:
+        share = share_of(self.numel, len(self.flats))
+        for rank, flat in enumerate(self.flats):
+            run = Run(rank * share, min((rank + 1) * share, self.numel))
+            if flat and run.numel > 0:
+                yield Piece(run, flat.view(self.start, (run.numel,)))
+
+
+class Group:
+    """One optimizer group (stages 1 and 2) or sub-group (stage 3)."""
+
+    def __init__(self, shapes: dict[str, Shape], paddings: list[int] | None, stage: int, world_size: int) -> None:
+        self.shapes, self._dealt = shapes, stage == 3
+        self._starts: dict[str, int] = {}
+        at = self._end = 0
+        for (name, shape), padding in zip(shapes.items(), paddings or [0] * len(shapes), strict=True):
+            self._starts[name] = at
+            self._end = at + (share_of(prod(shape), world_size) if self._dealt else prod(shape))
+            at = self._end + padding
+        self._part_numel = at if self._dealt else share_of(at, _START_ALIGNMENT * world_size) * _START_ALIGNMENT
+
+    def fits(self, rank: int, flat: Array) -> bool:
+        """Whether `flat` is as long as this rank's part. Releases differ in how much of the end padding they trim."""
+        needed = self._part_numel if self._dealt else min(self._part_numel, self._end - rank * self._part_numel)
+        return needed <= flat.numel <= self._part_numel
+
+    def pieces(self, name: str, flats: Flats) -> Joined | Dealt:
+        start, numel = self._starts[name], prod(self.shapes[name])
+        return Dealt(flats, start, numel) if self._dealt else Joined(flats, self._part_numel, start, numel)

@@ -1,0 +1,58 @@
+"""`shardmend.json`: where an output came from, and how far each of its tensors can be trusted."""
+
+import json
+import os
+from typing import NamedTuple
+
+from shardmend._version import __version__
+from shardmend.findings.errors import FileFault
+from shardmend.storage.base import Storage
+from shardmend.storage.text import read_json
+from shardmend.tensors.description import Label
+from shardmend.tensors.dtypes import DType
+from shardmend.tensors.pieces import Shape
+
+NAME = "shardmend.json"
+SCHEMA = 1
+
+
+class Entry(NamedTuple):
+    label: Label
+    file: str
+    dtype: DType
+    shape: Shape
+    crc: int
+
+
+def _hex(crc: int) -> str:
+    return f"{crc:08x}"
+
+
+def render(source: dict[str, object], header_crcs: dict[str, int], entries: dict[str, Entry]) -> bytes:
+    """Holds no time and no host, so that the same input gives the same bytes."""
+    document = {
+        "schema": SCHEMA,
+        "shardmend": __version__,
+        "source": source,
+        "files": {name: {"header_crc32": _hex(crc)} for name, crc in header_crcs.items()},
+        "tensors": {
+            name: {"label": label, "file": file, "dtype": dtype.name, "shape": shape, "crc32": _hex(crc)}
+            for name, (label, file, dtype, shape, crc) in entries.items()
+        },
+    }
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def checksums_for(storage: Storage, path: str, header_crc: int) -> dict[str, int]:
+    """The CRC of each tensor in a safetensors file that we wrote. Empty if anything else has written it since."""
+    folder, name = os.path.split(path)
+    try:
+        document = read_json(storage, os.path.join(folder, NAME))
+        files, tensors = document["files"], document["tensors"]
+        if document["schema"] != SCHEMA or not isinstance(files, dict) or not isinstance(tensors, dict):
+            return {}
+        if files[name]["header_crc32"] != _hex(header_crc):
+            return {}
+        return {key: int(entry["crc32"], 16) for key, entry in tensors.items() if entry.get("file") == name}
+    except (FileFault, KeyError, TypeError, ValueError, AttributeError):
+        return {}

@@ -1,0 +1,51 @@
+"""What a format's module has to provide: `find(folder)`, which yields the parts that it recognises."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from shardmend.storage.base import Entry, Storage, join
+from shardmend.tensors.description import Description
+
+Kind = Literal["training", "export", "loose", "support"]
+"""training: the weights that a job resumes from. export: weights as `save_pretrained` writes them.
+loose: a file of weights whose name says nothing. support: optimizer, scheduler or random state."""
+
+
+class Folder(NamedTuple):
+    storage: Storage
+    path: str
+    entries: dict[str, Entry]
+
+    def path_of(self, name: str) -> str:
+        return join(self.path, name)
+
+    def files(self) -> list[str]:
+        return [name for name, entry in self.entries.items() if not entry.is_folder]
+
+    def folders(self) -> list[str]:
+        return [name for name, entry in self.entries.items() if entry.is_folder]
+
+    def child(self, name: str) -> "Folder":
+        return list_folder(self.storage, self.path_of(name))
+
+
+def list_folder(storage: Storage, path: str) -> Folder:
+    return Folder(storage, path, storage.listing(path))
+
+
+class Request(NamedTuple):
+    optimizer: bool
+    """Whether to describe optimizer state as well. Leaving it out saves most of the metadata reads."""
+    every_key: bool = False
+    """Whether to name all tensors of a nested state by their full path, instead of looking for the model."""
+
+
+class Part(NamedTuple):
+    """Files that belong together. A checkpoint is all the parts in one folder."""
+
+    kind: Kind
+    path: str
+    """The file or folder that a user would name to mean this part alone."""
+    names: frozenset[str]
+    """The entries of the folder that it consists of."""
+    read: Callable[[Request], Description]

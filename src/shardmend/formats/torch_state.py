@@ -1,0 +1,133 @@
+"""One file that holds a whole state: a model, a model nested beside its optimizer, or only support state."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from shardmend.containers import checked
+from shardmend.containers.inert_pickle import Instance
+from shardmend.containers.safetensors import is_safetensors
+from shardmend.containers.torch_file import TorchFile, TorchOpener, is_parameter, is_tensor, is_torch_file
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, ShardmendError, not_read_yet
+from shardmend.formats import state_tree
+from shardmend.formats.part import Folder, Part, Request
+from shardmend.formats.unread import OTHER_FILES
+from shardmend.formats.weights_file import add_arrays, read_weights_file
+from shardmend.storage.base import Storage
+from shardmend.storage.text import size_of
+from shardmend.tensors.description import Description, stored_whole
+from shardmend.tensors.names import without_wrappers
+
+_SUPPORT = re.compile(
+    r"(optim(izer)?|(lr_)?scheduler|scaler|rng_state|random_states|training_args|sampler|meta|custom_checkpoint"
+    r"|dl_state_dict|extra_state)([-_]\w+)?\.(pt|pth|bin|pkl)"
+)
+_WEIGHTS = re.compile(r"[^.].*\.(pt|pth|pth\.tar|bin|ckpt|safetensors)", re.DOTALL)
+_FSDP_FULL = "pytorch_model_fsdp.bin"
+
+
+def find_fsdp_full(folder: Folder) -> Iterator[Part]:
+    if _FSDP_FULL in folder.files():
+        yield lone_file(folder, _FSDP_FULL)._replace(kind="training")
+
+
+def find(folder: Folder) -> Iterator[Part]:
+    for name in folder.files():
+        if _SUPPORT.fullmatch(name):
+            path = folder.path_of(name)
+            yield Part("support", path, frozenset([name]), partial(_read_support, folder.storage, path))
+        elif _WEIGHTS.fullmatch(name):
+            yield lone_file(folder, name)
+
+
+def lone_file(folder: Folder, name: str) -> Part:
+    path = folder.path_of(name)
+    return Part("loose", path, frozenset([name]), partial(_read_lone, folder.storage, path))
+
+
+def _read_lone(storage: Storage, path: str, request: Request) -> Description:
+    description = Description("torch file", files=[path])
+    for suffix, kind in OTHER_FILES.items():
+        if path.endswith(suffix):
+            raise not_read_yet(path, kind)
+    try:
+        head = storage.read(path, 0, min(size_of(storage, path), 32))
+        if is_torch_file(head):
+            with checked.parsing(path):
+                _describe(description, TorchOpener(storage).open(path), request)
+        elif is_safetensors(head):
+            description.layout = "safetensors file"
+            arrays = read_weights_file(storage, path, description)
+            add_arrays(description, {bare: arrays[name] for name, bare in without_wrappers(arrays).items()})
+        elif any(head) and not path.endswith(_FSDP_FULL):
+            raise ShardmendError(f"{path} is no checkpoint: it is neither a torch.save file nor a safetensors file.")
+        else:
+            raise checked.malformed(path, "it does not start as a torch.save file does")
+    except FileFault as fault:
+        # With no other file to say that this was a checkpoint, a strange one is only "not understood".
+        if fault.finding.id == catalogue.MALFORMED.id and not path.endswith(_FSDP_FULL):
+            raise
+        return Description(description.layout, names_complete=False, files=[path], findings=[fault.finding])
+    return description
+
+
+def _describe(description: Description, file: TorchFile, request: Request) -> None:
+    top = file.value if isinstance(file.value, dict) else {}
+    if "ds_version" in top and ("param_shapes" in top or "optimizer_state_dict" in top):
+        raise ShardmendError(
+            f"{file.path} is one file of a DeepSpeed checkpoint, under another name.",
+            "Put it back among the other files, with the name that DeepSpeed gave it.",
+        )
+    entries = dict(state_tree.leaves(file.value, file.pickle_bytes))
+    tensors = {path: value for path, value in entries.items() if isinstance(value, Instance) and is_tensor(value)}
+    others = [path for path in entries if path not in tensors]
+    found = state_tree.split(file.path, tensors, others, every_key=request.every_key)
+    beside_weights = {path[:-1] for path in found.weights.values()}
+    for path in others:
+        value = entries[path]
+        if isinstance(value, Instance) and path[:-1] in beside_weights and path[-1:] and path[-1].endswith(".weight"):
+            raise not_read_yet(file.path, f"a file with weights of the class {value.kind if value.name else '?'}")
+    arrays = {name: file.array(tensors[path]) for name, path in found.weights.items()}
+    add_arrays(description, arrays, {name for name, path in found.weights.items() if is_parameter(tensors[path])})
+    description.has_optimizer = found.has_optimizer
+    if request.optimizer:
+        description.records = file.records()
+        for name, path in found.optimizer.items():
+            description.optimizer[name] = stored_whole(file.array(tensors[path]), "moment")
+    description.findings += found.findings + file.findings()
+    _note_progress(description, top)
+
+
+def _note_progress(description: Description, top: dict[object, object]) -> None:
+    steps = (top.get(key) for key in ("global_step", "step", "iter_num", "iteration"))
+    description.step = next((step for step in steps if type(step) is int and step < 2**63), None)
+    if isinstance(version := top.get("pytorch-lightning_version"), str):
+        description.written_by = f"Lightning {version[:20]}"
+
+
+def _read_support(storage: Storage, path: str, request: Request) -> Description:
+    description = Description("torch file", files=[path])
+    name = path.rpartition("/")[2]
+    if not request.optimizer and name != "meta.pt":
+        return description
+    try:
+        head = storage.read(path, 0, min(size_of(storage, path), 32))
+        if head.startswith(b"\x80") and not is_torch_file(head):
+            raise not_read_yet(path, "a plain pickle")
+        with checked.parsing(path):
+            file = TorchOpener(storage).open(path)
+            description.records, description.findings = file.records(), file.findings()
+            if name == "meta.pt" and isinstance(file.value, dict):
+                _note_progress(description, file.value)
+            if name.startswith("optim"):
+                description.has_optimizer = True
+                for key, value in state_tree.leaves(file.value, file.pickle_bytes):
+                    if is_tensor(value):
+                        tensor = stored_whole(file.array(value), "moment")
+                        description.optimizer[checked.tensor_name(".".join(key))] = tensor
+    except FileFault as fault:
+        description.findings += [fault.finding] if request.optimizer else []
+    except ShardmendError as error:
+        description.findings.append(catalogue.UNCHECKED(f"Its values were not checked. {error}", path))
+    return description

@@ -1,0 +1,126 @@
+"""What `save_pretrained` writes: one file of weights, or numbered shards and an index from names to shards."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+from shardmend.containers import checked
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, ShardmendError
+from shardmend.findings.words import clipped, counted, some
+from shardmend.formats.part import Folder, Part, Request
+from shardmend.formats.weights_file import add_arrays, read_weights_file
+from shardmend.storage.base import stays_inside
+from shardmend.storage.text import read_json
+from shardmend.tensors.description import Description, Tensor
+from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.pieces import Array
+
+_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
+_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.(safetensors|bin)")
+_INDEX = re.compile(r"(.+\.(?:safetensors|bin))\.index\.json")
+_MOST_LISTED = 1000
+
+
+def find(folder: Folder) -> Iterator[Part]:
+    shards: dict[str, list[str]] = defaultdict(list)
+    for name in folder.files():
+        if (shard := _SHARD.fullmatch(name)) and not name.startswith("._"):
+            shards[f"{shard[1]}.{shard[4]}"].append(name)
+        elif (index := _INDEX.fullmatch(name)) and not name.startswith("._"):
+            shards.setdefault(index[1], [])
+    singles = [f"{stem}.{suffix}" for stem in _STEMS for suffix in ("safetensors", "bin")]
+    singles.remove("model.bin")  # not a name that Transformers writes
+    for whole in [*singles, *sorted(shards.keys() - set(singles))]:
+        index_name, has_single = f"{whole}.index.json", whole in singles and whole in folder.files()
+        # Saving one file deletes old shards and leaves their index. Saving shards leaves an old single file.
+        if whole in shards and (shards[whole] or not has_single):
+            path = folder.path_of(index_name if index_name in folder.entries else shards[whole][0])
+            read = partial(_read_sharded, folder, index_name, shards[whole])
+            yield Part("export", path, frozenset([index_name, *shards[whole]]), read)
+        if has_single:
+            yield Part("export", folder.path_of(whole), frozenset([whole]), partial(_read_single, folder, whole))
+
+
+def _read_single(folder: Folder, name: str, _: Request) -> Description:
+    description = Description("Transformers folder")
+    _add(description, _read_shards(folder, [name], description).get(name, {}), [])
+    return description
+
+
+def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: Request) -> Description:
+    description = Description("Transformers folder, sharded")
+    index = _read_index(folder, index_name, description)
+    names = sorted(set(index.values())) or _numbered(folder, on_disk)
+    held = _read_shards(folder, names, description)
+    description.names_complete = bool(index) or (bool(names) and description.names_complete)
+    if leftovers := [name for name in on_disk if name not in names]:
+        message = f"The index does not list {some(leftovers)}."
+        description.findings.append(catalogue.LEFTOVERS(message, folder.path_of(leftovers[0])))
+    listed: dict[str, list[str]] = defaultdict(list)
+    for tensor, name in index.items():
+        listed[name].append(tensor)
+    arrays = {tensor: array for shard in held.values() for tensor, array in shard.items()}
+    for name, shard in held.items():
+        arrays |= {tensor: shard[tensor] for tensor in listed[name] if tensor in shard}
+        if lacking := [tensor for tensor in listed[name] if tensor not in shard]:
+            message = f"The file lacks {counted(len(lacking), 'tensor')} that the index puts in it: {some(lacking)}."
+            rule = catalogue.MISPLACED if all(tensor in arrays for tensor in lacking) else catalogue.MIXED_STEPS
+            description.findings.append(rule(message, folder.path_of(name), tensors=lacking))
+    _add(description, arrays, [tensor for tensor in index if tensor not in arrays])
+    return description
+
+
+def _add(description: Description, arrays: dict[str, Array | Tensor], absent: list[str]) -> None:
+    bare = without_wrappers([*arrays, *absent])
+    add_arrays(description, {bare[name]: array for name, array in arrays.items()})
+    description.absent = [bare[name] for name in absent]
+
+
+def _read_index(folder: Folder, name: str, description: Description) -> dict[str, str]:
+    path = folder.path_of(name)
+    if name not in folder.entries:
+        description.findings.append(catalogue.NO_INDEX("The index of the shards is missing.", path))
+        return {}
+    description.files.append(path)
+    try:
+        with checked.parsing(path):
+            entries = checked.expect(read_json(folder.storage, path)["weight_map"], dict, "its weight_map")
+            index = {checked.tensor_name(key): checked.expect(file, str, "a shard") for key, file in entries.items()}
+            if not index:
+                raise ValueError("its weight_map is empty")
+    except FileFault as fault:
+        description.findings.append(fault.finding)
+        return {}
+    for file in set(index.values()):
+        if not stays_inside(file):
+            raise ShardmendError(f"{path} is refused: it names {clipped(file)!r}, which is outside the checkpoint.")
+    return index
+
+
+def _numbered(folder: Folder, on_disk: list[str]) -> list[str]:
+    """All the shards that the names of those on disk imply."""
+    series = {(match[1], int(match[3]), match[4]) for match in map(_SHARD.fullmatch, on_disk) if match}
+    if len(series) > 1:
+        raise ShardmendError(
+            f"{folder.path} holds the shards of several saves, and no index that says which belong together.",
+            "Move the shards of the older save elsewhere.",
+        )
+    return [
+        f"{stem}-{number:05}-of-{total:05}.{suffix}"
+        for stem, total, suffix in series
+        for number in range(1, min(total, len(on_disk) + _MOST_LISTED) + 1)
+    ]
+
+
+def _read_shards(folder: Folder, names: list[str], description: Description) -> dict[str, dict[str, Array | Tensor]]:
+    held = {}
+    for name in names:
+        description.files.append(folder.path_of(name))
+        try:
+            held[name] = read_weights_file(folder.storage, folder.path_of(name), description)
+        except FileFault as fault:
+            description.findings.append(fault.finding)
+            description.names_complete = False
+    return held

@@ -1,0 +1,71 @@
+"""A checkpoint's status, from its description and its damage."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding, errors_in, worst_first
+from shardmend.recovery.damage import Damage, best_cover
+from shardmend.tensors.description import Description, Label
+
+Status = Literal["healthy", "recoverable", "lost"]
+EXIT_CODES: dict[Status, int] = {"healthy": 0, "recoverable": 1, "lost": 3}
+
+
+@dataclass(frozen=True)
+class Report:
+    """The answer of `check`."""
+
+    path: str
+    layout: str
+    step: int | None
+    world_size: int | None
+    status: Status
+    resumable: bool
+    """Whether the framework would restore weights and optimizer state, correctly, from the files as they are."""
+    lost: tuple[str, ...]
+    lost_complete: bool
+    """False where the lost weights cannot all be named."""
+    labels: dict[str, int]
+    """How many weights have each label. Empty if no data was read."""
+    findings: tuple[Finding, ...]
+
+    def to_json(self) -> dict[str, object]:
+        return {**vars(self), "lost": list(self.lost), "findings": [finding.to_json() for finding in self.findings]}
+
+
+class DamagedCheckpointError(ShardmendError):
+    """A refusal to use damaged data. `report` says what is damaged, and whether the weights survive."""
+
+    def __init__(self, report: Report) -> None:
+        first = errors_in(report.findings)[0]
+        message = f"{report.path} is damaged ({report.status}). {first.file}: {first.message}"
+        super().__init__(message, first.fix, exit_code=EXIT_CODES[report.status], findings=report.findings)
+        self.report = report
+
+
+def verdict(path: str, description: Description, damage: Damage | None) -> Report:
+    """`damage` is None if no data was read."""
+    labels: dict[str, Label] = {
+        name: best_cover(tensor, damage or Damage()).label for name, tensor in description.weights.items()
+    }
+    labels |= dict.fromkeys(description.absent, "lost")
+    lost = tuple(name for name, label in labels.items() if label == "lost")
+    findings = worst_first([*description.findings, *(damage.findings if damage else ())])
+    errors = errors_in(findings)
+    status: Status = "lost" if lost or not description.names_complete else "recoverable" if errors else "healthy"
+    assert errors or status == "healthy", "a loss always has a finding"
+    resumable = description.has_optimizer and all(error.file in description.spare_files for error in errors)
+    return Report(
+        path,
+        description.layout,
+        description.step,
+        description.world_size,
+        status,
+        resumable and status != "lost",
+        lost,
+        description.names_complete,
+        dict(Counter(labels.values())) if damage else {},
+        findings,
+    )

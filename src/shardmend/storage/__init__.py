@@ -1,0 +1,1 @@
+"""Byte ranges in, atomic output out."""

@@ -1,0 +1,97 @@
+"""Small text files, as people really save them: with a byte order mark, in UTF-16, with comments."""
+
+import codecs
+import json
+import re
+
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, past_limit
+from shardmend.findings.words import byte_size
+from shardmend.storage.base import Storage
+
+MAX_TEXT_BYTES = 256 << 20
+"""The largest tokenizers and indexes in use are a fifth of this."""
+
+_LFS_POINTER = b"version https://git-lfs"
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_STRING = r'("(?:[^"\\\n]|\\.)*"?)'
+_COMMENT = re.compile(_STRING + r"|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
+
+
+def size_of(storage: Storage, path: str) -> int:
+    """The size of a file that has to be there and hold something."""
+    entry = storage.stat(path)
+    if entry is None or entry.is_folder:
+        raise FileFault(catalogue.MISSING("The file is missing.", path))
+    if not entry.size_bytes:
+        raise FileFault(catalogue.TRUNCATED("The file is empty.", path))
+    if entry.size_bytes < 1024 and storage.read(path, 0, entry.size_bytes).startswith(_LFS_POINTER):
+        raise FileFault(catalogue.LFS_POINTER("The file is a Git LFS pointer, not the data.", path))
+    return entry.size_bytes
+
+
+def read_small(storage: Storage, path: str, most_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    size_bytes = size_of(storage, path)
+    if size_bytes > most_bytes:
+        raise past_limit(path, f"it is {byte_size(size_bytes)}, and the limit for its kind is {byte_size(most_bytes)}")
+    return storage.read(path, 0, size_bytes)
+
+
+def as_utf8(data: bytes) -> bytes:
+    """The same text in plain UTF-8."""
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    if encoding is None and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    return data.decode(encoding, "replace").encode() if encoding else data
+
+
+def read_text(storage: Storage, path: str) -> str:
+    data = as_utf8(read_small(storage, path))
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FileFault(catalogue.MALFORMED(f"Line {line} is not UTF-8 or UTF-16 text.", path)) from None
+
+
+def read_json(storage: Storage, path: str) -> dict[str, object]:
+    """A file that holds one JSON object."""
+    text = read_text(storage, path)
+    try:
+        try:
+            value = json.loads(text)
+        except json.JSONDecodeError:
+            value = json.loads(_LAST_COMMA.sub(_keep_strings, _COMMENT.sub(_keep_strings, text)))
+    except RecursionError:
+        raise past_limit(path, "its JSON nests too deeply") from None
+    except ValueError as error:
+        raise FileFault(catalogue.MALFORMED(f"The file is not valid JSON: {error}.", path)) from None
+    if not isinstance(value, dict):
+        raise FileFault(catalogue.MALFORMED("The file holds no JSON object.", path))
+    return value
+
+
+def _keep_strings(match: re.Match[str]) -> str:
+    return match[1] or "\n" * match[0].count("\n")
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def clean_json(storage: Storage, path: str) -> bytes:
+    """A JSON file as strict readers need it: its own bytes where they will do."""
+    data = read_small(storage, path)
+    value = read_json(storage, path)
+    try:
+        json.loads(data.decode())
+    except ValueError:
+        return json_bytes(value)
+    return data

@@ -1,0 +1,1 @@
+"""The description of a checkpoint and its geometry. No I/O and no format names."""

@@ -1,0 +1,72 @@
+"""A checkpoint as logical tensors. Readers build this, and nothing after them knows a format."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Literal, NamedTuple
+
+from shardmend.findings.finding import Finding
+from shardmend.tensors.dtypes import DType
+from shardmend.tensors.geometry import whole
+from shardmend.tensors.pieces import Array, Piece, Record, Shape
+
+Role = Literal["parameter", "buffer", "moment", "unknown"]
+Label = Literal["verified", "unchecked", "reduced", "filled", "lost"]
+
+
+class Copy(NamedTuple):
+    """One stored copy of a tensor. Its pieces do not overlap, and leave gaps where files are missing."""
+
+    dtype: DType
+    pieces: Iterable[Piece]
+    """May be a rule that makes the pieces each time it is iterated, so that 512 ranks cost no more than 2."""
+
+
+class Tensor(NamedTuple):
+    shape: Shape
+    copies: tuple[Copy, ...]
+    """The first is the authority. The others equal it after rounding to their own type."""
+    role: Role = "unknown"
+    tied_to: str | None = None
+    """The name under which the files store this tensor, if it is a second name for it."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.copies[0].dtype
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+
+def stored_whole(array: Array, role: Role = "unknown") -> Tensor:
+    return Tensor(array.shape, (Copy(array.dtype, whole(array)),), role)
+
+
+@dataclass
+class Description:
+    """All that the metadata says, as far as damage lets it be read."""
+
+    layout: str
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)
+    """Weights known by name only: no readable file gives their shape or their values."""
+    names_complete: bool = True
+    """False if there may be weights that not even `absent` lists."""
+    shapes_inferred: bool = False
+    """True if the shapes are only the extent of the pieces that were found."""
+    optimizer: dict[str, Tensor] = field(default_factory=dict)
+    has_optimizer: bool = False
+    records: list[Record] = field(default_factory=list)
+    """The records to verify in a full check, those that hold no weight included."""
+    files: list[str] = field(default_factory=list)
+    spare_files: set[str] = field(default_factory=set)
+    """Files that hold only further copies, and that resuming does not read."""
+    findings: list[Finding] = field(default_factory=list)
+    step: int | None = None
+    world_size: int | None = None
+    written_by: str | None = None
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """Each weight once, without its second names."""
+        return {name: tensor for name, tensor in self.weights.items() if tensor.tied_to is None}

@@ -1,0 +1,31 @@
+"""What a tensor's name says about it."""
+
+import re
+from collections.abc import Collection
+
+_WRAPPERS = frozenset(
+    {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module", "_forward_module"}
+)
+_PARAMETER = re.compile(r"(^|[._])weight(_[a-z0-9_]+)?$")
+_ADAPTER = re.compile(r"(^|\.)(lora_(A|B|embedding_A|embedding_B)|ia3_l|prompt_embeddings)(\.|$)")
+
+
+def without_wrappers(names: Collection[str]) -> dict[str, str]:
+    """Map each name to the one that it has in the bare model, without DDP, FSDP or `torch.compile` around it.
+
+    `module` is also an ordinary attribute name, so it goes only from the front, and only if every name has it.
+    """
+    parts = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
+    while parts and all(len(split) > 1 and split[0] == "module" for split in parts):
+        parts = [split[1:] for split in parts]
+    bare = {name: ".".join(split) for name, split in zip(names, parts, strict=True)}
+    return bare if len(set(bare.values())) == len(bare) else {name: name for name in names}
+
+
+def is_parameter_name(name: str, ndim: int) -> bool:
+    """Whether torch's own modules would give this name to a parameter. GPT-2's 4-D mask is called `bias` too."""
+    return bool(_PARAMETER.search(name)) or (name.endswith("bias") and ndim == 1)
+
+
+def is_adapter_name(name: str) -> bool:
+    return bool(_ADAPTER.search(name))

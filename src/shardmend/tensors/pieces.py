@@ -1,0 +1,87 @@
+"""Where a tensor's elements lie: in which file, and in which part of the tensor."""
+
+from math import prod
+from typing import NamedTuple
+
+from shardmend.tensors.dtypes import DType
+
+Shape = tuple[int, ...]
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+class Record(NamedTuple):
+    """The bytes of a file that one checksum covers. `crc` is None where the file has none."""
+
+    file: str
+    offset_bytes: int
+    size_bytes: int
+    crc: int | None
+
+
+class Array(NamedTuple):
+    """Elements that lie in one record. `offset_bytes` counts from the start of the file."""
+
+    record: Record
+    offset_bytes: int
+    dtype: DType
+    shape: Shape
+    strides: Shape | None = None
+    """In elements. None if, and only if, the elements lie in row-major order with no gaps."""
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def span_bytes(self) -> int:
+        """From the first element to the end of the last."""
+        if self.strides is None or not self.numel:
+            return self.numel * self.dtype.itemsize
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def view(self, skip: int, shape: Shape, strides: Shape | None = None) -> "Array":
+        """Another array in the same record, which starts `skip` elements later."""
+        if strides is not None:
+            plain = zip(shape, strides, row_major_strides(shape), strict=True)
+            if 0 in shape or all(size == 1 or stride == expected for size, stride, expected in plain):
+                strides = None
+        return Array(self.record, self.offset_bytes + skip * self.dtype.itemsize, self.dtype, shape, strides)
+
+
+class Run(NamedTuple):
+    """Consecutive elements of a tensor, flattened in row-major order."""
+
+    start: int
+    stop: int
+
+    @property
+    def numel(self) -> int:
+        return self.stop - self.start
+
+
+class Box(NamedTuple):
+    """A slice of a tensor along every axis."""
+
+    offsets: Shape
+    sizes: Shape
+
+    @property
+    def numel(self) -> int:
+        return prod(self.sizes)
+
+
+Region = Run | Box
+
+
+class Piece(NamedTuple):
+    """A region of a tensor and the array that holds it. A run's array has no gaps; a box's has the box's sizes."""
+
+    region: Region
+    array: Array

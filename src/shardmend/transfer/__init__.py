@@ -1,0 +1,1 @@
+"""Planning and moving tensor bytes."""

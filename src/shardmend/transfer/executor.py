@@ -1,0 +1,173 @@
+"""Running tasks on threads, and adding up what they report.
+
+All bulk reads go through here. Memory is MEMORY_BUDGET_BYTES at most: each thread has fixed buffers, and the
+budget limits the threads. One record can span many tasks, so each task reports the CRCs of the ranges that it
+read. Combined, and with the gaps between them read too, they give the record's own CRC.
+"""
+
+import os
+import threading
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain
+from typing import Generic, TypeVar
+
+from isal.isal_zlib import crc32_combine
+
+from shardmend.storage.base import Storage
+from shardmend.tensors.pieces import Array, Record
+from shardmend.transfer.plan import Source, Task, raw_bytes, tasks_for
+from shardmend.transfer.values import Oddity
+from shardmend.transfer.worker import WORKER_BYTES, Result, Sink, Span, Worker
+
+Progress = Callable[[int, int], None]
+"""Takes the bytes done and the bytes in all."""
+
+MEMORY_BUDGET_BYTES = 80 << 20
+_PROGRESS_SECONDS = 0.1
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class _Spans(Generic[Key]):
+    """The CRCs of byte ranges, in arrays: 512 ranks give a range for each piece, and objects would not fit."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Key, array[int]] = {}
+
+    def add(self, key: Key, span: Span) -> None:
+        flat = self.by_key.get(key)
+        if flat is None:
+            self.by_key[key] = array("q", span)
+        elif flat[-3] + flat[-2] == span.offset_bytes:
+            flat[-2] += span.size_bytes
+            flat[-1] = crc32_combine(flat[-1], span.crc, span.size_bytes)
+        else:
+            flat.extend(span)
+
+    def disjoint(self, key: Key) -> Iterator[Span]:
+        """The spans in order, less any that overlap an earlier one."""
+        flat, end = self.by_key.get(key, ()), 0
+        for span in sorted(map(Span, flat[0::3], flat[1::3], flat[2::3])):
+            if span.offset_bytes >= end:
+                yield span
+                end = span.offset_bytes + span.size_bytes
+
+    def crc(self, key: Key) -> int:
+        crc = 0
+        for span in self.disjoint(key):
+            crc = crc32_combine(crc, span.crc, span.size_bytes)
+        return crc
+
+
+def _thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(2, min(cores, MEMORY_BUDGET_BYTES // WORKER_BYTES))
+
+
+class Executor:
+    """One pass over a checkpoint: any number of `run` calls, then `failed_records`."""
+
+    def __init__(self, storage: Storage, progress: Progress | None = None, total_bytes: int = 0) -> None:
+        self._storage, self._progress, self._total_bytes = storage, progress, total_bytes
+        self._done_bytes = 0
+        self._read = _Spans[Record]()
+        self._produced = _Spans[str]()
+        self.oddities: dict[tuple[str, Array, Oddity], None] = {}
+        """Each source's key, piece and kind of odd value, once."""
+
+    def run(self, tasks: Iterable[Task], sink: Sink | None = None, *, digest: bool = False) -> None:
+        """Run every task. The first failure, or Ctrl-C, stops all threads before it is raised."""
+        pending, lock, stop = iter(tasks), threading.Lock(), threading.Event()
+        failures: list[BaseException] = []
+
+        def work() -> None:
+            worker = Worker(self._storage, sink, digest=digest)
+            try:
+                while not stop.is_set():
+                    with lock:
+                        task = next(pending, None)
+                    if task is None:
+                        return
+                    result = worker.run(task)
+                    with lock:
+                        self._add(result)
+            except BaseException as failure:
+                failures.append(failure)
+                stop.set()
+
+        # A read of one small tensor is not worth a thread.
+        ahead = [task for task in (next(pending, None), next(pending, None)) if task]
+        pending = chain(ahead, pending)
+        if len(ahead) < 2:
+            work()
+        else:
+            self._on_threads(work, stop)
+        if failures:
+            raise failures[0]
+        self._report()
+
+    def _on_threads(self, work: Callable[[], None], stop: threading.Event) -> None:
+        threads = [threading.Thread(target=work) for _ in range(_thread_count())]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    self._report()
+                    thread.join(_PROGRESS_SECONDS)
+        finally:
+            stop.set()
+            for thread in threads:
+                if thread.is_alive():
+                    thread.join()
+
+    def _add(self, result: Result) -> None:
+        for record, span in result.read:
+            self._read.add(record, span)
+        for key, span in result.produced:
+            self._produced.add(key, span)
+        self.oddities.update(dict.fromkeys(result.oddities))
+        self._done_bytes += result.size_bytes
+
+    def _report(self) -> None:
+        if self._progress:
+            self._progress(min(self._done_bytes, self._total_bytes), self._total_bytes)
+
+    def digest(self, key: str) -> int:
+        """The CRC-32 of a source as it was produced, in a run with `digest`."""
+        return self._produced.crc(key)
+
+    def failed_records(self, records: Iterable[Record]) -> list[Record]:
+        """Read what has not been read of these records, and return those that fail their checksums."""
+        checked = [record for record in dict.fromkeys(records) if record.crc is not None]
+        gaps = [(record, self._gaps(record)) for record in checked]
+        self.run(tasks_for(None, 0, (source for record, flat in gaps for source in _gap_sources(record, flat))))
+        return [record for record in checked if self._read.crc(record) != record.crc]
+
+    def _gaps(self, record: Record) -> "array[int]":
+        """The start and end of each unread range. Forgets overlapping spans, which must not displace these."""
+        spans, gaps, at = list(self._read.disjoint(record)), array("q"), record.offset_bytes
+        self._read.by_key.pop(record, None)
+        for span in spans:
+            self._read.add(record, span)
+        for start, size_bytes, _ in [*spans, Span(record.offset_bytes + record.size_bytes, 0, 0)]:
+            if start > at:
+                gaps.extend((at, start))
+            at = start + size_bytes
+        return gaps
+
+
+def _gap_sources(record: Record, gaps: "array[int]") -> Iterator[Source]:
+    return (raw_bytes(record, start, stop - start) for start, stop in zip(gaps[0::2], gaps[1::2], strict=True))
+
+
+def produce(executor: Executor, sources: list[Source]) -> bytearray:
+    """The bytes of sources of one element size, back to back in memory."""
+    data = bytearray(sum(source.size_bytes for source in sources))
+
+    def keep(_: str, offset_bytes: int, chunk: memoryview) -> None:
+        data[offset_bytes : offset_bytes + len(chunk)] = chunk
+
+    executor.run(tasks_for("", 0, sources), keep)
+    return data

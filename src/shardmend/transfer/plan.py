@@ -1,0 +1,118 @@
+"""Turning tensors into tasks. Pure: no I/O, and tasks are plain values that any worker could be sent.
+
+A task owns one contiguous range of one output file. Tasks are made lazily, so a plan of any size takes no
+more memory than one tensor's pieces.
+"""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+from typing import NamedTuple
+
+from shardmend.tensors.dtypes import UINT8, DType
+from shardmend.tensors.geometry import as_boxes, bands, select, whole
+from shardmend.tensors.pieces import Array, Piece, Record, Run, Shape
+
+CHUNK_BYTES = 1 << 20
+"""Read, checked, cast and written at a time. Smaller costs more calls; larger falls out of the CPU's cache."""
+BAND_BYTES = 2 << 20
+"""Gathered at a time from column shards or strided views."""
+TASK_BYTES = 16 << 20
+"""Long enough for the kernel's read-ahead, and short enough to keep every thread busy to the end."""
+TASK_MOVES = 1024
+
+
+class Source(NamedTuple):
+    """A tensor to produce. Its pieces cover it exactly once."""
+
+    key: str
+    shape: Shape
+    dtype: DType
+    pieces: Iterable[Piece]
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class Stream(NamedTuple):
+    """Move an array that has no gaps."""
+
+    key: str
+    position_bytes: int
+    """Within the produced tensor."""
+    dtype: DType
+    array: Array
+    piece: Array
+    """The whole piece that `array` is part of, which is what a bad value condemns."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.array.numel * self.dtype.itemsize
+
+
+class Gather(NamedTuple):
+    """Put a band of a tensor together from several arrays, each at its offsets within the band."""
+
+    key: str
+    position_bytes: int
+    dtype: DType
+    shape: Shape
+    parts: list[tuple[Shape, Array]]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(array.numel for _, array in self.parts) * self.dtype.itemsize
+
+
+class Task(NamedTuple):
+    file: str | None
+    """None to read and test only."""
+    offset_bytes: int
+    moves: list[Stream | Gather]
+
+
+def tasks_for(file: str | None, offset_bytes: int, sources: Iterable[Source]) -> Iterator[Task]:
+    """Produce the sources back to back, from `offset_bytes` on.
+
+    Tasks end at multiples of TASK_BYTES in the file wherever they can: aligned writes are a fifth faster.
+    """
+    task, at = Task(file, offset_bytes, []), offset_bytes
+    for source in sources:
+        for move in _moves(source, at):
+            task.moves.append(move)
+            at += move.size_bytes
+            if at // TASK_BYTES > task.offset_bytes // TASK_BYTES or len(task.moves) >= TASK_MOVES:
+                yield task
+                task = Task(file, at, [])
+    if task.moves:
+        yield task
+
+
+def _moves(source: Source, offset_bytes: int) -> Iterator[Stream | Gather]:
+    key, shape, dtype, _ = source
+    pieces = list(source.pieces)
+    runs = [(region, array) for region, array in pieces if isinstance(region, Run)]
+    if len(runs) == len(pieces):
+        for run, array in sorted(runs, key=lambda pair: pair[0]):
+            done = 0
+            while done < run.numel:
+                position_bytes = (run.start + done) * dtype.itemsize
+                room_bytes = TASK_BYTES - (offset_bytes + position_bytes) % TASK_BYTES
+                count = min(run.numel - done, -(-room_bytes // dtype.itemsize))
+                yield Stream(key, position_bytes, dtype, array.view(done, (count,)), array)
+                done += count
+        return
+    boxes, position_bytes = list(as_boxes(shape, pieces)), 0
+    widest = max(dtype.itemsize, *(array.dtype.itemsize for _, array in boxes))
+    for band in bands(shape, BAND_BYTES // widest):
+        yield Gather(key, position_bytes, dtype, band.sizes, list(select(boxes, band)))
+        position_bytes += band.numel * dtype.itemsize
+
+
+def as_stored(key: str, array: Array) -> Source:
+    return Source(key, array.shape, array.dtype, whole(array))
+
+
+def raw_bytes(record: Record, offset_bytes: int, size_bytes: int) -> Source:
+    """Part of a record that no tensor needs, and that has to be read for the record's checksum."""
+    return as_stored("", Array(record, offset_bytes, UINT8, (size_bytes,)))

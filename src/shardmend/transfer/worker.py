@@ -1,0 +1,154 @@
+"""The inner loop: read, checksum, test, cast and write one task, a chunk at a time, while it is in the cache.
+
+A worker's memory is its few buffers, whatever the size of a tensor. A chunk that needs no cast is read straight
+into the buffer that is written, and one CRC serves for both sides. Every heavy call releases the GIL.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from shardmend.storage.base import Storage
+from shardmend.tensors.dtypes import DType
+from shardmend.tensors.geometry import crop
+from shardmend.tensors.pieces import Array, Record, row_major_strides
+from shardmend.transfer.plan import BAND_BYTES, CHUNK_BYTES, Gather, Stream, Task
+from shardmend.transfer.values import UNSIGNED, Bytes, Caster, Oddity, non_finite
+
+Sink = Callable[[str, int, memoryview], None]
+"""Takes a file's name, an offset in it, and the bytes that go there."""
+
+WORKER_BYTES = 2 * CHUNK_BYTES + 3 * BAND_BYTES + (2 << 20)
+"""All of one worker's buffers, with its caster's."""
+
+_SKIP_BYTES = 32 << 10
+"""In a strided view, a gap up to this size is cheaper to read through than to skip with another call."""
+
+
+class Span(NamedTuple):
+    offset_bytes: int
+    size_bytes: int
+    crc: int
+
+
+class Result(NamedTuple):
+    read: list[tuple[Record, Span]]
+    produced: list[tuple[str, Span]]
+    """For each source's key, spans of the tensor that was produced."""
+    oddities: list[tuple[str, Array, Oddity]]
+    size_bytes: int
+
+
+class Worker:
+    def __init__(self, storage: Storage, sink: Sink | None, *, digest: bool) -> None:
+        self._storage, self._sink, self._digest = storage, sink, digest
+        # Pages that a task never touches cost nothing.
+        self._out, self._strided = (np.empty(CHUNK_BYTES, np.uint8) for _ in range(2))
+        self._raw, self._converted, self._band = (np.empty(BAND_BYTES, np.uint8) for _ in range(3))
+        self._caster = Caster()
+
+    def run(self, task: Task) -> Result:
+        self._result = Result([], [], [], sum(move.size_bytes for move in task.moves))
+        self._file = task.file
+        self._flushed = self._at = task.offset_bytes
+        for move in task.moves:
+            if isinstance(move, Stream):
+                self._stream(move)
+            else:
+                self._gather(move)
+        self._flush()
+        return self._result
+
+    def _flush(self) -> None:
+        """The output buffer mirrors one aligned chunk of the file, so small tensors share a write."""
+        start = self._flushed % CHUNK_BYTES
+        self._write(self._out[start : start + self._at - self._flushed])
+
+    def _write(self, data: Bytes) -> None:
+        if self._sink and self._file is not None and len(data):
+            self._sink(self._file, self._flushed, data.data)
+        self._flushed = self._at = self._flushed + len(data)
+
+    def _stream(self, move: Stream) -> None:
+        array, target = move.array, move.dtype
+        source, record, numel = array.dtype, array.record, array.numel
+        cast = source != target
+        read_crc = produced_crc = done = 0
+        while done < numel:
+            start = 0 if self._file is None else self._at % CHUNK_BYTES
+            count = min(numel - done, (CHUNK_BYTES - start) // target.itemsize, CHUNK_BYTES // source.itemsize)
+            assert count, "tensors in a file are aligned to their element size"
+            out = self._out[start : start + count * target.itemsize]
+            raw = self._raw[: count * source.itemsize] if cast else out
+            self._storage.read_into(record.file, array.offset_bytes + done * source.itemsize, raw.data)
+            if record.crc is not None or (self._digest and not cast):
+                read_crc = crc32(raw.data, read_crc)
+            self._test_and_cast(move.key, move.piece, raw, out, target)
+            if self._digest and cast:
+                produced_crc = crc32(out.data, produced_crc)
+            done += count
+            if self._file is not None:
+                self._at += len(out)
+                if self._at % CHUNK_BYTES == 0:
+                    self._flush()
+        self._note_read(array, read_crc)
+        self._note_produced(move, produced_crc if cast else read_crc)
+
+    def _test_and_cast(self, key: str, piece: Array, raw: Bytes, out: Bytes, target: DType) -> None:
+        kinds = non_finite(raw, piece.dtype)
+        if piece.dtype != target and self._caster.cast(raw, piece.dtype, out, target):
+            kinds.append("overflow")
+        self._result.oddities.extend((key, piece, kind) for kind in kinds)
+
+    def _note_read(self, array: Array, crc: int) -> None:
+        if array.record.crc is not None:
+            self._result.read.append((array.record, Span(array.offset_bytes, array.span_bytes, crc)))
+
+    def _note_produced(self, move: Stream | Gather, crc: int) -> None:
+        if self._digest:
+            self._result.produced.append((move.key, Span(move.position_bytes, move.size_bytes, crc)))
+
+    def _gather(self, move: Gather) -> None:
+        unsigned = UNSIGNED[move.dtype.itemsize]
+        data = self._band[: prod(move.shape) * move.dtype.itemsize]
+        band = data.view(unsigned).reshape(move.shape)
+        for offsets, array in move.parts:
+            raw = self._raw[: array.numel * array.dtype.itemsize]
+            if array.strides is None:
+                self._storage.read_into(array.record.file, array.offset_bytes, raw.data)
+                if array.record.crc is not None:
+                    self._note_read(array, crc32(raw.data))
+            else:
+                self._read_strided(array, raw.view(UNSIGNED[array.dtype.itemsize]).reshape(array.shape))
+            out = raw if array.dtype == move.dtype else self._converted[: array.numel * move.dtype.itemsize]
+            self._test_and_cast(move.key, array, raw, out, move.dtype)
+            window = tuple(slice(offset, offset + size) for offset, size in zip(offsets, array.shape, strict=True))
+            band[window] = out.view(unsigned).reshape(array.shape)
+        self._note_produced(move, crc32(data.data) if self._digest else 0)
+        self._flush()
+        self._write(data)
+
+    def _read_strided(self, array: Array, into: Bytes) -> None:
+        """Fill `into` from a view with any strides. Its record's checksum is left to a plain read of the record."""
+        itemsize, strides = array.dtype.itemsize, array.strides or row_major_strides(array.shape)
+        axis = max(range(len(strides)), key=lambda axis: strides[axis] * (array.shape[axis] > 1))
+        length, stride_bytes = array.shape[axis], strides[axis] * itemsize
+        slice_bytes = array.span_bytes - (length - 1) * stride_bytes
+        sparse = length > 1 and stride_bytes - slice_bytes > _SKIP_BYTES
+        if array.span_bytes <= CHUNK_BYTES and not sparse:
+            span = self._strided[: array.span_bytes]
+            self._storage.read_into(array.record.file, array.offset_bytes, span.data)
+            steps = [stride * itemsize * (size > 1) for stride, size in zip(strides, array.shape, strict=True)]
+            into[...] = np.ndarray(array.shape, into.dtype, span, strides=steps)
+            return
+        step = 1 if sparse else max(1, (CHUNK_BYTES - slice_bytes) // stride_bytes + 1)
+        for start in range(0, length, step):
+            count = min(step, length - start)
+            offsets = tuple(start if index == axis else 0 for index in range(len(strides)))
+            sizes = (*array.shape[:axis], count, *array.shape[axis + 1 :])
+            self._read_strided(
+                crop(array, offsets, sizes), into[(slice(None),) * axis + (slice(start, start + count),)]
+            )
