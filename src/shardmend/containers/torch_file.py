@@ -152,12 +152,12 @@ class TorchOpener:
             raise checked.malformed(path, f"it starts {start}")
         with checked.parsing(path):
             if head.startswith(zip_archive.MAGIC):
-                return self.open_zip(path, 0, size_bytes)
+                return self.open_zip(zip_archive.ZipArchive(self._storage, path, 0, size_bytes))
             return self._open_legacy(path, size_bytes)
 
-    def open_zip(self, path: str, start: int, size_bytes: int) -> TorchFile:
-        """Open the archive in a stretch of a file. Call it under `checked.parsing`."""
-        archive = zip_archive.ZipArchive(self._storage, path, start, size_bytes)
+    def open_zip(self, archive: zip_archive.ZipArchive) -> TorchFile:
+        """Call it under `checked.parsing`."""
+        path = archive.path
         if b"constants.pkl" in archive.members:
             raise not_read_yet(path, "a TorchScript archive")
         data = archive.read(b"data.pkl", MAX_PICKLE_BYTES)

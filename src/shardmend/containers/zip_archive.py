@@ -26,6 +26,7 @@ _END = struct.Struct("<4s6xHIIH")
 _END64_LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s28xQQQ")
 _CENTRAL = struct.Struct("<4s6xH4xIIIHHH8xI")
+_CENTRAL_CRC_OFFSET = 16
 _LOCAL = struct.Struct("<4s22xHH")
 
 
@@ -33,6 +34,8 @@ class Member(NamedTuple):
     header_offset: int
     size_bytes: int
     crc: int
+    crc_offset: int
+    """Where the directory keeps the CRC."""
 
 
 class ZipArchive:
@@ -44,6 +47,7 @@ class ZipArchive:
         self.folder = b""
         """The file's stem when it was saved, or `archive` if it was saved to a stream."""
         self.members: dict[bytes, Member] = {}
+        self.directory_offset = 0
         self._read_directory()
         # After `set_crc32_options(False)`, torch writes 0 for every CRC.
         self._has_crcs = any(member.crc for member in self.members.values())
@@ -77,6 +81,7 @@ class ZipArchive:
                 raise ValueError("its zip64 end record is not where it should be")
         if MAX_DIRECTORY_BYTES < size_bytes <= self._size:
             raise past_limit(self.path, f"its zip directory is larger than {byte_size(MAX_DIRECTORY_BYTES)}")
+        self.directory_offset = offset
         directory, at = self._bytes(offset, size_bytes), 0
         if entries * _CENTRAL.size > size_bytes:
             raise ValueError("its zip directory claims more members than it holds")
@@ -96,13 +101,13 @@ class ZipArchive:
         if stored != size or offset + size > self._size:
             raise ValueError(f"its member {_shown(name)} claims more bytes than the file holds")
         self.folder = self.folder or folder
-        self.members[name] = Member(offset, size, crc)
+        self.members[name] = Member(offset, size, crc, self.directory_offset + at + _CENTRAL_CRC_OFFSET)
         return int(name_end + extra + comment)
 
     def record(self, name: bytes) -> Record:
         if name not in self.members:
             raise ValueError(f"its zip has no member {_shown(name)}")
-        offset, size_bytes, crc = self.members[name]
+        offset, size_bytes, crc, _ = self.members[name]
         if size_bytes:
             # Only the local header knows the padding that aligns the data.
             full_name = self.folder + b"/" + name

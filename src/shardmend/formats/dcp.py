@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardmend.containers import checked
-from shardmend.containers.torch_file import TorchOpener
+from shardmend.containers.torch_chunks import ChunkReader
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault
 from shardmend.findings.finding import Finding
@@ -133,7 +133,7 @@ class _DataFiles:
 
     def __init__(self, folder: Folder, metadata: Metadata, description: Description) -> None:
         self._folder, self._description = folder, description
-        self._opener = TorchOpener(folder.storage)
+        self._chunks = ChunkReader(folder.storage)
         self._expected: dict[str, int] = defaultdict(int)
         for file, offset_bytes, size_bytes in metadata.stretches:
             self._expected[file] = max(self._expected[file], offset_bytes + size_bytes)
@@ -195,15 +195,15 @@ class _DataFiles:
         path = self._paths[file]
         if offset_bytes + size_bytes <= self._sizes[file]:
             try:
+                if is_tensor:
+                    array = self._chunks.array(path, offset_bytes, size_bytes)
+                    self._description.records.append(array.record)
+                    return array
+                blob = self._chunks.value(path, offset_bytes, size_bytes)
                 with checked.parsing(path):
-                    chunk = self._opener.open_zip(path, offset_bytes, size_bytes)
-                    if not is_tensor:
-                        self._description.records += chunk.records()
-                        self._description.findings += chunk.findings()
-                        return None
-                    array = chunk.array(chunk.value)
-                self._description.records.append(array.record)
-                return array
+                    self._description.records += blob.records()
+                self._description.findings += blob.findings()
+                return None
             except FileFault:
                 broken = catalogue.MALFORMED(f"The zip of {clipped(key)}, at byte {offset_bytes:,}, is broken.", path)
                 if self._sizes[file] < self._expected[file]:

@@ -8,12 +8,13 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import product
 from math import prod
+from operator import itemgetter, mul
 
 from shardmend.tensors.pieces import Array, Box, Piece, Region, Run, Shape, row_major_strides
 
 
 def _flat_index(index: Iterable[int], strides: Shape) -> int:
-    return sum(position * stride for position, stride in zip(index, strides, strict=True))
+    return sum(map(mul, index, strides))
 
 
 def place(shape: Shape, offsets: Shape, array: Array) -> Piece:
@@ -120,8 +121,12 @@ def everything(shape: Shape) -> list[Region]:
 
 
 def _carve_runs(wanted: list[Run], pieces: list[Piece]) -> tuple[list[Piece], list[Region]]:
+    pieces.sort(key=itemgetter(0))
+    starts, stops = [region[0] for region, _ in pieces], [region[1] for region, _ in pieces]
+    if len(wanted) == 1 and [wanted[0].start, *stops] == [*starts, wanted[0].stop]:
+        return pieces, []
     taken = []
-    for piece in sorted(pieces, key=lambda piece: piece.region):
+    for piece in pieces:
         region, array = piece
         assert isinstance(region, Run)
         first = last = bisect_right(wanted, region.start, key=lambda run: run.stop)

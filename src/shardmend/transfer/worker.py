@@ -4,6 +4,7 @@ A worker's memory is its few buffers, whatever the size of a tensor. A chunk tha
 into the buffer that is written, and one CRC serves for both sides. Every heavy call releases the GIL.
 """
 
+import mmap
 from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
@@ -42,12 +43,16 @@ class Result(NamedTuple):
     size_bytes: int
 
 
+def _buffer(size_bytes: int) -> Bytes:
+    """Aligned to a page, which the kernel copies to and from fastest. Pages that are never touched cost nothing."""
+    return np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON), np.uint8)
+
+
 class Worker:
     def __init__(self, storage: Storage, sink: Sink | None, *, digest: bool) -> None:
         self._storage, self._sink, self._digest = storage, sink, digest
-        # Pages that a task never touches cost nothing.
-        self._out, self._strided = (np.empty(CHUNK_BYTES, np.uint8) for _ in range(2))
-        self._raw, self._converted, self._band = (np.empty(BAND_BYTES, np.uint8) for _ in range(3))
+        self._out, self._strided = (_buffer(CHUNK_BYTES) for _ in range(2))
+        self._raw, self._converted, self._band = (_buffer(BAND_BYTES) for _ in range(3))
         self._caster = Caster()
 
     def run(self, task: Task) -> Result:

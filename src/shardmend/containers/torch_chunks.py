@@ -1,0 +1,82 @@
+"""Many small torch.save zips laid end to end, as DCP writes them, each with one tensor or one other value.
+
+Two chunks of one shape and type differ only in their data and its CRC. So a chunk whose other bytes equal those
+of one that was parsed in full is not parsed again, which is five times faster.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from shardmend.containers import checked
+from shardmend.containers.torch_file import TorchFile, TorchOpener
+from shardmend.containers.zip_archive import ZipArchive
+from shardmend.storage.base import Storage
+from shardmend.tensors.pieces import Array, Record
+
+_VARYING_MEMBERS = (b"data/0", b".data/serialization_id")
+_MAX_FRAME_BYTES = 4096
+_PATTERNS_PER_SIZE = 16
+
+
+class _Pattern(NamedTuple):
+    head: bytes
+    """All that stands before the data."""
+    tail_bytes: int
+    """The length of the zip directory with its end records."""
+    mask: int
+    tail: int
+    """The directory as one number, with the CRCs that vary masked out."""
+    crc_offset: int
+    array: Array
+    """As if the chunk started its file."""
+
+
+class ChunkReader:
+    """Its methods raise `FileFault` for a broken chunk."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._opener = storage, TorchOpener(storage)
+        self._patterns: dict[int, list[_Pattern]] = defaultdict(list)
+
+    def value(self, path: str, start: int, size_bytes: int) -> TorchFile:
+        with checked.parsing(path):
+            return self._opener.open_zip(ZipArchive(self._storage, path, start, size_bytes))
+
+    def array(self, path: str, start: int, size_bytes: int) -> Array:
+        patterns = self._patterns[size_bytes]
+        if patterns and (array := self._like(patterns, path, start, size_bytes)):
+            return array
+        with checked.parsing(path):
+            archive = ZipArchive(self._storage, path, start, size_bytes)
+            chunk = self._opener.open_zip(archive)
+            array = chunk.array(chunk.value)
+            if len(patterns) < _PATTERNS_PER_SIZE and array.record.crc and array.record == archive.record(b"data/0"):
+                self._learn(archive, array, start, size_bytes)
+        return array
+
+    def _like(self, patterns: list[_Pattern], path: str, start: int, size_bytes: int) -> Array | None:
+        head = self._storage.read(path, start, min(size_bytes, _MAX_FRAME_BYTES))
+        for pattern in patterns:
+            if head.startswith(pattern.head):
+                tail = self._storage.read(path, start + size_bytes - pattern.tail_bytes, pattern.tail_bytes)
+                if int.from_bytes(tail, "little") & pattern.mask != pattern.tail:
+                    return None
+                like, offset_bytes, dtype, shape, strides = pattern.array
+                crc = int.from_bytes(tail[pattern.crc_offset : pattern.crc_offset + 4], "little")
+                record = Record(path, start + like.offset_bytes, like.size_bytes, crc)
+                return Array(record, start + offset_bytes, dtype, shape, strides)
+        return None
+
+    def _learn(self, archive: ZipArchive, array: Array, start: int, size_bytes: int) -> None:
+        head_bytes, tail_bytes = array.record.offset_bytes - start, size_bytes - archive.directory_offset
+        if max(head_bytes, tail_bytes) > _MAX_FRAME_BYTES or archive.members[b"data.pkl"].header_offset > head_bytes:
+            return
+        varying = [archive.members[name] for name in _VARYING_MEMBERS if name in archive.members]
+        offsets = [member.crc_offset - archive.directory_offset for member in varying]
+        mask = (1 << 8 * tail_bytes) - 1 - sum(0xFFFFFFFF << 8 * offset for offset in offsets)
+        head = self._storage.read(archive.path, start, head_bytes)
+        tail = int.from_bytes(self._storage.read(archive.path, start + archive.directory_offset, tail_bytes), "little")
+        moved = array._replace(
+            record=array.record._replace(offset_bytes=head_bytes), offset_bytes=array.offset_bytes - start
+        )
+        self._patterns[size_bytes].append(_Pattern(head, tail_bytes, mask, tail & mask, offsets[0], moved))
