@@ -1,0 +1,132 @@
+"""Time shardmend beside its peers, on inputs that are made once and kept.
+
+    python benchmarks/run.py FOLDER [--rounds N] [--only WORD...]
+
+Within a comparison the commands take turns, so that a slow spell of the machine hits all of them. A first,
+untimed round warms the page cache. Times are medians of whole commands, start-up included.
+"""
+
+import argparse
+import compileall
+import importlib.util
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+BIN = Path(sys.executable).parent
+ENVIRONMENT = os.environ | {
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    "DS_ACCELERATOR": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+ONE_TENSOR = "import sys, torch; torch.save({'weight': torch.rand(1 << 15, 1 << 14)}, sys.argv[1] + '/model.pt')"
+
+
+class Timing(NamedTuple):
+    seconds: float
+    resident_mib: float
+
+
+def input_of(folder, kind):
+    path, partial = folder / kind, folder / f"{kind}.partial"
+    if not path.exists():
+        print(f"Making {path} ...", file=sys.stderr)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        launch = ["torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=4"]
+        maker = [*launch, Path(__file__).with_name("make_inputs.py"), partial, kind]
+        command = [sys.executable, "-c", ONE_TENSOR, partial] if kind == "one-tensor" else maker
+        subprocess.run(command, env=ENVIRONMENT, check=True, stdout=sys.stderr)
+        partial.rename(path)
+    return path
+
+
+def measure(command, out):
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir()
+    start = time.perf_counter()
+    process = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - start
+    if status:
+        sys.exit(f"This failed: {' '.join(map(str, command))}")
+    return Timing(seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10))
+
+
+def compare(title, ours, others, out, rounds):
+    """Print one row: our time and memory, and our time as a fraction of each other command's."""
+    commands = {"shardmend": ours, **others}
+    os.sync()
+    runs = [{name: measure(command, out) for name, command in commands.items()} for _ in range(rounds + 1)][1:]
+    seconds = {name: statistics.median(run[name].seconds for run in runs) for name in commands}
+    resident = {name: max(run[name].resident_mib for run in runs) for name in commands}
+    ratios = (
+        f"{seconds['shardmend'] / seconds[name]:.2f} x {name} ({seconds[name]:.2f} s, {resident[name]:.0f} MiB)"
+        for name in others
+    )
+    print(
+        f"| {title} | {seconds['shardmend']:.2f} s | {resident['shardmend']:.0f} MiB | {'; '.join(ratios)} |",
+        flush=True,
+    )
+
+
+def peer_of(kind, source, out):
+    if kind.startswith("zero"):
+        return {"zero_to_fp32.py": [sys.executable, source / "zero_to_fp32.py", source, out]}
+    converter = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"]
+    return {"dcp_to_torch": [*converter, source / "pytorch_model_fsdp_0", out / "model.pt"]}
+
+
+def bench_merge(folder, rounds, title, kind, *options, peer=False):
+    source, out, reference = input_of(folder, kind), folder / "out", folder / "reference"
+    measure(["shardmend", "merge", source, reference, *options], reference)
+    copy = {"cp": ["cp", "-R", reference, out]}
+    if "--no-sync" not in options:
+        copy = {"cp and sync": ["sh", "-c", 'cp -R "$0" "$1" && sync', reference, out]}
+    compare(title, ["shardmend", "merge", source, out, *options], copy, out, rounds)
+    if peer:
+        # Apart from `cp`: a peer's gigabytes of freed memory slow down whichever command comes next.
+        compare(title, ["shardmend", "merge", source, out, *options], peer_of(kind, source, out), out, min(rounds, 3))
+    shutil.rmtree(reference)
+
+
+def bench_start(folder, rounds, title):
+    compare(title, ["shardmend", "--help"], {"python": [sys.executable, "-c", ""]}, folder / "out", 3 * rounds)
+
+
+BENCHMARKS = {
+    "--help": (bench_start, (), {}),
+    "merge ZeRO-2": (bench_merge, ("zero2", "--no-sync"), {"peer": True}),
+    "merge ZeRO-3": (bench_merge, ("zero3", "--no-sync"), {"peer": True}),
+    "merge DCP": (bench_merge, ("dcp", "--no-sync"), {"peer": True}),
+    "merge DCP, column shards": (bench_merge, ("columns", "--no-sync"), {"peer": True}),
+    "merge ZeRO-3 to bf16": (bench_merge, ("zero3", "--no-sync", "--dtype=bf16"), {}),
+    "merge ZeRO-3 to fp16": (bench_merge, ("zero3", "--no-sync", "--dtype=fp16"), {}),
+    "merge ZeRO-3, flushed": (bench_merge, ("zero3",), {}),
+    "merge one 2 GiB tensor": (bench_merge, ("one-tensor", "--no-sync"), {}),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", default=[""], help="run the rows whose title has one of these words")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    # As installing a wheel does. An editable install may have no bytecode.
+    compileall.compile_dir(Path(importlib.util.find_spec("shardmend").origin).parent, quiet=1)
+    print("| Benchmark | Time | Peak resident | Time as a fraction of |\n|---|---|---|---|")
+    for title, (bench, words, options) in BENCHMARKS.items():
+        if any(word in title for word in arguments.only):
+            bench(arguments.folder, arguments.rounds, title, *words, **options)
+    shutil.rmtree(arguments.folder / "out", ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+import hashlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+
+from shardmend.cli.main import run
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu", "SHARDMEND_DEBUG": "1"}
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+LIVE = Path(__file__).parent / "live"
+RANKS = 3
+
+
+def torchrun(script, out):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    done = subprocess.run(
+        [sys.executable, *launch, f"--nproc-per-node={RANKS}", script, out],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+@pytest.fixture(scope="session")
+def live(request):
+    """The runs that tests/live makes with real DeepSpeed and FSDP. They are kept until a script or library changes."""
+    recipe = [path.read_text() for path in sorted(LIVE.glob("*.py"))]
+    recipe += map(version, ("torch", "deepspeed", "transformers", "peft"))
+    folder = request.config.cache.mkdir("live") / hashlib.sha256("".join(recipe).encode()).hexdigest()[:12]
+    if not (folder / "done").exists():
+        shutil.rmtree(folder.parent)
+        for script in sorted(LIVE.glob("train_*.py")):
+            torchrun(script, folder)
+        (folder / "done").touch()
+    return folder
+
+
+@pytest.fixture
+def copy_of(live, tmp_path):
+    """Copy a live run, to damage it. Returns its newest checkpoint."""
+    return lambda case: shutil.copytree(live / case / "run", tmp_path / "run") / "checkpoint-2"
+
+
+class Answer(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        document = json.loads(self.out)
+        assert document["schema"] == 1
+        return document
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process."""
+
+    def call(*words):
+        capsys.readouterr()
+        return Answer(run([str(word) for word in words]), *capsys.readouterr())
+
+    return call

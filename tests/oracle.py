@@ -1,0 +1,49 @@
+"""Reading results with the real libraries, never with our own readers."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+DATA = Path(__file__).parent / "data"
+
+
+def written(folder):
+    return {name: t for file in sorted(folder.glob("model*.safetensors")) for name, t in load_file(file).items()}
+
+
+def truth_of(case_folder):
+    return load_file(case_folder / "truth.safetensors")
+
+
+def labels_of(folder):
+    return {
+        name: entry["label"] for name, entry in json.loads((folder / "shardmend.json").read_text())["tensors"].items()
+    }
+
+
+def same_bits(first, second):
+    as_bytes = (tensor.detach().contiguous().flatten().clone().view(torch.uint8) for tensor in (first, second))
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and torch.equal(*as_bytes)
+
+
+def assert_same(got, truth):
+    assert got.keys() == truth.keys()
+    assert [name for name in truth if not same_bits(got[name], truth[name])] == []
+
+
+def fingerprint(folder):
+    """Every name below a folder, with each file's content."""
+    return {path: path.is_file() and hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("*")}
+
+
+def errors_of(report):
+    return {finding.id for finding in report.findings if finding.severity == "error"}
+
+
+def load_strictly(model_class, folder):
+    model, info = model_class.from_pretrained(folder, output_loading_info=True)
+    assert {kind: found for kind, found in info.items() if found} == {}
+    return model.eval()
