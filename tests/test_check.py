@@ -62,6 +62,26 @@ def test_a_stale_rank_without_a_step_count_is_found_by_its_16_bit_copy(copy_of, 
     assert_refused(cli, checkpoint, victim, "ckpt-copies-disagree", "recoverable")
 
 
+def test_optimizer_files_that_are_all_older_get_a_warning(copy_of):
+    checkpoint = copy_of("zero3")
+    for file in harm.shards_of(checkpoint, "zero3"):
+        harm.older_step(file)
+    assert [(found.id, found.severity) for found in shardmend.check(checkpoint).findings] == [
+        ("ckpt-mixed-steps", "warning")
+    ]
+
+
+def test_a_nan_in_a_known_buffer_is_a_warning_and_survives_a_cast(copy_of, tmp_path):
+    checkpoint = copy_of("zero1")
+    payload = torch.tensor([0x7FFF_FFFF, 0], dtype=torch.int32).view(torch.float32)
+    harm.resave(
+        checkpoint / "global_step2/mp_rank_00_model_states.pt", lambda state: state["module"].update(window=payload)
+    )
+    merged = shardmend.merge(checkpoint, tmp_path / "out", dtype="bf16", as_="state-dict")
+    assert [(found.id, found.severity) for found in merged.findings] == [("ckpt-non-finite", "warning")]
+    assert written(tmp_path / "out")["window"].isnan().tolist() == [True, False]
+
+
 def test_stale_ranks_do_not_win_by_their_number(copy_of):
     checkpoint = copy_of("zero3")
     stale = harm.shards_of(checkpoint, "zero3")[:2]

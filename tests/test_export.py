@@ -34,6 +34,7 @@ OTHERS = [
     ("roberta", {"intermediate_size": 20}, transformers.AutoModelForMaskedLM),
     ("distilbert", {"hidden_dim": 20}, transformers.AutoModel),
     ("llama", LLAMA_LIKE, transformers.AutoModel),
+    ("llama", LLAMA_LIKE, transformers.AutoModelForQuestionAnswering),
     ("olmo", LLAMA_LIKE | {"tie_word_embeddings": True}, transformers.AutoModelForCausalLM),
 ]
 
@@ -88,6 +89,66 @@ def test_a_wrappers_own_tensors_are_kept_apart(tmp_path):
     assert_same(load_strictly(type(model), tmp_path / "out").state_dict(), model.state_dict())
     assert_same(load_file(tmp_path / "out/other_tensors.safetensors"), {"loss.weight": scale})
     assert [found.tensors for found in merged.findings if found.severity == "warning"] == [("loss.weight",)]
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+@pytest.mark.parametrize(("kind", "changes", "auto"), OTHERS[:4])
+def test_a_wrapper_with_a_layer_of_its_own(kind, changes, auto, with_base, tmp_path):
+    model = build(kind, changes, auto)
+    model.save_pretrained(tmp_path / "base")
+    source = save(
+        model,
+        tmp_path / "in",
+        "lm." if with_base else "model.",
+        config=not with_base,
+        **{"aux.weight": torch.ones(2, 2)},
+    )
+    merged = shardmend.merge(source, tmp_path / "out", base=tmp_path / "base" if with_base else None)
+    assert_same(load_strictly(type(model), tmp_path / "out").state_dict(), model.state_dict())
+    assert ("ckpt-unchecked" in {found.id for found in merged.findings}) == (not with_base and kind != "bert")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("llama", LLAMA_LIKE), ("bert", {"intermediate_size": 20}), ("roberta", {"intermediate_size": 20})],
+)
+def test_a_new_head_on_a_base_model(kind, changes, tmp_path):
+    build(kind, changes).save_pretrained(tmp_path / "base")
+    model = build(kind, changes | {"num_labels": 5}, transformers.AutoModelForSequenceClassification)
+    model.resize_token_embeddings(40)
+    merged = shardmend.merge(save(model, tmp_path / "in", config=False), tmp_path / "out", base=tmp_path / "base")
+    assert_same(
+        load_strictly(getattr(transformers, merged.model_class), tmp_path / "out").state_dict(), model.state_dict()
+    )
+
+
+def test_the_base_decides_for_an_unknown_family(cli, tmp_path):
+    build("olmo", LLAMA_LIKE | {"num_hidden_layers": 3}).save_pretrained(tmp_path / "deeper")
+    build("roberta", {"intermediate_size": 20}).save_pretrained(tmp_path / "other")
+    source = save(build("olmo"), tmp_path / "in", config=False)
+    for base in ("deeper", "other"):
+        assert "another model" in cli("merge", source, tmp_path / "out", "--base", tmp_path / base).err
+
+
+@pytest.mark.parametrize("folder", [".", "checkpoint-7"])
+def test_the_base_replaces_a_config_of_another_model(folder, tmp_path):
+    model = build()
+    model.config.save_pretrained(tmp_path / "base")
+    (tmp_path / "run").mkdir()
+    save(model, tmp_path / "run/checkpoint-7", config=False)
+    build("gpt2", {}).config.save_pretrained(tmp_path / "run" / folder)
+    shardmend.merge(tmp_path / "run", tmp_path / "out", base=tmp_path / "base")
+    assert_same(load_strictly(type(model), tmp_path / "out").state_dict(), model.state_dict())
+
+
+def test_constants_of_old_releases_are_left_out(tmp_path):
+    model = build("gpt2", {})
+    shardmend.merge(
+        save(model, tmp_path / "in", **{"transformer.h.0.attn.masked_bias": torch.tensor(-1e9)}),
+        tmp_path / "out",
+        dtype="fp16",
+    )
+    assert load_strictly(type(model), tmp_path / "out").dtype == torch.float16
 
 
 def test_a_teacher_beside_a_student_has_to_be_chosen(cli, tmp_path):

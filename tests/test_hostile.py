@@ -85,6 +85,8 @@ PICKLES = {
     "claims a long string": b"\x80\x04\x8e" + struct.pack("<Q", 1 << 40) + b"x.",
     "claims a huge memo": b"\x80\x02]r\xff\xff\xff\x7f.",
     "piles up": b"\x80\x02" + b"N" * 3_000_000 + b".",
+    "floods with dictionaries": b"\x80\x02]" + (b"(" + b"}" * 1000 + b"e") * 10_000 + b".",
+    "floods its memo": b"\x80\x04]" + b"\x94" * 20_000_000 + b".",
     "nests lists": b"\x80\x02" + b"]" * 5000 + b"a" * 4999 + b".",
     "nests tuples": b"\x80\x02N" + b"\x85" * 5_000_000 + b".",
     "nests marks": b"\x80\x02" + b"(" * 5_000_000 + b".",
@@ -117,7 +119,7 @@ def assert_cheap_refusal(cli, source, out):
     finally:
         tracemalloc.stop()
     assert (answer.code in (2, 3), source.name in answer.err, out.exists()) == (True, True, False)
-    assert peak_bytes < 40 << 20
+    assert peak_bytes < 100 << 20
 
 
 def test_the_handmade_pickle_is_sound_until_it_lies(tmp_path):

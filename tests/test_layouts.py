@@ -132,6 +132,22 @@ def test_the_model_is_found_in_a_nested_state(wrap, file, tmp_path):
     assert_merges_to(file, model.state_dict(), tmp_path / "out")
 
 
+def test_a_model_is_known_by_its_matrices_and_the_rest_is_named(file):
+    model = {"W_in": torch.ones(2, 3), "W_out": torch.ones(3, 2)}
+    torch.save({"sae": model, "loss": torch.tensor(0.5)}, file)
+    assert shardmend.open(file).weights.keys() == model.keys()
+    torch.save({"model": model, "prompt": {"tokens": torch.ones(4, 2)}}, file)
+    assert [(found.severity, "prompt" in found.message) for found in shardmend.open(file).findings] == [
+        ("warning", True)
+    ]
+
+
+def test_an_empty_tensor_is_not_always_a_stand_in(file, tmp_path):
+    state = {"a.weight": torch.ones(2, 2), "loss_weight": torch.ones(0)}
+    torch.save(state, file)
+    assert_merges_to(file, state, tmp_path / "out")
+
+
 def test_a_whole_pickled_module(file, tmp_path):
     model = small_model()
     model.register_buffer("scratch", torch.ones(2), persistent=False)

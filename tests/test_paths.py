@@ -95,6 +95,8 @@ def test_a_final_save_that_is_older_than_the_checkpoints_is_passed_over(tmp_path
     "names",
     [
         ["run1", "run2"],
+        ["step-900", "step-1k"],
+        ["lora_rank8.pt", "lora_rank16.pt"],
         ["a.pt", "b.pt"],
         ["step_5", "epoch_2"],
         ["last.ckpt", "epoch=1.ckpt"],
@@ -181,6 +183,13 @@ def test_an_output_that_holds_the_base_or_the_link_to_the_input_is_refused(live,
     assert cli("merge", tmp_path / "out/link", tmp_path / "out", "--overwrite").code == 2
     assert cli("merge", live / "zero2/run", tmp_path / "out", "--overwrite", "--base", tmp_path / "out").code == 2
     assert (tmp_path / "out/link").is_symlink()
+
+
+@pytest.mark.parametrize(("source", "out"), [("model.safetensors", "global_step2"), ("global_step2", "out")])
+def test_the_rest_of_a_checkpoint_is_input_too(source, out, copy_of, live, cli):
+    checkpoint = copy_of("zero2")
+    shutil.copy(live / "zero2/truth.safetensors", checkpoint / "model.safetensors")
+    assert "never changes its input" in cli("merge", checkpoint / source, checkpoint / out, "--overwrite").err
 
 
 def test_an_output_beside_a_lone_file_is_allowed(tmp_path):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from shardmend.architectures.families import Config, blueprint_of
 from shardmend.architectures.ties import ties_embeddings
+from shardmend.architectures.wrappers import HEADS, leading, splits
 from shardmend.tensors.names import is_adapter_name
 from shardmend.tensors.pieces import Shape
 
-_OPTIONAL_PARTS = ("pooler.", "position_ids", "inv_freq", "attn.bias", "attention.bias", "masked_bias")
+_REBUILT = (".position_ids", ".rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 _NUMBER = re.compile(r"\.\d+\.")
-_STRUCTURAL = frozenset({"encoder", "decoder", "layers", "layer", "h", "blocks"})
 
 
 class Fit(NamedTuple):
@@ -25,6 +25,8 @@ class Fit(NamedTuple):
     missing: list[str]
     foreign: list[str]
     """Tensors that the config's model does not have."""
+    beside: list[str]
+    """Tensors beside the body that are none of Transformers' heads."""
     embedding: str
     head: str | None
     """The output embedding's name, there or not. None for a bare body."""
@@ -37,12 +39,7 @@ def roots_of(config: Config, names: Collection[str]) -> list[str]:
     blueprint = blueprint_of(config)
     if blueprint is None or any(map(is_adapter_name, names)):
         return []
-    hits: Counter[str] = Counter()
-    for name in names:
-        starts = [0, *(index + 1 for index, char in enumerate(name) if char == ".")]
-        hits.update(name[:start] for start in starts[:16] if name[start:] in blueprint.body)
-    most = max(hits.values(), default=0)
-    return [root for root, count in hits.items() if count * 2 > most]
+    return leading(Counter(prefix for name in names for prefix, rest in splits(name) if rest in blueprint.body))
 
 
 def fit(config: Config, names: Collection[str]) -> Fit | None:
@@ -50,19 +47,26 @@ def fit(config: Config, names: Collection[str]) -> Fit | None:
     blueprint, roots = blueprint_of(config), roots_of(config, names)
     if blueprint is None or len(roots) != 1:
         return None
-    root, backbone = roots[0], f"{blueprint.family.backbone}."
-    wrapper = root.removesuffix(backbone) if f".{root}".endswith(f".{backbone}") else root
+    root = wrapper = roots[0]
+    # The question-answering classes call the body `transformer`, whatever the family.
+    for body in (blueprint.family.backbone, "transformer"):
+        outer = root.removesuffix(f"{body}.")
+        if f".{root}".endswith(f".{body}.") and (
+            body == blueprint.family.backbone or f"{outer}qa_outputs.weight" in names
+        ):
+            wrapper = outer
     shapes = {_spelling(root + name, names): shape for name, shape in blueprint.body.items()}
     embedding = root + blueprint.embedding
     missing = [name for name in shapes if name not in names]
     foreign = [
         name
         for name in names
-        if name.startswith(root) and name not in shapes and not any(part in name for part in _OPTIONAL_PARTS)
+        if name.startswith(root) and name not in shapes and ".pooler." not in f".{name}" and not is_rebuilt_buffer(name)
     ]
     if config.get("auto_map") and foreign:  # the model's own code decides what it has
         return None
     head = None
+    outside = [name for name in names if name.startswith(wrapper) and not name.startswith(root)]
     if blueprint.family.head and root != wrapper:
         spellings = (wrapper + blueprint.family.head, f"{wrapper}lm_head.weight")
         head = next((name for name in spellings if name in names), spellings[0])
@@ -71,11 +75,11 @@ def fit(config: Config, names: Collection[str]) -> Fit | None:
         elif is_language_model(config) and not ties_embeddings(config):
             shapes[head] = shapes[embedding]
             missing.append(head)
-            beside = (name for name in names if name.startswith(wrapper) and not name.startswith(root))
-            foreign += [name for name in beside if not name.endswith("lm_head.bias")]
+            foreign += [name for name in outside if not name.endswith("lm_head.bias")]
     patterns = {_NUMBER.sub("#", name) for name in shapes}
     surplus_layers = any(_NUMBER.sub("#", name) in patterns for name in foreign)
-    return Fit(wrapper, shapes, missing, foreign, embedding, head, surplus_layers)
+    beside = [name for name in outside if name.removeprefix(wrapper).partition(".")[0] not in HEADS]
+    return Fit(wrapper, shapes, missing, foreign, beside, embedding, head, surplus_layers)
 
 
 def _spelling(name: str, names: Collection[str]) -> str:
@@ -89,12 +93,6 @@ def is_language_model(config: Config) -> bool:
     return isinstance(classes, list) and any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
 
 
-def common_wrapper(matrix_names: Collection[str]) -> str:
-    """For an unknown family: the attributes that lead to every matrix. A live model's head always ends them."""
-    paths = [name.split(".")[:-2] for name in matrix_names]
-    shared = []
-    for parts in zip(*paths, strict=False):
-        if len(set(parts)) > 1 or parts[0] in _STRUCTURAL or parts[0].isdigit():
-            break
-        shared.append(parts[0])
-    return "".join(f"{part}." for part in shared)
+def is_rebuilt_buffer(name: str) -> bool:
+    """Masks and tables that old releases of Transformers saved, and that every release makes for itself."""
+    return name.endswith(_REBUILT)

@@ -36,12 +36,20 @@ def is_embedding_name(name: str) -> bool:
     return name in _OUTPUT_EMBEDDINGS or f".{name}".endswith(tuple(f".{end}" for end in _INPUT_EMBEDDINGS))
 
 
+def _inputs(names: Collection[str]) -> list[str]:
+    return [name for name in names if is_embedding_name(name) and name not in _OUTPUT_EMBEDDINGS]
+
+
+def input_embedding(names: Collection[str]) -> str | None:
+    """The one embedding of the vocabulary, if there is exactly one. An encoder and a decoder share theirs."""
+    candidates = [name for name in _inputs(names) if name.endswith("shared.weight")] or _inputs(names)
+    return candidates[0] if len(candidates) == 1 else None
+
+
 def tied_names(config: Config, names: Collection[str]) -> dict[str, str]:
     """Each name that `from_pretrained` fills from another, and that other. Empty where it cannot be told."""
-    inputs = [name for name in names if is_embedding_name(name) and name not in _OUTPUT_EMBEDDINGS]
-    shared = [name for name in inputs if name.endswith("shared.weight")]
-    if not ties_embeddings(config) or len(shared or inputs) != 1:
+    source = input_embedding(names)
+    if source is None or not ties_embeddings(config):
         return {}
-    source = (shared or inputs)[0]
-    tied = {name: source for name in [*inputs, *_OUTPUT_EMBEDDINGS] if name in names and name != source}
+    tied = {name: source for name in [*_inputs(names), *_OUTPUT_EMBEDDINGS] if name in names and name != source}
     return tied | {name: other for name, other in _OUTPUT_BIASES.items() if name in names and other in names}

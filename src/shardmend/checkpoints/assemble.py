@@ -1,10 +1,12 @@
 """One description from all the parts of a checkpoint: a model that is stored twice gets two copies."""
 
+from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
 from shardmend.architectures.families import Config
 from shardmend.architectures.fit import fit
+from shardmend.architectures.wrappers import match_base, splits
 from shardmend.checkpoints import shapes
 from shardmend.checkpoints.companions import find_config
 from shardmend.checkpoints.locate import Located, locate, trainer_step
@@ -29,9 +31,18 @@ class Assembled(NamedTuple):
     description: Description
     config: Config | None
     config_path: str | None
+    owns_config: bool
+    """False for a config from a folder around the checkpoint, which may be another model's."""
 
 
-def assemble(storage: Storage, path: str, *, optimizer: bool, key: str | None = None) -> Assembled:
+def assemble(
+    storage: Storage,
+    path: str,
+    *,
+    optimizer: bool,
+    key: str | None = None,
+    base_shapes: Mapping[str, Shape] | None = None,
+) -> Assembled:
     located = locate(storage, path)
     request = Request(optimizer, every_key=key is not None)
     parts = _read_weights(located, request, key)
@@ -42,9 +53,10 @@ def assemble(storage: Storage, path: str, *, optimizer: bool, key: str | None = 
         config, config_path = None, fault.finding.file
         findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, config_path))
 
-    description = _joined(located, parts, config)
+    owns_config = config_path is not None and storage.parent(config_path) not in located.outer
+    description = _joined(located, parts, config, base_shapes or {})
     model = fit(config, dict.fromkeys([*description.weights, *description.absent])) if config else None
-    if model and config_path:
+    if model and config_path and (owns_config or description.shapes_inferred):
         is_export = located.weights[0].kind == "export"
         shapes.judge_against_config(description, located.path, config_path, model, is_export=is_export)
     elif description.shapes_inferred:
@@ -55,7 +67,7 @@ def assemble(storage: Storage, path: str, *, optimizer: bool, key: str | None = 
     if description.step is None:
         description.step = trainer_step(storage, located.home)
     _bound_size(storage, located.path, description)
-    return Assembled(storage, located, description, config, config_path)
+    return Assembled(storage, located, description, config, config_path, owns_config)
 
 
 def _read_weights(located: Located, request: Request, key: str | None) -> list[tuple[Part, Description]]:
@@ -83,11 +95,14 @@ def _widest(description: Description) -> int:
 
 
 def _keep_key(description: Description, key: str, path: str, *, required: bool) -> None:
-    prefix, names = key.removesuffix(".") + ".", [*description.weights, *description.absent]
-    below = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
-    if required and names and not below:
-        keys = dict.fromkeys(name.partition(".")[0] for name in names)
-        raise ShardmendError(f"{path} has no tensors under {clipped(key)!r}.", f"Its keys are {some(keys, 10)}.")
+    names, end = [*description.weights, *description.absent], f".{key.removesuffix('.')}."
+    prefixes = dict.fromkeys(prefix for name in names for prefix, _ in splits(name) if f".{prefix}".endswith(end))
+    prefixes = {end[1:]: None} if end[1:] in prefixes else prefixes
+    if required and names and len(prefixes) != 1:
+        keys = [prefix[:-1] for prefix in prefixes] or dict.fromkeys(name.partition(".")[0] for name in names)
+        how = "several sets of" if prefixes else "no"
+        raise ShardmendError(f"{path} has {how} tensors under {clipped(key)!r}.", f"Its keys are {some(keys, 10)}.")
+    below = {name: name.removeprefix(prefix) for prefix in prefixes for name in names if name.startswith(prefix)}
     bare = without_wrappers(list(below.values()))
     renamed = {name: bare[rest] for name, rest in below.items()}
     description.absent = [renamed[name] for name in description.absent if name in renamed]
@@ -103,11 +118,15 @@ def _same_weight(name: str) -> str:
     return name.replace(".default.", ".").replace("embed_out.weight", "lm_head.weight")
 
 
-def _joined(located: Located, parts: list[tuple[Part, Description]], config: Config | None) -> Description:
+def _joined(
+    located: Located, parts: list[tuple[Part, Description]], config: Config | None, base_shapes: Mapping[str, Shape]
+) -> Description:
     if not parts:
-        finding = catalogue.MISSING("The folder has optimizer state, but no file of weights.", located.path)
-        return Description("optimizer state only", names_complete=False, findings=[finding])
+        finding = catalogue.MISSING("The folder has training state, but no file of weights.", located.path)
+        return Description("no weights", names_complete=False, findings=[finding])
     known = _known_shapes([description for _, description in parts], config)
+    for match in match_base(parts[0][1].weights, base_shapes, str((config or {}).get("model_type")))[:1]:
+        known = {_same_weight(name): base_shapes[theirs] for name, theirs in match.names.items()} | known
     for part, description in parts:
         own = {name: known[_same_weight(name)] for name in description.weights if _same_weight(name) in known}
         shapes.restore_shapes(description, part.path, own)

@@ -18,7 +18,7 @@ def check(path: PathLike, *, quick: bool = False, key: str | None = None, progre
     """
     storage, typed = storage_for(path)
     with closing(storage):
-        _, located, description, _, _ = assemble(storage, typed, optimizer=True, key=key)
+        _, located, description, *_ = assemble(storage, typed, optimizer=True, key=key)
         damage = None if quick else audit(storage, description, progress)
         storage.assert_unchanged()
     records = (array.record for _, array in arrays_of(description.weights))

@@ -1,15 +1,14 @@
 """The files that a model needs beside its weights: config, generation config, tokenizer, chat template, code."""
 
-import os
 import re
 from collections.abc import Iterator
 
 from shardmend.architectures.families import Config
-from shardmend.checkpoints.locate import Located, PathLike, hub_snapshot, storage_for
+from shardmend.checkpoints.locate import Located
 from shardmend.findings import catalogue
-from shardmend.findings.errors import FileFault, ShardmendError
+from shardmend.findings.errors import FileFault
 from shardmend.findings.finding import Finding
-from shardmend.formats.part import Folder, list_folder
+from shardmend.formats.part import Folder
 from shardmend.storage.base import Storage, join
 from shardmend.storage.text import as_utf8, clean_json, read_json, read_small
 
@@ -27,7 +26,6 @@ _CHAT_TEMPLATE = re.compile(r"chat_template\.(jinja|json)")
 _MORE_TEMPLATES = "additional_chat_templates"
 _CODE = re.compile(r"(?!zero_to_)\w+\.py")
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
-_REPOSITORY_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
 
 
 def side_folders(storage: Storage, located: Located) -> list[str]:
@@ -49,28 +47,10 @@ def find_config(storage: Storage, located: Located) -> tuple[Config, str] | None
     return next(filter(None, (config_in(storage, folder) for folder in side_folders(storage, located))), None)
 
 
-def base_folder(base: PathLike) -> Folder:
-    """The folder that `--base` means: a path, or a model that is already in the Hugging Face cache."""
-    storage, path = storage_for(base)
-    entry = storage.stat(path)
-    if entry:
-        folder = path if entry.is_folder else storage.parent(path)
-        return list_folder(storage, hub_snapshot(storage, folder) or folder)
-    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or os.path.join(home, "hub"))
-    if _REPOSITORY_ID.fullmatch(path):
-        if snapshot := hub_snapshot(storage, join(cache, "models--" + path.replace("/", "--"))):
-            return list_folder(storage, snapshot)
-        raise ShardmendError(
-            f"--base {path} is no folder, and no model in the Hugging Face cache.",
-            f"shardmend downloads nothing. If that is a model on the Hub, first run: hf download {path}",
-        )
-    raise ShardmendError(f"--base {path} does not exist.")
-
-
-def collect(folders: list[Folder], config_folder: str | None, findings: list[Finding]) -> dict[str, bytes]:
+def collect(own: list[Folder], base: Folder | None, config_path: str, findings: list[Finding]) -> dict[str, bytes]:
     """The companions other than the config, each group from the first folder that has it whole."""
     files: dict[str, bytes] = {}
+    folders = [*own, base] if base else own
     for kind, pattern in _GROUPS.items():
         for folder in folders:
             names = [name for name in folder.files() if pattern.fullmatch(name)]
@@ -83,13 +63,12 @@ def collect(folders: list[Folder], config_folder: str | None, findings: list[Fin
                     findings.append(catalogue.ADJUSTED(f"The {kind} is from here.", folder.path))
                 break
     # The template that the run saved is the one that it was trained with, whichever tokenizer is used.
-    own = list(_templates(folders[0])) if folders else []
-    if own:
+    if folder_with := next((folder for folder in own if any(_templates(folder))), None):
         files = {name: data for name, data in files.items() if "chat_template" not in name}
-        files |= _read_all(folders[0], own, findings)
+        files |= _read_all(folder_with, list(_templates(folder_with)), findings)
     for folder in folders:
-        if folder.path == config_folder:
-            files |= _code(folder, read_small(folder.storage, folder.path_of("config.json")), findings)
+        if folder.path_of("config.json") == config_path:
+            files |= _code(folder, read_small(folder.storage, config_path), findings)
     return files
 
 

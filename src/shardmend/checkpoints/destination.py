@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.locate import parts_beside
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Storage, is_within
 
@@ -23,7 +24,8 @@ def _routes(storage: Storage, path: str) -> set[str]:
 def refuse_overlap(source: Assembled, typed: str, destination: str, other_inputs: Iterable[str]) -> None:
     storage, located = source.storage, source.located
     target = storage.resolve(destination)
-    inputs = [typed, located.path, located.home, *other_inputs, *filter(None, [source.config_path])]
+    parts = [part.path for part in [*located.weights, *located.support, *parts_beside(storage, located.home)]]
+    inputs = [typed, located.path, located.home, *parts, *other_inputs, *filter(None, [source.config_path])]
     routes = {path: _routes(storage, path) for path in inputs}
     routes |= {file: {storage.resolve(file)} for file in source.description.files}
     for path, places in routes.items():
@@ -32,7 +34,13 @@ def refuse_overlap(source: Assembled, typed: str, destination: str, other_inputs
                 f"The output {destination} is or holds the input {path}, and shardmend never changes its input.",
                 "Name a new folder.",
             )
-    for path in [typed, located.path, *(part.path for part in located.weights + located.support)]:
+    # Beside a lone file is fine. Anywhere in a checkpoint of several files is not.
+    for path in [
+        typed,
+        located.path,
+        *parts,
+        *[located.home] * (len(located.weights[0].names if located.weights else ()) > 1),
+    ]:
         if is_within(target, storage.resolve(path)):
             raise ShardmendError(
                 f"The output {destination} is inside the input {path}, and shardmend never changes its input.",

@@ -1,29 +1,31 @@
 """Deciding what an output folder holds, so that `from_pretrained` takes it with no missing or unexpected key."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmend.architectures.families import Config, blueprint_of
-from shardmend.architectures.fit import Fit, common_wrapper, fit, is_language_model, roots_of
+from shardmend.architectures.families import Config
+from shardmend.architectures.fit import fit
 from shardmend.architectures.ties import tied_names, ties_embeddings
 from shardmend.checkpoints import companions
 from shardmend.checkpoints.assemble import Assembled
-from shardmend.checkpoints.shapes import differences
+from shardmend.checkpoints.base_model import Base
+from shardmend.checkpoints.fitting import AS_STATE_DICT, Fitting
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
-from shardmend.formats.part import Folder, list_folder
+from shardmend.formats.part import list_folder
 from shardmend.storage.text import json_bytes
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.dtypes import FLOAT32, DType
 from shardmend.tensors.names import is_adapter_name
-from shardmend.transfer.executor import Executor
-from shardmend.transfer.plan import Source, tasks_for
 
-OTHER_TENSORS = "other_tensors"
-_AS_STATE_DICT = "To get the tensors under their own names, add --as state-dict."
+_OTHER_TENSORS = "other_tensors"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+
+AreEqual = Callable[[str, str], bool]
+"""Whether two weights, by the checkpoint's names, hold the same values."""
 
 
 @dataclass
@@ -35,165 +37,107 @@ class Export:
     model_class: str | None = None
 
 
-def as_state_dict(weights: dict[str, Tensor]) -> Export:
+def as_state_dict(weights: Mapping[str, Tensor]) -> Export:
     return Export({"model": {name: name for name in weights}})
 
 
-def as_transformers(source: Assembled, weights: dict[str, Tensor], dtype: DType | None, base: Folder | None) -> Export:
+def as_transformers(source: Assembled, dtype: DType | None, base: Base | None, are_equal: AreEqual) -> Export:
     path = source.located.path
-    if any(map(is_adapter_name, weights)):
-        raise ShardmendError(
-            f"{path} holds a PEFT adapter, and shardmend does not write adapter folders yet.", _AS_STATE_DICT
-        )
-    export = as_state_dict(weights)
-    folders = [
-        list_folder(source.storage, folder) for folder in companions.side_folders(source.storage, source.located)
-    ]
-    config, config_path = _choose_config(source, base, export.findings)
-    _remove_wrapper(export, source, weights, config)
-    if config is None:
+    if any(map(is_adapter_name, source.description.weights)):
+        raise ShardmendError(f"{path} holds a PEFT adapter, and adapter folders are not written yet.", AS_STATE_DICT)
+    fitting = _first_that_fits(source, base)
+    export, config = Export({"model": fitting.names}, findings=fitting.findings), fitting.config
+    if fitting.outside:
+        export.stems[_OTHER_TENSORS] = {name: name for name in fitting.outside}
+        message = f"The wrapper's own {some(fitting.outside)} went to {_OTHER_TENSORS}.safetensors."
+        export.findings.append(catalogue.ADJUSTED(message, path, tensors=fitting.outside, severity="warning"))
+    own = [list_folder(source.storage, folder) for folder in companions.side_folders(source.storage, source.located)]
+    export.files = companions.collect(own, base.folder if base else None, fitting.config_path, export.findings)
+    if not config:
         export.findings.append(catalogue.NO_CONFIG("There is no config.json, so the output has none.", path))
-    else:
-        config = dict(config)
-        model = {name: weights[original] for name, original in export.stems["model"].items()}
-        _fit_config(export, config, config_path, model)
-        _drop_tied(export, config, source, model)
-        _set_dtype(config, dtype, model, is_export=source.located.weights[0].kind == "export")
-    config_folder = source.storage.parent(config_path) if config_path else None
-    export.files = companions.collect(folders + ([base] if base else []), config_folder, export.findings)
-    if config is not None:
-        export.files["config.json"] = json_bytes(config)
-        export.model_class = _model_class(config, export.stems["model"])
-        if "vocab_size" in config and not companions.has_tokenizer(export.files):
-            export.findings.append(catalogue.NO_TOKENIZER("There is no tokenizer, so the output has none.", path))
+        return export
+    _set_dtype(config, dtype, fitting)
+    _drop_tied(fitting, are_equal)
+    export.files["config.json"] = json_bytes(config)
+    export.model_class = _model_class(fitting)
+    if "vocab_size" in config and not companions.has_tokenizer(export.files):
+        export.findings.append(catalogue.NO_TOKENIZER("There is no tokenizer, so the output has none.", path))
     return export
 
 
-def _model_class(config: Config, names: dict[str, str]) -> str | None:
-    classes = config.get("architectures")
-    if isinstance(classes, list) and classes and str(classes[0]).isidentifier() and not config.get("auto_map"):
-        return str(classes[0])
-    model = fit(config, names)
-    return "AutoModelForCausalLM" if model and model.head and (model.head in names or ties_embeddings(config)) else None
-
-
-def _choose_config(source: Assembled, base: Folder | None, findings: list[Finding]) -> tuple[Config | None, str]:
-    if source.config is not None and source.config_path:
-        if source.storage.parent(source.config_path) in source.located.outer:
-            findings.append(
-                catalogue.ADJUSTED("The config is from the folder around the checkpoint.", source.config_path)
-            )
-        return source.config, source.config_path
-    if base:
-        found = companions.config_in(base.storage, base.path)
-        if found is None:
-            raise ShardmendError(f"Neither the checkpoint nor --base {base.path} has a Transformers config.json.")
-        findings.append(catalogue.ADJUSTED("The checkpoint has no config, so this one is used.", found[1]))
-        return found
-    if source.config_path:
+def _configs(source: Assembled, base: Base | None) -> Iterator[tuple[Config, str]]:
+    """The checkpoint's own, then the one that was asked for, then one that merely lies around the checkpoint."""
+    own = [(source.config, source.config_path)] if source.config and source.config_path else []
+    if source.owns_config:
+        yield from own
+    if base and (found := companions.config_in(base.folder.storage, base.folder.path)):
+        yield found
+    elif base and not own:
+        raise ShardmendError(f"Neither the checkpoint nor --base {base.folder.path} has a Transformers config.json.")
+    if not source.owns_config:
+        yield from own
+    if source.config_path and not source.config and not base:
         reason = next(found.message for found in source.description.findings if found.file == source.config_path)
         raise ShardmendError(f"{source.config_path}: {reason}", "Mend that file, or take a config from --base.")
-    return None, ""
 
 
-def _remove_wrapper(export: Export, source: Assembled, weights: dict[str, Tensor], config: Config | None) -> None:
-    path, roots = source.located.path, roots_of(config or {}, weights)
-    if len(roots) > 1:
-        raise ShardmendError(
-            f"{path} holds the model of its config more than once, under {some([repr(root) for root in roots])}.",
-            f"Choose one with --key and the attribute that holds it. {_AS_STATE_DICT}",
+def _first_that_fits(source: Assembled, base: Base | None) -> Fitting:
+    def attempt(config: Config, config_path: str) -> Fitting:
+        is_own = source.owns_config and config_path == source.config_path
+        fitting = Fitting(
+            source.located.path,
+            dict(config),
+            config_path,
+            source.description.weights,
+            base.shapes if base else {},
+            saved_together=is_own and source.located.weights[0].kind == "export",
+            is_wrapped="Lightning" in (source.description.written_by or ""),
         )
-    saved_by_transformers = source.located.weights[0].kind == "export" and source.config is not None
-    if model := fit(config or {}, weights):
-        wrapper = model.wrapper
-    elif not saved_by_transformers and (config or "Lightning" in (source.description.written_by or "")):
-        wrapper = common_wrapper([name for name, tensor in weights.items() if len(tensor.shape) > 1])
-    else:
-        wrapper = ""
-    if not wrapper:
-        return
-    export.stems["model"] = {name.removeprefix(wrapper): name for name in weights if name.startswith(wrapper)}
-    export.findings.append(catalogue.ADJUSTED(f"The wrapper's {wrapper!r} is removed from every name.", path))
-    if outside := [name for name in weights if not name.startswith(wrapper)]:
-        export.stems[OTHER_TENSORS] = {name: name for name in outside}
-        message = f"{some(outside)} belong to the wrapper, not the model, and are in {OTHER_TENSORS}.safetensors."
-        export.findings.append(catalogue.ADJUSTED(message, path, tensors=outside, severity="warning"))
+        if config and not is_own:
+            fitting.findings.append(catalogue.ADJUSTED("This is the config that was used.", config_path))
+        fitting.run()
+        return fitting
+
+    refusals = []
+    for config, config_path in _configs(source, base):
+        try:
+            return attempt(config, config_path)
+        except ShardmendError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
+    return attempt({}, "")
 
 
-def _fit_config(export: Export, config: dict[str, Any], config_path: str, weights: dict[str, Tensor]) -> None:
-    """Refuse a config of another model. Mend one that differs only as fine-tuning makes it differ."""
-    model = fit(config, weights)
-    if model is None:
-        if (blueprint := blueprint_of(config)) and not config.get("auto_map"):
-            raise _another_model(config_path, f"it needs {blueprint.embedding}")
-        return
-    names = export.stems["model"]
-    if model.missing == [model.embedding] and model.head in weights and ties_embeddings(config):
-        names[model.embedding] = names.pop(str(model.head))
-        weights[model.embedding] = weights.pop(str(model.head))
-    rows = weights[model.embedding].shape[:1] if model.embedding in weights else ()
-    if rows and rows != model.shapes[model.embedding][:1]:
-        message = f"vocab_size is set to {rows[0]}, from {config['vocab_size']}: the embeddings were resized."
-        export.findings.append(catalogue.ADJUSTED(message, config_path))
-        config["vocab_size"] = rows[0]
-    model = fit(config, weights) or model
-    if found := differences(model, weights):
-        raise _another_model(config_path, some(found.values(), 2))
-    if model.missing:
-        raise ShardmendError(
-            f"The checkpoint has no {some(model.missing)}, which the model of {config_path} needs.", _AS_STATE_DICT
-        )
-    _warn_of_other_keys(export, config, config_path, model)
-    if model.head == "lm_head.weight" and config["model_type"] == "gpt_neox":
-        # Transformers 5 calls it lm_head in memory. Every release loads embed_out.
-        names["embed_out.weight"] = names.pop("lm_head.weight")
-        weights["embed_out.weight"] = weights.pop("lm_head.weight")
+def _model_class(fitting: Fitting) -> str | None:
+    config, classes = fitting.config, fitting.config.get("architectures")
+    if fitting.task:
+        return f"AutoModelFor{fitting.task}"
+    if isinstance(classes, list) and classes and str(classes[0]).isidentifier() and not config.get("auto_map"):
+        return str(classes[0])
+    model = fit(config, fitting.names)
+    has_head = model and model.head and (model.head in fitting.names or ties_embeddings(config))
+    return "AutoModelForCausalLM" if has_head else None
 
 
-def _another_model(config_path: str, how: str) -> ShardmendError:
-    return ShardmendError(
-        f"{config_path} describes another model than the weights are: {how}.",
-        f"Use the config that the model was trained with. {_AS_STATE_DICT}",
-    )
-
-
-def _warn_of_other_keys(export: Export, config: Config, config_path: str, model: Fit) -> None:
-    if model.foreign and not config.get("add_cross_attention"):
-        message = f"A stock {config['model_type']} model has no {some(model.foreign)}, and will not load them."
-        export.findings.append(catalogue.SHAPE_MISMATCH(message, config_path, severity="warning"))
-    if model.head is None and is_language_model(config) and not ties_embeddings(config):
-        message = "It describes a language model, and the weights are only its body. Load them with AutoModel."
-        export.findings.append(catalogue.SHAPE_MISMATCH(message, config_path, severity="warning"))
-
-
-def _drop_tied(export: Export, config: dict[str, Any], source: Assembled, weights: dict[str, Tensor]) -> None:
+def _drop_tied(fitting: Fitting, are_equal: AreEqual) -> None:
     """Leave out what Transformers ties when it loads, but only if it really is the same."""
-    names, tied = export.stems["model"], tied_names(config, weights)
-    if apart := [name for name, other in tied.items() if not _are_equal(source, weights[name], weights[other])]:
-        config["tie_word_embeddings"] = False
+    names, tied = fitting.names, tied_names(fitting.config, fitting.names)
+    if apart := [name for name, other in tied.items() if not are_equal(names[name], names[other])]:
+        fitting.config["tie_word_embeddings"] = False
         message = f"tie_word_embeddings is set to false: {apart[0]} was trained apart from {tied[apart[0]]}."
-        export.findings.append(catalogue.ADJUSTED(message, source.located.path, tensors=apart, severity="warning"))
+        fitting.findings.append(catalogue.ADJUSTED(message, fitting.path, tensors=apart, severity="warning"))
         return
     for name in tied:
         del names[name]
 
 
-def _are_equal(source: Assembled, first: Tensor, second: Tensor) -> bool:
-    """DCP stores a tied weight under each of its names, with nothing to say that they are one."""
-    if first.shape != second.shape or first.copies == second.copies:
-        return first.shape == second.shape
-    executor = Executor(source.storage)
-    sources = [Source(key, t.shape, first.dtype, t.copies[0].pieces) for key, t in (("1", first), ("2", second))]
-    executor.run(tasks_for(None, 0, sources), digest=True)
-    return executor.digest("1") == executor.digest("2")
-
-
-def _set_dtype(config: dict[str, Any], dtype: DType | None, weights: dict[str, Tensor], *, is_export: bool) -> None:
+def _set_dtype(config: dict[str, Any], dtype: DType | None, fitting: Fitting) -> None:
     """Name a type in which loading rounds no matrix."""
-    floats = {tensor.dtype for tensor in weights.values() if tensor.dtype.castable and len(tensor.shape) > 1}
+    floats = {tensor.dtype for tensor in fitting.tensors.values() if tensor.dtype.castable and len(tensor.shape) > 1}
     if dtype is None:
-        stated = {config.get(key) for key in _DTYPE_KEYS if isinstance(config.get(key), str)}
-        if not floats or config.get("quantization_config") or (is_export and stated & {f.name for f in floats}):
+        as_saved = fitting.saved_together and any(config.get(key) == f.name for key in _DTYPE_KEYS for f in floats)
+        if as_saved or not floats or config.get("quantization_config"):
             return
         widest = max(floats, key=lambda dtype: dtype.itemsize)
         dtype = widest if len(floats) == 1 or widest.itemsize > 2 else FLOAT32

@@ -39,7 +39,7 @@ class Summary(NamedTuple):
 def inspect(path: PathLike, *, key: str | None = None) -> Summary:
     storage, typed = storage_for(path)
     with closing(storage):
-        _, located, description, config, _ = assemble(storage, typed, optimizer=True, key=key)
+        _, located, description, config, *_ = assemble(storage, typed, optimizer=True, key=key)
     stored = description.stored_weights().values()
     model_type = (config or {}).get("model_type")
     return Summary(

@@ -110,6 +110,14 @@ def _from_file(storage: Storage, path: str) -> Located:
     return _located(folder, [part], support, [], [], part.path)
 
 
+def parts_beside(storage: Storage, folder: str) -> list[Part]:
+    """The parts in a folder that was not asked for, and so has no say if it cannot be read."""
+    try:
+        return parts_in(list_folder(storage, folder))
+    except ShardmendError:
+        return []
+
+
 def _readable_folder(storage: Storage, path: str) -> Folder:
     try:
         return list_folder(storage, path)
@@ -125,10 +133,7 @@ def _located(
     if not outer and weights and weights[0].kind == "training" and weights[0].path == folder.path:
         around = _readable_folder(storage, _true_parent(storage, home))
         name = os.path.basename(storage.resolve(home))
-        try:
-            beside = parts_in(around)
-        except ShardmendError:
-            beside = []
+        beside = parts_beside(storage, around.path)
         if any(name in part.names and part.kind == "support" for part in beside):
             return _Search().choose(around, [], findings)
         if any(name in part.names for part in beside):
@@ -166,7 +171,8 @@ class _Search:
         candidates = [name for part in loose for name in part.names]
         candidates += [name for name in _visible(folder, claimed) if self._holds_any(folder, name, MAX_DEPTH)]
         if not candidates:
-            if any(os.path.basename(part.path).startswith("optim") for part in support):
+            numbered = step_order(os.path.basename(folder.path)) is not None
+            if any(numbered or os.path.basename(part.path).startswith("optim") for part in support):
                 return _located(folder, [], support, outer, findings)
             raise _no_checkpoint(folder)
         name = _pick(folder, candidates)
@@ -213,7 +219,13 @@ def _pick(folder: Folder, candidates: list[str]) -> str:
     if len(by_target) == 1:
         return next(iter(by_target.values()))
     series = {re.sub(r"\d+(\.\d+)?", "#", name) for name in numbered}
-    rivals = [name for name in by_target.values() if name not in numbered and _UNNUMBERED_NEWEST.search(name)]
+    stems = tuple(stem for name in series if (stem := name.partition("#")[0]))
+    others = [name for name in by_target.values() if name not in numbered and not name.endswith((".tmp", "_universal"))]
+    rivals = [
+        name
+        for name in others
+        if _UNNUMBERED_NEWEST.search(name) or (name.startswith(stems) and re.search(r"\d", name))
+    ]
     newest = [name for name, order in numbered.items() if order == max(numbered.values())]
     if len(series) == 1 and len(newest) == 1 and not rivals:
         return newest[0]

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from shardmend.checkpoints import companions
 from shardmend.checkpoints.assemble import Assembled, assemble
+from shardmend.checkpoints.base_model import find_base
 from shardmend.checkpoints.destination import refuse_overlap
 from shardmend.checkpoints.export import as_state_dict, as_transformers
 from shardmend.checkpoints.locate import PathLike, storage_for
-from shardmend.checkpoints.write import WeightWriter
+from shardmend.checkpoints.write import WeightWriter, are_equal
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in, worst_first
 from shardmend.formats import manifest
@@ -83,17 +84,21 @@ def merge(
         raise ShardmendError(f"{as_!r} is not a form to merge to.", "Choose auto or state-dict.")
     target, max_shard_bytes = dtypes.BY_OPTION.get(dtype or ""), size_in_bytes(max_shard_size)
     (storage, path), (output_storage, destination) = storage_for(src), storage_for(dst)
-    base_folder = None if base is None else companions.base_folder(base)
-    with closing(storage), closing(base_folder.storage if base_folder else storage):
-        source = assemble(storage, path, optimizer=False, key=key)
+    base_model = None if base is None else find_base(base)
+    with closing(storage), closing(base_model.folder.storage if base_model else storage):
+        source = assemble(
+            storage, path, optimizer=False, key=key, base_shapes=base_model.shapes if base_model else None
+        )
         description, damage = source.description, Damage()
-        refuse_overlap(source, path, destination, [base_folder.path] if base_folder else [])
+        refuse_overlap(source, path, destination, [base_model.folder.path] if base_model else [])
         with closing(output_storage.create_output(destination, overwrite=overwrite, sync=sync)) as output:
             if errors_in(description.findings):
                 raise _refusal(source, progress)
             weights = description.weights
-            export = as_state_dict(weights) if as_ != "auto" else as_transformers(source, weights, target, base_folder)
             covers = {name: best_cover(tensor, damage) for name, tensor in weights.items()}
+            export = as_state_dict(weights)
+            if as_ == "auto":
+                export = as_transformers(source, target, base_model, partial(are_equal, storage, weights, covers))
             writer = WeightWriter(export, weights, covers, target, max_shard_bytes)
             for name, data in export.files.items():
                 output.put(name, data)

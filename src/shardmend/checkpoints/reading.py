@@ -29,7 +29,7 @@ class _Reader:
         self._damage: Damage | None = None
 
     def read(self, name: str) -> bytearray:
-        storage, located, description, _, _ = self._source
+        storage, located, description, *_ = self._source
         tensor = description.weights[name]
         with closing(storage):
             if self._damage is None:

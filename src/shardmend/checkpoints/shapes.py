@@ -1,5 +1,6 @@
 """Saves that look fine and will not load: stand-ins and flat pieces where whole tensors belong."""
 
+import re
 from collections.abc import Mapping
 from math import prod
 
@@ -10,8 +11,9 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import not_read_yet
 from shardmend.findings.words import some
 from shardmend.tensors.description import Copy, Description, Tensor
-from shardmend.tensors.names import is_parameter_name
 from shardmend.tensors.pieces import Shape
+
+_OWN_PARAMETER = re.compile(r"(^|\.)(weight|bias)$")
 
 
 def looks_flat(name: str, tensor: Tensor) -> bool:
@@ -23,7 +25,11 @@ def restore_shapes(part: Description, path: str, known: Mapping[str, Shape]) -> 
     """Give flat pieces their true shapes, which leaves gaps in them. `known` is from the config and the siblings."""
     if any(name.endswith(("_flat_param", "flat_param_0")) for name in part.weights):
         raise not_read_yet(path, "an FSDP local state dict of flat parameters")
-    vectors = {name: tensor.numel for name, tensor in part.weights.items() if len(tensor.shape) == 1}
+    vectors = {
+        name: tensor.numel
+        for name, tensor in part.weights.items()
+        if len(tensor.shape) == 1 and tensor.role != "buffer"
+    }
     empty = [name for name, numel in vectors.items() if _is_stand_in(name, numel, known.get(name))]
     flat = [name for name, numel in vectors.items() if name not in empty and _is_flat(name, numel, known.get(name))]
     if not empty and not flat:
@@ -54,12 +60,14 @@ def restore_shapes(part: Description, path: str, known: Mapping[str, Shape]) -> 
 def _is_stand_in(name: str, numel: int, known: Shape | None) -> bool:
     """ZeRO-3 leaves shape [0], and before 0.6 left [1]."""
     if known is None:
-        return numel == 0 and is_parameter_name(name, 1)
+        return numel == 0 and _OWN_PARAMETER.search(name) is not None
     return numel < prod(known) and (numel == 0 or (numel == 1 and len(known) > 1))
 
 
 def _is_flat(name: str, numel: int, known: Shape | None) -> bool:
-    return is_embedding_name(name) if known is None else len(known) > 1 and 0 < numel <= prod(known)
+    if known is None:
+        return is_embedding_name(name) or name.endswith("_proj.weight")
+    return len(known) > 1 and 0 < numel <= prod(known)
 
 
 def differences(model: Fit, weights: Mapping[str, Tensor]) -> dict[str, str]:

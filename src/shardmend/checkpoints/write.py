@@ -84,3 +84,14 @@ class WeightWriter:
             for name, (key, shape, dtype, _) in sources.items()
         }
         return {file.name: crc32(file.header) for file in self.files}, entries
+
+
+def are_equal(storage: Storage, weights: Mapping[str, Tensor], covers: Mapping[str, Cover], *names: str) -> bool:
+    """DCP stores a tied weight under each of its names, with nothing to say that they are one."""
+    first, second = (weights[name] for name in names)
+    if first.shape != second.shape or first.copies == second.copies:
+        return first.shape == second.shape
+    executor = Executor(storage)
+    sources = [Source(name, first.shape, first.dtype, covers[name].pieces) for name in names]
+    executor.run(tasks_for(None, 0, sources), digest=True)
+    return len({executor.digest(name) for name in names}) == 1

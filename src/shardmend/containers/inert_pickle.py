@@ -16,6 +16,9 @@ MAX_STACK = 1_000_000
 """Values that wait for their container. Python's pickler hands them over 1,000 at a time."""
 MAX_KEY_ITEMS = 256
 """Values in one dictionary key. Hashing a tuple that repeats itself takes exponential time."""
+MIN_BYTES_PER_OBJECT = 4
+"""On average. Checkpoints spend ten or more, and an object takes about 100 in memory."""
+_FREE_OBJECTS = 250_000
 _PROBE_EVERY_BYTES = 1 << 16
 _PROBE_VISITS = 2_000
 
@@ -136,6 +139,7 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
     memo: dict[int, Any] = {}
     persistent: list[Persistent] = []
     named: set[Global] = set()
+    objects = 0
     push, pop = stack.append, stack.pop
     at, size, next_probe = start, len(data), start + _PROBE_EVERY_BYTES
     try:
@@ -160,11 +164,13 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
                 marks.append(len(stack))
             elif 0x85 <= op <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
                 stack[0x84 - op :] = [tuple(stack[0x84 - op :])]
+                objects += 1
             elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
                 args = pop()
                 stack[-1] = _call(stack[-1], args)
             elif op == 0x7D:  # EMPTY_DICT
                 push({})
+                objects += 1
             elif op == 0x62:  # BUILD
                 state = pop()
                 if type(stack[-1]) is Instance:
@@ -205,7 +211,10 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
                 return Unpickled(pop(), at, persistent, named)
             else:
                 at = _rare_opcode(op, data, at, stack, marks, named)
+                objects += 1
             if at > next_probe:
+                if max(objects, len(memo)) > _FREE_OBJECTS + (at - start) // MIN_BYTES_PER_OBJECT:
+                    raise PickleLimit(f"its pickle makes more than one object for every {MIN_BYTES_PER_OBJECT} bytes")
                 _probe(stack, marks)
                 next_probe = at + _PROBE_EVERY_BYTES
     except (IndexError, KeyError, struct.error, UnicodeDecodeError):

@@ -21,6 +21,7 @@ from shardmend.tensors.pieces import Array, Record, Shape
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 
+_FREE_VALUES = 500_000
 _DATA_ALIGNMENT = 64
 
 
@@ -51,6 +52,8 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
     if start > size_bytes:
         raise FileFault(catalogue.TRUNCATED(f"The file ends after {byte_size(size_bytes)}, inside its header.", path))
     raw = storage.read(path, 0, start)
+    if raw.count(b"{") + raw.count(b"[") + raw.count(b",") > _FREE_VALUES + start // 6:
+        raise past_limit(path, "its header holds more than one value for every 6 bytes")
     with checked.parsing(path):
         try:
             header = json.loads(raw[8:].decode(), object_pairs_hook=_without_repeats)

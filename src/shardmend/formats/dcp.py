@@ -57,7 +57,8 @@ def _read(folder: Folder, kind: Kind, request: Request) -> Description:
         if kind == "support":
             found = state_tree.Split({}, {".".join(path): path for path in metadata.tensors}, True, [])
         else:
-            found = state_tree.split(folder.path, metadata.tensors, metadata.blobs, every_key=request.every_key)
+            matrices = {path: t.dtype.castable and len(t.shape) > 1 for path, t in metadata.tensors.items()}
+            found = state_tree.split(folder.path, matrices, metadata.blobs, every_key=request.every_key)
     description.findings += found.findings
     description.has_optimizer = found.has_optimizer
 

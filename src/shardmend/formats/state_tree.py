@@ -9,12 +9,22 @@ from shardmend.containers import checked
 from shardmend.containers.inert_pickle import MAX_DEPTH, Instance, PickleLimit
 from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import clipped, some
+from shardmend.findings.words import some
 from shardmend.tensors.names import is_parameter_name, without_wrappers
 
 Path = tuple[str, ...]
 
-_MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "network", "weights")
+_MODEL_KEYS = (
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "module",
+    "model_state",
+    "net",
+    "network",
+    "weights",
+    "params",
+)
 _OPTIMIZER_KEY = re.compile(r"(\w+_)?optim(izer)?s?(_\w+|\d+)?")
 _FLAT_OPTIMIZER_KEY = re.compile(r"optim(izer)?s?(_\d+)?\.(state|param_groups)\.")
 _AVERAGE_KEY = re.compile(r"(?i)(^|_)(ema|swa|avg|averaged)(_|$)")
@@ -53,7 +63,11 @@ def leaves(root: object, pickle_bytes: int) -> Iterator[tuple[Path, object]]:
         pairs = entries.items() if isinstance(entries, dict) else enumerate(entries)
         nested = isinstance(entries, dict)
         pending += reversed(
-            [((*path, key_text(key)), item) for key, item in pairs if nested or isinstance(item, _CONTAINERS)]
+            [
+                ((*path, key_text(key)), item)
+                for key, item in pairs
+                if nested or (isinstance(item, _CONTAINERS) and item)
+            ]
         )
 
 
@@ -87,13 +101,19 @@ def _module_state(root: Instance) -> dict[str, Any]:
     raise PickleLimit(f"its pickle holds more than {_FREE_VISITS:,} modules")
 
 
-def split(file: str, tensors: Collection[Path], others: Collection[Path], *, every_key: bool) -> Split:
-    """Sort tensors into the model's and the optimizer's. `others` are the paths of the entries that are no tensors."""
+def split(file: str, tensors: Mapping[Path, bool], others: Collection[Path], *, every_key: bool) -> Split:
+    """Sort tensors into the model's and the optimizer's.
+
+    `tensors` says of each whether it is a matrix of floats. `others` are the entries that are no tensors.
+    """
     roots = {path[: path.index("param_groups")] for path in others if "param_groups" in path}
     optimizer = {path: None for path in tensors if _is_optimizer(path, roots)}
     rest = [path for path in tensors if path not in optimizer]
     findings: list[Finding] = []
-    at, chosen = ((), rest) if every_key else _find_model(file, rest, findings)
+    weighty = {path for path in rest if tensors[path] or (path and is_parameter_name(path[-1], 1))}
+    at, chosen = ((), rest) if every_key else _find_model(rest, weighty)
+    if left := [path for path in rest if path not in chosen]:
+        findings.append(_passed_over(file, left, {path for path in weighty if tensors[path] or len(path) > 1}))
     names = _named(chosen, len(at))
     bare = without_wrappers(names)
     extra = [path[-1] for path in others if path and path[:-1] == at and path[-1].endswith("_extra_state")]
@@ -117,42 +137,36 @@ def _is_optimizer(path: Path, roots: set[Path]) -> bool:
     return any(key in ("state", "param_groups") and path[:depth] in roots for depth, key in enumerate(path))
 
 
-def _model_like(paths: list[Path]) -> int:
-    return sum(is_parameter_name(path[-1], 1) for path in paths if path)
-
-
-def _find_model(file: str, paths: list[Path], findings: list[Finding]) -> tuple[Path, list[Path]]:
+def _find_model(paths: list[Path], weighty: set[Path]) -> tuple[Path, Collection[Path]]:
     """Go down while one entry is plainly the model. Where several are alike, keep them all under their keys."""
     at: Path = ()
     while True:
         direct = [path for path in paths if len(path) <= len(at) + 1]
-        children: Mapping[str, list[Path]] = defaultdict(list)
+        children: dict[str, list[Path]] = defaultdict(list)
         for path in paths:
             if len(path) > len(at) + 1:
                 children[path[len(at)]].append(path)
-        models = [key for key, below in children.items() if _model_like(below)]
-        candidates = [key for key in _MODEL_KEYS if key in children][:1] or models or list(children) * (not direct)
-        if len(candidates) > 1:
-            candidates = [key for key in candidates if not _AVERAGE_KEY.search(key)] or candidates
-        if _model_like(direct) >= max((len(children[key]) for key in candidates), default=0):
-            candidates = []
-        for key in models:
-            if key not in candidates:
-                findings.append(_passed_over(file, (*at, key)))
-        if len(candidates) == 1:
-            at, paths = (*at, candidates[0]), children[candidates[0]]
-        elif candidates:
-            kept = [path for key in candidates for path in children[key]]
-            return at, [path for path in direct if _model_like([path])] + kept
-        else:
-            return at, direct
+        models = [key for key, below in children.items() if weighty.intersection(below)]
+        candidates = [key for key in _MODEL_KEYS if key in children][:1] or models
+        candidates = [key for key in candidates if not _AVERAGE_KEY.search(key)] or candidates
+        own = weighty.intersection(direct)
+        if own and len(own) >= max((len(children[key]) for key in candidates), default=0):
+            return at, dict.fromkeys(direct)
+        if not candidates and direct:
+            return at, dict.fromkeys(paths)
+        candidates = candidates or list(children)
+        if len(candidates) != 1:
+            return at, dict.fromkeys(path for path in paths if path in own or path[len(at)] in candidates)
+        at, paths = (*at, candidates[0]), children[candidates[0]]
 
 
-def _passed_over(file: str, path: Path) -> Finding:
-    key = clipped(".".join(path))
+def _passed_over(file: str, paths: list[Path], weighty: set[Path]) -> Finding:
+    """Name what is left out. An average or a random state is expected there; other weights are not."""
+    suspicious = [path for path in paths if path in weighty and not any(map(_AVERAGE_KEY.search, path))]
+    keys = dict.fromkeys(".".join(path[: max(len(path) - 1, 1)]) for path in [*suspicious, *paths])
     return catalogue.NOT_INCLUDED(
-        f"The weights under {key!r} are not part of the model that was taken.",
+        f"The tensors under {some(keys)} are not part of the model that was taken.",
         file,
-        fix="To take those instead, name them with --key.",
-        severity="note" if _AVERAGE_KEY.search(path[-1]) else "warning",
+        fix="To take another model instead, name it with --key." if weighty.intersection(paths) else None,
+        severity="warning" if suspicious else "note",
     )

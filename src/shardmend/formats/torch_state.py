@@ -21,7 +21,7 @@ from shardmend.tensors.names import without_wrappers
 
 _SUPPORT = re.compile(
     r"(optim(izer)?|(lr_)?scheduler|scaler|rng_state|random_states|training_args|sampler|meta|custom_checkpoint"
-    r"|dl_state_dict|extra_state)([-_]\w+)?\.(pt|pth|bin|pkl)"
+    r"|dl_state_dict|extra_state)([-_](state(_dict)?|rank|step)?[-_]?\d*)?\.(pt|pth|bin|pkl)"
 )
 _WEIGHTS = re.compile(r"[^.].*\.(pt|pth|pth\.tar|bin|ckpt|safetensors)", re.DOTALL)
 _FSDP_FULL = "pytorch_model_fsdp.bin"
@@ -82,7 +82,12 @@ def _describe(description: Description, file: TorchFile, request: Request) -> No
     entries = dict(state_tree.leaves(file.value, file.pickle_bytes))
     tensors = {path: value for path, value in entries.items() if isinstance(value, Instance) and is_tensor(value)}
     others = [path for path in entries if path not in tensors]
-    found = state_tree.split(file.path, tensors, others, every_key=request.every_key)
+    found = state_tree.split(
+        file.path,
+        {path: _is_matrix(file, value) for path, value in tensors.items()},
+        others,
+        every_key=request.every_key,
+    )
     beside_weights = {path[:-1] for path in found.weights.values()}
     for path in others:
         value = entries[path]
@@ -97,6 +102,14 @@ def _describe(description: Description, file: TorchFile, request: Request) -> No
             description.optimizer[name] = stored_whole(file.array(tensors[path]), "moment")
     description.findings += found.findings + file.findings()
     _note_progress(description, top)
+
+
+def _is_matrix(file: TorchFile, value: Instance) -> bool:
+    try:
+        array = file.array(value)
+    except ShardmendError:
+        return True  # of a kind that is refused if it turns out to be a weight
+    return is_parameter(value) or (array.dtype.castable and len(array.shape) > 1)
 
 
 def _note_progress(description: Description, top: dict[object, object]) -> None:

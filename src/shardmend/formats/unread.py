@@ -16,7 +16,7 @@ _LAYOUTS = {
     ),
     r"_CHECKPOINT_METADATA|manifest\.ocdbt": "an Orbax checkpoint",
 }
-_PER_RANK = re.compile(r"(?i)(.*(?:rank|consolidated)[-_.=]?)\d+(\D.*)?\.(pt|pth|bin|ckpt|safetensors)")
+_PER_RANK = re.compile(r"(?i)(.*(?:rank|consolidated)[-_.=]?)(\d{1,9})(\D.*)?\.(pt|pth|bin|ckpt|safetensors)")
 _NOT_WEIGHTS = re.compile(r"(?i)optim|_states\.pt$|rng|random|extra|schedul|sampler|loader")
 OTHER_FILES = {
     ".gguf": "a GGUF file",
@@ -42,12 +42,14 @@ def find(folder: Folder) -> Iterator[Part]:
         if names := [name for name in folder.entries if re.fullmatch(pattern, name)]:
             yield refused(folder.path, names, layout)
             return
-    series = defaultdict(list)
+    series: dict[tuple[str, ...], dict[int, str]] = defaultdict(dict)
     for name in folder.files():
         if (match := _PER_RANK.fullmatch(name)) and not _NOT_WEIGHTS.search(name):
-            series[match.groups()].append(name)
-    for names in series.values():
-        if len(names) > 1:
+            series[match.group(1, 3, 4)][int(match[2])] = name
+    for by_rank in series.values():
+        names = [by_rank[rank] for rank in sorted(by_rank)]
+        # `lora_rank8.pt` and `lora_rank16.pt` are two models.
+        if len(names) > 1 and (0 in by_rank or any(rank + 1 in by_rank for rank in by_rank)):
             yield refused(
                 folder.path,
                 names,

@@ -53,7 +53,7 @@ def judge(executor: Executor, tensors: Mapping[str, Tensor], records: Iterable[R
         values = " and ".join(sorted({kind.replace("nan", "NaN") for kind in kinds.values()}))
         message = f"The file holds {values} in {some(names)}."
         if severity == "warning":
-            message += " That is healthy in a mask, and damage in a parameter; the files do not say which this is."
+            message += " That may be meant, as in a mask, and the files do not say."
         damage.findings.append(catalogue.NON_FINITE(message, file, tensors=names, severity=severity))
 
 
@@ -82,5 +82,7 @@ def may_be_infinite(name: str, tensor: Tensor) -> bool:
 def _severity(name: str, tensor: Tensor, kind: Oddity) -> Severity | None:
     if kind == "overflow" or (kind != "nan" and may_be_infinite(name, tensor)):
         return None
+    if tensor.role == "buffer" and "running_" not in name:
+        return "warning"  # a buffer may start as NaN on purpose, and a norm's statistics never do
     undecided = tensor.role == "unknown" and not is_parameter_name(name, len(tensor.shape))
     return "warning" if kind == "-inf" and undecided else "error"

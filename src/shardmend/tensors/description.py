@@ -60,6 +60,8 @@ class Description:
     records: list[Record] = field(default_factory=list)
     """The records to verify in a full check, those that hold no weight included."""
     files: list[str] = field(default_factory=list)
+    suspect_files: set[str] = field(default_factory=set)
+    """Files that seem to be the older ones, and so are the ones to distrust if copies disagree."""
     spare_files: set[str] = field(default_factory=set)
     """Files that hold only further copies, and that resuming does not read."""
     findings: list[Finding] = field(default_factory=list)

@@ -24,7 +24,7 @@ def without_wrappers(names: Collection[str]) -> dict[str, str]:
 
 def is_parameter_name(name: str, ndim: int) -> bool:
     """Whether torch's own modules would give this name to a parameter. GPT-2's 4-D mask is called `bias` too."""
-    return bool(_PARAMETER.search(name)) or (name.endswith("bias") and ndim == 1)
+    return bool(_PARAMETER.search(name)) or (f".{name}".endswith((".bias", ".in_proj_bias")) and ndim == 1)
 
 
 def is_adapter_name(name: str) -> bool:

@@ -20,6 +20,7 @@ _CAST_ELEMENTS = 1 << 17
 _FLOAT16_OVERFLOW = 0x477F_F000
 """65520 as float32: halfway from the largest float16 to infinity."""
 _FLOAT16_SMALLEST_NORMAL = 0x3880_0000
+_BFLOAT16_NAN = 0x7FC0
 _FLOAT32_EXPONENT = 0x7F80_0000
 _EXTRA_BITS = 13
 """float32 has this many more bits of mantissa than float16."""
@@ -54,13 +55,16 @@ class Caster:
         self._first = np.empty(_CAST_ELEMENTS + 1, np.uint32)
         self._second = np.empty(_CAST_ELEMENTS, np.uint32)
 
-    def cast(self, raw: Bytes, source: DType, out: Bytes, target: DType) -> bool:
+    def cast(self, raw: Bytes, source: DType, out: Bytes, target: DType, *, has_nan: bool = False) -> bool:
         """Fill `out`. Returns whether a finite value became infinite."""
         for start in range(0, len(raw) // source.itemsize, _CAST_ELEMENTS):
             stop = start + _CAST_ELEMENTS
             # torch too goes through float32, even from float64.
             bits = self._widened(raw[start * source.itemsize : stop * source.itemsize], source)
-            self._narrow(bits, out[start * target.itemsize : stop * target.itemsize], target)
+            part = out[start * target.itemsize : stop * target.itemsize]
+            self._narrow(bits, part, target)
+            if has_nan and target == BFLOAT16:  # rounding may have carried a NaN's bits into the sign
+                part.view(np.uint16)[np.isnan(bits.view(np.float32))] = _BFLOAT16_NAN
         if largest_magnitude(out, target.itemsize) < target.non_finite_from:
             return False
         return _count_non_finite(out, target) > _count_non_finite(raw, source)
@@ -88,7 +92,7 @@ class Caster:
                 np.copyto(out.view(target.name), bits.view(np.float32), casting="unsafe")
 
     def _to_bfloat16(self, bits: NDArray[np.uint32], out: NDArray[np.uint16]) -> None:
-        """Add just under half a unit, and one more if the kept part is odd. NaNs are never written, so need no care."""
+        """Add just under half a unit, and one more if the kept part is odd."""
         total = self._first[: len(bits)]
         np.right_shift(bits, np.uint32(16), out=total)
         np.bitwise_and(total, np.uint32(1), out=total)

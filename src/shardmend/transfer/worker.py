@@ -104,7 +104,7 @@ class Worker:
 
     def _test_and_cast(self, key: str, piece: Array, raw: Bytes, out: Bytes, target: DType) -> None:
         kinds = non_finite(raw, piece.dtype)
-        if piece.dtype != target and self._caster.cast(raw, piece.dtype, out, target):
+        if piece.dtype != target and self._caster.cast(raw, piece.dtype, out, target, has_nan="nan" in kinds):
             kinds.append("overflow")
         self._result.oddities.extend((key, piece, kind) for kind in kinds)
 

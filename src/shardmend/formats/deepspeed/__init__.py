@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from shardmend.findings import catalogue
@@ -50,6 +51,10 @@ def find(folder: Folder) -> Iterator[Part]:
             message = f"There is no `latest` file, so the newest tag, {name}, is taken."
             unnamed = catalogue.BAD_LATEST(message, folder.path_of("latest"), severity="warning")
             yield _part(child, ["latest", name], findings or [unnamed])
+        elif findings and "global_step" in findings[0].message:
+            # People delete the tag to save space, and keep the exported weights.
+            gone = Description("DeepSpeed", findings=[replace(findings[0], severity="warning", fix=None)])
+            yield Part("support", folder.path_of("latest"), frozenset(["latest"]), lambda _: gone)
 
 
 def _is_tag(folder: Folder) -> bool:

@@ -33,6 +33,7 @@ class ModelStates(NamedTuple):
     version: str
     bf16: bool
     lightning: str | None
+    lists_frozen: bool
     fragments: dict[str, Array]
     """This rank's share of each frozen parameter."""
     records: list[Record]
@@ -61,6 +62,7 @@ class OptimizerStates(NamedTuple):
     moments: list[dict[str, Array]]
     paddings: list[list[int]] | None
     """The elements to skip after each parameter of each group."""
+    has_state: bool
     step: float | None
     scaler_step: int | None
     records: list[Record]
@@ -102,6 +104,7 @@ def read_model_states(file: TorchFile, *, with_records: bool) -> ModelStates:
         version[:40] if isinstance(version, str) else "",
         any(_section(config, name).get("enabled") is True for name in ("bf16", "bfloat16")),
         lightning[:20] if isinstance(lightning, str) else None,
+        state.get("frozen_param_shapes", ()) is not None,
         {checked.tensor_name(n): file.array(value) for n, value in (state.get("frozen_param_fragments") or {}).items()},
         file.records() if with_records else [],
         file.findings(),
@@ -165,6 +168,7 @@ def read_optimizer_states(storage: Storage, file: TorchFile, *, with_moments: bo
         masters,
         [_moments(file, group) if with_moments else {} for group in states],
         [[checked.count(size, "a padding") for size in group] for group in paddings] if paddings else None,
+        bool(inner),
         _step(storage, file, [*states[:1], *([] if isinstance(inner, list) else inner.get("param_groups", [])[:1])]),
         scaler_step if isinstance(scaler_step, int) else None,
         file.records() if with_moments else [],

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from math import prod
 
 from shardmend.findings import catalogue
+from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
-from shardmend.formats.deepspeed.files import Model
+from shardmend.formats.deepspeed.files import Model, ModelStates
 from shardmend.formats.deepspeed.partitions import Dealt, Group, share_of
-from shardmend.formats.deepspeed.ranks import Ranks, gather, version_of
+from shardmend.formats.deepspeed.ranks import Ranks, gather, optimizer_steps_for, version_of
 from shardmend.formats.part import Folder, Request
 from shardmend.tensors.description import Copy, Description, Tensor, stored_whole
 from shardmend.tensors.dtypes import FLOAT32
-from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.names import is_adapter_name, without_wrappers
 
 
 def read_zero(tag: Folder, request: Request) -> Description:
@@ -27,15 +28,36 @@ def read_zero(tag: Folder, request: Request) -> Description:
         description.step = first.step
         description.written_by = f"DeepSpeed {first.version}" + f", Lightning {first.lightning}" * bool(first.lightning)
         _describe(description, ranks, _with_bare_names(ranks.model), first.path)
+        # The Trainer asks for this with every adapter, whose base is known to be elsewhere.
+        if ranks.stage in (2, 3) and not first.lists_frozen and not any(map(is_adapter_name, description.weights)):
+            message = "It was saved with exclude_frozen_parameters: any frozen weights are in no file."
+            description.findings.append(catalogue.MISSING_TENSORS(message, first.path, severity="warning"))
+        description.findings += _unequal_counts(ranks, first, description)
     else:
         description.names_complete = False
     for table in (ranks.model_states, ranks.optimizer_states):
         for states in table.values():
             description.records += states.records
             description.findings += states.findings
-    description.has_optimizer = any(states.step is not None for states in ranks.optimizer_states.values())
-    description.has_optimizer |= bool(description.optimizer)
+    description.has_optimizer = any(states.has_state for states in ranks.optimizer_states.values())
     return description
+
+
+def _unequal_counts(ranks: Ranks, model: ModelStates, description: Description) -> list[Finding]:
+    """All optimizer files may be of another step than the model states. Or the optimizer was started afresh."""
+    steps, expected = {states.step for states in ranks.optimizer_states.values()} - {None}, optimizer_steps_for(model)
+    step = steps.pop() if steps else None
+    if step is None or step in expected:
+        return []
+    older = [states.path for states in ranks.optimizer_states.values()] if step < expected[0] else [model.path]
+    description.suspect_files.update(older)
+    if ranks.stage != 3:  # comparing the masters with their 16-bit copy will decide
+        return []
+    message = (
+        f"The model states are from step {model.step}, and the optimizer has taken {step:.0f} steps. Unless it was "
+        "started afresh on a resume, the weights are from another save."
+    )
+    return [catalogue.MIXED_STEPS(message, model.path, severity="warning")]
 
 
 def _with_bare_names(model: Model) -> tuple[Model, dict[str, str]]:

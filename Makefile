@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BENCH_DATA ?= build/bench
+BIN := .venv/bin
+
+.PHONY: demo test lint bench docs
+
+demo: .venv/core
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
+
+test: .venv/dev
+	$(BIN)/python -m pytest -q
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python benchmarks/run.py $(BENCH_DATA) $(BENCH_OPTIONS)
+
+docs: .venv/core
+	$(BIN)/python docs/generate.py > docs/findings.md
+
+.venv/core: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/dev: .venv/core
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

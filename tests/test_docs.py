@@ -1,0 +1,28 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_findings_page_is_current():
+    generated = subprocess.run([sys.executable, ROOT / "docs/generate.py"], capture_output=True, text=True, check=True)
+    assert generated.stdout == (ROOT / "docs/findings.md").read_text(), "run `make docs`"
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+def test_the_demo_ends_with_a_healthy_model(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    demo = ["bash", tmp_path / "examples/demo.sh"]
+    done = subprocess.run(demo, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True)
+    assert "healthy: build/demo/model" in done.stdout
