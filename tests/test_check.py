@@ -163,7 +163,7 @@ def test_leftovers_are_only_a_warning(case, old, new, copy_of):
     shutil.copy(last, last.with_name(last.name.replace(old, new)))
     report = shardmend.check(checkpoint)
     assert (report.status, report.resumable) == ("healthy", True)
-    assert [finding.id for finding in report.findings] == ["ckpt-leftover-files"]
+    assert [found.id for found in report.findings if found.severity == "warning"] == ["ckpt-leftover-files"]
 
 
 def test_an_export_that_differs_from_its_checkpoint(copy_of, live, cli):

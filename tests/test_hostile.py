@@ -39,7 +39,7 @@ def test_a_pickle_that_names_os_system_runs_nothing(zipped, tmp_path):
 def test_metadata_that_names_os_system_runs_nothing(copy_of, cli, tmp_path):
     checkpoint = copy_of("dcp")
     (checkpoint / "pytorch_model_fsdp_0/.metadata").write_bytes(pickle.dumps(Runs(tmp_path / "ran")))
-    assert cli("merge", checkpoint, tmp_path / "out").code == 3
+    assert cli("merge", checkpoint, tmp_path / "out").code == 1  # the step before lends its metadata
     assert not (tmp_path / "ran").exists()
 
 

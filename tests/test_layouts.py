@@ -33,10 +33,10 @@ UNREAD = {
 }
 
 
-def assert_merges_to(source, truth, out):
+def assert_merges_to(source, truth, out, warnings=()):
     before = fingerprint(source if source.is_dir() else source.parent)
     report = shardmend.check(source)
-    assert (report.status, [found for found in report.findings if found.severity != "note"]) == ("healthy", [])
+    assert (report.status, [f.id for f in report.findings if f.severity != "note"]) == ("healthy", [*warnings])
     checkpoint = shardmend.open(source)
     assert checkpoint.weights.keys() == truth.keys()
     for name, weight in checkpoint.weights.items():
@@ -57,7 +57,8 @@ def test_a_live_run(case, live, tmp_path):
 
 @pytest.mark.parametrize("case", STORED)
 def test_a_stored_checkpoint(case, tmp_path):
-    assert_merges_to(DATA / case / "ckpt", truth_of(DATA / case), tmp_path / "out")
+    warnings = ["ckpt-bad-converter"] * ("0.16.0" in case)
+    assert_merges_to(DATA / case / "ckpt", truth_of(DATA / case), tmp_path / "out", warnings)
 
 
 @pytest.mark.parametrize("case", LIVE_MODELS)

@@ -129,7 +129,7 @@ def test_a_live_attempts_staging_is_left_alone(live, tmp_path):
     process = start_and_stall("merge", live / "zero2/run", tmp_path / "out")
     try:
         shardmend.merge(live / "zero2/run", tmp_path / "out")
-        assert len(list(tmp_path.glob(".shardmend-*/new/*.partial"))) == 2
+        assert len(list(tmp_path.glob(".shardmend-*/new/*.partial"))) == 1
     finally:
         process.kill()
         process.communicate()
@@ -165,7 +165,7 @@ def test_the_manifest_of_schema_1_still_verifies_its_output(tmp_path):
     out = shutil.copytree(DATA / "manifest-1", tmp_path / "out")
     assert shardmend.check(out).labels == {"verified": 2}
     file = out / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-1] + b"\x01")
+    file.write_bytes(file.read_bytes()[:-1] + b"\x0c")
     assert errors_of(shardmend.check(out)) == {"ckpt-bad-checksum"}
 
 

@@ -10,20 +10,38 @@ from shardmend._version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from shardmend.checkpoints.check import check
-    from shardmend.checkpoints.merge import merge
+    from shardmend.checkpoints.diff import diff
+    from shardmend.checkpoints.latest import latest
+    from shardmend.checkpoints.merge import merge, repair
     from shardmend.checkpoints.reading import open
+    from shardmend.checkpoints.seal import seal
     from shardmend.findings.errors import ShardmendError
     from shardmend.recovery.verdict import DamagedCheckpointError
 
-__all__ = ["DamagedCheckpointError", "ShardmendError", "__version__", "check", "merge", "open"]
+__all__ = [
+    "DamagedCheckpointError",
+    "ShardmendError",
+    "__version__",
+    "check",
+    "diff",
+    "latest",
+    "merge",
+    "open",
+    "repair",
+    "seal",
+]
 
 # Imported on first use, so that `shardmend --help` does not wait for NumPy.
 _HOMES = {
     "DamagedCheckpointError": "recovery.verdict",
     "ShardmendError": "findings.errors",
     "check": "checkpoints.check",
+    "diff": "checkpoints.diff",
+    "latest": "checkpoints.latest",
     "merge": "checkpoints.merge",
     "open": "checkpoints.reading",
+    "repair": "checkpoints.merge",
+    "seal": "checkpoints.seal",
 }
 
 

@@ -9,7 +9,7 @@ from shardmend.architectures.fit import fit
 from shardmend.architectures.wrappers import match_base, splits
 from shardmend.checkpoints import shapes
 from shardmend.checkpoints.companions import find_config
-from shardmend.checkpoints.locate import Located, locate, trainer_step
+from shardmend.checkpoints.locate import Located, trainer_step
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError, past_limit
 from shardmend.findings.words import byte_size, clipped, some
@@ -17,7 +17,7 @@ from shardmend.formats.part import Part, Request
 from shardmend.storage.base import Storage
 from shardmend.tensors.description import Copy, Description, Tensor
 from shardmend.tensors.dtypes import FLOAT32
-from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.names import same_weight, without_wrappers
 from shardmend.tensors.pieces import Shape
 
 MAX_EXPANSION = 64
@@ -36,15 +36,8 @@ class Assembled(NamedTuple):
 
 
 def assemble(
-    storage: Storage,
-    path: str,
-    *,
-    optimizer: bool,
-    key: str | None = None,
-    base_shapes: Mapping[str, Shape] | None = None,
+    storage: Storage, located: Located, request: Request, key: str | None, base_shapes: Mapping[str, Shape]
 ) -> Assembled:
-    located = locate(storage, path)
-    request = Request(optimizer, every_key=key is not None)
     parts = _read_weights(located, request, key)
     findings = list(located.findings)
     try:
@@ -54,7 +47,7 @@ def assemble(
         findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, config_path))
 
     owns_config = config_path is not None and storage.parent(config_path) not in located.outer
-    description = _joined(located, parts, config, base_shapes or {})
+    description = _joined(located, parts, config, base_shapes)
     model = fit(config, dict.fromkeys([*description.weights, *description.absent])) if config else None
     if model and config_path and (owns_config or description.shapes_inferred):
         is_export = located.weights[0].kind == "export"
@@ -113,11 +106,6 @@ def _keep_key(description: Description, key: str, path: str, *, required: bool) 
     }
 
 
-def _same_weight(name: str) -> str:
-    """One spelling for the names that libraries change on saving: PEFT's adapter name, and GPT-NeoX's head."""
-    return name.replace(".default.", ".").replace("embed_out.weight", "lm_head.weight")
-
-
 def _joined(
     located: Located, parts: list[tuple[Part, Description]], config: Config | None, base_shapes: Mapping[str, Shape]
 ) -> Description:
@@ -126,17 +114,18 @@ def _joined(
         return Description("no weights", names_complete=False, findings=[finding])
     known = _known_shapes([description for _, description in parts], config)
     for match in match_base(parts[0][1].weights, base_shapes, str((config or {}).get("model_type")))[:1]:
-        known = {_same_weight(name): base_shapes[theirs] for name, theirs in match.names.items()} | known
+        known = {same_weight(name): base_shapes[theirs] for name, theirs in match.names.items()} | known
     for part, description in parts:
-        own = {name: known[_same_weight(name)] for name in description.weights if _same_weight(name) in known}
+        own = {name: known[same_weight(name)] for name in description.weights if same_weight(name) in known}
         shapes.restore_shapes(description, part.path, own)
     (first, description), *siblings = parts
     if not description.weights and not description.absent and description.names_complete:
         raise ShardmendError(f"{first.path} holds no weights of a model.", "Name the model's own file or folder.")
     for part, sibling in siblings:
         _add_sibling(description, sibling, part.path)
-        if first.kind == "training":
-            description.spare_files |= {part.path, *sibling.files}
+        # Beside shards, a resume would load the single file.
+        files = description.spare_files if first.kind == "training" else description.suspect_files
+        files |= {part.path, *sibling.files}
     return description
 
 
@@ -145,27 +134,27 @@ def _known_shapes(descriptions: list[Description], config: Config | None) -> dic
     known: dict[str, Shape] = {}
     for description in descriptions if len(descriptions) > 1 else ():
         for name, tensor in description.weights.items():
-            other = known.get(_same_weight(name), (0,))
+            other = known.get(same_weight(name), (0,))
             if (len(tensor.shape), tensor.numel) > (len(other), prod(other)) and not shapes.looks_flat(name, tensor):
-                known[_same_weight(name)] = tensor.shape
+                known[same_weight(name)] = tensor.shape
     for description in descriptions:
         if config and (model := fit(config, description.weights)):
-            known = {_same_weight(name): shape for name, shape in model.shapes.items()} | {
+            known = {same_weight(name): shape for name, shape in model.shapes.items()} | {
                 name: shape for name, shape in known.items() if len(shape) > 1 or name not in model.shapes
             }
     return known
 
 
 def _add_sibling(description: Description, sibling: Description, path: str) -> None:
-    names = {_same_weight(name): name for name in [*description.weights, *description.absent]}
-    if names and sibling.weights and not any(_same_weight(name) in names for name in sibling.weights):
+    names = {same_weight(name): name for name in [*description.weights, *description.absent]}
+    if names and sibling.weights and not any(same_weight(name) in names for name in sibling.weights):
         message = "It holds other weights than the rest of the folder, and was not read."
         finding = catalogue.NOT_INCLUDED(message, path, fix="To read it, name it.", severity="warning")
         description.findings.append(finding)
         return
     unlike = []
     for theirs, tensor in sibling.weights.items():
-        name = names.get(_same_weight(theirs), theirs)
+        name = names.get(same_weight(theirs), theirs)
         if name in description.weights:
             own = description.weights[name]
             if tensor.shape != own.shape:
@@ -186,9 +175,7 @@ def _add_sibling(description: Description, sibling: Description, path: str) -> N
     if not description.names_complete:
         description.absent += [name for name in sibling.absent if name not in {*description.weights, *names.values()}]
         description.names_complete = sibling.names_complete
-    description.records += sibling.records
-    description.files += sibling.files
-    description.findings += sibling.findings
+    description.take_in(sibling)
 
 
 def _adopted(tensor: Tensor, description: Description) -> Tensor:
@@ -202,9 +189,7 @@ def _add_support(description: Description, support: Description, path: str) -> N
     label = path.rpartition("/")[2]
     description.optimizer |= {f"{label}: {name}": tensor for name, tensor in support.optimizer.items()}
     description.has_optimizer |= support.has_optimizer
-    description.records += support.records
-    description.files += support.files
-    description.findings += support.findings
+    description.take_in(support)
     description.written_by = description.written_by or support.written_by
     description.step = support.step if description.step is None else description.step
 

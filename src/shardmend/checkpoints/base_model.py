@@ -8,7 +8,7 @@ from shardmend.checkpoints.locate import PathLike, hub_snapshot, storage_for
 from shardmend.findings.errors import ShardmendError
 from shardmend.formats.part import Folder, Request, list_folder
 from shardmend.formats.registry import parts_in
-from shardmend.storage.base import join
+from shardmend.storage.base import Storage, join
 from shardmend.tensors.pieces import Shape
 
 _REPOSITORY_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
@@ -20,21 +20,18 @@ class Base(NamedTuple):
     """Empty if the folder has no weights, or not all of them."""
 
 
-def find_base(base: PathLike) -> Base:
-    folder = _folder(base)
+def find_base(base: PathLike, storage: Storage) -> Base:
+    folder = _folder(storage, storage_for(base)[1])
     try:
         exports = [part.read(Request(optimizer=False)) for part in parts_in(folder) if part.kind == "export"]
     except ShardmendError:
         exports = []  # its config and tokenizer may still serve
-    finally:
-        folder.storage.close()
     whole = next((found for found in exports if found.names_complete and not found.absent), None)
     return Base(folder, {name: tensor.shape for name, tensor in whole.weights.items()} if whole else {})
 
 
-def _folder(base: PathLike) -> Folder:
+def _folder(storage: Storage, path: str) -> Folder:
     """A path, or the name of a model that is already in the Hugging Face cache."""
-    storage, path = storage_for(base)
     if entry := storage.stat(path):
         folder = path if entry.is_folder else storage.parent(path)
         return list_folder(storage, hub_snapshot(storage, folder) or folder)

@@ -1,31 +1,72 @@
 """`check`: can this checkpoint be trusted?"""
 
+from collections.abc import Iterator
 from contextlib import closing
 
-from shardmend.checkpoints.assemble import assemble
+from shardmend.checkpoints.advice import report_on
+from shardmend.checkpoints.base_model import find_base
+from shardmend.checkpoints.examine import Examined, Look, examine
+from shardmend.checkpoints.lenders import with_siblings
 from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.findings import catalogue
-from shardmend.findings.words import some
-from shardmend.recovery.audit import arrays_of, audit
-from shardmend.recovery.verdict import Report, verdict
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import command, some
+from shardmend.recovery import comparing
+from shardmend.recovery.audit import audit
+from shardmend.recovery.records import arrays_of
+from shardmend.recovery.verdict import Report, has_lost_weights
 from shardmend.transfer.executor import Progress
 
 
-def check(path: PathLike, *, quick: bool = False, key: str | None = None, progress: Progress | None = None) -> Report:
+def check(
+    path: PathLike,
+    *,
+    quick: bool = False,
+    base: PathLike | None = None,
+    key: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
     """Test the checkpoint at `path`: its files, its structure and, unless `quick`, every checksum and value.
 
     Damage is reported, not raised. Raises `ShardmendError` if the path is unreadable or not understood.
     """
     storage, typed = storage_for(path)
     with closing(storage):
-        _, located, description, *_ = assemble(storage, typed, optimizer=True, key=key)
-        damage = None if quick else audit(storage, description, progress)
+        shapes = None if base is None else find_base(base, storage).shapes
+        look = Look(optimizer=True, quick=quick, key=key, base_shapes=shapes, progress=progress)
+        examined = audited(examine(storage, typed, look), look)
         storage.assert_unchanged()
-    records = (array.record for _, array in arrays_of(description.weights))
+        examined.source.description.findings += _unchecked(examined, quick)
+        return report_on(examined, was_read=not quick, key=key)
+
+
+def audited(examined: Examined, look: Look) -> Examined:
+    """Read all the data. If weights are lost, look for their other copies too."""
+    if look.quick:
+        return examined
+    audit(examined.source.storage, examined.source.description, examined.damage, look.progress)
+    if has_lost_weights(examined.source.description, examined.damage) and (wider := with_siblings(examined, look)):
+        audit(wider.source.storage, wider.source.description, wider.damage, look.progress)
+        return wider
+    return examined
+
+
+def _unchecked(examined: Examined, quick: bool) -> Iterator[Finding]:
+    (_, located, description, *_), damage, unsealed = examined
     if quick:
-        message = "No tensor data was read, so checksums and values are unchecked."
-        description.findings.append(catalogue.UNCHECKED(message, located.path, fix="Run it again without --quick."))
-    elif bare := dict.fromkeys(record.file.rpartition("/")[2] for record in records if record.crc is None):
-        message = f"There are no checksums in {some(bare, 2)}, so a changed byte there cannot be noticed."
-        description.findings.append(catalogue.UNCHECKED(message, located.path))
-    return verdict(located.path, description, damage)
+        message = "No tensor data was read, so checksums, values and other copies are unchecked."
+        yield catalogue.UNCHECKED(message, located.path, fix="Run it again without --quick.")
+        return
+    fix = f"While it is healthy, `{command('seal', located.path)}` makes that provable."
+    records = (array.record for _, array in arrays_of(description.weights))
+    bare = [record.file for record in records if record.crc is None and record.cut_at is None]
+    if names := dict.fromkeys(file.rpartition("/")[2] for file in bare if file not in damage.sealed_files):
+        message = f"There are no checksums in {some(names, 2)}, so a changed byte there may go unnoticed."
+        yield catalogue.UNCHECKED(message, located.path, fix=fix)
+    compared = comparing.comparable(description)
+    if description.undated and not compared and not unsealed:
+        message = "Its files do not say which step they are from, so one from another save would go unnoticed."
+        yield catalogue.UNCHECKED(message, located.path, fix=fix)
+    if compared and not comparing.is_small(description):
+        message = "Copies of the weights that both have checksums were compared by samples of each file."
+        yield catalogue.UNCHECKED(message, located.path)

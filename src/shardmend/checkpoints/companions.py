@@ -1,7 +1,7 @@
 """The files that a model needs beside its weights: config, generation config, tokenizer, chat template, code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shardmend.architectures.families import Config
 from shardmend.checkpoints.locate import Located
@@ -72,7 +72,7 @@ def collect(own: list[Folder], base: Folder | None, config_path: str, findings: 
     return files
 
 
-def has_tokenizer(files: dict[str, bytes]) -> bool:
+def has_tokenizer(files: Iterable[str]) -> bool:
     return any(map(_TOKENIZER.fullmatch, files))
 
 

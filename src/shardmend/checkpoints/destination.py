@@ -1,7 +1,6 @@
 """Keeping an output away from the input."""
 
 import os
-from collections.abc import Iterable
 
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.locate import parts_beside
@@ -21,7 +20,7 @@ def _routes(storage: Storage, path: str) -> set[str]:
     return routes
 
 
-def refuse_overlap(source: Assembled, typed: str, destination: str, other_inputs: Iterable[str]) -> None:
+def refuse_overlap(source: Assembled, typed: str, destination: str, other_inputs: list[str]) -> None:
     storage, located = source.storage, source.located
     target = storage.resolve(destination)
     parts = [part.path for part in [*located.weights, *located.support, *parts_beside(storage, located.home)]]
@@ -35,12 +34,8 @@ def refuse_overlap(source: Assembled, typed: str, destination: str, other_inputs
                 "Name a new folder.",
             )
     # Beside a lone file is fine. Anywhere in a checkpoint of several files is not.
-    for path in [
-        typed,
-        located.path,
-        *parts,
-        *[located.home] * (len(located.weights[0].names if located.weights else ()) > 1),
-    ]:
+    several = [located.home] if located.weights and len(located.weights[0].names) > 1 else []
+    for path in [typed, located.path, *parts, *several, *other_inputs]:
         if is_within(target, storage.resolve(path)):
             raise ShardmendError(
                 f"The output {destination} is inside the input {path}, and shardmend never changes its input.",

@@ -92,6 +92,7 @@ def _first_that_fits(source: Assembled, base: Base | None) -> Fitting:
             base.shapes if base else {},
             saved_together=is_own and source.located.weights[0].kind == "export",
             is_wrapped="Lightning" in (source.description.written_by or ""),
+            is_partial=bool(source.description.absent) or not source.description.names_complete,
         )
         if config and not is_own:
             fitting.findings.append(catalogue.ADJUSTED("This is the config that was used.", config_path))

@@ -37,6 +37,8 @@ class Fitting:
     saved_together: bool
     """Whether `save_pretrained` wrote both the config and the weights."""
     is_wrapped: bool
+    is_partial: bool
+    """Whether weights are known to be lost, so that their absence says nothing about the config."""
     names: dict[str, str] = field(default_factory=dict)
     """The output's names, and the checkpoint's name for each."""
     outside: list[str] = field(default_factory=list)
@@ -138,7 +140,7 @@ class Fitting:
             model = fit(self.config, self.names) or model
         if found := differences(model, self.tensors):
             raise self._another_model(some(found.values(), 2))
-        if model.missing:
+        if model.missing and not self.is_partial:
             raise self._another_model(f"the checkpoint has no {some(model.missing)}")
         if stale := [name for name in self.names if is_rebuilt_buffer(name) and not self.config.get("auto_map")]:
             self._adjusted(f"Constants that Transformers rebuilds are left out: {some(stale, 2)}.")
@@ -170,7 +172,7 @@ class Fitting:
         matched = set(theirs.values())
         missing = [name for name in layered if name not in matched]
         foreign = [name for name in tensors if _IN_A_LAYER.search(name) and name not in theirs]
-        if missing and not foreign:
+        if missing and not foreign and not self.is_partial:
             raise self._another_model(f"the checkpoint has no {some(missing)}")
         if foreign:
             message = f"The base model has no {some(foreign, 2)}. Transformers may only have renamed them."

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import closing
 from typing import NamedTuple
 
-from shardmend.checkpoints.assemble import assemble
+from shardmend.checkpoints.examine import Look, examine
 from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.findings.finding import Finding, worst_first
 from shardmend.tensors.description import Tensor
@@ -39,7 +39,9 @@ class Summary(NamedTuple):
 def inspect(path: PathLike, *, key: str | None = None) -> Summary:
     storage, typed = storage_for(path)
     with closing(storage):
-        _, located, description, config, *_ = assemble(storage, typed, optimizer=True, key=key)
+        storage, located, description, config, *_ = examine(
+            storage, typed, Look(optimizer=True, quick=True, key=key)
+        ).source
     stored = description.stored_weights().values()
     model_type = (config or {}).get("model_type")
     return Summary(

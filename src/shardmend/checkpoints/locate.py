@@ -11,6 +11,7 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
 from shardmend.formats.part import Folder, Part, list_folder
 from shardmend.formats.registry import parts_in
+from shardmend.formats.seal_folder import is_seal
 from shardmend.formats.torch_state import lone_file
 from shardmend.formats.unread import OTHER_FILES
 from shardmend.storage.base import Storage, join, stays_inside
@@ -26,7 +27,18 @@ MAX_FOLDERS = 2_000
 _EPOCH = re.compile(r"(?i)epoch[-_=]?(\d{1,18})")
 _STEP = re.compile(r"(?i)(?:^|(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?)(\d{1,18})(?![\d-]\d{2}-)(?=$|[-_.])")
 _UNNUMBERED_NEWEST = re.compile(r"(?i)last|final|latest")
+_NO_CHECKPOINTS = (".tmp", "_universal", ".shardmend-seal")
 _SIDE_FILES = ("latest", "config.json", "generation_config.json", "trainer_state.json", "shardmend.json")
+
+
+class NoCheckpoint(ShardmendError):
+    """A folder in which nothing has been saved."""
+
+
+class Several(ShardmendError):
+    """A folder of checkpoints whose names give no order."""
+
+    paths: list[str]
 
 
 class Located(NamedTuple):
@@ -81,9 +93,13 @@ def trainer_step(storage: Storage, folder: str) -> int | None:
 def step_order(name: str) -> tuple[int, int] | None:
     """The epoch and step in the name of a numbered checkpoint."""
     epoch, step = _EPOCH.search(name), _STEP.search(name)
-    if not (epoch or step) or name.startswith(("tmp", ".")) or name.endswith((".tmp", "_universal")):
+    if not (epoch or step) or name.startswith(("tmp", ".")) or name.endswith(_NO_CHECKPOINTS):
         return None
     return int(epoch[1]) if epoch else 0, int(step[1]) if step else 0
+
+
+def series_of(name: str) -> str:
+    return re.sub(r"\d+(\.\d+)?", "#", name)
 
 
 def _of_kind(parts: list[Part], *kinds: str) -> list[Part]:
@@ -92,7 +108,7 @@ def _of_kind(parts: list[Part], *kinds: str) -> list[Part]:
 
 def _from_file(storage: Storage, path: str) -> Located:
     name = os.path.basename(path)
-    folder = _readable_folder(storage, storage.parent(path))
+    folder = readable_folder(storage, storage.parent(path))
     parts = parts_in(folder)
     part = next((part for part in parts if name in part.names), None)
     if name in _SIDE_FILES or (part and part.kind == "support"):
@@ -118,7 +134,7 @@ def parts_beside(storage: Storage, folder: str) -> list[Part]:
         return []
 
 
-def _readable_folder(storage: Storage, path: str) -> Folder:
+def readable_folder(storage: Storage, path: str) -> Folder:
     try:
         return list_folder(storage, path)
     except ShardmendError:
@@ -131,7 +147,7 @@ def _located(
     """If `folder` is only the tag or DCP folder inside a checkpoint, the rest of that checkpoint is around it."""
     storage, home = folder.storage, folder.path
     if not outer and weights and weights[0].kind == "training" and weights[0].path == folder.path:
-        around = _readable_folder(storage, _true_parent(storage, home))
+        around = readable_folder(storage, true_parent(storage, home))
         name = os.path.basename(storage.resolve(home))
         beside = parts_beside(storage, around.path)
         if any(name in part.names and part.kind == "support" for part in beside):
@@ -141,11 +157,11 @@ def _located(
         elif "latest" in around.entries:
             outer = [around.path]
     if not outer and (step_order(os.path.basename(storage.resolve(home))) or home.endswith(".ckpt")):
-        outer = [_true_parent(storage, home)]
+        outer = [true_parent(storage, home)]
     return Located(path or folder.path, home, weights, support, outer, findings)
 
 
-def _true_parent(storage: Storage, folder: str) -> str:
+def true_parent(storage: Storage, folder: str) -> str:
     """The parent of the folder itself, rather than of a link to it."""
     parent, real = storage.parent(folder), os.path.dirname(storage.resolve(folder))
     return parent if storage.resolve(parent) == real else real
@@ -172,7 +188,8 @@ class _Search:
         candidates += [name for name in _visible(folder, claimed) if self._holds_any(folder, name, MAX_DEPTH)]
         if not candidates:
             numbered = step_order(os.path.basename(folder.path)) is not None
-            if any(numbered or os.path.basename(part.path).startswith("optim") for part in support):
+            names = [os.path.basename(part.path) for part in support]
+            if any(numbered or name.startswith("optim") or is_seal(name) for name in names):
                 return _located(folder, [], support, outer, findings)
             raise _no_checkpoint(folder)
         name = _pick(folder, candidates)
@@ -218,9 +235,9 @@ def _pick(folder: Folder, candidates: list[str]) -> str:
     by_target = {folder.storage.resolve(folder.path_of(name)): name for name in [*candidates, *numbered]}
     if len(by_target) == 1:
         return next(iter(by_target.values()))
-    series = {re.sub(r"\d+(\.\d+)?", "#", name) for name in numbered}
+    series = set(map(series_of, numbered))
     stems = tuple(stem for name in series if (stem := name.partition("#")[0]))
-    others = [name for name in by_target.values() if name not in numbered and not name.endswith((".tmp", "_universal"))]
+    others = [name for name in by_target.values() if name not in numbered and not name.endswith(_NO_CHECKPOINTS)]
     rivals = [
         name
         for name in others
@@ -230,10 +247,12 @@ def _pick(folder: Folder, candidates: list[str]) -> str:
     if len(series) == 1 and len(newest) == 1 and not rivals:
         return newest[0]
     names = sorted(by_target.values())
-    raise ShardmendError(
+    several = Several(
         f"{folder.path} holds several checkpoints, and their names do not say which is the newest: {some(names, 8)}.",
         f"Name the one that you mean, such as {folder.path_of(names[-1])}.",
     )
+    several.paths = [folder.path_of(name) for name in names]
+    raise several
 
 
 def _is_older(run: Folder, checkpoint: str) -> bool:
@@ -270,7 +289,7 @@ def _no_checkpoint(folder: Folder) -> ShardmendError:
         if kind := OTHER_FILES.get(os.path.splitext(name)[1]):
             return not_read_yet(folder.path_of(name), kind)
     holds = f"It holds only {some(folder.entries, 5)}." if folder.entries else "It is empty."
-    return ShardmendError(
+    return NoCheckpoint(
         f"There is no checkpoint in {folder.path}. {holds}",
         "Name a run's output folder, a checkpoint folder in it, or a .pt, .bin or .safetensors file.",
     )

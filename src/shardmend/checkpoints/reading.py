@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmend.checkpoints.assemble import Assembled, assemble
+from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.examine import Examined, Look, examine
 from shardmend.checkpoints.locate import PathLike, storage_for
-from shardmend.findings.finding import Finding, errors_in, worst_first
+from shardmend.findings.finding import Finding, worst_first
 from shardmend.recovery.audit import judge
 from shardmend.recovery.damage import Damage
 from shardmend.recovery.verdict import DamagedCheckpointError, verdict
 from shardmend.recovery.witnesses import compare_copies
+from shardmend.storage.base import Storage
+from shardmend.tensors.description import Tensor
 from shardmend.tensors.pieces import Record
 from shardmend.transfer.executor import Executor, produce
 from shardmend.transfer.plan import Source
@@ -23,30 +26,41 @@ from shardmend.transfer.plan import Source
 class _Reader:
     """Remembers what has been verified. ZeRO keeps many weights in one record, which is read whole only once."""
 
-    def __init__(self, source: Assembled) -> None:
-        self._source = source
+    def __init__(self, storage: Storage, examined: Examined, look: Look) -> None:
+        self._storage, self._examined, self._look = storage, examined, look
         self._verified: set[Record] = set()
-        self._damage: Damage | None = None
+        self._prepared = False
+
+    def _prepare(self) -> None:
+        """What opening left out, since it reads data."""
+        if self._examined.unsealed:
+            self._examined = examine(
+                self._storage, self._examined.source.located.path, self._look._replace(quick=False)
+            )
+        source, damage, _ = self._examined
+        compare_copies(source.storage, source.description, damage, thorough=False)
+        self._prepared = True
 
     def read(self, name: str) -> bytearray:
-        storage, located, description, *_ = self._source
-        tensor = description.weights[name]
-        with closing(storage):
-            if self._damage is None:
-                self._damage = Damage()
-                compare_copies(storage, description, self._damage)
-            damage, pieces = self._damage, list(tensor.copies[0].pieces)
-            if sum(piece.region.numel for piece in damage.good(pieces)) == tensor.numel:
-                executor, records = Executor(storage), {piece.array.record for piece in pieces}
+        with closing(self._storage):
+            if not self._prepared:
+                self._prepare()
+            (storage, located, description, *_), damage, unsealed = self._examined
+            if (tensor := description.weights.get(name)) and _is_whole(tensor, damage):
+                executor, pieces = Executor(damage.mend(storage)), list(tensor.copies[0].pieces)
                 data = produce(executor, [Source(name, tensor.shape, tensor.dtype, pieces)])
-                judge(executor, description.weights, records - self._verified, damage)
+                records = {piece.array.record for piece in pieces}
+                judge(storage, executor, description.weights, records - self._verified, damage)
                 storage.assert_unchanged()
                 self._verified |= records
-                if len(damage.good(pieces)) == len(pieces):
+                if _is_whole(tensor, damage):
                     return data
-        report = verdict(located.path, description, damage)
-        assert errors_in(report.findings)
-        raise DamagedCheckpointError(report)
+        raise DamagedCheckpointError(verdict(located.path, description, damage, sealed=bool(unsealed), was_read=False))
+
+
+def _is_whole(tensor: Tensor, damage: Damage) -> bool:
+    pieces = [piece for piece in damage.good(tensor.copies[0].pieces) if piece.array.record not in damage.mended]
+    return sum(piece.region.numel for piece in pieces) == tensor.numel
 
 
 class Weight:
@@ -79,8 +93,8 @@ class Weight:
 class Checkpoint:
     """A checkpoint's metadata. It holds no open file."""
 
-    def __init__(self, source: Assembled) -> None:
-        description, reader = source.description, _Reader(source)
+    def __init__(self, source: Assembled, reader: _Reader) -> None:
+        description = source.description
         self.path: str = source.located.path
         self.layout: str = description.layout
         """In words for people, which may change between releases."""
@@ -101,4 +115,6 @@ def open(path: PathLike, *, key: str | None = None) -> Checkpoint:
     """Open the checkpoint at `path`, reading only its metadata."""
     storage, typed = storage_for(path)
     with closing(storage):
-        return Checkpoint(assemble(storage, typed, optimizer=False, key=key))
+        look = Look(quick=True, key=key)
+        examined = examine(storage, typed, look)
+    return Checkpoint(examined.source, _Reader(storage, examined, look))

@@ -44,11 +44,11 @@ class WeightWriter:
         target = dtype if dtype and tensor.dtype.castable else tensor.dtype
         return Source(name, tensor.shape, target, self._covers[name].pieces)
 
-    def stream(self, storage: Storage, output: Output, damage: Damage, progress: Progress | None) -> None:
-        """Write every tensor, and add to `damage` what is wrong with the bytes that were read."""
+    def stream(self, storage: Storage, output: Output, damage: Damage, progress: Progress | None) -> bool:
+        """Write every tensor, and add to `damage` what is wrong with the bytes. Returns whether a bit was mended."""
         sources = [source for held in self._sources.values() for source in held.values()]
         output.reserve({file.name: file.size_bytes for file in self.files})
-        self._executor = Executor(storage, progress, sum(source.size_bytes for source in sources))
+        self._executor = Executor(damage.mend(storage), progress, sum(source.size_bytes for source in sources))
         tasks = (
             task
             for file in self.files
@@ -56,7 +56,7 @@ class WeightWriter:
         )
         self._executor.run(tasks, output.write, digest=True)
         records = (piece.array.record for source in sources for piece in source.pieces)
-        judge(self._executor, self._weights, records, damage)
+        return bool(judge(storage, self._executor, self._weights, records, damage))
 
     def refuse_overflow(self, dtype: DType | None) -> None:
         """A mask at float32's lowest value is as good at -inf in bfloat16, which has the same range."""
@@ -79,7 +79,14 @@ class WeightWriter:
         for file in self.files:
             output.write(file.name, 0, file.header)
         entries = {
-            name: manifest.Entry(self._covers[key].label, file, dtype, shape, self._executor.digest(key))
+            name: manifest.Entry(
+                self._covers[key].label,
+                file,
+                dtype,
+                shape,
+                self._executor.digest(key),
+                self._covers[key].borrowed_elements(),
+            )
             for file, sources in self._sources.items()
             for name, (key, shape, dtype, _) in sources.items()
         }
@@ -89,7 +96,7 @@ class WeightWriter:
 def are_equal(storage: Storage, weights: Mapping[str, Tensor], covers: Mapping[str, Cover], *names: str) -> bool:
     """DCP stores a tied weight under each of its names, with nothing to say that they are one."""
     first, second = (weights[name] for name in names)
-    if first.shape != second.shape or first.copies == second.copies:
+    if first.shape != second.shape or first.copies == second.copies or any(covers[n].label == "lost" for n in names):
         return first.shape == second.shape
     executor = Executor(storage)
     sources = [Source(name, first.shape, first.dtype, covers[name].pieces) for name in names]

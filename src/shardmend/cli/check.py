@@ -8,27 +8,29 @@ from shardmend.recovery.verdict import EXIT_CODES
 @click.command("check")
 @click.argument("path")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the files and their structure.")
+@render.base_option
 @render.key_option
 @render.json_option
-def command(path: str, quick: bool, key: str | None, as_json: bool) -> int:
-    """Test a checkpoint: missing files, structure, checksums, and values that are not finite.
+def command(path: str, quick: bool, base: str | None, key: str | None, as_json: bool) -> int:
+    """Test a checkpoint: its files, their structure, checksums and values, and whether they belong together.
 
     \b
     Exit codes:
       0  healthy
-      1  recoverable: something is damaged, and every weight is still whole somewhere
+      1  recoverable: something is damaged, and `repair` can still give every weight
       2  the input is unreadable or not understood
       3  lost: some weight is whole nowhere
     """
     with render.progress_bar("Checking") as progress:
-        report = check(path, quick=quick, key=key, progress=progress)
+        report = check(path, quick=quick, base=base, key=key, progress=progress)
     if as_json:
         render.print_json(report.to_json())
     else:
         page = render.Page()
         page.report(report)
         page.row("resumable", "yes" if report.resumable else "no" if report.status != "healthy" else "no: weights only")
+        if report.sealed:
+            page.row("sealed", "yes")
         page.findings(report.findings, report.path)
-        if report.status == "healthy":
-            page.next(render.convert_command("merge", report.path, render.key_words(key)))
+        page.next(*report.commands)
     return EXIT_CODES[report.status]

@@ -40,5 +40,5 @@ def command(path: str, tensors: bool, key: str | None, as_json: bool) -> int:
         for name, tensor in summary.tensors.items():
             page.line(f"  {name:<{width}}  {tensor.dtype.name:<8}  {list(tensor.shape)}")
     page.findings(summary.findings, summary.path)
-    page.next(words.command("check", summary.path, options=render.key_words(key)))
+    page.next(words.command("check", summary.path, options=[f"--key={key}"] * (key is not None)))
     return 0

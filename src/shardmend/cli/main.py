@@ -14,7 +14,11 @@ from shardmend._version import __version__
 COMMANDS = {
     "inspect": "What is in this checkpoint? Reads metadata only.",
     "check": "Can I trust it? Reads every checksum and value.",
+    "latest": "Which is the newest healthy checkpoint of a run?",
     "merge": "Give me a model that loads. Refuses damaged data.",
+    "repair": "The same, from whatever survives.",
+    "seal": "Make later damage provable, and lost files rebuildable.",
+    "diff": "Do these hold the same model, whatever their layouts?",
 }
 """Each is a module of this package with a `command` in it, imported on use."""
 

@@ -1,7 +1,6 @@
 """Everything that is printed. Each line passes through `printable`, so no file can write to the terminal."""
 
 import contextlib
-import itertools
 import json
 import os
 import sys
@@ -12,11 +11,11 @@ from typing import Any
 
 import click
 
+from shardmend.checkpoints.advice import NEXT
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import byte_size, command, counted, printable, some
+from shardmend.findings.words import byte_size, counted, printable, some
 from shardmend.recovery.verdict import DamagedCheckpointError, Report
-from shardmend.storage.base import is_within
 
 SCHEMA = 1
 _SHOWN_OF_A_KIND = 3
@@ -39,6 +38,12 @@ _LABELS = {
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+base_option = click.option(
+    "--base",
+    metavar="MODEL",
+    help="The model that training started from: for its config, tokenizer and shapes, where the checkpoint has none.",
+)
+no_sync_option = click.option("--no-sync", is_flag=True, help="Do not wait for the output to reach the disk.")
 key_option = click.option(
     "--key", metavar="KEY", help="Take the tensors under this key or attribute, where there are several models."
 )
@@ -62,7 +67,7 @@ class Page:
     def row(self, name: str, text: str) -> None:
         self.line(f"  {name:<10} {text}")
 
-    def findings(self, findings: Iterable[Finding], root: str) -> None:
+    def findings(self, findings: Iterable[Finding], root: str = "", *, with_fixes: bool = True) -> None:
         """A few of each kind, with each fix once. Files are named from `root`."""
         kinds: dict[tuple[str, str], list[Finding]] = defaultdict(list)
         for finding in findings:
@@ -72,25 +77,32 @@ class Page:
         for (severity, rule), found in kinds.items():
             most = _SHOWN_OF_A_KIND + 2 * (severity == "note")
             for finding in found[:most]:
-                file = (finding.file or root).removeprefix(f"{root}/")
+                file = (finding.file or root).removeprefix(root and f"{root}/")
                 where = "" if file == root else f"{file}: "
                 self.line(f"{where}{finding.message} [{rule}]", f"{severity}: ", _COLOURS[severity])
             if len(found) > most:
                 self.line(f"  ... and {len(found) - most:,} more like these. --json lists all.")
-            for fix in dict.fromkeys(finding.fix for finding in found[:most] if finding.fix):
-                self.line(f"  fix: {fix}")
+            # The next command closes the page, so it is not repeated here.
+            for fix in dict.fromkeys((finding.fix or "").partition(NEXT)[0] for finding in found[:most]):
+                if fix and (with_fixes or severity != "error"):
+                    self.line(f"  fix: {fix.rstrip()}")
 
-    def next(self, command: str) -> None:
-        self.line()
-        self.line(command, "Next: ")
+    def next(self, *commands: str) -> None:
+        for index, command in enumerate(commands):
+            if not index:
+                self.line()
+            self.line(command, "Or:   " if index else "Next: ")
 
     def report(self, report: Report) -> None:
         self.line(f"{report.path} ({origin(report)})", f"{report.status}: ", _COLOURS[report.status])
         if report.labels:
             self.row("weights", labels(report.labels))
         if report.status == "lost":
-            rest = "" if report.lost_complete else ", and others that cannot be named"
-            self.row("lost", some(report.lost) + rest if report.lost else "weights that cannot be named")
+            self.lost(report.lost, complete=report.lost_complete)
+
+    def lost(self, names: tuple[str, ...], *, complete: bool) -> None:
+        rest = "" if complete else ", and others that cannot be named"
+        self.row("lost", some(names) + rest if names else "weights that cannot be named")
 
 
 def origin(checkpoint: Any) -> str:
@@ -124,6 +136,7 @@ def print_failure(error: Exception, *, as_json: bool) -> int:
         page.line("the checkpoint is damaged, and nothing was written.", "refused: ", "red")
         page.report(error.report)
         page.findings(error.report.findings, error.report.path)
+        page.next(*error.report.commands)
     else:
         page.line(str(error), "error: ", "red")
         if error.fix:
@@ -163,26 +176,3 @@ def progress_bar(verb: str) -> Iterator[Callable[[int, int], None] | None]:
         yield show
     finally:
         click.echo("\r\x1b[K", nl=False, err=True)
-
-
-def key_words(key: str | None) -> list[str]:
-    return [] if key is None else [f"--key={key}"]
-
-
-def convert_command(verb: str, path: str, options: list[str]) -> str:
-    """A command that writes `path` to a folder that is free and outside it."""
-    source = os.path.realpath(path)
-    name = os.path.basename(source)
-    stem = f"{os.path.splitext(name)[0] if os.path.isfile(source) else name}-{verb.removesuffix('e')}ed"
-    stem = os.path.join(os.path.dirname(source), stem) if is_within(os.getcwd(), source) else stem
-    numbered = (f"{stem}-{number}" for number in itertools.count(2))
-    free = next(folder for folder in itertools.chain([stem], numbered) if not os.path.lexists(folder))
-    return command(verb, path, free, options=options)
-
-
-def load_hint(folder: str, files: tuple[str, ...], model_class: str | None) -> str:
-    if "config.json" in files:
-        return f"transformers.{model_class or 'AutoModel'}.from_pretrained({folder!r})"
-    if "model.safetensors" in files:
-        return f"safetensors.torch.load_file({os.path.join(folder, 'model.safetensors')!r})"
-    return f"huggingface_hub.load_torch_model(model, {folder!r})"

@@ -27,14 +27,10 @@ _DATA_ALIGNMENT = 64
 
 class SafetensorsFile(NamedTuple):
     arrays: dict[str, Array]
-    """In the order of their data. In a file that is cut short, the last ones end after `size_bytes`."""
+    """In the order of their data."""
     metadata: dict[str, str]
     header_crc: int
-    size_bytes: int
     findings: list[Finding]
-
-    def holds(self, array: Array) -> bool:
-        return array.offset_bytes + array.span_bytes <= self.size_bytes
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -72,7 +68,10 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
             raise ValueError(f"it goes on for {byte_size(size_bytes - end)} after its last tensor")
     cut = f"The file is cut short: it has {size_bytes:,} of the {end:,} bytes that its header claims."
     findings = [catalogue.TRUNCATED(cut, path)] if end > size_bytes else []
-    return SafetensorsFile(arrays, metadata, crc32(raw), size_bytes, findings)
+    for name, array in arrays.items():
+        if array.offset_bytes + array.span_bytes > size_bytes:
+            arrays[name] = array._replace(record=array.record._replace(cut_at=size_bytes))
+    return SafetensorsFile(arrays, metadata, crc32(raw), findings)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

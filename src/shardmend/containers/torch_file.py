@@ -6,7 +6,7 @@ from typing import Any
 from shardmend.containers import checked, zip_archive
 from shardmend.containers.inert_pickle import Global, Instance, Persistent, ShortPickle, Unpickled, unpickle
 from shardmend.findings import catalogue
-from shardmend.findings.errors import FileFault, not_read_yet, past_limit
+from shardmend.findings.errors import not_read_yet, past_limit
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import byte_size, some
 from shardmend.storage.base import Storage
@@ -73,10 +73,29 @@ def code_findings(path: str, named: Iterable[Global]) -> list[Finding]:
     return [catalogue.PICKLED_CODE(f"Its pickle names {some(code)}. Nothing was run.", path)] if code else []
 
 
+def _storages(path: str, pickle: Unpickled) -> dict[str, tuple[int, DType]]:
+    """The number and type of each storage's elements."""
+    ids = (item.id for item in pickle.persistent if item.id[0] == "storage")
+    return {
+        checked.expect(key, str, "a storage's key"): (
+            checked.count(numel, "a storage's size"),
+            dtype_named(path, kind.name),
+        )
+        for _, kind, key, _, numel, *_ in ids
+    }
+
+
 class TorchFile:
     """An opened file. Its methods raise ValueError for a broken structure, so call them under `checked.parsing`."""
 
-    def __init__(self, path: str, pickle: Unpickled, record_of: Callable[[str], Record], saved_as: str | None) -> None:
+    def __init__(
+        self,
+        path: str,
+        pickle: Unpickled,
+        record_of: Callable[[str], Record],
+        saved_as: str | None,
+        faults: list[Finding],
+    ) -> None:
         self.path = path
         self.value: Any = pickle.value
         self.pickle_bytes = pickle.end
@@ -84,9 +103,11 @@ class TorchFile:
         """The file's stem when it was saved. It survives a rename."""
         self._pickle = pickle
         self._record_of = record_of
+        self._faults = faults
 
     def findings(self) -> list[Finding]:
-        return code_findings(self.path, self._pickle.named)
+        """What is wrong with the file, as far as its arrays and records have been asked for."""
+        return self._faults[:1] + code_findings(self.path, self._pickle.named)
 
     def records(self) -> list[Record]:
         keys = dict.fromkeys(checked.expect(item.id[2], str, "a storage's key") for item in self._pickle.persistent)
@@ -152,7 +173,7 @@ class TorchOpener:
             raise checked.malformed(path, f"it starts {start}")
         with checked.parsing(path):
             if head.startswith(zip_archive.MAGIC):
-                return self.open_zip(zip_archive.ZipArchive(self._storage, path, 0, size_bytes))
+                return self.open_zip(zip_archive.ZipArchive(self._storage, path, 0, size_bytes, salvage=True))
             return self._open_legacy(path, size_bytes)
 
     def open_zip(self, archive: zip_archive.ZipArchive) -> TorchFile:
@@ -168,31 +189,35 @@ class TorchOpener:
                 self._pickles, self._cached_bytes = {}, 0
             self._pickles[data] = unpickle(data)
             self._cached_bytes += len(data)
+        if archive.findings:
+            archive.walk(
+                {
+                    b"data/" + key.encode(): n * dtype.itemsize
+                    for key, (n, dtype) in _storages(path, self._pickles[data]).items()
+                }
+            )
         saved_as = None if archive.folder == b"archive" else archive.folder.decode("utf-8", "replace")
-        return TorchFile(path, self._pickles[data], lambda key: archive.record(b"data/" + key.encode()), saved_as)
+        return TorchFile(
+            path, self._pickles[data], lambda key: archive.record(b"data/" + key.encode()), saved_as, archive.findings
+        )
 
     def _open_legacy(self, path: str, size_bytes: int) -> TorchFile:
         _, _, system, pickle, keys = self._legacy_pickles(path, size_bytes)
         if not system.value["little_endian"]:
             raise not_read_yet(path, "a file from a big-endian machine")
-        storages = {}
-        for item in pickle.persistent:
-            if item.id[0] == "storage":
-                if item.id[5] is not None:
-                    raise not_read_yet(path, "a file with the storage views of torch before 0.4")
-                key = checked.expect(item.id[2], str, "a storage's key")
-                storages[key] = checked.count(item.id[4], "a storage's size"), dtype_named(path, item.id[1].name)
-        records, at = {}, keys.end
+        if any(item.id[0] == "storage" and item.id[5] is not None for item in pickle.persistent):
+            raise not_read_yet(path, "a file with the storage views of torch before 0.4")
+        storages, records, at = _storages(path, pickle), {}, keys.end
         for key in checked.expect(keys.value, list, "its list of storages"):
             numel, dtype = storages[checked.expect(key, str, "a storage's key")]
-            records[key] = Record(path, at + 8, numel * dtype.itemsize, None)
-            if at + 8 + records[key].size_bytes > size_bytes:
-                raise FileFault(catalogue.TRUNCATED(f"The file is cut short after {byte_size(size_bytes)}.", path))
-            if int.from_bytes(self._storage.read(path, at, 8), "little") != numel:
+            end = at + 8 + numel * dtype.itemsize
+            records[key] = Record(path, at + 8, end - at - 8, None, size_bytes if end > size_bytes else None)
+            if at + 8 <= size_bytes and int.from_bytes(self._storage.read(path, at, 8), "little") != numel:
                 raise ValueError(f"its storage {key[:40]} is not of the size that its pickle claims")
-            at += 8 + records[key].size_bytes
+            at = end
+        cut = catalogue.TRUNCATED(f"The file is cut short: it has {size_bytes:,} of its {at:,} bytes.", path)
         kept = [item for item in pickle.persistent if item.id[0] == "storage"]
-        return TorchFile(path, pickle._replace(persistent=kept), records.__getitem__, None)
+        return TorchFile(path, pickle._replace(persistent=kept), records.__getitem__, None, [cut] * (at > size_bytes))
 
     def _legacy_pickles(self, path: str, size_bytes: int) -> list[Unpickled]:
         """The five pickles at the start of the file. Nothing says how long they are."""

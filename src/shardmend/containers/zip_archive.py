@@ -3,13 +3,17 @@
 An archive may be a whole file or, as in DCP, a stretch of one. Offsets inside it count from its own start.
 """
 
+import contextlib
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32
 
+from shardmend.containers.checked import malformed, parsing
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, not_read_yet, past_limit
+from shardmend.findings.finding import Finding
 from shardmend.findings.words import byte_size, clipped
 from shardmend.storage.base import Storage
 from shardmend.tensors.pieces import Record
@@ -27,6 +31,8 @@ _END64_LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s28xQQQ")
 _CENTRAL = struct.Struct("<4s6xH4xIIIHHH8xI")
 _CENTRAL_CRC_OFFSET = 16
+_DESCRIPTOR = struct.Struct("<4sII")
+_DESCRIPTOR_MAGIC = b"PK\x07\x08"
 _LOCAL = struct.Struct("<4s22xHH")
 
 
@@ -41,14 +47,28 @@ class Member(NamedTuple):
 class ZipArchive:
     """Raises ValueError for a broken structure, so use it under `checked.parsing`."""
 
-    def __init__(self, storage: Storage, path: str, start: int, size_bytes: int) -> None:
+    def __init__(self, storage: Storage, path: str, start: int, size_bytes: int, *, salvage: bool = False) -> None:
+        """With `salvage`, damage that spares some members goes to `findings`, and their records say what is cut."""
         self._storage, self.path, self._start, self._size = storage, path, start, size_bytes
         self._window, self._window_start = b"", 0
         self.folder = b""
         """The file's stem when it was saved, or `archive` if it was saved to a stream."""
         self.members: dict[bytes, Member] = {}
         self.directory_offset = 0
-        self._read_directory()
+        self.findings: list[Finding] = []
+        self._salvage = salvage
+        self._walked: dict[bytes, Record] | None = None
+        self._walked_to = 0
+        try:
+            with parsing(path):
+                self._read_directory()
+        except FileFault as fault:
+            self.members, self._walked = {}, {}
+            if salvage:
+                self.walk({})
+            if b"data.pkl" not in self.members:
+                raise
+            self.findings.append(fault.finding)
         # After `set_crc32_options(False)`, torch writes 0 for every CRC.
         self._has_crcs = any(member.crc for member in self.members.values())
 
@@ -104,7 +124,56 @@ class ZipArchive:
         self.members[name] = Member(offset, size, crc, self.directory_offset + at + _CENTRAL_CRC_OFFSET)
         return int(name_end + extra + comment)
 
+    def walk(self, sizes_bytes: Mapping[bytes, int]) -> None:
+        """Without a directory: go from one local header to the next, as far as the storages' sizes are known.
+
+        A local header has no size. That follows the data, in a descriptor with the CRC.
+        """
+        if self._walked is None:
+            return
+        with contextlib.suppress(ValueError, struct.error):
+            while self._walk_member(self._walked, sizes_bytes):
+                pass
+        for name, size_bytes in sizes_bytes.items():
+            self._walked.setdefault(name, Record(self.path, self._size, size_bytes, None, self._size))
+
+    def _walk_member(self, walked: dict[bytes, Record], sizes_bytes: Mapping[bytes, int]) -> bool:
+        at = self._walked_to
+        magic, name_length, extra_length = _LOCAL.unpack(self._bytes(at, _LOCAL.size))
+        folder, _, name = self._bytes(at + _LOCAL.size, name_length).partition(b"/")
+        if magic != MAGIC or name in walked or (name.startswith(b"data/") and name not in sizes_bytes):
+            return False
+        self.folder, data = self.folder or folder, at + _LOCAL.size + name_length + extra_length
+        size_bytes = sizes_bytes[name] if name in sizes_bytes else self._measure(data)
+        end = data + size_bytes
+        if end + _DESCRIPTOR.size > self._size:
+            walked[name] = Record(self.path, data, size_bytes, None, self._size)
+            return False
+        magic, crc, _ = (
+            _DESCRIPTOR.unpack(self._bytes(end, _DESCRIPTOR.size)) if size_bytes else (_DESCRIPTOR_MAGIC, 0, 0)
+        )
+        if magic != _DESCRIPTOR_MAGIC:
+            return False
+        self.members[name] = Member(at, size_bytes, crc, 0)
+        walked[name] = Record(self.path, data, size_bytes, crc if any(m.crc for m in self.members.values()) else None)
+        # A descriptor's two sizes have 4 bytes each, or 8 in zip64.
+        self._walked_to = end + (0 if not size_bytes else 16 if self._bytes(end + 16, 2) == b"PK" else 24)
+        return True
+
+    def _measure(self, data: int) -> int:
+        """The size of a small member: the first descriptor that states its own distance ends it."""
+        for most_bytes in (1 << 12, 1 << 20, MAX_DIRECTORY_BYTES):
+            window = self._bytes(data, max(min(most_bytes, self._size - data), 0))
+            at = window.find(_DESCRIPTOR_MAGIC)
+            while 0 <= at <= len(window) - _DESCRIPTOR.size:
+                if _DESCRIPTOR.unpack_from(window, at)[2] == at:
+                    return at
+                at = window.find(_DESCRIPTOR_MAGIC, at + 1)
+        raise ValueError
+
     def record(self, name: bytes) -> Record:
+        if self._walked is not None and name in self._walked:
+            return self._walked[name]
         if name not in self.members:
             raise ValueError(f"its zip has no member {_shown(name)}")
         offset, size_bytes, crc, _ = self.members[name]
@@ -115,7 +184,11 @@ class ZipArchive:
             magic, name_length, extra_length = _LOCAL.unpack_from(header)
             offset += _LOCAL.size + name_length + extra_length
             if magic != MAGIC or header[_LOCAL.size :] != full_name or offset + size_bytes > self._size:
-                raise ValueError(f"the header of its member {_shown(name)} is broken")
+                broken = f"the header of its member {_shown(name)} is broken"
+                if not (self._salvage and name.startswith(b"data/")):
+                    raise ValueError(broken)
+                self.findings.append(malformed(self.path, broken).finding)
+                return Record(self.path, self._size, size_bytes, None, self._size)
         return Record(self.path, self._start + offset, size_bytes, crc if self._has_crcs else None)
 
     def read(self, name: bytes, most_bytes: int) -> bytes:

@@ -44,6 +44,45 @@ BAD_CHECKSUM = _rule(
     "`torch.load` gives wrong values without a word.",
     _COPY_AGAIN,
 )
+FLIPPED_BIT = _rule(
+    "ckpt-flipped-bit",
+    "error",
+    "One flipped bit explains a wrong checksum, and `repair` puts it back. With only torch's CRC-32 to go by, that "
+    "is done where other damage would look the same less than 1 time in 10,000, and the weights count as unchecked.",
+    "Suspect the disk, the memory or the link that this file went through.",
+)
+HOLE = _rule(
+    "ckpt-zeroed-hole",
+    "error",
+    "In a file without checksums, 4 KiB or more of zeros begin or end in the middle of a matrix's row. On the edges "
+    "of disk sectors that is a write that never arrived. Elsewhere it is a warning.",
+    _COPY_AGAIN,
+)
+CHANGED = _rule(
+    "ckpt-changed-since-seal",
+    "error",
+    "A file's bytes are not those that were sealed: it is damaged, or from another step or rank.",
+    "If you changed it on purpose, seal the checkpoint again with --overwrite.",
+)
+BAD_SEAL = _rule(
+    "ckpt-bad-seal",
+    "warning",
+    "One of the seal's own files is missing or damaged, so the checkpoint is less protected than it was.",
+    "While the checkpoint is healthy, seal it again.",
+)
+UNFINISHED = _rule(
+    "ckpt-unfinished",
+    "error",
+    "The files that a save writes last are absent: it is still going on, or the job was killed during it.",
+    "If the job is still running, wait. Otherwise resume from the checkpoint before this one.",
+)
+BAD_CONVERTER = _rule(
+    "ckpt-bad-converter",
+    "warning",
+    "DeepSpeed copies `zero_to_fp32.py` into each checkpoint. That of release 0.16.0 writes uninitialised memory "
+    "and exits 0, and upgrading DeepSpeed does not replace it. The checkpoint itself is sound.",
+    "Do not run it, and distrust what it has written: `shardmend diff` compares an export with its checkpoint.",
+)
 NON_FINITE = _rule(
     "ckpt-non-finite",
     "error",
@@ -133,7 +172,14 @@ NOT_INCLUDED = _rule(
     "is no tensor.",
 )
 CHOSEN = _rule("ckpt-chosen", "note", "The path holds several checkpoints. This says which was taken, and why.")
+SKIPPED = _rule("ckpt-skipped", "warning", "`latest` passed over a newer checkpoint. This says why.")
 UNCHECKED = _rule("ckpt-unchecked", "note", "Something could not be checked, or was not. This says what, and why.")
+BORROWED = _rule(
+    "repair-borrowed",
+    "warning",
+    "Values were taken from a copy that is not the usual one. This says how many, and from where.",
+)
+DIFFERENT = _rule("diff-different", "error", "Two models differ in a weight, a setting or their tokenizers.")
 NO_CONFIG = _rule(
     "export-no-config",
     "warning",

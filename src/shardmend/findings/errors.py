@@ -25,8 +25,12 @@ class FileFault(ShardmendError):
         self.finding = finding
 
 
+class Unreadable(ShardmendError):
+    """Nothing is known of the checkpoint's health: a file may not be read, or its layout is not understood."""
+
+
 def not_read_yet(path: str, layout: str, fix: str | None = None) -> ShardmendError:
-    return ShardmendError(f"{path} is {layout}, which shardmend does not read yet.", fix)
+    return Unreadable(f"{path} is {layout}, which shardmend does not read yet.", fix)
 
 
 def past_limit(path: str, what: str) -> ShardmendError:

@@ -31,6 +31,8 @@ class StoredTensor(NamedTuple):
     dtype: DType
     shape: Shape
     chunks: dict[Box, Stretch]
+    replicas: dict[Box, Stretch]
+    """A second rank's chunks of the same boxes, from a save without collectives."""
 
 
 class Metadata(NamedTuple):
@@ -84,7 +86,7 @@ def _tensor(
 ) -> StoredTensor:
     properties = fields["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    tensor = StoredTensor(dtype_named(path, dtype.name), checked.shape(fields["size"], "a tensor's shape"), {})
+    tensor = StoredTensor(dtype_named(path, dtype.name), checked.shape(fields["size"], "a tensor's shape"), {}, {})
     for chunk in fields["chunks"]:
         extent = chunk.attributes
         box = Box(checked.counts(extent["offsets"], "a chunk's offsets"), checked.counts(extent["sizes"], "a chunk"))

@@ -21,8 +21,8 @@ from shardmend.tensors.pieces import Array, Shape
 _FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 _MOST_LISTED = 1000
 
-_Pieces = dict[str, list[tuple[Shape, Array, bool]]]
-"""For each name: a piece's offsets, its array, and whether the file holds all of its bytes."""
+_Pieces = dict[str, list[tuple[Shape, Array]]]
+"""For each name: each piece's offsets and its array."""
 
 
 def find(folder: Folder) -> Iterator[Part]:
@@ -31,7 +31,7 @@ def find(folder: Folder) -> Iterator[Part]:
 
 
 def _read(folder: Folder, names: list[str], _: Request) -> Description:
-    description = Description("DCP, safetensors pieces", shapes_inferred=True)
+    description = Description("DCP, safetensors pieces", shapes_inferred=True, undated=True)
     numbers = [tuple(map(int, match.groups())) for match in map(_FILE.fullmatch, names) if match]
     description.world_size = max(rank for rank, _, _ in numbers)
     total = max(total for _, _, total in numbers)
@@ -51,9 +51,9 @@ def _read(folder: Folder, names: list[str], _: Request) -> Description:
 
     uncovered = []
     for name, bare in without_wrappers(pieces).items():
-        extents = [tuple(map(sum, zip(offsets, array.shape, strict=True))) for offsets, array, _ in pieces[name]]
+        extents = [tuple(map(sum, zip(offsets, array.shape, strict=True))) for offsets, array in pieces[name]]
         shape = tuple(map(max, zip(*extents, strict=True)))
-        held = [place(shape, offsets, array) for offsets, array, whole in pieces[name] if whole and array.numel]
+        held = [place(shape, offsets, array) for offsets, array in pieces[name] if array.numel]
         disjoint, gaps = carve(shape, everything(shape), held)
         uncovered += [bare] * bool(gaps)
         description.weights[bare] = Tensor(shape, (Copy(pieces[name][0][1].dtype, disjoint),))
@@ -77,4 +77,4 @@ def _add_file(folder: Folder, path: str, pieces: _Pieces, description: Descripti
                 raise ValueError(f"its piece of {clipped(name)} does not fit those of the other ranks")
     description.findings += file.findings
     for name, array in file.arrays.items():
-        pieces[name].append((offsets[name], array, file.holds(array)))
+        pieces[name].append((offsets[name], array))

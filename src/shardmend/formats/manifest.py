@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardmend._version import __version__
@@ -22,13 +23,21 @@ class Entry(NamedTuple):
     dtype: DType
     shape: Shape
     crc: int
+    borrowed: dict[str, int]
+    """For a repaired tensor: how many elements came from each file other than the usual ones."""
 
 
 def _hex(crc: int) -> str:
     return f"{crc:08x}"
 
 
-def render(source: dict[str, object], header_crcs: dict[str, int], entries: dict[str, Entry]) -> bytes:
+def render(
+    source: dict[str, object],
+    header_crcs: dict[str, int],
+    entries: dict[str, Entry],
+    lost: Iterable[str],
+    lost_complete: bool,
+) -> bytes:
     """Holds no time and no host, so that the same input gives the same bytes."""
     document = {
         "schema": SCHEMA,
@@ -37,8 +46,11 @@ def render(source: dict[str, object], header_crcs: dict[str, int], entries: dict
         "files": {name: {"header_crc32": _hex(crc)} for name, crc in header_crcs.items()},
         "tensors": {
             name: {"label": label, "file": file, "dtype": dtype.name, "shape": shape, "crc32": _hex(crc)}
-            for name, (label, file, dtype, shape, crc) in entries.items()
-        },
+            | ({"borrowed": borrowed} if borrowed else {})
+            for name, (label, file, dtype, shape, crc, borrowed) in entries.items()
+        }
+        | {name: {"label": "lost"} for name in lost},
+        "lost_complete": lost_complete,
     }
     return json.dumps(document, indent=1).encode() + b"\n"
 

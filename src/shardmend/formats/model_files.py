@@ -1,11 +1,11 @@
 """The weight files of a Transformers folder: how they are named, split and indexed."""
 
-import json
 from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
 from shardmend.containers.safetensors import header_for
+from shardmend.storage.text import json_bytes
 from shardmend.tensors.dtypes import DType
 from shardmend.tensors.pieces import Shape
 
@@ -49,8 +49,10 @@ def index_for(stem: str, files: list[WeightFile]) -> dict[str, bytes]:
     """The index file, if there are shards."""
     if len(files) == 1:
         return {}
-    index = {
-        "metadata": {"total_size": sum(file.size_bytes - len(file.header) for file in files)},
-        "weight_map": dict(sorted((name, file.name) for file in files for name in file.tensors)),
-    }
-    return {f"{stem}.safetensors.index.json": json.dumps(index, indent=2).encode() + b"\n"}
+    weight_map = {name: file.name for file in files for name in file.tensors}
+    total_bytes = sum(file.size_bytes - len(file.header) for file in files)
+    return {f"{stem}.safetensors.index.json": index_bytes(weight_map, total_bytes)}
+
+
+def index_bytes(weight_map: dict[str, str], total_bytes: int) -> bytes:
+    return json_bytes({"metadata": {"total_size": total_bytes}, "weight_map": dict(sorted(weight_map.items()))})

@@ -1,6 +1,6 @@
 """What a format's module has to provide: `find(folder)`, which yields the parts that it recognises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from shardmend.storage.base import Entry, Storage, join
@@ -38,6 +38,8 @@ class Request(NamedTuple):
     """Whether to describe optimizer state as well. Leaving it out saves most of the metadata reads."""
     every_key: bool = False
     """Whether to name all tensors of a nested state by their full path, instead of looking for the model."""
+    neighbours: Callable[[], Iterable[Folder]] = tuple
+    """The folders of the parts of the run's other checkpoints, nearest first. They may lend a lost description."""
 
 
 class Part(NamedTuple):

@@ -130,7 +130,10 @@ def _read_support(storage: Storage, path: str, request: Request) -> Description:
             raise not_read_yet(path, "a plain pickle")
         with checked.parsing(path):
             file = TorchOpener(storage).open(path)
-            description.records, description.findings = file.records(), file.findings()
+            description.records = file.records()
+            description.findings += [
+                found for found in file.findings() if request.optimizer or found.severity != "error"
+            ]
             if name == "meta.pt" and isinstance(file.value, dict):
                 _note_progress(description, file.value)
             if name.startswith("optim"):

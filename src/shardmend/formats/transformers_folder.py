@@ -1,19 +1,22 @@
 """What `save_pretrained` writes: one file of weights, or numbered shards and an index from names to shards."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from shardmend.containers import checked
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError
 from shardmend.findings.words import clipped, counted, some
+from shardmend.formats.model_files import index_bytes
 from shardmend.formats.part import Folder, Part, Request
 from shardmend.formats.weights_file import add_arrays, read_weights_file
 from shardmend.storage.base import stays_inside
 from shardmend.storage.text import read_json
-from shardmend.tensors.description import Description, Tensor
+from shardmend.tensors.description import Description
 from shardmend.tensors.names import without_wrappers
 from shardmend.tensors.pieces import Array
 
@@ -40,17 +43,21 @@ def find(folder: Folder) -> Iterator[Part]:
             read = partial(_read_sharded, folder, index_name, shards[whole])
             yield Part("export", path, frozenset([index_name, *shards[whole]]), read)
         if has_single:
-            yield Part("export", folder.path_of(whole), frozenset([whole]), partial(_read_single, folder, whole))
+            read = partial(_read_single, folder, whole, bool(shards.get(whole)))
+            yield Part("export", folder.path_of(whole), frozenset([whole]), read)
 
 
-def _read_single(folder: Folder, name: str, _: Request) -> Description:
+def _read_single(folder: Folder, name: str, beside_shards: bool, _: Request) -> Description:
     description = Description("Transformers folder")
+    if beside_shards:
+        message = "from_pretrained loads this file and ignores the shards beside it, which a later save wrote."
+        description.findings.append(catalogue.LEFTOVERS(message, folder.path_of(name)))
     _add(description, _read_shards(folder, [name], description).get(name, {}), [])
     return description
 
 
 def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: Request) -> Description:
-    description = Description("Transformers folder, sharded")
+    description = Description("Transformers folder, sharded", undated=True)
     index = _read_index(folder, index_name, description)
     names = sorted(set(index.values())) or _numbered(folder, on_disk)
     held = _read_shards(folder, names, description)
@@ -58,9 +65,20 @@ def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: Reques
     if leftovers := [name for name in on_disk if name not in names]:
         message = f"The index does not list {some(leftovers)}."
         description.findings.append(catalogue.LEFTOVERS(message, folder.path_of(leftovers[0])))
+        description.restored |= dict.fromkeys(map(folder.path_of, leftovers))
     listed: dict[str, list[str]] = defaultdict(list)
     for tensor, name in index.items():
         listed[name].append(tensor)
+    description.findings = [
+        replace(found, tensors=tuple(listed.get(os.path.basename(found.file or ""), ())))
+        if found.severity == "error"
+        else found
+        for found in description.findings
+    ]
+    if not index and len(held) == len(names) > 0:
+        weight_map = {tensor: name for name, shard in held.items() for tensor in shard}
+        total_bytes = sum(array.span_bytes for shard in held.values() for array in shard.values())
+        description.restored[folder.path_of(index_name)] = index_bytes(weight_map, total_bytes)
     arrays = {tensor: array for shard in held.values() for tensor, array in shard.items()}
     for name, shard in held.items():
         arrays |= {tensor: shard[tensor] for tensor in listed[name] if tensor in shard}
@@ -68,11 +86,13 @@ def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: Reques
             message = f"The file lacks {counted(len(lacking), 'tensor')} that the index puts in it: {some(lacking)}."
             rule = catalogue.MISPLACED if all(tensor in arrays for tensor in lacking) else catalogue.MIXED_STEPS
             description.findings.append(rule(message, folder.path_of(name), tensors=lacking))
+            for holder in (other for other, theirs in held.items() if theirs.keys() == set(listed[name])):
+                description.restored[folder.path_of(name)] = folder.path_of(holder)
     _add(description, arrays, [tensor for tensor in index if tensor not in arrays])
     return description
 
 
-def _add(description: Description, arrays: dict[str, Array | Tensor], absent: list[str]) -> None:
+def _add(description: Description, arrays: dict[str, Array], absent: list[str]) -> None:
     bare = without_wrappers([*arrays, *absent])
     add_arrays(description, {bare[name]: array for name, array in arrays.items()})
     description.absent = [bare[name] for name in absent]
@@ -114,7 +134,7 @@ def _numbered(folder: Folder, on_disk: list[str]) -> list[str]:
     ]
 
 
-def _read_shards(folder: Folder, names: list[str], description: Description) -> dict[str, dict[str, Array | Tensor]]:
+def _read_shards(folder: Folder, names: list[str], description: Description) -> dict[str, dict[str, Array]]:
     held = {}
     for name in names:
         description.files.append(folder.path_of(name))

@@ -1,74 +1,140 @@
 """The bytes that must not be used, and the best that can be made of a tensor without them."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from copy import copy as shallow_copy
 from typing import NamedTuple
 
 from shardmend.findings.finding import Finding
-from shardmend.tensors.description import Label, Tensor
+from shardmend.storage.base import Storage
+from shardmend.storage.overlay import Overlay, reading
+from shardmend.tensors.description import Copy, Label, Tensor
 from shardmend.tensors.geometry import carve, everything
-from shardmend.tensors.pieces import Array, Piece, Record
+from shardmend.tensors.pieces import Array, Piece, Record, Run
 
 _ANY_SIZE = 1 << 63
 
 
 class Damage:
-    """What reading the data has shown. It only grows."""
+    """What is known of the bytes, beyond what their description says. It only grows."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
+        self.sealed_files: set[str] = set()
+        """Files that a seal vouches for, apart from their condemned ranges."""
         self.rounded_files: set[str] = set()
         """Files whose values went through a narrower type than the one that they are stored in."""
+        self.stale_files: set[str] = set()
+        """Spare copies that turned out to hold other weights."""
+        self.mended: dict[Record, tuple[int, int]] = {}
+        """Records with one flipped bit: its offset in the file, and its mask."""
+        self.compared = False
+        """Whether the copies have been compared thoroughly, so that samples would add nothing."""
         self._edges: dict[str, list[int]] = defaultdict(list)
         """For each file, the starts and ends of its bad ranges, in order."""
+
+    def without_findings(self) -> "Damage":
+        """A view that shares all but the findings, for looking at files that are not the checkpoint's own."""
+        view = shallow_copy(self)
+        view.findings, view.compared = [], False
+        return view
+
+    def mend(self, storage: Storage) -> Storage:
+        """The storage with every flipped bit put back."""
+        flips: dict[str, dict[int, int]] = defaultdict(dict)
+        for record, (offset_bytes, mask) in self.mended.items():
+            flips[record.file][offset_bytes] = mask
+        files = {file: reading(storage, file, masks) for file, masks in flips.items()}
+        return Overlay(storage, files) if files else storage
 
     def condemn(self, file: str, offset_bytes: int = 0, size_bytes: int = _ANY_SIZE) -> None:
         edges, end = self._edges[file], offset_bytes + size_bytes
         low, high = bisect_left(edges, offset_bytes), bisect_right(edges, end)
         edges[low:high] = [offset_bytes] * (low % 2 == 0) + [end] * (high % 2 == 0)
 
-    def condemn_record(self, record: Record) -> None:
-        self.condemn(record.file, record.offset_bytes, record.size_bytes)
-
     def condemn_array(self, array: Array) -> None:
         self.condemn(array.record.file, array.offset_bytes, array.span_bytes)
 
     def touches(self, array: Array) -> bool:
-        edges = self._edges.get(array.record.file)
+        file, _, _, _, cut_at = array.record
+        if cut_at is not None and array.offset_bytes + array.span_bytes > cut_at:
+            return True
+        edges = self._edges.get(file)
         if not edges:
             return False
         index = bisect_right(edges, array.offset_bytes)
         return index % 2 == 1 or (index < len(edges) and edges[index] < array.offset_bytes + array.span_bytes)
 
     def good(self, pieces: Iterable[Piece]) -> list[Piece]:
-        return [piece for piece in pieces if not self.touches(piece.array)]
+        """The pieces that nothing bad touches, and the good stretches of those that are runs."""
+        kept = []
+        for piece in pieces:
+            if not self.touches(piece.array):
+                kept.append(piece)
+            elif isinstance(piece.region, Run):
+                kept += self._good_runs(piece.region, piece.array)
+        return kept
+
+    def _good_runs(self, run: Run, array: Array) -> Iterator[Piece]:
+        begin, itemsize = array.offset_bytes, array.dtype.itemsize
+        end = min(begin + array.span_bytes, _ANY_SIZE if array.record.cut_at is None else array.record.cut_at)
+        edges = [0, *self._edges.get(array.record.file, ()), _ANY_SIZE]
+        for low, high in zip(edges[0::2], edges[1::2], strict=True):
+            first, last = -(-(max(low, begin) - begin) // itemsize), (min(high, end) - begin) // itemsize
+            if first < last:
+                yield Piece(Run(run.start + first, run.start + last), array.view(first, (last - first,)))
+
+    def is_verified(self, record: Record) -> bool:
+        """Whether a checksum covers these bytes. One that was spent on finding a flipped bit proves little."""
+        return record.file in self.sealed_files or (record.crc is not None and record not in self.mended)
 
 
 class Cover(NamedTuple):
     pieces: Iterable[Piece]
     """They cover the tensor exactly once, unless it is lost."""
     label: Label
+    borrowed: tuple[tuple[Copy, Piece], ...] = ()
+    """The pieces that are not the usual ones, each with its copy."""
+
+    def borrowed_elements(self) -> Counter[str]:
+        """By file."""
+        elements: Counter[str] = Counter()
+        for _, (region, array) in self.borrowed:
+            elements[array.record.file] += region.numel
+        return elements
+
+
+def _numel(pieces: Iterable[Piece]) -> int:
+    return sum(piece.region.numel for piece in pieces)
 
 
 def best_cover(tensor: Tensor, damage: Damage) -> Cover:
-    """The authority's good pieces, and for the rest the other copies', the most precise first."""
+    """The authority's good pieces and, for the rest, the other copies': the most precise first, fillers last."""
     authority, *others = tensor.copies
     taken = damage.good(authority.pieces)
-    if sum(piece.region.numel for piece in taken) == tensor.numel:
-        return Cover(authority.pieces, _label(tensor, taken, damage))
+    if _numel(taken) == tensor.numel:
+        unusual = tuple((authority, piece) for piece in taken if authority.origin != "own")
+        return Cover(authority.pieces, _label(tensor, taken, [authority], damage), unusual)
     _, wanted = carve(tensor.shape, everything(tensor.shape), taken)
-    for copy in sorted(others, key=lambda copy: -copy.dtype.itemsize):
+    borrowed = []
+    own = sorted((copy for copy in others if copy.origin != "filler"), key=lambda copy: -copy.dtype.itemsize)
+    for copy in own + [copy for copy in others if copy.origin == "filler"]:
         pieces, wanted = carve(tensor.shape, wanted, damage.good(copy.pieces))
         taken += pieces
-    return Cover(taken, "lost" if wanted else _label(tensor, taken, damage))
+        borrowed += [(copy, piece) for piece in pieces]
+    label = "lost" if wanted else _label(tensor, taken, [copy for copy, _ in borrowed], damage)
+    return Cover(taken, label, tuple(borrowed))
 
 
-def _label(tensor: Tensor, pieces: list[Piece], damage: Damage) -> Label:
-    checked = True
+def _label(tensor: Tensor, pieces: list[Piece], copies: list[Copy], damage: Damage) -> Label:
+    origins = {copy.origin for copy in copies}
+    if "filler" in origins:
+        return "filled"
+    checked = "other rank" not in origins
     for _, array in pieces:
         narrower = array.dtype != tensor.dtype and array.dtype.itemsize <= tensor.dtype.itemsize
         if narrower or array.record.file in damage.rounded_files:
             return "reduced"
-        checked &= array.record.crc is not None
+        checked = checked and damage.is_verified(array.record)
     return "verified" if checked else "unchecked"

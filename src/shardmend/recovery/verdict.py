@@ -1,7 +1,7 @@
 """A checkpoint's status, from its description and its damage."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardmend.findings.errors import ShardmendError
@@ -29,10 +29,18 @@ class Report:
     """False where the lost weights cannot all be named."""
     labels: dict[str, int]
     """How many weights have each label. Empty if no data was read."""
+    sealed: bool
     findings: tuple[Finding, ...]
+    commands: tuple[str, ...] = ()
+    """What to type next, the likeliest first."""
 
     def to_json(self) -> dict[str, object]:
-        return {**vars(self), "lost": list(self.lost), "findings": [finding.to_json() for finding in self.findings]}
+        return {
+            **vars(self),
+            "lost": list(self.lost),
+            "commands": list(self.commands),
+            "findings": [finding.to_json() for finding in self.findings],
+        }
 
 
 class DamagedCheckpointError(ShardmendError):
@@ -45,14 +53,21 @@ class DamagedCheckpointError(ShardmendError):
         self.report = report
 
 
-def verdict(path: str, description: Description, damage: Damage | None) -> Report:
-    """`damage` is None if no data was read."""
-    labels: dict[str, Label] = {
-        name: best_cover(tensor, damage or Damage()).label for name, tensor in description.weights.items()
-    }
+def has_lost_weights(description: Description, damage: Damage) -> bool:
+    covers = (best_cover(tensor, damage) for tensor in description.weights.values())
+    return bool(description.absent) or not description.names_complete or any(cover.label == "lost" for cover in covers)
+
+
+def findings_of(description: Description, damage: Damage) -> tuple[Finding, ...]:
+    found = [*description.findings, *damage.findings]
+    return worst_first(replace(finding, rank=description.ranks.get(finding.file or "")) for finding in found)
+
+
+def verdict(path: str, description: Description, damage: Damage, *, sealed: bool, was_read: bool) -> Report:
+    labels: dict[str, Label] = {name: best_cover(tensor, damage).label for name, tensor in description.weights.items()}
     labels |= dict.fromkeys(description.absent, "lost")
     lost = tuple(name for name, label in labels.items() if label == "lost")
-    findings = worst_first([*description.findings, *(damage.findings if damage else ())])
+    findings = findings_of(description, damage)
     errors = errors_in(findings)
     status: Status = "lost" if lost or not description.names_complete else "recoverable" if errors else "healthy"
     assert errors or status == "healthy", "a loss always has a finding"
@@ -66,6 +81,7 @@ def verdict(path: str, description: Description, damage: Damage | None) -> Repor
         resumable and status != "lost",
         lost,
         description.names_complete,
-        dict(Counter(labels.values())) if damage else {},
+        dict(Counter(labels.values())) if was_read else {},
+        sealed,
         findings,
     )

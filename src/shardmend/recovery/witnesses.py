@@ -1,124 +1,117 @@
-"""Comparing the copies of a weight.
+"""Deciding which of two copies that disagree is wrong.
 
 A checksum proves that bytes are as they were written, not that they are from the right step or rank. A second
-copy does. A stale or misplaced file differs nearly everywhere, so a few samples of each file are enough.
+copy does. Local damage is in the side that has no checksum. A file that stands alone against a witness is
+stale. Otherwise the authority stands, as the copy that its framework would resume from.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import islice
-from typing import Literal, NamedTuple
-
-import numpy as np
+from collections import defaultdict
+from collections.abc import Iterable
 
 from shardmend.findings import catalogue
 from shardmend.findings.words import some
+from shardmend.recovery.comparing import Agreement, Sample, compare
 from shardmend.recovery.damage import Damage
+from shardmend.recovery.records import verify
 from shardmend.storage.base import Storage
-from shardmend.tensors.description import Description, Tensor
-from shardmend.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from shardmend.tensors.geometry import as_boxes, bands, crop, select, whole
-from shardmend.tensors.names import is_parameter_name
-from shardmend.tensors.pieces import Array
-from shardmend.transfer.executor import Executor, produce
-from shardmend.transfer.plan import Source
-from shardmend.transfer.values import Bytes, Caster
+from shardmend.tensors.description import Description
+from shardmend.transfer.executor import Executor
 
-_SAMPLES_PER_PAIR = 12
-"""For each pair of files that hold the same weights."""
-_SAMPLE_ELEMENTS = 2048
-_BATCH = 256
+_AGREEING = ("equal", "rounded")
+_CONVINCING = 3
+"""This many differing tensors are not one accident."""
 
-Agreement = Literal["equal", "rounded", "different"]
+_Outcomes = dict[Sample, Agreement]
 
 
-class Sample(NamedTuple):
-    name: str
-    authority: Array
-    witness: Array
-
-
-def compare_copies(storage: Storage, description: Description, damage: Damage) -> None:
-    outcomes: dict[tuple[str, str], dict[Sample, Agreement]] = defaultdict(dict)
-    samples, caster = _samples(description, damage), Caster()
-    while batch := list(islice(samples, _BATCH)):
-        arrays = [array for sample in batch for array in sample[1:]]
-        sources = [Source("", a.shape, FLOAT32, whole(a)) for a in arrays]
-        data = np.frombuffer(produce(Executor(storage), sources), np.uint8)
-        values = np.split(data, np.cumsum([4 * array.numel for array in arrays[:-1]]))
-        for sample, first, second in zip(batch, values[0::2], values[1::2], strict=True):
-            files = sample.authority.record.file, sample.witness.record.file
-            outcomes[files][sample] = _agreement(caster, sample, first, second)
-    for witness in dict.fromkeys(witness for _, witness in outcomes):
-        _blame(witness, {files[0]: found for files, found in outcomes.items() if files[1] == witness}, damage)
-
-
-def _is_comparable(name: str, tensor: Tensor) -> bool:
-    """Buffers may differ between ranks, and so between copies."""
-    parameter = tensor.role == "parameter" or (tensor.role == "unknown" and is_parameter_name(name, len(tensor.shape)))
-    return parameter and len(tensor.copies) > 1 and all(copy.dtype.castable for copy in tensor.copies)
-
-
-def _samples(description: Description, damage: Damage) -> Iterator[Sample]:
-    taken: Counter[tuple[str, str]] = Counter()
-    for name, tensor in description.stored_weights().items():
-        if not _is_comparable(name, tensor):
-            continue
-        authority, *others = (damage.good(copy.pieces) for copy in tensor.copies)
-        for theirs in others:
-            files = {piece.array.record.file for piece in theirs}
-            for piece in authority:
-                if all(taken[piece.array.record.file, file] >= _SAMPLES_PER_PAIR for file in files):
-                    continue
-                box, array = max(as_boxes(tensor.shape, [piece]), key=lambda pair: pair[0].numel)
-                for offsets, other in select(as_boxes(tensor.shape, theirs), box):
-                    pair = array.record.file, other.record.file
-                    if taken[pair] < _SAMPLES_PER_PAIR:
-                        taken[pair] += 1
-                        window = next(bands(other.shape, _SAMPLE_ELEMENTS))
-                        yield Sample(name, crop(array, offsets, window.sizes), crop(other, *window))
-
-
-def _rounded(caster: Caster, values: Bytes, *dtypes: DType) -> Bytes:
-    for dtype in dtypes:
-        if dtype.itemsize < 4:
-            narrow, wide = np.empty(len(values) // 2, np.uint8), np.empty_like(values)
-            caster.cast(values, FLOAT32, narrow, dtype)
-            caster.cast(narrow, dtype, wide, FLOAT32)
-            values = wide
-    return values
-
-
-def _agreement(caster: Caster, sample: Sample, authority: Bytes, witness: Bytes) -> Agreement:
-    if np.array_equal(_rounded(caster, authority, sample.witness.dtype), witness):
-        return "equal"
-    if np.array_equal(_rounded(caster, witness, sample.authority.dtype), authority):
-        return "equal"
-    # An export of the 16-bit training weights may have been cast again before it was saved.
-    twice = (_rounded(caster, authority, via, sample.witness.dtype) for via in (BFLOAT16, FLOAT16))
-    return "rounded" if any(np.array_equal(values, witness) for values in twice) else "different"
-
-
-def _blame(witness: str, outcomes: dict[str, dict[Sample, Agreement]], damage: Damage) -> None:
-    """A file that stands alone against a witness is the wrong one. If most do, the witness is."""
-    if any("rounded" in found.values() for found in outcomes.values()):
-        damage.rounded_files.add(witness)
-    differing = {
-        file: names
-        for file, found in outcomes.items()
-        if (
-            names := list(dict.fromkeys(sample.name for sample, agreement in found.items() if agreement == "different"))
-        )
-    }
-    if not differing:
+def compare_copies(storage: Storage, description: Description, damage: Damage, *, thorough: bool) -> None:
+    if damage.compared:
         return
-    if 2 * len(differing) <= len(outcomes):
-        for file, names in differing.items():
-            damage.condemn(file)
-            message = f"Its {some(names)} differ from the copy in {witness}, which agrees with the other files."
-            damage.findings.append(catalogue.COPIES_DISAGREE(message, file, tensors=names))
+    damage.compared = thorough
+    outcomes = _compare_verified(storage, description, damage, thorough)
+    by_files: dict[str, dict[str, _Outcomes]] = defaultdict(lambda: defaultdict(dict))
+    local: dict[str, list[Sample]] = defaultdict(list)
+    for sample, agreement in outcomes.items():
+        if agreement == "rounded":
+            damage.rounded_files.add(sample.witness.record.file)
+        blamed = {"authority blank": sample[1:2], "witness blank": sample[2:], "speck": sample[1:]}.get(agreement, ())
+        unverified = [array for array in blamed if not damage.is_verified(array.record)]
+        for array in unverified:
+            damage.condemn_array(array)
+            local[array.record.file].append(sample)
+        if not unverified:
+            by_files[sample.witness.record.file][sample.authority.record.file][sample] = agreement
+    for file, samples in local.items():
+        _report(damage, file, samples, "differ in places from their other copy, and this file has no checksums.")
+    for witness, by_authority in by_files.items():
+        _blame(witness, by_authority, description, damage)
+
+
+def agree(storage: Storage, description: Description, damage: Damage) -> list[Sample] | None:
+    """What was compared, if all the copies agree wherever they survive."""
+    outcomes = compare(damage.mend(storage), description, damage, thorough=True)
+    return list(outcomes) if all(agreement in _AGREEING for agreement in outcomes.values()) else None
+
+
+def _compare_verified(storage: Storage, description: Description, damage: Damage, thorough: bool) -> _Outcomes:
+    """A record that fails its own checksum is no evidence against another."""
+    compared = compare(damage.mend(storage), description, damage, thorough=thorough)
+    # Nor is a NaN, which is condemned for itself wherever it is read.
+    outcomes: _Outcomes = {sample: agreement for sample, agreement in compared.items() if agreement != "not finite"}
+    records = [array.record for sample in _differing(outcomes) for array in sample[1:]]
+    known = len(damage.findings)
+    verify(Executor(damage.mend(storage)), records, description.weights, damage)
+    return outcomes if len(damage.findings) == known else _compare_verified(storage, description, damage, thorough)
+
+
+def _differing(outcomes: _Outcomes) -> list[Sample]:
+    return [sample for sample, agreement in outcomes.items() if agreement not in _AGREEING]
+
+
+def _names(samples: Iterable[Sample]) -> list[str]:
+    return list(dict.fromkeys(sample.name for sample in samples))
+
+
+def _report(damage: Damage, file: str, samples: list[Sample], how: str) -> None:
+    names = _names(samples)
+    # Scripts clamp a lone number, such as CLIP's temperature, after the step. The optimizer's copy never sees it.
+    meant = all(sample.witness.numel == 1 and damage.is_verified(sample.witness.record) for sample in samples)
+    finding = catalogue.COPIES_DISAGREE(
+        f"Its values of {some(names)} {how}", file, tensors=names, severity="warning" if meant else "error"
+    )
+    damage.findings.append(finding)
+
+
+def _is_stale(outcomes: _Outcomes) -> bool:
+    apart = [sample for sample in _differing(outcomes) if sample.witness.numel > 1 and outcomes[sample] != "speck"]
+    return len(_names(apart)) >= _CONVINCING or 2 * len(_names(apart)) >= len(_names(outcomes))
+
+
+def _blame(witness: str, by_authority: dict[str, _Outcomes], description: Description, damage: Damage) -> None:
+    differing = {file: samples for file, outcomes in by_authority.items() if (samples := _differing(outcomes))}
+    stale = [file for file in differing if _is_stale(by_authority[file])]
+    outvoted = 2 * len(differing) <= len(by_authority) and witness not in description.suspect_files
+    convicted = [file for file in stale if outvoted or file in description.suspect_files]
+    for file in convicted:
+        samples = differing.pop(file)
+        damage.condemn(file)
+        why = "agrees with the other files" if outvoted else "is from a later step"
+        _report(damage, file, samples, f"differ from the copy in {witness}, which {why}.")
+        if len(_names(samples)) < _CONVINCING and not damage.is_verified(samples[0].witness.record):
+            for sample in samples:  # or the witness is damaged just there: neither can be trusted
+                damage.condemn_array(sample.witness)
+    samples = [sample for held in differing.values() for sample in held]
+    if not samples:
         return
-    damage.condemn(witness)
-    names = list(dict.fromkeys(name for names in differing.values() for name in names))
-    message = f"Its {some(names)} differ from the weights in {some(differing, 1)}, by more than rounding."
-    damage.findings.append(catalogue.COPIES_DISAGREE(message, witness, tensors=names))
+    _report(damage, witness, samples, f"differ by more than rounding from those in {some(differing, 1)}, which stand.")
+    if len(stale) == len(convicted):
+        for sample in samples:
+            damage.condemn_array(sample.witness)
+    elif witness in description.suspect_files or witness in description.spare_files:
+        damage.condemn(witness)
+        damage.stale_files.add(witness)
+    else:  # its buffers and frozen weights have no other copy, and nothing speaks against them
+        copies = (copy for tensor in description.weights.values() for copy in tensor.copies[1:])
+        for array in (piece.array for copy in copies for piece in copy.pieces):
+            if array.record.file == witness:
+                damage.condemn_array(array)

@@ -58,6 +58,10 @@ class Storage(ABC):
         """Refuse if any file has changed since it was first read."""
 
     @abstractmethod
+    def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
+        """Refuse now what `create_output` would refuse for what is there."""
+
+    @abstractmethod
     def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output: ...
 
     @abstractmethod

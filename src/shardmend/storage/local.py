@@ -5,9 +5,9 @@ import stat
 import threading
 from collections import Counter
 
-from shardmend.findings.errors import ShardmendError
+from shardmend.findings.errors import ShardmendError, Unreadable
 from shardmend.storage.base import Entry, Output, Storage
-from shardmend.storage.local_output import LocalOutput
+from shardmend.storage.local_output import LocalOutput, replaceable_names
 
 MAX_OPEN_FILES = 96
 """Leaves room for the output under `ulimit -n 256`."""
@@ -15,7 +15,7 @@ MAX_OPEN_FILES = 96
 
 def _unreadable(path: str, error: OSError) -> ShardmendError:
     fix = "Ask its owner for read access." if isinstance(error, PermissionError) else None
-    return ShardmendError(f"Cannot read {path}: {error.strerror}.", fix)
+    return Unreadable(f"Cannot read {path}: {error.strerror}.", fix)
 
 
 def _changed(path: str) -> ShardmendError:
@@ -97,6 +97,9 @@ class LocalStorage(Storage):
                     raise _changed(path)
             except OSError:
                 raise _changed(path) from None
+
+    def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
+        replaceable_names(folder, overwrite=overwrite)
 
     def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output:
         return LocalOutput(folder, overwrite=overwrite, sync=sync)

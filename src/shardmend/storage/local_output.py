@@ -66,6 +66,21 @@ def _is_abandoned(staging: str) -> bool:
     return True
 
 
+def replaceable_names(folder: str, *, overwrite: bool) -> list[str]:
+    """What a destination holds now. Refuses if that may not be replaced."""
+    try:
+        names = [name for name in os.listdir(folder) if not name.startswith(_STAGING) and name != "lost+found"]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise ShardmendError(f"Cannot write {folder}: {error.strerror}.", "Name a new folder.") from None
+    if names and not overwrite:
+        raise ShardmendError(
+            f"{folder} exists and is not empty.", "Name a new folder, or add --overwrite to replace this one."
+        )
+    return names
+
+
 class LocalOutput(Output):
     def __init__(self, folder: str, *, overwrite: bool, sync: bool) -> None:
         self._shown, self._folder = folder, os.path.realpath(folder)
@@ -79,7 +94,7 @@ class LocalOutput(Output):
         self._held_lock: int | None = None
         try:
             with self._writing():
-                self._old_names()
+                replaceable_names(folder, overwrite=overwrite)
                 self._stage()
         except BaseException:
             self.close()
@@ -93,19 +108,6 @@ class LocalOutput(Output):
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             fix = "Free some space, or write to another disk." if full else None
             raise ShardmendError(f"Cannot write {self._shown}: {error.strerror}.", fix) from None
-
-    def _old_names(self) -> list[str]:
-        """What the destination holds now. Refuses if that may not be replaced."""
-        if not os.path.lexists(self._folder):
-            return []
-        if not os.path.isdir(self._folder):
-            raise ShardmendError(f"{self._shown} is a file, and the output is a folder.", "Name a new folder.")
-        names = [name for name in os.listdir(self._folder) if not name.startswith(_STAGING) and name != "lost+found"]
-        if names and not self._overwrite:
-            raise ShardmendError(
-                f"{self._shown} exists and is not empty.", "Name a new folder, or add --overwrite to replace this one."
-            )
-        return names
 
     def _stage(self) -> None:
         parent = os.path.dirname(self._folder)
@@ -180,7 +182,7 @@ class LocalOutput(Output):
         if unfinished:
             raise AssertionError(f"{unfinished[0]} was not written exactly once")
         with self._writing():
-            old_names = self._old_names()
+            old_names = replaceable_names(self._shown, overwrite=self._overwrite)
             for name in self._sizes:
                 os.rename(self._partial(name), os.path.join(self._new, name))
             if self._sync:

@@ -20,6 +20,8 @@ class Copy(NamedTuple):
     dtype: DType
     pieces: Iterable[Piece]
     """May be a rule that makes the pieces each time it is iterated, so that 512 ranks cost no more than 2."""
+    origin: Literal["own", "other rank", "filler"] = "own"
+    """other rank: a buffer, which may differ from the one that rank 0 had. filler: from another step or model."""
 
 
 class Tensor(NamedTuple):
@@ -60,6 +62,14 @@ class Description:
     records: list[Record] = field(default_factory=list)
     """The records to verify in a full check, those that hold no weight included."""
     files: list[str] = field(default_factory=list)
+    ranks: dict[str, int] = field(default_factory=dict)
+    """The rank that wrote each file, where one did."""
+    restored: dict[str, bytes | str | None] = field(default_factory=dict)
+    """How to put the layout right: each path's true content, the file that has it now, or None for a leftover."""
+    fillers: dict[str, str] = field(default_factory=dict)
+    """The files of other steps or models that were added as a last resort, each with its checkpoint's path."""
+    undated: bool = False
+    """Whether the weights lie in several files that say nothing of their step."""
     suspect_files: set[str] = field(default_factory=set)
     """Files that seem to be the older ones, and so are the ones to distrust if copies disagree."""
     spare_files: set[str] = field(default_factory=set)
@@ -68,6 +78,14 @@ class Description:
     step: int | None = None
     world_size: int | None = None
     written_by: str | None = None
+
+    def take_in(self, other: "Description") -> None:
+        """Add what another part of the checkpoint says about its files."""
+        self.records += other.records
+        self.files += other.files
+        self.ranks |= other.ranks
+        self.restored |= other.restored
+        self.findings += other.findings
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Each weight once, without its second names."""

@@ -27,5 +27,10 @@ def is_parameter_name(name: str, ndim: int) -> bool:
     return bool(_PARAMETER.search(name)) or (f".{name}".endswith((".bias", ".in_proj_bias")) and ndim == 1)
 
 
+def same_weight(name: str) -> str:
+    """One spelling for the names that libraries change on saving: PEFT's adapter name, and GPT-NeoX's head."""
+    return name.replace(".default.", ".").replace("embed_out.weight", "lm_head.weight")
+
+
 def is_adapter_name(name: str) -> bool:
     return bool(_ADAPTER.search(name))

@@ -22,6 +22,8 @@ class Record(NamedTuple):
     offset_bytes: int
     size_bytes: int
     crc: int | None
+    cut_at: int | None = None
+    """In a damaged file: the offset from which on the record's bytes are not there."""
 
 
 class Array(NamedTuple):

@@ -1,15 +1,12 @@
 """Running tasks on threads, and adding up what they report.
 
-All bulk reads go through here. Memory is MEMORY_BUDGET_BYTES at most: each thread has fixed buffers, and the
-budget limits the threads. One record can span many tasks, so each task reports the CRCs of the ranges that it
-read. Combined, and with the gaps between them read too, they give the record's own CRC.
+All tensor data is read through here. Each thread has fixed buffers, and a memory budget limits the threads.
+One record can span many tasks, so each task reports the CRCs of the ranges that it read. Combined, and with the
+gaps between them read too, they give the record's own CRC.
 """
 
-import os
-import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import chain
 from typing import Generic, TypeVar
 
 from isal.isal_zlib import crc32_combine
@@ -17,14 +14,12 @@ from isal.isal_zlib import crc32_combine
 from shardmend.storage.base import Storage
 from shardmend.tensors.pieces import Array, Record
 from shardmend.transfer.plan import Source, Task, raw_bytes, tasks_for
+from shardmend.transfer.threads import run_all
 from shardmend.transfer.values import Oddity
 from shardmend.transfer.worker import WORKER_BYTES, Result, Sink, Span, Worker
 
 Progress = Callable[[int, int], None]
 """Takes the bytes done and the bytes in all."""
-
-MEMORY_BUDGET_BYTES = 80 << 20
-_PROGRESS_SECONDS = 0.1
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -60,11 +55,6 @@ class _Spans(Generic[Key]):
         return crc
 
 
-def _thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(2, min(cores, MEMORY_BUDGET_BYTES // WORKER_BYTES))
-
-
 class Executor:
     """One pass over a checkpoint: any number of `run` calls, then `failed_records`."""
 
@@ -77,50 +67,13 @@ class Executor:
         """Each source's key, piece and kind of odd value, once."""
 
     def run(self, tasks: Iterable[Task], sink: Sink | None = None, *, digest: bool = False) -> None:
-        """Run every task. The first failure, or Ctrl-C, stops all threads before it is raised."""
-        pending, lock, stop = iter(tasks), threading.Lock(), threading.Event()
-        failures: list[BaseException] = []
-
-        def work() -> None:
-            worker = Worker(self._storage, sink, digest=digest)
-            try:
-                while not stop.is_set():
-                    with lock:
-                        task = next(pending, None)
-                    if task is None:
-                        return
-                    result = worker.run(task)
-                    with lock:
-                        self._add(result)
-            except BaseException as failure:
-                failures.append(failure)
-                stop.set()
-
-        # A read of one small tensor is not worth a thread.
-        ahead = [task for task in (next(pending, None), next(pending, None)) if task]
-        pending = chain(ahead, pending)
-        if len(ahead) < 2:
-            work()
-        else:
-            self._on_threads(work, stop)
-        if failures:
-            raise failures[0]
-        self._report()
-
-    def _on_threads(self, work: Callable[[], None], stop: threading.Event) -> None:
-        threads = [threading.Thread(target=work) for _ in range(_thread_count())]
-        try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                while thread.is_alive():
-                    self._report()
-                    thread.join(_PROGRESS_SECONDS)
-        finally:
-            stop.set()
-            for thread in threads:
-                if thread.is_alive():
-                    thread.join()
+        run_all(
+            tasks,
+            lambda: Worker(self._storage, sink, digest=digest).run,
+            self._add,
+            self._report,
+            bytes_each=WORKER_BYTES,
+        )
 
     def _add(self, result: Result) -> None:
         for record, span in result.read:
@@ -138,12 +91,12 @@ class Executor:
         """The CRC-32 of a source as it was produced, in a run with `digest`."""
         return self._produced.crc(key)
 
-    def failed_records(self, records: Iterable[Record]) -> list[Record]:
-        """Read what has not been read of these records, and return those that fail their checksums."""
+    def failed_records(self, records: Iterable[Record]) -> dict[Record, int]:
+        """Read what has not been read of these records. Returns those that fail, with how their CRCs differ."""
         checked = [record for record in dict.fromkeys(records) if record.crc is not None]
         gaps = [(record, self._gaps(record)) for record in checked]
         self.run(tasks_for(None, 0, (source for record, flat in gaps for source in _gap_sources(record, flat))))
-        return [record for record in checked if self._read.crc(record) != record.crc]
+        return {record: wrong for record in checked if (wrong := self._read.crc(record) ^ (record.crc or 0))}
 
     def _gaps(self, record: Record) -> "array[int]":
         """The start and end of each unread range. Forgets overlapping spans, which must not displace these."""

@@ -12,7 +12,10 @@ from numpy.typing import NDArray
 from shardmend.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 
 Bytes = NDArray[np.uint8]
-Oddity = Literal["nan", "+inf", "-inf", "overflow"]
+Oddity = Literal["nan", "+inf", "-inf", "overflow", "zeros"]
+
+MIN_HOLE_BYTES = 4096
+"""The smallest stretch of zeros that is looked into: one page."""
 
 UNSIGNED: dict[int, Any] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 _SIGNED: dict[int, Any] = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
@@ -44,6 +47,12 @@ def non_finite(raw: Bytes, dtype: DType) -> list[Oddity]:
     unsigned = UNSIGNED[dtype.itemsize]
     patterns: dict[Oddity, int] = {"+inf": dtype.non_finite_from, "-inf": dtype.non_finite_from + sign}
     return [kind for kind, bits in patterns.items() if (raw.view(unsigned) == unsigned(bits)).any()]
+
+
+def may_have_hole(raw: Bytes) -> bool:
+    """A glance at three words of each page. A hole takes in at least two of them in a row."""
+    zero = raw[: len(raw) // 8 * 8].view(np.uint64)[:: MIN_HOLE_BYTES // 24] == 0
+    return bool((zero[1:] & zero[:-1]).any())
 
 
 class Caster:

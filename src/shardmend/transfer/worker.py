@@ -17,7 +17,7 @@ from shardmend.tensors.dtypes import DType
 from shardmend.tensors.geometry import crop
 from shardmend.tensors.pieces import Array, Record, row_major_strides
 from shardmend.transfer.plan import BAND_BYTES, CHUNK_BYTES, Gather, Stream, Task
-from shardmend.transfer.values import UNSIGNED, Bytes, Caster, Oddity, non_finite
+from shardmend.transfer.values import UNSIGNED, Bytes, Caster, Oddity, may_have_hole, non_finite
 
 Sink = Callable[[str, int, memoryview], None]
 """Takes a file's name, an offset in it, and the bytes that go there."""
@@ -104,6 +104,8 @@ class Worker:
 
     def _test_and_cast(self, key: str, piece: Array, raw: Bytes, out: Bytes, target: DType) -> None:
         kinds = non_finite(raw, piece.dtype)
+        if piece.record.crc is None and piece.dtype.castable and may_have_hole(raw):
+            kinds.append("zeros")
         if piece.dtype != target and self._caster.cast(raw, piece.dtype, out, target, has_nan="nan" in kinds):
             kinds.append("overflow")
         self._result.oddities.extend((key, piece, kind) for kind in kinds)

@@ -1,5 +1,6 @@
 """DeepSpeed: `latest` names a tag folder, which holds model states and each rank's share of the optimizer."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -91,4 +92,7 @@ def _part(tag: Folder, names: list[str], findings: list[Finding]) -> Part:
 def _read(tag: Folder, findings: list[Finding], request: Request) -> Description:
     description = read_zero(tag, request)
     description.findings += findings
+    for finding in findings:
+        if finding.id == catalogue.BAD_LATEST.id and finding.file:
+            description.restored[finding.file] = os.fsencode(os.path.basename(tag.path))
     return description

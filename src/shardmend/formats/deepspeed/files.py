@@ -1,8 +1,11 @@
 """The two kinds of file in a tag folder, reduced to what the layout needs."""
 
+import math
 import re
 import struct
 from typing import Any, NamedTuple
+
+from isal.isal_zlib import crc32
 
 from shardmend.containers import checked
 from shardmend.containers.inert_pickle import Instance, PickleLimit, entries_of
@@ -62,6 +65,8 @@ class OptimizerStates(NamedTuple):
     moments: list[dict[str, Array]]
     paddings: list[list[int]] | None
     """The elements to skip after each parameter of each group."""
+    slices: list[dict[str, int]]
+    """Stages 1 and 2: how many elements of each parameter this rank holds, in each group."""
     has_state: bool
     step: float | None
     scaler_step: int | None
@@ -168,12 +173,25 @@ def read_optimizer_states(storage: Storage, file: TorchFile, *, with_moments: bo
         masters,
         [_moments(file, group) if with_moments else {} for group in states],
         [[checked.count(size, "a padding") for size in group] for group in paddings] if paddings else None,
+        _slices(state.get("param_slice_mappings"), file.pickle_bytes),
         bool(inner),
         _step(storage, file, [*states[:1], *([] if isinstance(inner, list) else inner.get("param_groups", [])[:1])]),
         scaler_step if isinstance(scaler_step, int) else None,
         file.records() if with_moments else [],
         file.findings(),
     )
+
+
+def _slices(groups: object, pickle_bytes: int) -> list[dict[str, int]]:
+    if not isinstance(groups, list) or sum(map(len, groups)) > pickle_bytes:
+        return []
+    return [
+        {
+            checked.tensor_name(name): checked.count(at.attributes.get("numel", 0), "a slice")
+            for name, at in group.items()
+        }
+        for group in groups
+    ]
 
 
 def _flat(file: TorchFile, value: object) -> Array:
@@ -189,11 +207,15 @@ def _moments(file: TorchFile, state: dict[Any, Any]) -> dict[str, Array]:
 
 
 def _step(storage: Storage, file: TorchFile, holders: list[dict[Any, Any]]) -> float | None:
-    """How often the optimizer has stepped. torch keeps a tensor, and the fused optimizers an integer."""
+    """How often the optimizer has stepped. NaN if damage has taken the count."""
     step = next((holder["step"] for holder in holders if "step" in holder), None)
     if is_tensor(step):
         array = file.array(step)
+        if array.record.cut_at is not None:
+            return math.nan
         if array.numel == 1 and array.dtype.name in _SCALAR_FORMATS:
             data = storage.read(file.path, array.offset_bytes, array.dtype.itemsize)
+            if array.record.size_bytes == len(data) and array.record.crc not in (None, crc32(data)):
+                return math.nan
             (step,) = struct.unpack(_SCALAR_FORMATS[array.dtype.name], data)
     return float(step) if isinstance(step, (int, float)) else None

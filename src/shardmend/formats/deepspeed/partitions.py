@@ -26,6 +26,9 @@ class Joined:
     start: int
     numel: int
 
+    def involves(self, rank: int) -> bool:
+        return self.start < (rank + 1) * self.part_numel and rank * self.part_numel < self.start + self.numel
+
     def __iter__(self) -> Iterator[Piece]:
         at, stop = self.start, self.start + self.numel
         while at < stop:
@@ -43,6 +46,9 @@ class Dealt:
     flats: Flats
     start: int
     numel: int
+
+    def involves(self, rank: int) -> bool:
+        return rank * share_of(self.numel, len(self.flats)) < self.numel
 
     def __iter__(self) -> Iterator[Piece]:
         share = share_of(self.numel, len(self.flats))

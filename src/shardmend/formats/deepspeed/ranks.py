@@ -4,10 +4,11 @@ No key in a file says so. The evidence is the zip's inner folder, which keeps th
 under; the number of ranks that it was cut for; and the optimizer's count of steps.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from shardmend.containers import checked
@@ -32,7 +33,9 @@ class Ranks:
     model: Model | None = None
     model_states: dict[int, ModelStates] = field(default_factory=dict)
     optimizer_states: dict[int, OptimizerStates] = field(default_factory=dict)
-    files: list[str] = field(default_factory=list)
+    files: dict[str, int] = field(default_factory=dict)
+    """Every file that there should be, with its rank."""
+    restored: dict[str, bytes | str | None] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -40,7 +43,7 @@ class Ranks:
         return self.model_states[min(self.model_states)] if self.model_states else None
 
     def reject(self, table: dict[int, States], rank: int, message: str, rule: Rule = catalogue.MIXED_STEPS) -> None:
-        self.findings.append(rule(message, table.pop(rank).path, rank=rank))
+        self.findings.append(rule(message, table.pop(rank).path))
 
 
 def version_of(states: ModelStates) -> tuple[int, ...]:
@@ -66,17 +69,18 @@ def gather(tag: Folder, request: Request) -> Ranks:
     )
     ranks = _extent(tag, models, optimizers)
     model_names, optimizer_names = _expected_names(tag, ranks, models)
-    ranks.files = [tag.path_of(name) for name in [*model_names, *optimizer_names]]
+    ranks.files = {tag.path_of(n): rank for names in (model_names, optimizer_names) for rank, n in enumerate(names)}
     for names in (model_names, optimizer_names):
-        for rank, name in enumerate(names):
+        for name in names:
             if name not in models and name not in optimizers:
                 missing = catalogue.MISSING("The file is missing.", tag.path_of(name))
-                ranks.findings.append(replace(faults.get(name, missing), rank=rank))
+                ranks.findings.append(faults.get(name, missing))
     if leftovers := sorted({*models, *optimizers, *faults} - {*model_names, *optimizer_names}):
         message = f"This is a checkpoint of {ranks.world_size} ranks, and {some(leftovers)} is no part of it."
         ranks.findings.append(catalogue.LEFTOVERS(message, tag.path_of(leftovers[0])))
-    ranks.model_states = _seat(ranks, model_names, models)
-    ranks.optimizer_states = _seat(ranks, optimizer_names, optimizers)
+        ranks.restored |= dict.fromkeys(map(tag.path_of, leftovers))
+    ranks.model_states = _seat(tag, ranks, model_names, models)
+    ranks.optimizer_states = _seat(tag, ranks, optimizer_names, optimizers)
     _reject_other_runs(ranks)
     _reject_other_steps(ranks)
     while ranks.first and ranks.model is None:
@@ -116,7 +120,7 @@ def _expected_names(tag: Folder, ranks: Ranks, models: dict[str, ModelStates]) -
     return model_names, [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in numbers]
 
 
-def _seat(ranks: Ranks, names: list[str], read: dict[str, States]) -> dict[int, States]:
+def _seat(tag: Folder, ranks: Ranks, names: list[str], read: dict[str, States]) -> dict[int, States]:
     """Give each file the rank that saved it, whatever it is called now."""
     seated: dict[int, States] = {}
     moved: dict[int, States] = {}
@@ -127,9 +131,10 @@ def _seat(ranks: Ranks, names: list[str], read: dict[str, States]) -> dict[int, 
                 seated[rank] = states
                 continue
             message = f"The file has rank {rank}'s name, but was saved by rank {saved_rank}, as {states.saved_as}.pt."
-            ranks.findings.append(catalogue.MISPLACED(message, states.path, rank=rank))
+            ranks.findings.append(catalogue.MISPLACED(message, states.path))
             if saved_rank < len(names):
                 moved[saved_rank] = states
+    ranks.restored |= {tag.path_of(names[rank]): states.path for rank, states in moved.items() if rank not in seated}
     return dict(sorted((moved | seated).items()))
 
 
@@ -162,15 +167,16 @@ def _reject_other_steps(ranks: Ranks) -> None:
                 message = f"The file is from step {model.step}, and the checkpoint from step {chosen.step}."
                 ranks.reject(ranks.model_states, rank, message)
 
-    marks = Counter((states.step, states.scaler_step) for states in ranks.optimizer_states.values())
+    dated = {rank: states for rank, states in ranks.optimizer_states.items() if not math.isnan(states.step or 0)}
+    marks = Counter((states.step, states.scaler_step) for states in dated.values())
     if len(marks) < 2:
         return
     expected = optimizer_steps_for(ranks.first) if ranks.first else ()
     model_step = ranks.first.step if ranks.first else None
     likeliest = [mark for step in expected for mark, _ in marks.most_common() if mark[0] in (step, None)]
-    likeliest.sort(key=lambda mark: mark[1] not in (model_step, None))
+    likeliest.sort(key=lambda mark: (mark[0] is None, mark[1] not in (model_step, None)))
     right = next(iter(likeliest), marks.most_common()[0][0])
-    for rank, states in list(ranks.optimizer_states.items()):
+    for rank, states in dated.items():
         mark = states.step, states.scaler_step
         if mark != right:
             found, wanted = next(pair for pair in zip(mark, right, strict=True) if pair[0] != pair[1])

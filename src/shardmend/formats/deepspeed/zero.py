@@ -4,16 +4,19 @@ A trained parameter's authority is its fp32 master in the optimizer files. On st
 holds it again, in the training precision. Buffers and frozen parameters have no master.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
-from math import prod
+from dataclasses import replace
+from math import isnan, prod
 
 from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
 from shardmend.formats.deepspeed.files import Model, ModelStates
-from shardmend.formats.deepspeed.partitions import Dealt, Group, share_of
+from shardmend.formats.deepspeed.partitions import Dealt, Group, Joined, share_of
 from shardmend.formats.deepspeed.ranks import Ranks, gather, optimizer_steps_for, version_of
 from shardmend.formats.part import Folder, Request
+from shardmend.storage.base import join
 from shardmend.tensors.description import Copy, Description, Tensor, stored_whole
 from shardmend.tensors.dtypes import FLOAT32
 from shardmend.tensors.names import is_adapter_name, without_wrappers
@@ -22,7 +25,8 @@ from shardmend.tensors.names import is_adapter_name, without_wrappers
 def read_zero(tag: Folder, request: Request) -> Description:
     ranks = gather(tag, request)
     description = Description(f"DeepSpeed ZeRO-{ranks.stage or '1 or 2'}", world_size=ranks.world_size)
-    description.files, description.findings = ranks.files, ranks.findings
+    description.files, description.ranks = list(ranks.files), ranks.files
+    description.findings, description.restored = ranks.findings, ranks.restored
     first = ranks.first
     if first and ranks.model:
         description.step = first.step
@@ -33,20 +37,80 @@ def read_zero(tag: Folder, request: Request) -> Description:
             message = "It was saved with exclude_frozen_parameters: any frozen weights are in no file."
             description.findings.append(catalogue.MISSING_TENSORS(message, first.path, severity="warning"))
         description.findings += _unequal_counts(ranks, first, description)
+        if version_of(first) == (0, 16, 0):
+            message = "This script of DeepSpeed 0.16.0 writes garbage and exits 0. The checkpoint is not affected."
+            description.findings.append(
+                catalogue.BAD_CONVERTER(message, join(tag.storage.parent(tag.path), "zero_to_fp32.py"))
+            )
     else:
-        description.names_complete = False
+        _describe_by_neighbour(description, ranks, request)
     for table in (ranks.model_states, ranks.optimizer_states):
         for states in table.values():
             description.records += states.records
             description.findings += states.findings
+    description.findings = [_with_tensors(finding, description, ranks) for finding in description.findings]
+    description.undated = all(states.step is None for states in ranks.optimizer_states.values())
     description.has_optimizer = any(states.has_state for states in ranks.optimizer_states.values())
     return description
 
 
+def _with_tensors(finding: Finding, description: Description, ranks: Ranks) -> Finding:
+    """Name the weights of which a faulty file's rank holds a part."""
+    rank = ranks.files.get(finding.file or "")
+    if rank is None or finding.severity != "error" or finding.tensors:
+        return finding
+    in_optimizer = (finding.file or "").endswith("optim_states.pt")
+    frozen = set(ranks.model.frozen if ranks.model else ())
+    names = [
+        name
+        for name, tensor in description.stored_weights().items()
+        if isinstance(rule := tensor.copies[0].pieces, (Joined, Dealt))
+        and rule.involves(rank)
+        and in_optimizer != (name in frozen)
+    ]
+    return replace(finding, tensors=tuple(names))
+
+
+def _describe_by_neighbour(description: Description, ranks: Ranks, request: Request) -> None:
+    """Without model states the masters have no shapes. Another step's serve if every name and size agrees."""
+    description.names_complete = False
+    held = list(ranks.optimizer_states.values())
+    if ranks.stage == 3 or len(held) < ranks.world_size:
+        return
+    sizes: dict[tuple[int, str], int] = defaultdict(int)
+    for states in held:
+        for index, slices in enumerate(states.slices):
+            for name, numel in slices.items():
+                sizes[index, name] += numel
+    in_order = sorted(sizes.items(), key=lambda item: item[0][0])
+    for folder in request.neighbours():
+        theirs = gather(folder, Request(optimizer=False)) if "mp_rank_00_model_states.pt" in folder.entries else Ranks()
+        if not (theirs.model and theirs.first and theirs.world_size == ranks.world_size):
+            continue
+        listed = [
+            ((index, n), prod(shape)) for index, group in enumerate(theirs.model.groups) for n, shape in group.items()
+        ]
+        if listed == in_order:
+            model, _ = _with_bare_names(theirs.model)
+            description.weights = dict(_trained(description, ranks, model._replace(module={})))
+            owners = {model.storages.get(name): name for name in description.weights}
+            for name in model.module.keys() - description.weights.keys():
+                if owner := owners.get(model.storages[name]):
+                    description.weights[name] = description.weights[owner]._replace(tied_to=owner)
+            description.absent = [name for name in model.module if name not in description.weights]
+            description.names_complete = True
+            message = "The shapes are taken from this file of another step. The masters' own names and sizes agree."
+            description.findings.append(catalogue.BORROWED(message, theirs.first.path, severity="note"))
+            return
+
+
 def _unequal_counts(ranks: Ranks, model: ModelStates, description: Description) -> list[Finding]:
     """All optimizer files may be of another step than the model states. Or the optimizer was started afresh."""
-    steps, expected = {states.step for states in ranks.optimizer_states.values()} - {None}, optimizer_steps_for(model)
-    step = steps.pop() if steps else None
+    steps = (states.step for states in ranks.optimizer_states.values())
+    step, expected = (
+        next((step for step in steps if step is not None and not isnan(step)), None),
+        optimizer_steps_for(model),
+    )
     if step is None or step in expected:
         return []
     older = [states.path for states in ranks.optimizer_states.values()] if step < expected[0] else [model.path]
@@ -98,6 +162,9 @@ def _describe(description: Description, ranks: Ranks, renamed: tuple[Model, dict
             stored[name] = description.weights[name] = stored_whole(
                 array, "buffer" if name in model.buffers else "parameter"
             )
+            if name in model.buffers and 0 not in ranks.model_states:
+                copies = (stored[name].copies[0]._replace(origin="other rank"),)
+                stored[name] = description.weights[name] = stored[name]._replace(copies=copies)
             owners[model.storages[name]] = name
         elif name not in model.shared or model.shared[name] in model.module:
             # Otherwise it is the second name of a frozen parameter that `exclude_frozen_parameters` left out.

@@ -1,0 +1,141 @@
+"""From a path to a description and its known damage: find the checkpoint, apply its seal, and assemble it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardmend.checkpoints.assemble import Assembled, assemble
+from shardmend.checkpoints.locate import Located, locate
+from shardmend.checkpoints.series import neighbouring_parts, signs_of_an_unfinished_save
+from shardmend.findings import catalogue
+from shardmend.formats import seal_folder
+from shardmend.formats.part import Request
+from shardmend.recovery.damage import Damage
+from shardmend.recovery.records import arrays_of
+from shardmend.recovery.seal_format import Seal, read_seal
+from shardmend.recovery.unsealing import Unsealed
+from shardmend.storage.base import Storage, is_within, join
+from shardmend.storage.overlay import Overlay, holding
+from shardmend.tensors.pieces import Record, Shape
+from shardmend.transfer.executor import Progress
+
+
+class Look(NamedTuple):
+    """How closely to look at a checkpoint."""
+
+    optimizer: bool = False
+    """Whether all that a resume needs counts, or only the weights."""
+    quick: bool = False
+    """Whether a seal is held against the files' sizes only."""
+    use_seal: bool = True
+    key: str | None = None
+    base_shapes: Mapping[str, Shape] | None = None
+    progress: Progress | None = None
+
+
+class Examined(NamedTuple):
+    source: Assembled
+    """Its storage shows the files as the seal gives them back."""
+    damage: Damage
+    unsealed: Unsealed | None
+
+
+def describe(storage: Storage, located: Located, look: Look) -> Assembled:
+    request = Request(look.optimizer, look.key is not None, lambda: neighbouring_parts(storage, located))
+    source = assemble(storage, located, request, look.key, look.base_shapes or {})
+    if look.optimizer:
+        source.description.findings += signs_of_an_unfinished_save(storage, located)
+    return source
+
+
+def examine(storage: Storage, path: str, look: Look, damage: Damage | None = None) -> Examined:
+    damage = damage or Damage()
+    if storage.stat(path) is None and storage.stat(f"{path}.{seal_folder.NAME}"):
+        located, folders = None, [f"{path}.{seal_folder.NAME}"]
+    else:
+        located = locate(storage, path)
+        folders = _seal_folders(storage, located)
+    for folder in folders if look.use_seal else ():
+        seal = read_seal(storage, folder)
+        if seal is None:
+            damage.findings.append(
+                catalogue.BAD_SEAL("No copy of the seal's list is intact, so it was not used.", folder)
+            )
+        elif level := (_sealed_level(storage, located, folder, seal) if located else path):
+            unsealed = Unsealed(storage, folder, seal, hashed=not look.quick, progress=look.progress)
+            source = _describe_unsealed(storage, level, unsealed, look, damage)
+            source.description.findings += located.findings if located else []
+            return Examined(source, damage, unsealed)
+    return Examined(describe(storage, located or locate(storage, path), look), damage, None)
+
+
+def _seal_folders(storage: Storage, located: Located) -> list[str]:
+    around = [part.path for part in located.weights[:1]] + [located.home, *located.outer[:1]]
+    folders = [f"{located.path}.{seal_folder.NAME}", *(join(folder, seal_folder.NAME) for folder in around)]
+    folders += [part.path for part in located.support if seal_folder.is_seal(part.path) and not located.weights]
+    return [folder for folder in dict.fromkeys(folders) if (entry := storage.stat(folder)) and entry.is_folder]
+
+
+def _sealed_level(storage: Storage, located: Located, folder: str, seal: Seal) -> str | None:
+    """The checkpoint's path, spelled from the seal's own folder as the sealed files are. None if it seals another."""
+    root = storage.parent(folder)
+
+    def from_root(path: str) -> str:
+        entry = storage.stat(path)
+        real = (
+            storage.resolve(path)
+            if entry and entry.is_folder
+            else join(storage.resolve(storage.parent(path)), os.path.basename(path))
+        )
+        return os.path.relpath(real, storage.resolve(root))
+
+    part = from_root(located.weights[0].path) if located.weights else "."
+    is_covered = part == "." or any(is_within(name, part) for name in seal.files)
+    # What it sealed may be gone, so that a lesser copy was found in its place.
+    if not is_covered and (root != located.home or all(storage.stat(join(root, name)) for name in seal.files)):
+        return None
+    level = from_root(located.path)
+    return root if level == "." else located.path if level.startswith("..") else join(root, level)
+
+
+def _describe_unsealed(storage: Storage, path: str, unsealed: Unsealed, look: Look, damage: Damage) -> Assembled:
+    view = Overlay(storage, unsealed.mended)
+    source = describe(view, locate(view, path), look)
+    if untrusted := _with_bad_metadata(source, unsealed):
+        # As empty files they are still found, and say nothing.
+        view = Overlay(view, dict.fromkeys(untrusted, holding(b"")))
+        source = describe(view, locate(view, path), look)
+    for file, ranges in unsealed.beyond_repair.items():
+        for offset_bytes, size_bytes in ranges:
+            damage.condemn(file, offset_bytes, size_bytes)
+    if not look.quick:
+        damage.sealed_files |= unsealed.data.keys()
+    description, blamed = source.description, {finding.file for finding in unsealed.findings}
+    named = {found.file: found.tensors for found in description.findings}
+    description.findings = [
+        found for found in description.findings if found.file not in blamed or found.severity == "note"
+    ]
+    unused = [] if look.optimizer else [part.path for part in source.located.support]
+    for finding in unsealed.findings:
+        file = finding.file or ""
+        held = [name for name, array in arrays_of(description.weights) if array.record.file == file]
+        finding = replace(finding, tensors=named.get(file) or tuple(dict.fromkeys(held)))
+        spares_weights = any(is_within(file, part) for part in unused)
+        description.findings.append(replace(finding, severity="warning") if spares_weights else finding)
+    return source
+
+
+def _with_bad_metadata(source: Assembled, unsealed: Unsealed) -> list[str]:
+    """Files in which names or shapes may have changed: a bad block outside their tensors, and no checksum to tell."""
+    records: dict[str, set[Record]] = {file: set() for file in unsealed.beyond_repair}
+    description = source.description
+    arrays = arrays_of(description.weights | description.optimizer) if records else ()
+    for record in [*description.records, *(array.record for _, array in arrays)]:
+        records.get(record.file, set()).add(record)
+    return [
+        file
+        for file, held in records.items()
+        if not any(record.crc is not None for record in held) or file.endswith(".safetensors")
+        if not held or unsealed.beyond_repair[file][0][0] < min(record.offset_bytes for record in held)
+    ]

@@ -1,0 +1,133 @@
+"""`latest`: the checkpoint that a job should resume from."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardmend.checkpoints.check import check
+from shardmend.checkpoints.examine import Look, examine
+from shardmend.checkpoints.locate import NoCheckpoint, PathLike, Several, locate, series_of, step_order, storage_for
+from shardmend.findings import catalogue
+from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.finding import Finding, errors_in
+from shardmend.findings.words import command, counted
+from shardmend.formats.part import Folder, list_folder
+from shardmend.formats.registry import parts_in
+from shardmend.storage.base import Storage
+from shardmend.transfer.executor import Progress
+
+
+class Latest(NamedTuple):
+    path: str | None
+    resumable: bool
+    findings: tuple[Finding, ...]
+    """Why each newer checkpoint was passed over."""
+
+
+def latest(run: PathLike, *, quick: bool = False, progress: Progress | None = None) -> str | None:
+    """The newest healthy checkpoint of a run, a resumable one first, at the level that a resume takes.
+
+    None only if the run has no checkpoint at all. Raises `ShardmendError` if it has some and none is healthy.
+    """
+    return find_latest(run, quick=quick, progress=progress).path
+
+
+def find_latest(
+    run: PathLike, *, quick: bool, progress: Progress | None, tell: Callable[[Finding], None] = lambda _: None
+) -> Latest:
+    storage, typed = storage_for(run)
+    with closing(storage):
+        candidates = _newest_first(storage, typed)
+    skipped: list[Finding] = []
+    weights_only: list[str] = []
+
+    def skip(path: str, reason: str) -> None:
+        skipped.append(catalogue.SKIPPED(reason, path, fix=command("check", path)))
+        tell(skipped[-1])
+
+    for path in candidates:
+        try:
+            report = check(path, quick=quick, progress=progress)
+        except Unreadable:
+            raise  # it may be the right one, and starting from an older one would lose work
+        except ShardmendError as error:
+            skip(path, str(error))
+            continue
+        if report.status != "healthy":
+            first = errors_in(report.findings)[0]
+            skip(path, f"It is damaged ({report.status}). {os.path.basename(first.file or path)}: {first.message}")
+        elif not report.resumable:
+            weights_only.append(path)
+        else:
+            for newer in weights_only:
+                skip(newer, "It holds only weights, and an older checkpoint has the optimizer's state too.")
+            return Latest(path, True, tuple(skipped))
+    if weights_only:
+        message = "It holds only weights, as no checkpoint of the run is resumable. The optimizer will start afresh."
+        skipped.append(replace(catalogue.CHOSEN(message, weights_only[0]), severity="warning"))
+        tell(skipped[-1])
+        return Latest(weights_only[0], False, tuple(skipped))
+    if candidates:
+        raise ShardmendError(
+            f"{typed} has {counted(len(candidates), 'checkpoint')}, and none is healthy.",
+            f"See what survives: {command('check', candidates[0])}",
+            exit_code=1,
+            findings=skipped,
+        )
+    return Latest(None, False, ())
+
+
+def _newest_first(storage: Storage, path: str) -> list[str]:
+    entry = storage.stat(path)
+    # Before its first start a job has no folder. If the one around it is missing too, a disk may not be mounted.
+    if entry is None and storage.stat(storage.parent(path)) and storage.resolve(path).endswith(os.path.basename(path)):
+        return []
+    if entry and entry.is_folder and (numbered := _numbered(list_folder(storage, path))):
+        return numbered
+    try:
+        located = locate(storage, path)
+    except NoCheckpoint:
+        return []
+    except Several as several:
+        return _by_recorded_step(storage, several)
+    run = next((folder for folder in located.outer[:1] if folder != path and folder.startswith(path)), None)
+    return _numbered(list_folder(storage, run or located.home)) or [located.path]
+
+
+def _numbered(folder: Folder) -> list[str]:
+    """The folder's numbered checkpoints, with the empty ones, which a killed save leaves. Then any final save."""
+    parts = parts_in(folder)
+    loose = {name for part in parts if part.kind == "loose" for name in part.names}
+    names = [name for name, entry in folder.entries.items() if entry.is_folder or name in loose]
+    orders = {name: order for name in names if (order := step_order(name))}
+    tags = [part.path for part in parts if part.kind == "training" and part.path != folder.path]
+    if not orders or tags == [folder.path_of(name) for name in orders]:
+        return []
+    try:
+        if not tags:
+            locate(folder.storage, folder.path)
+    except Several as several:
+        return _by_recorded_step(folder.storage, several)
+    except NoCheckpoint:
+        pass
+    newest = max(orders, key=orders.__getitem__)
+    series = [name for name in orders if series_of(name) == series_of(newest)]
+    paths = [folder.path_of(name) for name in sorted(series, key=orders.__getitem__, reverse=True)]
+    own = [folder.path] if any(part.kind == "export" for part in parts) and not tags else []
+    return [tag for tag in tags if tag not in paths] + own + paths
+
+
+def _by_recorded_step(storage: Storage, several: Several) -> list[str]:
+    """Where the names do not give an order, as with `last.ckpt`, the checkpoints' own step counts may."""
+    steps = {}
+    for path in several.paths:
+        try:
+            steps[path] = examine(storage, path, Look(quick=True)).source.description.step
+        except ShardmendError:
+            steps[path] = None
+    known = {path: step for path, step in steps.items() if step is not None}
+    if not any(step_order(os.path.basename(path)) for path in known):
+        raise several
+    return [path for path in steps if path not in known] + sorted(known, key=known.__getitem__, reverse=True)

@@ -1,0 +1,97 @@
+"""`seal`: block hashes and parity for a healthy checkpoint."""
+
+import re
+from contextlib import closing
+from dataclasses import dataclass
+
+from shardmend.checkpoints.advice import report_on
+from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.check import audited
+from shardmend.checkpoints.contents import files_of
+from shardmend.checkpoints.examine import Look, examine
+from shardmend.checkpoints.locate import PathLike, storage_for
+from shardmend.checkpoints.series import neighbours, numbered_level
+from shardmend.findings import catalogue
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding
+from shardmend.formats import seal_folder
+from shardmend.recovery.seal_format import MAX_PARITY
+from shardmend.recovery.sealing import write_seal
+from shardmend.recovery.verdict import DamagedCheckpointError
+from shardmend.storage.base import Storage, join
+from shardmend.transfer.executor import Progress
+
+_REWRITTEN = re.compile(r"latest|\.DS_Store|.*\.(log|out|err)|events\.out\.tfevents\..*", re.DOTALL)
+"""Files that a running job goes on writing. `repair` can write `latest` anew without a seal."""
+
+
+@dataclass(frozen=True)
+class Sealed:
+    path: str
+    seal: str
+    """The folder that was added."""
+    parity: int
+    files: int
+    size_bytes: int
+    """Of the files that it covers."""
+    seal_bytes: int
+    findings: tuple[Finding, ...]
+
+    def to_json(self) -> dict[str, object]:
+        return vars(self) | {"findings": [finding.to_json() for finding in self.findings]}
+
+
+def seal(
+    path: PathLike,
+    *,
+    parity: int | None = None,
+    overwrite: bool = False,
+    sync: bool = True,
+    progress: Progress | None = None,
+) -> Sealed:
+    """Check the checkpoint at `path`, then add a seal from which any `parity` lost files can be rebuilt.
+
+    `parity` defaults to that of the present seal, or 0. `overwrite` disregards a seal that no longer fits.
+    Raises `DamagedCheckpointError` unless the checkpoint is healthy.
+    """
+    if parity is not None and not 0 <= parity <= MAX_PARITY:
+        raise ShardmendError(f"The parity has to be between 0 and {MAX_PARITY}.")
+    storage, typed = storage_for(path)
+    look = Look(optimizer=True, use_seal=not overwrite, progress=progress)
+    with closing(storage):
+        named = examine(storage, typed, look._replace(optimizer=False, quick=True)).source.located
+        # A seal covers the whole checkpoint, whichever part of it was named.
+        lone = not named.weights or named.weights[0].kind == "loose"
+        examined = audited(examine(storage, named.path if lone else named.home, look), look)
+        report = report_on(examined, was_read=True, key=None)
+        if report.status != "healthy":
+            raise DamagedCheckpointError(report)
+        if parity is None:
+            parity = len(examined.unsealed.parity) if examined.unsealed else 0
+        root, folder = _place(storage, examined.source)
+        sizes = {
+            name: size_bytes
+            for name, size_bytes in files_of(storage, examined.source, root).items()
+            if not _REWRITTEN.fullmatch(name) and not seal_folder.is_seal(name.rpartition("/")[0])
+            if join(root, name) not in examined.source.description.restored
+        }
+        with closing(storage.create_output(folder, overwrite=True, sync=sync)) as output:
+            made = write_seal(storage, root, sizes, output, parity, progress)
+            storage.assert_unchanged()
+            output.commit()
+    seal_bytes = len(made.text) * (parity + 1) + sum(file.size_bytes for file in made.parity)
+    findings = tuple(found for found in [*named.findings, *report.findings] if found.id != catalogue.BAD_SEAL.id)
+    return Sealed(
+        report.path, folder, parity, len(sizes), sum(sizes.values()), seal_bytes, tuple(dict.fromkeys(findings))
+    )
+
+
+def _place(storage: Storage, source: Assembled) -> tuple[str, str]:
+    """The folder that the sealed names count from, and the seal's folder."""
+    located = source.located
+    if located.weights[0].kind == "loose":
+        return located.home, f"{located.path}.{seal_folder.NAME}"
+    # Where DeepSpeed keeps several tags in one folder, each is sealed by itself.
+    level = numbered_level(storage, located)
+    root = level if level and level != located.home and any(neighbours(storage, located)) else located.home
+    return root, join(root, seal_folder.NAME)

@@ -1,0 +1,65 @@
+"""A checkpoint among the others of its run."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from shardmend.checkpoints.locate import Located, parts_beside, readable_folder, series_of, step_order, true_parent
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import some
+from shardmend.formats.part import Folder
+from shardmend.storage.base import Storage, join
+from shardmend.storage.text import read_json
+
+_TRAINER_STATE = "trainer_state.json"
+_SAVED_LAST = re.compile(r"trainer_state\.json|scheduler\.(pt|bin)|random_states_0\.pkl|meta\.pt")
+_MOST_NEIGHBOURS = 8
+
+
+def numbered_level(storage: Storage, located: Located) -> str | None:
+    """The folder or file whose name has this checkpoint's step."""
+    levels = [located.home, located.path, *(part.path for part in located.weights[:1])]
+    return next((level for level in levels if step_order(os.path.basename(storage.resolve(level)))), None)
+
+
+def neighbours(storage: Storage, located: Located) -> tuple[list[str], list[str]]:
+    """The run's older and newer checkpoints, each nearest first."""
+    level = numbered_level(storage, located)
+    if level is None:
+        return [], []
+    name, run = os.path.basename(storage.resolve(level)), readable_folder(storage, true_parent(storage, level))
+    orders = {
+        other: step_order(other) or (0, 0) for other in [*run.entries, name] if series_of(other) == series_of(name)
+    }
+    paths = [run.path_of(other) for other in sorted(orders, key=orders.__getitem__)]
+    position = paths.index(run.path_of(name))
+    return paths[:position][::-1], paths[position + 1 :]
+
+
+def neighbouring_parts(storage: Storage, located: Located) -> Iterator[Folder]:
+    older, newer = neighbours(storage, located)
+    for path in [*older[:_MOST_NEIGHBOURS], *newer[:_MOST_NEIGHBOURS]]:
+        for part in parts_beside(storage, path):
+            if (entry := storage.stat(part.path)) and entry.is_folder:
+                yield readable_folder(storage, part.path)
+
+
+def signs_of_an_unfinished_save(storage: Storage, located: Located) -> list[Finding]:
+    """The Trainer writes its state last. For other loops, the checkpoint before shows what comes last."""
+    if numbered_level(storage, located) != located.home:
+        return []
+    own = readable_folder(storage, located.home).entries
+    expected = [_TRAINER_STATE] if "training_args.bin" in own else []
+    for path in neighbours(storage, located)[0][:1]:
+        expected += filter(_SAVED_LAST.fullmatch, readable_folder(storage, path).entries)
+    if _TRAINER_STATE in own:
+        try:
+            read_json(storage, join(located.home, _TRAINER_STATE))
+        except FileFault as fault:
+            return [fault.finding]
+    elif lacking := [name for name in dict.fromkeys(expected) if name not in own]:
+        message = f"The save did not finish: it has no {some(lacking)}."
+        return [catalogue.UNFINISHED(message, join(located.home, lacking[0]))]
+    return []

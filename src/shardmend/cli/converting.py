@@ -1,0 +1,73 @@
+"""What `merge` and `repair` share: their options and their answer."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from shardmend.checkpoints.convert import Written
+from shardmend.cli import render
+from shardmend.findings import words
+
+_FORMS = {
+    "auto": "auto (the default): a folder for from_pretrained.",
+    "state-dict": "state-dict: only the tensors, under their live names.",
+    "original": "original: the checkpoint's own files, to resume from.",
+}
+
+
+def options(*forms: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    decorators = [
+        click.argument("src"),
+        click.argument("dst"),
+        click.option(
+            "--dtype",
+            type=click.Choice(["fp32", "bf16", "fp16"]),
+            help="Cast the floating-point weights. Without it, nothing is rounded.",
+        ),
+        click.option(
+            "--as", "as_", type=click.Choice(forms), default="auto", help=" ".join(map(_FORMS.__getitem__, forms))
+        ),
+        render.base_option,
+        render.key_option,
+        click.option(
+            "--max-shard-size", metavar="SIZE", default="5GB", show_default=True, help="The largest output file."
+        ),
+        click.option(
+            "--overwrite", is_flag=True, help="Replace DST and everything in it, once the new output is complete."
+        ),
+        render.no_sync_option,
+        render.json_option,
+    ]
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., int]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def show(written: Written, verb: str, colour: str) -> render.Page:
+    page, size = render.Page(), words.byte_size(written.size_bytes)
+    tensors = f"{words.counted(sum(written.dtypes.values()), 'tensor')}, {size}, {render.types(written.dtypes)}"
+    page.line(f"{written.path} ({tensors if written.dtypes else size})", f"{verb}: ", colour)
+    page.row("from", f"{written.source} ({render.origin(written)})")
+    page.row("weights", render.labels(written.labels))
+    if written.lost or not written.lost_complete:
+        page.lost(written.lost, complete=written.lost_complete)
+    page.row("files", words.some(written.files, 6))
+    page.findings(written.findings, written.source, with_fixes=False)
+    return page
+
+
+def show_how_to_load(page: render.Page, written: Written) -> None:
+    if "config.json" in written.files:
+        call = f"transformers.{written.model_class or 'AutoModel'}.from_pretrained({written.path!r})"
+    elif "model.safetensors" in written.files:
+        call = f"safetensors.torch.load_file({os.path.join(written.path, 'model.safetensors')!r})"
+    else:
+        call = f"huggingface_hub.load_torch_model(model, {written.path!r})"
+    page.line()
+    page.line(call, "Load it: ")

@@ -1,0 +1,44 @@
+import os
+import sys
+
+import click
+
+from shardmend.checkpoints.latest import find_latest
+from shardmend.cli import render
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding
+
+
+@click.command("latest")
+@click.argument("run")
+@click.option("--quick", is_flag=True, help="Read no tensor data: test only the files and their structure.")
+@click.option("--allow-none", is_flag=True, help="If the run has no checkpoint yet, print nothing and exit 0.")
+@render.json_option
+def command(run: str, quick: bool, allow_none: bool, as_json: bool) -> int:
+    """Print the path of the newest healthy checkpoint of RUN, a resumable one first.
+
+    Only the path goes to stdout. Why newer ones were passed over goes to stderr.
+
+    \b
+    Exit codes:
+      0  found or, with --allow-none, there is no checkpoint yet
+      1  no checkpoint is healthy, or there is none
+      2  the input is unreadable or not understood
+    """
+    page = render.Page(stderr=True)
+
+    def tell(finding: Finding) -> None:
+        lead = "skipped: " if finding.id == "ckpt-skipped" else f"{finding.severity}: "
+        page.line(f"{finding.file}: {finding.message}", ("\r\x1b[K" if progress else "") + lead, "yellow")
+
+    with render.progress_bar("Checking") as progress:
+        found = find_latest(run, quick=quick, progress=progress, tell=tell)
+    if found.path is None and not allow_none:
+        raise ShardmendError(f"{run} has no checkpoint yet.", "In a job script, add --allow-none.", exit_code=1)
+    if as_json:
+        render.print_json(found._asdict() | {"findings": [finding.to_json() for finding in found.findings]})
+    elif found.path is not None and sys.stdout.isatty():
+        render.Page().line(found.path)
+    elif found.path is not None:
+        click.echo(os.fsencode(found.path))  # for a script, byte for byte
+    return 0

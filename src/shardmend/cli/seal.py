@@ -1,0 +1,49 @@
+import click
+
+from shardmend.checkpoints.seal import seal
+from shardmend.cli import render
+from shardmend.findings import words
+
+
+@click.command("seal")
+@click.argument("path")
+@click.option(
+    "--parity",
+    metavar="K",
+    type=int,
+    help="Any K lost or damaged files can be rebuilt. Takes K times the largest file.",
+)
+@click.option("--overwrite", is_flag=True, help="Disregard a seal that no longer fits, after a change that you meant.")
+@render.no_sync_option
+@render.json_option
+def command(path: str, parity: int | None, overwrite: bool, no_sync: bool, as_json: bool) -> int:
+    """Check a checkpoint, then add block hashes and parity to it, in a folder that the frameworks ignore.
+
+    \b
+    Exit codes:
+      0  sealed
+      1  refused: something is damaged, and `repair` would succeed
+      2  bad usage, the input is unreadable or not understood, or the seal could not be written
+      3  refused: weights are lost
+    """
+    with render.progress_bar("Sealing") as progress:
+        sealed = seal(path, parity=parity, overwrite=overwrite, sync=not no_sync, progress=progress)
+    if as_json:
+        render.print_json(sealed.to_json())
+        return 0
+    page = render.Page()
+    page.line(
+        f"{sealed.path} ({words.counted(sealed.files, 'file')}, {words.byte_size(sealed.size_bytes)})",
+        "sealed: ",
+        "green",
+    )
+    share = 100 * sealed.seal_bytes / sealed.size_bytes
+    page.row("costs", f"{words.byte_size(sealed.seal_bytes)} of disk ({share:.2g}% more), in {sealed.seal}")
+    rebuilt = (
+        f"any {words.counted(sealed.parity, 'lost or damaged file')}"
+        if sealed.parity
+        else "no lost file: add --parity 1"
+    )
+    page.row("rebuilds", rebuilt)
+    page.findings(sealed.findings, sealed.path)
+    return 0

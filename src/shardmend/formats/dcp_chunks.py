@@ -1,0 +1,135 @@
+"""The `.distcp` files of a DCP checkpoint, held against what its metadata says of them."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from shardmend.containers import checked
+from shardmend.containers.torch_chunks import ChunkReader
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import clipped, some
+from shardmend.formats.dcp_metadata import Metadata, Stretch
+from shardmend.formats.part import Folder
+from shardmend.storage.text import size_of
+from shardmend.tensors.description import Description
+from shardmend.tensors.dtypes import DType
+from shardmend.tensors.pieces import Array, Box, Record
+
+DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
+_ZIP_END_BYTES = 22
+
+
+class DataFiles:
+    """Opens chunks, and judges each file as a whole.
+
+    A chunk does not say which tensor it is part of. So once a file proves not to be the one that the metadata
+    describes, none of its chunks is trusted, however well they fit.
+    """
+
+    def __init__(self, folder: Folder, metadata: Metadata, description: Description) -> None:
+        self._folder, self._description = folder, description
+        self._chunks = ChunkReader(folder.storage)
+        self._expected: dict[str, int] = defaultdict(int)
+        for file, offset_bytes, size_bytes in metadata.stretches:
+            self._expected[file] = max(self._expected[file], offset_bytes + size_bytes)
+        self._paths = {file: folder.path_of(file) for file in self._expected}
+        self._faults: dict[str, Finding] = {}
+        self._victims: dict[str, list[str]] = defaultdict(list)
+        self._distrusted: set[str] = set()
+        description.files += self._paths.values()
+        description.ranks |= {self._paths[m[0]]: int(m[1]) for m in map(DATA_FILE.fullmatch, self._expected) if m}
+        description.world_size = max(description.ranks.values(), default=-1) + 1 or None
+        self._put_back_swapped()
+        self._sizes = {file: self._usable_bytes(file) for file in self._expected}
+        # A rank with nothing to save writes an empty file, which no metadata lists.
+        strays = [n for n in folder.files() if DATA_FILE.fullmatch(n) and folder.entries[n].size_bytes]
+        if (strays := [name for name in strays if name not in self._expected]) and description.names_complete:
+            message = f"The metadata does not list {some(strays)}."
+            description.findings.append(catalogue.LEFTOVERS(message, folder.path_of(strays[0])))
+            description.restored |= dict.fromkeys(map(folder.path_of, strays))
+
+    def _put_back_swapped(self) -> None:
+        """A file can be told by its size, but only if no other should have that size."""
+        entries, rivals = self._folder.entries, Counter(self._expected.values())
+        wrong = {
+            file: entries[file].size_bytes
+            for file, size in self._expected.items()
+            if file in entries and entries[file].size_bytes != size
+        }
+        holders = {size_bytes: file for file, size_bytes in wrong.items()}
+        for file, size_bytes in self._expected.items():
+            if size_bytes in holders and rivals[size_bytes] == 1 and (file in wrong or file not in entries):
+                path, self._paths[file] = self._paths[file], self._folder.path_of(holders[size_bytes])
+                self._description.restored[path] = self._paths[file]
+                message = (
+                    f"The file's chunks are in {holders[size_bytes]}, which alone has the size that it should have."
+                )
+                self._description.findings.append(catalogue.MISPLACED(message, path))
+
+    def _usable_bytes(self, file: str) -> int:
+        storage, path, expected = self._folder.storage, self._paths[file], self._expected[file]
+        try:
+            size_bytes = size_of(storage, path)
+        except FileFault as fault:
+            self._faults[file] = fault.finding
+            return 0
+        if size_bytes == expected:
+            return size_bytes
+        sizes = f"it has {size_bytes:,} bytes, and the metadata describes {expected:,}"
+        if size_bytes > expected or storage.read(path, max(size_bytes - _ZIP_END_BYTES, 0), min(size_bytes, 4)) == (
+            b"PK\x05\x06"
+        ):
+            self._distrust(file, catalogue.MIXED_STEPS(f"The file is another rank's or another save's: {sizes}.", path))
+            return 0
+        self._faults[file] = catalogue.TRUNCATED(f"The file is cut short: {sizes}.", path)
+        return size_bytes
+
+    def _distrust(self, file: str, finding: Finding) -> None:
+        self._faults[file] = finding
+        self._distrusted.add(self._paths[file])
+
+    def trusts(self, record: Record) -> bool:
+        return record.file not in self._distrusted
+
+    def arrays_of(self, key: str, dtype: DType, chunks: dict[Box, Stretch]) -> list[tuple[Box, Array]]:
+        arrays = []
+        for box, stretch in chunks.items():
+            if array := self._open(key, stretch, is_tensor=True):
+                if array.shape == box.sizes and array.dtype == dtype:
+                    arrays.append((box, array))
+                    continue
+                message = f"The file is another rank's or another save's: its chunk of {clipped(key)} does not fit."
+                self._distrust(stretch.file, catalogue.MIXED_STEPS(message, array.record.file))
+        return arrays
+
+    def open_blob(self, key: str, stretch: Stretch) -> None:
+        self._open(key, stretch, is_tensor=False)
+
+    def _open(self, key: str, stretch: Stretch, *, is_tensor: bool) -> Array | None:
+        file, offset_bytes, size_bytes = stretch
+        path = self._paths[file]
+        if offset_bytes + size_bytes <= self._sizes[file]:
+            try:
+                if is_tensor:
+                    array = self._chunks.array(path, offset_bytes, size_bytes)
+                    self._description.records.append(array.record)
+                    return array
+                blob = self._chunks.value(path, offset_bytes, size_bytes)
+                with checked.parsing(path):
+                    self._description.records += blob.records()
+                self._description.findings += blob.findings()
+                return None
+            except FileFault:
+                broken = catalogue.MALFORMED(f"The zip of {clipped(key)}, at byte {offset_bytes:,}, is broken.", path)
+                if self._sizes[file] < self._expected[file]:
+                    self._distrust(file, self._faults[file])
+                self._faults.setdefault(file, broken)
+        self._victims[file].append(key)
+        return None
+
+    def finish(self) -> None:
+        for file, finding in self._faults.items():
+            tensors = tuple(dict.fromkeys(self._victims[file]))
+            self._description.findings.append(replace(finding, tensors=tensors))

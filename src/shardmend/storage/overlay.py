@@ -1,0 +1,96 @@
+"""A storage as it would be after a repair. Readers see mended files, and nothing on disk is touched."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from shardmend.storage.base import Entry, Output, Storage
+
+
+class Virtual(NamedTuple):
+    size_bytes: int
+    read_into: Callable[[int, memoryview], None]
+
+
+def holding(data: bytes) -> Virtual:
+    def read_into(offset_bytes: int, buffer: memoryview) -> None:
+        buffer[:] = data[offset_bytes : offset_bytes + len(buffer)]
+
+    return Virtual(len(data), read_into)
+
+
+def reading(storage: Storage, path: str, flips: Mapping[int, int] | None = None) -> Virtual:
+    """Another file's bytes, with the bits of each mask in `flips` turned over at its offset."""
+
+    def read_into(offset_bytes: int, buffer: memoryview) -> None:
+        storage.read_into(path, offset_bytes, buffer)
+        for at, mask in (flips or {}).items():
+            if 0 <= at - offset_bytes < len(buffer):
+                buffer[at - offset_bytes] ^= mask
+
+    entry = storage.stat(path)
+    return Virtual(entry.size_bytes if entry else 0, read_into)
+
+
+class Overlay(Storage):
+    def __init__(self, base: Storage, files: Mapping[str, Virtual | None]) -> None:
+        """None hides a file."""
+        self._base = base
+        self._files = {os.path.normpath(path): file for path, file in files.items()}
+        self._added: dict[str, dict[str, Entry]] = {}
+        for path, file in self._files.items():
+            entry = file and Entry(False, file.size_bytes)
+            while entry:
+                path, name = os.path.split(path)
+                self._added.setdefault(path or ".", {})[name] = entry
+                entry = Entry(True, 0) if path and base.stat(path) is None else None
+
+    def stat(self, path: str) -> Entry | None:
+        plain = os.path.normpath(path)
+        if plain in self._files:
+            file = self._files[plain]
+            return Entry(False, file.size_bytes) if file else None
+        return Entry(True, 0) if plain in self._added else self._base.stat(path)
+
+    def listing(self, folder: str) -> dict[str, Entry]:
+        added = self._added.get(os.path.normpath(folder), {})
+        real = self._base.listing(folder) if not added or self._base.stat(folder) else {}
+        kept = {n: entry for n, entry in real.items() if os.path.normpath(os.path.join(folder, n)) not in self._files}
+        return dict(sorted((kept | added).items()))
+
+    def resolve(self, path: str) -> str:
+        return self._base.resolve(path)
+
+    def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
+        if file := self._files.get(os.path.normpath(path)):
+            file.read_into(offset_bytes, buffer)
+        else:
+            self._base.read_into(path, offset_bytes, buffer)
+
+    def assert_unchanged(self) -> None:
+        self._base.assert_unchanged()
+
+    def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
+        self._base.refuse_occupied(folder, overwrite=overwrite)
+
+    def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output:
+        return self._base.create_output(folder, overwrite=overwrite, sync=sync)
+
+    def close(self) -> None:
+        self._base.close()
+
+
+class NoOutput(Output):
+    """For a dry run."""
+
+    def reserve(self, sizes_bytes: dict[str, int]) -> None:
+        """Takes no room."""
+
+    def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
+        """Drops the bytes."""
+
+    def commit(self) -> None:
+        """Has nothing to put in place."""
+
+    def close(self) -> None:
+        """Has nothing to remove."""
