@@ -47,3 +47,22 @@ def load_strictly(model_class, folder):
     model, info = model_class.from_pretrained(folder, output_loading_info=True)
     assert {kind: found for kind, found in info.items() if found} == {}
     return model.eval()
+
+
+def assert_true_to_labels(folder, truth, filler=None):
+    """Every tensor is the truth, or differs from it only as its label says. Returns the labels."""
+    labels, got = labels_of(folder), written(folder)
+    assert {name for name, label in labels.items() if label != "lost"} == got.keys()
+    for name, tensor in got.items():
+        allowed = [truth[name]]
+        allowed += [truth[name].bfloat16().float()] * (labels[name] in ("reduced", "filled"))
+        allowed += [filler[name]] if labels[name] == "filled" else []
+        assert tensor.shape == truth[name].shape, name
+        assert torch.stack([tensor == values for values in allowed]).any(0).all(), (
+            f"{name} is wrong, and {labels[name]}"
+        )
+    return labels
+
+
+def contents(folder):
+    return {path.relative_to(folder): digest for path, digest in fingerprint(folder).items()}

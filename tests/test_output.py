@@ -8,21 +8,25 @@ import signal
 import subprocess
 import sys
 
+import harm
 import pytest
 import torch
-from oracle import DATA, assert_same, errors_of, fingerprint, truth_of, written
+from oracle import DATA, assert_same, contents, errors_of, fingerprint, truth_of, written
 from safetensors.torch import load_file, save_file
 
 import shardmend
+from shardmend.findings.errors import Unreadable
 from shardmend.storage import local
+from shardmend.storage.base import Output, Storage
+from shardmend.storage.local_output import LocalOutput
 
 STOP_IN_THE_MIDDLE = """
 import os, sys, time
 from shardmend.cli.main import main
 real_write = os.pwrite
 def write(descriptor, data, offset):
-    if offset:
-        print("writing", flush=True)
+    if len(data) > 1000:
+        os.write(1, b"writing\\n")
         time.sleep(60)
     return real_write(descriptor, data, offset)
 os.pwrite = write
@@ -93,6 +97,64 @@ def test_the_nth_system_call_fails(call, inside, old_output, copy_of, live, tmp_
         break
     assert victim > 0
     assert_same(written(old_output), truth_of(live / "hf"))
+
+
+def operation_on(name, checkpoint, out):
+    """The command's words, and the folder that it writes."""
+    if name == "seal":
+        return ["seal", checkpoint, "--parity", "1"], checkpoint / "shardmend-seal"
+    if name == "restore":
+        shardmend.seal(checkpoint, parity=1)
+    if name != "merge":
+        harm.delete(harm.shards_of(checkpoint, "zero2")[1])
+    return ["merge" if name == "merge" else "repair", checkpoint, out, *["--as=original"] * (name == "restore")], out
+
+
+@pytest.mark.parametrize("name", ["merge", "repair", "restore", "seal"])
+def test_the_nth_storage_call_fails(name, copy_of, cli, tmp_path, monkeypatch):
+    checkpoint = copy_of("zero2-fp32-tied")
+    words, out = operation_on(name, checkpoint, tmp_path / "out")
+    before, state = fingerprint(tmp_path), {}
+
+    def flaky(real):
+        def call(*args, **kwargs):
+            if next(state["calls"]) == state["victim"]:
+                state["failed"] = True
+                raise Unreadable("injected")
+            return real(*args, **kwargs)
+
+        return call
+
+    for owner, interface in ((local.LocalStorage, Storage), (LocalOutput, Output)):
+        for method in interface.__abstractmethods__ - {"close"}:
+            monkeypatch.setattr(owner, method, flaky(getattr(owner, method)))
+    results = []
+    for victim in itertools.count():
+        state |= {"calls": itertools.count(), "victim": victim, "failed": False}
+        answer = cli(*words, "--no-sync")
+        # A look at a folder that was not asked for may fail without harm. Then the output has to be whole.
+        assert (answer.code, out.exists()) in ((2, False), (0, True)), answer.err
+        if out.exists():
+            results.append(contents(out))
+            shutil.rmtree(out)
+        assert fingerprint(tmp_path) == before
+        if not state["failed"]:
+            break
+    assert victim > 50
+    assert all(result == results[-1] for result in results)
+
+
+@pytest.mark.parametrize("name", ["repair", "restore", "seal"])
+def test_kill_9_leaves_the_input_as_it_was(name, copy_of, cli, tmp_path):
+    checkpoint = copy_of("zero2")
+    words, out = operation_on(name, checkpoint, tmp_path / "out")
+    before, status = fingerprint(tmp_path), shardmend.check(checkpoint).status
+    process = start_and_stall(*words)
+    process.kill()
+    process.communicate()
+    assert (out.exists(), fingerprint(tmp_path).items() > before.items()) == (False, True)
+    assert shardmend.check(checkpoint).status == status
+    assert (cli(*words).code, list(tmp_path.rglob(".shardmend-*"))) == (0, [])
 
 
 @pytest.mark.parametrize("sync", [True, False])

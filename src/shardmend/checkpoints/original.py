@@ -85,7 +85,9 @@ def _refusal(examined: Examined, look: Look, obstacles: list[Finding]) -> Shardm
     report = report_on(audited(examined, look), was_read=True, key=None)
     if report.status == "lost":
         return DamagedCheckpointError(report)
-    model = next((line for line in report.commands if "original" not in line), command("check", report.path))
+    model = next(
+        (line for line in report.commands if not line.endswith("--as original")), command("check", report.path)
+    )
     return ShardmendError(
         f"{report.path} cannot be given back in its own layout. {obstacles[0].file}: {obstacles[0].message}",
         f"Every weight survives. For a model, run: {model}",

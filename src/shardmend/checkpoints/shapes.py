@@ -88,9 +88,13 @@ def judge_against_config(description: Description, path: str, config_path: str, 
     if found and description.shapes_inferred:
         message = f"The pieces do not add up to the model of config.json: {some(found.values(), 2)}."
         description.findings.append(catalogue.MISSING(f"{message} The last ranks' files are missing.", path))
-        for name in found.keys() & description.weights.keys():
-            del description.weights[name]
-            description.absent.append(name)
+        for name, tensor in list(description.weights.items()):
+            shape = model.shapes.get(name, ())
+            if shape and shape[1:] == tensor.shape[1:] and shape[0] >= tensor.shape[0]:  # only rows are missing
+                description.weights[name] = tensor._replace(shape=shape)
+            else:
+                del description.weights[name]
+                description.absent.append(name)
     elif found:
         message = f"It describes another model than the weights are: {some(found.values(), 2)}."
         wrong_shapes = bool(found.keys() & model.shapes.keys() & description.weights.keys())
@@ -109,12 +113,15 @@ def judge_inferred_shapes(description: Description, path: str, config: Config | 
     """Without the last rank's pieces, every tensor just looks smaller. For an unknown family, try the vocabulary."""
     vocabulary = (config or {}).get("vocab_size")
     rows = [tensor.shape[0] for name, tensor in description.weights.items() if is_embedding_name(name) and tensor.shape]
-    if isinstance(vocabulary, int) and rows:
-        if max(rows) < vocabulary:
-            message = f"The embedding has {max(rows)} of its {vocabulary} rows: the last ranks' files are missing."
-            description.findings.append(catalogue.MISSING(message, path))
-            description.absent += description.weights
-            description.weights = {}
+    is_known = isinstance(vocabulary, int) and bool(rows)
+    if isinstance(vocabulary, int) and rows and max(rows) < vocabulary:
+        message = f"The embedding has {max(rows)} of its {vocabulary} rows: the last ranks' files are missing."
+        description.findings.append(catalogue.MISSING(message, path))
+    elif description.names_complete and is_known:
+        return
+    if is_known or not description.names_complete:
+        description.absent += description.weights
+        description.weights = {}
         return
     message = (
         f"These files store no full shapes, and no config.json gives them. If the run had more than "
