@@ -46,8 +46,9 @@ def input_of(folder, kind):
     return path
 
 
-def measure(command, out):
-    shutil.rmtree(out, ignore_errors=True)
+def measure(command, out, remove=None):
+    for folder in filter(None, (out, remove)):
+        shutil.rmtree(folder, ignore_errors=True)
     out.mkdir()
     start = time.perf_counter()
     process = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -58,11 +59,11 @@ def measure(command, out):
     return Timing(seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10))
 
 
-def compare(title, ours, others, out, rounds):
+def compare(title, ours, others, out, rounds, remove=None):
     """Print one row: our time and memory, and our time as a fraction of each other command's."""
     commands = {"shardmend": ours, **others}
     os.sync()
-    runs = [{name: measure(command, out) for name, command in commands.items()} for _ in range(rounds + 1)][1:]
+    runs = [{name: measure(command, out, remove) for name, command in commands.items()} for _ in range(rounds + 1)][1:]
     seconds = {name: statistics.median(run[name].seconds for run in runs) for name in commands}
     resident = {name: max(run[name].resident_mib for run in runs) for name in commands}
     ratios = (
@@ -95,6 +96,35 @@ def bench_merge(folder, rounds, title, kind, *options, peer=False):
     shutil.rmtree(reference)
 
 
+def linked_copy(source, target):
+    """A checkpoint that may lose files or gain a seal, without a second copy of the data."""
+    shutil.rmtree(target, ignore_errors=True)
+    return shutil.copytree(source, target, copy_function=os.link)
+
+
+def bench_check(folder, rounds, title, kind):
+    source = input_of(folder, kind)
+    files = sorted(path for path in source.rglob("*") if path.is_file())
+    compare(title, ["shardmend", "check", source], {"cat": ["cat", *files]}, folder / "out", rounds)
+
+
+def bench_seal(folder, rounds, title, kind):
+    source, out = input_of(folder, kind), folder / "out"
+    sealed = linked_copy(source, folder / "sealed")
+    ours = ["shardmend", "seal", sealed, "--parity=1", "--no-sync"]
+    compare(title, ours, {"cp": ["cp", "-R", source, out]}, out, rounds, remove=sealed / "shardmend-seal")
+    shutil.rmtree(sealed)
+
+
+def bench_repair(folder, rounds, title):
+    source, out = input_of(folder, "zero2"), folder / "out"
+    damaged = linked_copy(source, folder / "damaged")
+    next(damaged.rglob("*rank_1_*optim_states.pt")).unlink()
+    merge = {"merge": ["shardmend", "merge", source, out, "--no-sync"]}
+    compare(title, ["shardmend", "repair", damaged, out, "--no-sync"], merge, out, rounds)
+    shutil.rmtree(damaged)
+
+
 def bench_start(folder, rounds, title):
     compare(title, ["shardmend", "--help"], {"python": [sys.executable, "-c", ""]}, folder / "out", 3 * rounds)
 
@@ -109,6 +139,12 @@ BENCHMARKS = {
     "merge ZeRO-3 to fp16": (bench_merge, ("zero3", "--no-sync", "--dtype=fp16"), {}),
     "merge ZeRO-3, flushed": (bench_merge, ("zero3",), {}),
     "merge one 2 GiB tensor": (bench_merge, ("one-tensor", "--no-sync"), {}),
+    "check ZeRO-2": (bench_check, ("zero2",), {}),
+    "check ZeRO-3": (bench_check, ("zero3",), {}),
+    "check DCP": (bench_check, ("dcp",), {}),
+    "seal ZeRO-3, parity 1": (bench_seal, ("zero3",), {}),
+    "seal DCP, parity 1": (bench_seal, ("dcp",), {}),
+    "repair ZeRO-2, one rank lost": (bench_repair, (), {}),
 }
 
 

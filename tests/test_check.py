@@ -82,6 +82,51 @@ def test_a_nan_in_a_known_buffer_is_a_warning_and_survives_a_cast(copy_of, tmp_p
     assert written(tmp_path / "out")["window"].isnan().tolist() == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("case", "name", "status"),
+    [("dcp", "optimizer_0/__1_0.distcp", "recoverable"), ("dcp-top-level", "__1_0.distcp", "lost")],
+)
+def test_a_dcp_file_is_dated_by_the_optimizers_counts_in_it(case, name, status, copy_of, cli, tmp_path):
+    checkpoint = copy_of(case)
+    harm.older_step(checkpoint / name)
+    report = shardmend.check(checkpoint)
+    assert (report.status, report.findings[0].id, report.findings[0].file) == (
+        status,
+        "ckpt-mixed-steps",
+        str(checkpoint / name),
+    )
+    assert cli("merge", checkpoint, tmp_path / "out").code == (3 if status == "lost" else 0)
+
+
+@pytest.mark.parametrize(
+    ("step", "has_scheduler", "severities"),
+    [(2, True, []), (1, True, ["error"]), (5, True, ["warning"]), (2, False, ["error"])],
+)
+def test_the_trainers_files_have_to_belong_together(step, has_scheduler, severities, copy_of):
+    checkpoint = copy_of("dcp")
+    (checkpoint / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+    if has_scheduler:
+        torch.save({"last_epoch": step}, checkpoint / "scheduler.pt")
+    assert [found.severity for found in shardmend.check(checkpoint).findings if found.severity != "note"] == severities
+
+
+def test_a_changed_letter_in_dcp_metadata(tmp_path):
+    metadata = shutil.copytree(DATA / "dcp-app-state/ckpt", tmp_path / "ckpt") / ".metadata"
+    harm.patch(metadata, metadata.read_bytes().index(b"embed.weight"), b"a")
+    assert errors_of(shardmend.check(metadata.parent)) == {"ckpt-malformed"}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_ranks_that_agree_with_a_stale_module_are_stale_too(count, copy_of):
+    checkpoint = copy_of("zero2-sgd")
+    stale = [*harm.shards_of(checkpoint, "zero2")[:count], checkpoint / "global_step2/mp_rank_00_model_states.pt"]
+    for file in stale:
+        harm.older_step(file)
+    report = shardmend.check(checkpoint)
+    blamed = {found.file for found in report.findings if found.severity == "error"}
+    assert (report.status, blamed) == ("lost", set(map(str, stale)))
+
+
 def test_stale_ranks_do_not_win_by_their_number(copy_of):
     checkpoint = copy_of("zero3")
     stale = harm.shards_of(checkpoint, "zero3")[:2]

@@ -52,6 +52,14 @@ def test_it_says_which_tensors_differ_and_by_how_much(live, cli, tmp_path):
     )
 
 
+def test_two_16_bit_exports_of_one_model(live, tmp_path):
+    for dtype in ("bf16", "fp16"):
+        shardmend.merge(live / "zero3/run", tmp_path / dtype, dtype=dtype)
+    shardmend.merge(live / "zero3/run/checkpoint-1", tmp_path / "older", dtype="fp16")
+    verdicts = [shardmend.diff(tmp_path / "bf16", tmp_path / other).verdict for other in ("fp16", "older")]
+    assert verdicts == ["equal after rounding", "different"]
+
+
 def test_two_steps_differ(live):
     assert shardmend.diff(live / "zero2/run/checkpoint-1", live / "zero2/run/checkpoint-2").verdict == "different"
 
@@ -73,6 +81,9 @@ def test_damaged_bytes_are_not_compared_as_if_they_were_weights(copy_of, live):
     ("files", "word"),
     [
         ({"config.json": {"rms_norm_eps": 0.1}}, "rms_norm_eps is 1e-06 against 0.1"),
+        ({"config.json": {"rope_parameters": None, "rope_theta": 1e6}}, "rope_theta is 10000.0 against 1000000.0"),
+        ({"config.json": {"rope_parameters": None, "rope_theta": 1e4, "rope_scaling": None}}, None),
+        ({"tokenizer_config.json": {"chat_template": None}}, "no chat template"),
         ({"tokenizer.json": {"model": {"vocab": {"a": 0, "b": 1}}}}, "tokenizer differs"),
         ({"tokenizer_config.json": {"chat_template": "other"}}, "chat template differs"),
         ({"config.json": {"transformers_version": "4.0", "dtype": "float16", "use_cache": False}}, None),

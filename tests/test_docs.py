@@ -20,9 +20,12 @@ def test_links_between_pages_lead_somewhere():
     assert [link for link in links if not link.exists()] == []
 
 
-def test_the_demo_ends_with_a_healthy_model(tmp_path):
+def test_the_demo_rescues_a_model(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     demo = ["bash", tmp_path / "examples/demo.sh"]
     done = subprocess.run(demo, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True)
-    assert "healthy: build/demo/model" in done.stdout
+    verdicts = re.findall(
+        r"(?m)^(healthy|recoverable|refused|repaired|equal after rounding|sealed|restored):", done.stdout
+    )
+    assert verdicts == ["healthy", "recoverable", "repaired", "equal after rounding", "sealed", "restored", "healthy"]

@@ -162,8 +162,8 @@ def test_metadata_cannot_lead_out(copy_of, cli):
 def test_latest_cannot_lead_out(copy_of, cli):
     checkpoint = copy_of("zero2")
     (checkpoint / "latest").write_text("../checkpoint-1/global_step1")
-    answer = cli("check", checkpoint)
-    assert (answer.code, "outside the checkpoint" in answer.err) == (2, True)
+    answer = cli("check", checkpoint, "--json").json
+    assert (answer["step"], answer["findings"][0]["id"]) == (2, "ckpt-bad-latest")
 
 
 @pytest.fixture(scope="module")

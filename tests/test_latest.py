@@ -81,6 +81,16 @@ def test_deepspeed_tags_in_one_folder(copy_of):
     assert shardmend.latest(folder) == str(folder / "global_step1")
 
 
+def test_deepspeed_tags_with_names_of_their_own(copy_of, tmp_path):
+    run = copy_of("zero2").parent
+    for step, tag in {1: "best", 2: "last"}.items():
+        shutil.copytree(run / f"checkpoint-{step}/global_step{step}", tmp_path / "tags" / tag)
+    (tmp_path / "tags/latest").write_text("best")
+    assert shardmend.latest(tmp_path / "tags") == str(tmp_path / "tags/last")
+    next(tmp_path.glob("tags/last/*optim*")).unlink()
+    assert shardmend.latest(tmp_path / "tags") == str(tmp_path / "tags/best")
+
+
 def test_files_whose_names_give_no_order_go_by_their_own_steps(tmp_path):
     for name, step in {"epoch=0-step=5.ckpt": 5, "last.ckpt": 7}.items():
         torch.save({"state_dict": {"a.weight": torch.ones(2, 2)}, "global_step": step}, tmp_path / name)

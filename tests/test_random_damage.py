@@ -69,7 +69,7 @@ def test_random_damage(case, parity, live, tmp_path):
         chance, run = random.Random(f"{case} {seed}"), shutil.copytree(pristine, tmp_path / f"{seed}/run")
         checkpoint, out = run / "checkpoint-2", run.parent / "out"
         for _ in range(chance.randint(1, 3)):
-            inflict(chance, checkpoint, truth, dated=case.startswith("zero"), sealed=sealed)
+            inflict(chance, checkpoint, truth, dated=case.startswith("zero") and "sgd" not in case, sealed=sealed)
         before = fingerprint(run)
         outcomes.add(judge(checkpoint, out, truth, f"seed {seed}"))
         assert fingerprint(run) == before

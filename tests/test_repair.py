@@ -227,6 +227,37 @@ def test_what_is_in_no_file_is_named_and_the_rest_is_written_on_request(case, cl
     labels = assert_true_to_labels(out, truth_of(DATA / case))
     assert (answer.code, labels.keys()) == (3, truth_of(DATA / case).keys())
     assert {name for name, label in labels.items() if label == "lost"} == set(answer.json["lost"]) != set()
+    (out / "config.json").unlink()
+    assert set(shardmend.check(out).lost) == set(answer.json["lost"])
+
+
+@pytest.mark.parametrize(
+    ("folder", "best", "status"), [(".", None, "recoverable"), (".", "checkpoint-1", "lost"), ("best", None, "lost")]
+)
+def test_placeholders_alone_do_not_say_which_step_they_are_of(folder, best, status, tmp_path):
+    checkpoint = shutil.copytree(DATA / "ds-trainer-z3-placeholders-w2/ckpt", tmp_path / "run") / "checkpoint-3"
+    state = json.loads((checkpoint / "trainer_state.json").read_text())
+    (checkpoint / "trainer_state.json").write_text(json.dumps(state | {"best_model_checkpoint": best}))
+    (tmp_path / "run" / folder).mkdir(exist_ok=True)
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(checkpoint / name, tmp_path / "run" / folder)
+    assert shardmend.check(tmp_path / "run" / folder).status == status
+
+
+@pytest.mark.parametrize("mischief", ["empty config", "swapped and cut", "neighbour lacks it too"])
+def test_no_command_is_suggested_that_cannot_work(mischief, copy_of, cli, tmp_path, monkeypatch):
+    checkpoint = copy_of("zero3" if "neighbour" in mischief else "zero2")
+    shards = harm.shards_of(checkpoint, "zero2")
+    harm.swap(*shards[:2])
+    harm.empty(checkpoint / "config.json") if "config" in mischief else harm.truncate(shards[1])
+    for file in checkpoint.parent.glob("checkpoint-1/*/*rank_0*optim*"):
+        file.unlink()
+    monkeypatch.chdir(tmp_path)
+    commands = cli("check", "run", "--json").json["commands"]
+    assert (bool(commands), {cli(*shlex.split(command)[1:]).code for command in commands} - {0}) == (
+        "neighbour" not in mischief,
+        set(),
+    )
 
 
 def test_the_base_gives_the_shapes_of_an_unknown_family_and_fills_the_rest(tmp_path, out):
@@ -294,11 +325,12 @@ def test_a_dry_run_answers_as_the_real_one_and_writes_nothing(copy_of, live, cli
     assert dry.json | {"dry_run": False} == cli("repair", checkpoint, out, "--json").json
 
 
-def test_original_leaves_out_leftovers_and_mends_latest(copy_of, live, out):
+@pytest.mark.parametrize("text", ["global_step9", "\0" * 12, ""])
+def test_original_leaves_out_leftovers_and_mends_latest(text, copy_of, live, out):
     checkpoint = copy_of("zero3")
     last = harm.shards_of(checkpoint, "zero3")[-1]
     shutil.copy(last, last.with_name(last.name.replace("rank_2", "rank_3")))
-    (checkpoint / "latest").write_text("global_step9")
+    (checkpoint / "latest").write_text(text)
     assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-latest"}
     shardmend.repair(checkpoint, out, as_="original")
     assert contents(out) == contents(live / "zero3/run/checkpoint-2")

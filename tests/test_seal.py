@@ -150,6 +150,28 @@ def test_sealing_again_keeps_the_parity_and_does_not_bless_a_change(copy_of, cli
     assert shardmend.check(checkpoint).status == "healthy"
 
 
+@pytest.mark.parametrize("case", harm.SHARDS)
+def test_a_step_that_is_saved_again_outdates_its_seal(case, copy_of, live):
+    older = copy_of(case).with_name("checkpoint-1")
+    shardmend.seal(older, parity=1)
+    for file in files_in(live / case / "run/checkpoint-2"):
+        name = str(file.relative_to(live / case / "run/checkpoint-2")).replace("step2", "step1")
+        if name != "latest":
+            shutil.copy(file, older / name)
+    report = shardmend.check(older)
+    assert (report.status, report.sealed, report.findings[0].id) == ("healthy", False, "ckpt-bad-seal")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_list_from_another_seal_is_outvoted(count, copy_of):
+    checkpoint = copy_of("hf")
+    for folder in checkpoint.parent.iterdir():
+        shardmend.seal(folder, parity=count)
+    harm.older_step(checkpoint / "shardmend-seal/seal-0.json")
+    report = shardmend.check(checkpoint)
+    assert (report.status, [found.id for found in report.findings]) == ("healthy", ["ckpt-bad-seal"])
+
+
 def test_each_tag_of_a_deepspeed_folder_has_its_own_seal(copy_of, live, tmp_path):
     run = copy_of("zero3").parent
     folder = shutil.move(run / "checkpoint-1", tmp_path / "tags")

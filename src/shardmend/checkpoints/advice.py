@@ -4,14 +4,17 @@ import itertools
 import os
 from dataclasses import replace
 
-from shardmend.checkpoints.examine import Examined
+from shardmend.checkpoints.examine import Examined, Look, examine
 from shardmend.checkpoints.series import neighbours
+from shardmend.findings import catalogue
+from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import errors_in
 from shardmend.findings.words import command
-from shardmend.recovery.verdict import Report, verdict
+from shardmend.recovery.verdict import Report, Status, verdict
 from shardmend.storage.base import Storage, is_within, join
 from shardmend.tensors.names import is_adapter_name
 
+_MOST_TRIED = 3
 NEXT = "Next: "
 """Stands before the command at the end of an error's fix."""
 
@@ -29,31 +32,49 @@ def report_on(examined: Examined, *, was_read: bool, key: str | None, destinatio
 
 def _commands(examined: Examined, report: Report, options: list[str], destination: str | None) -> list[str]:
     storage, located, description, *_ = examined.source
-    export = options + ["--as", "state-dict"] * any(map(is_adapter_name, description.weights))
+    has_broken_config = examined.source.config_path is not None and examined.source.config is None
+    export = options + ["--as", "state-dict"] * (has_broken_config or any(map(is_adapter_name, description.weights)))
 
     def writing(verb: str, suffix: str, *words: str) -> str:
         return command(verb, located.path, destination or _free_name(storage, examined, suffix), options=words)
 
     if report.status == "healthy":
         return [writing("merge", "merged", *export)]
-    older = neighbours(storage, located)[0]
-    resume = [command("latest", storage.parent(older[0]))] if older and not report.resumable else []
+    glanced = {path: _glance(storage, path) for path in neighbours(storage, located)[0][:_MOST_TRIED]}
+    older = [path for path, status in glanced.items() if status != "lost"]
+    can_fall_back = "healthy" in glanced.values() and not report.resumable
+    resume = [command("latest", storage.parent(older[0]))] if can_fall_back else []
     if report.status == "recoverable":
         restore = [writing("repair", "restored", "--as", "original")] * _is_restorable(examined, report)
         model = [writing("repair", "repaired", *export)]
         return model + restore if destination else restore + model + resume * (not restore)
-    fill = [writing("repair", "repaired", *export, "--fill-from", older[0])] if older and description.weights else []
+    untried = [path for path in older if path not in description.fillers.values() and description.weights]
+    fill = [writing("repair", "repaired", *export, "--fill-from", path) for path in untried[:1]]
     has_whole = len(report.lost) < len(description.weights) + len(description.absent)
     return resume + fill + [writing("repair", "partial", *export, "--allow-partial")] * has_whole
+
+
+def _glance(storage: Storage, path: str) -> Status:
+    """As far as its metadata shows."""
+    try:
+        source, damage, _ = examine(storage, path, Look(quick=True))
+    except ShardmendError:
+        return "lost"
+    return verdict(path, source.description, damage, sealed=False, was_read=False).status
 
 
 def _is_restorable(examined: Examined, report: Report) -> bool:
     source, damage, unsealed = examined
     given_back = unsealed.mended.keys() - unsealed.beyond_repair.keys() if unsealed else set()
-    mendable = {*given_back, *source.description.restored, *damage.stale_files - source.description.ranks.keys()}
-    flips = {record.file for record in damage.mended}
+    restored, ranks = source.description.restored, source.description.ranks
+    # A rank's file can be put back in its place, but not made anew.
+    replaced = {*given_back, *({*restored, *damage.stale_files} - ranks.keys())}
+    remedies = {catalogue.MISPLACED.id: set(restored), catalogue.FLIPPED_BIT.id: {r.file for r in damage.mended}}
+    is_shard = {
+        path for path, content in restored.items() if isinstance(content, str) and not path.endswith(".metadata")
+    }
     return all(
-        found.file in mendable or (found.id == "ckpt-flipped-bit" and found.file in flips)
+        found.file in given_back or found.file in replaced - is_shard or found.file in remedies.get(found.id, ())
         for found in errors_in(report.findings)
     )
 

@@ -12,9 +12,10 @@ from shardmend.checkpoints.companions import find_config
 from shardmend.checkpoints.locate import Located, trainer_step
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError, past_limit
+from shardmend.findings.finding import Finding
 from shardmend.findings.words import byte_size, clipped, some
 from shardmend.formats.part import Part, Request
-from shardmend.storage.base import Storage
+from shardmend.storage.base import Storage, join
 from shardmend.tensors.description import Copy, Description, Tensor
 from shardmend.tensors.dtypes import FLOAT32
 from shardmend.tensors.names import same_weight, without_wrappers
@@ -54,13 +55,31 @@ def assemble(
         shapes.judge_against_config(description, located.path, config_path, model, is_export=is_export)
     elif description.shapes_inferred:
         shapes.judge_inferred_shapes(description, located.path, config)
+    step = trainer_step(storage, located.home)
     for part in located.support:
-        _add_support(description, part.read(request), part.path)
+        support = part.read(request)
+        _add_support(description, support, part.path)
+        if step is not None and support.optimizer_step not in (None, step):
+            findings += _other_step(storage, located, part.path, step, support.optimizer_step or 0)
     description.findings += findings
     if description.step is None:
-        description.step = trainer_step(storage, located.home)
+        description.step = step
     _bound_size(storage, located.path, description)
     return Assembled(storage, located, description, config, config_path, owns_config)
+
+
+def _other_step(storage: Storage, located: Located, path: str, step: int, counted: int) -> list[Finding]:
+    """An optimizer never counts more steps than the Trainer. It counts fewer if fp16 skipped some, or it was reset."""
+    if counted < step and storage.stat(join(located.home, "scaler.pt")):
+        return []
+    message = f"The optimizer has taken {counted} steps, and trainer_state.json is from step {step}."
+    if counted > step:
+        return [catalogue.MIXED_STEPS(message, path)]
+    return [
+        catalogue.MIXED_STEPS(
+            f"{message} Unless steps were skipped, it is from another save.", path, severity="warning"
+        )
+    ]
 
 
 def _read_weights(located: Located, request: Request, key: str | None) -> list[tuple[Part, Description]]:

@@ -84,6 +84,10 @@ class Conversion:
             covers = self._covers()
             whole = {name: cover for name, cover in covers.items() if cover.label != "lost"}
             if has_lost_weights(self.examined.source.description, damage) and not (allow_partial and whole):
+                if allow_partial:
+                    damage.findings.append(
+                        catalogue.NOT_INCLUDED("No tensor is whole, so there is nothing to write.", source.located.path)
+                    )
                 raise self._refusal()
             if written := self._attempt(covers, accept=partial(self._still_good, whole)):
                 return written

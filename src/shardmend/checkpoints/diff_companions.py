@@ -8,15 +8,19 @@ from shardmend.architectures.ties import ties_embeddings
 from shardmend.checkpoints import companions
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import clipped, some
 from shardmend.formats.part import list_folder
+from shardmend.storage.base import join
+from shardmend.storage.text import read_json
 
+_VOCABULARIES = ("vocab", "vocab.json", "added_tokens.json", "added_tokens_decoder")
 # These say how or where a model was saved, not what it is.
 _INCIDENTAL = frozenset(
     {"transformers_version", "dtype", "torch_dtype", "_name_or_path", "name_or_path", "use_cache", "architectures"}
     | {"_from_model_config", "_commit_hash", "is_local", "local_files_only", "chat_template", "tokenizer_file"}
-    | {"truncation", "padding", "_attn_implementation_autoset"}
+    | {"truncation", "padding", "_attn_implementation_autoset", "peft_version", "inference_mode"}
 )
 
 
@@ -24,10 +28,20 @@ def compare_companions(first: Assembled, second: Assembled) -> Iterator[Finding]
     a, b = _companions_of(first), _companions_of(second)
     for kind in dict.fromkeys([*a, *b]):
         if kind not in a or kind not in b:
-            lacking = (second if kind in a else first).located.path
-            yield catalogue.UNCHECKED(f"It has no {kind}, so that was not compared.", lacking)
-        elif changes := list(_changes(a[kind], b[kind], "", 0)):
+            lacking, theirs = (second, b) if kind in a else (first, a)
+            if kind == "chat template" and "tokenizer" in theirs:
+                yield catalogue.DIFFERENT(
+                    "Its tokenizer has no chat template, and the other has one.", lacking.located.path
+                )
+            else:
+                yield catalogue.UNCHECKED(f"It has no {kind}, so that was not compared.", lacking.located.path)
+            continue
+        one_sided: list[str] = []
+        if changes := list(_changes(a[kind], b[kind], "", one_sided)):
             yield catalogue.DIFFERENT(f"The {kind} differs: {some(changes)}.", second.located.path)
+        if one_sided:
+            message = f"Only one side's {kind} has {some(one_sided, 5)}. That matters unless it is the default."
+            yield catalogue.UNCHECKED(message, second.located.path, severity="warning")
 
 
 def _companions_of(source: Assembled) -> dict[str, object]:
@@ -43,12 +57,32 @@ def _companions_of(source: Assembled) -> dict[str, object]:
     ]
     main = next(filter(None, [templates.pop("chat_template.jinja", None), *legacy]), None)
     found = {
-        "config": source.config and {**source.config, "tie_word_embeddings": ties_embeddings(source.config)},
+        "config": source.config and _in_one_spelling(source.config),
+        "adapter config": _adapter_config(source),
         "generation config": parsed.get("generation_config.json"),
         "tokenizer": {name: value for name, value in parsed.items() if companions.has_tokenizer([name])},
         "chat template": {"the template": main, **templates} if main else templates,
     }
     return {kind: value for kind, value in found.items() if value}
+
+
+def _in_one_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Transformers 5 joins `rope_theta` and `rope_scaling` into `rope_parameters`."""
+    plain = {key: value for key, value in config.items() if key not in ("rope_theta", "rope_scaling")}
+    parts = [{"rope_theta": config.get("rope_theta")}, config.get("rope_scaling"), config.get("rope_parameters")]
+    rope = {key: value for part in parts if isinstance(part, dict) for key, value in part.items() if value is not None}
+    if rope:
+        plain["rope_parameters"] = {"rope_type": rope.pop("type", "default")} | rope
+    return plain | {"tie_word_embeddings": ties_embeddings(config)}
+
+
+def _adapter_config(source: Assembled) -> dict[str, object] | None:
+    try:
+        config = read_json(source.storage, join(source.located.home, "adapter_config.json"))
+    except FileFault:
+        return None
+    # PEFT writes its sets of module names in any order.
+    return {key: sorted(map(str, value)) if isinstance(value, list) else value for key, value in config.items()}
 
 
 def _parsed(name: str, data: bytes) -> Any:
@@ -58,17 +92,14 @@ def _parsed(name: str, data: bytes) -> Any:
         return data
 
 
-def _changes(a: object, b: object, where: str, depth: int) -> Iterator[str]:
+def _changes(a: object, b: object, where: str, one_sided: list[str]) -> Iterator[str]:
     """A setting that only one side states is left to its default there, and releases differ in which they write."""
-    if (
-        isinstance(a, Mapping)
-        and isinstance(b, Mapping)
-        and depth < 8
-        and not where.endswith(("vocab", "vocab.json", "added_tokens.json", "added_tokens_decoder"))
-    ):
-        for key in a:
-            if key in b and key not in _INCIDENTAL:
-                yield from _changes(a[key], b[key], f"{where} {key}".lstrip(), depth + 1)
+    if isinstance(a, Mapping) and isinstance(b, Mapping) and where.count(" ") < 8 and not where.endswith(_VOCABULARIES):
+        for key in (key for key in {**a, **b} if key not in _INCIDENTAL):
+            if key in a and key in b:
+                yield from _changes(a[key], b[key], f"{where} {key}".lstrip(), one_sided)
+            elif a.get(key, b.get(key)) is not None:
+                one_sided.append(f"{where} {key}".lstrip())
     elif a != b:
         short = all(not isinstance(value, (dict, list, bytes)) and len(str(value)) < 40 for value in (a, b))
         yield f"{clipped(where)} is {a!r} against {b!r}" if short else clipped(where)

@@ -9,6 +9,8 @@ from shardmend.checkpoints.assemble import Assembled, assemble
 from shardmend.checkpoints.locate import Located, locate
 from shardmend.checkpoints.series import neighbouring_parts, signs_of_an_unfinished_save
 from shardmend.findings import catalogue
+from shardmend.findings.finding import errors_in
+from shardmend.findings.words import command
 from shardmend.formats import seal_folder
 from shardmend.formats.part import Request
 from shardmend.recovery.damage import Damage
@@ -67,10 +69,27 @@ def examine(storage: Storage, path: str, look: Look, damage: Damage | None = Non
             )
         elif level := (_sealed_level(storage, located, folder, seal) if located else path):
             unsealed = Unsealed(storage, folder, seal, hashed=not look.quick, progress=look.progress)
+            if located and (fresh := _saved_over(storage, located, unsealed, look)):
+                message = "The checkpoint was saved again after it was sealed, so the seal was not used."
+                fix = f"Seal it again: {command('seal', located.path, options=['--overwrite'])}"
+                damage.findings.append(catalogue.BAD_SEAL(message, folder, fix=fix))
+                return Examined(fresh, damage, None)
             source = _describe_unsealed(storage, level, unsealed, look, damage)
             source.description.findings += located.findings if located else []
             return Examined(source, damage, unsealed)
     return Examined(describe(storage, located or locate(storage, path), look), damage, None)
+
+
+def _saved_over(storage: Storage, located: Located, unsealed: Unsealed, look: Look) -> Assembled | None:
+    """A resumed job writes a step's folder anew. Then all files of weights, and at least two, are sound and new."""
+    rewritten = {storage.resolve(path) for path in unsealed.beyond_repair if unsealed.is_rewritten(path)}
+    if len(rewritten) < 2:
+        return None
+    source = describe(storage, located, look)
+    matrices = (tensor for tensor in source.description.weights.values() if len(tensor.shape) > 1)
+    files = {piece.array.record.file for tensor in matrices for piece in tensor.copies[0].pieces}
+    is_new = files and set(map(storage.resolve, files)) <= rewritten
+    return source if is_new and not errors_in(source.description.findings) else None
 
 
 def _seal_folders(storage: Storage, located: Located) -> list[str]:

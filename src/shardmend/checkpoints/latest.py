@@ -1,5 +1,6 @@
 """`latest`: the checkpoint that a job should resume from."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -8,7 +9,17 @@ from typing import NamedTuple
 
 from shardmend.checkpoints.check import check
 from shardmend.checkpoints.examine import Look, examine
-from shardmend.checkpoints.locate import NoCheckpoint, PathLike, Several, locate, series_of, step_order, storage_for
+from shardmend.checkpoints.locate import (
+    NoCheckpoint,
+    PathLike,
+    Several,
+    locate,
+    parts_beside,
+    readable_folder,
+    series_of,
+    step_order,
+    storage_for,
+)
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError, Unreadable
 from shardmend.findings.finding import Finding, errors_in
@@ -89,7 +100,13 @@ def _newest_first(storage: Storage, path: str) -> list[str]:
     try:
         located = locate(storage, path)
     except NoCheckpoint:
-        return []
+        folder = list_folder(storage, path)
+        below = (
+            readable_folder(storage, folder.path_of(name))
+            for name in folder.folders()
+            if "ckpt" in name or "checkpoint" in name
+        )
+        return next(filter(None, map(_numbered, below)), [])
     except Several as several:
         return _by_recorded_step(storage, several)
     run = next((folder for folder in located.outer[:1] if folder != path and folder.startswith(path)), None)
@@ -103,6 +120,10 @@ def _numbered(folder: Folder) -> list[str]:
     names = [name for name, entry in folder.entries.items() if entry.is_folder or name in loose]
     orders = {name: order for name in names if (order := step_order(name))}
     tags = [part.path for part in parts if part.kind == "training" and part.path != folder.path]
+    if tags and "latest" in folder.entries:
+        every = [path for path in map(folder.path_of, folder.folders()) if _is_tag(folder.storage, path)]
+        if len(every) > 1 and not all(step_order(os.path.basename(path)) for path in every):
+            return _in_step_order(_recorded_steps(folder.storage, every))
     if not orders or tags == [folder.path_of(name) for name in orders]:
         return []
     try:
@@ -119,15 +140,28 @@ def _numbered(folder: Folder) -> list[str]:
     return [tag for tag in tags if tag not in paths] + own + paths
 
 
-def _by_recorded_step(storage: Storage, several: Several) -> list[str]:
-    """Where the names do not give an order, as with `last.ckpt`, the checkpoints' own step counts may."""
-    steps = {}
-    for path in several.paths:
+def _is_tag(storage: Storage, path: str) -> bool:
+    return any(part.kind == "training" and part.path == path for part in parts_beside(storage, path))
+
+
+def _recorded_steps(storage: Storage, paths: list[str]) -> dict[str, int | None]:
+    steps: dict[str, int | None] = {}
+    for path in paths:
         try:
             steps[path] = examine(storage, path, Look(quick=True)).source.description.step
         except ShardmendError:
             steps[path] = None
-    known = {path: step for path, step in steps.items() if step is not None}
-    if not any(step_order(os.path.basename(path)) for path in known):
+    return steps
+
+
+def _in_step_order(steps: dict[str, int | None]) -> list[str]:
+    """One that does not tell its step may be the newest, and damaged: it comes first, so that this is said."""
+    return sorted(steps, key=lambda path: math.inf if (step := steps[path]) is None else step, reverse=True)
+
+
+def _by_recorded_step(storage: Storage, several: Several) -> list[str]:
+    """Where the names do not give an order, as with `last.ckpt`, the checkpoints' own step counts may."""
+    steps = _recorded_steps(storage, several.paths)
+    if not any(step is not None and step_order(os.path.basename(path)) for path, step in steps.items()):
         raise several
-    return [path for path in steps if path not in known] + sorted(known, key=known.__getitem__, reverse=True)
+    return _in_step_order(steps)

@@ -8,6 +8,8 @@ from shardmend.checkpoints.examine import Examined, Look, describe, examine
 from shardmend.checkpoints.locate import Located, parts_beside, readable_folder, step_order, trainer_step, true_parent
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError
+from shardmend.findings.finding import errors_in
+from shardmend.findings.words import command
 from shardmend.formats.part import Part
 from shardmend.recovery.damage import best_cover
 from shardmend.recovery.witnesses import agree, compare_copies
@@ -62,7 +64,7 @@ def _with_other_parts(examined: Examined, look: Look) -> Examined | None:
         if folder == located.home or _is_same_step(storage, located.home, folder, agreeing=bool(matrices)):
             joined = wider.description
             joined.findings = [*description.findings, *joined.findings]
-            message = "It holds the same weights wherever both survive, and supplies the rest."
+            message = "It is of the same step, and supplies what is lost."
             joined.findings.append(catalogue.BORROWED(message, parts[0].path, severity="note"))
             joined.has_optimizer = False
             return examined._replace(source=wider)
@@ -77,9 +79,12 @@ def _is_same_step(storage: Storage, final: str, checkpoint: str, *, agreeing: bo
     if (own := trainer_step(storage, final)) is not None:
         return own == step
     try:
-        return agreeing or read_json(storage, join(checkpoint, "trainer_state.json")).get("max_steps") == step
+        state = read_json(storage, join(checkpoint, "trainer_state.json"))
     except FileFault:
         return agreeing
+    # The save at the top of a finished run is of its last step, unless the best model was loaded first.
+    is_last = state.get("max_steps") == step and not state.get("best_model_checkpoint")
+    return agreeing or (is_last and storage.parent(checkpoint) == final)
 
 
 def _pair_tied(examined: Examined) -> bool:
@@ -131,5 +136,8 @@ def with_filler(examined: Examined, path: str, look: Look) -> Examined:
         if tensor.tied_to:
             description.weights[name] = tensor._replace(copies=description.weights[tensor.tied_to].copies)
     description.absent = [name for name in description.absent if name not in description.weights]
+    if errors_in([*filler.description.findings, *quiet.findings]):
+        message = "It is damaged too, and fills only what survives in it."
+        description.findings.append(catalogue.BORROWED(message, filler.located.path, fix=command("check", path)))
     description.fillers |= dict.fromkeys(filler.description.files, filler.located.path)
     return examined._replace(source=source._replace(storage=filler.storage))

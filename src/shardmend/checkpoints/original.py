@@ -41,6 +41,7 @@ def restore_original(examined: Examined, look: Look, destination: str, new_outpu
         findings += view.damage.findings
         if not (view.damage.mended or view.damage.stale_files or view.source.description.restored):
             break
+    view.damage.sealed_files |= examined.damage.sealed_files - replaced
     report = report_on(view, was_read=True, key=None)
     if report.status != "healthy":
         raise _refusal(examined, look, errors_in(report.findings))

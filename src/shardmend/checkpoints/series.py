@@ -59,6 +59,9 @@ def signs_of_an_unfinished_save(storage: Storage, located: Located) -> list[Find
             read_json(storage, join(located.home, _TRAINER_STATE))
         except FileFault as fault:
             return [fault.finding]
+        if own.keys() & {"optimizer.pt", "optimizer.bin", "optimizer_0"} and "scheduler.pt" not in own:
+            message = "The file is missing, and without it the Trainer resumes with a fresh optimizer."
+            return [catalogue.MISSING(message, join(located.home, "scheduler.pt"))]
     elif lacking := [name for name in dict.fromkeys(expected) if name not in own]:
         message = f"The save did not finish: it has no {some(lacking)}."
         return [catalogue.UNFINISHED(message, join(located.home, lacking[0]))]

@@ -38,7 +38,10 @@ def command(path: str, parity: int | None, overwrite: bool, no_sync: bool, as_js
         "green",
     )
     share = 100 * sealed.seal_bytes / sealed.size_bytes
-    page.row("costs", f"{words.byte_size(sealed.seal_bytes)} of disk ({share:.2g}% more), in {sealed.seal}")
+    page.row(
+        "costs",
+        f"{words.byte_size(sealed.seal_bytes)} of disk ({share:.{0 if share >= 10 else 2}f}% more), in {sealed.seal}",
+    )
     rebuilt = (
         f"any {words.counted(sealed.parity, 'lost or damaged file')}"
         if sealed.parity

@@ -138,7 +138,7 @@ MISSING_TENSORS = _rule(
     "ckpt-missing-tensors",
     "error",
     "The model has weights that no file holds, such as frozen ones saved with `exclude_frozen_parameters`.",
-    "If they were frozen, they are the base model's.",
+    "Frozen weights are the base model's: `repair --base` takes them from there.",
 )
 SHAPE_MISMATCH = _rule(
     "ckpt-shape-mismatch",

@@ -96,6 +96,8 @@ def _describe(folder: Folder, kind: Kind, request: Request, metadata: Metadata, 
     if request.optimizer:
         for path, stretch in metadata.blobs.items():
             data.open_blob(".".join(path), stretch)
+    counters = {name: metadata.tensors[path] for name, path in found.optimizer.items() if name.endswith(".step")}
+    data.date((name, stretch) for name, tensor in counters.items() for stretch in tensor.chunks.values())
     data.finish()
     uncovered: list[str] = []
 

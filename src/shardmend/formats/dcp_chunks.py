@@ -1,10 +1,13 @@
 """The `.distcp` files of a DCP checkpoint, held against what its metadata says of them."""
 
+import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from shardmend.containers import checked
+from shardmend.containers.scalars import read_scalar
 from shardmend.containers.torch_chunks import ChunkReader
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault
@@ -19,6 +22,7 @@ from shardmend.tensors.pieces import Array, Box, Record
 
 DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
 _ZIP_END_BYTES = 22
+_COUNTERS_READ = 16
 
 
 class DataFiles:
@@ -103,6 +107,27 @@ class DataFiles:
                 message = f"The file is another rank's or another save's: its chunk of {clipped(key)} does not fit."
                 self._distrust(stretch.file, catalogue.MIXED_STEPS(message, array.record.file))
         return arrays
+
+    def date(self, counters: Iterable[tuple[str, Stretch]]) -> None:
+        """Compare the files' counts of optimizer steps. Parameters may differ in theirs, but not file by file."""
+        by_file: dict[str, list[float]] = defaultdict(list)
+        for key, stretch in counters:
+            if len(by_file[stretch.file]) < _COUNTERS_READ and (array := self._open(key, stretch, is_tensor=True)):
+                by_file[stretch.file].append(read_scalar(self._folder.storage, array))
+        read = {file: [step for step in steps if not math.isnan(step)] for file, steps in by_file.items()}
+        read = {
+            file: steps for file, steps in read.items() if len(steps) >= 3 and self._paths[file] not in self._distrusted
+        }
+        if not read or any(len(set(steps)) > 1 for steps in read.values()):
+            return
+        votes = Counter(steps[0] for steps in read.values())
+        right = max(votes, key=lambda step: (votes[step], step))
+        self._description.optimizer_step = int(right)
+        self._description.undated = len(read) < len(self._expected)
+        for file, steps in read.items():
+            if steps[0] != right:
+                message = f"The file is from optimizer step {steps[0]:.0f}, and the others from step {right:.0f}."
+                self._distrust(file, catalogue.MIXED_STEPS(message, self._paths[file]))
 
     def open_blob(self, key: str, stretch: Stretch) -> None:
         self._open(key, stretch, is_tensor=False)

@@ -53,10 +53,12 @@ def read_metadata(storage: Storage, path: str) -> Metadata:
         metadata = Metadata({}, {}, list(places.values()), code_findings(path, pickle.named))
         unplaced = len(places)
         for key, entry in fields["state_dict_metadata"].items():
-            nested = nesting.get(key, (key,)) if isinstance(nesting, dict) else (key,)
+            nested = nesting[key] if isinstance(nesting, dict) and nesting else (key,)
             if len(nested) > MAX_DEPTH:
                 raise PickleLimit(f"its state nests more than {MAX_DEPTH} levels deep")
             at = tuple(map(key_text, nested))
+            if ".".join(at) != key:  # nothing else would show a changed letter, since the file has no checksum
+                raise ValueError(f"it spells the key {clipped(key_text(key))} in two ways")
             if entry.name == "BytesStorageMetadata":
                 metadata.blobs[at] = places[key, None]
                 continue

@@ -1,9 +1,10 @@
 """`shardmend.json`: where an output came from, and how far each of its tensors can be trusted."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardmend._version import __version__
 from shardmend.findings.errors import FileFault
@@ -55,16 +56,23 @@ def render(
     return json.dumps(document, indent=1).encode() + b"\n"
 
 
-def checksums_for(storage: Storage, path: str, header_crc: int) -> dict[str, int]:
-    """The CRC of each tensor in a safetensors file that we wrote. Empty if anything else has written it since."""
+class Recorded(NamedTuple):
+    """What the manifest says of one of its files, and of the output as a whole."""
+
+    checksums: dict[str, int]
+    labels: dict[str, str]
+    lost_complete: bool
+
+
+def recorded_for(storage: Storage, path: str, header_crc: int) -> Recorded:
+    """For a safetensors file that we wrote. Empty if anything else has written it since."""
     folder, name = os.path.split(path)
-    try:
-        document = read_json(storage, os.path.join(folder, NAME))
-        files, tensors = document["files"], document["tensors"]
-        if document["schema"] != SCHEMA or not isinstance(files, dict) or not isinstance(tensors, dict):
-            return {}
-        if files[name]["header_crc32"] != _hex(header_crc):
-            return {}
-        return {key: int(entry["crc32"], 16) for key, entry in tensors.items() if entry.get("file") == name}
-    except (FileFault, KeyError, TypeError, ValueError, AttributeError):
-        return {}
+    with contextlib.suppress(FileFault, KeyError, TypeError, ValueError, AttributeError):
+        document: dict[str, Any] = read_json(storage, os.path.join(folder, NAME))
+        if document["schema"] == SCHEMA and document["files"][name]["header_crc32"] == _hex(header_crc):
+            tensors = document["tensors"].items()
+            checksums = {key: int(entry["crc32"], 16) for key, entry in tensors if entry.get("file") == name}
+            return Recorded(
+                checksums, {key: str(entry["label"]) for key, entry in tensors}, bool(document["lost_complete"])
+            )
+    return Recorded({}, {}, True)

@@ -1,5 +1,6 @@
 """One file that holds a whole state: a model, a model nested beside its optimizer, or only support state."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 from shardmend.containers import checked
 from shardmend.containers.inert_pickle import Instance
 from shardmend.containers.safetensors import is_safetensors
+from shardmend.containers.scalars import read_scalar
 from shardmend.containers.torch_file import TorchFile, TorchOpener, is_parameter, is_tensor, is_torch_file
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError, not_read_yet
@@ -142,6 +144,8 @@ def _read_support(storage: Storage, path: str, request: Request) -> Description:
                     if is_tensor(value):
                         tensor = stored_whole(file.array(value), "moment")
                         description.optimizer[checked.tensor_name(".".join(key))] = tensor
+                        if key[-1:] == ("step",) and not math.isnan(step := read_scalar(storage, file.array(value))):
+                            description.optimizer_step = max(description.optimizer_step or 0, int(step))
     except FileFault as fault:
         description.findings += [fault.finding] if request.optimizer else []
     except ShardmendError as error:

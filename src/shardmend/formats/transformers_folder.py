@@ -50,8 +50,12 @@ def find(folder: Folder) -> Iterator[Part]:
 def _read_single(folder: Folder, name: str, beside_shards: bool, _: Request) -> Description:
     description = Description("Transformers folder")
     if beside_shards:
-        message = "from_pretrained loads this file and ignores the shards beside it, which a later save wrote."
-        description.findings.append(catalogue.LEFTOVERS(message, folder.path_of(name)))
+        message = (
+            "from_pretrained loads this file and ignores the shards beside it. The shards are taken as the newer, "
+            "since saving one file would have deleted them."
+        )
+        fix = "Move the older of the two elsewhere. To take this file instead, name it."
+        description.findings.append(catalogue.LEFTOVERS(message, folder.path_of(name), fix=fix))
     _add(description, _read_shards(folder, [name], description).get(name, {}), [])
     return description
 
@@ -95,7 +99,7 @@ def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: Reques
 def _add(description: Description, arrays: dict[str, Array], absent: list[str]) -> None:
     bare = without_wrappers([*arrays, *absent])
     add_arrays(description, {bare[name]: array for name, array in arrays.items()})
-    description.absent = [bare[name] for name in absent]
+    description.absent = [*description.absent, *(bare[name] for name in absent)]
 
 
 def _read_index(folder: Folder, name: str, description: Description) -> dict[str, str]:

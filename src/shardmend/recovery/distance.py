@@ -31,6 +31,8 @@ class Distance:
 def measure(storage: Storage, first: Source, second: Source) -> Distance:
     # Either may be the other after a trip through 16 bits, whatever types they are stored in now.
     routes = [(side, via) for side in (0, 1) for via in (FLOAT32, BFLOAT16, FLOAT16)] if first.dtype.castable else []
+    # Neither 16-bit type holds the other. They are one value rounded twice if they lie within half a place of each.
+    are_cousins = {first.dtype, second.dtype} == {BFLOAT16, FLOAT16}
     elements, largest, squares, norm = 0, 0.0, 0.0, 0.0
     for band in bands(first.shape, _BAND_ELEMENTS) if math.prod(first.shape) else ():
         values = [_band_of(storage, source, band) for source in (first, second)]
@@ -41,6 +43,7 @@ def measure(storage: Storage, first: Source, second: Source) -> Distance:
             norm += float(finite @ finite)
             if apart.any():
                 gaps = np.abs(a[apart] - b[apart])
+                are_cousins &= bool((gaps <= np.abs(a[apart]) * (2**-8 + 2**-10) + 2**-24).all())
                 elements, squares = elements + len(gaps), squares + float(gaps @ gaps)
                 largest = max(largest, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
             routes = [
@@ -56,7 +59,9 @@ def measure(storage: Storage, first: Source, second: Source) -> Distance:
         return Distance("equal")
     relative = math.sqrt(squares / norm) if norm else math.inf
     return Distance(
-        "rounded" if routes else "different", elements, *(x if math.isfinite(x) else None for x in (largest, relative))
+        "rounded" if routes or are_cousins else "different",
+        elements,
+        *(x if math.isfinite(x) else None for x in (largest, relative)),
     )
 
 

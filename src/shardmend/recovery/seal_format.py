@@ -2,12 +2,13 @@
 
 import json
 import os
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
 import xxhash
 
-from shardmend.findings.errors import FileFault, ShardmendError
+from shardmend.findings.errors import FileFault, ShardmendError, Unreadable
 from shardmend.storage.base import Storage, join, stays_inside
 from shardmend.storage.text import read_json
 
@@ -75,22 +76,36 @@ def parity_names(parity: int) -> list[str]:
 
 
 def read_seal(storage: Storage, folder: str) -> Seal | None:
-    """The first copy of the list that is intact."""
+    """The list that most intact copies hold. One may be left from an earlier seal, so the parity breaks a tie."""
     present = storage.listing(folder)
+    votes: Counter[bytes] = Counter()
+    seals = {}
     for name in (name for name in list_names(MAX_PARITY) if name in present):
-        try:
-            body = read_json(storage, join(folder, name))
-        except FileFault:
-            continue
-        if body.pop("hash", None) != block_hash(json.dumps(body).encode()):
-            continue
-        if body.get("schema") != SCHEMA:
-            raise ShardmendError(f"{join(folder, name)} is a seal of a later release.", "Upgrade shardmend.")
-        try:
-            return _parsed(body)
-        except (KeyError, TypeError, ValueError):
-            raise ShardmendError(f"{join(folder, name)} is refused: it is no seal that shardmend wrote.") from None
-    return None
+        if seal := _read_list(storage, join(folder, name)):
+            seals[seal.text] = seal
+            votes[seal.text] += 1
+
+    def fits_parity(seal: Seal) -> bool:
+        size_bytes = min(seal.block_bytes, present["parity-1"].size_bytes) if "parity-1" in present else 0
+        first = storage.read(join(folder, "parity-1"), 0, size_bytes) if size_bytes and len(seals) > 1 else b""
+        return bool(seal.parity) and block_hash(first) == seal.parity[0].hash_of(0)
+
+    return max(seals.values(), key=lambda seal: (votes[seal.text], fits_parity(seal)), default=None)
+
+
+def _read_list(storage: Storage, path: str) -> Seal | None:
+    try:
+        body = read_json(storage, path)
+    except FileFault:
+        return None
+    if body.pop("hash", None) != block_hash(json.dumps(body).encode()):
+        return None
+    if body.get("schema") != SCHEMA:
+        raise Unreadable(f"{path} is a seal of a later release.", "Upgrade shardmend.")
+    try:
+        return _parsed(body)
+    except (KeyError, TypeError, ValueError):
+        raise ShardmendError(f"{path} is refused: it is no seal that shardmend wrote.") from None
 
 
 def _parsed(body: dict[str, object]) -> Seal:

@@ -68,6 +68,12 @@ class Unsealed:
             self._present(path, cause)
         self._check_lists(folder)
 
+    def is_rewritten(self, path: str) -> bool:
+        """Whether the file is there, and most of it has changed."""
+        return (
+            path in self._sizes and path in self._files and 2 * len(self._bad.get(path, ())) > self._files[path].blocks
+        )
+
     def _hash_all(self, progress: Progress | None) -> dict[str, str]:
         longest = max((file.size_bytes for file in self._files.values()), default=0)
         sizes = {path: min(size_bytes, longest) for path, size_bytes in self._sizes.items()}
@@ -143,7 +149,7 @@ class Unsealed:
             self.beyond_repair[path] = [(block * self._block_bytes, self._length(path, block)) for block in gone]
         message = cause.message + ("" if gone else " The seal gives it back.")
         rule = catalogue.BAD_SEAL if path in self.parity else catalogue.RULES[cause.id]
-        self.findings.append(rule(message, path, fix=None if gone else "Restore it with `repair --as original`."))
+        self.findings.append(rule(message, path))
 
     def _check_lists(self, folder: str) -> None:
         text = self._seal.text

@@ -107,7 +107,12 @@ def _blame(witness: str, by_authority: dict[str, _Outcomes], description: Descri
     if len(stale) == len(convicted):
         for sample in samples:
             damage.condemn_array(sample.witness)
-    elif witness in description.suspect_files or witness in description.spare_files:
+        return
+    # A rank's file that agrees with a stale copy of trained weights is as stale as that copy.
+    for file in by_authority.keys() - {*differing, *convicted} if witness in description.ranks else ():
+        damage.condemn(file)
+        _report(damage, file, list(by_authority[file]), f"are of the same step as {witness}, unlike the other ranks'.")
+    if witness in description.suspect_files or witness in description.spare_files:
         damage.condemn(witness)
         damage.stale_files.add(witness)
     else:  # its buffers and frozen weights have no other copy, and nothing speaks against them

@@ -59,6 +59,8 @@ class Description:
     """True if the shapes are only the extent of the pieces that were found."""
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     has_optimizer: bool = False
+    optimizer_step: int | None = None
+    """How often the optimizer has stepped, where its state is kept apart from the weights."""
     records: list[Record] = field(default_factory=list)
     """The records to verify in a full check, those that hold no weight included."""
     files: list[str] = field(default_factory=list)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from shardmend.findings import catalogue
-from shardmend.findings.errors import FileFault, ShardmendError
-from shardmend.findings.finding import Finding
+from shardmend.findings.errors import FileFault
+from shardmend.findings.finding import Finding, Severity
 from shardmend.findings.words import clipped, command
 from shardmend.formats.deepspeed.files import is_state_file
 from shardmend.formats.deepspeed.zero import read_zero
@@ -50,7 +50,9 @@ def find(folder: Folder) -> Iterator[Part]:
         if child and (newest_first or next(tags, None) is None):
             name = child.path.rpartition("/")[2]
             message = f"There is no `latest` file, so the newest tag, {name}, is taken."
-            unnamed = catalogue.BAD_LATEST(message, folder.path_of("latest"), severity="warning")
+            # A script may save without `latest` and name the tag when it loads. The Trainer cannot.
+            severity: Severity = "error" if "trainer_state.json" in folder.entries else "warning"
+            unnamed = catalogue.BAD_LATEST(message, folder.path_of("latest"), severity=severity)
             yield _part(child, ["latest", name], findings or [unnamed])
         elif findings and "global_step" in findings[0].message:
             # People delete the tag to save space, and keep the exported weights.
@@ -71,15 +73,10 @@ def _latest_tag(folder: Folder) -> tuple[str | None, list[Finding]]:
         tag = read_text(folder.storage, path).strip()
     except FileFault as fault:
         return None, [catalogue.BAD_LATEST(fault.finding.message, path)]
-    if tag and not stays_inside(tag):
-        raise ShardmendError(
-            f"{path} is refused: it names {clipped(tag)!r}, which is outside the checkpoint.",
-            "Name the tag folder itself.",
-        )
-    entry = folder.storage.stat(folder.path_of(tag)) if 0 < len(tag.encode()) < 256 else None
+    entry = folder.storage.stat(folder.path_of(tag)) if stays_inside(tag) and len(tag.encode()) < 256 else None
     if entry and entry.is_folder and (_STEP_TAG.fullmatch(tag) or _is_tag(folder.child(tag))):
         return tag.rstrip("/"), []
-    return None, [catalogue.BAD_LATEST(f"It names {clipped(tag)!r}, which is no tag folder here.", path)]
+    return None, [catalogue.BAD_LATEST(f"It names {clipped(tag, 60)!r}, which is no tag folder here.", path)]
 
 
 def _part(tag: Folder, names: list[str], findings: list[Finding]) -> Part:

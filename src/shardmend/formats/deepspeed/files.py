@@ -1,14 +1,11 @@
 """The two kinds of file in a tag folder, reduced to what the layout needs."""
 
-import math
 import re
-import struct
 from typing import Any, NamedTuple
-
-from isal.isal_zlib import crc32
 
 from shardmend.containers import checked
 from shardmend.containers.inert_pickle import Instance, PickleLimit, entries_of
+from shardmend.containers.scalars import read_scalar
 from shardmend.containers.torch_file import TorchFile, is_tensor
 from shardmend.findings.errors import not_read_yet
 from shardmend.findings.finding import Finding
@@ -20,7 +17,6 @@ MAX_RANKS = 65_536
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_00_model_states\.pt")
 OPTIMIZER_FILE = re.compile(r"(?:bf16_|fp16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
 _ANY_FILE = re.compile(r"((bf16_|fp16_)?zero_pp_rank_\d+_?)?mp_rank_\d+_(model|optim)_states\.pt")
-_SCALAR_FORMATS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}
 
 
 def is_state_file(name: str) -> bool:
@@ -210,12 +206,5 @@ def _step(storage: Storage, file: TorchFile, holders: list[dict[Any, Any]]) -> f
     """How often the optimizer has stepped. NaN if damage has taken the count."""
     step = next((holder["step"] for holder in holders if "step" in holder), None)
     if is_tensor(step):
-        array = file.array(step)
-        if array.record.cut_at is not None:
-            return math.nan
-        if array.numel == 1 and array.dtype.name in _SCALAR_FORMATS:
-            data = storage.read(file.path, array.offset_bytes, array.dtype.itemsize)
-            if array.record.size_bytes == len(data) and array.record.crc not in (None, crc32(data)):
-                return math.nan
-            (step,) = struct.unpack(_SCALAR_FORMATS[array.dtype.name], data)
+        return read_scalar(storage, file.array(step))
     return float(step) if isinstance(step, (int, float)) else None

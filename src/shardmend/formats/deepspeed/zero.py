@@ -4,6 +4,7 @@ A trained parameter's authority is its fp32 master in the optimizer files. On st
 holds it again, in the training precision. Buffers and frozen parameters have no master.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,6 +38,8 @@ def read_zero(tag: Folder, request: Request) -> Description:
             message = "It was saved with exclude_frozen_parameters: any frozen weights are in no file."
             description.findings.append(catalogue.MISSING_TENSORS(message, first.path, severity="warning"))
         description.findings += _unequal_counts(ranks, first, description)
+        if (named := re.search(r"global_step(\d+)$", tag.path)) and first.step < int(named[1]):
+            description.suspect_files.add(first.path)
         if version_of(first) == (0, 16, 0):
             message = "This script of DeepSpeed 0.16.0 writes garbage and exits 0. The checkpoint is not affected."
             description.findings.append(
