@@ -29,3 +29,15 @@ def test_the_demo_rescues_a_model(tmp_path):
         r"(?m)^(healthy|recoverable|refused|repaired|equal after rounding|sealed|restored):", done.stdout
     )
     assert verdicts == ["healthy", "recoverable", "repaired", "equal after rounding", "sealed", "restored", "healthy"]
+
+
+def test_the_python_example_runs(tmp_path):
+    shutil.copytree(ROOT / "examples/zero2-run", tmp_path / "run")
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    done = subprocess.run(
+        [sys.executable, "-c", f"{example}print(resume_from, embedding.shape)"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.stdout, (tmp_path / "model/config.json").exists()) == ("run/checkpoint-8 (101, 16)\n", True)

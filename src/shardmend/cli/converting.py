@@ -58,7 +58,7 @@ def show(written: Written, verb: str, colour: str) -> render.Page:
     if written.lost or not written.lost_complete:
         page.lost(written.lost, complete=written.lost_complete)
     page.row("files", words.some(written.files, 6))
-    page.findings(written.findings, written.source, with_fixes=False)
+    page.findings(written.findings, written.source, overcome=True)
     return page
 
 

@@ -67,8 +67,8 @@ class Page:
     def row(self, name: str, text: str) -> None:
         self.line(f"  {name:<10} {text}")
 
-    def findings(self, findings: Iterable[Finding], root: str = "", *, with_fixes: bool = True) -> None:
-        """A few of each kind, with each fix once. Files are named from `root`."""
+    def findings(self, findings: Iterable[Finding], root: str = "", *, overcome: bool = False) -> None:
+        """A few of each kind, with each fix once. Files are named from `root`. `overcome` errors need no fix."""
         kinds: dict[tuple[str, str], list[Finding]] = defaultdict(list)
         for finding in findings:
             kinds[finding.severity, finding.id].append(finding)
@@ -76,15 +76,17 @@ class Page:
             self.line()
         for (severity, rule), found in kinds.items():
             most = _SHOWN_OF_A_KIND + 2 * (severity == "note")
+            is_past = overcome and severity == "error"
+            lead = "damage: " if is_past else f"{severity}: "
             for finding in found[:most]:
                 file = (finding.file or root).removeprefix(root and f"{root}/")
                 where = "" if file == root else f"{file}: "
-                self.line(f"{where}{finding.message} [{rule}]", f"{severity}: ", _COLOURS[severity])
+                self.line(f"{where}{finding.message} [{rule}]", lead, _COLOURS[severity])
             if len(found) > most:
                 self.line(f"  ... and {len(found) - most:,} more like these. --json lists all.")
             # The next command closes the page, so it is not repeated here.
             for fix in dict.fromkeys((finding.fix or "").partition(NEXT)[0] for finding in found[:most]):
-                if fix and (with_fixes or severity != "error"):
+                if fix and not is_past:
                     self.line(f"  fix: {fix.rstrip()}")
 
     def next(self, *commands: str) -> None:

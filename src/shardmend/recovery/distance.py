@@ -46,15 +46,15 @@ def measure(storage: Storage, first: Source, second: Source) -> Distance:
                 are_cousins &= bool((gaps <= np.abs(a[apart]) * (2**-8 + 2**-10) + 2**-24).all())
                 elements, squares = elements + len(gaps), squares + float(gaps @ gaps)
                 largest = max(largest, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
-            routes = [
-                (side, via)
-                for side, via in routes
-                if np.array_equal(
-                    rounded(values[side].astype(np.float32), via, (first, second)[1 - side].dtype),
-                    values[1 - side],
-                    equal_nan=True,
-                )
-            ]
+                # Only the values that differ need be explained: a repaired tensor may be rounded in part.
+                held = [side[apart] for side in values]
+                routes = [
+                    (side, via)
+                    for side, via in routes
+                    if np.array_equal(
+                        rounded(held[side].astype(np.float32), via, (first, second)[1 - side].dtype), held[1 - side]
+                    )
+                ]
     if not elements:
         return Distance("equal")
     relative = math.sqrt(squares / norm) if norm else math.inf
