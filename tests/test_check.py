@@ -127,6 +127,13 @@ def test_ranks_that_agree_with_a_stale_module_are_stale_too(count, copy_of):
     assert (report.status, blamed) == ("lost", set(map(str, stale)))
 
 
+def test_an_absurd_header_length_is_damage_to_one_shard(copy_of, cli):
+    checkpoint = copy_of("hf")
+    victim = harm.shards_of(checkpoint, "hf")[1]
+    harm.patch(victim, 6, b"\x01")
+    assert_refused(cli, checkpoint, victim, "ckpt-malformed", "lost")
+
+
 def test_stale_ranks_do_not_win_by_their_number(copy_of):
     checkpoint = copy_of("zero3")
     stale = harm.shards_of(checkpoint, "zero3")[:2]

@@ -260,6 +260,18 @@ def test_no_command_is_suggested_that_cannot_work(mischief, copy_of, cli, tmp_pa
     )
 
 
+@pytest.mark.parametrize("has_config", [True, False])
+def test_frozen_weights_that_were_never_saved_come_from_the_base(has_config, copy_of, live, out):
+    checkpoint, base = copy_of("zero2-nofrozen"), live / "hf/run/checkpoint-2"
+    if not has_config:
+        (checkpoint / "config.json").unlink()
+    report = shardmend.check(checkpoint)
+    assert (report.status, report.findings[0].id) == ("lost" if has_config else "healthy", "ckpt-missing-tensors")
+    assert shardmend.repair(checkpoint, out, base=base).labels["filled"] == 10
+    state = load_strictly(transformers.AutoModelForCausalLM, out).state_dict()
+    assert_same(state, truth_of(live / "hf") | truth_of(live / "zero2-nofrozen"))
+
+
 def test_the_base_gives_the_shapes_of_an_unknown_family_and_fills_the_rest(tmp_path, out):
     config = transformers.AutoConfig.for_model(
         "olmo",

@@ -134,6 +134,18 @@ def test_the_only_file_of_weights_comes_back(name, by_name, tmp_path):
     assert_same(written(tmp_path / "out"), state)
 
 
+def test_a_models_own_folders_are_covered(copy_of, tmp_path):
+    checkpoint = shutil.move(copy_of("hf"), tmp_path / "model")
+    for name in ("1_Pooling", "runs"):
+        (checkpoint / name).mkdir()
+        (checkpoint / name / "config.json").write_text("{}")
+    shardmend.seal(checkpoint, parity=1)
+    shutil.rmtree(checkpoint / "1_Pooling")
+    result = shardmend.repair(checkpoint, tmp_path / "out", as_="original")
+    assert (tmp_path / "out/1_Pooling/config.json").read_text() == "{}"
+    assert "runs" in result.findings[-1].message
+
+
 def test_a_damaged_checkpoint_is_not_sealed(copy_of, live, cli):
     checkpoint = copy_of("zero2")
     harm.nan(harm.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))

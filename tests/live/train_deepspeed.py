@@ -36,6 +36,13 @@ def tied():
     return llama(tie_word_embeddings=True)
 
 
+def mostly_frozen():
+    model = llama()
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.layers[0].requires_grad_(False)
+    return model
+
+
 def lora():
     return peft.get_peft_model(tied(), peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
 
@@ -48,6 +55,7 @@ CASES = {
     "zero2-fp32-tied": (tied, {"stage": 2}, {}),
     "zero2-aligned-elastic": (Odd, {"stage": 2, "parameter_alignment": True, "elastic_checkpoint": True}, BF16),
     "zero2-sgd": (llama, {"stage": 2}, BF16),
+    "zero2-nofrozen": (mostly_frozen, {"stage": 2}, {}),
     "zero3": (llama, {"stage": 3}, BF16),
     "zero3-fp32-tied": (tied, {"stage": 3, "sub_group_size": 200}, {}),
     "zero3-odd": (Odd, {"stage": 3}, BF16),

@@ -19,6 +19,8 @@ class BaseMatch(NamedTuple):
     wrapper: str
     names: dict[str, str]
     """The base model's name for each of the checkpoint's that it has too."""
+    missing: list[str]
+    """What the checkpoint would call the tensors of the base model's body, and its language head, that it lacks."""
 
 
 def splits(name: str) -> Iterator[tuple[str, str]]:
@@ -49,7 +51,10 @@ def match_base(names: Collection[str], base_names: Collection[str], model_type: 
         is_body = f"{last}." == body or (not body and _is_body(last, model_type) and _has_head(last, beside))
         wrapper = outer if root and is_body else root
         found = {root + rest: name for rest, name in inner.items()} | {wrapper + name: name for name in base_names}
-        matches.append(BaseMatch(wrapper, {name: theirs for name, theirs in found.items() if name in names}))
+        head = ["lm_head.weight"] * ("lm_head.weight" in base_names and not HEADS & modules_under(wrapper, names))
+        wanted = [*(root + rest for rest in inner), *(wrapper + name for name in head if root != wrapper)]
+        shared = {name: theirs for name, theirs in found.items() if name in names}
+        matches.append(BaseMatch(wrapper, shared, [name for name in wanted if name not in names]))
     return matches
 
 

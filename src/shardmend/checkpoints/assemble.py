@@ -55,6 +55,8 @@ def assemble(
         shapes.judge_against_config(description, located.path, config_path, model, is_export=is_export)
     elif description.shapes_inferred:
         shapes.judge_inferred_shapes(description, located.path, config)
+    if description.omits_frozen and not model:
+        shapes.judge_against_base(description, located.path, base_shapes, config)
     step = trainer_step(storage, located.home)
     for part in located.support:
         support = part.read(request)

@@ -1,6 +1,7 @@
 """The files that make up a checkpoint: all that a seal covers and a restored copy has."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from shardmend.checkpoints.assemble import Assembled
@@ -9,7 +10,8 @@ from shardmend.checkpoints.series import numbered_level
 from shardmend.formats import seal_folder
 from shardmend.storage.base import Storage, is_within, join
 
-_OWN_FOLDERS = ("huggingface", "additional_chat_templates")
+_OWN_FOLDERS = re.compile(r"huggingface|additional_chat_templates|tokenizer\w*|\d_\w+")
+"""The last are the modules of Sentence Transformers."""
 _MAX_DEPTH = 6
 
 
@@ -25,7 +27,7 @@ def files_of(storage: Storage, source: Assembled, root: str) -> dict[str, int]:
     files: dict[str, int] = {}
     for name, entry in storage.listing(root).items():
         holds_part = any(is_within(part, storage.resolve(join(root, name))) for part in parts)
-        is_own = name in _OWN_FOLDERS or seal_folder.is_seal(name) or (all_its_own and not name.startswith("."))
+        is_own = _OWN_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (all_its_own and not name.startswith("."))
         if not entry.is_folder or holds_part or (is_own and not step_order(name)):
             files |= _walk(storage, root, name, _MAX_DEPTH)
     return files

@@ -54,10 +54,8 @@ def describe(storage: Storage, located: Located, look: Look) -> Assembled:
 def examine(storage: Storage, path: str, look: Look, damage: Damage | None = None) -> Examined:
     damage = damage or Damage()
     located = None
-    folders = [f"{path}.{seal_folder.NAME}", join(storage.parent(path), seal_folder.NAME)]
-    folders = [
-        folder for folder in folders if storage.stat(folder)
-    ]  # a seal may give back the very file that was named
+    # A seal may give back the very file that was named.
+    folders = list(filter(storage.stat, [f"{path}.{seal_folder.NAME}", join(storage.parent(path), seal_folder.NAME)]))
     if storage.stat(path) or not folders:
         located = locate(storage, path)
         folders = _seal_folders(storage, located)

@@ -25,7 +25,9 @@ MAX_FOLDERS = 2_000
 """How far a path is searched, so that naming `/` by mistake ends quickly."""
 
 _EPOCH = re.compile(r"(?i)epoch[-_=]?(\d{1,18})")
-_STEP = re.compile(r"(?i)(?:^|(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?)(\d{1,18})(?![\d-]\d{2}-)(?=$|[-_.])")
+_STEP = re.compile(
+    r"(?i)(?:^(?=\d+(?:\.[a-z]+)?$)|(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?)(\d{1,18})(?=$|[-_.])"
+)
 _UNNUMBERED_NEWEST = re.compile(r"(?i)last|final|latest")
 _NO_CHECKPOINTS = (".tmp", "_universal", ".shardmend-seal")
 _SIDE_FILES = ("latest", "config.json", "generation_config.json", "trainer_state.json", "shardmend.json")

@@ -12,9 +12,10 @@ from shardmend.checkpoints.check import audited
 from shardmend.checkpoints.contents import files_of
 from shardmend.checkpoints.convert import Written
 from shardmend.checkpoints.examine import Examined, Look, examine
+from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in, worst_first
-from shardmend.findings.words import command
+from shardmend.findings.words import command, some
 from shardmend.formats import seal_folder
 from shardmend.recovery.audit import audit
 from shardmend.recovery.verdict import DamagedCheckpointError, findings_of
@@ -50,6 +51,9 @@ def restore_original(examined: Examined, look: Look, destination: str, new_outpu
     files = files_of(storage, view.source, root)
     if unsealed and (unsealed.beyond_repair or not all(map(storage.stat, unsealed.data))):
         files = {name: size for name, size in files.items() if not seal_folder.is_seal(name.rpartition("/")[0])}
+    folders = [name for name, entry in storage.listing(root).items() if entry.is_folder and not name.startswith(".")]
+    if others := [name for name in folders if not any(file.startswith(f"{name}/") for file in files)]:
+        findings.append(catalogue.NOT_INCLUDED(f"These folders were not copied: {some(others)}.", root))
     with closing(new_output()) as output:
         # Without these nothing loads, so they come last where files appear one by one.
         files = dict(sorted(files.items(), key=lambda item: item[0].endswith(("latest", ".metadata", ".json"))))

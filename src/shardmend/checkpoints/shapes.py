@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from math import prod
 
 from shardmend.architectures.families import Config
-from shardmend.architectures.fit import Fit
+from shardmend.architectures.fit import Fit, is_rebuilt_buffer
 from shardmend.architectures.ties import is_embedding_name
+from shardmend.architectures.wrappers import match_base
 from shardmend.findings import catalogue
 from shardmend.findings.errors import not_read_yet
 from shardmend.findings.words import some
@@ -106,6 +107,17 @@ def judge_against_config(description: Description, path: str, config_path: str, 
         description.absent += missing
         if description.names_complete:
             message = f"No file holds {some(missing)}, which the model of config.json has."
+            description.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=missing))
+
+
+def judge_against_base(description: Description, path: str, base: Mapping[str, Shape], config: Config | None) -> None:
+    """Name the frozen weights that a save left out."""
+    for match in match_base(description.weights, base, str((config or {}).get("model_type")))[:1]:
+        if missing := [
+            name for name in match.missing if not is_rebuilt_buffer(name) and name not in description.absent
+        ]:
+            description.absent += missing
+            message = f"No file holds {some(missing)}, which the base model has."
             description.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=missing))
 
 

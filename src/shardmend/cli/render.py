@@ -101,6 +101,10 @@ class Page:
             self.row("weights", labels(report.labels))
         if report.status == "lost":
             self.lost(report.lost, complete=report.lost_complete)
+            if report.lost:
+                self.row(
+                    "", "`repair` can fill them from an older checkpoint (--fill-from) or the base model (--base)."
+                )
 
     def lost(self, names: tuple[str, ...], *, complete: bool) -> None:
         rest = "" if complete else ", and others that cannot be named"

@@ -43,6 +43,8 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
     if size_bytes > 8 and not is_safetensors(head):
         raise checked.malformed(path, "it does not start with a safetensors header")
     start = 8 + int.from_bytes(head[:8], "little")
+    if start > max(8 + MAX_HEADER_BYTES, size_bytes):
+        raise checked.malformed(path, f"its header claims {start:,} bytes, and the file has {size_bytes:,}")
     if start > 8 + MAX_HEADER_BYTES:
         raise past_limit(path, f"its header claims {byte_size(start)}, and the limit is {byte_size(MAX_HEADER_BYTES)}")
     if start > size_bytes:

@@ -69,10 +69,9 @@ class Unsealed:
         self._check_lists(folder)
 
     def is_rewritten(self, path: str) -> bool:
-        """Whether the file is there, and most of it has changed."""
-        return (
-            path in self._sizes and path in self._files and 2 * len(self._bad.get(path, ())) > self._files[path].blocks
-        )
+        """Whether the file is there, and most of it has changed: more than one accident would reach."""
+        changed = len(self._bad.get(path, ())) if path in self._sizes else 0
+        return changed > 1 and 2 * changed > self._files[path].blocks
 
     def _hash_all(self, progress: Progress | None) -> dict[str, str]:
         longest = max((file.size_bytes for file in self._files.values()), default=0)

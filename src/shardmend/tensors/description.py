@@ -55,6 +55,8 @@ class Description:
     """Weights known by name only: no readable file gives their shape or their values."""
     names_complete: bool = True
     """False if there may be weights that not even `absent` lists."""
+    omits_frozen: bool = False
+    """True if frozen weights were left out on purpose, and nothing says which."""
     shapes_inferred: bool = False
     """True if the shapes are only the extent of the pieces that were found."""
     optimizer: dict[str, Tensor] = field(default_factory=dict)

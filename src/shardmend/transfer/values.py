@@ -37,9 +37,16 @@ def largest_magnitude(raw: Bytes, itemsize: int) -> int:
     return max(int(_maximum(raw.view(_SIGNED[itemsize]))), int(_maximum(raw.view(UNSIGNED[itemsize]))) - sign)
 
 
+def is_below_two(raw: Bytes, itemsize: int) -> bool:
+    """True of most chunks, and told in one pass: no value has the top bit of its exponent set."""
+    return not int(np.bitwise_or.reduce(raw.view(UNSIGNED[itemsize]))) >> (8 * itemsize - 2) & 1
+
+
 def non_finite(raw: Bytes, dtype: DType) -> list[Oddity]:
     """The kinds of value in `raw` that are not finite."""
-    if not dtype.non_finite_from or (largest := largest_magnitude(raw, dtype.itemsize)) < dtype.non_finite_from:
+    if not dtype.non_finite_from or is_below_two(raw, dtype.itemsize):
+        return []
+    if (largest := largest_magnitude(raw, dtype.itemsize)) < dtype.non_finite_from:
         return []
     sign = 1 << (8 * dtype.itemsize - 1)
     if largest > dtype.non_finite_from or largest == sign - 1:  # float8_e4m3fn has a NaN and no infinity
@@ -74,7 +81,7 @@ class Caster:
             self._narrow(bits, part, target)
             if has_nan and target == BFLOAT16:  # rounding may have carried a NaN's bits into the sign
                 part.view(np.uint16)[np.isnan(bits.view(np.float32))] = _BFLOAT16_NAN
-        if largest_magnitude(out, target.itemsize) < target.non_finite_from:
+        if is_below_two(out, target.itemsize) or largest_magnitude(out, target.itemsize) < target.non_finite_from:
             return False
         return _count_non_finite(out, target) > _count_non_finite(raw, source)
 

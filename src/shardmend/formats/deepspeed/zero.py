@@ -35,6 +35,7 @@ def read_zero(tag: Folder, request: Request) -> Description:
         _describe(description, ranks, _with_bare_names(ranks.model), first.path)
         # The Trainer asks for this with every adapter, whose base is known to be elsewhere.
         if ranks.stage in (2, 3) and not first.lists_frozen and not any(map(is_adapter_name, description.weights)):
+            description.omits_frozen = True
             message = "It was saved with exclude_frozen_parameters: any frozen weights are in no file."
             description.findings.append(catalogue.MISSING_TENSORS(message, first.path, severity="warning"))
         description.findings += _unequal_counts(ranks, first, description)
