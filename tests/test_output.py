@@ -21,7 +21,8 @@ from shardmend.storage.base import Output, Storage
 from shardmend.storage.local_output import LocalOutput
 
 STOP_IN_THE_MIDDLE = """
-import os, sys, time
+import os, signal, time
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test run in the background inherits it as ignored
 from shardmend.cli.main import main
 real_write = os.pwrite
 def write(descriptor, data, offset):
