@@ -12,8 +12,9 @@ from shardmend.recovery.records import arrays_of, verify
 from shardmend.recovery.witnesses import compare_copies
 from shardmend.storage.base import Storage
 from shardmend.tensors.description import Description, Tensor
+from shardmend.tensors.dtypes import DType
 from shardmend.tensors.names import is_parameter_name
-from shardmend.tensors.pieces import Record
+from shardmend.tensors.pieces import Array, Record
 from shardmend.transfer.executor import Executor, Progress
 from shardmend.transfer.plan import as_stored, tasks_for
 from shardmend.transfer.values import Oddity
@@ -25,13 +26,34 @@ _RANGE_TRACKERS = ("min_val", "max_val")
 def audit(storage: Storage, description: Description, damage: Damage, progress: Progress | None = None) -> None:
     """Read everything that the description holds, and add what is wrong to `damage`."""
     tensors = description.optimizer | description.weights
-    records = dict.fromkeys(description.records) | {array.record: None for _, array in arrays_of(tensors)}
-    while records:
-        executor = Executor(damage.mend(storage), progress, sum(record.size_bytes for record in records))
-        arrays = ((name, array) for name, array in arrays_of(tensors, damage) if array.record in records)
-        executor.run(tasks_for(None, 0, (as_stored(name, array) for name, array in arrays)))
-        records = dict.fromkeys(judge(storage, executor, tensors, records, damage))
+    types: dict[Record, set[DType]] = {record: set() for record in description.records}
+    for _, array in arrays_of(tensors):
+        types.setdefault(array.record, set()).add(array.dtype)
+    while types:
+        executor = Executor(damage.mend(storage), progress, sum(record.size_bytes for record in types))
+        closer = types.keys() - _plainly_finite(executor, types)
+        arrays = ((name, array) for name, array in arrays_of(tensors, damage) if array.record in closer)
+        if any(types[record] for record in closer):
+            executor.run(tasks_for(None, 0, (as_stored(name, array) for name, array in arrays)))
+        types = {record: types[record] for record in judge(storage, executor, tensors, types, damage)}
     compare_copies(storage, description, damage, thorough=True)
+
+
+def _plainly_finite(executor: Executor, types: Mapping[Record, set[DType]]) -> set[Record]:
+    """Read each checksummed record of one type from end to end, which is faster than piece by piece.
+
+    What is odd in one may be padding or a mask, so such a record needs a closer look.
+    """
+    wholes = [
+        Array(record, record.offset_bytes, dtype, (record.size_bytes // dtype.itemsize,))
+        for record, held in types.items()
+        if record.crc is not None and record.cut_at is None and len(held) == 1
+        for dtype in held
+    ]
+    executor.run(tasks_for(None, 0, (as_stored("", array) for array in wholes)))
+    odd = {array.record for _, array, _ in executor.oddities}
+    executor.oddities.clear()
+    return {array.record for array in wholes} - odd
 
 
 def judge(

@@ -78,6 +78,9 @@ class Worker:
         self._flushed = self._at = self._flushed + len(data)
 
     def _stream(self, move: Stream) -> None:
+        if self._file is None and not self._digest:
+            self._scan(move)
+            return
         array, target = move.array, move.dtype
         source, record, numel = array.dtype, array.record, array.numel
         cast = source != target
@@ -101,6 +104,18 @@ class Worker:
                     self._flush()
         self._note_read(array, read_crc)
         self._note_produced(move, produced_crc if cast else read_crc)
+
+    def _scan(self, move: Stream) -> None:
+        """Read and test only. With no second buffer to keep in the cache, longer chunks save calls."""
+        array, crc = move.array, 0
+        end = array.offset_bytes + array.span_bytes
+        for at in range(array.offset_bytes, end, BAND_BYTES):
+            raw = self._raw[: end - at]
+            self._storage.read_into(array.record.file, at, raw.data)
+            if array.record.crc is not None:
+                crc = crc32(raw.data, crc)
+            self._test_and_cast(move.key, move.piece, raw, raw, array.dtype)
+        self._note_read(array, crc)
 
     def _test_and_cast(self, key: str, piece: Array, raw: Bytes, out: Bytes, target: DType) -> None:
         kinds = non_finite(raw, piece.dtype)
