@@ -3,7 +3,8 @@
     python benchmarks/run.py FOLDER [--rounds N] [--only WORD...]
 
 Within a comparison the commands take turns, so that a slow spell of the machine hits all of them. A first,
-untimed round warms the page cache. Times are medians of whole commands, start-up included.
+untimed round warms the page cache. Times are of whole commands, start-up included: the median, and the best in
+brackets.
 """
 
 import argparse
@@ -60,20 +61,23 @@ def measure(command, out, remove=None):
 
 
 def compare(title, ours, others, out, rounds, remove=None):
-    """Print one row: our time and memory, and our time as a fraction of each other command's."""
+    """Print a row for each other command: our time and memory, its time, and the ratio."""
     commands = {"shardmend": ours, **others}
     os.sync()
     runs = [{name: measure(command, out, remove) for name, command in commands.items()} for _ in range(rounds + 1)][1:]
-    seconds = {name: statistics.median(run[name].seconds for run in runs) for name in commands}
+    times = {name: [run[name].seconds for run in runs] for name in commands}
+    median, best = ({name: pick(seconds) for name, seconds in times.items()} for pick in (statistics.median, min))
     resident = {name: max(run[name].resident_mib for run in runs) for name in commands}
-    ratios = (
-        f"{seconds['shardmend'] / seconds[name]:.2f} x {name} ({seconds[name]:.2f} s, {resident[name]:.0f} MiB)"
-        for name in others
-    )
-    print(
-        f"| {title} | {seconds['shardmend']:.2f} s | {resident['shardmend']:.0f} MiB | {'; '.join(ratios)} |",
-        flush=True,
-    )
+    for other in others:
+        cells = [
+            title,
+            f"{median['shardmend']:.2f} s ({best['shardmend']:.2f})",
+            f"{resident['shardmend']:.0f} MiB",
+            other + f", {resident[other]:,.0f} MiB" * (resident[other] > resident["shardmend"]),
+            f"{median[other]:.2f} s ({best[other]:.2f})",
+            f"{median['shardmend'] / median[other]:.2f} ({best['shardmend'] / best[other]:.2f})",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def peer_of(kind, source, out):
@@ -157,7 +161,7 @@ def main():
     arguments.folder.mkdir(parents=True, exist_ok=True)
     # As installing a wheel does. An editable install may have no bytecode.
     compileall.compile_dir(Path(importlib.util.find_spec("shardmend").origin).parent, quiet=1)
-    print("| Benchmark | Time | Peak resident | Time as a fraction of |\n|---|---|---|---|")
+    print("| Benchmark | Time | Peak resident | Peer | Its time | Ratio |\n|---|---|---|---|---|---|")
     for title, (bench, words, options) in BENCHMARKS.items():
         if any(word in title for word in arguments.only):
             bench(arguments.folder, arguments.rounds, title, *words, **options)
