@@ -186,9 +186,7 @@ def _add_sibling(description: Description, sibling: Description, path: str) -> N
                     description.weights[same] = held._replace(copies=held.copies + tensor.copies)
         elif name in description.absent or not description.names_complete:
             description.weights[name] = _adopted(tensor, description)
-    for name, tensor in description.weights.items():
-        if tensor.tied_to:
-            description.weights[name] = tensor._replace(copies=description.weights[tensor.tied_to].copies)
+    description.share_copies_with_ties()
     if unlike:
         message = f"It holds another model than the rest of the folder: {some(unlike, 2)}."
         description.findings.append(catalogue.COPIES_DISAGREE(message, path))
@@ -217,7 +215,7 @@ def _add_support(description: Description, support: Description, path: str) -> N
 
 def _bound_size(storage: Storage, path: str, description: Description) -> None:
     tensors = [*description.weights.values(), *description.optimizer.values()]
-    claimed = sum(tensor.numel * tensor.dtype.itemsize for tensor in tensors)
+    claimed = sum(tensor.size_bytes for tensor in tensors)
     if claimed > _FREE_BYTES:
         stored = sum(entry.size_bytes for file in set(description.files) if (entry := storage.stat(file)))
         limit = _FREE_BYTES + MAX_EXPANSION * stored

@@ -132,9 +132,7 @@ def with_filler(examined: Examined, path: str, look: Look) -> Examined:
         if held.dtype == tensor.dtype or (held.dtype.castable and tensor.dtype.castable):
             copies = tuple(copy._replace(origin="filler") for copy in tensor.copies)
             description.weights[name] = held._replace(copies=held.copies + copies)
-    for name, tensor in description.weights.items():
-        if tensor.tied_to:
-            description.weights[name] = tensor._replace(copies=description.weights[tensor.tied_to].copies)
+    description.share_copies_with_ties()
     description.absent = [name for name in description.absent if name not in description.weights]
     if errors_in([*filler.description.findings, *quiet.findings]):
         message = "It is damaged too, and fills only what survives in it."

@@ -73,7 +73,7 @@ class Weight:
         self.shape: tuple[int, ...] = tensor.shape
         self.dtype: str = tensor.dtype.name
         """As torch spells it, without `torch.`: `float32`, `bfloat16`."""
-        self.size_bytes: int = tensor.numel * tensor.dtype.itemsize
+        self.size_bytes: int = tensor.size_bytes
         self.tied_to: str | None = tensor.tied_to
         """The other name of this weight, where the files record that the two are one."""
 

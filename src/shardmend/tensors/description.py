@@ -40,6 +40,10 @@ class Tensor(NamedTuple):
     def numel(self) -> int:
         return prod(self.shape)
 
+    @property
+    def size_bytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
 
 def stored_whole(array: Array, role: Role = "unknown") -> Tensor:
     return Tensor(array.shape, (Copy(array.dtype, whole(array)),), role)
@@ -90,6 +94,12 @@ class Description:
         self.ranks |= other.ranks
         self.restored |= other.restored
         self.findings += other.findings
+
+    def share_copies_with_ties(self) -> None:
+        """After copies were added: give each second name those of the weight that it stands for."""
+        for name, tensor in self.weights.items():
+            if tensor.tied_to:
+                self.weights[name] = tensor._replace(copies=self.weights[tensor.tied_to].copies)
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Each weight once, without its second names."""
