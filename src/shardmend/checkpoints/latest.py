@@ -1,6 +1,5 @@
 """`latest`: the checkpoint that a job should resume from."""
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -8,26 +7,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardmend.checkpoints.check import check
-from shardmend.checkpoints.examine import Look, examine
 from shardmend.checkpoints.locate import (
-    NoCheckpoint,
     PathLike,
-    Several,
-    locate,
-    parts_beside,
-    readable_folder,
-    series_of,
-    step_order,
     storage_for,
 )
+from shardmend.checkpoints.run_listing import newest_first
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError, Unreadable
 from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import command, counted
-from shardmend.formats.part import Folder, list_folder
-from shardmend.formats.registry import parts_in
-from shardmend.storage.base import Storage
-from shardmend.storage.urls import is_url
 from shardmend.transfer.cluster import on_cluster
 from shardmend.transfer.executor import Progress
 
@@ -93,82 +81,3 @@ def find_latest(
             findings=skipped,
         )
     return Latest(None, False, ())
-
-
-def newest_first(storage: Storage, path: str) -> list[str]:
-    entry = storage.stat(path)
-    if entry is None and is_url(path):  # a bucket has no folder until something is saved in it
-        return []
-    # Before its first start a job has no folder. If the one around it is missing too, a disk may not be mounted.
-    if entry is None and storage.stat(storage.parent(path)) and storage.resolve(path).endswith(os.path.basename(path)):
-        return []
-    if entry and entry.is_folder and (numbered := _numbered(list_folder(storage, path))):
-        return numbered
-    try:
-        located = locate(storage, path)
-    except NoCheckpoint:
-        folder = list_folder(storage, path)
-        below = (
-            readable_folder(storage, folder.path_of(name))
-            for name in folder.folders()
-            if "ckpt" in name or "checkpoint" in name
-        )
-        return next(filter(None, map(_numbered, below)), [])
-    except Several as several:
-        return _by_recorded_step(storage, several)
-    run = next((folder for folder in located.outer[:1] if folder != path and folder.startswith(path)), None)
-    return _numbered(list_folder(storage, run or located.home)) or [located.path]
-
-
-def _numbered(folder: Folder) -> list[str]:
-    """The folder's numbered checkpoints, with the empty ones, which a killed save leaves. Then any final save."""
-    parts = parts_in(folder)
-    loose = {name for part in parts if part.kind == "loose" for name in part.names}
-    names = [name for name, entry in folder.entries.items() if entry.is_folder or name in loose]
-    orders = {name: order for name in names if (order := step_order(name))}
-    tags = [part.path for part in parts if part.kind == "training" and part.path != folder.path]
-    if tags and "latest" in folder.entries:
-        every = [path for path in map(folder.path_of, folder.folders()) if _is_tag(folder.storage, path)]
-        if len(every) > 1 and not all(step_order(os.path.basename(path)) for path in every):
-            return _in_step_order(_recorded_steps(folder.storage, every))
-    if not orders or tags == [folder.path_of(name) for name in orders]:
-        return []
-    try:
-        if not tags:
-            locate(folder.storage, folder.path)
-    except Several as several:
-        return _by_recorded_step(folder.storage, several)
-    except NoCheckpoint:
-        pass
-    newest = max(orders, key=orders.__getitem__)
-    series = [name for name in orders if series_of(name) == series_of(newest)]
-    paths = [folder.path_of(name) for name in sorted(series, key=orders.__getitem__, reverse=True)]
-    own = [folder.path] if any(part.kind == "export" for part in parts) and not tags else []
-    return [tag for tag in tags if tag not in paths] + own + paths
-
-
-def _is_tag(storage: Storage, path: str) -> bool:
-    return any(part.kind == "training" and part.path == path for part in parts_beside(storage, path))
-
-
-def _recorded_steps(storage: Storage, paths: list[str]) -> dict[str, int | None]:
-    steps: dict[str, int | None] = {}
-    for path in paths:
-        try:
-            steps[path] = examine(storage, path, Look(quick=True)).source.description.step
-        except ShardmendError:
-            steps[path] = None
-    return steps
-
-
-def _in_step_order(steps: dict[str, int | None]) -> list[str]:
-    """One that does not tell its step may be the newest, and damaged: it comes first, so that this is said."""
-    return sorted(steps, key=lambda path: math.inf if (step := steps[path]) is None else step, reverse=True)
-
-
-def _by_recorded_step(storage: Storage, several: Several) -> list[str]:
-    """Where the names do not give an order, as with `last.ckpt`, the checkpoints' own step counts may."""
-    steps = _recorded_steps(storage, several.paths)
-    if not any(step is not None and step_order(os.path.basename(path)) for path, step in steps.items()):
-        raise several
-    return _in_step_order(steps)

@@ -9,7 +9,6 @@ from itertools import filterfalse
 
 from shardmend.checkpoints.advice import free_name
 from shardmend.checkpoints.examine import Look, examine
-from shardmend.checkpoints.latest import newest_first
 from shardmend.checkpoints.locate import (
     MAX_DEPTH,
     MAX_FOLDERS,
@@ -21,6 +20,7 @@ from shardmend.checkpoints.locate import (
     step_order,
     storage_for,
 )
+from shardmend.checkpoints.run_listing import newest_first
 from shardmend.checkpoints.series import neighbours
 from shardmend.doctor.last_attempt import modified
 from shardmend.doctor.texts import is_passed_over

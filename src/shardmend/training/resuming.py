@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmend.checkpoints.examine import Examined, Look, examine
-from shardmend.checkpoints.latest import find_latest, newest_first
+from shardmend.checkpoints.latest import find_latest
 from shardmend.checkpoints.locate import PathLike, storage_for
+from shardmend.checkpoints.run_listing import newest_first
 from shardmend.containers import checked
 from shardmend.containers.torch_file import TorchOpener
 from shardmend.findings import training as rules
