@@ -62,23 +62,14 @@ def test_a_stale_rank_without_a_step_count_is_found_by_its_16_bit_copy(copy_of, 
     assert_refused(cli, checkpoint, victim, "ckpt-copies-disagree", "recoverable")
 
 
-def test_optimizer_files_that_are_all_older_get_a_warning(copy_of):
-    checkpoint = copy_of("zero3")
-    for file in harm.shards_of(checkpoint, "zero3"):
-        harm.older_step(file)
-    assert [(found.id, found.severity) for found in shardmend.check(checkpoint).findings] == [
-        ("ckpt-mixed-steps", "warning")
-    ]
-
-
-def test_a_nan_in_a_known_buffer_is_a_warning_and_survives_a_cast(copy_of, tmp_path):
+def test_an_accepted_nan_in_a_buffer_survives_a_cast(copy_of, tmp_path):
     checkpoint = copy_of("zero1")
     payload = torch.tensor([0x7FFF_FFFF, 0], dtype=torch.int32).view(torch.float32)
     harm.resave(
         checkpoint / "global_step2/mp_rank_00_model_states.pt", lambda state: state["module"].update(window=payload)
     )
-    merged = shardmend.merge(checkpoint, tmp_path / "out", dtype="bf16", as_="state-dict")
-    assert [(found.id, found.severity) for found in merged.findings] == [("ckpt-non-finite", "warning")]
+    assert shardmend.check(checkpoint).lost == ("window",)
+    shardmend.merge(checkpoint, tmp_path / "out", dtype="bf16", as_="state-dict", accept="ckpt-non-finite")
     assert written(tmp_path / "out")["window"].isnan().tolist() == [True, False]
 
 
@@ -100,7 +91,7 @@ def test_a_dcp_file_is_dated_by_the_optimizers_counts_in_it(case, name, status, 
 
 @pytest.mark.parametrize(
     ("step", "has_scheduler", "severities"),
-    [(2, True, []), (1, True, ["error"]), (5, True, ["warning"]), (2, False, ["error"])],
+    [(2, True, []), (1, True, ["error"]), (5, True, ["error"]), (2, False, ["error"])],
 )
 def test_the_trainers_files_have_to_belong_together(step, has_scheduler, severities, copy_of):
     checkpoint = copy_of("dcp")
@@ -166,14 +157,6 @@ def test_a_last_rank_that_left_no_trace(case, pattern, copy_of, cli):
     for file in checkpoint.glob(pattern):
         file.unlink()
     assert_refused(cli, checkpoint, checkpoint, "ckpt-missing-shards", "lost")
-
-
-def test_pieces_without_a_config_are_said_to_be_unchecked(copy_of):
-    checkpoint = copy_of("dcp-safetensors")
-    (checkpoint / "config.json").unlink()
-    assert [found.id for found in shardmend.check(checkpoint).findings if found.severity == "warning"] == [
-        "ckpt-unchecked"
-    ]
 
 
 @pytest.mark.parametrize("case", ["zero3", "dcp"])

@@ -31,7 +31,7 @@ class Runs:
 def test_a_pickle_that_names_os_system_runs_nothing(zipped, tmp_path):
     state = {"model": {"a.weight": torch.ones(2, 2)}, "args": Runs(tmp_path / "ran")}
     torch.save(state, tmp_path / "in.pt", _use_new_zipfile_serialization=zipped)
-    merged = shardmend.merge(tmp_path / "in.pt", tmp_path / "out")
+    merged = shardmend.repair(tmp_path / "in.pt", tmp_path / "out")
     assert "ckpt-pickled-code" in {finding.id for finding in merged.findings}
     assert not (tmp_path / "ran").exists()
 

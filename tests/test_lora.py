@@ -63,7 +63,12 @@ def save(model, folder, form):
     model.save_pretrained(folder)
     if form == "live":
         (folder / "adapter_model.safetensors").unlink()
-        torch.save({"model": model.state_dict()}, folder / "state.pt")
+        trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.SGD(trained_parameters, lr=0, momentum=0.9)
+        for parameter in trained_parameters:
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "state.pt")
     return folder
 
 
@@ -204,13 +209,16 @@ def test_a_missing_base_or_adapter_is_named(tmp_path, cli):
     assert not (tmp_path / "out").exists()
 
 
-def test_weights_trained_beside_the_adapter_are_kept_or_warned_of(tmp_path):
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_weights_trained_beside_the_adapter_are_not_dropped(has_optimizer, tmp_path):
     model = trained(tmp_path, llama, {"target_modules": ["q_proj"], "trainable_token_indices": [3, 4]})
-    model.base_model.model.model.norm.weight.data.mul_(2)
+    model.base_model.model.model.norm.weight.requires_grad_().data.mul_(2)
     source = save(model, tmp_path / "in", "live")
-    assert ("ckpt-unchecked", "warning") in [
-        (f.id, f.severity) for f in shardmend.merge(source, tmp_path / "blind").findings
-    ]
+    if not has_optimizer:
+        torch.save(model.state_dict(), source / "state.pt")
+    with pytest.raises(shardmend.ShardmendError, match="may not be the trained model") as refusal:
+        shardmend.merge(source, tmp_path / "blind")
+    assert "--base" in refusal.value.fix
     shardmend.merge(source, tmp_path / "out", base=tmp_path / "base")
     assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "out")), logits(model))
 

@@ -260,18 +260,6 @@ def test_no_command_is_suggested_that_cannot_work(mischief, copy_of, cli, tmp_pa
     )
 
 
-@pytest.mark.parametrize("has_config", [True, False])
-def test_frozen_weights_that_were_never_saved_come_from_the_base(has_config, copy_of, live, out):
-    checkpoint, base = copy_of("zero2-nofrozen"), live / "hf/run/checkpoint-2"
-    if not has_config:
-        (checkpoint / "config.json").unlink()
-    report = shardmend.check(checkpoint)
-    assert (report.status, report.findings[0].id) == ("lost" if has_config else "healthy", "ckpt-missing-tensors")
-    assert shardmend.repair(checkpoint, out, base=base).labels["filled"] == 10
-    state = load_strictly(transformers.AutoModelForCausalLM, out).state_dict()
-    assert_same(state, truth_of(live / "hf") | truth_of(live / "zero2-nofrozen"))
-
-
 def test_the_base_gives_the_shapes_of_an_unknown_family_and_fills_the_rest(tmp_path, out):
     config = transformers.AutoConfig.for_model(
         "olmo",
@@ -395,25 +383,6 @@ def test_a_clamped_scalar_is_only_a_warning(copy_of):
     )
     report = shardmend.check(checkpoint)
     assert (report.status, [found.id for found in report.findings]) == ("healthy", ["ckpt-copies-disagree"])
-
-
-@pytest.mark.parametrize(
-    ("start", "size", "lost"), [(8192, 4096, ("a.weight",)), (36864, 8192, ("a.weight", "b.weight")), (9001, 5000, ())]
-)
-def test_a_zeroed_hole_in_safetensors(start, size, lost, tmp_path):
-    torch.manual_seed(0)
-    save_file({f"{name}.weight": torch.randn(100, 100) for name in "abc"}, tmp_path / "in.safetensors")
-    harm.patch(tmp_path / "in.safetensors", start, bytes(size))
-    report = shardmend.check(tmp_path / "in.safetensors")
-    assert (report.findings[0].id, report.lost) == ("ckpt-zeroed-hole", lost)
-
-
-def test_zero_rows_zero_tensors_and_pruning_are_no_holes(tmp_path):
-    torch.manual_seed(0)
-    padded, pruned = torch.randn(64, 1024), torch.randn(64, 1024) * (torch.rand(64, 1024) < 0.001)
-    padded[0] = padded[50:] = 0
-    save_file({"a.weight": padded, "b.weight": torch.zeros(64, 64), "c.weight": pruned}, tmp_path / "in.safetensors")
-    assert [found.id for found in shardmend.check(tmp_path / "in.safetensors").findings] == ["ckpt-unchecked"]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_a_cast_equals_torchs(source, option, tmp_path):
     state = {"a.weight": values, "count": torch.tensor([2**60 + 1]), "flag": torch.tensor([True])}
     state["scaled"] = torch.ones(3).to(torch.float8_e4m3fn)
     torch.save(state, tmp_path / "in.pt")
-    shardmend.merge(tmp_path / "in.pt", tmp_path / "out", dtype=option)
+    shardmend.merge(tmp_path / "in.pt", tmp_path / "out", dtype=option, accept="ckpt-huge-values")
     assert_same(written(tmp_path / "out"), state | {"a.weight": values.to(TYPES[option])})
 
 

@@ -88,6 +88,11 @@ def _spelling(name: str, names: Collection[str]) -> str:
     return old if old in names else name
 
 
+def unloaded_names(model: Fit) -> list[str]:
+    """Return the tensors inside the model's body that its stock class does not have."""
+    return [name for name in model.foreign if ".crossattention." not in name and ".ln_cross_attn." not in name]
+
+
 def is_language_model(config: Config) -> bool:
     classes = config.get("architectures")
     return isinstance(classes, list) and any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in classes)

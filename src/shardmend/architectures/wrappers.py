@@ -12,6 +12,8 @@ HEADS = frozenset({"lm_head", "embed_out", "cls", "score", "classifier", "pre_cl
 
 _BODIES = ("model", "transformer")
 _USUAL_WRAPPERS = frozenset({"model", "module", "net", "network", "backbone", "llm", "lm", "hf_model"})
+_TRAINING_WRAPPERS = ("pretrained_model.", "hf_model.")
+"""Attributes that hold a whole model, such as that of TRL's value head. No Transformers class has them."""
 _MOST_PARTS = 16
 
 
@@ -66,6 +68,14 @@ def _is_body(attribute: str, model_type: str) -> bool:
 def _has_head(body: str, beside: set[str]) -> bool:
     # People call their own attributes `model` and `classifier` too.
     return bool(beside & (HEADS - {"classifier"} if body in _BODIES else HEADS))
+
+
+def training_wrapper(names: Collection[str]) -> str:
+    """Return the prefix that nearly all names have if a wrapper, and not the model itself, was saved."""
+    for prefix in _TRAINING_WRAPPERS:
+        if 4 * sum(name.startswith(prefix) for name in names) > 3 * len(names):
+            return prefix
+    return ""
 
 
 def usual_wrapper(matrix_names: Collection[str], *, is_wrapped: bool) -> str:

@@ -1,21 +1,26 @@
 """`--as adapter`: the folder that `PeftModel.from_pretrained` takes."""
 
+import os
+import re
+from collections import Counter
+from collections.abc import Collection
+
 from shardmend.architectures.ties import is_embedding_name
-from shardmend.checkpoints import companions
 from shardmend.checkpoints.adapter_config import NAME, PREFIX, Adapter, AdapterOptions, find_adapter
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.base_model import Base
-from shardmend.checkpoints.examine import Examined
+from shardmend.checkpoints.examine import Examined, Look, describe
 from shardmend.checkpoints.export import Export
 from shardmend.checkpoints.lora import changed_from_base
 from shardmend.checkpoints.lora_scale import scales_of
 from shardmend.findings import catalogue
 from shardmend.findings.words import counted
-from shardmend.formats.part import list_folder
 from shardmend.recovery.damage import Cover
 from shardmend.storage.text import json_bytes
-from shardmend.storage.urls import hub_name
+from shardmend.storage.urls import hub_name, is_url
 from shardmend.tensors.names import is_adapter_name, is_buffer_name
+
+_IN_HUB_CACHE = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")
 
 
 def as_adapter(examined: Examined, covers: dict[str, Cover], options: AdapterOptions, base: Base | None) -> Export:
@@ -34,23 +39,50 @@ def as_adapter(examined: Examined, covers: dict[str, Cover], options: AdapterOpt
     # Prompt tuning saves its one tensor with no prefix.
     names = {PREFIX * (name != "prompt_embeddings") + name: adapter.names[name] for name in kept}
     export = Export({"adapter_model": names}, findings=adapter.findings)
-    if (left := len(adapter.names) - len(kept)) and is_in_doubt and not (base and base.shapes):
+    left = len(adapter.names) - len(kept)
+    if left and is_in_doubt and not (base and base.shapes) and not _is_all_that_was_trained(source, names.values()):
         message = (
-            f"{counted(left, 'tensor')} are left out as the base model's. The files do not say whether any of them "
-            "was trained."
+            f"{counted(left, 'tensor')} would be left out as the base model's, and the files do not rule out that "
+            "some of them were trained."
         )
         advice = "Add --base: those that differ from it are then kept."
-        export.findings.append(catalogue.UNCHECKED(message, path, fix=advice, severity="warning"))
+        export.findings.append(catalogue.NOT_INCLUDED(message, path, fix=advice, severity="warning", heuristic=True))
     elif left:
         message = f"{counted(left, 'tensor')} of the base model are left out: PEFT takes them from there."
         fix = None if base else "If you resized the embeddings, add --base, which shows that, and they are kept."
         export.findings.append(catalogue.ADJUSTED(message, path, fix=fix))
-    own = [list_folder(source.storage, folder) for folder in companions.side_folders(source.storage, source.located)]
-    export.files = companions.collect(own, None, "", export.findings)
-    place = base and (hub_name(base.folder.path) or source.storage.resolve(base.folder.path))
-    where = {"base_model_name_or_path": place} if place else {}
-    export.files[NAME] = json_bytes(adapter.config | where | {"inference_mode": True})
+    config = adapter.config | {"inference_mode": True}
+    if base and (public_name := _public_name(base.folder.path)):
+        config["base_model_name_or_path"] = public_name
+    export.files[NAME] = json_bytes(config)
     return export
+
+
+def _public_name(base_path: str) -> str | None:
+    """Return the base model's name on the Hub, or its relative path. An absolute path is private."""
+    if cached := _IN_HUB_CACHE.search(base_path):
+        return cached[1].replace("--", "/")
+    if is_url(base_path):
+        return hub_name(base_path)
+    return None if os.path.isabs(base_path) else base_path
+
+
+def _is_all_that_was_trained(source: Assembled, kept: Collection[str]) -> bool:
+    """Return whether the optimizer shows that nothing else was trained: it has no state beyond these tensors'."""
+    description = source.description
+    if not description.optimizer:
+        description = describe(source.storage, source.located, Look(optimizer=True, quick=True)).description
+    trained = [source.description.weights[name] for name in kept if ".base_layer.weight" not in name]
+    parameters: set[str] = set()
+    elements_by_kind: Counter[str] = Counter()
+    for name, tensor in description.optimizer.items():
+        parameter, _, kind = name.rpartition(".")
+        if tensor.shape:
+            parameters.add(parameter)
+            elements_by_kind[kind] += tensor.numel
+    if not parameters or len(parameters) > len(trained):
+        return False
+    return max(elements_by_kind.values()) <= sum(tensor.numel for tensor in trained)
 
 
 def _plain(name: str) -> str:

@@ -15,10 +15,12 @@ from shardmend.findings.words import some
 from shardmend.storage.base import join
 from shardmend.storage.text import read_json, read_option_json
 from shardmend.tensors.description import Tensor
-from shardmend.tensors.names import is_adapter_name, saved_by_peft
+from shardmend.tensors.names import PEFT_PREFIX, is_adapter_name, is_buffer_name, saved_by_peft
 
 NAME = "adapter_config.json"
-PREFIX = "base_model.model."
+PREFIX = PEFT_PREFIX
+_ROOT = re.compile(rf"(.*?({re.escape(PREFIX)})+)?", re.DOTALL)
+"""What stands before the base model's own names. A model that was wrapped twice has PEFT's prefix twice."""
 FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.weight)?", re.DOTALL)
 """A saved name: the module, whether it is an embedding, and which of the two factors."""
 _SAVED_KINDS = re.compile(
@@ -84,11 +86,11 @@ def find_adapter(source: Assembled, options: AdapterOptions) -> Adapter:
     if not any(map(is_adapter_name, weights)):
         raise ShardmendError(f"{path} holds no PEFT adapter.", "For its model, leave out --as.")
     saved = {name: saved_by_peft(name) for name in weights if ".original_module." not in name}
-    own, findings = _chosen(path, {adapter for _, adapter in saved.values() if adapter})
+    frozen = source.description.frozen or set()
+    trained = {adapter for name, (_, adapter) in saved.items() if adapter and name not in frozen}
+    own, findings = _chosen(path, {adapter for _, adapter in saved.values() if adapter}, trained)
     # A wrapper's attribute may stand before PEFT's prefix, and Transformers' own `add_adapter` uses none.
-    roots = {
-        name[: name.find(PREFIX) + len(PREFIX)] if PREFIX in name else "" for name in weights if is_adapter_name(name)
-    }
+    roots = {match[0] for match in map(_ROOT.match, filter(is_adapter_name, weights)) if match}
     if len(roots) > 1:
         raise ShardmendError(
             f"{path} holds adapters of several models, under {some(sorted(roots))}.", "Choose one with --key."
@@ -99,9 +101,9 @@ def find_adapter(source: Assembled, options: AdapterOptions) -> Adapter:
         for name, (short, adapter) in saved.items()
         if adapter in (None, own) and name.startswith(root)
     }
-    if outside := [name for name in saved if not name.startswith(root) and weights[name].role != "buffer"]:
+    if outside := [name for name in saved if not name.startswith(root) and _may_be_trained(name, source)]:
         message = f"{some(outside)} lie outside the PEFT model, and are left out."
-        findings.append(catalogue.NOT_INCLUDED(message, path, fix=AS_STATE_DICT, severity="warning"))
+        findings.append(catalogue.NOT_INCLUDED(message, path, fix=AS_STATE_DICT, severity="warning", heuristic=True))
     replacing = {short for short, name in names.items() if ".modules_to_save." in name}
     adapter = Adapter(names, replacing, {}, findings)
     given = options.config_path
@@ -117,7 +119,13 @@ def find_adapter(source: Assembled, options: AdapterOptions) -> Adapter:
     return adapter
 
 
-def _chosen(path: str, adapters: set[str]) -> tuple[str | None, list[Finding]]:
+def _may_be_trained(name: str, source: Assembled) -> bool:
+    tensor = source.description.weights[name]
+    is_buffer = tensor.role == "buffer" or is_buffer_name(name) or not tensor.dtype.castable
+    return not is_buffer and name not in (source.description.frozen or ())
+
+
+def _chosen(path: str, adapters: set[str], trained: set[str]) -> tuple[str | None, list[Finding]]:
     if len(adapters) < 2:
         return next(iter(adapters), None), []
     if "default" not in adapters:
@@ -125,7 +133,10 @@ def _chosen(path: str, adapters: set[str]) -> tuple[str | None, list[Finding]]:
             f"{path} holds several adapters, and none is the default: {some(sorted(adapters))}.", AS_STATE_DICT
         )
     message = f"The default adapter is taken, and {some(sorted(adapters - {'default'}))} left out."
-    return "default", [catalogue.NOT_INCLUDED(message, path, fix=AS_STATE_DICT, severity="warning")]
+    # TRL keeps a frozen copy of the adapter as its reference model.
+    may_be_trained = bool(trained - {"default", "ref", "reference"})
+    finding = catalogue.NOT_INCLUDED(message, path, fix=AS_STATE_DICT, severity="warning", heuristic=may_be_trained)
+    return "default", [finding]
 
 
 def _inferred(path: str, adapter: Adapter, weights: Mapping[str, Tensor], alpha: float | None) -> dict[str, Any]:

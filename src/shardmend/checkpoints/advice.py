@@ -5,37 +5,60 @@ import os
 import re
 from dataclasses import replace
 
-from shardmend.checkpoints.adapter_config import has_adapter_config
+from shardmend.checkpoints.base_model import Base
 from shardmend.checkpoints.examine import Examined, Look, examine
+from shardmend.checkpoints.export_plan import can_export_model
 from shardmend.checkpoints.series import neighbours
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import accept_options
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import errors_in
+from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import NEXT, command
 from shardmend.recovery.damage import best_cover
 from shardmend.recovery.verdict import Report, Status, verdict
 from shardmend.storage.base import Storage, is_within, join
-from shardmend.tensors.names import is_adapter_name
 
 _MOST_TRIED = 3
 
 
-def report_on(examined: Examined, *, was_read: bool, key: str | None, destination: str | None = None) -> Report:
+def report_on(
+    examined: Examined, *, was_read: bool, key: str | None, base: Base | None = None, destination: str | None = None
+) -> Report:
+    """Return the verdict on a checkpoint, with the commands to type next."""
     source, damage, unsealed = examined
     report = verdict(source.located.path, source.description, damage, sealed=bool(unsealed), was_read=was_read)
-    commands = _commands(examined, report, [] if key is None else [f"--key={key}"], destination)
-    findings = (
-        replace(found, fix=f"{found.fix or ''} {NEXT}{commands[0]}".lstrip()) if found.severity == "error" else found
-        for found in report.findings
-    )
-    return replace(report, commands=tuple(commands), findings=tuple(findings) if commands else report.findings)
+    commands = _commands(examined, report, key, base, destination)
+    findings = tuple(_with_way_forward(finding, commands) for finding in report.findings)
+    return replace(report, commands=tuple(commands), findings=findings)
 
 
-def _commands(examined: Examined, report: Report, options: list[str], destination: str | None) -> list[str]:
+def _with_way_forward(finding: Finding, commands: list[str]) -> Finding:
+    if finding.severity != "error":
+        return finding
+    sentences = [finding.fix] if finding.fix else []
+    if finding.heuristic:
+        sentences.append(f"If you know that this does no harm, add --accept {finding.id}.")
+    if commands:
+        sentences.append(f"{NEXT}{commands[0]}")
+    return replace(finding, fix=" ".join(sentences) or None)
+
+
+def accepted_options(examined: Examined) -> list[str]:
+    """Return the `--accept` options that a later command needs to reach the same verdict."""
+    findings = [*examined.source.description.findings, *examined.damage.findings]
+    return accept_options(finding.id for finding in findings if finding.accepted)
+
+
+def _commands(
+    examined: Examined, report: Report, key: str | None, base: Base | None, destination: str | None
+) -> list[str]:
     storage, located, description, *_ = examined.source
-    has_broken_config = examined.source.config_path is not None and examined.source.config is None
-    lacks_alpha = any(map(is_adapter_name, description.weights)) and not has_adapter_config(examined.source)
-    export = options + ["--as", "state-dict"] * (has_broken_config or lacks_alpha)
+    accepted = accepted_options(examined)
+    export = accepted if key is None else [f"--key={key}", *accepted]
+    if not can_export_model(examined, base):
+        export = [*export, "--as", "state-dict"]
+    elif base:
+        export = [*export, "--base", base.folder.path]
 
     def writing(verb: str, suffix: str, *words: str) -> str:
         return command(verb, located.path, destination or free_name(storage, examined, suffix), options=words)
@@ -45,14 +68,14 @@ def _commands(examined: Examined, report: Report, options: list[str], destinatio
     glanced = {path: _glance(storage, path) for path in neighbours(storage, located)[0][:_MOST_TRIED]}
     older = [path for path, status in glanced.items() if status != "lost"]
     can_fall_back = "healthy" in glanced.values() and not report.resumable
-    resume = [command("latest", storage.parent(older[0]))] if can_fall_back else []
+    resume = [command("latest", storage.parent(older[0]), options=accepted)] if can_fall_back else []
     if report.status == "recoverable":
-        restore = [writing("repair", "restored", "--as", "original")] * _is_restorable(examined, report)
+        restore = [writing("repair", "restored", "--as", "original", *accepted)] * _is_restorable(examined, report)
         model, anew = [writing("repair", "repaired", *export)], []
         if not restore and can_be_written_anew(examined):
             covers = (best_cover(tensor, examined.damage) for tensor in description.optimizer.values())
             reset = ["--reset-moments"] * any(cover.label == "lost" for cover in covers)
-            anew = [writing("repair", "restored", "--as", "original", *reset)]
+            anew = [writing("repair", "restored", "--as", "original", *reset, *accepted)]
         return model + restore + anew if destination else restore + model + anew + resume * (not restore)
     untried = [path for path in older if path not in description.fillers.values() and description.weights]
     fill = [writing("repair", "repaired", *export, "--fill-from", path) for path in untried[:1]]

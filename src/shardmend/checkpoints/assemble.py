@@ -14,8 +14,10 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError, past_limit
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import byte_size, clipped, some
+from shardmend.formats import manifest
 from shardmend.formats.part import Part, Request
-from shardmend.storage.base import Storage, join
+from shardmend.formats.trainer_state import may_have_skipped_steps
+from shardmend.storage.base import Storage
 from shardmend.tensors.description import Copy, Description, Tensor
 from shardmend.tensors.dtypes import FLOAT32
 from shardmend.tensors.names import same_weight, without_wrappers
@@ -45,19 +47,24 @@ def assemble(
         config, config_path = find_config(storage, located) or (None, None)
     except FileFault as fault:
         config, config_path = None, fault.finding.file
-        findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, config_path))
+        findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, config_path, severity="warning"))
 
     owns_config = config_path is not None and storage.parent(config_path) not in located.outer
+    step = trainer_step(storage, located.home)
+    for _, part_description in parts[:1]:
+        manifest.recall_resumable(storage, located.home, part_description, step)
+    for _, part_description in parts:
+        part_description.apply_recorded_labels()
     description = _joined(located, parts, config, base_shapes)
+    _let_second_copy_decide(description)
     model = fit(config, dict.fromkeys([*description.weights, *description.absent])) if config else None
     if model and config_path and (owns_config or description.shapes_inferred):
         is_export = located.weights[0].kind == "export"
         shapes.judge_against_config(description, located.path, config_path, model, is_export=is_export)
     elif description.shapes_inferred:
-        shapes.judge_inferred_shapes(description, located.path, config)
-    if description.omits_frozen and not model:
+        shapes.judge_inferred_shapes(description, located.path, config, base_shapes)
+    if (description.omits_frozen or description.may_omit_frozen) and not description.was_compared:
         shapes.judge_against_base(description, located.path, base_shapes, config)
-    step = trainer_step(storage, located.home)
     for part in located.support:
         support = part.read(request)
         _add_support(description, support, part.path)
@@ -70,18 +77,31 @@ def assemble(
     return Assembled(storage, located, description, config, config_path, owns_config)
 
 
+def _let_second_copy_decide(description: Description) -> None:
+    """Drop the guess that ZeRO-3's weights are from another save, if an export beside them can decide that."""
+    if not description.stale_files or not description.stale_files <= description.suspect_files:
+        return
+    for tensor in description.weights.values():
+        files = [{piece.array.record.file for piece in copy.pieces} for copy in tensor.copies]
+        if len(tensor.shape) > 1 and files[0] and files[0] <= description.stale_files and any(files[1:]):
+            description.findings = [
+                found
+                for found in description.findings
+                if not (found.heuristic and found.file in description.stale_files)
+            ]
+            description.stale_files = set()
+            return
+
+
 def _other_step(storage: Storage, located: Located, path: str, step: int, counted: int) -> list[Finding]:
     """An optimizer never counts more steps than the Trainer. It counts fewer if fp16 skipped some, or it was reset."""
-    if counted < step and storage.stat(join(located.home, "scaler.pt")):
+    if counted < step and may_have_skipped_steps(storage, located.home):
         return []
     message = f"The optimizer has taken {counted} steps, and trainer_state.json is from step {step}."
     if counted > step:
         return [catalogue.MIXED_STEPS(message, path)]
-    return [
-        catalogue.MIXED_STEPS(
-            f"{message} Unless steps were skipped, it is from another save.", path, severity="warning"
-        )
-    ]
+    message += " Unless it was restarted on a resume, it is from another save."
+    return [catalogue.MIXED_STEPS(message, path, heuristic=True)]
 
 
 def _read_weights(located: Located, request: Request, key: str | None) -> list[tuple[Part, Description]]:

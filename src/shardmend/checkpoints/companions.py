@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from shardmend.architectures.families import Config
 from shardmend.checkpoints.locate import Located
+from shardmend.checkpoints.side_files import read_side_file
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault
 from shardmend.findings.finding import Finding
 from shardmend.formats.part import Folder
 from shardmend.storage.base import Storage, is_folder, join
-from shardmend.storage.text import as_utf8, clean_json, read_json, read_small
+from shardmend.storage.text import as_utf8, read_json, read_small
 
 _TOKENIZER = re.compile(
     r"tokenizer(_config)?\.json|tokenizer\.model(\.v\d+)?|(special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
@@ -25,7 +26,6 @@ _GROUPS = {
 _CHAT_TEMPLATE = re.compile(r"chat_template\.(jinja|json)")
 _MORE_TEMPLATES = "additional_chat_templates"
 _CODE = re.compile(r"(?!zero_to_)\w+\.py")
-_TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
 
 def side_folders(storage: Storage, located: Located) -> list[str]:
@@ -47,20 +47,32 @@ def find_config(storage: Storage, located: Located) -> tuple[Config, str] | None
     return next(filter(None, (config_in(storage, folder) for folder in side_folders(storage, located))), None)
 
 
-def collect(own: list[Folder], base: Folder | None, config_path: str, findings: list[Finding]) -> dict[str, bytes]:
-    """The companions other than the config, each group from the first folder that has it whole."""
+def is_companion(name: str) -> bool:
+    """Return whether a file belongs to a tokenizer, a generation config, a processor or a chat template."""
+    return any(pattern.fullmatch(name) for pattern in [*_GROUPS.values(), _CHAT_TEMPLATE])
+
+
+def collect(
+    own: list[Folder], base: Folder | None, config_path: str, findings: list[Finding], *, substitute: bool = False
+) -> dict[str, bytes]:
+    """Return the companions other than the config, each group from the first folder that has it.
+
+    A damaged group is left out, with an error. Another folder's may differ from it, as a tokenizer without the
+    added tokens does, so that is taken in its place only with `substitute`.
+    """
     files: dict[str, bytes] = {}
     folders = [*own, base] if base else own
     for kind, pattern in _GROUPS.items():
         for folder in folders:
             names = [name for name in folder.files() if pattern.fullmatch(name)]
-            if names and (found := _read_all(folder, names, findings)):
-                files |= found
-                if kind == "tokenizer":
-                    files |= _read_all(folder, list(_templates(folder)), findings)
-                    files |= _code(folder, found.get("tokenizer_config.json", b""), findings)
-                if folder is not folders[0]:
-                    findings.append(catalogue.ADJUSTED(f"The {kind} is from here.", folder.path))
+            found = _read_all(folder, names, findings)
+            files |= found
+            if found and kind == "tokenizer":
+                files |= _read_all(folder, list(_templates(folder)), findings)
+                files |= _code(folder, found.get("tokenizer_config.json", b""), findings)
+            if found and folder is not folders[0]:
+                findings.append(catalogue.ADJUSTED(f"The {kind} is from here.", folder.path))
+            if found or (names and not substitute):
                 break
     # The template that the run saved is the one that it was trained with, whichever tokenizer is used.
     if folder_with := next((folder for folder in own if any(_templates(folder))), None):
@@ -97,20 +109,10 @@ def _code(folder: Folder, config: bytes, findings: list[Finding]) -> dict[str, b
 
 
 def _read_all(folder: Folder, names: list[str], findings: list[Finding]) -> dict[str, bytes]:
-    """All of the files, or none. The libraries read them as plain UTF-8."""
+    """Return all of the files, or none if one is damaged."""
     try:
-        files = {name: read_small(folder.storage, folder.path_of(name)) for name in names}
-        return {name: _cleaned(folder, name, data) for name, data in files.items()}
+        return {name: read_side_file(folder.storage, folder.path_of(name)) for name in names}
     except FileFault as fault:
-        findings.append(catalogue.BAD_SIDE_FILE(f"{fault.finding.message} It was not copied.", fault.finding.file))
+        fix = "Copy the file again. `repair` leaves it out, and --accept takes that of --base or the run's folder."
+        findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, fault.finding.file, fix=fix, heuristic=True))
         return {}
-
-
-def _cleaned(folder: Folder, name: str, data: bytes) -> bytes:
-    if name.endswith("config.json"):
-        return clean_json(folder.storage, folder.path_of(name))
-    data = as_utf8(data) if name.endswith(_TEXT_SUFFIXES) else data
-    # A tokenizer takes ten times its size to parse, so only its end is looked at.
-    if name.endswith(".json") and not data[-64:].rstrip().endswith((b"}", b"]")):
-        raise FileFault(catalogue.TRUNCATED("The file is cut short.", folder.path_of(name)))
-    return data

@@ -10,29 +10,27 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from shardmend.checkpoints.adapter import as_adapter
-from shardmend.checkpoints.adapter_config import AdapterOptions
 from shardmend.checkpoints.advice import report_on
-from shardmend.checkpoints.base_model import Base
 from shardmend.checkpoints.check import audited
 from shardmend.checkpoints.examine import Examined, Look
-from shardmend.checkpoints.export import Export, as_state_dict, as_transformers
+from shardmend.checkpoints.export import Export
 from shardmend.checkpoints.export_optimizer import add_optimizer
+from shardmend.checkpoints.export_plan import ExportOptions, plan_export
 from shardmend.checkpoints.lenders import with_filler, with_siblings
-from shardmend.checkpoints.lora import as_merged, refuse_damaged_base
-from shardmend.checkpoints.write import WeightWriter, are_equal
+from shardmend.checkpoints.lora import refuse_damaged_base
+from shardmend.checkpoints.shapes import without_omission_warnings
+from shardmend.checkpoints.write import WeightWriter
 from shardmend.checkpoints.written import Written, borrowing, provenance
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in, worst_first
+from shardmend.findings.words import some
 from shardmend.formats import manifest, named_optimizer
 from shardmend.recovery.audit import audit
 from shardmend.recovery.damage import Cover, best_cover
 from shardmend.recovery.verdict import DamagedCheckpointError, findings_of, has_lost_weights
 from shardmend.recovery.witnesses import compare_copies
 from shardmend.storage.base import Output
-from shardmend.tensors.dtypes import DType
-from shardmend.tensors.names import is_adapter_name
 
 
 @dataclass
@@ -41,12 +39,8 @@ class Conversion:
     look: Look
     destination: str
     new_output: Callable[[], Output]
-    dtype: DType | None
-    form: str
-    """As `--as` names it."""
-    base: Base | None
+    options: ExportOptions
     max_shard_bytes: int
-    adapter: AdapterOptions
     reset_moments: bool = False
 
     def __post_init__(self) -> None:
@@ -54,6 +48,9 @@ class Conversion:
         self._with_optimizer = self.examined if self.look.carry else None
 
     def merge(self) -> Written:
+        base = self.options.base
+        if base and base.shapes and self.options.form == "auto":
+            self._add_frozen_weights([base.folder.path])
         if not self._errors():
             written = self._attempt(self._covers(), accept=lambda: not self._errors())
             if written:
@@ -61,6 +58,9 @@ class Conversion:
         raise self._refusal()
 
     def repair(self, fillers: list[str], *, allow_partial: bool) -> Written:
+        self._add_frozen_weights(fillers)
+        if allow_partial:
+            self._count_omitted_as_lost()
         helpers = self._more_copies(fillers)
         source, damage, _ = self.examined
         if self._with_optimizer:  # what stands in for lost moments is estimated from those that are sound
@@ -79,6 +79,19 @@ class Conversion:
                 raise self._refusal()
             if written := self._attempt(covers, accept=partial(self._still_good, whole)):
                 return written
+
+    def _add_frozen_weights(self, paths: list[str]) -> None:
+        """Take the weights that the save left out on purpose from the first of these models that has them."""
+        for path in paths:
+            if self.examined.source.description.omitted:
+                self.examined = with_filler(self.examined, path, self.look, only_omitted=True)
+
+    def _count_omitted_as_lost(self) -> None:
+        description = self.examined.source.description
+        if omitted := description.omitted:
+            description.absent, description.omitted = [*description.absent, *omitted], []
+            finding = catalogue.MISSING_TENSORS(f"No file holds {some(omitted)}.", self.examined.source.located.path)
+            description.findings = [*without_omission_warnings(description.findings), finding]
 
     def _more_copies(self, fillers: list[str]) -> Iterator[Examined]:
         if wider := with_siblings(self.examined, self.look):
@@ -103,26 +116,17 @@ class Conversion:
             examined = with_siblings(examined, self.look) or examined
         was_read = not has_lost_weights(examined.source.description, examined.damage)
         examined = audited(examined, self.look) if was_read else examined
+        base = self.options.base
         return DamagedCheckpointError(
-            report_on(examined, was_read=was_read, key=self.look.key, destination=self.destination)
+            report_on(examined, was_read=was_read, key=self.look.key, base=base, destination=self.destination)
         )
 
     def _export(self, covers: dict[str, Cover]) -> tuple[Export, list[str]]:
         """What to write, and the names that are left out because they are lost. Adds covers for the export's own."""
         source, damage, _ = self.examined
-        weights, has_adapter = source.description.weights, any(map(is_adapter_name, source.description.weights))
-        if self.form == "state-dict":
-            export = as_state_dict(weights)
-        elif self.form == "lora-merged":
-            export = as_merged(self.examined, covers, self.adapter, self.base, self.dtype)
-        elif self.form == "adapter" or has_adapter:
-            export = as_adapter(self.examined, covers, self.adapter, self.base)
-        else:
-            export = as_transformers(
-                source, self.dtype, self.base, partial(are_equal, damage.mend(source.storage), weights, covers)
-            )
+        export = plan_export(self.examined, covers, self.options)
         if self._with_optimizer:
-            add_optimizer(export, self._with_optimizer, self.base, reset=self.reset_moments)
+            add_optimizer(export, self._with_optimizer, self.options.base, reset=self.reset_moments)
         covers |= {key: best_cover(tensor, damage) for key, tensor in export.tensors.items() if key not in covers}
         lost = [name for names in export.stems.values() for name, own in names.items() if covers[own].label == "lost"]
         for stem, names in export.stems.items():
@@ -133,20 +137,28 @@ class Conversion:
         source, damage, _ = self.examined
         description = source.description
         export, lost = self._export(covers)
+        damage.findings += errors_in(export.findings)
+        if not accept():
+            return None
         storage = export.storage or source.storage
-        writer = WeightWriter(export, description.weights | export.tensors, covers, self.dtype, self.max_shard_bytes)
+        writer = WeightWriter(
+            export, description.weights | export.tensors, covers, self.options.dtype, self.max_shard_bytes
+        )
         with closing(self.new_output()) as output:
-            mended = writer.stream(storage, output, damage, self.look.progress)
+            mended = writer.stream(storage, output, damage, description.expected_names, self.look.progress)
             compare_copies(storage, description, damage, thorough=False)
             storage.assert_unchanged()
             refuse_damaged_base(export.base_files, damage.findings)
             if mended or not accept():
                 return None
-            writer.refuse_overflow(self.dtype)
+            writer.refuse_overflow(self.options.dtype)
             header_crcs, entries = writer.finish(output)
+            findings = worst_first(
+                [*findings_of(description, damage), *borrowing(description, covers), *export.findings]
+            )
             small = {
                 manifest.NAME: manifest.render(
-                    provenance(source), header_crcs, entries, lost, description.names_complete
+                    provenance(source), header_crcs, entries, lost, description.names_complete, findings
                 )
             }
             # What makes the folder loadable comes last, for the places where files appear one by one.
@@ -164,11 +176,12 @@ class Conversion:
             description.world_size,
             (*header_crcs, *reversed(small)),
             sum(file.size_bytes for file in writer.files),
-            worst_first([*findings_of(description, damage), *borrowing(description, covers), *export.findings]),
+            findings,
             {str(label): count for label, count in labels.items()},
             dict(Counter(entry.dtype.name for entry in of_weights)),
             export.model_class,
             tuple(lost),
             description.names_complete,
             len(entries) - len(of_weights),
+            tuple(description.omitted),
         )

@@ -14,8 +14,10 @@ from shardmend.checkpoints.diff_companions import compare_companions
 from shardmend.checkpoints.examine import Examined, Look, examine
 from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, errors_in, worst_first
 from shardmend.findings.words import counted, some
+from shardmend.recovery.audit import audit
 from shardmend.recovery.damage import best_cover
 from shardmend.recovery.distance import Distance, measure
 from shardmend.recovery.records import verify
@@ -45,6 +47,8 @@ class Difference:
     incomparable: dict[str, str]
     """Why, for each tensor that is on one side only, has another shape, or is lost."""
     findings: tuple[Finding, ...]
+    damaged: tuple[str, ...]
+    """Those of `a` and `b` that `check` would not call healthy, whatever the verdict on their weights."""
 
     def to_json(self) -> dict[str, object]:
         different = {name: asdict(distance) for name, distance in self.different.items()}
@@ -52,18 +56,28 @@ class Difference:
 
 
 def diff(
-    a: PathLike, b: PathLike, *, key: str | None = None, progress: Progress | None = None, ray: str | None = None
+    a: PathLike,
+    b: PathLike,
+    *,
+    key: str | None = None,
+    accept: Accept = (),
+    progress: Progress | None = None,
+    ray: str | None = None,
 ) -> Difference:
-    """Compare two models' weights, configs, tokenizers and chat templates. `key` applies to `a`."""
+    """Compare two models' weights, configs, tokenizers and chat templates, and check both. `key` applies to `a`."""
     storage, path = storage_for(a)
+    look = Look(optimizer=True, stock_loader=True, accept=parse_accept(accept), progress=progress)
     with closing(storage), on_cluster(ray):
-        first = examine(storage, path, Look(key=key, progress=progress))
-        second = examine(first.source.storage, storage_for(b)[1], Look(progress=progress))
+        first = examine(storage, path, look._replace(key=key))
+        second = examine(first.source.storage, storage_for(b)[1], look)
         for side in (first, second):
             compare_copies(second.source.storage, side.source.description, side.damage, thorough=False)
         pairs, incomparable = _pairs(first.source, second.source)
         distances = _compare(first, second, pairs, incomparable, progress)
         findings = list(compare_companions(first.source, second.source))
+        # This comes last, so that implausible values are compared too, and not only called lost.
+        for side in (first, second):
+            audit(side.source.storage, side.source.description, side.damage, progress)
         storage.assert_unchanged()
     apart = {name: distance for name, distance in distances.items() if distance.kind == "different"}
     apart = dict(sorted(apart.items(), key=lambda item: -(item[1].relative or float("inf"))))
@@ -78,11 +92,14 @@ def diff(
         message = f"Not comparable: {some([f'{name} ({why})' for name, why in incomparable.items()])}."
         findings.append(catalogue.DIFFERENT(message, second.source.located.path, tensors=incomparable))
     verdict: Verdict = "different" if errors_in(findings) else "equal after rounding" if rounded else "equal"
-    findings += [found for side in (first, second) for found in findings_of(side.source.description, side.damage)]
-    paths = first.source.located.path, second.source.located.path
-    return Difference(
-        *paths, verdict, len(distances) - len(apart) - rounded, rounded, apart, incomparable, worst_first(findings)
-    )
+    damaged = []
+    for side in (first, second):
+        own = findings_of(side.source.description, side.damage)
+        findings += own
+        if errors_in(own):
+            damaged.append(side.source.located.path)
+    paths, equal = (first.source.located.path, second.source.located.path), len(distances) - len(apart) - rounded
+    return Difference(*paths, verdict, equal, rounded, apart, incomparable, worst_first(findings), tuple(damaged))
 
 
 def _stripped(source: Assembled) -> Iterator[dict[str, str]]:

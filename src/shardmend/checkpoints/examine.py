@@ -9,7 +9,9 @@ from shardmend.checkpoints.assemble import Assembled, assemble
 from shardmend.checkpoints.foresight import foresee
 from shardmend.checkpoints.locate import Located, locate
 from shardmend.checkpoints.series import neighbouring_parts, signs_of_an_unfinished_save
+from shardmend.checkpoints.stock_loader import add_loader_findings, code_in_other_pickles
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import apply_accepted
 from shardmend.findings.finding import errors_in
 from shardmend.findings.words import command
 from shardmend.formats import seal_folder
@@ -23,6 +25,8 @@ from shardmend.storage.overlay import Overlay, holding
 from shardmend.storage.urls import is_url
 from shardmend.tensors.pieces import Record, Shape
 from shardmend.transfer.executor import Progress
+
+_ACCEPTED_EACH_TIME = frozenset({catalogue.PICKLED_CODE.id, catalogue.BAD_SIDE_FILE.id, catalogue.NOT_INCLUDED.id})
 
 
 class Look(NamedTuple):
@@ -38,6 +42,10 @@ class Look(NamedTuple):
     progress: Progress | None = None
     carry: bool = False
     """Whether the optimizer is to be written elsewhere. It needs `optimizer`."""
+    stock_loader: bool = False
+    """Whether it counts as damage if the framework's own loader would refuse or ignore a file."""
+    accept: frozenset[str] = frozenset()
+    """The ids of the heuristic findings that do not count."""
 
 
 class Examined(NamedTuple):
@@ -58,11 +66,33 @@ def describe(storage: Storage, located: Located, look: Look) -> Assembled:
     source = assemble(storage, located, request, look.key, look.base_shapes or {})
     if look.optimizer:
         source.description.findings += signs_of_an_unfinished_save(storage, located)
+        source.description.findings += code_in_other_pickles(source)
+    if look.stock_loader:
+        add_loader_findings(source, quick=look.quick)
+    description, accepted = source.description, _accepted_ids(source, look)
+    description.findings = [apply_accepted(finding, accepted) for finding in description.findings]
+    if catalogue.MIXED_STEPS.id in accepted:
+        description.stale_files = set()
     return source
 
 
+def _accepted_ids(source: Assembled, look: Look) -> frozenset[str]:
+    """Return the ids that are accepted now, and those about the weights that were when these were written."""
+    recorded = {finding.id for finding in source.description.findings if finding.accepted}
+    return look.accept | (recorded - _ACCEPTED_EACH_TIME)
+
+
 def examine(storage: Storage, path: str, look: Look, damage: Damage | None = None) -> Examined:
-    damage = damage or Damage()
+    """Read a checkpoint's metadata. `damage` is that of another checkpoint, for which this one is read."""
+    examined = _examine(storage, path, look, damage or Damage())
+    if damage is None:
+        examined.damage.accepted = _accepted_ids(examined.source, look)
+    for file in examined.source.description.stale_files:
+        examined.damage.condemn(file)
+    return examined
+
+
+def _examine(storage: Storage, path: str, look: Look, damage: Damage) -> Examined:
     located = None
     # A seal may give back the very file that was named.
     folders = [*_seal_beside(storage, path), join(storage.parent(path), seal_folder.NAME)]
@@ -82,6 +112,8 @@ def examine(storage: Storage, path: str, look: Look, damage: Damage | None = Non
             if located and (fresh := _saved_over(storage, located, unsealed, look)):
                 message = "The checkpoint was saved again after it was sealed, so the seal was not used."
                 fix = f"Seal it again: {command('seal', located.path, options=['--overwrite'])}"
+                if errors_in(fresh.description.findings):
+                    fix = "Repair it, and seal the result."
                 damage.findings.append(catalogue.BAD_SEAL(message, folder, fix=fix))
                 return Examined(fresh, damage, None)
             source = _describe_unsealed(storage, level, unsealed, look, damage)
@@ -91,15 +123,23 @@ def examine(storage: Storage, path: str, look: Look, damage: Damage | None = Non
 
 
 def _saved_over(storage: Storage, located: Located, unsealed: Unsealed, look: Look) -> Assembled | None:
-    """A resumed job writes a step's folder anew. Then all files of weights, and at least two, are sound and new."""
+    """Return the checkpoint as it is now, if a resumed job has saved its step again since it was sealed.
+
+    Such a save rewrites every file of weights and of optimizer state, and its files agree on their step. If only
+    the weights have changed, they may as well have been copied from another step.
+    """
     rewritten = {storage.resolve(path) for path in unsealed.beyond_repair if unsealed.is_rewritten(path)}
     if len(rewritten) < 2:
         return None
-    source = describe(storage, located, look)
-    matrices = (tensor for tensor in source.description.weights.values() if len(tensor.shape) > 1)
-    files = {piece.array.record.file for tensor in matrices for piece in tensor.copies[0].pieces}
-    is_new = files and set(map(storage.resolve, files)) <= rewritten
-    return source if is_new and not errors_in(source.description.findings) else None
+    description = describe(storage, located, look._replace(optimizer=True, stock_loader=False)).description
+    tensors = [tensor for tensor in description.weights.values() if len(tensor.shape) > 1]
+    tensors += [tensor for tensor in description.optimizer.values() if tensor.shape]
+    files = {piece.array.record.file for tensor in tensors for piece in tensor.copies[0].pieces}
+    is_training_state = description.has_optimizer or any(part.kind == "training" for part in located.weights)
+    is_mixed = any(found.id == catalogue.MIXED_STEPS.id for found in errors_in(description.findings))
+    if files and set(map(storage.resolve, files)) <= rewritten and is_training_state and not is_mixed:
+        return describe(storage, located, look)
+    return None
 
 
 def _seal_folders(storage: Storage, located: Located) -> list[str]:

@@ -1,6 +1,7 @@
 """Deciding what an output folder holds, so that `from_pretrained` takes it with no missing or unexpected key."""
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.base_model import Base
 from shardmend.checkpoints.fitting import Fitting
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import apply_accepted
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding
+from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import some
 from shardmend.formats.part import list_folder
 from shardmend.storage.base import Storage
@@ -50,6 +52,9 @@ class Export:
     base_files: set[str] = field(default_factory=set)
     storage: Storage | None = None
     """Where a base model's files are read, if its seal has a say in that."""
+    config_path: str = ""
+    """The config that was used. The model's own code lies beside it."""
+    needs_tokenizer: bool = False
 
 
 def as_state_dict(weights: Mapping[str, Tensor]) -> Export:
@@ -60,22 +65,50 @@ def as_transformers(source: Assembled, dtype: DType | None, base: Base | None, a
     path = source.located.path
     fitting = _first_that_fits(source, base)
     export, config = Export({"model": fitting.names}, findings=fitting.findings), fitting.config
+    if source.owns_config and source.config is None:
+        message = "The checkpoint's own config cannot be read, and that of --base may differ from it."
+        fix = "Mend that file."
+        finding = catalogue.BAD_SIDE_FILE(message, source.config_path, fix=fix, severity="warning", heuristic=True)
+        export.findings.append(finding)
     if fitting.outside:
         export.stems[_OTHER_TENSORS] = {name: name for name in fitting.outside}
         message = f"The wrapper's own {some(fitting.outside)} went to {_OTHER_TENSORS}.safetensors."
         export.findings.append(catalogue.ADJUSTED(message, path, tensors=fitting.outside, severity="warning"))
-    own = [list_folder(source.storage, folder) for folder in companions.side_folders(source.storage, source.located)]
-    export.files = companions.collect(own, base.folder if base else None, fitting.config_path, export.findings)
     if not config:
         export.findings.append(catalogue.NO_CONFIG("There is no config.json, so the output has none.", path))
         return export
     _set_dtype(config, dtype, fitting)
     _drop_tied(fitting, are_equal)
-    export.files["config.json"] = json_bytes(config)
+    export.files["config.json"] = json_bytes(_without_private_paths(config))
     export.model_class = _model_class(fitting)
-    if "vocab_size" in config and not companions.has_tokenizer(export.files):
-        export.findings.append(catalogue.NO_TOKENIZER("There is no tokenizer, so the output has none.", path))
+    export.config_path, export.needs_tokenizer = fitting.config_path, "vocab_size" in config
     return export
+
+
+def add_companions(export: Export, source: Assembled, base: Base | None, accepted: Collection[str]) -> None:
+    """Add the tokenizer, the generation config and the model's own code."""
+    own = [list_folder(source.storage, folder) for folder in companions.side_folders(source.storage, source.located)]
+    findings: list[Finding] = []
+    substitute = catalogue.BAD_SIDE_FILE.id in accepted
+    files = companions.collect(own, base.folder if base else None, export.config_path, findings, substitute=substitute)
+    export.files = files | export.files
+    export.findings += [apply_accepted(finding, accepted) for finding in findings]
+    if export.needs_tokenizer and not companions.has_tokenizer(files):
+        message = "There is no intact tokenizer, so the output has none."
+        if errors_in(findings):
+            fix = "Copy the tokenizer that the run was trained with into the output."
+            export.findings.append(catalogue.NO_TOKENIZER(message, source.located.path, fix=fix, severity="warning"))
+        else:
+            export.findings.append(catalogue.NO_TOKENIZER(message, source.located.path))
+
+
+def _without_private_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """Transformers 4 records the folder that a model was loaded from, and never reads it back."""
+    return {
+        key: _without_private_paths(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key == "_name_or_path" and os.path.isabs(str(value)))
+    }
 
 
 def _configs(source: Assembled, base: Base | None) -> Iterator[tuple[Config, str]]:
@@ -91,11 +124,13 @@ def _configs(source: Assembled, base: Base | None) -> Iterator[tuple[Config, str
         yield from own
     if source.config_path and not source.config and not base:
         reason = next(found.message for found in source.description.findings if found.file == source.config_path)
-        raise ShardmendError(f"{source.config_path}: {reason}", "Mend that file, or take a config from --base.")
+        fix = f"Mend that file. To use the base model's config, add --base and --accept {catalogue.BAD_SIDE_FILE.id}."
+        raise ShardmendError(f"{source.config_path}: {reason}", fix)
 
 
 def _first_that_fits(source: Assembled, base: Base | None) -> Fitting:
     def attempt(config: Config, config_path: str) -> Fitting:
+        description = source.description
         is_own = source.owns_config and config_path == source.config_path
         fitting = Fitting(
             source.located.path,
@@ -104,8 +139,9 @@ def _first_that_fits(source: Assembled, base: Base | None) -> Fitting:
             source.description.weights,
             base.shapes if base else {},
             saved_together=is_own and source.located.weights[0].kind == "export",
+            is_own_config=is_own,
             is_wrapped="Lightning" in (source.description.written_by or ""),
-            is_partial=bool(source.description.absent) or not source.description.names_complete,
+            is_partial=bool(description.absent or description.omitted) or not description.names_complete,
         )
         if config and not is_own:
             fitting.findings.append(catalogue.ADJUSTED("This is the config that was used.", config_path))

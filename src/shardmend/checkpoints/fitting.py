@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmend.architectures import wrappers
 from shardmend.architectures.families import blueprint_of
-from shardmend.architectures.fit import Fit, fit, is_language_model, is_rebuilt_buffer, roots_of
+from shardmend.architectures.fit import Fit, fit, is_language_model, is_rebuilt_buffer, roots_of, unloaded_names
 from shardmend.architectures.ties import input_embedding, ties_embeddings
 from shardmend.checkpoints.shapes import differences
 from shardmend.findings import catalogue
@@ -36,6 +36,8 @@ class Fitting:
     """The weights of the model that the config came with, if they are at hand."""
     saved_together: bool
     """Whether `save_pretrained` wrote both the config and the weights."""
+    is_own_config: bool
+    """Whether the config lies in the checkpoint, and so is that of the model that was trained."""
     is_wrapped: bool
     is_partial: bool
     """Whether weights are known to be lost, so that their absence says nothing about the config."""
@@ -81,7 +83,9 @@ class Fitting:
     def _wrapper(self) -> str:
         if model := fit(self.config, self.weights):
             return model.wrapper
-        if self.saved_together or not (self.config or self.is_wrapped):
+        if self.saved_together:
+            return wrappers.training_wrapper(self.weights)
+        if not (self.config or self.is_wrapped):
             return ""
         places = roots_of(self.config, self.weights) or [match.wrapper for match in self._base_matches(self.weights)]
         if len(places) > 1:
@@ -145,16 +149,24 @@ class Fitting:
         if stale := [name for name in self.names if is_rebuilt_buffer(name) and not self.config.get("auto_map")]:
             self._adjusted(f"Constants that Transformers rebuilds are left out: {some(stale, 2)}.")
             self.names = {name: original for name, original in self.names.items() if name not in stale}
-        if unknown := [name for name in [*model.foreign, *model.beside] if ".crossattention." not in name]:
-            self._warn(f"A stock {self.config['model_type']} model has no {some(unknown)}, and will not load them.")
+        if unloaded := unloaded_names(model):
+            message = f"A stock {self.config['model_type']} model has no {some(unloaded)}, and will not load them."
+            self._warn(message, is_another_model=not self.config.get("quantization_config"))
+        if model.beside:
+            message = f"A stock {self.config['model_type']} model has no {some(model.beside)}, and will not load them."
+            self._warn(message, is_another_model=False)
         if model.head is None and is_language_model(self.config) and not ties_embeddings(self.config):
-            self._warn("It describes a language model, and the weights are only its body. Load them with AutoModel.")
+            message = "It describes a language model, and the weights are only its body. Load them with AutoModel."
+            self._warn(message, is_another_model=self.is_own_config)
+            del self.config["architectures"]
         if model.head == "lm_head.weight" and self.config["model_type"] == "gpt_neox":
             # Transformers 5 calls it lm_head in memory. Every release loads embed_out.
             self.names["embed_out.weight"] = self.names.pop("lm_head.weight")
 
-    def _warn(self, message: str) -> None:
-        self.findings.append(catalogue.SHAPE_MISMATCH(message, self.config_path, severity="warning"))
+    def _warn(self, message: str, *, is_another_model: bool) -> None:
+        """Note a difference from the config. One that changes what the model computes has to be accepted."""
+        finding = catalogue.SHAPE_MISMATCH(message, self.config_path, severity="warning", heuristic=is_another_model)
+        self.findings.append(finding)
 
     def _fit_base(self) -> None:
         """Compare the layers. Embeddings and heads may differ, and Transformers 5 renames some tensors in memory."""

@@ -6,6 +6,7 @@ from shardmend.architectures.ties import tied_names
 from shardmend.architectures.wrappers import match_base
 from shardmend.checkpoints.examine import Examined, Look, describe, examine
 from shardmend.checkpoints.locate import Located, parts_beside, readable_folder, step_order, trainer_step, true_parent
+from shardmend.checkpoints.shapes import without_omission_warnings
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError
 from shardmend.findings.finding import errors_in
@@ -105,15 +106,18 @@ def _pair_tied(examined: Examined) -> bool:
     return paired
 
 
-def with_filler(examined: Examined, path: str, look: Look) -> Examined:
-    """Add another checkpoint's or a base model's weights, as the copies of last resort."""
+def with_filler(examined: Examined, path: str, look: Look, *, only_omitted: bool = False) -> Examined:
+    """Add another checkpoint's or a base model's weights, as the copies of last resort.
+
+    With `only_omitted`, only the frozen weights that the save left out are added.
+    """
     source, damage, _ = examined
     quiet = damage.without_findings()
-    filler = examine(source.storage, path, look, quiet).source
+    filler = examine(source.storage, path, look._replace(optimizer=False, stock_loader=False), quiet).source
     compare_copies(filler.storage, filler.description, quiet, thorough=False)
     description, theirs = source.description, filler.description.weights
     spelled = {same_weight(name): name for name in theirs}
-    own = {same_weight(name): name for name in [*description.weights, *description.absent]}
+    own = {same_weight(name): name for name in [*description.weights, *description.absent, *description.omitted]}
     pairs = {name: spelled[same] for same, name in own.items() if same in spelled}
     for match in match_base(own, spelled, str((source.config or {}).get("model_type")))[:1]:
         pairs = {own[same]: spelled[other] for same, other in match.names.items()} | pairs
@@ -124,7 +128,9 @@ def with_filler(examined: Examined, path: str, look: Look) -> Examined:
             "Name an older checkpoint of the same run, or the model that it started from.",
         )
     is_same_model = bool(own) and pairs == {name: name for name in own.values()}
-    if is_same_model and not description.names_complete and filler.description.names_complete:
+    if only_omitted:
+        fitting = {name: tensor for name, tensor in fitting.items() if name in description.omitted}
+    elif is_same_model and not description.names_complete and filler.description.names_complete:
         fitting |= {name: tensor for name, tensor in theirs.items() if name not in pairs}
         description.names_complete = True
     for name, tensor in fitting.items():
@@ -134,6 +140,10 @@ def with_filler(examined: Examined, path: str, look: Look) -> Examined:
             description.weights[name] = held._replace(copies=held.copies + copies)
     description.share_copies_with_ties()
     description.absent = [name for name in description.absent if name not in description.weights]
+    if description.omitted:
+        description.omitted = [name for name in description.omitted if name not in description.weights]
+        if not description.omitted:
+            description.findings = without_omission_warnings(description.findings)
     if errors_in([*filler.description.findings, *quiet.findings]):
         message = "It is damaged too, and fills only what survives in it."
         description.findings.append(catalogue.BORROWED(message, filler.located.path, fix=command("check", path)))

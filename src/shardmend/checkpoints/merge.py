@@ -12,9 +12,11 @@ from shardmend.checkpoints.base_model import find_base
 from shardmend.checkpoints.convert import Conversion
 from shardmend.checkpoints.destination import refuse_overlap
 from shardmend.checkpoints.examine import Look, examine
+from shardmend.checkpoints.export_plan import ExportOptions
 from shardmend.checkpoints.locate import PathLike, locate, storage_for
 from shardmend.checkpoints.original import restore_original
 from shardmend.checkpoints.written import Written
+from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import join
 from shardmend.storage.overlay import NoOutput
@@ -37,6 +39,7 @@ def merge(
     lora_alpha: float | None = None,
     adapter_config: PathLike | None = None,
     key: str | None = None,
+    accept: Accept = (),
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
     sync: bool = True,
@@ -49,7 +52,7 @@ def merge(
     in all. Raises `DamagedCheckpointError` if the weights fail a test, and `ShardmendError` for any other refusal.
     """
     _choose(as_, *_FORMS)
-    look = Look(optimizer=optimizer, carry=optimizer, key=key, progress=progress)
+    look = Look(optimizer=optimizer, carry=optimizer, key=key, progress=progress, accept=parse_accept(accept))
     adapter = _adapter_options(lora_alpha, adapter_config)
     prepare = partial(_prepare, src, dst, dtype, as_, base, adapter, max_shard_size, overwrite=overwrite, sync=sync)
     with on_cluster(ray), prepare(look, []) as conversion:
@@ -71,6 +74,7 @@ def repair(
     reset_moments: bool = False,
     dry_run: bool = False,
     key: str | None = None,
+    accept: Accept = (),
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
     sync: bool = True,
@@ -91,7 +95,14 @@ def repair(
         )
     fillers = [] if fill_from is None else [storage_for(fill_from)[1]]
     is_original = as_ == "original"
-    look = Look(optimizer=optimizer or is_original, carry=optimizer and not is_original, key=key, progress=progress)
+    look = Look(
+        optimizer=optimizer or is_original,
+        carry=optimizer and not is_original,
+        key=key,
+        progress=progress,
+        stock_loader=is_original,
+        accept=parse_accept(accept),
+    )
     adapter = _adapter_options(lora_alpha, adapter_config)
     prepare = partial(_prepare, src, dst, dtype, as_, base, adapter, max_shard_size, overwrite=overwrite, sync=sync)
     with on_cluster(ray), prepare(look, fillers, dry_run=dry_run) as conversion:
@@ -100,7 +111,9 @@ def repair(
             return restore_original(
                 conversion.examined, look, conversion.destination, conversion.new_output, reset=reset_moments
             )
-        fillers += [conversion.base.folder.path] if conversion.base and conversion.base.shapes else []
+        base_model = conversion.options.base
+        if base_model and base_model.shapes:
+            fillers.append(base_model.folder.path)
         return conversion.repair(fillers, allow_partial=allow_partial)
 
 
@@ -165,9 +178,6 @@ def _prepare(
             look,
             destination,
             NoOutput if dry_run else new_output,
-            target,
-            as_,
-            base_model,
+            ExportOptions(as_, target, base_model, adapter),
             max_shard_bytes,
-            adapter,
         )

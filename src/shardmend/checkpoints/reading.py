@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.examine import Examined, Look, examine
 from shardmend.checkpoints.locate import PathLike, storage_for
+from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, worst_first
 from shardmend.recovery.audit import judge
 from shardmend.recovery.damage import Damage
 from shardmend.recovery.verdict import DamagedCheckpointError, verdict
 from shardmend.recovery.witnesses import compare_copies
+from shardmend.recovery.zero_weights import find_zero_weights
 from shardmend.storage.base import Storage
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.pieces import Record
@@ -50,7 +52,9 @@ class _Reader:
                 executor, pieces = Executor(damage.mend(storage)), list(tensor.copies[0].pieces)
                 data = produce(executor, [Source(name, tensor.shape, tensor.dtype, pieces)])
                 records = {piece.array.record for piece in pieces}
-                judge(storage, executor, description.weights, records - self._verified, damage)
+                own = {name: tensor._replace(tied_to=None)}
+                judge(storage, executor, own, records - self._verified, damage)
+                find_zero_weights(executor.zeros, own, [(name, pieces)], description.expected_names, damage)
                 storage.assert_unchanged()
                 self._verified |= records
                 if _is_whole(tensor, damage):
@@ -111,10 +115,10 @@ class Checkpoint:
         return f"<Checkpoint {self.path!r}: {self.layout}, {len(self.weights)} weights>"
 
 
-def open(path: PathLike, *, key: str | None = None) -> Checkpoint:
-    """Open the checkpoint at `path`, reading only its metadata."""
+def open(path: PathLike, *, key: str | None = None, accept: Accept = ()) -> Checkpoint:
+    """Open the checkpoint at `path`, reading only its metadata. `accept` names heuristic findings that do not count."""
     storage, typed = storage_for(path)
     with closing(storage):
-        look = Look(quick=True, key=key)
+        look = Look(quick=True, key=key, accept=parse_accept(accept))
         examined = examine(storage, typed, look)
     return Checkpoint(examined.source, _Reader(storage, examined, look))

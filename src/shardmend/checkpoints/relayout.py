@@ -7,9 +7,11 @@ from contextlib import closing
 from typing import NamedTuple
 
 from shardmend.checkpoints.batch import RANDOM_STATE, Batch
+from shardmend.checkpoints.companions import is_companion
 from shardmend.checkpoints.contents import files_of
 from shardmend.checkpoints.examine import Examined
 from shardmend.checkpoints.rewrite import Rewriter
+from shardmend.checkpoints.side_files import is_loaded_as_json, read_side_file
 from shardmend.checkpoints.written import Written, borrowing, provenance
 from shardmend.findings import catalogue
 from shardmend.findings.finding import errors_in, worst_first
@@ -20,7 +22,8 @@ from shardmend.formats.targets import WRITERS
 from shardmend.formats.torch_state import is_carried
 from shardmend.recovery.damage import best_cover
 from shardmend.recovery.verdict import findings_of
-from shardmend.storage.base import Output, join
+from shardmend.storage.base import Output, Storage, join
+from shardmend.storage.text import read_small
 from shardmend.transfer.executor import Progress
 
 
@@ -55,11 +58,12 @@ def relayout(
         "ranks": target.ranks,
         "batch": target.batch and target.batch.to_json(),
     }
-    resume["reset"] = [
-        name for found in snapshot.findings if found.id == catalogue.MOMENTS_RESET.id for name in found.tensors
-    ]
-    files = {manifest.NAME: [manifest.render_resumable(provenance(source), labels, resume)], **files}
+    findings = [*findings_of(description, damage), *snapshot.findings]
+    resume["reset"] = [name for found in findings if found.id == catalogue.MOMENTS_RESET.id for name in found.tensors]
+    files = {manifest.NAME: [manifest.render_resumable(provenance(source), labels, resume, findings)], **files}
     copies = {name: held for name, held in _side_files(examined, snapshot, target).items() if name not in files}
+    files |= _mend_side_files(source.storage, copies)
+    copies = {name: held for name, held in copies.items() if name not in files}
     rewriter = Rewriter(source.storage, damage, files, copies)
     with closing(new_output()) as output:
         rewriter.write(output, progress)
@@ -78,6 +82,20 @@ def relayout(
     )
 
 
+def _mend_side_files(storage: Storage, copies: dict[str, tuple[str, int]]) -> Files:
+    """Return those configs and tokenizer files that Transformers reads only once they are rewritten.
+
+    Raises `FileFault` for a damaged one, which would make the output damaged too.
+    """
+    mended = Files()
+    for name, (path, _) in copies.items():
+        if is_loaded_as_json(name) or is_companion(name):
+            readable = read_side_file(storage, path)
+            if readable != read_small(storage, path):
+                mended[name] = [readable]
+    return mended
+
+
 def _side_files(examined: Examined, snapshot: Snapshot, target: Target) -> dict[str, tuple[str, int]]:
     """All that the checkpoint holds beside its weights and its optimizer: configs, tokenizer, the Trainer's state."""
     source, damage, _ = examined
@@ -92,6 +110,7 @@ def _side_files(examined: Examined, snapshot: Snapshot, target: Target) -> dict[
     parts = [part for part in [*located.weights, *located.support] if part.path not in kept]
     taken = {join(home, name) for part in parts for name in part.names if name != "huggingface"}
     taken |= {part.path for part in parts if part.path != home} | {*description.files, *description.restored} - kept
+    taken -= {found.file for found in description.findings if found.id == catalogue.BAD_SIDE_FILE.id}
     flawed = {found.file for found in description.findings if found.id == catalogue.BAD_CONVERTER.id}
     copies, random_states = {}, []
     for name, size_bytes in names.items():

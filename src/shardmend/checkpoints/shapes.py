@@ -1,7 +1,7 @@
 """Saves that look fine and will not load: stand-ins and flat pieces where whole tensors belong."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 
 from shardmend.architectures.families import Config
@@ -9,7 +9,8 @@ from shardmend.architectures.fit import Fit, is_rebuilt_buffer
 from shardmend.architectures.ties import is_embedding_name
 from shardmend.architectures.wrappers import match_base
 from shardmend.findings import catalogue
-from shardmend.findings.words import some
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import counted, some
 from shardmend.tensors.description import Copy, Description, Tensor
 from shardmend.tensors.pieces import Shape
 
@@ -82,7 +83,10 @@ def differences(model: Fit, weights: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def judge_against_config(description: Description, path: str, config_path: str, model: Fit, *, is_export: bool) -> None:
+    description.expected_names, description.was_compared = frozenset(model.shapes), True
     found = differences(model, description.weights)
+    missing = [name for name in model.missing if name not in description.absent]
+    is_by_design = description.omits_frozen or description.may_omit_frozen
     if found and description.shapes_inferred:
         message = f"The pieces do not add up to the model of config.json: {some(found.values(), 2)}."
         description.findings.append(catalogue.MISSING(f"{message} The last ranks' files are missing.", path))
@@ -100,7 +104,9 @@ def judge_against_config(description: Description, path: str, config_path: str, 
         description.findings.append(
             catalogue.SHAPE_MISMATCH(message, config_path, tensors=found, severity="error" if error else "warning")
         )
-    elif missing := [name for name in model.missing if name not in description.absent]:
+    elif is_by_design and not is_export and description.names_complete:
+        _name_omitted_weights(description, path, missing, "the model of config.json")
+    elif missing:
         description.absent += missing
         if description.names_complete:
             message = f"No file holds {some(missing)}, which the model of config.json has."
@@ -110,30 +116,53 @@ def judge_against_config(description: Description, path: str, config_path: str, 
 def judge_against_base(description: Description, path: str, base: Mapping[str, Shape], config: Config | None) -> None:
     """Name the frozen weights that a save left out."""
     for match in match_base(description.weights, base, str((config or {}).get("model_type")))[:1]:
-        if missing := [
-            name for name in match.missing if not is_rebuilt_buffer(name) and name not in description.absent
-        ]:
-            description.absent += missing
-            message = f"No file holds {some(missing)}, which the base model has."
-            description.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=missing))
+        description.was_compared = True
+        missing = [name for name in match.missing if not is_rebuilt_buffer(name) and name not in description.absent]
+        _name_omitted_weights(description, path, missing, "the base model")
 
 
-def judge_inferred_shapes(description: Description, path: str, config: Config | None) -> None:
-    """Without the last rank's pieces, every tensor just looks smaller. For an unknown family, try the vocabulary."""
-    vocabulary = (config or {}).get("vocab_size")
-    rows = [tensor.shape[0] for name, tensor in description.weights.items() if is_embedding_name(name) and tensor.shape]
-    is_known = isinstance(vocabulary, int) and bool(rows)
-    if isinstance(vocabulary, int) and rows and max(rows) < vocabulary:
-        message = f"The embedding has {max(rows)} of its {vocabulary} rows: the last ranks' files are missing."
+def _name_omitted_weights(description: Description, path: str, omitted: list[str], reference: str) -> None:
+    """Replace the warning that frozen weights may be left out by one that names them, or by none."""
+    description.omitted = omitted
+    description.findings = without_omission_warnings(description.findings)
+    if omitted:
+        message = f"It was saved without its frozen weights: no file holds {some(omitted)}, which {reference} has."
+        finding = catalogue.MISSING_TENSORS(message, path, tensors=omitted, severity="warning", heuristic=True)
+        description.findings.append(finding)
+
+
+def without_omission_warnings(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings, less those that say that frozen weights were left out."""
+    return [found for found in findings if not (found.id == catalogue.MISSING_TENSORS.id and found.heuristic)]
+
+
+def judge_inferred_shapes(
+    description: Description, path: str, config: Config | None, base: Mapping[str, Shape]
+) -> None:
+    """Without the last rank's pieces, every tensor just looks smaller. Compare with the vocabulary or a base model."""
+    is_short = _is_cut_short(description, config, base)
+    if is_short:
+        message = "The tensors have fewer rows than the model has: the last ranks' files are missing."
         description.findings.append(catalogue.MISSING(message, path))
-    elif description.names_complete and is_known:
-        return
-    if is_known or not description.names_complete:
+    if is_short or not description.names_complete:
         description.absent += description.weights
         description.weights = {}
-        return
-    message = (
-        f"These files store no full shapes, and no config.json gives them. If the run had more than "
-        f"{description.world_size} ranks, the tensors are cut short."
-    )
-    description.findings.append(catalogue.UNCHECKED(message, path, severity="warning"))
+    elif is_short is None:
+        message = (
+            f"These files store no full shapes, and no config.json gives them. If the run had more than "
+            f"{counted(description.world_size or 1, 'rank')}, the tensors are cut short."
+        )
+        description.findings.append(catalogue.POSSIBLY_INCOMPLETE(message, path, heuristic=True))
+
+
+def _is_cut_short(description: Description, config: Config | None, base: Mapping[str, Shape]) -> bool | None:
+    """Return whether the tensors lack rows, or None if nothing says how many they should have."""
+    weights, vocabulary = description.weights, (config or {}).get("vocab_size")
+    rows = [tensor.shape[0] for name, tensor in weights.items() if is_embedding_name(name) and tensor.shape]
+    if isinstance(vocabulary, int) and rows:
+        return max(rows) < vocabulary
+    for match in match_base(weights, base, str((config or {}).get("model_type")))[:1]:
+        # Fine-tuning may resize an embedding or a head, but not most tensors.
+        smaller = [name for name, theirs in match.names.items() if weights[name].numel < prod(base[theirs])]
+        return 2 * len(smaller) > len(match.names)
+    return None

@@ -1,6 +1,7 @@
 """Streaming covers into the weight files of an output."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import get_args
@@ -9,11 +10,14 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from shardmend.checkpoints.export import Export
+from shardmend.checkpoints.written import public_name
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import some
 from shardmend.formats import manifest, model_files
-from shardmend.recovery.audit import judge, may_be_infinite
+from shardmend.recovery.audit import judge
+from shardmend.recovery.bad_values import may_be_infinite
 from shardmend.recovery.damage import Cover, Damage
+from shardmend.recovery.zero_weights import find_zero_weights
 from shardmend.storage.base import Output, Storage
 from shardmend.tensors.description import Label, Tensor
 from shardmend.tensors.dtypes import FLOAT16, FLOAT32, DType
@@ -49,7 +53,14 @@ class WeightWriter:
         target = dtype if dtype and tensor.dtype.castable and tensor.role != "moment" else tensor.dtype
         return Source(name, tensor.shape, target, self._covers[name].pieces)
 
-    def stream(self, storage: Storage, output: Output, damage: Damage, progress: Progress | None) -> bool:
+    def stream(
+        self,
+        storage: Storage,
+        output: Output,
+        damage: Damage,
+        expected_names: Collection[str],
+        progress: Progress | None,
+    ) -> bool:
         """Write every tensor, and add to `damage` what is wrong with the bytes. Returns whether a bit was mended."""
         sources = [source for held in self._sources.values() for source in held.values()]
         output.reserve({file.name: file.size_bytes for file in self.files})
@@ -60,7 +71,10 @@ class WeightWriter:
         tasks = (task for file in self.files for task in self._tasks(file, updated, headed=needs_order(output)))
         self._executor.write(tasks, output, digest=True)
         records = (piece.array.record for source in sources + factors for piece in source.pieces)
-        return bool(judge(storage, self._executor, self._weights, records, damage))
+        mended = judge(storage, self._executor, self._weights, records, damage)
+        copies = ((source.key, source.pieces) for source in sources + factors)
+        find_zero_weights(self._executor.zeros, self._weights, copies, expected_names, damage)
+        return bool(mended)
 
     def _tasks(
         self, file: model_files.WeightFile, updated: Callable[[Source], Source], *, headed: bool
@@ -119,12 +133,19 @@ class WeightWriter:
                 dtype,
                 shape,
                 self._executor.digest(key),
-                self._covers[key].borrowed_elements(),
+                _by_public_name(self._covers[key].borrowed_elements()),
             )
             for file, sources in self._sources.items()
             for name, (key, shape, dtype, *_) in sources.items()
         }
         return {file.name: crc32(file.header) for file in self.files}, entries
+
+
+def _by_public_name(elements: Mapping[str, int]) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for file, count in elements.items():
+        counts[public_name(file, is_file=True)] += count
+    return dict(counts)
 
 
 def are_equal(storage: Storage, weights: Mapping[str, Tensor], covers: Mapping[str, Cover], *names: str) -> bool:

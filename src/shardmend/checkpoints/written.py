@@ -1,5 +1,6 @@
 """The account of an output: what was written, and from what."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.words import counted, some
 from shardmend.recovery.damage import Cover
 from shardmend.tensors.description import Description
+
+_CHECKPOINT_NAME = re.compile(r"((checkpoint|ckpt|global_step|step|epoch|iter)[-_=]?\d+[-_]?)+(\.\w+)?")
 
 
 @dataclass(frozen=True)
@@ -33,15 +36,30 @@ class Written:
     lost: tuple[str, ...] = ()
     lost_complete: bool = True
     optimizer_tensors: int = 0
+    omitted: tuple[str, ...] = ()
+    """The frozen weights that the checkpoint was saved without, and that the output lacks too."""
 
     def to_json(self) -> dict[str, object]:
-        lists = {"files": list(self.files), "lost": list(self.lost)}
+        lists = {"files": list(self.files), "lost": list(self.lost), "omitted": list(self.omitted)}
         return vars(self) | lists | {"findings": [finding.to_json() for finding in self.findings]}
 
 
+def public_name(path: str, *, is_file: bool = False) -> str:
+    """Return what may be published of a path: the usual names of a checkpoint's folders, and a file's own name.
+
+    The other parts may name a person, a client or a bucket.
+    """
+    *folders, name = path.split("/")
+    parts = [folder for folder in folders[-2:] if _CHECKPOINT_NAME.fullmatch(folder)]
+    if is_file or _CHECKPOINT_NAME.fullmatch(name):
+        parts.append(name)
+    return "/".join(parts)
+
+
 def provenance(source: Assembled) -> dict[str, object]:
+    """Return the manifest's account of the checkpoint that an output was made from."""
     facts = {name: getattr(source.description, name) for name in ("layout", "step", "world_size", "written_by")}
-    return {"path": source.storage.resolve(source.located.path), **facts}
+    return {"path": public_name(source.storage.resolve(source.located.path)), **facts}
 
 
 def borrowing(description: Description, covers: dict[str, Cover]) -> Iterator[Finding]:
@@ -58,7 +76,7 @@ def borrowing(description: Description, covers: dict[str, Cover]) -> Iterator[Fi
         "own": "which holds the same values",
         "reduced": "which holds them at lower precision",
         "other rank": "another rank's. Buffers may differ between ranks",
-        "filler": "which is not of this step",
+        "filler": "which is another checkpoint or the base model",
     }
     for (kind, path), counts in elements.items():
         amount = f"{counted(counts.total(), 'value')} ({100 * counts.total() / total:.3g}% of the model)"

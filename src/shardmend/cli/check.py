@@ -10,9 +10,12 @@ from shardmend.recovery.verdict import EXIT_CODES
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the files and their structure.")
 @render.base_option
 @render.key_option
+@render.accept_option
 @render.ray_option
 @render.json_option
-def command(path: str, quick: bool, base: str | None, key: str | None, ray: str | None, as_json: bool) -> int:
+def command(
+    path: str, quick: bool, base: str | None, key: str | None, accept: tuple[str, ...], ray: str | None, as_json: bool
+) -> int:
     """Test a checkpoint: its files, their structure, checksums and values, and whether they belong together.
 
     \b
@@ -23,7 +26,7 @@ def command(path: str, quick: bool, base: str | None, key: str | None, ray: str 
       3  lost: some weight is whole nowhere
     """
     with render.progress_bar("Checking") as progress:
-        report = check(path, quick=quick, base=base, key=key, progress=progress, ray=ray)
+        report = check(path, quick=quick, base=base, key=key, accept=accept, progress=progress, ray=ray)
     if as_json:
         render.print_json(report.to_json())
     else:

@@ -45,6 +45,7 @@ def options(*forms: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
         ),
         click.option("--adapter-config", metavar="FILE", help="The adapter's config, if the checkpoint has none."),
         render.key_option,
+        render.accept_option,
         click.option(
             "--max-shard-size", metavar="SIZE", default="5GB", show_default=True, help="The largest output file."
         ),
@@ -72,6 +73,8 @@ def show(written: Written, verb: str, colour: str) -> render.Page:
         page.row("optimizer", words.counted(written.optimizer_tensors, "tensor"))
     if written.lost or not written.lost_complete:
         page.lost(written.lost, complete=written.lost_complete)
+    if written.omitted:
+        page.row("left out", f"{words.some(written.omitted)}, which are frozen and were never saved")
     page.row("files", words.some(written.files, 6))
     page.findings(written.findings, written.source, overcome=True)
     return page
@@ -94,6 +97,9 @@ def show_how_to_fetch(page: render.Page, path: str) -> str:
 
 def show_how_to_load(page: render.Page, written: Written) -> None:
     page.line()
+    if written.omitted and "config.json" in written.files:
+        page.line("This is not a whole model: from_pretrained would give the weights that are left out random values.")
+        return
     path = show_how_to_fetch(page, written.path)
     if "adapter_config.json" in written.files:
         call = f"peft.PeftModel.from_pretrained(base_model, {path!r})"

@@ -14,9 +14,10 @@ _SHOWN = 8
 @click.argument("a")
 @click.argument("b")
 @click.option("--key", metavar="KEY", help="Take A's tensors under this key or attribute, where it has several models.")
+@render.accept_option
 @render.ray_option
 @render.json_option
-def command(a: str, b: str, key: str | None, ray: str | None, as_json: bool) -> int:
+def command(a: str, b: str, key: str | None, accept: tuple[str, ...], ray: str | None, as_json: bool) -> int:
     """Compare the models in A and B, whatever their layouts: weights, config, tokenizer and chat template.
 
     \b
@@ -26,11 +27,13 @@ def command(a: str, b: str, key: str | None, ray: str | None, as_json: bool) -> 
       2  an input is unreadable or not understood
     """
     with render.progress_bar("Comparing") as progress:
-        answer = diff(a, b, key=key, progress=progress, ray=ray)
+        answer = diff(a, b, key=key, accept=accept, progress=progress, ray=ray)
     if as_json:
         render.print_json(answer.to_json())
         return int(bool(errors_in(answer.findings)))
     page = render.Page()
+    if answer.damaged:
+        page.line(" and ".join(answer.damaged), "damaged: ", "red")
     page.line(f"{answer.a} and {answer.b}", f"{answer.verdict}: ", "red" if answer.verdict == "different" else "green")
     counts = {
         "equal": answer.equal,

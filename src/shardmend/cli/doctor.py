@@ -9,8 +9,9 @@ from shardmend.doctor.story import EXIT_CODES
 @click.command("doctor")
 @click.argument("paths", nargs=-1, metavar="[RUN] [LOG_OR_CONFIG...]")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the checkpoints' files and structure.")
+@render.accept_option
 @render.json_option
-def command(paths: tuple[str, ...], quick: bool, as_json: bool) -> int:
+def command(paths: tuple[str, ...], quick: bool, accept: tuple[str, ...], as_json: bool) -> int:
     """Find the logs, configs and checkpoints under RUN, and say what happened, what is safe and what to type.
 
     RUN is the job's folder, by default this one. A lone log, config or checkpoint will do too. After it, name
@@ -24,7 +25,7 @@ def command(paths: tuple[str, ...], quick: bool, as_json: bool) -> int:
       3  weights are lost, and there is no checkpoint to fall back on
     """
     with render.progress_bar("Checking") as progress:
-        story = diagnose_run(paths or ["."], quick=quick, progress=progress)
+        story = diagnose_run(paths or ["."], quick=quick, accept=accept, progress=progress)
     if as_json:
         render.print_json(story.to_json())
     else:

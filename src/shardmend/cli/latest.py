@@ -14,12 +14,13 @@ from shardmend.transfer.cluster import on_cluster
 @click.argument("run")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the files and their structure.")
 @click.option("--allow-none", is_flag=True, help="If the run has no checkpoint yet, print nothing and exit 0.")
+@render.accept_option
 @render.ray_option
 @render.json_option
-def command(run: str, quick: bool, allow_none: bool, ray: str | None, as_json: bool) -> int:
+def command(run: str, quick: bool, allow_none: bool, accept: tuple[str, ...], ray: str | None, as_json: bool) -> int:
     """Print the path of the newest healthy checkpoint of RUN, a resumable one first.
 
-    Only the path goes to stdout. Why newer ones were passed over goes to stderr.
+    Only the path goes to stdout. Its warnings, and why newer ones were passed over, go to stderr.
 
     \b
     Exit codes:
@@ -31,10 +32,12 @@ def command(run: str, quick: bool, allow_none: bool, ray: str | None, as_json: b
 
     def tell(finding: Finding) -> None:
         lead = "skipped: " if finding.id == "ckpt-skipped" else f"{finding.severity}: "
-        page.line(f"{finding.file}: {finding.message}", ("\r\x1b[K" if progress else "") + lead, "yellow")
+        page.line(
+            f"{finding.file}: {finding.message} [{finding.id}]", ("\r\x1b[K" if progress else "") + lead, "yellow"
+        )
 
     with render.progress_bar("Checking") as progress, on_cluster(ray):
-        found = find_latest(run, quick=quick, progress=progress, tell=tell)
+        found = find_latest(run, quick=quick, accept=accept, progress=progress, tell=tell)
     if found.path is None and not allow_none:
         raise ShardmendError(f"{run} has no checkpoint yet.", "In a job script, add --allow-none.", exit_code=1)
     if as_json:

@@ -50,6 +50,12 @@ no_sync_option = click.option("--no-sync", is_flag=True, help="Do not wait for t
 ray_option = click.option(
     "--ray", metavar="ADDRESS", help="Do the bulk work on this Ray cluster: HOST:PORT, auto, or local to start one."
 )
+accept_option = click.option(
+    "--accept",
+    metavar="ID",
+    multiple=True,
+    help="Overrule the finding with this id, where its evidence is a heuristic. May be given several times.",
+)
 key_option = click.option(
     "--key", metavar="KEY", help="Take the tensors under this key or attribute, where there are several models."
 )
@@ -90,8 +96,8 @@ class Page:
         for (severity, rule), found in kinds.items():
             most = _SHOWN_OF_A_KIND + 2 * (severity == "note")
             is_past = overcome and severity == "error"
-            lead = "damage: " if is_past else f"{severity}: "
             for finding in found[:most]:
+                lead = "damage: " if is_past else "accepted: " if finding.accepted else f"{severity}: "
                 file = (finding.file or root).removeprefix(root and f"{root}/")
                 where = "" if file == root else f"{file}: "
                 self.line(f"{where}{finding.message} [{rule}]", lead, _COLOURS[severity])
@@ -112,6 +118,10 @@ class Page:
         self.line(f"{report.path} ({origin(report)})", f"{report.status}: ", _COLOURS[report.status])
         if report.labels:
             self.row("weights", labels(report.labels))
+        if report.status != "lost" and report.complete is None:
+            self.row("complete", "not tested: no known architecture or --base lists the model's tensors")
+        elif report.status != "lost" and not report.complete:
+            self.row("complete", "no: it was saved without its frozen weights")
         if report.status == "lost":
             self.lost(report.lost, complete=report.lost_complete)
             if report.lost:

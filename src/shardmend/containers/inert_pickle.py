@@ -110,6 +110,8 @@ class Unpickled(NamedTuple):
     """The offset of the first byte after the pickle."""
     persistent: list[Persistent]
     named: set[Global]
+    called: set[Global | None]
+    """The functions that loading would call. None stands for one that is itself the result of a call."""
 
 
 def entries_of(value: object) -> dict[Any, Any]:
@@ -161,6 +163,7 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
     memo: dict[int, Any] = {}
     persistent: list[Persistent] = []
     named: set[Global] = set()
+    called: set[Global | None] = set()
     objects = 0
     push, pop = stack.append, stack.pop
     at, size, next_probe = start, len(data), start + _PROBE_EVERY_BYTES
@@ -189,6 +192,8 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
                 objects += 1
             elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
                 args = pop()
+                if op == 0x52:
+                    called.add(stack[-1] if type(stack[-1]) is Global else None)
                 stack[-1] = _call(stack[-1], args, op == 0x81)
             elif op == 0x7D:  # EMPTY_DICT
                 push({})
@@ -230,7 +235,7 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
                 push(_DOUBLE(data, at)[0])
                 at += 8
             elif op == 0x2E:  # STOP
-                return Unpickled(pop(), at, persistent, named)
+                return Unpickled(pop(), at, persistent, named, called)
             else:
                 at = _rare_opcode(op, data, at, stack, marks, named)
                 objects += 1

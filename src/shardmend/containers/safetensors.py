@@ -58,7 +58,8 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
         except RecursionError:
             raise past_limit(path, "its header nests too deeply") from None
         metadata = header.pop("__metadata__", None) or {}
-        metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
+        not_text = [key for key, value in metadata.items() if not isinstance(value, str)]
+        metadata = {key: value for key, value in metadata.items() if key not in not_text}
         arrays = {checked.tensor_name(name): _array(path, start, name, entry) for name, entry in header.items()}
         arrays = dict(sorted(arrays.items(), key=lambda item: item[1].record[1:3]))
         end = start
@@ -70,6 +71,11 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
             raise ValueError(f"it goes on for {byte_size(size_bytes - end)} after its last tensor")
     cut = f"The file is cut short: it has {size_bytes:,} of the {end:,} bytes that its header claims."
     findings = [catalogue.TRUNCATED(cut, path)] if end > size_bytes else []
+    if not_text:
+        message = (
+            f"safetensors cannot read the file: the value of {clipped(not_text[0])!r} in its metadata is not text."
+        )
+        findings.append(catalogue.MALFORMED(message, path))
     for name, array in arrays.items():
         if array.offset_bytes + array.span_bytes > size_bytes:
             arrays[name] = array._replace(record=array.record._replace(cut_at=size_bytes))

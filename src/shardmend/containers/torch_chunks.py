@@ -10,10 +10,16 @@ from typing import NamedTuple
 from shardmend.containers import checked
 from shardmend.containers.torch_file import TorchFile, TorchOpener
 from shardmend.containers.zip_archive import ZipArchive
+from shardmend.findings.finding import Finding
 from shardmend.storage.base import Storage
 from shardmend.tensors.pieces import Array, Record
 
-_VARYING_MEMBERS = (b"data/0", b".data/serialization_id")
+_SERIALIZATION_ID = b".data/serialization_id"
+_DESCRIPTOR_CRC_OFFSET = 4
+"""A member's data is followed by a descriptor, which repeats its CRC."""
+_CRC_BITS = b"\xff" * 4
+_DIGIT_BITS = b"\x0f"
+"""The bits in which one ASCII digit differs from another."""
 _MAX_FRAME_BYTES = 4096
 _PATTERNS_PER_SIZE = 16
 
@@ -22,10 +28,10 @@ class _Pattern(NamedTuple):
     head: bytes
     """All that stands before the data."""
     tail_bytes: int
-    """The length of the zip directory with its end records."""
+    """The length of all that follows the data: the small members, and the zip directory."""
     mask: int
     tail: int
-    """The directory as one number, with the CRCs that vary masked out."""
+    """Those bytes as one number, with the ones that vary masked out."""
     crc_offset: int
     array: Array
     """As if the chunk started its file."""
@@ -37,6 +43,8 @@ class ChunkReader:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._opener = storage, TorchOpener(storage)
         self._patterns: dict[int, list[_Pattern]] = defaultdict(list)
+        self.findings: list[Finding] = []
+        """The faults of chunks whose data could still be read."""
 
     def value(self, path: str, start: int, size_bytes: int) -> TorchFile:
         with checked.parsing(path):
@@ -50,7 +58,9 @@ class ChunkReader:
             archive = ZipArchive(self._storage, path, start, size_bytes)
             chunk = self._opener.open_zip(archive)
             array = chunk.array(chunk.value)
-            if len(patterns) < _PATTERNS_PER_SIZE and array.record.crc and array.record == archive.record(b"data/0"):
+            if findings := chunk.findings():
+                self.findings += findings
+            elif len(patterns) < _PATTERNS_PER_SIZE and array.record.crc and array.record == archive.record(b"data/0"):
                 self._learn(archive, array, start, size_bytes)
         return array
 
@@ -68,15 +78,27 @@ class ChunkReader:
         return None
 
     def _learn(self, archive: ZipArchive, array: Array, start: int, size_bytes: int) -> None:
-        head_bytes, tail_bytes = array.record.offset_bytes - start, size_bytes - archive.directory_offset
+        head_bytes = array.record.offset_bytes - start
+        tail_start = head_bytes + array.record.size_bytes
+        tail_bytes = size_bytes - tail_start
         if max(head_bytes, tail_bytes) > _MAX_FRAME_BYTES or archive.members[b"data.pkl"].header_offset > head_bytes:
             return
-        varying = [archive.members[name] for name in _VARYING_MEMBERS if name in archive.members]
-        offsets = [member.crc_offset - archive.directory_offset for member in varying]
-        mask = (1 << 8 * tail_bytes) - 1 - sum(0xFFFFFFFF << 8 * offset for offset in offsets)
+        crc_offset = archive.members[b"data/0"].crc_offset - tail_start
+        varying = [(_DESCRIPTOR_CRC_OFFSET, _CRC_BITS), (crc_offset, _CRC_BITS)]
+        if _SERIALIZATION_ID in archive.members:
+            identifier = archive.record(_SERIALIZATION_ID)
+            offset = identifier.offset_bytes - start - tail_start
+            varying.append((offset, _DIGIT_BITS * identifier.size_bytes))
+            varying.append((offset + identifier.size_bytes + _DESCRIPTOR_CRC_OFFSET, _CRC_BITS))
+            varying.append((archive.members[_SERIALIZATION_ID].crc_offset - tail_start, _CRC_BITS))
+        if any(offset < 0 for offset, _ in varying):
+            return
+        mask = (1 << 8 * tail_bytes) - 1
+        for offset, bits in varying:
+            mask &= ~(int.from_bytes(bits, "little") << 8 * offset)
         head = self._storage.read(archive.path, start, head_bytes)
-        tail = int.from_bytes(self._storage.read(archive.path, start + archive.directory_offset, tail_bytes), "little")
+        tail = int.from_bytes(self._storage.read(archive.path, start + tail_start, tail_bytes), "little")
         moved = array._replace(
             record=array.record._replace(offset_bytes=head_bytes), offset_bytes=array.offset_bytes - start
         )
-        self._patterns[size_bytes].append(_Pattern(head, tail_bytes, mask, tail & mask, offsets[0], moved))
+        self._patterns[size_bytes].append(_Pattern(head, tail_bytes, mask, tail & mask, crc_offset, moved))

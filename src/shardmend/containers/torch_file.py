@@ -1,16 +1,17 @@
 """What `torch.save` writes, in its zip and its legacy form: one pickle, and storages that the pickle refers to."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from shardmend.containers import checked, zip_archive
 from shardmend.containers.inert_pickle import Global, Instance, Persistent, ShortPickle, Unpickled, unpickle
+from shardmend.containers.pickled_code import code_findings
 from shardmend.findings import catalogue
-from shardmend.findings.errors import Unreadable, not_read_yet, past_limit
+from shardmend.findings.errors import FileFault, Unreadable, not_read_yet, past_limit
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import byte_size, some
+from shardmend.findings.words import byte_size
 from shardmend.storage.base import Storage
-from shardmend.storage.text import size_of
+from shardmend.storage.text import read_small, size_of
 from shardmend.tensors import dtypes
 from shardmend.tensors.dtypes import DType
 from shardmend.tensors.pieces import Array, Record
@@ -36,8 +37,6 @@ STORAGE_TYPES = {
 _TENSOR_CALLS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETER_CALLS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _SHARDED_CLASSES = ("DTensor", "ShardedTensor")
-_CODE_MODULES = frozenset({"os", "posix", "nt", "subprocess", "runpy", "pty", "socket", "shutil", "importlib"})
-_CODE_BUILTINS = frozenset({"eval", "exec", "compile", "open", "__import__"})
 _CACHED_BYTES = 4 << 20
 
 
@@ -62,15 +61,6 @@ def dtype_named(path: str, name: str) -> DType:
     if dtype is None:
         raise not_read_yet(path, f"a file with tensors of type {name}")
     return dtype
-
-
-def code_findings(path: str, named: Iterable[Global]) -> list[Finding]:
-    code = sorted(
-        str(name)
-        for name in named
-        if name.module in _CODE_MODULES or (name.module in ("builtins", "__builtin__") and name.name in _CODE_BUILTINS)
-    )
-    return [catalogue.PICKLED_CODE(f"Its pickle names {some(code)}. Nothing was run.", path)] if code else []
 
 
 def _storages(path: str, pickle: Unpickled) -> dict[str, tuple[int, DType]]:
@@ -107,11 +97,13 @@ class TorchFile:
 
     def findings(self) -> list[Finding]:
         """What is wrong with the file, as far as its arrays and records have been asked for."""
-        return self._faults[:1] + code_findings(self.path, self._pickle.named)
+        return self._faults[:1] + code_findings(self.path, self._pickle)
+
+    def storage_keys(self) -> list[str]:
+        return list({checked.expect(item.id[2], str, "a storage's key"): None for item in self._pickle.persistent})
 
     def records(self) -> list[Record]:
-        keys = dict.fromkeys(checked.expect(item.id[2], str, "a storage's key") for item in self._pickle.persistent)
-        return [record for key in keys if (record := self._record_of(key)).size_bytes]
+        return [record for key in self.storage_keys() if (record := self._record_of(key)).size_bytes]
 
     def array(self, value: object) -> Array:
         """Where a pickled tensor's elements lie."""
@@ -160,6 +152,18 @@ class TorchFile:
         raise not_read_yet(self.path, f"a file with tensors of the kind {kind}")
 
 
+def scan_for_code(storage: Storage, path: str, most_plain_bytes: int = MAX_PICKLE_BYTES) -> list[Finding]:
+    """Return a finding if loading this torch file or plain pickle would run code.
+
+    Raises `ShardmendError` if the pickle cannot be read.
+    """
+    if is_torch_file(storage.read(path, 0, min(size_of(storage, path), 32))):
+        found = TorchOpener(storage).open(path).findings()
+        return [finding for finding in found if finding.id == catalogue.PICKLED_CODE.id]
+    with checked.parsing(path):
+        return code_findings(path, unpickle(read_small(storage, path, most_plain_bytes)))
+
+
 class TorchOpener:
     """Opens torch files. Ranks and DCP chunks often hold the same pickle, so recent ones are read only once."""
 
@@ -176,8 +180,22 @@ class TorchOpener:
             raise checked.malformed(path, f"it starts {start}")
         with checked.parsing(path):
             if head.startswith(zip_archive.MAGIC):
-                return self.open_zip(zip_archive.ZipArchive(self._storage, path, 0, size_bytes, salvage=True))
+                return self._open_or_salvage(zip_archive.ZipArchive(self._storage, path, 0, size_bytes, salvage=True))
             return self._open_legacy(path, size_bytes)
+
+    def _open_or_salvage(self, archive: zip_archive.ZipArchive) -> TorchFile:
+        """Open a zip by its directory or, if that misplaces the pickle or a storage, by the members' own headers."""
+        try:
+            with checked.parsing(archive.path):
+                file = self.open_zip(archive)
+        except FileFault as fault:
+            if not archive.ignore_directory(fault.finding):
+                raise
+            return self.open_zip(archive)
+        if all(b"data/" + key.encode() in archive.members for key in file.storage_keys()):
+            return file
+        unlisted = checked.malformed(archive.path, "its zip directory does not list all of its storages")
+        return self.open_zip(archive) if archive.ignore_directory(unlisted.finding) else file
 
     def open_zip(self, archive: zip_archive.ZipArchive) -> TorchFile:
         """Call it under `checked.parsing`."""
@@ -187,6 +205,7 @@ class TorchOpener:
         data = archive.read(b"data.pkl", MAX_PICKLE_BYTES)
         if b"byteorder" in archive.members and archive.read(b"byteorder", 64) != b"little":
             raise not_read_yet(path, "a file from a big-endian machine")
+        archive.check_format_members()
         if data not in self._pickles:
             if self._cached_bytes > _CACHED_BYTES:
                 self._pickles, self._cached_bytes = {}, 0
@@ -205,7 +224,8 @@ class TorchOpener:
         )
 
     def _open_legacy(self, path: str, size_bytes: int) -> TorchFile:
-        _, _, system, pickle, keys = self._legacy_pickles(path, size_bytes)
+        pickles = self._legacy_pickles(path, size_bytes)
+        _, _, system, pickle, keys = pickles
         if not system.value["little_endian"]:
             raise not_read_yet(path, "a file from a big-endian machine")
         if any(item.id[0] == "storage" and item.id[5] is not None for item in pickle.persistent):
@@ -220,7 +240,11 @@ class TorchOpener:
             at = end
         cut = catalogue.TRUNCATED(f"The file is cut short: it has {size_bytes:,} of its {at:,} bytes.", path)
         kept = [item for item in pickle.persistent if item.id[0] == "storage"]
-        return TorchFile(path, pickle._replace(persistent=kept), records.__getitem__, None, [cut] * (at > size_bytes))
+        # torch.load unpickles all five.
+        named = {name for one in pickles for name in one.named}
+        called = {name for one in pickles for name in one.called}
+        pickle = pickle._replace(persistent=kept, named=named, called=called)
+        return TorchFile(path, pickle, records.__getitem__, None, [cut] * (at > size_bytes))
 
     def _legacy_pickles(self, path: str, size_bytes: int) -> list[Unpickled]:
         """The five pickles at the start of the file. Nothing says how long they are."""

@@ -26,10 +26,15 @@ _WINDOW_BYTES = 2048
 """Read at least this much at once. It takes in all the headers at either end of a DCP chunk."""
 _MAX_COMMENT_BYTES = 0xFFFF
 _IN_ZIP64 = 0xFFFFFFFF
-_END = struct.Struct("<4s6xHIIH")
-_END64_LOCATOR = struct.Struct("<4s4xQ4x")
-_END64 = struct.Struct("<4s28xQQQ")
-_CENTRAL = struct.Struct("<4s6xH4xIIIHHH8xI")
+_END = struct.Struct("<4sHHHHIIH")
+_END64_LOCATOR = struct.Struct("<4s4xQI")
+_END64 = struct.Struct("<4sQ4xIIQQQQ")
+_CENTRAL = struct.Struct("<4s4xHH4xIIIHHHH2xII")
+_UNSUPPORTED_FLAGS = 0x2061
+"""Encryption in its three forms, and patched data."""
+_FOLDER_ATTRIBUTE = 0x10
+_DEFLATED = 8
+_FORMAT_MEMBERS = (b".format_version", b".storage_alignment", b"version", b".data/version", b".data/serialization_id")
 _CENTRAL_CRC_OFFSET = 16
 _DESCRIPTOR = struct.Struct("<4sII")
 _DESCRIPTOR_MAGIC = b"PK\x07\x08"
@@ -42,6 +47,21 @@ class Member(NamedTuple):
     crc: int
     crc_offset: int
     """Where the directory keeps the CRC."""
+
+
+class _DirectoryEntry(NamedTuple):
+    magic: bytes
+    flags: int
+    method: int
+    crc: int
+    stored_bytes: int
+    size_bytes: int
+    name_length: int
+    extra_length: int
+    comment_length: int
+    disk: int
+    attributes: int
+    header_offset: int
 
 
 class ZipArchive:
@@ -63,13 +83,21 @@ class ZipArchive:
             with parsing(path):
                 self._read_directory()
         except FileFault as fault:
-            self.members, self._walked = {}, {}
-            if salvage:
-                self.walk({})
-            if b"data.pkl" not in self.members:
+            if not self.ignore_directory(fault.finding):
                 raise
-            self.findings.append(fault.finding)
-        # After `set_crc32_options(False)`, torch writes 0 for every CRC.
+        self._note_whether_crcs_are_stored()
+
+    def ignore_directory(self, fault: Finding) -> bool:
+        """Find the members by their own headers, after this fault in the directory. Returns whether that works."""
+        if not self._salvage or self._walked is not None:
+            return False
+        self.folder, self.members, self.findings, self._walked = b"", {}, [fault], {}
+        self.walk({})
+        self._note_whether_crcs_are_stored()
+        return b"data.pkl" in self.members
+
+    def _note_whether_crcs_are_stored(self) -> None:
+        """After `set_crc32_options(False)`, torch writes 0 for every CRC."""
         self._has_crcs = any(member.crc for member in self.members.values())
 
     def _bytes(self, offset: int, size_bytes: int) -> bytes:
@@ -87,18 +115,22 @@ class ZipArchive:
             at = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
             if at >= 0:
                 return start + at
-        raise FileFault(
-            catalogue.TRUNCATED(f"The file is cut short after {byte_size(self._size)}: its zip has no end.", self.path)
-        )
+        message = f"The file is cut short after {byte_size(self._size)}: its zip directory is missing."
+        raise FileFault(catalogue.TRUNCATED(message, self.path))
 
     def _read_directory(self) -> None:
         end = self._find_end()
-        _, entries, size_bytes, offset, _ = _END.unpack(self._bytes(end, _END.size))
-        magic, end64 = _END64_LOCATOR.unpack(self._bytes(end - _END64_LOCATOR.size, _END64_LOCATOR.size))
+        _, disk, directory_disk, on_disk, entries, size_bytes, offset, _ = _END.unpack(self._bytes(end, _END.size))
+        magic, end64, disks = _END64_LOCATOR.unpack(self._bytes(end - _END64_LOCATOR.size, _END64_LOCATOR.size))
         if magic == b"PK\x06\x07":
-            magic, entries, size_bytes, offset = _END64.unpack(self._bytes(end64, _END64.size))
+            fields = _END64.unpack(self._bytes(end64, _END64.size))
+            magic, record_bytes, disk, directory_disk, on_disk, entries, size_bytes, offset = fields
             if magic != b"PK\x06\x06":
                 raise ValueError("its zip64 end record is not where it should be")
+            if disks != 1 or record_bytes < _END64.size - 12:
+                self._note_refused_by_torch("its zip64 end record is broken")
+        if disk or directory_disk or on_disk != entries:
+            self._note_refused_by_torch("its zip directory claims to span several disks")
         if MAX_DIRECTORY_BYTES < size_bytes <= self._size:
             raise past_limit(self.path, f"its zip directory is larger than {byte_size(MAX_DIRECTORY_BYTES)}")
         self.directory_offset = offset
@@ -107,22 +139,48 @@ class ZipArchive:
             raise ValueError("its zip directory claims more members than it holds")
         for _ in range(entries):
             at = self._read_entry(directory, at)
+        if at != size_bytes or len(self.members) != entries:
+            raise ValueError("its zip directory does not hold the members that it counts")
 
     def _read_entry(self, directory: bytes, at: int) -> int:
-        magic, method, crc, stored, size, name_length, extra, comment, offset = _CENTRAL.unpack_from(directory, at)
-        if magic != b"PK\x01\x02":
+        entry = _DirectoryEntry._make(_CENTRAL.unpack_from(directory, at))
+        if entry.magic != b"PK\x01\x02":
             raise ValueError("its zip directory is broken")
-        name_end = at + _CENTRAL.size + name_length
+        name_end = at + _CENTRAL.size + entry.name_length
         folder, _, name = directory[at + _CENTRAL.size : name_end].partition(b"/")
+        size, stored, offset = entry.size_bytes, entry.stored_bytes, entry.header_offset
         if _IN_ZIP64 in (size, stored, offset):
-            size, stored, offset = _widened(directory[name_end : name_end + extra], [size, stored, offset])
-        if method == 8 and size:
+            size, stored, offset = _widened(directory[name_end : name_end + entry.extra_length], [size, stored, offset])
+        # A flipped bit can say "deflated" too, and the member's own header then disagrees.
+        if entry.method == _DEFLATED and size and self._bytes(offset + 8, 1)[0] == _DEFLATED:
             raise not_read_yet(self.path, "a compressed zip", "If it is an archive of a checkpoint, unpack it first.")
         if stored != size or offset + size > self._size:
             raise ValueError(f"its member {_shown(name)} claims more bytes than the file holds")
-        self.folder = self.folder or folder
-        self.members[name] = Member(offset, size, crc, self.directory_offset + at + _CENTRAL_CRC_OFFSET)
-        return int(name_end + extra + comment)
+        if not name.isascii():
+            raise ValueError(f"its zip directory lists the impossible member {_shown(name)}")
+        if self.members and folder != self.folder:
+            raise ValueError("the members in its zip directory are not all in one folder")
+        is_unreadable = size and (entry.method or entry.attributes & _FOLDER_ATTRIBUTE)
+        if is_unreadable or entry.flags & _UNSUPPORTED_FLAGS or entry.disk > 1:
+            self._note_refused_by_torch(f"the zip directory's entry for {_shown(name)} is broken")
+        self.folder = folder
+        self.members[name] = Member(offset, size, entry.crc, self.directory_offset + at + _CENTRAL_CRC_OFFSET)
+        return name_end + entry.extra_length + entry.comment_length
+
+    def _note_refused_by_torch(self, reason: str) -> None:
+        """Record a fault that spares the data, but that torch's own zip reader does not get past."""
+        self.findings.append(catalogue.MALFORMED(f"torch.load cannot read the file: {reason}.", self.path))
+
+    def check_format_members(self) -> None:
+        """Verify the small members that `torch.load` reads before any tensor. Faults go to `findings`."""
+        if b"version" not in self.members and b".data/version" not in self.members:
+            self._note_refused_by_torch("its zip has no member that gives the format's version")
+        for name in _FORMAT_MEMBERS:
+            try:
+                if name in self.members:
+                    self.read(name, _MAX_COMMENT_BYTES)
+            except (ValueError, FileFault):
+                self._note_refused_by_torch(f"its member {_shown(name)} is broken")
 
     def walk(self, sizes_bytes: Mapping[bytes, int]) -> None:
         """Without a directory: go from one local header to the next, as far as the storages' sizes are known.

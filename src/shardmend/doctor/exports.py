@@ -109,7 +109,7 @@ def _against(story: Story, export: str, source: tuple[Report, bool], progress: P
             story.suggest(command("diff", checkpoint.path, export), "whether the export holds the checkpoint's weights")
         return
     try:
-        answer = diff(checkpoint.path, export, progress=progress)
+        answer = diff(checkpoint.path, export, accept=story.accept, progress=progress)
     except ShardmendError as error:
         story.skip(str(error), export)
         return

@@ -38,7 +38,7 @@ def opener(story: Story, progress: Progress | None) -> Opener:
 
 def _checked(story: Story, path: str, progress: Progress | None, *, read: bool) -> Report | None:
     try:
-        return check(path, quick=not read, progress=progress)
+        return check(path, quick=not read, accept=story.accept, progress=progress)
     except NoCheckpoint:
         finding = catalogue.UNFINISHED("The save left no file of weights.", path)
         return Report(path, "no weights", None, None, "lost", False, (), False, {}, False, (finding,))

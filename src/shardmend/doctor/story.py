@@ -44,6 +44,8 @@ class Story:
     is_lost: bool = False
     is_unchecked: bool = False
     """A file that the answer would rest on cannot be read."""
+    accept: frozenset[str] = frozenset()
+    """The ids of the heuristic findings that do not count."""
 
     @property
     def cause(self) -> Finding | None:

@@ -72,9 +72,25 @@ FLIPPED_BIT = rule(
 HOLE = rule(
     "ckpt-zeroed-hole",
     "error",
-    "In a file without checksums, 4 KiB or more of zeros begin or end in the middle of a matrix's row. On the edges "
-    "of disk sectors that is a write that never arrived. Elsewhere it is a warning.",
+    "4 KiB or more of zeros interrupt a dense matrix, as they do when a write never reached the disk. Zeros that "
+    "form whole rows or repeat in every row, such as padding, are healthy. This is a heuristic.",
     _COPY_AGAIN,
+)
+ZERO_WEIGHTS = rule(
+    "ckpt-zero-weights",
+    "error",
+    "A weight that should hold trained values is all zeros, or holds only one rank's rows. That happens when a "
+    "sharded model is saved without being gathered. Padding rows, unused tokens and an untrained `lora_B` are "
+    "healthy. This is a heuristic.",
+    "Use the sharded checkpoint that these weights were exported from, or the checkpoint before this one.",
+)
+HUGE_VALUES = rule(
+    "ckpt-huge-values",
+    "error",
+    "A weight holds finite values of 1e8 or more, which no working model has. They come from "
+    "uninitialised memory, changed bytes or a diverged run. Masks and other buffers are not tested. This is a "
+    "heuristic.",
+    "Use the sharded checkpoint that these weights were exported from, or the checkpoint before this one.",
 )
 CHANGED = rule(
     "ckpt-changed-since-seal",
@@ -106,13 +122,14 @@ NON_FINITE = rule(
     "ckpt-non-finite",
     "error",
     "A tensor holds NaN, or a parameter or optimizer moment is infinite. Infinities in masks and other buffers "
-    "are healthy. Where the files do not say which a tensor is, `-inf` is a warning.",
+    "are healthy. For NaN in a buffer, and for a tensor that may be a mask, this is a heuristic.",
     "If training diverged, go back to a checkpoint from before the loss rose.",
 )
 MIXED_STEPS = rule(
     "ckpt-mixed-steps",
     "error",
-    "A file comes from another step or another run than the rest. The frameworks load such a mix without a word.",
+    "A file comes from another step or another run than the rest. The frameworks load such a mix without a word. "
+    "Where the only evidence is a step count, this is a heuristic: an optimizer that was restarted also counts fewer.",
     "Copy the right file from the node that wrote it, or fall back to the checkpoint before this one.",
 )
 MISPLACED = rule(
@@ -162,15 +179,30 @@ FLAT_PIECES = rule(
 MISSING_TENSORS = rule(
     "ckpt-missing-tensors",
     "error",
-    "The model has weights that no file holds, such as frozen ones saved with `exclude_frozen_parameters`.",
-    "Frozen weights are the base model's: `repair --base` takes them from there.",
+    "The model has weights that no file holds. If frozen weights were left out on purpose, with "
+    "`exclude_frozen_parameters`, this is a warning: the checkpoint resumes, but is no whole model.",
+    "Add --base with the model that training started from, which supplies the weights that were not trained.",
+)
+POSSIBLY_INCOMPLETE = rule(
+    "ckpt-possibly-incomplete",
+    "warning",
+    "The files do not record how many of them there should be, so the loss of the last rank's file, or of a frozen "
+    "pipeline layer's, would leave no trace. The checkpoint is not exported as a model until that is ruled out.",
+    "Add --base with the model that training started from, so that the shapes can be compared.",
 )
 SHAPE_MISMATCH = rule(
     "ckpt-shape-mismatch",
     "error",
-    "`config.json` describes another model than the weights are. This is a warning beside a sharded checkpoint, "
-    "which resumes without that file.",
+    "`config.json` describes another model than the weights are, so `from_pretrained` fails or silently leaves "
+    "weights out. This is a warning beside a sharded checkpoint, which resumes without that file.",
     "Use the config.json that the model was trained with.",
+)
+IGNORED_NAMES = rule(
+    "ckpt-ignored-names",
+    "error",
+    "The tensors were saved under a wrapper's names, such as `_orig_mod.` from torch.compile. `from_pretrained`, PEFT "
+    "and the Trainer match none of them, and go on with fresh weights.",
+    "In future, save the model that this returns: `accelerator.unwrap_model(model, keep_torch_compile=False)`.",
 )
 LEFTOVERS = rule(
     "ckpt-leftover-files",
@@ -180,21 +212,24 @@ LEFTOVERS = rule(
 )
 PICKLED_CODE = rule(
     "ckpt-pickled-code",
-    "warning",
-    "A pickle names a function that runs commands or code. shardmend calls nothing that a file names. Only "
-    "well-known functions are listed, so the absence of this finding does not make a file safe to unpickle.",
+    "error",
+    "Loading a pickle would call a function that does more than rebuild data, and a resumed job loads it. shardmend "
+    "calls nothing that a file names. For a function of another package, or a pickle that cannot be inspected, this "
+    "is a heuristic. Classes of other packages are not judged, so its absence does not make a stranger's file safe.",
     "Do not open this file with torch.load or pickle.",
 )
 BAD_SIDE_FILE = rule(
     "ckpt-bad-side-file",
-    "warning",
-    "A config, tokenizer or state file beside the weights cannot be read, and was not used.",
+    "error",
+    "Transformers cannot read a config, tokenizer or state file beside the weights: it is cut short, or it was saved "
+    "with a byte order mark, in UTF-16, or with a comment or a trailing comma.",
+    _COPY_AGAIN,
 )
 NOT_INCLUDED = rule(
     "ckpt-not-included",
     "note",
     "The checkpoint holds more than the one model that was taken: another model, an average, or an entry that "
-    "is no tensor.",
+    "is no tensor. Where what is left out may be part of the trained model, an export is refused.",
 )
 
 

@@ -20,6 +20,14 @@ class Finding:
     fix: str | None = None
     rank: int | None = None
     tensors: tuple[str, ...] = ()
+    heuristic: bool = False
+    """Whether the evidence may have a harmless explanation, so that `--accept` can overrule it.
+
+    A heuristic error counts as damage. A heuristic warning says that weights may be lacking: the checkpoint keeps
+    its status, but it is not exported as a model.
+    """
+    accepted: bool = False
+    """Whether `--accept` has overruled it, in this command or in the one that wrote the checkpoint."""
 
     def to_json(self) -> dict[str, object]:
         return {**vars(self), "tensors": list(self.tensors)}
@@ -42,8 +50,11 @@ class Rule(NamedTuple):
         rank: int | None = None,
         tensors: Iterable[str] = (),
         severity: Severity | None = None,
+        heuristic: bool = False,
     ) -> Finding:
-        return Finding(self.id, severity or self.severity, message, file, None, fix or self.fix, rank, tuple(tensors))
+        return Finding(
+            self.id, severity or self.severity, message, file, None, fix or self.fix, rank, tuple(tensors), heuristic
+        )
 
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:

@@ -160,6 +160,7 @@ class DataFiles:
         return None
 
     def finish(self) -> None:
+        self._description.findings += self._chunks.findings
         for file, finding in self._faults.items():
             tensors = tuple(dict.fromkeys(self._victims[file]))
             self._description.findings.append(replace(finding, tensors=tensors))

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from shardmend.containers import checked
 from shardmend.containers.inert_pickle import MAX_DEPTH, Instance, PickleLimit, unpickle
-from shardmend.containers.torch_file import code_findings, dtype_named
+from shardmend.containers.pickled_code import code_findings
+from shardmend.containers.torch_file import dtype_named
 from shardmend.findings.errors import not_read_yet
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import clipped
@@ -50,7 +51,7 @@ def read_metadata(storage: Storage, path: str) -> Metadata:
         fields = checked.expect(pickle.value, Instance, "its pickle").attributes
         places = dict(_place(path, index, info) for index, info in fields["storage_data"].items())
         nesting = fields.get("planner_data")
-        metadata = Metadata({}, {}, list(places.values()), code_findings(path, pickle.named))
+        metadata = Metadata({}, {}, list(places.values()), code_findings(path, pickle))
         unplaced = len(places)
         for key, entry in fields["state_dict_metadata"].items():
             nested = nesting[key] if isinstance(nesting, dict) and nesting else (key,)

@@ -57,10 +57,24 @@ def _read(folder: Folder, names: list[str], _: Request) -> Description:
         disjoint, gaps = carve(shape, everything(shape), held)
         uncovered += [bare] * bool(gaps)
         description.weights[bare] = Tensor(shape, (Copy(pieces[name][0][1].dtype, disjoint),))
+    if not description.findings and any(_ends_at_last_rank(held, description.world_size) for held in pieces.values()):
+        description.shapes_inferred = False
     if uncovered and not description.findings:
         message = f"No file holds part of {some(uncovered)}: a file of some rank is missing."
         description.findings.append(catalogue.MISSING(message, folder.path, tensors=uncovered))
     return description
+
+
+def _ends_at_last_rank(pieces: list[tuple[Shape, Array]], world_size: int) -> bool:
+    """Return whether a tensor's last piece is a remainder that no larger number of ranks would have left."""
+    if len(pieces) != world_size or world_size < 2 or not pieces[0][1].shape:
+        return False
+    if any(any(offsets[1:]) for offsets, _ in pieces) or len({offsets for offsets, _ in pieces}) < world_size:
+        return False
+    rows = [array.shape[0] for _, array in sorted(pieces, key=lambda piece: piece[0])]
+    # Under two-dimensional sharding, a piece that is one row short may also lie in the middle.
+    is_remainder = len(set(rows[:-1])) == 1 and 0 < rows[-1] < rows[0] - 1
+    return is_remainder and -(-sum(rows) // (world_size + 1)) < rows[0]
 
 
 def _add_file(folder: Folder, path: str, pieces: _Pieces, description: Description) -> None:

@@ -7,15 +7,25 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from shardmend._version import __version__
+from shardmend.findings import catalogue
+from shardmend.findings.acceptance import apply_accepted
 from shardmend.findings.errors import FileFault
-from shardmend.storage.base import Storage
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import some
+from shardmend.storage.base import Storage, join
 from shardmend.storage.text import read_json
-from shardmend.tensors.description import Label
+from shardmend.tensors.description import Description, Label
 from shardmend.tensors.dtypes import DType
 from shardmend.tensors.pieces import Shape
 
 NAME = "shardmend.json"
 SCHEMA = 1
+
+_REPAIRS: dict[Label, str] = {
+    "filled": "came partly or wholly from another checkpoint or the base model",
+    "reduced": "came partly or wholly from a copy of lower precision",
+}
+_NOT_A_MANIFEST = (FileFault, KeyError, TypeError, ValueError, AttributeError)
 
 
 class Entry(NamedTuple):
@@ -32,14 +42,28 @@ def _hex(crc: int) -> str:
     return f"{crc:08x}"
 
 
+def _recorded_findings(findings: Iterable[Finding]) -> dict[str, object]:
+    """Return the entry for the findings that stay true of an output. Messages are left out, as they hold paths."""
+    tensors: dict[tuple[str, bool], dict[str, None]] = {}
+    for finding in findings:
+        if finding.heuristic and finding.severity == "warning":
+            tensors.setdefault((finding.id, finding.accepted), {}).update(dict.fromkeys(finding.tensors))
+    entries = [{"id": key[0], "accepted": key[1], "tensors": list(names)} for key, names in tensors.items()]
+    return {"findings": entries} if entries else {}
+
+
 def render(
     source: dict[str, object],
     header_crcs: dict[str, int],
     entries: dict[str, Entry],
     lost: Iterable[str],
     lost_complete: bool,
+    findings: Iterable[Finding],
 ) -> bytes:
-    """Holds no time and no host, so that the same input gives the same bytes."""
+    """Return the manifest of a model.
+
+    It holds no time, host or path: it is uploaded with the model, and the same input should give the same bytes.
+    """
     document = {
         "schema": SCHEMA,
         "shardmend": __version__,
@@ -53,33 +77,83 @@ def render(
         | {name: {"label": "lost"} for name in lost},
         "lost_complete": lost_complete,
     }
-    return json.dumps(document, indent=1).encode() + b"\n"
+    return json.dumps(document | _recorded_findings(findings), indent=1).encode() + b"\n"
 
 
-def render_resumable(source: dict[str, object], labels: dict[str, Label], resume: dict[str, object]) -> bytes:
-    """For a framework's own layout, whose files have their own checksums."""
-    tensors = {name: {"label": label} for name, label in labels.items()}
-    document = {"schema": SCHEMA, "shardmend": __version__, "source": source, "resume": resume, "files": {}}
-    return json.dumps(document | {"tensors": tensors, "lost_complete": True}, indent=1).encode() + b"\n"
+def render_resumable(
+    source: dict[str, object], labels: dict[str, Label], resume: dict[str, object], findings: Iterable[Finding]
+) -> bytes:
+    """Return the manifest of a checkpoint in a framework's own layout, whose files have their own checksums."""
+    document = {
+        "schema": SCHEMA,
+        "shardmend": __version__,
+        "source": source,
+        "resume": resume,
+        "files": {},
+        "tensors": {name: {"label": label} for name, label in labels.items()},
+        "lost_complete": True,
+    }
+    return json.dumps(document | _recorded_findings(findings), indent=1).encode() + b"\n"
 
 
-class Recorded(NamedTuple):
-    """What the manifest says of one of its files, and of the output as a whole."""
+def recall_model(storage: Storage, path: str, header_crc: int, description: Description) -> dict[str, int]:
+    """Add to `description` what the manifest says of a safetensors file, and return its tensors' checksums.
 
-    checksums: dict[str, int]
-    labels: dict[str, str]
-    lost_complete: bool
-
-
-def recorded_for(storage: Storage, path: str, header_crc: int) -> Recorded:
-    """For a safetensors file that we wrote. Empty if anything else has written it since."""
+    The manifest is ignored if anything else has written the file since.
+    """
     folder, name = os.path.split(path)
-    with contextlib.suppress(FileFault, KeyError, TypeError, ValueError, AttributeError):
-        document: dict[str, Any] = read_json(storage, os.path.join(folder, NAME))
+    manifest_path = os.path.join(folder, NAME)
+    with contextlib.suppress(*_NOT_A_MANIFEST):
+        document: dict[str, Any] = read_json(storage, manifest_path)
         if document["schema"] == SCHEMA and document["files"][name]["header_crc32"] == _hex(header_crc):
+            _recall(document, manifest_path, description)
             tensors = document["tensors"].items()
-            checksums = {key: int(entry["crc32"], 16) for key, entry in tensors if entry.get("file") == name}
-            return Recorded(
-                checksums, {key: str(entry["label"]) for key, entry in tensors}, bool(document["lost_complete"])
-            )
-    return Recorded({}, {}, True)
+            return {key: int(entry["crc32"], 16) for key, entry in tensors if entry.get("file") == name}
+    return {}
+
+
+def recall_resumable(storage: Storage, folder: str, description: Description, trainer_step: int | None) -> None:
+    """Add to `description` what the manifest of a resharded or restored checkpoint says.
+
+    The manifest is ignored if a job has since saved another step into the folder.
+    """
+    path = join(folder, NAME)
+    with contextlib.suppress(*_NOT_A_MANIFEST):
+        document: dict[str, Any] = read_json(storage, path)
+        step = trainer_step if description.step is None else description.step
+        steps = {document["source"]["step"], step} - {None}
+        if document["schema"] == SCHEMA and "resume" in document and len(steps) < 2:
+            _recall(document, path, description)
+            if reset := [str(name) for name in document["resume"].get("reset", ())]:
+                message = f"An earlier repair reset the optimizer's moments of {some(reset, 2)}."
+                description.findings.append(catalogue.MOMENTS_RESET(message, path, tensors=reset))
+
+
+def _recall(document: dict[str, Any], path: str, description: Description) -> None:
+    """Carry over labels and findings: a repaired model stays what it was, however well its bytes keep."""
+    labels = {name: entry["label"] for name, entry in document["tensors"].items()}
+    lost = [name for name, label in labels.items() if label == "lost"]
+    if lost or not document["lost_complete"]:
+        description.absent = lost
+        description.names_complete &= bool(document["lost_complete"])
+        message = f"This is a partial repair, without {some(lost) or 'some of its weights'}."
+        description.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=lost))
+    for label, meaning in _REPAIRS.items():
+        if names := [name for name in labels if labels[name] == label]:
+            description.recorded_labels |= dict.fromkeys(names, label)
+            message = f"This model was repaired: {some(names, 2)} {meaning}."
+            description.findings.append(catalogue.BORROWED(message, path, tensors=names))
+    for entry in document.get("findings", ()):
+        rule = catalogue.RULES.get(entry["id"])
+        if rule is None:  # from a later release
+            continue
+        names = [str(name) for name in entry["tensors"]]
+        subject = f" ({some(names, 2)})" if names else ""
+        if entry["accepted"]:
+            message = f"This was written from a checkpoint that had this finding{subject}."
+        else:
+            message = f"This was written from a checkpoint that may lack weights{subject}."
+        fix = None if rule is catalogue.MISSING_TENSORS else "Merge that checkpoint itself, to see what it needs."
+        finding = rule(message, path, fix=fix, tensors=names, severity="warning", heuristic=True)
+        description.findings.append(apply_accepted(finding, [rule.id] if entry["accepted"] else []))
+        description.omits_frozen |= rule is catalogue.MISSING_TENSORS

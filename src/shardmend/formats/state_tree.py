@@ -28,6 +28,8 @@ _MODEL_KEYS = (
 _OPTIMIZER_KEY = re.compile(r"(\w+_)?optim(izer)?s?(_\w+|\d+)?")
 _FLAT_OPTIMIZER_KEY = re.compile(r"optim(izer)?s?(_\d+)?\.(state|param_groups)\.")
 _AVERAGE_KEY = re.compile(r"(?i)(^|_)(ema|swa|avg|averaged)(_|$)")
+_NOT_TRAINED_KEY = re.compile(rf"{_AVERAGE_KEY.pattern}|^(hyper_parameters|callbacks)$")
+"""An average of the weights, and what Lightning keeps beside them."""
 _FREE_VISITS = 100_000
 
 
@@ -161,11 +163,12 @@ def _find_model(paths: list[Path], weighty: set[Path]) -> tuple[Path, Collection
 
 def _passed_over(file: str, paths: list[Path], weighty: set[Path]) -> Finding:
     """Name what is left out. An average or a random state is expected there; other weights are not."""
-    suspicious = [path for path in paths if path in weighty and not any(map(_AVERAGE_KEY.search, path))]
+    suspicious = [path for path in paths if path in weighty and not any(map(_NOT_TRAINED_KEY.search, path))]
     keys = dict.fromkeys(".".join(path[: max(len(path) - 1, 1)]) for path in [*suspicious, *paths])
     return catalogue.NOT_INCLUDED(
         f"The tensors under {some(keys)} are not part of the model that was taken.",
         file,
         fix="To take another model instead, name it with --key." if weighty.intersection(paths) else None,
         severity="warning" if suspicious else "note",
+        heuristic=bool(suspicious),
     )

@@ -9,9 +9,17 @@ from shardmend.containers import checked
 from shardmend.containers.inert_pickle import Instance
 from shardmend.containers.safetensors import is_safetensors
 from shardmend.containers.scalars import read_scalar
-from shardmend.containers.torch_file import TorchFile, TorchOpener, is_parameter, is_tensor, is_torch_file
+from shardmend.containers.torch_file import (
+    TorchFile,
+    TorchOpener,
+    is_parameter,
+    is_tensor,
+    is_torch_file,
+    scan_for_code,
+)
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError, not_read_yet
+from shardmend.findings.finding import Finding
 from shardmend.findings.words import command
 from shardmend.formats import state_tree
 from shardmend.formats.carried import carried, take_apart
@@ -177,8 +185,18 @@ def _read_support(storage: Storage, path: str, request: Request, name: str = "")
         description.findings += [fault.finding] if request.optimizer else []
     except ShardmendError as error:
         description.findings.append(catalogue.UNCHECKED(f"Its values were not checked. {error}", path))
+        if request.optimizer:
+            description.findings += _code_in_unread_file(storage, path)
         description.optimizers = [Optimizer(path, obstacle="it cannot be read")] * name.startswith("optim")
     return description
+
+
+def _code_in_unread_file(storage: Storage, path: str) -> list[Finding]:
+    """A resumed job loads this file, so its pickle matters even though its values cannot be read."""
+    try:
+        return scan_for_code(storage, path)
+    except ShardmendError:
+        return [catalogue.PICKLED_CODE("Its pickle cannot be inspected, so it may run code.", path, heuristic=True)]
 
 
 def read_named_support(storage: Storage, path: str) -> Description:

@@ -98,6 +98,8 @@ def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: Reques
 
 def _add(description: Description, arrays: dict[str, Array], absent: list[str]) -> None:
     bare = without_wrappers([*arrays, *absent])
+    if wrapped := [name for name in arrays if bare[name] != name]:
+        description.wrapped_names[arrays[wrapped[0]].record.file] = wrapped[0]
     add_arrays(description, {bare[name]: array for name, array in arrays.items()})
     description.absent = [*description.absent, *(bare[name] for name in absent)]
 

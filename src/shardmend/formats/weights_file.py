@@ -1,6 +1,5 @@
 """A file that is nothing but names and whole tensors, in either container."""
 
-import os
 from collections.abc import Container, Mapping
 
 from shardmend.containers import checked
@@ -8,7 +7,6 @@ from shardmend.containers.inert_pickle import entries_of
 from shardmend.containers.safetensors import read_safetensors
 from shardmend.containers.torch_file import TorchOpener, is_tensor, is_torch_file
 from shardmend.findings import catalogue
-from shardmend.findings.words import some
 from shardmend.formats import manifest
 from shardmend.storage.base import Storage
 from shardmend.storage.text import size_of
@@ -22,9 +20,7 @@ def read_weights_file(storage: Storage, path: str, description: Description) -> 
         return _read_torch(storage, path, description)
     file = read_safetensors(storage, path)
     description.findings += file.findings
-    recorded = manifest.recorded_for(storage, path, file.header_crc)
-    checksums = recorded.checksums
-    _recall_repair(recorded, os.path.join(os.path.dirname(path), manifest.NAME), description)
+    checksums = manifest.recall_model(storage, path, file.header_crc, description)
     arrays = {
         name: array._replace(record=array.record._replace(crc=None if array.record.cut_at else checksums.get(name)))
         for name, array in file.arrays.items()
@@ -33,19 +29,6 @@ def read_weights_file(storage: Storage, path: str, description: Description) -> 
     dropped = {name: kept for name, kept in file.metadata.items() if kept in arrays and name not in arrays}
     with checked.parsing(path):
         return arrays | {checked.tensor_name(name): arrays[kept] for name, kept in dropped.items() if "." in name}
-
-
-def _recall_repair(recorded: manifest.Recorded, path: str, description: Description) -> None:
-    """A repaired model stays what it was, however well its bytes keep."""
-    lost = [name for name, label in recorded.labels.items() if label == "lost"]
-    if lost or not recorded.lost_complete:
-        description.absent = lost
-        description.names_complete &= recorded.lost_complete
-        message = f"This is a partial repair, without {some(lost) or 'some of its weights'}."
-        description.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=lost))
-    if mended := [name for name, label in recorded.labels.items() if label in ("reduced", "filled")]:
-        message = f"This model was repaired: {some(mended, 2)} are rounded, or partly of another step."
-        description.findings.append(catalogue.BORROWED(message, path, tensors=mended, severity="note"))
 
 
 def _read_torch(storage: Storage, path: str, description: Description) -> dict[str, Array]:

@@ -1,14 +1,16 @@
 """The bytes that must not be used, and the best that can be made of a tensor without them."""
 
-from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from copy import copy as shallow_copy
+from itertools import chain
 from typing import NamedTuple
 
+from shardmend.findings.acceptance import apply_accepted
 from shardmend.findings.finding import Finding
 from shardmend.storage.base import Storage
 from shardmend.storage.overlay import Overlay, reading
+from shardmend.tensors.byte_ranges import ByteRanges
 from shardmend.tensors.description import Copy, Label, Tensor
 from shardmend.tensors.geometry import carve, everything
 from shardmend.tensors.pieces import CONSTANT, Array, Piece, Record, Run
@@ -31,8 +33,9 @@ class Damage:
         """Records with one flipped bit: its offset in the file, and its mask."""
         self.compared = False
         """Whether the copies have been compared thoroughly, so that samples would add nothing."""
-        self._edges: dict[str, list[int]] = defaultdict(list)
-        """For each file, the starts and ends of its bad ranges, in order."""
+        self.accepted: frozenset[str] = frozenset()
+        """The ids of the heuristic findings that do not count as damage."""
+        self._bad = ByteRanges()
 
     def without_findings(self) -> "Damage":
         """A view that shares all but the findings, for looking at files that are not the checkpoint's own."""
@@ -48,10 +51,13 @@ class Damage:
         files = {file: reading(storage, file, masks) for file, masks in flips.items()}
         return Overlay(storage, files) if files else storage
 
+    def suspect(self, finding: Finding) -> bool:
+        """Record a heuristic finding. Returns whether it counts as damage, which it does unless it is accepted."""
+        self.findings.append(apply_accepted(finding, self.accepted))
+        return not self.findings[-1].accepted
+
     def condemn(self, file: str, offset_bytes: int = 0, size_bytes: int = _ANY_SIZE) -> None:
-        edges, end = self._edges[file], offset_bytes + size_bytes
-        low, high = bisect_left(edges, offset_bytes), bisect_right(edges, end)
-        edges[low:high] = [offset_bytes] * (low % 2 == 0) + [end] * (high % 2 == 0)
+        self._bad.add(file, offset_bytes, offset_bytes + size_bytes)
 
     def condemn_array(self, array: Array) -> None:
         self.condemn(array.record.file, array.offset_bytes, array.span_bytes)
@@ -60,11 +66,7 @@ class Damage:
         file, _, _, _, cut_at = array.record
         if cut_at is not None and array.offset_bytes + array.span_bytes > cut_at:
             return True
-        edges = self._edges.get(file)
-        if not edges:
-            return False
-        index = bisect_right(edges, array.offset_bytes)
-        return index % 2 == 1 or (index < len(edges) and edges[index] < array.offset_bytes + array.span_bytes)
+        return self._bad.overlaps(file, array.offset_bytes, array.offset_bytes + array.span_bytes)
 
     def good(self, pieces: Iterable[Piece]) -> list[Piece]:
         """The pieces that nothing bad touches, and the good stretches of those that are runs."""
@@ -79,7 +81,7 @@ class Damage:
     def _good_runs(self, run: Run, array: Array) -> Iterator[Piece]:
         begin, itemsize = array.offset_bytes, array.dtype.itemsize
         end = min(begin + array.span_bytes, _ANY_SIZE if array.record.cut_at is None else array.record.cut_at)
-        edges = [0, *self._edges.get(array.record.file, ()), _ANY_SIZE]
+        edges = [0, *chain.from_iterable(self._bad.overlapping(array.record.file, begin, end)), _ANY_SIZE]
         for low, high in zip(edges[0::2], edges[1::2], strict=True):
             first, last = -(-(max(low, begin) - begin) // itemsize), (min(high, end) - begin) // itemsize
             if first < last:
@@ -127,14 +129,20 @@ def best_cover(tensor: Tensor, damage: Damage) -> Cover:
         pieces, wanted = carve(tensor.shape, wanted, damage.good(copy.pieces))
         taken += pieces
         borrowed += [(copy, piece) for piece in pieces]
-    label = "lost" if wanted else _label(tensor, taken, [copy for copy, _ in borrowed], damage)
+    used = [copy for copy, _ in borrowed]
+    if len(taken) > len(borrowed):
+        used.append(authority)
+    label = "lost" if wanted else _label(tensor, taken, used, damage)
     return Cover(taken, label, tuple(borrowed))
 
 
 def _label(tensor: Tensor, pieces: list[Piece], copies: list[Copy], damage: Damage) -> Label:
     origins = {copy.origin for copy in copies}
-    if "filler" in origins:
+    recorded = {copy.recorded_label for copy in copies}
+    if "filler" in origins or "filled" in recorded:
         return "filled"
+    if "reduced" in recorded:
+        return "reduced"
     checked = "other rank" not in origins
     for _, array in pieces:
         narrower = array.dtype != tensor.dtype and array.dtype.itemsize <= tensor.dtype.itemsize

@@ -1,10 +1,13 @@
-"""Zeroed stretches in files that have no checksum.
+"""Finding holes: runs of zeros where a write never reached the disk.
 
-Zeros are healthy as whole rows and whole tensors, and scattered through a pruned one. A stretch that starts or
-ends in the middle of a row of ordinary values, on a disk sector's edge, is a write that never arrived.
+Zeros are healthy as whole rows, as columns of padding, and scattered through a pruned matrix. A run is a hole if it
+begins or ends in the middle of a row, with ordinary values beside that edge and in the rows above and below. In a
+file without checksums, a run that covers exactly whole disk sectors inside a layer's matrix is one too.
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,72 +16,107 @@ from shardmend.findings.words import byte_size, some
 from shardmend.recovery.damage import Damage
 from shardmend.recovery.records import arrays_of
 from shardmend.storage.base import Storage
+from shardmend.tensors.byte_ranges import ByteRanges
 from shardmend.tensors.description import Tensor
-from shardmend.tensors.pieces import Array
-from shardmend.transfer.plan import CHUNK_BYTES
-from shardmend.transfer.values import MIN_HOLE_BYTES, UNSIGNED
+from shardmend.tensors.names import is_lookup_table_name, is_trained_matrix
+from shardmend.tensors.pieces import Array, Run
+from shardmend.transfer.values import UNSIGNED
 
+_MIN_HOLE_BYTES = 4096
 _SECTOR_BYTES = 512
 _DENSE_ELEMENTS = 64
 """This many values beside an edge must have no zero among them."""
 _MOST_RUNS = 64
+"""The runs that are examined in one chunk of a tensor. Each costs a few small reads."""
 
 
-def find_holes(storage: Storage, suspects: Mapping[Array, str], tensors: Mapping[str, Tensor], damage: Damage) -> None:
-    """`suspects` are the arrays, with their tensors' names, in which a pass saw a stretch of zeros."""
-    edges: dict[tuple[str, int, int], str] = {}
-    for array, name in suspects.items():
-        if len(array.shape) > 1 and array.strides is None and not damage.is_verified(array.record):
-            for start, stop in _odd_runs(storage, array):
-                file = array.record.file
-                edges[file, _extend(storage, file, start, -1), _extend(storage, file, stop, 1)] = name
-    for (file, start, stop), name in edges.items():
-        entry = storage.stat(file)
-        at_end = entry is not None and stop == entry.size_bytes
-        # The values beside a hole may happen to end or begin with a zero byte.
-        certain = -start % _SECTOR_BYTES < 4 and (stop % _SECTOR_BYTES < 4 or at_end)
-        names = [name]
-        if certain:
+class _Rows(NamedTuple):
+    """A contiguous array, seen as rows of a matrix. Under ZeRO it may begin in the middle of a row."""
+
+    array: Array
+    row_length: int
+    first_column: int
+
+    def column_of(self, index: int) -> int:
+        return (self.first_column + index) % self.row_length
+
+
+def find_holes(storage: Storage, zeros: ByteRanges, tensors: Mapping[str, Tensor], damage: Damage) -> None:
+    """Add to `damage` those of the runs in `zeros` that are holes in the matrices among `tensors`."""
+    holes: dict[tuple[str, int, int], None] = {}
+    for name, rows in _matrix_chunks(tensors, damage):
+        array = rows.array
+        runs = zeros.overlapping(array.record.file, array.offset_bytes, array.offset_bytes + array.span_bytes)
+        long_runs = ((start, stop) for start, stop in runs if stop - start >= _MIN_HOLE_BYTES)
+        for start, stop in islice(long_runs, _MOST_RUNS):
+            may_be_lost_write = not damage.is_verified(array.record) and not is_lookup_table_name(name)
+            if (may_be_lost_write and _covers_sectors(array, start, stop)) or _cuts_a_row(storage, rows, start, stop):
+                holes[array.record.file, start, stop] = None
+    for file, first_zero, after_zeros in holes:
+        start, stop = _with_partial_elements(storage, file, first_zero, after_zeros)
+        victims = {name: None for name, array in arrays_of(tensors) if _overlaps(array, file, start, stop)}
+        message = f"{byte_size(stop - start)} from byte {start:,} are all zeros, in the middle of {some(victims)}."
+        if damage.suspect(catalogue.HOLE(message, file, tensors=victims, heuristic=True)):
             damage.condemn(file, start, stop - start)
-            names = list(
-                {n: None for n, array in arrays_of(tensors) if array.record.file == file and damage.touches(array)}
-            )
-        message = f"{byte_size(stop - start)} from byte {start:,} are all zeros, in the middle of {some(names)}."
-        damage.findings.append(catalogue.HOLE(message, file, tensors=names, severity="error" if certain else "warning"))
 
 
-def _odd_runs(storage: Storage, array: Array) -> Iterator[tuple[int, int]]:
-    """The byte ranges of zeros in an array that have an edge inside a row, beside values with no zeros."""
-    itemsize, row = array.dtype.itemsize, array.shape[-1]
-    step, margin = CHUNK_BYTES // itemsize, MIN_HOLE_BYTES // itemsize
-    found = 0
-    for first in range(0, array.numel, step):
-        low, high = max(first - margin, 0), min(first + step + margin, array.numel)
-        data = storage.read(array.record.file, array.offset_bytes + low * itemsize, (high - low) * itemsize)
-        zero = np.frombuffer(data, UNSIGNED[itemsize]) == 0
-        changes = np.flatnonzero(np.diff(zero, prepend=False, append=False))
-        starts, stops = changes[0::2], changes[1::2]
-        long = stops - starts >= margin
-        for start, stop in zip(starts[long].tolist(), stops[long].tolist(), strict=True):
-            sides = (
-                (start, zero[max(start - _DENSE_ELEMENTS, 0) : start]),
-                (stop, zero[stop : stop + _DENSE_ELEMENTS]),
-            )
-            if any((low + edge) % row and len(side) and not side.any() for edge, side in sides):
-                yield array.offset_bytes + (low + start) * itemsize, array.offset_bytes + (low + stop) * itemsize
-                found += 1
-                if found == _MOST_RUNS:
-                    return
+def _matrix_chunks(tensors: Mapping[str, Tensor], damage: Damage) -> Iterator[tuple[str, _Rows]]:
+    for name, tensor in tensors.items():
+        if tensor.tied_to or not is_trained_matrix(name, tensor.shape, tensor.role):
+            continue
+        for copy in tensor.copies:
+            for region, array in copy.pieces:
+                if array.strides is not None or damage.touches(array):
+                    continue
+                if isinstance(region, Run):
+                    row_length = tensor.numel // tensor.shape[0] if tensor.shape[-1] < 8 else tensor.shape[-1]
+                    yield name, _Rows(array, row_length, region.start % row_length)
+                else:
+                    yield name, _Rows(array, array.shape[-1], 0)
 
 
-def _extend(storage: Storage, file: str, at: int, direction: int) -> int:
-    """Follow zero bytes from `at`, across tensors, to the last of them."""
+def _with_partial_elements(storage: Storage, file: str, start: int, stop: int) -> tuple[int, int]:
+    """Widen a run of zero elements by the zero bytes beside it: a hole may begin or end inside an element."""
     entry = storage.stat(file)
-    limit = entry.size_bytes if entry and direction > 0 else 0
-    while size_bytes := min(abs(limit - at), CHUNK_BYTES):
-        data = storage.read(file, at if direction > 0 else at - size_bytes, size_bytes)
-        rest = len(data.lstrip(b"\0") if direction > 0 else data.rstrip(b"\0"))
-        at += direction * (size_bytes - rest)
-        if rest:
-            break
-    return at
+    before = storage.read(file, start - 7, 7)
+    after = storage.read(file, stop, min(entry.size_bytes - stop, 7)) if entry else b""
+    return start - 7 + len(before.rstrip(b"\0")), stop + len(after) - len(after.lstrip(b"\0"))
+
+
+def _overlaps(array: Array, file: str, start: int, stop: int) -> bool:
+    return array.record.file == file and start < array.offset_bytes + array.span_bytes and array.offset_bytes < stop
+
+
+def _covers_sectors(array: Array, start: int, stop: int) -> bool:
+    is_inside = array.offset_bytes < start and stop < array.offset_bytes + array.span_bytes
+    return is_inside and start % _SECTOR_BYTES == 0 and stop % _SECTOR_BYTES == 0
+
+
+def _cuts_a_row(storage: Storage, rows: _Rows, start_bytes: int, stop_bytes: int) -> bool:
+    """Return whether a run of zeros has an edge inside a row that the neighbouring rows do not have."""
+    array, row_length = rows.array, rows.row_length
+    start, stop = ((offset - array.offset_bytes) // array.dtype.itemsize for offset in (start_bytes, stop_bytes))
+    for edge in (start, stop):
+        column = rows.column_of(edge)
+        if column == 0 or not 0 < edge < array.numel:
+            continue
+        # The values just outside the run, and those above and below its first or last zeros.
+        if edge == start:
+            outside = (edge - _DENSE_ELEMENTS, edge)
+            inside = (edge, edge + min(_DENSE_ELEMENTS, row_length - column))
+        else:
+            outside = (edge, edge + _DENSE_ELEMENTS)
+            inside = (edge - min(_DENSE_ELEMENTS, column), edge)
+        neighbours = [(inside[0] + shift, inside[1] + shift) for shift in (-row_length, row_length)]
+        neighbours = [(low, high) for low, high in neighbours if high <= start or low >= stop]
+        if all(_has_no_zero(storage, array, low, high) for low, high in [outside, *neighbours]):
+            return True
+    return False
+
+
+def _has_no_zero(storage: Storage, array: Array, start: int, stop: int) -> bool:
+    start, stop, itemsize = max(start, 0), min(stop, array.numel), array.dtype.itemsize
+    if start >= stop:
+        return True
+    data = storage.read(array.record.file, array.offset_bytes + start * itemsize, (stop - start) * itemsize)
+    return bool(np.frombuffer(data, UNSIGNED[itemsize]).all())

@@ -32,6 +32,11 @@ def verify(
     """
     # A seal's blocks are finer than records, and were verified already.
     failed = executor.failed_records(record for record in records if record.file not in damage.sealed_files)
+    # Changed data leaves a difference of a single bit 1 time in 2**27, so then the stored checksum is what changed.
+    for record in [record for record, difference in failed.items() if difference.bit_count() == 1]:
+        del failed[record]
+        message = "One bit of a stored checksum is flipped. The data is intact, and torch does not read checksums."
+        damage.findings.append(catalogue.FLIPPED_BIT(message, record.file, severity="warning"))
     victims: dict[Record, dict[str, None]] = defaultdict(dict)
     for name, array in arrays_of(tensors) if failed else ():
         if array.record in failed:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in, worst_first
 from shardmend.recovery.damage import Damage, best_cover
@@ -33,6 +34,8 @@ class Report:
     findings: tuple[Finding, ...]
     commands: tuple[str, ...] = ()
     """What to type next, the likeliest first."""
+    complete: bool | None = None
+    """Whether it has every weight of its model. None without a known architecture or a base model to compare with."""
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -71,7 +74,15 @@ def verdict(path: str, description: Description, damage: Damage, *, sealed: bool
     errors = errors_in(findings)
     status: Status = "lost" if lost or not description.names_complete else "recoverable" if errors else "healthy"
     assert errors or status == "healthy", "a loss always has a finding"
-    resumable = description.has_optimizer and all(error.file in description.spare_files for error in errors)
+    unread = description.spare_files | description.side_files
+    resumable = description.has_optimizer and all(
+        error.file in unread and error.id != catalogue.PICKLED_CODE.id for error in errors
+    )
+    complete = None
+    if status == "lost" or description.omitted:
+        complete = False
+    elif description.was_compared:
+        complete = True
     return Report(
         path,
         description.layout,
@@ -84,4 +95,5 @@ def verdict(path: str, description: Description, damage: Damage, *, sealed: bool
         dict(Counter(labels.values())) if was_read else {},
         sealed,
         findings,
+        complete=complete,
     )

@@ -92,14 +92,3 @@ def _keep_strings(match: re.Match[str]) -> str:
 
 def json_bytes(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
-
-
-def clean_json(storage: Storage, path: str) -> bytes:
-    """A JSON file as strict readers need it: its own bytes where they will do."""
-    data = read_small(storage, path)
-    value = read_json(storage, path)
-    try:
-        json.loads(data.decode())
-    except ValueError:
-        return json_bytes(value)
-    return data

@@ -24,6 +24,8 @@ class Copy(NamedTuple):
     """May be a rule that makes the pieces each time it is iterated, so that 512 ranks cost no more than 2."""
     origin: Origin = "own"
     """other rank: a buffer, which may differ from the one that rank 0 had. filler: from another step or model."""
+    recorded_label: Label | None = None
+    """The label that the copy was written with, if it is the output of a repair."""
 
 
 class Tensor(NamedTuple):
@@ -62,7 +64,21 @@ class Description:
     names_complete: bool = True
     """False if there may be weights that not even `absent` lists."""
     omits_frozen: bool = False
-    """True if frozen weights were left out on purpose, and nothing says which."""
+    """True if frozen weights were left out on purpose."""
+    may_omit_frozen: bool = False
+    """True if the files would look the same had frozen weights been left out."""
+    omitted: list[str] = field(default_factory=list)
+    """The weights that were left out on purpose, where a config or a base model names them."""
+    expected_names: frozenset[str] = frozenset()
+    """The weights that the config's model has, if its architecture is known."""
+    was_compared: bool = False
+    """True if the names were compared with those of a known architecture or of a base model."""
+    wrapped_names: dict[str, str] = field(default_factory=dict)
+    """For each exported file whose names had a wrapper's prefix, one of those names as it is stored."""
+    recorded_labels: dict[str, Label] = field(default_factory=dict)
+    """The weights that an earlier repair labelled `reduced` or `filled`."""
+    stale_files: set[str] = field(default_factory=set)
+    """Files that a heuristic takes to be from another step. They count as damaged unless that is accepted."""
     shapes_inferred: bool = False
     """True if the shapes are only the extent of the pieces that were found."""
     in_order: bool = False
@@ -96,6 +112,8 @@ class Description:
     """Files that seem to be the older ones, and so are the ones to distrust if copies disagree."""
     spare_files: set[str] = field(default_factory=set)
     """Files that hold only further copies, and that resuming does not read."""
+    side_files: set[str] = field(default_factory=set)
+    """Configs and tokenizer files that resuming does not read."""
     findings: list[Finding] = field(default_factory=list)
     step: int | None = None
     world_size: int | None = None
@@ -107,7 +125,16 @@ class Description:
         self.files += other.files
         self.ranks |= other.ranks
         self.restored |= other.restored
+        self.wrapped_names |= other.wrapped_names
+        self.stale_files |= other.stale_files
         self.findings += other.findings
+
+    def apply_recorded_labels(self) -> None:
+        """Mark the copies of the weights that an earlier repair filled or reduced, so that outputs keep the label."""
+        for name, label in self.recorded_labels.items():
+            if tensor := self.weights.get(name):
+                copies = tuple(copy._replace(recorded_label=label) for copy in tensor.copies)
+                self.weights[name] = tensor._replace(copies=copies)
 
     def share_copies_with_ties(self) -> None:
         """After copies were added: give each second name those of the weight that it stands for."""

@@ -3,11 +3,15 @@
 import re
 from collections.abc import Collection
 
+PEFT_PREFIX = "base_model.model."
 _WRAPPERS = frozenset(
     {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module", "_forward_module"}
 )
 _PARAMETER = re.compile(r"(^|[._])weight(_[a-z0-9_]+)?$")
 _ADAPTER = re.compile(r"(^|\.)(lora_(A|B|embedding_A|embedding_B)|ia3_l|prompt_embeddings)(\.|$)")
+_MATRIX_ENDINGS = ("weight", "_proj")
+"""Transformers names the fused matrices of experts `gate_up_proj` and `down_proj`."""
+_LOOKUP_TABLE = re.compile(r"(?i)emb|wte|wpe|head|vocab|attention_bias|(^|\.)(shared|output|decoder|proj_out)\.weight")
 FLAT_PARAMETER = re.compile(r"((?:.*\.)?)(?:_?flat_param|flat_param_0)", re.DOTALL)
 """FSDP1's, after the prefix of its unit."""
 _BUFFER = re.compile(r"(^|\.)(running_(mean|var)|num_batches_tracked|inv_freq|masked_bias|position_ids)$")
@@ -32,6 +36,18 @@ def without_wrappers(names: Collection[str]) -> dict[str, str]:
 def is_parameter_name(name: str, ndim: int) -> bool:
     """Whether torch's own modules would give this name to a parameter. GPT-2's 4-D mask is called `bias` too."""
     return bool(_PARAMETER.search(name)) or (f".{name}".endswith((".bias", ".in_proj_bias")) and ndim == 1)
+
+
+def is_trained_matrix(name: str, shape: tuple[int, ...], role: str) -> bool:
+    """Return whether a tensor is a layer's weight matrix, as opposed to a vector, a mask or optimizer state."""
+    if len(shape) < 2 or 0 in shape or role not in ("parameter", "unknown"):
+        return False
+    return name.endswith(_MATRIX_ENDINGS) or bool(_ADAPTER.search(name))
+
+
+def is_lookup_table_name(name: str) -> bool:
+    """Return whether a matrix has a row for each token or position, so that unused rows may stay zero."""
+    return bool(_LOOKUP_TABLE.search(name))
 
 
 def is_buffer_name(name: str) -> bool:

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 from isal.isal_zlib import crc32_combine
 
 from shardmend.storage.base import Output, Storage
+from shardmend.tensors.byte_ranges import ByteRanges
 from shardmend.tensors.pieces import Array, Record
 from shardmend.transfer.batching import of_tasks
 from shardmend.transfer.jobs import Job, run_job
@@ -67,6 +68,8 @@ class Executor:
         self._produced = _Spans[str]()
         self.oddities: dict[tuple[str, Array, Oddity], None] = {}
         """Each source's key, piece and kind of odd value, once."""
+        self.zeros = ByteRanges()
+        """The long runs of zero floats in what was read."""
 
     def run(self, tasks: Iterable[Task], sink: Sink | None = None, *, digest: bool = False) -> None:
         """A `sink` is given the bytes in this process, so with one the tasks run here."""
@@ -88,6 +91,8 @@ class Executor:
         for key, span in result.produced:
             self._produced.add(key, span)
         self.oddities.update(dict.fromkeys(result.oddities))
+        for file, start, stop in result.zeros:
+            self.zeros.add(file, start, stop)
         self._done_bytes += result.size_bytes
 
     def _report(self) -> None:

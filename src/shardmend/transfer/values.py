@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from shardmend.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 
 Bytes = NDArray[np.uint8]
-Oddity = Literal["nan", "+inf", "-inf", "overflow", "zeros"]
+Oddity = Literal["nan", "+inf", "-inf", "+huge", "-huge", "overflow"]
+NON_FINITE_KINDS = frozenset({"nan", "+inf", "-inf"})
 
-MIN_HOLE_BYTES = 4096
-"""The smallest stretch of zeros that is looked into: one page."""
+_HUGE_BITS = {FLOAT64: 0x4197_D784_0000_0000, FLOAT32: 0x4CBE_BC20, BFLOAT16: 0x4CBF}
+"""The bit patterns of 1e8, which is beyond the range of the other types."""
+_LONG_RUN_BYTES = 2048
 
 UNSIGNED: dict[int, Any] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 _SIGNED: dict[int, Any] = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
@@ -42,13 +44,16 @@ def is_below_two(raw: Bytes, itemsize: int) -> bool:
     return not int(np.bitwise_or.reduce(raw.view(UNSIGNED[itemsize]))) >> (8 * itemsize - 2) & 1
 
 
-def non_finite(raw: Bytes, dtype: DType) -> list[Oddity]:
-    """The kinds of value in `raw` that are not finite."""
+def unusual_values(raw: Bytes, dtype: DType) -> list[Oddity]:
+    """Return the kinds of value in `raw` that are not finite or, if all are finite, that are too large for a weight."""
     if not dtype.non_finite_from or is_below_two(raw, dtype.itemsize):
         return []
-    if (largest := largest_magnitude(raw, dtype.itemsize)) < dtype.non_finite_from:
-        return []
-    sign = 1 << (8 * dtype.itemsize - 1)
+    largest, sign = largest_magnitude(raw, dtype.itemsize), 1 << (8 * dtype.itemsize - 1)
+    if largest < dtype.non_finite_from:
+        if largest < _HUGE_BITS.get(dtype, sign):
+            return []
+        is_positive = int(_maximum(raw.view(_SIGNED[dtype.itemsize]))) >= _HUGE_BITS[dtype]
+        return ["+huge" if is_positive else "-huge"]
     if largest > dtype.non_finite_from or largest == sign - 1:  # float8_e4m3fn has a NaN and no infinity
         return ["nan"]
     unsigned = UNSIGNED[dtype.itemsize]
@@ -56,10 +61,21 @@ def non_finite(raw: Bytes, dtype: DType) -> list[Oddity]:
     return [kind for kind, bits in patterns.items() if (raw.view(unsigned) == unsigned(bits)).any()]
 
 
-def may_have_hole(raw: Bytes) -> bool:
-    """A glance at three words of each page. A hole takes in at least two of them in a row."""
-    zero = raw[: len(raw) // 8 * 8].view(np.uint64)[:: MIN_HOLE_BYTES // 24] == 0
-    return bool((zero[1:] & zero[:-1]).any())
+def zero_runs(raw: Bytes, itemsize: int) -> list[tuple[int, int]]:
+    """Return the start and end, in bytes, of each long run of zero elements in `raw`.
+
+    A run is long from 1/256 of `raw` on, and in any case from 2 KiB on. A run at either end is always returned,
+    because it may go on in the next chunk. Trained values are hardly ever zero, so a sample rules out most chunks.
+    """
+    elements = raw.view(UNSIGNED[itemsize])
+    shortest = max(min(len(elements) // 256, _LONG_RUN_BYTES // itemsize), 1)
+    sample = elements[::shortest]
+    if not len(sample) or (np.count_nonzero(sample) == len(sample) and elements[-1]):
+        return []
+    edges = np.flatnonzero(np.diff(elements == 0, prepend=False, append=False))
+    starts, stops = edges[0::2], edges[1::2]
+    kept = (stops - starts >= max(shortest, 2)) | (starts == 0) | (stops == len(elements))
+    return list(zip((starts[kept] * itemsize).tolist(), (stops[kept] * itemsize).tolist(), strict=True))
 
 
 class Caster:

@@ -17,7 +17,7 @@ from shardmend.tensors.dtypes import FLOAT32, DType
 from shardmend.tensors.geometry import crop
 from shardmend.tensors.pieces import CONSTANT, Array, Record, row_major_strides
 from shardmend.transfer.plan import BAND_BYTES, CHUNK_BYTES, Gather, LowRank, Stream, Task, ranges_of
-from shardmend.transfer.values import UNSIGNED, Bytes, Caster, Oddity, may_have_hole, non_finite
+from shardmend.transfer.values import NON_FINITE_KINDS, UNSIGNED, Bytes, Caster, Oddity, unusual_values, zero_runs
 
 Sink = Callable[[str, int, memoryview], None]
 """Takes a file's name, an offset in it, and the bytes that go there."""
@@ -40,6 +40,8 @@ class Result(NamedTuple):
     produced: list[tuple[str, Span]]
     """For each source's key, spans of the tensor that was produced."""
     oddities: list[tuple[str, Array, Oddity]]
+    zeros: list[tuple[str, int, int]]
+    """The file, start and end of each long run of zero floats that was read."""
     size_bytes: int
 
 
@@ -56,7 +58,7 @@ class Worker:
         self._caster = Caster()
 
     def run(self, task: Task) -> Result:
-        self._result = Result([], [], [], task.size_bytes)
+        self._result = Result([], [], [], [], task.size_bytes)
         self._file = task.file
         self._flushed = self._at = task.offset_bytes
         with self._storage.expecting(ranges_of(task)):
@@ -105,6 +107,7 @@ class Worker:
             self._read(record.file, array.offset_bytes + done * source.itemsize, raw.data)
             if record.crc is not None or (self._digest and not cast):
                 read_crc = crc32(raw.data, read_crc)
+            self._note_zeros(array, array.offset_bytes + done * source.itemsize, raw)
             self._test_and_cast(move.key, move.piece, raw, out, target)
             if self._digest and cast:
                 produced_crc = crc32(out.data, produced_crc)
@@ -125,16 +128,20 @@ class Worker:
             self._read(array.record.file, at, raw.data)
             if array.record.crc is not None:
                 crc = crc32(raw.data, crc)
+            self._note_zeros(array, at, raw)
             self._test_and_cast(move.key, move.piece, raw, raw, array.dtype)
         self._note_read(array, crc)
 
     def _test_and_cast(self, key: str, piece: Array, raw: Bytes, out: Bytes, target: DType) -> None:
-        kinds = non_finite(raw, piece.dtype)
-        if piece.record.crc is None and piece.dtype.castable and may_have_hole(raw):
-            kinds.append("zeros")
+        kinds = unusual_values(raw, piece.dtype)
         if piece.dtype != target and self._caster.cast(raw, piece.dtype, out, target, has_nan="nan" in kinds):
             kinds.append("overflow")
         self._result.oddities.extend((key, piece, kind) for kind in kinds)
+
+    def _note_zeros(self, array: Array, offset_bytes: int, raw: Bytes) -> None:
+        if array.dtype.castable:
+            for start, stop in zero_runs(raw, array.dtype.itemsize):
+                self._result.zeros.append((array.record.file, offset_bytes + start, offset_bytes + stop))
 
     def _note_read(self, array: Array, crc: int) -> None:
         if array.record.crc is not None:
@@ -155,6 +162,7 @@ class Worker:
                 self._read(array.record.file, array.offset_bytes, raw.data)
                 if array.record.crc is not None:
                     self._note_read(array, crc32(raw.data))
+                self._note_zeros(array, array.offset_bytes, raw)
             else:
                 self._read_strided(array, raw.view(UNSIGNED[array.dtype.itemsize]).reshape(array.shape))
             out = raw if array.dtype == dtype else self._converted[: array.numel * dtype.itemsize]
@@ -173,7 +181,8 @@ class Worker:
         with np.errstate(all="ignore"):
             values += np.matmul(update.left, update.right, out=product)
         out = band if move.dtype == FLOAT32 else self._converted[: values.size * move.dtype.itemsize]
-        if non_finite(band, FLOAT32) or (out is not band and self._caster.cast(band, FLOAT32, out, move.dtype)):
+        is_finite = NON_FINITE_KINDS.isdisjoint(unusual_values(band, FLOAT32))
+        if not is_finite or (out is not band and self._caster.cast(band, FLOAT32, out, move.dtype)):
             self._result.oddities.append((move.key, move.parts[0][1], "overflow"))
         return out
 

@@ -13,7 +13,7 @@ from shardmend.findings.errors import not_read_yet
 from shardmend.findings.words import some
 from shardmend.formats.deepspeed.shares import EXPERT
 from shardmend.formats.named_files import read_named
-from shardmend.formats.part import Folder
+from shardmend.formats.part import Folder, Request
 from shardmend.formats.unread import MEGATRON_FIX
 from shardmend.storage.base import Storage
 from shardmend.tensors.description import Description, Tensor, stored_whole
@@ -75,7 +75,7 @@ def add_experts(description: Description, tag: Folder, counts: list[int], buffer
         description.names_complete = False
 
 
-def add_layers(description: Description, tag: Folder, buffers: Collection[str]) -> None:
+def add_layers(description: Description, tag: Folder, buffers: Collection[str], request: Request) -> None:
     """Each layer that is a module has a file, with names of its own. The model calls a tied one by its key."""
     on_disk = [match for match in map(LAYER_FILE.fullmatch, tag.files()) if match]
     if any(int(match[3] or 0) for match in on_disk):
@@ -99,11 +99,26 @@ def add_layers(description: Description, tag: Folder, buffers: Collection[str]) 
     description.names_complete &= all(number in held or number in known for number in numbers) or (
         description.frozen == set() and any(map(_TIED.fullmatch, description.weights))
     )
-    if gaps := [str(number) for number in range(max(numbers, default=0)) if number not in files.values()]:
+    _note_layers_without_a_file(description, tag, set(numbers), request)
+
+
+def _note_layers_without_a_file(description: Description, tag: Folder, numbers: set[int], request: Request) -> None:
+    """A layer that is a function has no file. The run's other checkpoints show whether a layer should have one."""
+    for other in request.neighbours():
+        theirs = {int(match[1]): match[0] for match in map(LAYER_FILE.fullmatch, other.files()) if match}
+        if not theirs:
+            continue
+        for number in sorted(theirs.keys() - numbers):
+            message = f"The file is missing. {other.path} has it."
+            description.findings.append(catalogue.MISSING(message, tag.path_of(theirs[number])))
+            description.names_complete = False
+        return
+    if gaps := [str(number) for number in range(max(numbers, default=0)) if number not in numbers]:
         message = (
             f"Layer {some(gaps)} has no file. That is right for a function, and a loss for a frozen or tied module."
         )
-        description.findings.append(catalogue.UNCHECKED(message, tag.path))
+        fix = "Compare the layers with those of the model's PipelineModule."
+        description.findings.append(catalogue.POSSIBLY_INCOMPLETE(message, tag.path, fix=fix, heuristic=True))
 
 
 def _tied_prefixes(storage: Storage, description: Description, layers: dict[int, dict[str, Array]]) -> dict[int, str]:

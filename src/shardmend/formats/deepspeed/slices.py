@@ -57,6 +57,7 @@ def join(parts: list[Description], layout_of: Layouts) -> Description:
     whole.names_complete = (all if layout_of is replicated else any)(part.names_complete for part in parts)
     whole.has_optimizer = any(part.has_optimizer for part in parts)
     whole.omits_frozen, whole.undated = first.omits_frozen, first.undated
+    whole.may_omit_frozen = first.may_omit_frozen
     if any(part.optimizers for part in parts):
         whole.optimizers = [
             join_optimizers([o for part in parts for o in part.optimizers[:1] or [Optimizer("")]], layouts)

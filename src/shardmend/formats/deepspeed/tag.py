@@ -8,7 +8,6 @@ from math import isnan
 from shardmend.containers import checked
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, not_read_yet
-from shardmend.findings.finding import Severity
 from shardmend.findings.words import some
 from shardmend.formats.deepspeed import module_files, slices, unpartitioned
 from shardmend.formats.deepspeed.ranks import Ranks, TagFiles, gather
@@ -38,7 +37,7 @@ def read_tag(tag: Folder, request: Request) -> Description:
     if has_experts and (found.slices > 1 or found.is_universal):
         raise not_read_yet(tag.path, "a mixture-of-experts checkpoint that is also universal, or cut in another way")
     if found.first.is_pipeline if found.first else any(map(module_files.LAYER_FILE.fullmatch, tag.entries)):
-        description = _pipeline(found, every, parts, buffers)
+        description = _pipeline(found, every, parts, buffers, request)
     elif has_experts:
         description = _with_experts(found, every[0], parts[0], buffers)
     else:
@@ -113,7 +112,9 @@ def _tensor_parallel(found: TagFiles, every: list[Ranks], parts: list[Descriptio
     return description
 
 
-def _pipeline(found: TagFiles, every: list[Ranks], parts: list[Description], buffers: set[str]) -> Description:
+def _pipeline(
+    found: TagFiles, every: list[Ranks], parts: list[Description], buffers: set[str], request: Request
+) -> Description:
     pairs = zip(every, parts, strict=True)
     optimizers = [optimizer for ranks, part in pairs if (optimizer := _whole_optimizer(found, ranks, part))]
     description = slices.join(parts, slices.replicated)
@@ -124,10 +125,14 @@ def _pipeline(found: TagFiles, every: list[Ranks], parts: list[Description], buf
         message = (
             f"ds_to_universal keeps only a pipeline's trained parameters, and no {some(buffers) or 'frozen ones'}."
         )
-        severity: Severity = "error" if buffers else "warning"
-        description.findings.append(catalogue.MISSING_TENSORS(message, found.tag.path, severity=severity))
+        if buffers:
+            finding = catalogue.MISSING_TENSORS(message, found.tag.path)
+        else:
+            finding = catalogue.MISSING_TENSORS(message, found.tag.path, severity="warning", heuristic=True)
+            description.omits_frozen = True
+        description.findings.append(finding)
         return description
-    module_files.add_layers(description, found.tag, buffers)
+    module_files.add_layers(description, found.tag, buffers, request)
     if optimizers:
         optimizer, names = unpartitioned.join_stages(optimizers), _parameters(description)
         held = Counter(description.weights[name].shape for name in names)

@@ -4,25 +4,24 @@ A trained parameter's authority is its fp32 master in the optimizer files. On st
 holds it again, in the training precision. Buffers and frozen parameters have no master.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from math import isnan, prod
+from math import prod
 
 from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
+from shardmend.formats.deepspeed.consistency import judge_model_states
 from shardmend.formats.deepspeed.engine import carry
-from shardmend.formats.deepspeed.files import Model, ModelStates
+from shardmend.formats.deepspeed.files import Model
 from shardmend.formats.deepspeed.partitions import Dealt, Joined, share_of
-from shardmend.formats.deepspeed.ranks import Ranks, TagFiles, gather, optimizer_steps_for, version_of
+from shardmend.formats.deepspeed.ranks import Ranks, TagFiles, gather, version_of
 from shardmend.formats.deepspeed.shares import Share, shares_of
-from shardmend.formats.part import Folder, Request
-from shardmend.storage.base import join
+from shardmend.formats.part import Request
 from shardmend.tensors.description import Copy, Description, Tensor, stored_whole
 from shardmend.tensors.dtypes import FLOAT32
-from shardmend.tensors.names import is_adapter_name, without_wrappers
+from shardmend.tensors.names import without_wrappers
 from shardmend.tensors.pieces import Array
 
 
@@ -39,7 +38,7 @@ def describe_slice(found: TagFiles, ranks: Ranks, request: Request) -> Descripti
         model, bare = with_bare_names(ranks.model)
         shares = shares_of(ranks, model)
         _describe(description, ranks, model, bare, shares)
-        _judge_model_states(description, ranks, first, found.tag)
+        judge_model_states(description, ranks, first, found.tag, request)
         if request.carry:
             carry(description, found, ranks, model, bare, shares)
     else:
@@ -52,22 +51,6 @@ def describe_slice(found: TagFiles, ranks: Ranks, request: Request) -> Descripti
     description.undated = ranks.has_partitions and all(s.step is None for s in ranks.optimizer_states.values())
     description.has_optimizer = any(states.has_state for states in ranks.optimizer_states.values())
     return description
-
-
-def _judge_model_states(description: Description, ranks: Ranks, first: ModelStates, tag: Folder) -> None:
-    # The Trainer asks for this with every adapter, whose base is known to be elsewhere.
-    if ranks.stage in (2, 3) and not first.lists_frozen and not any(map(is_adapter_name, description.weights)):
-        description.omits_frozen = True
-        message = "It was saved with exclude_frozen_parameters: any frozen weights are in no file."
-        description.findings.append(catalogue.MISSING_TENSORS(message, first.path, severity="warning"))
-    description.findings += _unequal_counts(ranks, first, description)
-    if (named := re.search(r"global_step(\d+)$", tag.path)) and first.step < int(named[1]):
-        description.suspect_files.add(first.path)
-    if version_of(first) == (0, 16, 0):
-        message = "This script of DeepSpeed 0.16.0 writes garbage and exits 0. The checkpoint is not affected."
-        description.findings.append(
-            catalogue.BAD_CONVERTER(message, join(tag.storage.parent(tag.path), "zero_to_fp32.py"))
-        )
 
 
 def _with_tensors(finding: Finding, description: Description, ranks: Ranks, shares: list[Share]) -> Finding:
@@ -119,26 +102,6 @@ def _describe_by_neighbour(description: Description, ranks: Ranks, request: Requ
             message = "The shapes are taken from this file of another step. The masters' own names and sizes agree."
             description.findings.append(catalogue.BORROWED(message, theirs.first.path, severity="note"))
             return
-
-
-def _unequal_counts(ranks: Ranks, model: ModelStates, description: Description) -> list[Finding]:
-    """All optimizer files may be of another step than the model states. Or the optimizer was started afresh."""
-    steps = (states.step for states in ranks.optimizer_states.values())
-    step, expected = (
-        next((step for step in steps if step is not None and not isnan(step)), None),
-        optimizer_steps_for(model),
-    )
-    if step is None or step in expected:
-        return []
-    older = [states.path for states in ranks.optimizer_states.values()] if step < expected[0] else [model.path]
-    description.suspect_files.update(older)
-    if ranks.stage != 3:  # comparing the masters with their 16-bit copy will decide
-        return []
-    message = (
-        f"The model states are from step {model.step}, and the optimizer has taken {step:.0f} steps. Unless it was "
-        "started afresh on a resume, the weights are from another save."
-    )
-    return [catalogue.MIXED_STEPS(message, model.path, severity="warning")]
 
 
 def with_bare_names(model: Model) -> tuple[Model, dict[str, str]]:

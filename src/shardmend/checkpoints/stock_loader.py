@@ -1,0 +1,132 @@
+"""Whether the framework's own loader would take a checkpoint's files as they are.
+
+shardmend reads more than that loader does: JSON with comments, and names with a wrapper's prefix. So these faults
+stop a resume or `from_pretrained`, but not `merge`, whose output no longer has them.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardmend.architectures.fit import fit, unloaded_names
+from shardmend.architectures.wrappers import training_wrapper
+from shardmend.checkpoints import companions
+from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.locate import readable_folder
+from shardmend.checkpoints.side_files import is_loaded_as_json, json_fault, read_side_file
+from shardmend.containers.torch_file import scan_for_code
+from shardmend.findings import catalogue
+from shardmend.findings.errors import FileFault, ShardmendError
+from shardmend.findings.finding import Finding, errors_in
+from shardmend.findings.words import clipped, some
+from shardmend.storage.text import read_small
+from shardmend.tensors.names import PEFT_PREFIX, is_adapter_name, saved_by_peft
+
+_QUICK_BYTES = 1 << 20
+"""A quick check leaves larger tokenizer files unread."""
+_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+_MOST_PLAIN_PICKLE_BYTES = 4 << 20
+
+
+def add_loader_findings(source: Assembled, *, quick: bool) -> None:
+    """Add to the description what the framework's loader would refuse, ignore or run."""
+    if not _is_folder_of_its_own(source):
+        return
+    home = readable_folder(source.storage, source.located.home)
+    for name in home.files():
+        is_large = companions.is_companion(name) and home.entries[name].size_bytes > _QUICK_BYTES
+        if (is_loaded_as_json(name) or companions.is_companion(name)) and not (quick and is_large):
+            _judge_side_file(source, home.path_of(name))
+    if source.located.weights[0].kind == "export":
+        source.description.findings += _ignored_names(source)
+        _judge_unmatched_names(source)
+
+
+def _is_folder_of_its_own(source: Assembled) -> bool:
+    """Nothing says that the files around a lone file of weights belong to it."""
+    return bool(source.located.weights) and source.located.weights[0].kind != "loose"
+
+
+def _judge_side_file(source: Assembled, path: str) -> None:
+    description, name = source.description, os.path.basename(path)
+    if any(found.file == path for found in errors_in(description.findings)):
+        return
+    try:
+        data = read_small(source.storage, path)
+        reason = json_fault(data) if name.endswith(".json") else None
+        if name.endswith(".json") and reason is None:
+            return
+        readable = read_side_file(source.storage, path)
+    except FileFault as fault:
+        finding = catalogue.BAD_SIDE_FILE(fault.finding.message, path)
+    else:
+        if readable == data:
+            return
+        message = f"Transformers cannot read it: {reason or 'it starts with a byte order mark, or is in UTF-16'}."
+        fix = "Save it as plain UTF-8, with no comment or trailing comma, as `repair` does."
+        finding = catalogue.BAD_SIDE_FILE(message, path, fix=fix)
+        description.restored[path] = readable
+    description.findings = [found for found in description.findings if (found.id, found.file) != (finding.id, path)]
+    description.findings.append(finding)
+    is_export = source.located.weights[0].kind == "export"
+    if name != "trainer_state.json" and (companions.is_companion(name) or not is_export):
+        description.side_files.add(path)
+
+
+def code_in_other_pickles(source: Assembled) -> Iterator[Finding]:
+    """Yield the certain findings of code in the files that no reader took. A script may load any file that it saved."""
+    if not _is_folder_of_its_own(source):
+        return
+    home, already_read = readable_folder(source.storage, source.located.home), set(source.description.files)
+    for path in map(home.path_of, home.files()):
+        if path.endswith(_PICKLE_SUFFIXES) and path not in already_read:
+            with contextlib.suppress(ShardmendError):
+                found = scan_for_code(source.storage, path, _MOST_PLAIN_PICKLE_BYTES)
+                yield from (finding for finding in found if not finding.heuristic)
+
+
+def _ignored_names(source: Assembled) -> Iterator[Finding]:
+    description, export = source.description, source.located.weights[0]
+    is_adapter = os.path.basename(export.path).startswith("adapter_model")
+    if not is_adapter and not (source.config and source.owns_config):
+        return  # such a file is loaded by a script, perhaps into the same wrapper
+    if description.wrapped_names:
+        file, example = next(iter(description.wrapped_names.items()))
+    elif is_adapter:
+        file, example = export.path, next(filter(_is_ignored_by_peft, description.weights), "")
+    else:
+        model = fit(source.config or {}, description.weights)
+        wrapper = model.wrapper if model else training_wrapper(description.weights)
+        file, example = export.path, next((name for name in description.weights if name.startswith(wrapper)), "")
+        if not wrapper:
+            return
+    if example:
+        loader = "PEFT" if is_adapter else "from_pretrained"
+        message = f"Its tensors have a wrapper's names, such as {clipped(example)}, which {loader} does not load."
+        yield catalogue.IGNORED_NAMES(message, file, heuristic=True)
+
+
+def _is_ignored_by_peft(name: str) -> bool:
+    """PEFT expects its prefix exactly once, at the start, and no other adapter's name."""
+    if not is_adapter_name(name) or "prompt_embeddings" in name:
+        return False
+    has_own_prefix = name.startswith(PEFT_PREFIX) and not name.startswith(PEFT_PREFIX * 2)
+    return not has_own_prefix or saved_by_peft(name)[1] not in (None, "default")
+
+
+def _judge_unmatched_names(source: Assembled) -> None:
+    """`from_pretrained` drops a tensor that the config's model lacks, and initialises one that the file lacks."""
+    description, config = source.description, source.config
+    model = fit(config, description.weights) if config and source.owns_config else None
+    if config is None or model is None or config.get("quantization_config"):
+        return
+    mismatches = [found for found in description.findings if found.id == catalogue.SHAPE_MISMATCH.id]
+    for finding in mismatches:
+        if finding.severity == "warning" and not finding.accepted:
+            index = description.findings.index(finding)
+            description.findings[index] = replace(finding, severity="error", heuristic=True)
+    if not mismatches and (unloaded := unloaded_names(model)):
+        message = f"Its model has no {some(unloaded)}, so from_pretrained leaves those weights out."
+        finding = catalogue.SHAPE_MISMATCH(message, source.config_path, tensors=unloaded, heuristic=True)
+        description.findings.append(finding)

@@ -1,0 +1,157 @@
+"""Finding weights that hold zeros in place of trained values, as they do after a save that gathered no shards.
+
+A checksum cannot show this, because the zeros were written on purpose. Many zeros are healthy: padding rows, unused
+tokens, pruned weights, and matrices that start at zero, such as `lora_B`. So only these patterns count:
+
+- A matrix is all zeros, although it is known to start at random, or most others like it hold values.
+- A weight's values form one block of at most half of its rows: one rank's shard.
+- Most matrices have exactly one block of zero rows: one rank's shard is missing.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from shardmend.architectures.ties import is_embedding_name
+from shardmend.findings import catalogue
+from shardmend.findings.words import some
+from shardmend.recovery.damage import Damage
+from shardmend.tensors.byte_ranges import ByteRanges
+from shardmend.tensors.description import Tensor
+from shardmend.tensors.names import is_adapter_name, is_lookup_table_name, is_trained_matrix
+from shardmend.tensors.pieces import Piece, Run
+
+_NUMBER = re.compile(r"\d+")
+_FEWEST_ROWS = 4
+_FEWEST_MATRICES = 3
+"""Fewer than this are no majority."""
+_SHORTEST_BLOCK_IN_A_VECTOR = 4
+
+
+class _Zeros(NamedTuple):
+    """Where one whole copy of a weight is zero."""
+
+    name: str
+    tensor: Tensor
+    pieces: Iterable[Piece]
+    blocks: list[Run]
+    """Runs of at least one row's length, in order."""
+
+    @property
+    def is_all_zero(self) -> bool:
+        return self.blocks == [Run(0, self.tensor.numel)]
+
+
+def find_zero_weights(
+    zeros: ByteRanges,
+    weights: Mapping[str, Tensor],
+    copies: Iterable[tuple[str, Iterable[Piece]]],
+    expected_names: Collection[str],
+    damage: Damage,
+) -> None:
+    """Add to `damage` the weights whose zeros are not plausible.
+
+    `copies` are the weights that were read from end to end, each with its pieces, and `zeros` is what that pass saw.
+    `expected_names` are the weights of a known architecture.
+    """
+    if not zeros:
+        return
+    examined = [
+        _Zeros(name, weights[name], pieces, _zero_blocks(zeros, weights[name], pieces, damage))
+        for name, pieces in copies
+        if _is_examined(name, weights[name])
+    ]
+    matrices = [copy for copy in examined if len(copy.tensor.shape) > 1 and not is_adapter_name(copy.name)]
+    _report(damage, zeros, _wrongly_all_zero(matrices, expected_names), "Every value of {} is zero.")
+    _report(damage, zeros, filter(_holds_one_shard, examined), "Only one rank's rows of {} are not zero.")
+    gapped = [copy for copy in matrices if len(copy.blocks) == 1 and not copy.is_all_zero]
+    gapped = [copy for copy in gapped if not _holds_one_shard(copy)]
+    if _is_majority(gapped, matrices):
+        _report(damage, zeros, gapped, "One rank's rows of {} are zero.")
+
+
+def _is_examined(name: str, tensor: Tensor) -> bool:
+    if not tensor.dtype.castable or not tensor.shape or not tensor.numel:
+        return False
+    is_norm = len(tensor.shape) == 1 and name.endswith(".weight") and tensor.role in ("parameter", "unknown")
+    return is_norm or is_trained_matrix(name, tensor.shape, tensor.role)
+
+
+def _zero_blocks(zeros: ByteRanges, tensor: Tensor, pieces: Iterable[Piece], damage: Damage) -> list[Run]:
+    """Map the zeros in the files to the flattened tensor. Of column shards, only wholly zero tensors are recognised."""
+    runs: list[Run] = []
+    for region, array in pieces:
+        if damage.touches(array):  # a fault that is already reported
+            return []
+        begin, end, itemsize = array.offset_bytes, array.offset_bytes + array.span_bytes, array.dtype.itemsize
+        overlapping = zeros.overlapping(array.record.file, begin, end)
+        found = [(max(start, begin), min(stop, end)) for start, stop in overlapping]
+        if isinstance(region, Run):
+            runs += [Run(*(region.start + (offset - begin) // itemsize for offset in run)) for run in found]
+        elif found == [(begin, end)]:
+            runs.append(Run(0, tensor.numel))
+        else:
+            return []
+    joined: list[Run] = []
+    for run in sorted(runs):
+        if joined and run.start <= joined[-1].stop:
+            joined[-1] = Run(joined[-1].start, max(run.stop, joined[-1].stop))
+        else:
+            joined.append(run)
+    shortest = tensor.numel // tensor.shape[0] if len(tensor.shape) > 1 else _SHORTEST_BLOCK_IN_A_VECTOR
+    return [run for run in joined if run.numel >= shortest]
+
+
+def _is_majority(part: Collection[_Zeros], whole: Collection[_Zeros]) -> bool:
+    names, all_names = {copy.name for copy in part}, {copy.name for copy in whole}
+    return len(all_names) >= _FEWEST_MATRICES and 2 * len(names) > len(all_names)
+
+
+def _wrongly_all_zero(matrices: list[_Zeros], expected_names: Collection[str]) -> Iterator[_Zeros]:
+    all_zero = [copy for copy in matrices if copy.is_all_zero]
+    is_mostly_zero = _is_majority(all_zero, matrices)
+    # The same matrix in the other layers or experts shows whether such a matrix starts at zero.
+    zero_peers = Counter(_NUMBER.sub("#", copy.name) for copy in all_zero)
+    peers = Counter(_NUMBER.sub("#", copy.name) for copy in matrices)
+    for copy in all_zero:
+        kind = _NUMBER.sub("#", copy.name)
+        if is_mostly_zero or is_embedding_name(copy.name):
+            yield copy
+        elif is_lookup_table_name(copy.name):  # RoBERTa's token types, for one, are all zeros
+            continue
+        elif copy.name in expected_names or zero_peers[kind] <= peers[kind] - zero_peers[kind]:
+            yield copy
+
+
+def _holds_one_shard(copy: _Zeros) -> bool:
+    """Return whether the weight's values form one block that is no larger than one of two ranks' shards."""
+    numel, rows = copy.tensor.numel, copy.tensor.shape[0]
+    edges = [0, *(edge for block in copy.blocks for edge in block), numel]
+    held = [Run(start, stop) for start, stop in zip(edges[0::2], edges[1::2], strict=True) if start < stop]
+    if len(held) != 1 or rows < _FEWEST_ROWS:
+        return False
+    row_length = numel // rows
+    if held[0].numel > -(-rows // 2) * row_length:
+        return False
+    if not is_lookup_table_name(copy.name):
+        return True
+    # Any number of tokens may be unused, so a vocabulary has to be cut exactly where ranks would cut it.
+    ranks = round(numel / held[0].numel)
+    shard_sizes = {-(-rows // ranks) * row_length, rows // ranks * row_length, -(-numel // ranks)}
+    return is_embedding_name(copy.name) and (held[0].numel in shard_sizes or held[0].start > row_length)
+
+
+def _report(damage: Damage, zeros: ByteRanges, copies: Iterable[_Zeros], template: str) -> None:
+    """Record one finding for each file that holds such zeros, and mark them as damaged unless it is accepted."""
+    by_file: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
+    for copy in copies:
+        for piece in copy.pieces:
+            file, offset_bytes = piece.array.record.file, piece.array.offset_bytes
+            if zeros.overlaps(file, offset_bytes, offset_bytes + piece.array.span_bytes):
+                by_file[file].append((copy.name, piece))
+    for file, pieces in by_file.items():
+        names = dict.fromkeys(name for name, _ in pieces)
+        if damage.suspect(catalogue.ZERO_WEIGHTS(template.format(some(names)), file, tensors=names, heuristic=True)):
+            for _, piece in pieces:
+                damage.condemn_array(piece.array)
