@@ -37,7 +37,8 @@ class Command(NamedTuple):
     """CUDA_VISIBLE_DEVICES, as the script sets it for this command."""
 
 
-def _statements(source: Source) -> Iterator[tuple[int, list[str]]]:
+def statements_in(source: Source) -> Iterator[tuple[int, list[str]]]:
+    """Yield each statement's line and its words as they are written, without comments and here-documents."""
     words: list[str] = []
     start = 0
     for token in _TOKEN.finditer(source.text.replace(BOM, " ") + "\n"):
@@ -66,7 +67,7 @@ def commands_in(source: Source) -> list[Command]:
     assignments = Counter(re.findall(r"(?m)(?<![\w-])(\w+)\+?=", re.sub(r"(?m)^[ \t]*#.*", "", source.text)))
     variables: dict[str, str] = {}
     commands = []
-    for line, words in _statements(source):
+    for line, words in statements_in(source):
         own = {}
         while words and (words[0] in _KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
             if assignment := _ASSIGNMENT.fullmatch(words.pop(0)):
