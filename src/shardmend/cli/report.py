@@ -3,7 +3,7 @@ import click
 from shardmend.cli import render
 from shardmend.doctor.diagnosis import diagnose_run
 from shardmend.doctor.report.destination import refuse_occupied
-from shardmend.doctor.report.dossier import dossier_of
+from shardmend.doctor.report.dossier import READ_IT_FIRST, dossier_of
 from shardmend.doctor.report.markdown import to_markdown
 from shardmend.doctor.report.page import to_page
 from shardmend.findings.words import byte_size
@@ -13,14 +13,14 @@ from shardmend.memory.written import write_whole
 @click.command("report")
 @click.argument("paths", nargs=-1, metavar="[RUN] [LOG_OR_CONFIG...]")
 @click.option("-o", "--output", metavar="FILE", help="Write it here: a page with pictures if FILE ends in .html.")
-@click.option("--overwrite", is_flag=True, help="Replace FILE, unless it is part of the input.")
+@click.option("--overwrite", is_flag=True, help="Replace FILE if it is an earlier report.")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the checkpoints' files and structure.")
 @render.json_option
 def command(paths: tuple[str, ...], output: str | None, overwrite: bool, quick: bool, as_json: bool) -> int:
     """Make one redacted file for a bug report, from the same paths as `doctor` takes. Nothing is sent anywhere.
 
     It has the diagnosis, the first traceback, the versions, the launch command, the configs and a summary of the
-    checkpoints. Without -o, the Markdown is printed.
+    checkpoints. Of scripts and configs it shows only what is known to be harmless. Without -o, the Markdown is printed.
 
     \b
     Exit codes:
@@ -39,13 +39,15 @@ def command(paths: tuple[str, ...], output: str | None, overwrite: bool, quick: 
         refuse_occupied(output, [*paths, *linked, *story.reports], overwrite=overwrite)
         write_whole(output, text)
     if as_json:
-        render.print_json(dossier.fields | {"replaced": dossier.replaced, "markdown": None if output else text})
+        own_fields = {"replaced": dossier.replaced, "left_out": dossier.left_out, "markdown": None if output else text}
+        render.print_json(dossier.fields | own_fields)
     elif output:
         page = render.Page()
         page.line(f"{output} ({dossier.title}, {byte_size(len(text.encode()))})", "wrote: ", "green")
         counts = [f"{kind}: {count:,}" for kind, count in dossier.replaced.items()]
+        page.row("left out", f"{dossier.left_out_in_words} of scripts, configs and code")
         page.row("replaced", "; ".join(counts) or "nothing was found to replace")
-        page.row("", "Secrets and names are recognised by their form, so read it before you post it.")
+        page.row("", READ_IT_FIRST)
     else:
         click.echo(text.encode(), nl=False)
     return 0

@@ -26,7 +26,12 @@ _NOBODY = re.compile(
 
 def is_name(word: str) -> bool:
     is_number = not re.search("[A-Za-z\x80-\U0010ffff]", word)
-    return not (is_number or _NOBODY.fullmatch(word) or _PUBLIC.fullmatch(word))
+    return not (is_number or _NOBODY.fullmatch(word) or is_public(word))
+
+
+def is_public(host: str) -> bool:
+    """Tell whether a host is one of the well-known sites that error messages link to."""
+    return bool(_PUBLIC.fullmatch(host))
 
 
 def logins_in(text: str) -> Iterator[re.Match[str]]:

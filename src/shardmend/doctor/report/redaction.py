@@ -16,11 +16,12 @@ from ahocorasick_rs import AhoCorasick, Implementation, MatchKind
 
 from shardmend.doctor.report import machines, people
 from shardmend.doctor.report.names import is_name
-from shardmend.doctor.report.secrets import Span, secrets_in
+from shardmend.doctor.report.secrets import Span, secrets_in, url_paths_in
 from shardmend.findings.words import printable
 
 KINDS = {
     "SECRET": "tokens, keys and passwords",
+    "PATH": "paths and queries of URLs",
     "EMAIL": "e-mail addresses",
     "IP": "IP addresses",
     "HOST": "host names",
@@ -48,6 +49,7 @@ def plain(text: str) -> str:
 def _recognised(text: str) -> Iterator[tuple[str, Span]]:
     finders = {
         "SECRET": secrets_in,
+        "PATH": url_paths_in,
         "EMAIL": people.emails_in,
         "IP": machines.addresses_in,
         "HOST": machines.hosts_in,
@@ -64,7 +66,9 @@ def own_names() -> tuple[list[str], list[str]]:
 
 
 class Redactor:
-    def __init__(self, texts: Iterable[str], hosts: Iterable[str] = (), users: Iterable[str] = ()) -> None:
+    def __init__(
+        self, texts: Iterable[str], hosts: Iterable[str] = (), users: Iterable[str] = (), secrets: Iterable[str] = ()
+    ) -> None:
         """It learns from `texts`, which should be all that it will be given."""
         self._known: dict[str, str] = {}
         self._seen: dict[str, str] = {}
@@ -75,6 +79,8 @@ class Redactor:
         for text in map(plain, texts):
             for kind, (start, end) in _recognised(text):
                 self._learn(kind, text[start:end])
+        for secret in secrets:
+            self._learn("SECRET", plain(secret))
         self._search = AhoCorasick(list(self._known), MatchKind.LeftmostLongest, implementation=_QUICK_TO_BUILD)
         self._sorted = sorted(self._seen)
         shapes = {_DIGITS.sub("#", name) for name, kind in self._known.items() if kind == "HOST"}

@@ -6,6 +6,8 @@ Every pattern begins with a literal or at the edge of a word, and every gap in o
 import re
 from collections.abc import Iterator
 
+from shardmend.doctor.report.names import is_public
+
 Span = tuple[int, int]
 
 _SHAPED = re.compile(
@@ -44,9 +46,21 @@ _MENTIONED = re.compile(
     r"(?i)(?<![a-z])(?:key|token|secret|credentials?|auth)\\?['\"]?(?:[ :=,(]{1,4}[a-z]{1,12}){0,3}?"
     r"[ :=(]{1,4}\\?['\"]?([a-z0-9][\w+/=-]{15,400})(?![\w+/=-]|\.\w)"
 )
-_HEX_KEY = re.compile(r"(?<![\w/@+.-])[0-9a-f]{40}(?![\w/])")
-"""wandb's keys look like git's commits."""
-_OF_A_COMMIT = re.compile(r"(?i)commit|git|hash|sha|rev|version")
+_TOKEN = re.compile(r"[A-Za-z0-9_+-]{12,}={0,2}")
+_BASE64 = re.compile(r"[A-Za-z0-9_+/-]{20,}={0,2}")
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_HEX = re.compile(r"(?i)(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{16,}")
+_OF_A_COMMIT = re.compile(r"(?i)(?:commit|git|hash|sha\d*|rev(?:ision)?|version|snapshots)[\W_]{1,4}(?:id\W{1,4})?$")
+"""wandb's keys look like git's commits, and only the word before one can tell."""
+_OF_A_PROGRAM = re.compile(r"_Z[A-Z\d]\w+|(?:.*\+)?0x[0-9a-f]{1,16}")
+"""A mangled C++ symbol or an address."""
+_READABLE = re.compile(r"[A-Z]?(?=[a-z]*[aeiouy])[a-z]{3,}")
+_URL = re.compile(
+    r"""\b(?P<scheme>[a-z][a-z0-9+]{1,12})://(?:[^\s/'"]{1,500}@)?(?P<host>[^\s/:?'"]{1,300})(?::\d{1,5})?/?"""
+    r"""(?P<path>[^\s?'"<>]{0,2000})(?:\?(?P<query>[^\s'"<>]{1,4000}))?"""
+)
+_REQUESTED = re.compile(r"(?:\burl: |\b(?:GET|POST|PUT) )/(?!\S{1,300}/resolve/[^\s?]{1,300}(?!\S))(\S{1,4000})")
+"""urllib3 prints the path without its host. That of a file on the Hub says which download failed."""
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
 _GIVEN = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:\\{0,3}['"]\]?)?
@@ -83,15 +97,23 @@ _CODE = re.compile(
 )
 
 
-def _is_secret_name(name: str, *, is_quoted: bool) -> bool:
-    words = [word.lower() for word in _WORD.findall(name)]
+def name_words(name: str) -> list[str]:
+    """Split a name in any style of spelling into its words, in lower case."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def is_secret_name(name: str, *, is_quoted: bool) -> bool:
+    """Tell whether a name is that of a secret. `is_quoted` means that it is certainly a name, and no word of prose."""
+    words = name_words(name)
     if not words or (words[-1] in _NOT_THE_SECRET and words[-2:] != ["key", "id"]):
         return False
+    if words[0] == "token" and name.isupper():
+        return True
     if words[-1] == "token":
         return not any(map(_OF_A_VOCABULARY.fullmatch, words[-2:-1]))
     if words[-1] == "key":
         return any(map(_KINDS_OF_KEY.fullmatch, words[:-1])) or (name.isupper() and len(words) > 1)
-    if words[-1] in ("pass", "pw", "pwd", "pat", "auth", "dsn"):
+    if words[-1] in ("pass", "pw", "pwd", "pat", "auth", "dsn", "sk", "ak", "creds", "cookie"):
         is_marked = len(words) > 1 or name.startswith("--") or is_quoted or name in ("pwd", "Pwd")
         return is_marked and name != "PWD" and not any(map(_OF_A_PASS.fullmatch, words[:-1]))
     return bool(_ALWAYS.search("".join(words)))
@@ -105,7 +127,7 @@ def _named(text: str) -> Iterator[Span]:
         before = text[max(0, given.start() - 40) : given.start()]
         # In prose a word follows "token" too. A mere space or comma gives a value only to a flag or a variable.
         is_set = given["name"].startswith("--") or before.endswith(("ENV ", "setenv ", 'setdefault("', 'putenv("'))
-        if (is_set or not given["space"]) and _is_secret_name(given["name"], is_quoted=before.endswith(("'", '"'))):
+        if (is_set or not given["space"]) and is_secret_name(given["name"], is_quoted=before.endswith(("'", '"'))):
             for start, end in _value_of(given, before):
                 yield start, end
 
@@ -137,6 +159,41 @@ def secrets_in(text: str) -> Iterator[Span]:
         yield from (match.span(1) for match in pattern.finditer(text) if not _NO_SECRET.fullmatch(match[1]))
     yield from _named(text)
     yield from (match.span(1) for match in _MENTIONED.finditer(text) if _is_random(match[1]))
-    for match in _HEX_KEY.finditer(text):
-        if not _OF_A_COMMIT.search(text, max(0, match.start() - 30), match.start()):
+    yield from random_tokens_in(text)
+
+
+def random_tokens_in(text: str) -> Iterator[Span]:
+    """Find the words that were generated and not written: keys of any vendor, in hex, base64 or as a UUID."""
+    yield from (match.span() for match in _UUID.finditer(text))
+    for match in _TOKEN.finditer(text):
+        if _OF_A_PROGRAM.fullmatch(match[0]) or _OF_A_COMMIT.search(text, max(0, match.start() - 30), match.start()):
+            continue
+        if any(_HEX.fullmatch(part) or _is_generated(part) for part in re.split(r"[_+=-]", match[0])):
             yield match.span()
+    for match in _BASE64.finditer(text):
+        letters = re.sub(r"[\W_]", "", match[0])
+        capitals = sum(map(str.isupper, letters))
+        has_long_part = re.search(r"[A-Za-z0-9]{9}", match[0]) and not _OF_A_PROGRAM.fullmatch(match[0])
+        if has_long_part and 0.25 < capitals / len(letters) < 0.7 and _is_generated(letters):
+            yield match.span()
+
+
+def _is_generated(word: str) -> bool:
+    """Tell whether a run of letters and digits changes between them too often, and reads too badly, to be a name."""
+    pieces = _PIECE.findall(word)
+    if len(word) < 12 or len(pieces) < 5 or re.search(r"\dx\d+x\d", word):
+        return False
+    readable_share = sum(map(len, _READABLE.findall(word))) / len(word)
+    mean_piece_chars = len(word) / len(pieces)
+    return readable_share < 0.35 or mean_piece_chars < 2.3 or (readable_share < 0.5 and mean_piece_chars < 2.8)
+
+
+def url_paths_in(text: str) -> Iterator[Span]:
+    """Find every URL's query, and the path of a web address that is not public. A webhook's path is its password."""
+    for match in _URL.finditer(text):
+        is_web = match["scheme"] in ("http", "https", "ws", "wss")
+        if match["path"] and is_web and not is_public(match["host"]):
+            yield match.start("path"), match.end()
+        elif match["query"]:
+            yield match.span("query")
+    yield from (match.span(1) for match in _REQUESTED.finditer(text))

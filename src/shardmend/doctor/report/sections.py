@@ -1,20 +1,26 @@
-"""The texts that a bug report needs beside the diagnosis. They are not yet redacted."""
+"""The texts that a bug report needs beside the diagnosis. What the user wrote is in them only as excerpts."""
 
-import json
+import os
 from collections.abc import Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 from shardmend._version import __version__
 from shardmend.checkpoints.inspect import inspect
 from shardmend.configs.reading.source import read_source
 from shardmend.doctor.fitting import usage_of
+from shardmend.doctor.report.configs import NOT_PARSED, config_excerpt, json_excerpt
+from shardmend.doctor.report.omissions import Omissions
+from shardmend.doctor.report.quotes import code_excerpt, log_excerpt
+from shardmend.doctor.report.scripts import command_excerpt, script_excerpt
 from shardmend.doctor.screen import summary_of
 from shardmend.doctor.story import Story
-from shardmend.doctor.texts import head_of
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import byte_size, counted, some
 from shardmend.logs import tracebacks
 from shardmend.logs.events import Event
+from shardmend.storage.local import LocalStorage
+from shardmend.storage.text import read_json
 
 _NOT_RECORDED = "Not recorded by the run."
 _MOST_CONFIGS = 6
@@ -34,15 +40,21 @@ class Section(NamedTuple):
     is_folded: bool = False
 
 
-def sections_of(story: Story) -> list[Section]:
-    launch = story.evidence.recorded.launch
+def sections_of(story: Story, omissions: Omissions) -> list[Section]:
     return [
-        *_failure(story),
+        *_failure(story, omissions),
         Section("Versions and hardware", _versions(story)),
-        Section("Launch command", *(launch or (_NOT_RECORDED, ""))),
+        _launch(story, omissions),
         *_checkpoints(story),
-        *_configs(story),
+        *_configs(story, omissions),
     ]
+
+
+def _launch(story: Story, omissions: Omissions) -> Section:
+    launch = story.evidence.recorded.launch
+    if launch is None:
+        return Section("Launch command", _NOT_RECORDED)
+    return Section("Launch command", command_excerpt(launch.value, omissions), launch.file)
 
 
 def _versions(story: Story) -> str:
@@ -57,20 +69,23 @@ def _versions(story: Story) -> str:
     return "\n".join([*lines, "", f"These are the run's own records, as read by shardmend {__version__}."])
 
 
-def _failure(story: Story) -> Iterator[Section]:
+def _failure(story: Story, omissions: Omissions) -> Iterator[Section]:
     failure = story.failure
     if failure is None or failure.verdict is None:
         return
     errors = [failure.verdict.event, *(event for event in failure.run.events if not event.is_ignored)]
     if first := next((error for error in errors if error and error.stack), None):
         rank = "" if first.line.rank is None else f", rank {first.line.rank}"
-        yield Section("First traceback", _traceback(first), f"{first.line.file}:{first.line.number}{rank}")
+        yield Section("First traceback", _traceback(first, omissions), f"{first.line.file}:{first.line.number}{rank}")
     if any(first is None or line != first.line for line in failure.verdict.evidence):
-        lines = (f"{line.file}:{line.number}: {line.text.strip()}" for line in failure.verdict.evidence)
+        lines = (
+            f"{line.file}:{line.number}: {log_excerpt(line.text, omissions).strip()}"
+            for line in failure.verdict.evidence
+        )
         yield Section("Lines that show the cause", "\n".join(lines))
 
 
-def _traceback(error: Event) -> str:
+def _traceback(error: Event, omissions: Omissions) -> str:
     """From the parsed frames, and so without the other ranks' lines that ran between them."""
     blocks = []
     for link in error.chain:
@@ -79,8 +94,10 @@ def _traceback(error: Event) -> str:
             if len(link.frames) == tracebacks.MOST_FRAMES and at == tracebacks.MOST_FRAMES // 3:
                 lines.append("  [frames may be left out here]")
             place = "" if frame.line is None else f", line {frame.line}"
-            lines += [f'  File "{frame.file}"{place}, in {frame.function}', *[f"    {frame.code}"] * bool(frame.code)]
-        blocks.append("\n".join([*lines, *(line.text for line in link.lines)]))
+            lines.append(f'  File "{frame.file}"{place}, in {frame.function}')
+            if frame.code:
+                lines.append(f"    {code_excerpt(frame.code, omissions)}")
+        blocks.append("\n".join([*lines, *(log_excerpt(line.text, omissions) for line in link.lines)]))
     return "\n\nThat exception led to this one:\n\n".join(blocks)
 
 
@@ -110,29 +127,30 @@ def _contents(path: str) -> dict[str, str]:
     } | ({"written by": summary.written_by} if summary.written_by else {})
 
 
-def _configs(story: Story) -> Iterator[Section]:
+def _configs(story: Story, omissions: Omissions) -> Iterator[Section]:
     """Never a Python script: code is not the reporter's to publish by accident."""
     evidence, details = story.evidence, story.evidence.details
     files = evidence.linted.report.files if evidence.linted and evidence.configs else ()
     paths = [path for path in files if evidence.configs.get(path) != "python"][:_MOST_CONFIGS]
     for path in paths:
-        title = "Launch script" if evidence.configs.get(path) == "shell" else "Config"
-        yield Section(title, read_source(path).text.strip(), path, True)
+        if evidence.configs.get(path) == "shell":
+            yield Section("Launch script", script_excerpt(read_source(path), omissions), path, True)
+        else:
+            yield Section("Config", config_excerpt(read_source(path), omissions), path, True)
     if details and details.deepspeed and not any(path.endswith(".json") for path in paths):
-        text = json.dumps(_as_data(details.deepspeed, 3), indent=2)
+        text = json_excerpt(details.deepspeed, omissions)
         yield Section("DeepSpeed config, as the checkpoint records it", text, details.home, True)
-    if details and (lines := [f"{name}={details.arguments[name]}" for name in _ARGUMENTS if name in details.arguments]):
+    if details and (names := [name for name in _ARGUMENTS if name in details.arguments]):
+        lines = [f"{name}={omissions.setting(name, details.arguments[name])}" for name in names]
         yield Section("Trainer arguments", "\n".join(lines), details.home, True)
-    for path in list(filter(None, [details and details.config_path, *evidence.texts.models]))[:1]:
-        if text := head_of(str(path)).strip():
-            yield Section("Model config", text, str(path), True)
+    for path in list(filter(None, [details.config_path if details else None, *evidence.texts.models]))[:1]:
+        if os.path.isfile(path):
+            yield Section("Model config", _model_config(path, omissions), path, True)
 
 
-def _as_data(value: object, depth: int) -> object:
-    """A pickle may hold anything, and hold itself."""
-    if isinstance(value, dict) and depth > 0:
-        return {key: _as_data(item, depth - 1) for key, item in list(value.items())[:60] if isinstance(key, str)}
-    if isinstance(value, list | tuple):
-        return [_as_data(item, -1) for item in value[:8]] if depth >= 0 else "..."
-    is_plain = value is None or isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 63)
-    return value if is_plain else "..."
+def _model_config(path: str, omissions: Omissions) -> str:
+    try:
+        with closing(LocalStorage()) as storage:
+            return json_excerpt(read_json(storage, path), omissions)
+    except ShardmendError:
+        return NOT_PARSED

@@ -1,0 +1,85 @@
+"""Excerpts of JSON and YAML configs: their keys, with the values that are harmless.
+
+A config is parsed and written anew, so comments and anything else that is no setting never reach the report.
+"""
+
+import json
+from itertools import islice
+
+import yaml
+
+from shardmend.configs.kinds import is_json
+from shardmend.configs.reading.json_tree import parse_json
+from shardmend.configs.reading.source import BOM, Source, Unparsable, Unrecognised
+from shardmend.configs.reading.tree import Node
+from shardmend.configs.reading.yaml_tree import parse_yaml
+from shardmend.doctor.report.harmless import is_ordinary_name
+from shardmend.doctor.report.omissions import OMITTED, Omissions
+from shardmend.doctor.report.secrets import is_secret_name
+
+NOT_PARSED = "[Left out: the file cannot be parsed, so its settings cannot be told from other text.]"
+_MOST_KEYS = 200
+_MOST_ITEMS = 16
+_MOST_DEPTH = 5
+_MOST_VALUES = 5_000
+
+
+def config_excerpt(source: Source, omissions: Omissions) -> str:
+    """Return a DeepSpeed or Accelerate config in its own format, without the values that may be private."""
+    is_yaml = not is_json(source) and not source.text.removeprefix(BOM).lstrip().startswith(("{", "/"))
+    try:
+        root, _ = parse_yaml(source) if is_yaml else parse_json(source, strict=False)
+    except (Unparsable, Unrecognised):
+        return NOT_PARSED
+    if is_yaml:
+        return str(yaml.safe_dump(_Settings(omissions).filtered("", _as_data(root)), sort_keys=False)).strip()
+    return json_excerpt(_as_data(root), omissions)
+
+
+def json_excerpt(config: object, omissions: Omissions) -> str:
+    """Return parsed settings as JSON, without the values that may be private."""
+    return json.dumps(_Settings(omissions).filtered("", config), indent=2)
+
+
+def _as_data(node: Node) -> object:
+    if node.is_block:
+        return {entry.key: _as_data(entry) for entry in node}
+    return node.value
+
+
+class _Settings:
+    """One walk over a config. It is bounded, because a config from a pickle may hold anything, even itself."""
+
+    def __init__(self, omissions: Omissions) -> None:
+        self._omissions = omissions
+        self._values_left = _MOST_VALUES
+
+    def filtered(self, name: str, value: object, depth: int = 0) -> object:
+        self._values_left -= 1
+        if depth > _MOST_DEPTH or self._values_left < 0:
+            return OMITTED
+        if isinstance(value, dict):
+            return self._block(name, value, depth)
+        if isinstance(value, list | tuple):
+            items = [self._scalar(name, item) for item in value[:_MOST_ITEMS]]
+            return items if len(value) <= _MOST_ITEMS else [*items, OMITTED]
+        return self._scalar(name, value)
+
+    def _block(self, name: str, block: dict[object, object], depth: int) -> object:
+        if is_secret_name(name, is_quoted=True):
+            return self._omissions.omit(name)
+        shown: dict[str, object] = {}
+        for key, value in islice(block.items(), _MOST_KEYS):
+            if isinstance(key, str) and is_ordinary_name(key):
+                shown[key] = self.filtered(key, value, depth + 1)
+            else:
+                shown[OMITTED] = self._omissions.omit(key) if isinstance(key, str) else OMITTED
+        if len(block) > _MOST_KEYS:
+            shown[OMITTED] = OMITTED
+        return shown
+
+    def _scalar(self, name: str, value: object) -> object:
+        is_plain = value is None or isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 63)
+        if not is_plain or self._omissions.setting(name, str(value)) == OMITTED:
+            return OMITTED
+        return value

@@ -1,0 +1,103 @@
+"""Which settings a report may show. A value is left out unless its name and its form both say that it is harmless.
+
+Trainers invent their own flags, so a name is judged by its words: `lora_dropout` is a quantity, `attn_implementation`
+is a choice, and `config_file` is a path. A name that is missing here costs a report one value, and leaks nothing.
+"""
+
+import re
+
+from shardmend.doctor.report.secrets import is_secret_name, name_words, random_tokens_in
+
+
+def _set_of(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_QUANTITY_WORDS = _set_of(
+    "size sizes steps step len length epochs epoch iters iterations samples examples tokens batch bs num max min lr "
+    "rate ratio decay eps epsilon beta betas alpha dropout norm clipping scale window threshold distance dim heads "
+    "layers embeddings positions ctx embd theta factor range interval freq limit timeout time seed port rank ranks "
+    "nodes nnodes nproc ntasks processes machines workers threads cpus gpus gpu devices mem memory stage version "
+    "count depth params parameters warmup nccl cuda"
+)
+_PERSONAL_WORDS = _set_of("account phone mobile card chat pin otp code user wallet")
+_CHOICE_ENDINGS = _set_of(
+    "type types dtype precision backend strategy policy prefetch implementation impl device optim optimizer scheduler "
+    "style mode level act activation architectures wrap modules launcher environment fsdp gres signal resources "
+    "ifname hca algo proto subsys provider debug verbosity"
+)
+_CHOICE_NAMES = _set_of(
+    "report_to fsdp_reshard_after_forward activation_function tag_validation pytorch_cuda_alloc_conf "
+    "pytorch_alloc_conf torch_cuda_arch_list torch_logs nccl_net cublas_workspace_config"
+)
+_PATH_NAMES = _set_of(
+    "model model_name model_path model_id model_name_or_path name_or_path pretrained_model_name_or_path base_model "
+    "output_dir resume_from_checkpoint deepspeed deepspeed_config deepspeed_config_file ds_config config config_file "
+    "fsdp_config nvme_path offload_optimizer_nvme_path offload_param_nvme_path cuda_home m module"
+)
+
+_CONSTANT = re.compile(
+    r"(?i)|true|false|none|null|auto|yes|no|on|off|all|nan|-?inf|cpu|nvme|meta|cuda(?::\d{1,2})?|nccl|gloo"
+    r"|(?:torch\.)?(?:fp|bf|b?float|u?int)(?:8|16|32|64)|(?:localhost|127\.0\.0\.1|0\.0\.0\.0)(?::[\d,]{1,40})?"
+)
+_SMALL_NUMBER = re.compile(r"-?(?:\d{1,3}(?:\.\d{0,20})?|\.\d{1,20})(?:[eE][-+]?\d{1,2})?")
+_QUANTITY = re.compile(
+    r"-?\d{1,10}(?:_\d{3}){0,3}(?:\.\d{1,20}){0,3}(?:\.dev\d)?(?:[eE][-+]?\d{1,2}|[kKmMgGtT]i?[bB]?)?"
+    r"|\d{1,3}(?:[,:-]\d{1,3}){1,63}|(?:gpu|[a-z]\d{2,3}):\d{1,3}|gpu"
+)
+_CHOICE = re.compile(r"[\w.,:;=^@+ -]{1,200}", re.ASCII)
+_PATH = re.compile(r"[\w./~+-]{1,300}")
+_SCRIPT_OR_CONFIG = re.compile(r".*\.(?:py|sh|json|ya?ml|toml)")
+_VARIABLE = re.compile(r"\$(?:\{([A-Z_]+|[a-z_]+|\d)(?:\[@\])?\}|([A-Z_]+|[a-z_]+|\d)\b|@)")
+_WITH_DEFAULT = re.compile(r"\$\{[A-Za-z_]+:?[-=](.*)\}")
+_NAME = re.compile(r"(?!.*\d{4})[A-Za-z_][A-Za-z\d_.-]{0,99}")
+
+
+def is_constant(value: str) -> bool:
+    """Tell whether a value is one of the few words, such as `auto` and `bf16`, that are harmless under any name."""
+    return bool(_CONSTANT.fullmatch(value))
+
+
+def is_ordinary_name(name: str) -> bool:
+    """Tell whether a key, flag or variable is spelled like one. A password may stand where a name is expected."""
+    if not _NAME.fullmatch(name) or any(random_tokens_in(name)):
+        return False
+    return name.islower() or name.isupper() or not re.search(r"\d", name)
+
+
+def is_variable(word: str) -> bool:
+    """Tell whether a word only refers to shell variables."""
+    return "$" in word and not _VARIABLE.sub("", word).strip()
+
+
+def is_script_or_config(word: str) -> bool:
+    """Tell whether a word is the local path of a script or a config."""
+    return bool(_SCRIPT_OR_CONFIG.fullmatch(word)) and _is_path(word)
+
+
+def is_harmless(name: str, value: str) -> bool:
+    """Tell whether a report may show the value of this flag, variable or key."""
+    if default := _WITH_DEFAULT.fullmatch(value):
+        value = default[1]
+    if is_constant(value):
+        return True
+    name = name.rpartition(".")[2]
+    words = name_words(name)
+    if not words or is_secret_name(name, is_quoted=True) or _PERSONAL_WORDS.intersection(words):
+        return False
+    if _SMALL_NUMBER.fullmatch(value):
+        return True
+    if "_".join(words) in _PATH_NAMES:
+        return _is_path(value)
+    if words[-1] in ("addr", "ip", "endpoint"):
+        return is_variable(value.replace(":", ""))
+    is_quantity = bool(_QUANTITY_WORDS.intersection(words)) or words[-2:] == ["token", "id"]
+    if is_quantity and (_QUANTITY.fullmatch(value) or is_variable(value)):
+        return True
+    if words[-1] in _CHOICE_ENDINGS or "_".join(words) in _CHOICE_NAMES:
+        return bool(_CHOICE.fullmatch(_VARIABLE.sub("x", value))) and not any(random_tokens_in(value))
+    return False
+
+
+def _is_path(value: str) -> bool:
+    return bool(_PATH.fullmatch(_VARIABLE.sub("x", value))) and not any(random_tokens_in(value))

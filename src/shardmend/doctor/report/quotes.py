@@ -1,0 +1,150 @@
+"""Where logs and findings quote what the user wrote: source lines, shell traces, environments and command lines.
+
+The rest of a log's line is the evidence that the report is for. It stays, and only the redactor's patterns guard it.
+"""
+
+import os
+import re
+from dataclasses import replace
+
+from shardmend.doctor.report.harmless import is_constant, is_harmless
+from shardmend.doctor.report.omissions import OMITTED, Omissions
+from shardmend.doctor.report.scripts import command_excerpt, statement_excerpt
+from shardmend.doctor.story import Story
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import clipped
+from shardmend.logs.events import Event, Line
+
+_STRING = r"""(?P<quote>"{3}|'{3}|["'])(?P<text>(?:\\.|[^\n])*?)(?:(?P=quote)|$)"""
+"""A line may have been clipped, so a string need not be closed."""
+_IN_CODE = re.compile(rf"{_STRING}|(?P<comment>\s*#.*)|(?<![\w.])(?P<number>\d{{6,}})\b")
+_IN_PROSE = re.compile(rf"(?<!\w){_STRING}")
+_SUBSCRIPT = re.compile(r"""(?<=[\w\])]\[)(["'])[a-z_]{1,30}\1\]""")
+
+_SOURCE_LINE = re.compile(r"[\s│]+(?:❱? *\d+ [\s│]*)?(?:[\w.\[\]'\"]{1,80} = |[a-z_][\w.]{0,80}\()")
+_SHELL_TRACE = re.compile(r"(?:\+{1,9}(?:[\w./:-]{1,80}[:>])? |\$ )(?=[^|+-])")
+_SHELL_ERROR = re.compile(r"(?:: line \d{1,6}: +\d{1,9} [A-Z][A-Za-z ()]{1,40}?  +|\bcmd = |\(core dumped\) )")
+_VARIABLE_LINE = re.compile(
+    r"""\s*(?:declare -x |export )?(?P<name>[A-Z][A-Z\d_]+|[a-z]+_proxy)=(?P<q>["']?)(?P<value>.*?)(?P=q)"""
+)
+_ARGUMENT_LIST = re.compile(r"\[('[^\n]*?')(?:\](?='| exits with)|(?<=\.\.\.')$)")
+_FAILED_COMMAND = re.compile(r"""(?<=Command ')(?!\[).*?(?=' (?:returned|timed out|died)|$)""")
+_SETTINGS = tuple(
+    re.compile(pattern)
+    for pattern in (
+        r"""(?<![\w-])--(?P<name>[a-z][\w.-]{0,80})(?:=|', '| (?![-(]))(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s'"`]+)""",
+        r"""(?<![\w-])(?P<name>[A-Z][A-Z\d]{0,40}_[A-Z\d_]{1,80})=(?P<value>[^\s'"`]*[^\s'"`.,)])""",
+        r"""^\s*(?P<name>[A-Z][A-Z\d]{0,40}_[A-Z\d_]{1,80}) *[:=] +(?P<value>\S+)$""",
+        r"""(?<![\w-])(?P<name>[A-Za-z_][\w-]{0,80})(?:["']: ?| ?= ?)b?(?P<q>["'])(?P<value>[^\n]*?)(?:(?P=q)|$)""",
+    )
+)
+_METRIC = re.compile(r"-?\d{1,5}(?:\.\d+)?(?:e[-+]?\d+)?")
+_QUOTE_CHARS = 20
+"""How much of a line's beginning identifies it in a message that has clipped it."""
+
+
+def code_excerpt(code: str, omissions: Omissions) -> str:
+    """Return a line of Python without its comment, its long numbers and the text of its strings."""
+
+    def replacement(match: re.Match[str]) -> str:
+        if match["comment"]:
+            return ""
+        if match["number"]:
+            return omissions.omit(match["number"])
+        if is_constant(match["text"]) or _SUBSCRIPT.match(code, match.start()):
+            return match[0]
+        return match["quote"] + omissions.omit(match["text"]) + match["quote"]
+
+    return _IN_CODE.sub(replacement, code)
+
+
+def strings_in(code: str) -> list[str]:
+    """List the strings and comments of a Python script."""
+    return [match["text"] or match[0] for line in code.splitlines() for match in _IN_CODE.finditer(line)]
+
+
+def log_excerpt(text: str, omissions: Omissions) -> str:
+    """Return a line of a log without the commands and settings in it that may be private."""
+    if trace := _SHELL_TRACE.match(text):
+        return trace[0] + statement_excerpt(text[trace.end() :], omissions)
+    if variable := _VARIABLE_LINE.fullmatch(text):
+        return f"{variable['name']}={omissions.setting(variable['name'], variable['value'])}"
+    if _SOURCE_LINE.match(text):
+        return code_excerpt(text, omissions)
+    if error := _SHELL_ERROR.search(text):
+        return text[: error.end()] + command_excerpt(text[error.end() :], omissions)
+    text = _ARGUMENT_LIST.sub(lambda match: f"[{command_excerpt(match[1].replace(', ', ' '), omissions)}]", text)
+    text = _FAILED_COMMAND.sub(lambda match: command_excerpt(match[0], omissions), text)
+    for pattern in _SETTINGS:
+        text = pattern.sub(lambda match: _setting(match, omissions), text)
+    return text
+
+
+def _setting(match: re.Match[str], omissions: Omissions) -> str:
+    value = match["value"]
+    is_metric = _METRIC.fullmatch(value) and is_harmless(match["name"], "1")
+    if is_metric or value == OMITTED or omissions.setting(match["name"], value.strip("'\"")) != OMITTED:
+        return match[0]
+    return match.string[match.start() : match.start("value")] + OMITTED + match.string[match.end("value") : match.end()]
+
+
+def quoted_lines(story: Story) -> list[Line]:
+    """List the lines of the logs that the diagnosis may quote, whole or clipped."""
+    places = {(finding.file, finding.line) for finding in story.findings}
+    lines: list[Line] = []
+    for read in filter(None, (story.evidence.log, story.evidence.history)):
+        lines += [event.line for event in read.run.events if (event.line.file, event.line.number) in places]
+        if read.verdict:
+            lines += read.verdict.evidence
+        if read.verdict and read.verdict.event:
+            lines += [link.line for link in read.verdict.event.chain]
+    return lines
+
+
+def without_private_quotes(story: Story, omissions: Omissions) -> Story:
+    """Return the story with an excerpt in the place of each line and value that its findings and its verdict quote."""
+    excerpts = {line.text.strip(): log_excerpt(line.text, omissions).strip() for line in quoted_lines(story)}
+    for finding in story.evidence.linted.findings if story.evidence.linted else ():
+        excerpts |= _config_quotes(finding.message, omissions)
+    changed = {quote: excerpt for quote, excerpt in excerpts.items() if excerpt != quote}
+    failure = story.failure
+    if failure and failure.verdict:
+        verdict = failure.verdict
+        evidence = tuple(line._replace(text=log_excerpt(line.text, omissions)) for line in verdict.evidence)
+        event = _without_strings(verdict.event, omissions)
+        failure = replace(failure, verdict=replace(verdict, evidence=evidence, event=event))
+    return replace(story, failure=failure, findings=[_requoted(finding, changed) for finding in story.findings])
+
+
+def _without_strings(event: Event | None, omissions: Omissions) -> Event | None:
+    if event is None:
+        return None
+    frames = tuple(frame._replace(code=code_excerpt(frame.code, omissions)) for frame in event.frames)
+    return replace(event, frames=frames, earlier=_without_strings(event.earlier, omissions))
+
+
+def _config_quotes(message: str, omissions: Omissions) -> dict[str, str]:
+    """Map each value that a finding of `lint` quotes, and that the config's excerpt does not show, to its mark."""
+    excerpts = {}
+    for match in _IN_PROSE.finditer(message):
+        text = match["text"]
+        if len(text) > 2 and not is_constant(text) and text not in omissions.shown_values:
+            excerpts[match[0]] = match["quote"] + omissions.omit(text) + match["quote"]
+    for flag in re.findall(r"(?<!\S)--[\w.-]+=\S+", message):
+        excerpts[flag] = command_excerpt(flag, omissions)
+    return excerpts
+
+
+def _requoted(finding: Finding, excerpts: dict[str, str]) -> Finding:
+    fix = _with_excerpts(finding.fix, excerpts) if finding.fix else None
+    return replace(finding, message=_with_excerpts(finding.message, excerpts), fix=fix)
+
+
+def _with_excerpts(message: str, excerpts: dict[str, str]) -> str:
+    for quote in sorted(excerpts, key=len, reverse=True):
+        message = message.replace(quote, excerpts[quote])
+        for match in reversed(list(re.finditer(re.escape(quote[:_QUOTE_CHARS]), message))):
+            end = match.start() + len(os.path.commonprefix([message[match.start() :], quote]))  # noqa: RUF071
+            if "..." in message[end - 2 : end + 3]:
+                message = message[: match.start()] + clipped(excerpts[quote]) + message[end:].lstrip(".")
+    return message
