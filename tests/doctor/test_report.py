@@ -14,7 +14,7 @@ from oracle import fingerprint
 pytestmark = pytest.mark.usefixtures("here")
 
 TOKEN = "hf_" + "aB3d" * 8
-HOSTILE = "```` </pre></details><script>document.title='hit'</script><img src=x> @everyone \x1b[2J"
+HOSTILE = "```` </pre></details><script>document.title=`hit`</script><img src=x> @everyone \x1b[2J"
 PRIVATE = (TOKEN, "jdoe", "10.4.0.1", "gpu-node-7", "s3cr3t-pass")
 
 
@@ -65,7 +65,7 @@ def test_log_text_stays_text_in_markdown(run, cli):
 def test_it_fits_an_issue_and_keeps_the_traceback_whole(cli):
     frames = "".join(f'  File "/job/m{n}.py", line {n}, in f\n    f{n}({"x, " * 55})\n' for n in range(100))
     write("run/train.log", f"Traceback (most recent call last):\n{frames}ValueError: the end\n")
-    configs = [write(f"{name}.json", ZERO3 | {"notes": ["é" * 90] * 200}) for name in "abcd"]
+    configs = [write(f"{name}.json", ZERO3 | {f"{'x' * 90}_{n}": n for n in range(190)}) for name in "abcd"]
     text = cli("report", "run", *configs).out
     assert len(text.encode()) < 65_536
     assert f"{frames}ValueError: the end" in text
@@ -81,6 +81,22 @@ def test_it_never_writes_over_an_input_or_unasked(run, cli):
     assert fingerprint(run[0]) == before
     own = run[0] / "report.md"
     assert [cli("report", *run, "-o", own, *more).code for more in ([], [], ["--overwrite"])] == [0, 2, 0]
+
+
+@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+def test_it_never_replaces_a_file_that_is_not_a_report(flags, run, cli):
+    notes = write("notes.md", "Three weeks of notes\n")
+    answer = cli("report", *run, "-o", notes, *flags)
+    assert answer.code == 2
+    assert "--overwrite" not in answer.err
+    assert notes.read_text() == "Three weeks of notes\n"
+
+
+def test_it_never_replaces_a_link(run, cli):
+    assert cli("report", *run, "-o", "first.md").code == 0
+    Path("link.md").symlink_to("first.md")
+    assert cli("report", *run, "-o", "link.md", "--overwrite").code == 2
+    assert Path("link.md").is_symlink()
 
 
 PROBE = """<iframe src="report.html" width="{width}" height="800"></iframe><pre id="seen"></pre><script>
@@ -118,7 +134,7 @@ def test_the_page_in_a_browser(width, run, here, cli):
     assert cli("report", *run, "-o", "report.html").code == 0
     seen = in_chromium(write(here / "probe.html", PROBE.format(width=width)))
     assert (seen["title"], seen["foreign"], seen["overflow"]) == ("shardmend report: oom-activations", 0, 0)
-    assert "<script>document.title='hit'</script>" in seen["text"]
+    assert "<script>document.title=`hit`</script>" in seen["text"]
     assert [length > width / 3 for length in seen["curves"]] == [True, True]
     assert seen["marks"] == sorted(set(seen["marks"])), "steps 4, 6 and 8, from left to right"
     assert len(set(seen["cells"])) == 2

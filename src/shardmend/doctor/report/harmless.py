@@ -18,17 +18,17 @@ _QUANTITY_WORDS = _set_of(
     "rate ratio decay eps epsilon beta betas alpha dropout norm clipping scale window threshold distance dim heads "
     "layers embeddings positions ctx embd theta factor range interval freq limit timeout time seed port rank ranks "
     "nodes nnodes nproc ntasks processes machines workers threads cpus gpus gpu devices mem memory stage version "
-    "count depth params parameters warmup nccl cuda"
+    "base count depth params parameters warmup nccl cuda"
 )
 _PERSONAL_WORDS = _set_of("account phone mobile card chat pin otp code user wallet")
 _CHOICE_ENDINGS = _set_of(
     "type types dtype precision backend strategy policy prefetch implementation impl device optim optimizer scheduler "
     "style mode level act activation architectures wrap modules launcher environment fsdp gres signal resources "
-    "ifname hca algo proto subsys provider debug verbosity"
+    "ifname hca algo proto subsys provider debug verbosity format"
 )
 _CHOICE_NAMES = _set_of(
     "report_to fsdp_reshard_after_forward activation_function tag_validation pytorch_cuda_alloc_conf "
-    "pytorch_alloc_conf torch_cuda_arch_list torch_logs nccl_net cublas_workspace_config"
+    "pytorch_alloc_conf torch_cuda_arch_list torch_logs nccl_net cublas_workspace_config main_training_function"
 )
 _PATH_NAMES = _set_of(
     "model model_name model_path model_id model_name_or_path name_or_path pretrained_model_name_or_path base_model "
@@ -37,7 +37,7 @@ _PATH_NAMES = _set_of(
 )
 
 _CONSTANT = re.compile(
-    r"(?i)|true|false|none|null|auto|yes|no|on|off|all|nan|-?inf|cpu|nvme|meta|cuda(?::\d{1,2})?|nccl|gloo"
+    r"(?i)|true|false|none|null|auto|yes|no|on|off|all|nan|-?inf|cpu|nvme|meta|cuda(?::\d{1,2})?|nccl|gloo|utf-8|fork|spawn"
     r"|(?:torch\.)?(?:fp|bf|b?float|u?int)(?:8|16|32|64)|(?:localhost|127\.0\.0\.1|0\.0\.0\.0)(?::[\d,]{1,40})?"
 )
 _SMALL_NUMBER = re.compile(r"-?(?:\d{1,3}(?:\.\d{0,20})?|\.\d{1,20})(?:[eE][-+]?\d{1,2})?")
@@ -91,7 +91,7 @@ def is_harmless(name: str, value: str) -> bool:
         return _is_path(value)
     if words[-1] in ("addr", "ip", "endpoint"):
         return is_variable(value.replace(":", ""))
-    is_quantity = bool(_QUANTITY_WORDS.intersection(words)) or words[-2:] == ["token", "id"]
+    is_quantity = words[-2:] == ["token", "id"] or (words[-1] != "id" and not _QUANTITY_WORDS.isdisjoint(words))
     if is_quantity and (_QUANTITY.fullmatch(value) or is_variable(value)):
         return True
     if words[-1] in _CHOICE_ENDINGS or "_".join(words) in _CHOICE_NAMES:

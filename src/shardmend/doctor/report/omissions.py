@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field
 
 from shardmend.doctor.report.harmless import is_constant, is_harmless
+from shardmend.doctor.report.secrets import CLASS_NAME
 
 OMITTED = "<omitted>"
 
 _LIKE_A_PASSWORD = re.compile(r"(?=.*[A-Za-z])(?:[A-Za-z]*\d[A-Za-z\d]*|.*[!#%&*@^].*|(?=.*\d)(?=.*[a-z][A-Z]).*)")
-_CLASS_NAME = re.compile(r"[A-Z]\w*(?:For[A-Z]\w+|Layer|Block|Model|Config|Tokenizer|Attention|MLP|Norm)")
 _WORD = re.compile(r"""\w[^\s'"=:,;/(){}\[\]]{6,200}\w""")
 _FOLDER = re.compile(r"(?<![^\s/])[\w.-]{8,200}(?=/)")
 
@@ -49,5 +49,5 @@ class Omissions:
         return sorted(
             word
             for word in words
-            if _LIKE_A_PASSWORD.fullmatch(word) and not is_constant(word) and not _CLASS_NAME.fullmatch(word)
+            if _LIKE_A_PASSWORD.fullmatch(word) and not is_constant(word) and not CLASS_NAME.fullmatch(word)
         )

@@ -32,7 +32,8 @@ _FAILED_COMMAND = re.compile(r"""(?<=Command ')(?!\[).*?(?=' (?:returned|timed o
 _SETTINGS = tuple(
     re.compile(pattern)
     for pattern in (
-        r"""(?<![\w-])--(?P<name>[a-z][\w.-]{0,80})(?:=|', '| (?![-(]))(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s'"`]+)""",
+        r"""(?<![\w-])--(?!upgrade )(?P<name>[a-z][\w.-]{0,80})(?:=|', '| (?![-(]))"""
+        r"""(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s'"`]+)""",
         r"""(?<![\w-])(?P<name>[A-Z][A-Z\d]{0,40}_[A-Z\d_]{1,80})=(?P<value>[^\s'"`]*[^\s'"`.,)])""",
         r"""^\s*(?P<name>[A-Z][A-Z\d]{0,40}_[A-Z\d_]{1,80}) *[:=] +(?P<value>\S+)$""",
         r"""(?<![\w-])(?P<name>[A-Za-z_][\w-]{0,80})(?:["']: ?| ?= ?)b?(?P<q>["'])(?P<value>[^\n]*?)(?:(?P=q)|$)""",
@@ -51,7 +52,7 @@ def code_excerpt(code: str, omissions: Omissions) -> str:
             return ""
         if match["number"]:
             return omissions.omit(match["number"])
-        if is_constant(match["text"]) or _SUBSCRIPT.match(code, match.start()):
+        if len(match["text"]) <= 2 or is_constant(match["text"]) or _SUBSCRIPT.match(code, match.start()):
             return match[0]
         return match["quote"] + omissions.omit(match["text"]) + match["quote"]
 
@@ -73,11 +74,16 @@ def log_excerpt(text: str, omissions: Omissions) -> str:
         return code_excerpt(text, omissions)
     if error := _SHELL_ERROR.search(text):
         return text[: error.end()] + command_excerpt(text[error.end() :], omissions)
-    text = _ARGUMENT_LIST.sub(lambda match: f"[{command_excerpt(match[1].replace(', ', ' '), omissions)}]", text)
+    text = _ARGUMENT_LIST.sub(lambda match: _argument_list(match, omissions), text)
     text = _FAILED_COMMAND.sub(lambda match: command_excerpt(match[0], omissions), text)
     for pattern in _SETTINGS:
         text = pattern.sub(lambda match: _setting(match, omissions), text)
     return text
+
+
+def _argument_list(match: re.Match[str], omissions: Omissions) -> str:
+    excerpt = command_excerpt(match[1].replace("', '", "' '"), omissions)
+    return f"[{excerpt}]" if OMITTED in excerpt else match[0]
 
 
 def _setting(match: re.Match[str], omissions: Omissions) -> str:

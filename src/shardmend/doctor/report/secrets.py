@@ -52,8 +52,13 @@ _UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _HEX = re.compile(r"(?i)(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{16,}")
 _OF_A_COMMIT = re.compile(r"(?i)(?:commit|git|hash|sha\d*|rev(?:ision)?|version|snapshots)[\W_]{1,4}(?:id\W{1,4})?$")
 """wandb's keys look like git's commits, and only the word before one can tell."""
-_OF_A_PROGRAM = re.compile(r"_Z[A-Z\d]\w+|(?:.*\+)?0x[0-9a-f]{1,16}")
-"""A mangled C++ symbol or an address."""
+_OF_A_PROGRAM = re.compile(r"_Z[A-Z\d]\w+|(?:.*\+)?0x[0-9a-f]{1,16}|\d+e[-+]\d{1,3}")
+"""A mangled C++ symbol, an address, or the decimals and exponent of a number."""
+CLASS_NAME = re.compile(
+    r"[A-Z][A-Za-z\d_]{0,60}"
+    r"(?:For[A-Z][a-z]{3,20}[A-Za-z]{0,30}|ForCTC|Layer|Block|Model|Config|Tokenizer|Attention|MLP|Norm)"
+)
+"""Of a model or one of its parts. `GPTNeoXForCausalLM` would otherwise pass for a key."""
 _READABLE = re.compile(r"[A-Z]?(?=[a-z]*[aeiouy])[a-z]{3,}")
 _URL = re.compile(
     r"""\b(?P<scheme>[a-z][a-z0-9+]{1,12})://(?:[^\s/'"]{1,500}@)?(?P<host>[^\s/:?'"]{1,300})(?::\d{1,5})?/?"""
@@ -181,10 +186,15 @@ def random_tokens_in(text: str) -> Iterator[Span]:
 def _is_generated(word: str) -> bool:
     """Tell whether a run of letters and digits changes between them too often, and reads too badly, to be a name."""
     pieces = _PIECE.findall(word)
-    if len(word) < 12 or len(pieces) < 5 or re.search(r"\dx\d+x\d", word):
+    if len(word) < 12 or len(pieces) < 4 or CLASS_NAME.fullmatch(word) or re.search(r"\dx\d+x\d", word):
         return False
+    numbers = sum(piece.isdigit() for piece in pieces)
+    if numbers >= 4 or (numbers >= 2 and len(word) >= 16 and (word.islower() or word.isupper())):
+        return True
     readable_share = sum(map(len, _READABLE.findall(word))) / len(word)
     mean_piece_chars = len(word) / len(pieces)
+    if len(word) >= 24:
+        return readable_share < 0.5 or mean_piece_chars < 3
     return readable_share < 0.35 or mean_piece_chars < 2.3 or (readable_share < 0.5 and mean_piece_chars < 2.8)
 
 
