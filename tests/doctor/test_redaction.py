@@ -71,6 +71,8 @@ def test_a_secret_is_replaced(form):
 @pytest.mark.parametrize(
     ("text", "name"),
     [
+        ("login failed for ann/Summer2024!", "Summer"),
+        ("sig 2Yhv4RNw2m+ayllz4i/qxz955Oop9gJNlaEtq3z/x1w= is stale", "2Yhv"),
         ("mail jo.doe+gpu@uni-x.ac.uk now", "doe"),
         ('File "/home/jdoe/a.py", in /tmp/jdoe_run/x', "jdoe"),
         ("/Users/jdoe/a", "jdoe"),

@@ -73,7 +73,7 @@ class Texts:
             self.states.append(path)
         elif not os.path.isfile(path):  # stdin or a pipe, which can be read only once
             self.logs.append(path)
-        elif name.endswith(".json") and _is_model_config(path):
+        elif name.lower().endswith(".json") and _is_model_config(path):
             self.models.append(path)
         elif _LISTING.fullmatch(name) or name.startswith("requirements"):
             self.listings.append(path)

@@ -20,7 +20,7 @@ _QUANTITY_WORDS = _set_of(
     "nodes nnodes nproc ntasks processes machines workers threads cpus gpus gpu devices mem memory stage version "
     "base count depth params parameters warmup nccl cuda"
 )
-_PERSONAL_WORDS = _set_of("account phone mobile card chat pin otp code user wallet")
+_PERSONAL_WORDS = _set_of("account phone mobile card chat pin otp code user wallet auth login cred sms")
 _CHOICE_ENDINGS = _set_of(
     "type types dtype precision backend strategy policy prefetch implementation impl device optim optimizer scheduler "
     "style mode level act activation architectures wrap modules launcher environment fsdp gres signal resources "
@@ -42,7 +42,7 @@ _CONSTANT = re.compile(
 )
 _SMALL_NUMBER = re.compile(r"-?(?:\d{1,3}(?:\.\d{0,20})?|\.\d{1,20})(?:[eE][-+]?\d{1,2})?")
 _QUANTITY = re.compile(
-    r"-?\d{1,10}(?:_\d{3}){0,3}(?:\.\d{1,20}){0,3}(?:\.dev\d)?(?:[eE][-+]?\d{1,2}|[kKmMgGtT]i?[bB]?)?"
+    r"-?\d{1,9}(?:000){0,2}(?:_\d{3}){0,3}(?:\.\d{1,20}){0,3}(?:\.dev\d)?(?:[eE][-+]?\d{1,2}|[kKmMgGtT]i?[bB]?)?"
     r"|\d{1,3}(?:[,:-]\d{1,3}){1,63}|(?:gpu|[a-z]\d{2,3}):\d{1,3}|gpu"
 )
 _CHOICE = re.compile(r"[\w.,:;=^@+ -]{1,200}", re.ASCII)
@@ -85,7 +85,7 @@ def is_harmless(name: str, value: str) -> bool:
     words = name_words(name)
     if not words or is_secret_name(name, is_quoted=True) or _PERSONAL_WORDS.intersection(words):
         return False
-    if _SMALL_NUMBER.fullmatch(value):
+    if _SMALL_NUMBER.fullmatch(value) and name != "p":
         return True
     if "_".join(words) in _PATH_NAMES:
         return _is_path(value)

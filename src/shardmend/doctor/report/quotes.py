@@ -22,7 +22,7 @@ _IN_PROSE = re.compile(rf"(?<!\w){_STRING}")
 _SUBSCRIPT = re.compile(r"""(?<=[\w\])]\[)(["'])[a-z_]{1,30}\1\]""")
 
 _SOURCE_LINE = re.compile(r"[\s│]+(?:❱? *\d+ [\s│]*)?(?:[\w.\[\]'\"]{1,80} = |[a-z_][\w.]{0,80}\()")
-_SHELL_TRACE = re.compile(r"(?:\+{1,9}(?:[\w./:-]{1,80}[:>])? |\$ )(?=[^|+-])")
+_SHELL_TRACE = re.compile(r"(?:\S{1,80}[\]:] )?(?:\+{1,9}(?:[\w./:-]{1,80}[:>])? |\$ )(?=[^|+-])")
 _SHELL_ERROR = re.compile(r"(?:: line \d{1,6}: +\d{1,9} [A-Z][A-Za-z ()]{1,40}?  +|\bcmd = |\(core dumped\) )")
 _VARIABLE_LINE = re.compile(
     r"""\s*(?:declare -x |export )?(?P<name>[A-Z][A-Z\d_]+|[a-z]+_proxy)=(?P<q>["']?)(?P<value>.*?)(?P=q)"""
@@ -34,7 +34,9 @@ _SETTINGS = tuple(
     for pattern in (
         r"""(?<![\w-])--(?!upgrade )(?P<name>[a-z][\w.-]{0,80})(?:=|', '| (?![-(]))"""
         r"""(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s'"`]+)""",
-        r"""(?<![\w-])(?P<name>[A-Z][A-Z\d]{0,40}_[A-Z\d_]{1,80})=(?P<value>[^\s'"`]*[^\s'"`.,)])""",
+        r"""(?<![\w-])(?P<name>[A-Z][A-Z\d_]{1,80})=(?P<value>[^\s'"`]*[^\s'"`.,)])""",
+        r"""(?:^\s*|(?<=['"])\+{0,2})(?P<name>[a-z][\w.]{0,80})=(?P<value>[^\s'"]+)(?=$|['"][,\]])""",
+        r"""^\s+(?P<name>[a-z][\w.-]{0,80}): +(?P<value>[^\s<]\S*)$""",
         r"""^\s*(?P<name>[A-Z][A-Z\d]{0,40}_[A-Z\d_]{1,80}) *[:=] +(?P<value>\S+)$""",
         r"""(?<![\w-])(?P<name>[A-Za-z_][\w-]{0,80})(?:["']: ?| ?= ?)b?(?P<q>["'])(?P<value>[^\n]*?)(?:(?P=q)|$)""",
     )

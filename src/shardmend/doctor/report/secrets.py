@@ -37,6 +37,7 @@ _PLACED = tuple(
         r"([^\s'\"]{4,200})",
         r"(?i)<(?:password|secret|token|api_?key)>([^<\n]{4,200})</",
         r"\becho ['\"]?([^\s'\"]{4,400})['\"]? {0,4}\|[^\n]{0,200}?--(?:password-stdin|with-token)",
+        r"(?<![\w!#%&*^])(?=[\w!#%&*^]{0,40}\d)([A-Za-z][A-Za-z\d]{3,30}[!#%&*^][\w!#%&*^]{0,30})(?<=[\w!#%&*^]{8})",
         r"hooks\.slack\.com/\w{1,20}/([\w/-]{8,})",
         r"/api/webhooks/([\w/-]{8,})",
         r"(?i)[?&](?:sig|signature|key|code|x-amz-signature|x-goog-signature)=([^\s&'\"]{6,})",
@@ -64,6 +65,7 @@ _URL = re.compile(
     r"""\b(?P<scheme>[a-z][a-z0-9+]{1,12})://(?:[^\s/'"]{1,500}@)?(?P<host>[^\s/:?'"]{1,300})(?::\d{1,5})?/?"""
     r"""(?P<path>[^\s?'"<>]{0,2000})(?:\?(?P<query>[^\s'"<>]{1,4000}))?"""
 )
+_WITHOUT_A_SCHEME = re.compile(r"""(?<![\w./-])((?:[\w-]{1,63}\.){1,8}(?:com|org|net|io|cn))/([^\s'"<>]{1,2000})""")
 _REQUESTED = re.compile(r"(?:\burl: |\b(?:GET|POST|PUT) )/(?!\S{1,300}/resolve/[^\s?]{1,300}(?!\S))(\S{1,4000})")
 """urllib3 prints the path without its host. That of a file on the Hub says which download failed."""
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
@@ -179,7 +181,9 @@ def random_tokens_in(text: str) -> Iterator[Span]:
         letters = re.sub(r"[\W_]", "", match[0])
         capitals = sum(map(str.isupper, letters))
         has_long_part = re.search(r"[A-Za-z0-9]{9}", match[0]) and not _OF_A_PROGRAM.fullmatch(match[0])
-        if has_long_part and 0.25 < capitals / len(letters) < 0.7 and _is_generated(letters):
+        is_padded = match[0].endswith("=") and len(match[0]) % 4 == 0 and "_" not in match[0]
+        is_mixed = 0.25 * len(letters) < capitals < 0.7 * len(letters) and _is_generated(letters)
+        if has_long_part and capitals and (is_padded or is_mixed):
             yield match.span()
 
 
@@ -206,4 +210,5 @@ def url_paths_in(text: str) -> Iterator[Span]:
             yield match.start("path"), match.end()
         elif match["query"]:
             yield match.span("query")
+    yield from (match.span(2) for match in _WITHOUT_A_SCHEME.finditer(text) if not is_public(match[1]))
     yield from (match.span(1) for match in _REQUESTED.finditer(text))
