@@ -17,7 +17,7 @@ from shardmend.logs.events import Event, Line
 
 _STRING = r"""(?P<quote>"{3}|'{3}|["'])(?P<text>(?:\\.|[^\n])*?)(?:(?P=quote)|$)"""
 """A line may have been clipped, so a string need not be closed."""
-_IN_CODE = re.compile(rf"{_STRING}|(?P<comment>\s*#.*)|(?<![\w.])(?P<number>\d{{6,}})\b")
+_IN_CODE = re.compile(rf"{_STRING}|(?P<comment> {{0,8}}#.*)|(?<![\w.])(?P<number>\d{{6,}})\b")
 _IN_PROSE = re.compile(rf"(?<!\w){_STRING}")
 _SUBSCRIPT = re.compile(r"""(?<=[\w\])]\[)(["'])[a-z_]{1,30}\1\]""")
 

@@ -17,6 +17,7 @@ _LAUNCHER = re.compile(
 _COMMAND_WORDS = frozenset(
     {"launch", "run", "train", "sft", "dpo", "exec", "env", "nohup", "time", "bash", "sh", "uv", "docker", "ssh"}
     | {"singularity", "apptainer", "ninja", "nvcc", "which", "c++", "gcc", "git", "curl", "--", "$...", "...", "2>&1"}
+    | {"auto_wrap", "offload"}  # the further words of --fsdp, in a command whose quotes are gone
 )
 _PREFIXES = frozenset({"export", "local", "declare", "readonly", "then", "else", "do", "if", "{", "eval"})
 _ONLY_MENTIONS = frozenset({"echo", "printf", "pip", "conda", "which", "pkill", "grep", "module", "ml", "cd"})
