@@ -15,8 +15,11 @@ from shardmend.memory.written import write_whole
 @click.option("-o", "--output", metavar="FILE", help="Write it here: a page with pictures if FILE ends in .html.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it is an earlier report.")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the checkpoints' files and structure.")
+@render.accept_option
 @render.json_option
-def command(paths: tuple[str, ...], output: str | None, overwrite: bool, quick: bool, as_json: bool) -> int:
+def command(
+    paths: tuple[str, ...], output: str | None, overwrite: bool, quick: bool, accept: tuple[str, ...], as_json: bool
+) -> int:
     """Make one redacted file for a bug report, from the same paths as `doctor` takes. Nothing is sent anywhere.
 
     It has the diagnosis, the first traceback, the versions, the launch command, the configs and a summary of the
@@ -31,7 +34,7 @@ def command(paths: tuple[str, ...], output: str | None, overwrite: bool, quick: 
     if output:
         refuse_occupied(output, paths, overwrite=overwrite)
     with render.progress_bar("Checking") as progress:
-        story = diagnose_run(paths, quick=quick, progress=progress)
+        story = diagnose_run(paths, quick=quick, accept=accept, progress=progress)
     dossier = dossier_of(story)
     text = to_page(dossier) if output and output.lower().endswith((".html", ".htm")) else to_markdown(dossier)
     if output:
