@@ -15,6 +15,10 @@ _CUT_OFF = frozenset(
     rule.id
     for rule in (catalogue.TRUNCATED, catalogue.MISSING, catalogue.UNFINISHED, catalogue.NO_INDEX, catalogue.BAD_LATEST)
 )
+_WRONG_WEIGHTS = frozenset(
+    rule.id
+    for rule in (catalogue.COPIES_DISAGREE, catalogue.ZERO_WEIGHTS, catalogue.HUGE_VALUES, catalogue.IGNORED_NAMES)
+)
 _FAILED_IN_A_SAVE = "It failed while {} was being saved"
 _ENDS_A_SAVE = {
     "disk-full": "The disk filled while {} was being saved",
@@ -35,7 +39,7 @@ def tell_damage(story: Story, report: Report, *, is_last_save: bool) -> None:
             story.effects.append(effect)
         elif cause and _is_same(story, cause, finding):
             story.put(cause, replace(finding, message=f"{finding.message} So the load failed."))
-        elif cause and story.began_badly and story.is_cause_logged and finding.id == catalogue.COPIES_DISAGREE.id:
+        elif cause and story.began_badly and story.is_cause_logged and finding.id in _WRONG_WEIGHTS:
             story.put(cause, replace(finding, message=f"{finding.message} {explains(cause)}"))
         elif finding.id in _CUT_OFF and any(_is_cut_off(one, report) for one in errors_in(story.findings)):
             story.effects.append(effect)
@@ -83,7 +87,11 @@ def _is_same(story: Story, cause: Finding, damage: Finding) -> bool:
 
 def _by_kind(report: Report) -> list[Finding]:
     kinds: dict[str, list[Finding]] = {}
-    for finding in errors_in(report.findings):
+    errors = errors_in(report.findings)
+    proven_files = {finding.file for finding in errors if not finding.heuristic}
+    for finding in errors:
+        if finding.heuristic and finding.file in proven_files:  # the same fault, seen in another way
+            continue
         kinds.setdefault(finding.id, []).append(finding)
     return [
         replace(
