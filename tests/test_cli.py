@@ -1,5 +1,6 @@
 """What the commands print."""
 
+import errno
 import os
 import pty
 import shlex
@@ -11,7 +12,7 @@ from pathlib import Path
 import harm
 import pytest
 import torch
-from oracle import truth_of
+from oracle import assert_same, truth_of, written
 
 import shardmend
 from shardmend.cli import render
@@ -120,3 +121,42 @@ def test_a_merge_loads_no_framework(live, tmp_path):
 
 def test_every_public_name_exists():
     assert all(getattr(shardmend, name) for name in shardmend.__all__)
+
+
+def run_with(redirection, *words):
+    """Run the real program in a shell that closes a stream, or sends it to a full disk."""
+    if "/dev/full" in redirection and not os.path.exists("/dev/full"):
+        pytest.skip("this system has no /dev/full")
+    line = shlex.join([sys.executable, "-m", "shardmend", *map(str, words)])
+    return subprocess.run(["bash", "-c", f"{line} {redirection}"], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full", "2>&-", "2>/dev/full", "<&- >&- 2>&-"])
+def test_a_merge_needs_no_streams(redirection, live, tmp_path):
+    assert run_with(redirection, "merge", live / "zero2/run", tmp_path / "out").returncode == 0
+    assert_same(written(tmp_path / "out"), truth_of(live / "zero2"))
+    assert run_with(redirection, "merge", live / "zero2/run", tmp_path / "out", "--json").returncode == 2
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full"])
+def test_an_answer_that_cannot_be_printed_is_a_failure(redirection, live):
+    done = run_with(redirection, "latest", live / "zero2/run")
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: Cannot write to stdout")
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", "2>&-"])
+def test_a_bad_verdict_stands_without_streams(redirection, copy_of):
+    checkpoint = copy_of("zero3")
+    harm.delete(harm.shards_of(checkpoint, "zero3")[0])
+    assert run_with(redirection, "check", checkpoint).returncode == 3
+
+
+def test_an_error_from_the_input_names_its_file(cli, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error", "run/train.log")
+
+    monkeypatch.setattr("shardmend.cli.check.check", fail)
+    answer = cli("check", ".")
+    assert answer.code == 2
+    assert answer.err == "error: Cannot use run/train.log: Input/output error.\n"

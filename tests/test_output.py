@@ -38,7 +38,8 @@ main()
 @pytest.fixture
 def old_output(tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/old.txt").write_text("old")
+    save_file({"old.weight": torch.ones(2)}, tmp_path / "out/model.safetensors")
+    (tmp_path / "out/generation_config.json").write_text("{}")
     return tmp_path / "out"
 
 
@@ -62,9 +63,9 @@ def test_the_working_directory_stays_valid_as_an_output(old_output, live, monkey
 
 
 def test_a_file_is_never_replaced(old_output, live, cli):
-    assert cli("merge", live / "zero2/run", old_output / "old.txt", "--overwrite").code == 2
-    assert cli("merge", live / "zero2/run", old_output / "old.txt/below").code == 2
-    assert (old_output / "old.txt").read_text() == "old"
+    assert cli("merge", live / "zero2/run", old_output / "generation_config.json", "--overwrite").code == 2
+    assert cli("merge", live / "zero2/run", old_output / "generation_config.json/below").code == 2
+    assert (old_output / "generation_config.json").read_text() == "{}"
 
 
 def test_free_space_is_checked_first(live, cli, tmp_path, monkeypatch):

@@ -214,3 +214,27 @@ def test_a_seal_of_schema_1_still_rebuilds(count, tmp_path):
         shard.unlink()
     shardmend.repair(checkpoint, tmp_path / "out", as_="original")
     assert contents(tmp_path / "out") == contents(stored)
+
+
+@pytest.mark.parametrize("has_lists", [True, False])
+def test_overwrite_keeps_the_parity_unless_told_otherwise(has_lists, copy_of):
+    checkpoint = copy_of("hf")
+    shardmend.seal(checkpoint, parity=2)
+    (checkpoint / "generation_config.json").write_text("{}")
+    if not has_lists:
+        for file in checkpoint.glob("shardmend-seal/seal-*.json"):
+            file.unlink()
+    assert shardmend.seal(checkpoint, overwrite=True).parity == 2
+    assert shardmend.seal(checkpoint, overwrite=True, parity=0).parity == 0
+
+
+@pytest.mark.parametrize("is_link", [True, False])
+def test_a_seal_replaces_nothing_but_a_seal(is_link, copy_of, cli, tmp_path):
+    checkpoint = copy_of("hf")
+    folder = tmp_path / "mine" if is_link else checkpoint / "shardmend-seal"
+    folder.mkdir()
+    (folder / "notes.txt").write_text("mine")
+    if is_link:
+        (checkpoint / "shardmend-seal").symlink_to(folder)
+    assert cli("seal", checkpoint, "--overwrite").code == 2
+    assert (folder / "notes.txt").read_text() == "mine"

@@ -48,3 +48,23 @@ def test_env_without_torch_points_to_the_active_environment(cli, tmp_path, monke
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     monkeypatch.setenv("VIRTUAL_ENV", "/envs/train")
     assert cli("env").out.endswith("Next: shardmend env --python=/envs/train\n")
+
+
+@pytest.mark.parametrize("verb", ["average", "avg", "unmerge", "unseal", "resume", "reset", "test", "import", "prune"])
+def test_another_verb_is_not_taken_for_a_typing_error(verb, cli):
+    answer = cli(verb, "a", "b")
+    assert answer.code == 2
+    assert "Did you mean" not in answer.err
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("mrege", "merge"), ("repairr", "repair"), ("doc", "doctor")])
+def test_a_typing_error_gets_one_suggestion(typed, meant, cli):
+    answer = cli(typed, "a")
+    assert f"Did you mean `{meant}`?" in answer.err
+    assert answer.err.count("Did you mean") == 1
+
+
+def test_only_a_mistyped_option_gets_a_suggestion(cli):
+    assert "--overwrite" in cli("merge", "a", "b", "--overwite").err
+    assert "--overwrite" not in cli("merge", "a", "b", "--no-overwrite").err
+    assert "Did you mean" not in cli("merge", "a", "b", "--average").err

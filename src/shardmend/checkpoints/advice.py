@@ -16,7 +16,7 @@ from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import NEXT, command
 from shardmend.recovery.damage import best_cover
 from shardmend.recovery.verdict import Report, Status, verdict
-from shardmend.storage.base import Storage, is_within, join
+from shardmend.storage.base import Storage, is_within, join, working_directory
 
 _MOST_TRIED = 3
 
@@ -27,6 +27,8 @@ def report_on(
     """Return the verdict on a checkpoint, with the commands to type next."""
     source, damage, unsealed = examined
     report = verdict(source.located.path, source.description, damage, sealed=bool(unsealed), was_read=was_read)
+    if report.status != "healthy":
+        source.storage.assert_unchanged()  # a checkpoint that the job is deleting or rewriting is not damaged
     commands = _commands(examined, report, key, base, destination)
     findings = tuple(_with_way_forward(finding, commands) for finding in report.findings)
     return replace(report, commands=tuple(commands), findings=findings)
@@ -86,7 +88,8 @@ def _commands(
 def _glance(storage: Storage, path: str) -> Status:
     """As far as its metadata shows."""
     try:
-        source, damage, _ = examine(storage, path, Look(quick=True))
+        with storage.browsing():
+            source, damage, _ = examine(storage, path, Look(quick=True))
     except ShardmendError:
         return "lost"
     return verdict(path, source.description, damage, sealed=False, was_read=False).status
@@ -128,6 +131,6 @@ def free_name(storage: Storage, examined: Examined, suffix: str) -> str:
     name = os.path.basename(real) if entry and entry.is_folder else os.path.splitext(os.path.basename(real))[0]
     run = storage.resolve((located.outer or [located.home])[0])
     # Inside the run, it would be taken for one more checkpoint.
-    stem = join(os.path.dirname(run) if is_within(os.getcwd(), run) else ".", f"{name}-{suffix}")
+    stem = join(os.path.dirname(run) if is_within(working_directory() or run, run) else ".", f"{name}-{suffix}")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(name for name in names if storage.stat(name) is None)

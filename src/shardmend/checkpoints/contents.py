@@ -1,43 +1,101 @@
-"""The files that make up a checkpoint: all that a seal covers and a restored copy has."""
+"""The files that make up a checkpoint: all that a seal covers and a restored copy has.
+
+A link that leads out of the checkpoint may lead to anything, such as a data set or a private key. It is followed only
+to the checkpoint's own weights and state, to a standard file of the same name, or into a Hugging Face cache's blobs.
+"""
 
 import os
 import re
-from collections.abc import Iterator
 
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.locate import step_order
+from shardmend.checkpoints.replaceable import is_model_file
 from shardmend.checkpoints.series import numbered_level
+from shardmend.findings import catalogue
+from shardmend.findings.finding import Finding
+from shardmend.findings.words import some
 from shardmend.formats import seal_folder
 from shardmend.storage.base import Storage, is_within, join
 
 _OWN_FOLDERS = re.compile(r"huggingface|additional_chat_templates|tokenizer\w*|\d_\w+")
 """The last are the modules of Sentence Transformers."""
+_STATE_FILES = re.compile(r"latest(_universal)?|(trainer_state|shardmend)\.json|zero_to_\w+\.py")
 _MAX_DEPTH = 6
 
 
 def files_of(storage: Storage, source: Assembled, root: str) -> dict[str, int]:
-    """Their sizes, by their names from `root`. A run's own folder also holds other checkpoints and its logs."""
-    located = source.located
-    if located.weights and located.weights[0].kind == "loose":
-        names = [os.path.basename(file) for file in source.description.files]
-        seal = f"{os.path.basename(located.path)}.{seal_folder.NAME}"
-        return dict(pair for name in [*names, seal] for pair in _walk(storage, root, name, _MAX_DEPTH))
-    parts = [storage.resolve(part.path) for part in located.weights + located.support]
-    all_its_own = root != located.home or numbered_level(storage, located) == root
-    files: dict[str, int] = {}
-    for name, entry in storage.listing(root).items():
-        holds_part = any(is_within(part, storage.resolve(join(root, name))) for part in parts)
-        is_own = _OWN_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (all_its_own and not name.startswith("."))
-        if not entry.is_folder or holds_part or (is_own and not step_order(name)):
-            files |= _walk(storage, root, name, _MAX_DEPTH)
-    return files
+    """Return the sizes of the checkpoint's files, by their names from `root`."""
+    return _Walk(storage, source, root).files
 
 
-def _walk(storage: Storage, root: str, name: str, depth: int) -> Iterator[tuple[str, int]]:
-    entry = storage.stat(join(root, name))
-    if entry and not entry.is_folder:
-        yield name, entry.size_bytes
-    elif entry and depth:
-        for child in storage.listing(join(root, name)):
-            if not child.startswith(".shardmend-"):
-                yield from _walk(storage, root, f"{name}/{child}", depth - 1)
+def links_left_out(storage: Storage, source: Assembled, root: str) -> list[Finding]:
+    """Return a warning that names the links which `files_of` does not follow, if there are any."""
+    links = _Walk(storage, source, root).links
+    if not links:
+        return []
+    message = f"These links lead out of the checkpoint, and were left out: {some(links)}."
+    fix = "If one belongs to the checkpoint, replace the link with a copy of its target."
+    return [catalogue.NOT_INCLUDED(message, root, fix=fix, severity="warning")]
+
+
+class _Walk:
+    def __init__(self, storage: Storage, source: Assembled, root: str) -> None:
+        self._storage, self._root = storage, root
+        self._parts = [storage.resolve(part.path) for part in source.located.weights + source.located.support]
+        self._read = set(map(storage.resolve, source.description.files))
+        self._read_folders = set(map(os.path.dirname, self._read))
+        self.files: dict[str, int] = {}
+        self.links: list[str] = []
+        for name in self._top_names(source):
+            self._add(name, storage.resolve(root), _MAX_DEPTH)
+
+    def _top_names(self, source: Assembled) -> list[str]:
+        """Return the checkpoint's entries in the root. A run's own folder also holds other checkpoints and logs."""
+        storage, root, located = self._storage, self._root, source.located
+        if located.weights and located.weights[0].kind == "loose":
+            names = [os.path.basename(file) for file in source.description.files]
+            return [*names, f"{os.path.basename(located.path)}.{seal_folder.NAME}"]
+        all_its_own = root != located.home or numbered_level(storage, located) == root
+        names = []
+        for name, entry in storage.listing(root).items():
+            real = storage.resolve(join(root, name))
+            holds_part = any(is_within(part, real) for part in self._parts)
+            is_own = _OWN_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (all_its_own and name[0] != ".")
+            if not entry.is_folder or holds_part or (is_own and not step_order(name)):
+                names.append(name)
+        return names
+
+    def _add(self, name: str, boundary: str, depth: int) -> None:
+        """Add a file, or all below a folder. `boundary` is the real folder that links may lead within."""
+        path = join(self._root, name)
+        entry = self._storage.stat(path)
+        if entry is None:
+            return
+        if self._storage.link_target(path):
+            target = self._storage.resolve(path)
+            if entry.is_folder and is_within(self._storage.resolve(self._storage.parent(path)), target):
+                return  # it leads round in a circle
+            if not is_within(target, boundary):
+                if not self._belongs(name, target, is_folder=entry.is_folder):
+                    self.links.append(name)
+                    return
+                boundary = target
+        if not entry.is_folder:
+            self.files[name] = entry.size_bytes
+        elif depth:
+            for child in self._storage.listing(path):
+                if not child.startswith(".shardmend-"):
+                    self._add(f"{name}/{child}", boundary, depth - 1)
+
+    def _belongs(self, name: str, target: str, *, is_folder: bool) -> bool:
+        """Return whether the target of a link that leads out is a part of the checkpoint."""
+        if is_folder:
+            return target in self._parts or target in self._read_folders
+        if target in self._read:
+            return True
+        folder, target_name = os.path.split(target)
+        is_blob = os.path.basename(folder) == "blobs"
+        if is_blob and folder in self._read_folders:
+            return True
+        is_standard = is_model_file(name) or bool(_STATE_FILES.fullmatch(name))
+        return is_standard and (is_blob or target_name == os.path.basename(name))

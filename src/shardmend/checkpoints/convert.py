@@ -156,9 +156,11 @@ class Conversion:
             findings = worst_first(
                 [*findings_of(description, damage), *borrowing(description, covers), *export.findings]
             )
+            sizes = {file.name: file.size_bytes for file in writer.files}
+            sizes |= {name: len(data) for name, data in (writer.indexes | export.files).items()}
             small = {
                 manifest.NAME: manifest.render(
-                    provenance(source), header_crcs, entries, lost, description.names_complete, findings
+                    provenance(source), header_crcs, entries, lost, description.names_complete, findings, sizes
                 )
             }
             # What makes the folder loadable comes last, for the places where files appear one by one.

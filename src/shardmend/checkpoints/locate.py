@@ -2,20 +2,21 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardmend.findings import catalogue
-from shardmend.findings.errors import FileFault, ShardmendError, not_read_yet
+from shardmend.findings.errors import FileFault, ShardmendError, Unreadable, not_read_yet
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
-from shardmend.formats.part import Folder, Part, list_folder
+from shardmend.formats.part import Folder, Part, broken_link, describe_broken_link, list_folder
 from shardmend.formats.registry import parts_in
 from shardmend.formats.seal_folder import is_seal
 from shardmend.formats.torch_state import lone_file
 from shardmend.formats.unread import OTHER_FILES
 from shardmend.storage.anywhere import Anywhere
-from shardmend.storage.base import Storage, join, stays_inside
+from shardmend.storage.base import Storage, join, no_working_directory, stays_inside, working_directory
 from shardmend.storage.text import read_json, read_text
 from shardmend.storage.urls import is_url, typed_url
 
@@ -31,7 +32,12 @@ _STEP = re.compile(
 )
 _UNNUMBERED_NEWEST = re.compile(r"(?i)last|final|latest")
 _NO_CHECKPOINTS = (".tmp", "_universal", ".shardmend-seal")
+_LOG_SUFFIXES = (".log", ".out", ".err", ".txt", ".json")
 _SIDE_FILES = ("latest", "config.json", "generation_config.json", "trainer_state.json", "shardmend.json")
+_MAY_HOLD_WEIGHTS = re.compile(r"(?i).*(checkpoint|ckpt|model).*|.*\.(pt|pth|bin|safetensors|distcp|metadata)")
+_NEEDED_TO_LOAD = re.compile(
+    r"(\w+_)?config\.json|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
+)
 
 
 class NoCheckpoint(ShardmendError):
@@ -64,17 +70,64 @@ def storage_for(typed: PathLike) -> tuple[Storage, str]:
         return Anywhere(), url
     if not path or "\0" in path:
         raise ShardmendError(f"{path!r} is not a path.")
-    path = re.sub(r"(/+\.?)+$", "", os.path.expanduser(path)) or "/"
-    return Anywhere(), path.removeprefix("./").lstrip("/") if path.startswith("./") else path
+    if not os.path.lexists(path.partition("/")[0]):  # a folder may really be named `~`
+        path = os.path.expanduser(path)
+    if not os.path.isabs(path) and working_directory() is None:
+        raise no_working_directory()
+    path = re.sub(r"(/+\.?)+$", "", path) or "/"
+    if path.startswith("./"):
+        path = path.removeprefix("./").lstrip("/")
+    return Anywhere(), f"./{path}" if path.startswith("~") else path
 
 
 def locate(storage: Storage, path: str) -> Located:
     entry = storage.stat(path)
     if entry is None:
-        raise ShardmendError(f"{path} does not exist{'' if is_url(path) else ', or is a broken link or a device'}.")
+        _refuse_unfinished_output(storage, path)
+        if storage.link_target(path):
+            link = broken_link(storage, path)
+            raise ShardmendError(str(link), link.fix)
+        raise ShardmendError(f"{path} does not exist{'' if is_url(path) else ', or is a device'}.")
     if not entry.is_folder:
         return _from_file(storage, path)
     return _Search().choose(list_folder(storage, hub_snapshot(storage, path) or path), [], [])
+
+
+def _refuse_unfinished_output(storage: Storage, folder: str) -> None:
+    if storage.has_unfinished_output(folder):
+        raise Unreadable(
+            f"{folder} is unfinished: a shardmend command was stopped while it moved its output there.",
+            "Run that command again. It first puts back what the folder held before.",
+        )
+
+
+def refuse_newer_broken_link(folder: Folder, chosen: str | None) -> None:
+    """Refuse if a broken link may lead to a newer checkpoint than the entry `chosen`, or to the only one."""
+    order = step_order(chosen) if chosen else None
+    otherwise = f"To take the older checkpoint, name {folder.path_of(chosen)}." if chosen else ""
+    for name in reversed(folder.broken_links()):
+        path = folder.path_of(name)
+        own = step_order(name)
+        if own is None and _UNNUMBERED_NEWEST.match(name):
+            own = step_order(os.path.basename(folder.storage.resolve(path))) or (sys.maxsize, 0)
+        if chosen is None:
+            is_newer = own is not None or bool(_MAY_HOLD_WEIGHTS.fullmatch(name))
+        else:
+            is_newer = own is not None and (order is None or own > order)
+        if is_newer and not name.endswith(_LOG_SUFFIXES):
+            raise broken_link(folder.storage, path, otherwise)
+
+
+def _broken_side_files(folder: Folder) -> Iterator[Finding]:
+    for name in filter(_NEEDED_TO_LOAD.fullmatch, folder.broken_links()):
+        yield missing_behind_link(folder, name)
+
+
+def missing_behind_link(folder: Folder, name: str) -> Finding:
+    """Return the finding for a file of the checkpoint that is a broken link."""
+    path = folder.path_of(name)
+    message = f"It is a {describe_broken_link(folder.storage, path)}"
+    return catalogue.MISSING(message, path, fix=broken_link(folder.storage, path).fix)
 
 
 def hub_snapshot(storage: Storage, folder: str) -> str | None:
@@ -132,14 +185,16 @@ def _from_file(storage: Storage, path: str) -> Located:
 def parts_beside(storage: Storage, folder: str) -> list[Part]:
     """The parts in a folder that was not asked for, and so has no say if it cannot be read."""
     try:
-        return parts_in(list_folder(storage, folder))
+        with storage.browsing():
+            return parts_in(list_folder(storage, folder))
     except ShardmendError:
         return []
 
 
 def readable_folder(storage: Storage, path: str) -> Folder:
     try:
-        return list_folder(storage, path)
+        with storage.browsing():
+            return list_folder(storage, path)
     except ShardmendError:
         return Folder(storage, path, {})
 
@@ -161,6 +216,10 @@ def _located(
             outer = [around.path]
     if not outer and (step_order(os.path.basename(storage.resolve(home))) or home.endswith(".ckpt")):
         outer = [true_parent(storage, home)]
+    _refuse_unfinished_output(storage, folder.path)
+    _refuse_unfinished_output(storage, home)
+    if not weights or weights[0].kind != "loose":
+        findings = [*findings, *_broken_side_files(Folder(storage, home, {}))]
     return Located(path or folder.path, home, weights, support, outer, findings)
 
 
@@ -175,6 +234,7 @@ class _Search:
         self._folders_left = MAX_FOLDERS
 
     def choose(self, folder: Folder, outer: list[str], findings: list[Finding]) -> Located:
+        _refuse_unfinished_output(folder.storage, folder.path)
         parts = parts_in(folder)
         weights, loose, support = (
             _of_kind(parts, *kinds) for kinds in (("training", "export"), ("loose",), ("support",))
@@ -182,6 +242,7 @@ class _Search:
         claimed = {name for part in parts for name in part.names}
         if weights:
             newest = self._newest_below(folder, claimed)
+            _refuse_link_newer_than_weights(folder, weights[0])
             if newest and weights[0].kind == "export" and _is_older(folder, newest):
                 return self._descend(folder, newest, outer, [*findings, _chose(folder, newest, "the newest")])
             findings = [*findings, *_others(folder, loose, claimed, newest)]
@@ -192,10 +253,13 @@ class _Search:
         if not candidates:
             numbered = step_order(os.path.basename(folder.path)) is not None
             names = [os.path.basename(part.path) for part in support]
+            if not any(map(is_seal, names)):
+                refuse_newer_broken_link(folder, None)
             if any(numbered or name.startswith("optim") or is_seal(name) for name in names):
                 return _located(folder, [], support, outer, findings)
             raise _no_checkpoint(folder)
         name = _pick(folder, candidates)
+        refuse_newer_broken_link(folder, name)
         if len(candidates) > 1:
             findings = [*findings, _chose(folder, name, f"the newest of {len(candidates)}")]
         findings = [*findings, *_empty_newer(folder, name, candidates)]
@@ -219,12 +283,16 @@ class _Search:
         if self._folders_left < 0 and not step_order(name):
             return False
         try:
-            folder = parent.child(name)
-            if parts_in(folder):
-                return True
+            with parent.storage.browsing():
+                folder = parent.child(name)
+                if parts_in(folder):
+                    return True
         except ShardmendError:
             # Never pass over the newest checkpoint because it cannot be read.
             return step_order(name) is not None
+        links = folder.broken_links()
+        if any(step_order(link) or (step_order(name) and _MAY_HOLD_WEIGHTS.fullmatch(link)) for link in links):
+            return True
         return depth > 1 and any(self._holds_any(folder, child, depth - 1) for child in _visible(folder, set()))
 
 
@@ -256,6 +324,16 @@ def _pick(folder: Folder, candidates: list[str]) -> str:
     )
     several.paths = [folder.path_of(name) for name in names]
     raise several
+
+
+def _refuse_link_newer_than_weights(folder: Folder, weights: Part) -> None:
+    """Refuse a broken link that would have been taken instead of the weights in this folder."""
+    if weights.kind == "export":
+        for name in folder.broken_links():
+            if _is_older(folder, name):
+                raise broken_link(folder.storage, folder.path_of(name))
+    elif "latest" not in folder.entries and step_order(tag := os.path.basename(weights.path)) and tag in folder.entries:
+        refuse_newer_broken_link(folder, tag)
 
 
 def _is_older(run: Folder, checkpoint: str) -> bool:

@@ -10,7 +10,7 @@ from shardmend.checkpoints.adapter_config import NAME as ADAPTER_CONFIG
 from shardmend.checkpoints.adapter_config import AdapterOptions
 from shardmend.checkpoints.base_model import find_base
 from shardmend.checkpoints.convert import Conversion
-from shardmend.checkpoints.destination import refuse_overlap
+from shardmend.checkpoints.destination import Destination, refuse_overlap
 from shardmend.checkpoints.examine import Look, examine
 from shardmend.checkpoints.export_plan import ExportOptions
 from shardmend.checkpoints.locate import PathLike, locate, storage_for
@@ -19,7 +19,6 @@ from shardmend.checkpoints.written import Written
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import join
-from shardmend.storage.overlay import NoOutput
 from shardmend.tensors import dtypes
 from shardmend.transfer.cluster import on_cluster
 from shardmend.transfer.executor import Progress
@@ -108,9 +107,8 @@ def repair(
     with on_cluster(ray), prepare(look, fillers, dry_run=dry_run) as conversion:
         conversion.reset_moments = reset_moments
         if is_original:
-            return restore_original(
-                conversion.examined, look, conversion.destination, conversion.new_output, reset=reset_moments
-            )
+            destination = Destination(conversion.destination, overwrite, sync, dry_run)
+            return restore_original(conversion.examined, look, destination, reset=reset_moments)
         base_model = conversion.options.base
         if base_model and base_model.shapes:
             fillers.append(base_model.folder.path)
@@ -163,21 +161,22 @@ def _prepare(
     if as_ == "lora-merged" and look.carry:
         raise ShardmendError("The optimizer's state is the adapter's, so it does not go with --as lora-merged.")
     max_shard_bytes = _size_in_bytes(max_shard_size)
-    (storage, path), (output_storage, destination) = storage_for(src), storage_for(dst)
+    (storage, path), destination = storage_for(src), storage_for(dst)[1]
     with closing(storage):
         base_model = None if base is None else find_base(base, storage)
         look = look._replace(base_shapes=base_model.shapes if base_model else None)
         examined = examine(storage, path, look)
         others = [*(locate(storage, filler).path for filler in fillers), *fillers, *filter(None, [adapter.config_path])]
         refuse_overlap(examined.source, path, destination, others + ([base_model.folder.path] if base_model else []))
-        output_storage.refuse_occupied(destination, overwrite=overwrite)
-        new_output = partial(output_storage.create_output, destination, overwrite=overwrite, sync=sync)
+        output = Destination(destination, overwrite, sync, dry_run)
+        if not (as_ == "original" and overwrite):  # that may also replace a copy of the files that it will write
+            output.refuse_occupied()
         target = dtypes.BY_OPTION.get(dtype or "")
         yield Conversion(
             examined,
             look,
             destination,
-            NoOutput if dry_run else new_output,
+            output.create_output,
             ExportOptions(as_, target, base_model, adapter),
             max_shard_bytes,
         )

@@ -5,16 +5,22 @@ healthy, so no remedy has to prove itself. Where that is not enough, a ZeRO chec
 survives, for the same stage and ranks.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Collection
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
 from shardmend.checkpoints.advice import can_be_written_anew, report_on
+from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.batch import batch_of
 from shardmend.checkpoints.check import audited
-from shardmend.checkpoints.contents import files_of
+from shardmend.checkpoints.contents import files_of, links_left_out
+from shardmend.checkpoints.destination import Destination
 from shardmend.checkpoints.examine import Examined, Look, describe, examine
 from shardmend.checkpoints.export_optimizer import whole_optimizers
 from shardmend.checkpoints.relayout import Target, relayout
+from shardmend.checkpoints.replaceable import Contents
 from shardmend.checkpoints.resuming import snapshot_of
 from shardmend.checkpoints.rewrite import copy_files
 from shardmend.checkpoints.written import Written
@@ -22,35 +28,39 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in, worst_first
 from shardmend.findings.words import command, some
-from shardmend.formats import seal_folder
+from shardmend.formats import deepspeed, seal_folder
+from shardmend.formats.part import list_folder
 from shardmend.recovery.audit import audit
+from shardmend.recovery.hashing import hash_files
 from shardmend.recovery.moments import lost_state
+from shardmend.recovery.seal_format import MAX_BLOCK_BYTES
+from shardmend.recovery.unsealing import Unsealed
 from shardmend.recovery.verdict import DamagedCheckpointError, findings_of, has_lost_weights
-from shardmend.storage.base import Output, Storage, join
+from shardmend.storage.base import Storage, join
+from shardmend.storage.local_commit import is_entry_point
 from shardmend.storage.overlay import Overlay, Virtual, holding, reading
 from shardmend.transfer.executor import Executor
 
 _MOST_ROUNDS = 3
+
+_Sources = dict[str, tuple[str, int]]
+"""For each name in the output, the path and size of the file that is copied there."""
 
 
 class _NotAsItWas(ShardmendError):
     """Every weight survives, but not every file."""
 
 
-def restore_original(
-    examined: Examined, look: Look, destination: str, new_output: Callable[[], Output], *, reset: bool
-) -> Written:
+def restore_original(examined: Examined, look: Look, destination: Destination, *, reset: bool) -> Written:
     try:
-        return _copy_remedied(examined, look, destination, new_output)
+        return _copy_remedied(examined, look, destination)
     except _NotAsItWas as refusal:
         if not can_be_written_anew(examined) or has_lost_weights(examined.source.description, examined.damage):
             raise
-        return _write_anew(examined, look, destination, new_output, refusal if not reset else None)
+        return _write_anew(examined, look, destination, refusal if not reset else None)
 
 
-def _write_anew(
-    examined: Examined, look: Look, destination: str, new_output: Callable[[], Output], refusal: ShardmendError | None
-) -> Written:
+def _write_anew(examined: Examined, look: Look, destination: Destination, refusal: ShardmendError | None) -> Written:
     """`refusal` is raised if moments are lost. Without one, they are reset."""
     source, damage, _ = examined
     carrying = describe(source.storage, source.located, look._replace(carry=True))
@@ -70,10 +80,10 @@ def _write_anew(
     target = Target(
         f"zero{snapshot.engine.stage}", snapshot.engine.data_ranks, batch_of(source), True, {}, keeps_exports=True
     )
-    return relayout(examined, snapshot, target, destination, new_output, look.progress)
+    return relayout(examined, snapshot, target, destination.path, destination.create_output, look.progress)
 
 
-def _copy_remedied(examined: Examined, look: Look, destination: str, new_output: Callable[[], Output]) -> Written:
+def _copy_remedied(examined: Examined, look: Look, destination: Destination) -> Written:
     source, unsealed = examined.source, examined.unsealed
     findings = list(findings_of(source.description, examined.damage))
     # Only the seal knows of these. A lost description can be replaced, but then the seal no longer fits.
@@ -94,22 +104,24 @@ def _copy_remedied(examined: Examined, look: Look, destination: str, new_output:
 
     storage, root = view.source.storage, view.source.located.home
     files = files_of(storage, view.source, root)
-    if unsealed and (unsealed.beyond_repair or not all(map(storage.stat, unsealed.data))):
+    findings += links_left_out(storage, view.source, root)
+    if unsealed and _is_outdated_by_copy(storage, unsealed, root, files):
         files = {name: size for name, size in files.items() if not seal_folder.is_seal(name.rpartition("/")[0])}
     folders = [name for name, entry in storage.listing(root).items() if entry.is_folder and not name.startswith(".")]
     if others := [name for name in folders if not any(file.startswith(f"{name}/") for file in files)]:
         findings.append(catalogue.NOT_INCLUDED(f"These folders were not copied: {some(others)}.", root))
-    with closing(new_output()) as output:
-        # Without these nothing loads, so they come last where files appear one by one.
-        files = dict(sorted(files.items(), key=lambda item: item[0].endswith(("latest", ".metadata", ".json"))))
+    storage, sources = _in_loadable_layout(view.source, {name: (join(root, name), files[name]) for name in files})
+    sources = {name: sources[name] for name in sorted(sources, key=is_entry_point)}
+    files = {name: size_bytes for name, (_, size_bytes) in sources.items()}
+    unless_same = partial(_reason_to_keep, destination, storage, sources)
+    with closing(replace(destination, reason_to_keep=unless_same).create_output()) as output:
         output.reserve(files)
-        executor = Executor(storage, look.progress, sum(files.values()))
-        copy_files(storage, executor, output, {name: (join(root, name), size) for name, size in files.items()})
+        copy_files(storage, Executor(storage, look.progress, sum(files.values())), output, sources)
         storage.assert_unchanged()
         output.commit()
     facts = report.layout, report.step, report.world_size
     return Written(
-        destination,
+        destination.path,
         source.located.path,
         *facts,
         tuple(files),
@@ -118,6 +130,65 @@ def _copy_remedied(examined: Examined, look: Look, destination: str, new_output:
         report.labels,
         {},
     )
+
+
+def _is_outdated_by_copy(storage: Storage, unsealed: Unsealed, root: str, names: Collection[str]) -> bool:
+    """Return whether a copy of these files would not match the seal, which then must not be copied with them."""
+    copied = {storage.resolve(join(root, name)) for name in names}
+    return bool(unsealed.beyond_repair) or not copied.issuperset(map(storage.resolve, unsealed.data))
+
+
+def _in_loadable_layout(source: Assembled, sources: _Sources) -> tuple[Storage, _Sources]:
+    """Give a DeepSpeed checkpoint its tag folder and a `latest` that names it, whichever level was named.
+
+    Without either, `load_checkpoint` only logs a warning, and the job starts from scratch.
+    """
+    storage, home, weights = source.storage, source.located.home, source.located.weights[0]
+    entry = storage.stat(weights.path)
+    latest = deepspeed.latest_file_for(list_folder(storage, weights.path)) if entry and entry.is_folder else None
+    if latest is None:
+        return storage, sources
+    tag = _tag_name(source)
+    if weights.path == home:
+        sources = {f"{tag}/{name}": file for name, file in sources.items()}
+        if source.config and source.config_path and (config := storage.stat(source.config_path)):
+            sources["config.json"] = source.config_path, config.size_bytes
+    text = os.fsencode(tag)
+    if latest in sources:
+        path, size_bytes = sources[latest]
+        if storage.read(path, 0, size_bytes).strip().rstrip(b"/") == text:
+            return storage, sources
+    path = join(home, latest)
+    return Overlay(storage, {path: holding(text)}), sources | {latest: (path, len(text))}
+
+
+def _tag_name(source: Assembled) -> str:
+    """Return the tag folder's name in the output: its own, if `latest` can name that."""
+    storage, home, path = source.storage, source.located.home, source.located.weights[0].path
+    if path != home and path.startswith(join(home, "")):
+        return path.removeprefix(join(home, ""))
+    name = os.path.basename(storage.resolve(path))
+    if path == home and (name != name.strip() or name in ("latest", "latest_universal", "config.json")):
+        return f"global_step{source.description.step or 0}"
+    return name
+
+
+def _reason_to_keep(
+    destination: Destination, input_storage: Storage, sources: _Sources, storage: Storage, folder: str, found: Contents
+) -> str | None:
+    """Apply the destination's rule, but let a folder be replaced by the very same files.
+
+    A restored checkpoint bears no mark of shardmend, so only its bytes show that it is an earlier output.
+    """
+    reason = destination.reason_to_keep(storage, folder, found)
+    if reason is None or not all(name in sources and sources[name][1] == found[name] for name in found):
+        return reason
+    sizes = {join(folder, name): sources[name][1] for name in found}
+    old = hash_files(storage, sizes, MAX_BLOCK_BYTES, None)
+    new = hash_files(input_storage, dict(sources[name] for name in found), MAX_BLOCK_BYTES, None)
+    if all(old[join(folder, name)] == new[sources[name][0]] for name in found):
+        return None
+    return reason
 
 
 def _remedied(examined: Examined) -> Storage:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardmend.checkpoints.batch import RANDOM_STATE, Batch
 from shardmend.checkpoints.companions import is_companion
-from shardmend.checkpoints.contents import files_of
+from shardmend.checkpoints.contents import files_of, links_left_out
 from shardmend.checkpoints.examine import Examined
 from shardmend.checkpoints.rewrite import Rewriter
 from shardmend.checkpoints.side_files import is_loaded_as_json, read_side_file
@@ -60,10 +60,12 @@ def relayout(
     }
     findings = [*findings_of(description, damage), *snapshot.findings]
     resume["reset"] = [name for found in findings if found.id == catalogue.MOMENTS_RESET.id for name in found.tensors]
-    files = {manifest.NAME: [manifest.render_resumable(provenance(source), labels, resume, findings)], **files}
     copies = {name: held for name, held in _side_files(examined, snapshot, target).items() if name not in files}
+    copies.pop(manifest.NAME, None)
     files |= _mend_side_files(source.storage, copies)
     copies = {name: held for name, held in copies.items() if name not in files}
+    sizes = Rewriter(source.storage, damage, files, copies).sizes
+    files = {manifest.NAME: [manifest.render_resumable(provenance(source), labels, resume, findings, sizes)], **files}
     rewriter = Rewriter(source.storage, damage, files, copies)
     with closing(new_output()) as output:
         rewriter.write(output, progress)
@@ -102,6 +104,7 @@ def _side_files(examined: Examined, snapshot: Snapshot, target: Target) -> dict[
     storage, located, description = source.storage, source.located, source.description
     home, is_zero = located.home, target.layout.startswith("zero")
     names = files_of(storage, source, home)
+    snapshot.findings += links_left_out(storage, source, home)
     if source.config_path and source.owns_config and (entry := storage.stat(source.config_path)):
         names[os.path.relpath(source.config_path, home)] = entry.size_bytes
     kept = {part.path for part in located.support if not is_carried(os.path.basename(part.path))}

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 from shardmend.checkpoints import regrouping
@@ -12,7 +11,7 @@ from shardmend.checkpoints.base_model import find_base
 from shardmend.checkpoints.batch import Batch, batch_of, ranks_of
 from shardmend.checkpoints.check import audited
 from shardmend.checkpoints.companions import config_in
-from shardmend.checkpoints.destination import refuse_overlap
+from shardmend.checkpoints.destination import Destination, refuse_overlap
 from shardmend.checkpoints.examine import Look, examine
 from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.checkpoints.optimizer import named_optimizers, parameters_in_order
@@ -88,7 +87,7 @@ def reshard(
         raise ShardmendError(f"{to!r} is not one of {', '.join(WRITERS)}.")
     if ranks is not None and not (type(ranks) is int and 1 <= ranks <= MAX_RANKS):
         raise ShardmendError(f"The number of ranks has to be between 1 and {MAX_RANKS:,}.")
-    (storage, path), (output_storage, destination) = storage_for(src), storage_for(dst)
+    (storage, path), destination = storage_for(src), storage_for(dst)[1]
     with closing(storage), on_cluster(ray):
         base_model = None if base is None else find_base(base, storage)
         inputs = [storage_for(given)[1] for given in (config, base_model and base_model.folder.path) if given]
@@ -96,7 +95,8 @@ def reshard(
         look = Look(optimizer=True, carry=True, progress=progress, base_shapes=base_model and base_model.shapes)
         examined = examine(storage, path, look)
         refuse_overlap(examined.source, path, destination, inputs)
-        output_storage.refuse_occupied(destination, overwrite=overwrite)
+        output = Destination(destination, overwrite, sync)
+        output.refuse_occupied()
         source, damage, _ = examined
         if base_model and not source.config and (found := config_in(storage, base_model.folder.path)):
             source = source._replace(config=found[0])
@@ -110,8 +110,7 @@ def reshard(
         if to is None and not layout.startswith("zero"):
             _keep_own_names(source, snapshot, layout)
         _adapt(source, snapshot, target, stated)
-        new_output = partial(output_storage.create_output, destination, overwrite=overwrite, sync=sync)
-        written = relayout(examined, snapshot, target, destination, new_output, progress)
+        written = relayout(examined, snapshot, target, destination, output.create_output, progress)
     origin = written.source, written.layout, written.step, written.world_size
     made = written.files, written.size_bytes, written.labels
     return Resharded(

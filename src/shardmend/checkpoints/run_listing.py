@@ -10,11 +10,12 @@ from shardmend.checkpoints.locate import (
     locate,
     parts_beside,
     readable_folder,
+    refuse_newer_broken_link,
     series_of,
     step_order,
 )
 from shardmend.findings.errors import ShardmendError
-from shardmend.formats.part import Folder, list_folder
+from shardmend.formats.part import Folder, broken_link, list_folder
 from shardmend.formats.registry import parts_in
 from shardmend.storage.base import Storage
 from shardmend.storage.urls import is_url
@@ -24,8 +25,10 @@ def newest_first(storage: Storage, path: str) -> list[str]:
     entry = storage.stat(path)
     if entry is None and is_url(path):  # a bucket has no folder until something is saved in it
         return []
+    if entry is None and storage.link_target(path):
+        raise broken_link(storage, path)
     # Before its first start a job has no folder. If the one around it is missing too, a disk may not be mounted.
-    if entry is None and storage.stat(storage.parent(path)) and storage.resolve(path).endswith(os.path.basename(path)):
+    if entry is None and storage.stat(storage.parent(path)) and not storage.has_unfinished_output(path):
         return []
     if entry and entry.is_folder and (numbered := _numbered(list_folder(storage, path))):
         return numbered
@@ -66,6 +69,10 @@ def _numbered(folder: Folder) -> list[str]:
     except NoCheckpoint:
         pass
     newest = max(orders, key=orders.__getitem__)
+    if "latest" not in folder.entries:
+        refuse_newer_broken_link(folder, newest)
+    # An older link stays in the list, so that whoever passes over it says so.
+    orders |= {name: order for name in folder.broken_links() if (order := step_order(name))}
     series = [name for name in orders if series_of(name) == series_of(newest)]
     paths = [folder.path_of(name) for name in sorted(series, key=orders.__getitem__, reverse=True)]
     own = [folder.path] if any(part.kind == "export" for part in parts) and not tags else []

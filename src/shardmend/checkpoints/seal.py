@@ -1,24 +1,27 @@
 """`seal`: block hashes and parity for a healthy checkpoint."""
 
 import re
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from shardmend.checkpoints.advice import report_on
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.check import audited
-from shardmend.checkpoints.contents import files_of
+from shardmend.checkpoints.contents import files_of, links_left_out
+from shardmend.checkpoints.destination import Destination
 from shardmend.checkpoints.examine import Look, examine
 from shardmend.checkpoints.locate import PathLike, storage_for
+from shardmend.checkpoints.replaceable import SEAL_FILE, Contents
 from shardmend.checkpoints.series import neighbours, numbered_level
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
+from shardmend.findings.words import some
 from shardmend.formats import seal_folder
-from shardmend.recovery.seal_format import MAX_PARITY
+from shardmend.recovery.seal_format import MAX_PARITY, read_seal
 from shardmend.recovery.sealing import write_seal
 from shardmend.recovery.verdict import DamagedCheckpointError
-from shardmend.storage.base import Storage, join
+from shardmend.storage.base import Storage, is_folder, join
 from shardmend.transfer.cluster import on_cluster
 from shardmend.transfer.executor import Progress
 
@@ -53,7 +56,8 @@ def seal(
 ) -> Sealed:
     """Check the checkpoint at `path`, then add a seal from which any `parity` lost files can be rebuilt.
 
-    `parity` defaults to that of the present seal, or 0. `overwrite` disregards a seal that no longer fits.
+    `parity` defaults to that of the present seal, or 0. `overwrite` disregards a seal that no longer fits, but
+    for its parity.
     Raises `DamagedCheckpointError` unless the checkpoint is healthy.
     """
     if parity is not None and not 0 <= parity <= MAX_PARITY:
@@ -68,24 +72,47 @@ def seal(
         report = report_on(examined, was_read=True, key=None)
         if report.status != "healthy":
             raise DamagedCheckpointError(report)
-        if parity is None:
-            parity = len(examined.unsealed.parity) if examined.unsealed else 0
         root, folder = _place(storage, examined.source)
+        if storage.link_target(folder):
+            raise ShardmendError(f"{folder} is a link, and a seal is never written through one.", "Delete the link.")
+        destination = Destination(folder, overwrite=True, sync=sync, reason_to_keep=_other_than_a_seal)
+        destination.refuse_occupied()
+        if parity is None:
+            parity = len(examined.unsealed.parity) if examined.unsealed else _parity_in(storage, folder)
         sizes = {
             name: size_bytes
             for name, size_bytes in files_of(storage, examined.source, root).items()
             if not _REWRITTEN.fullmatch(name) and not seal_folder.is_seal(name.rpartition("/")[0])
             if join(root, name) not in examined.source.description.restored
         }
-        with closing(storage.create_output(folder, overwrite=True, sync=sync)) as output:
+        left_out = links_left_out(storage, examined.source, root)
+        with closing(destination.create_output()) as output:
             made = write_seal(storage, root, sizes, output, parity, progress)
             storage.assert_unchanged()
             output.commit()
     seal_bytes = len(made.text) * (parity + 1) + sum(file.size_bytes for file in made.parity)
-    findings = tuple(found for found in [*named.findings, *report.findings] if found.id != catalogue.BAD_SEAL.id)
+    findings = tuple(
+        found for found in [*named.findings, *report.findings, *left_out] if found.id != catalogue.BAD_SEAL.id
+    )
     return Sealed(
         report.path, folder, parity, len(sizes), sum(sizes.values()), seal_bytes, tuple(dict.fromkeys(findings))
     )
+
+
+def _other_than_a_seal(_storage: Storage, _folder: str, contents: Contents) -> str | None:
+    foreign = [name for name in contents if not SEAL_FILE.fullmatch(name)]
+    return f"it holds other files than a seal's: {some(foreign)}" if foreign else None
+
+
+def _parity_in(storage: Storage, folder: str) -> int:
+    """Return the parity of a seal that was not used. If its list cannot be read, the files' names still show it."""
+    if not is_folder(storage, folder):
+        return 0
+    with suppress(ShardmendError):
+        if old := read_seal(storage, folder):
+            return len(old.parity)
+    matches = filter(None, map(SEAL_FILE.fullmatch, storage.listing(folder)))
+    return min(max((int(match[1] or match[2]) for match in matches), default=0), MAX_PARITY)
 
 
 def _place(storage: Storage, source: Assembled) -> tuple[str, str]:
@@ -95,5 +122,5 @@ def _place(storage: Storage, source: Assembled) -> tuple[str, str]:
         return located.home, f"{located.path}.{seal_folder.NAME}"
     # Where DeepSpeed keeps several tags in one folder, each is sealed by itself.
     level = numbered_level(storage, located)
-    root = level if level and level != located.home and any(neighbours(storage, located)) else located.home
+    root = level if level and is_folder(storage, level) and any(neighbours(storage, located)) else located.home
     return root, join(root, seal_folder.NAME)

@@ -4,7 +4,15 @@ import os
 import re
 from collections.abc import Iterator
 
-from shardmend.checkpoints.locate import Located, parts_beside, readable_folder, series_of, step_order, true_parent
+from shardmend.checkpoints.locate import (
+    Located,
+    missing_behind_link,
+    parts_beside,
+    readable_folder,
+    series_of,
+    step_order,
+    true_parent,
+)
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault
 from shardmend.findings.finding import Finding
@@ -15,6 +23,9 @@ from shardmend.storage.text import read_json
 
 _TRAINER_STATE = "trainer_state.json"
 _SAVED_LAST = re.compile(r"trainer_state\.json|scheduler\.(pt|bin)|random_states_0\.pkl|meta\.pt")
+_NEEDED_TO_RESUME = re.compile(
+    r"trainer_state\.json|(optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?(\.(pt|pth|bin|pkl))?"
+)
 _MOST_NEIGHBOURS = 8
 
 
@@ -50,7 +61,10 @@ def signs_of_an_unfinished_save(storage: Storage, located: Located) -> list[Find
     """The Trainer writes its state last. For other loops, the checkpoint before shows what comes last."""
     if numbered_level(storage, located) != located.home:
         return []
-    own = readable_folder(storage, located.home).entries
+    home = readable_folder(storage, located.home)
+    if links := list(filter(_NEEDED_TO_RESUME.fullmatch, home.broken_links())):
+        return [missing_behind_link(home, name) for name in links]
+    own = home.entries
     expected = [_TRAINER_STATE] if "training_args.bin" in own else []
     for path in neighbours(storage, located)[0][:1]:
         expected += filter(_SAVED_LAST.fullmatch, readable_folder(storage, path).entries)

@@ -20,7 +20,7 @@ _FORMS = {
 }
 
 overwrite_option = click.option(
-    "--overwrite", is_flag=True, help="Replace DST and everything in it, once the new output is complete."
+    "--overwrite", is_flag=True, help="Replace DST, if it is an earlier output or holds only a model's files."
 )
 
 

@@ -1,5 +1,6 @@
 """The `shardmend` command: its list of commands, and the one place where errors become messages and exit codes."""
 
+import errno
 import gc
 import os
 import signal
@@ -10,7 +11,10 @@ from typing import Any, NoReturn
 import click
 
 from shardmend._version import __version__
-from shardmend.cli import completion, usage
+from shardmend.cli import completion, streams, usage
+from shardmend.findings.errors import ShardmendError
+from shardmend.storage.base import no_working_directory, vanished, working_directory
+from shardmend.storage.stopping import COMMITTING
 
 COMMANDS = {
     "doctor": "What went wrong with this run, and what do I type next?",
@@ -67,14 +71,46 @@ def cli() -> None:
     """
 
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
 class _Stopped(BaseException):
     """Unwinds like Ctrl-C, which click would turn into an exit code that means "recoverable"."""
 
 
 def _stop(number: int, _frame: object) -> None:
-    for other in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(other, signal.SIG_IGN)  # let the clean-up finish
-    raise _Stopped(number)
+    _ignore_signals()  # let the clean-up finish
+    if not COMMITTING.is_set():
+        raise _Stopped(number)
+
+
+def _ignore_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _describe(error: OSError) -> ShardmendError:
+    """Return the refusal for a failed system call that no command put into words."""
+    if isinstance(error, FileNotFoundError) and working_directory() is None:
+        return no_working_directory()
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return vanished(str(error.filename))
+    if error.filename:
+        return ShardmendError(f"Cannot use {error.filename}: {error.strerror}.")
+    return ShardmendError(f"A system call failed: {error.strerror or error}.")
+
+
+def _without_stdout(error: OSError, code: int) -> int:
+    """Say that stdout could not be written, and return the exit code.
+
+    A verdict other than 0 stands, and so does a written output. Otherwise the printed answer was the result.
+    """
+    reason = "it is closed" if error.errno == errno.EBADF else error.strerror
+    if code == 0 and COMMITTING.is_set():
+        click.echo(f"warning: The output is complete, but the summary cannot be written to stdout: {reason}.", err=True)
+        return 0
+    click.echo(f"error: Cannot write to stdout: {reason}.", err=True)
+    return code or 2
 
 
 def run(arguments: list[str]) -> int:
@@ -90,10 +126,13 @@ def run(arguments: list[str]) -> int:
                 error.show()
                 return 2
             error = usage.refusal(error, arguments, COMMANDS)
+        elif isinstance(error, OSError):
+            error = _describe(error)
         return print_failure(error, as_json="--json" in arguments)
 
 
 def main() -> NoReturn:
+    stdout = streams.protect()
     # We do no linear algebra, and starting a thread for each core is most of NumPy's import on a large machine.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     if any("://" in argument for argument in sys.argv):
@@ -102,14 +141,18 @@ def main() -> NoReturn:
         heap.share()
     # Reading metadata makes many objects and no cycles worth finding.
     gc.set_threshold(200_000, 50, 100)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _stop)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, _stop)
         code = run(sys.argv[1:])
+        _ignore_signals()
     except _Stopped as stopped:
         click.echo("\nInterrupted. No unfinished output was kept.", err=True)
         code = 128 + stopped.args[0]
+    sys.stdout.flush()
+    if stdout.error:
+        code = _without_stdout(stdout.error, code)
     gc.freeze()  # spares the interpreter a last, slow collection
     sys.exit(code)

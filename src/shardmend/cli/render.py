@@ -150,9 +150,6 @@ def types(counts: Mapping[str, int]) -> str:
 
 
 def print_failure(error: Exception, *, as_json: bool) -> int:
-    if isinstance(error, OSError):  # files are read and written behind `Storage`, so this is the terminal
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        error = ShardmendError(f"The work is done, but its answer cannot be printed: {error.strerror}.")
     if not isinstance(error, ShardmendError):
         if os.environ.get("SHARDMEND_DEBUG"):
             raise error

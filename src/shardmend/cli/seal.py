@@ -11,7 +11,8 @@ from shardmend.findings import words
     "--parity",
     metavar="K",
     type=int,
-    help="Any K lost or damaged files can be rebuilt. Takes K times the largest file.",
+    help="Any K lost or damaged files can be rebuilt. Takes K times the largest file. The default is the K of the "
+    "present seal, or 0.",
 )
 @click.option("--overwrite", is_flag=True, help="Disregard a seal that no longer fits, after a change that you meant.")
 @render.no_sync_option

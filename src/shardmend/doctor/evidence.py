@@ -142,12 +142,20 @@ def _diagnosis(paths: list[str], notes: list[Finding], *, is_named: bool) -> Dia
 def _read_history(texts: Texts, notes: list[Finding]) -> Diagnosis | None:
     """Each state repeats the history before it, so the longest is the last. A killed save may have cut that short."""
     named = [path for path in texts.states if path in texts.named]
-    states = sorted(named or texts.states, key=lambda path: (os.path.getsize(path), natural(path)), reverse=True)
+    states = sorted(named or texts.states, key=lambda path: (_size_bytes(path), natural(path)), reverse=True)
     for path in states[:3]:
         history = _diagnosis([path], notes, is_named=bool(named))
         if history and history.run.has_trained:
             return history
     return None
+
+
+def _size_bytes(path: str) -> int:
+    """Return a file's size, or 0 if the job has deleted it since it was found."""
+    try:
+        return os.path.getsize(path)
+    except FileNotFoundError:
+        return 0
 
 
 def _named_in(log: Diagnosis | None) -> str | None:

@@ -159,7 +159,7 @@ class _Search:
             self.notes.append(catalogue.UNFINISHED(message, folder.path_of(name), severity="warning"))
             claimed.add(name)
         names = [name for name in folder.folders() if name not in claimed and not _is_ours(folder, name)]
-        taken = self._add_series(folder, names)
+        taken = self._add_series(folder, names + folder.broken_links())
         for child in self._children(folder, [name for name in names if name not in taken]) if depth else ():
             self.visit(child, depth - 1)
 

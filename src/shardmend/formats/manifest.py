@@ -59,10 +59,12 @@ def render(
     lost: Iterable[str],
     lost_complete: bool,
     findings: Iterable[Finding],
+    sizes: dict[str, int],
 ) -> bytes:
     """Return the manifest of a model.
 
     It holds no time, host or path: it is uploaded with the model, and the same input should give the same bytes.
+    `sizes` has every other file of the output, which tells `--overwrite` what it may delete.
     """
     document = {
         "schema": SCHEMA,
@@ -76,12 +78,17 @@ def render(
         }
         | {name: {"label": "lost"} for name in lost},
         "lost_complete": lost_complete,
+        "sizes": sizes,
     }
     return json.dumps(document | _recorded_findings(findings), indent=1).encode() + b"\n"
 
 
 def render_resumable(
-    source: dict[str, object], labels: dict[str, Label], resume: dict[str, object], findings: Iterable[Finding]
+    source: dict[str, object],
+    labels: dict[str, Label],
+    resume: dict[str, object],
+    findings: Iterable[Finding],
+    sizes: dict[str, int],
 ) -> bytes:
     """Return the manifest of a checkpoint in a framework's own layout, whose files have their own checksums."""
     document = {
@@ -92,6 +99,7 @@ def render_resumable(
         "files": {},
         "tensors": {name: {"label": label} for name, label in labels.items()},
         "lost_complete": True,
+        "sizes": sizes,
     }
     return json.dumps(document | _recorded_findings(findings), indent=1).encode() + b"\n"
 

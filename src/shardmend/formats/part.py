@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
+from shardmend.findings.errors import ShardmendError, Unreadable
 from shardmend.storage.base import Entry, Storage, join
 from shardmend.tensors.description import Description
 
@@ -27,12 +28,34 @@ class Folder(NamedTuple):
     def folders(self) -> list[str]:
         return [name for name, entry in self.entries.items() if entry.is_folder]
 
+    def broken_links(self) -> list[str]:
+        """Return the names that lead to no file or folder. They are not among `entries`."""
+        try:
+            return self.storage.special_files(self.path)
+        except ShardmendError:  # whoever needs the folder's files meets this error again
+            return []
+
     def child(self, name: str) -> "Folder":
         return list_folder(self.storage, self.path_of(name))
 
 
 def list_folder(storage: Storage, path: str) -> Folder:
     return Folder(storage, path, storage.listing(path))
+
+
+def describe_broken_link(storage: Storage, path: str) -> str:
+    target = storage.link_target(path)
+    if target is None:
+        return "pipe or a device."
+    return f"broken link to {target}: no file or folder is at the end of its symbolic links."
+
+
+def broken_link(storage: Storage, path: str, otherwise: str = "") -> Unreadable:
+    """Return the error for a link that may lead to a checkpoint on a disk that is not mounted."""
+    return Unreadable(
+        f"{path} is a {describe_broken_link(storage, path)}",
+        f"Mount the disk that it leads to or, if its target is gone for good, delete the link. {otherwise}".rstrip(),
+    )
 
 
 class Request(NamedTuple):

@@ -1,7 +1,7 @@
 """One storage for every path of a command: a checkpoint in a bucket may have its `--base` on a disk."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from shardmend.findings.errors import Unreadable
 from shardmend.storage.base import Entry, Output, Range, Storage
@@ -33,6 +33,22 @@ class Anywhere(Storage):
 
     def listing(self, folder: str) -> dict[str, Entry]:
         return self._place(folder).listing(folder)
+
+    def special_files(self, folder: str) -> list[str]:
+        return self._place(folder).special_files(folder)
+
+    def link_target(self, path: str) -> str | None:
+        return self._place(path).link_target(path)
+
+    def has_unfinished_output(self, folder: str) -> bool:
+        return self._place(folder).has_unfinished_output(folder)
+
+    @contextmanager
+    def browsing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for place in self._places():
+                stack.enter_context(place.browsing())
+            yield
 
     def resolve(self, path: str) -> str:
         return self._place(path).resolve(path)

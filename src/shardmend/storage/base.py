@@ -40,9 +40,25 @@ def changed(path: str) -> ShardmendError:
     )
 
 
-def occupied(folder: str) -> ShardmendError:
+def vanished(path: str) -> ShardmendError:
     return ShardmendError(
-        f"{folder} exists and is not empty.", "Name a new folder, or add --overwrite to replace this one."
+        f"{path} was deleted or moved while it was being read.",
+        "A running job deletes its older checkpoints. Try again with the newest, or with a copy outside the run.",
+    )
+
+
+class Occupied(ShardmendError):
+    """A destination is not empty."""
+
+
+def occupied(folder: str) -> ShardmendError:
+    return Occupied(f"{folder} exists and is not empty.", "Name a new folder.")
+
+
+def written_meanwhile(folder: str) -> ShardmendError:
+    return ShardmendError(
+        f"Another process wrote to {folder} while this command ran, so this command's output was discarded.",
+        "Name a new folder.",
     )
 
 
@@ -122,6 +138,25 @@ class Storage(ABC):
         """A hint: within this context, the calling thread reads these ranges, in this order."""
         return nullcontext()
 
+    def browsing(self) -> AbstractContextManager[None]:
+        """Return a context in which reads do not count for `assert_unchanged`.
+
+        It is for looking at a run's other checkpoints, which the job may delete at any time.
+        """
+        return nullcontext()
+
+    def special_files(self, folder: str) -> list[str]:
+        """Return the names that `listing` leaves out: broken links, pipes and devices."""
+        return []
+
+    def link_target(self, path: str) -> str | None:
+        """Return the text of a symbolic link, or None if the path is no link."""
+        return None
+
+    def has_unfinished_output(self, folder: str) -> bool:
+        """Return whether an output has been moved only partly into this folder."""
+        return False
+
     def pin(self, paths: Iterable[str]) -> None:
         """Count these files as read, though only other machines may read them."""
         for path in paths:
@@ -181,6 +216,21 @@ def is_folder(storage: Storage, path: str) -> bool:
     except Denied:
         return False
     return entry is not None and entry.is_folder
+
+
+def working_directory() -> str | None:
+    """Return the working directory, or None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def no_working_directory() -> ShardmendError:
+    return Unreadable(
+        "The working directory has been deleted, so a relative path leads nowhere.",
+        "Change to a folder that exists, or give absolute paths.",
+    )
 
 
 def stays_inside(name: str) -> bool:

@@ -1,13 +1,17 @@
 """Files on this machine's file systems."""
 
+import contextlib
+import errno
 import os
 import stat
 import threading
 from collections import Counter
+from collections.abc import Iterator
 
 from shardmend.findings.errors import ShardmendError, Unreadable
-from shardmend.storage.base import Entry, Output, Storage, changed
-from shardmend.storage.local_output import LocalOutput, replaceable_names
+from shardmend.storage.base import Entry, Output, Storage, changed, no_working_directory, vanished, working_directory
+from shardmend.storage.local_commit import is_half_moved
+from shardmend.storage.local_output import LocalOutput, refuse_occupied
 
 MAX_OPEN_FILES = 96
 """Leaves room for the output under `ulimit -n 256`."""
@@ -16,6 +20,13 @@ MAX_OPEN_FILES = 96
 def _unreadable(path: str, error: OSError) -> ShardmendError:
     fix = "Ask its owner for read access." if isinstance(error, PermissionError) else None
     return Unreadable(f"Cannot read {path}: {error.strerror}.", fix)
+
+
+def _failed_read(path: str, error: OSError) -> ShardmendError:
+    """Return the error for a path that was there a moment ago. NFS reports a deleted file as stale."""
+    if error.errno in (errno.ENOENT, errno.ESTALE):
+        return vanished(path)
+    return _unreadable(path, error)
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
@@ -31,11 +42,12 @@ class LocalStorage(Storage):
         self._descriptors: dict[str, int] = {}
         self._readers: Counter[str] = Counter()
         self._first_seen: dict[str, tuple[int, int]] = {}
+        self._listed: set[str] = set()
         self._start = ""
         """In a copy on another machine, the folder that relative paths start from."""
 
     def __getstate__(self) -> tuple[str, dict[str, tuple[int, int]]]:
-        return self._start or os.getcwd(), self._first_seen
+        return self._start or working_directory() or "/", self._first_seen
 
     def __setstate__(self, state: tuple[str, dict[str, tuple[int, int]]]) -> None:
         LocalStorage.__init__(self)
@@ -47,9 +59,14 @@ class LocalStorage(Storage):
     def stat(self, path: str) -> Entry | None:
         try:
             status = os.stat(self._at(path))
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+        except FileNotFoundError:
+            self._assert_present(self._listed & {path, os.path.dirname(path)})
+            return None
+        except (NotADirectoryError, ValueError):
             return None
         except OSError as error:
+            if error.errno == errno.ELOOP:
+                return None
             raise _unreadable(path, error) from None
         if stat.S_ISDIR(status.st_mode):
             return Entry(True, 0)
@@ -60,14 +77,54 @@ class LocalStorage(Storage):
         try:
             names = sorted(os.listdir(folder))
         except OSError as error:
-            raise _unreadable(folder, error) from None
+            raise _failed_read(folder, error) from None
+        self._listed.add(folder)
         paths = {name: os.path.join(folder, name) for name in names}
-        # A link that leads nowhere, or round in a circle, is as good as absent.
+        # A link that leads nowhere, or round in a circle, is reported by `special_files`.
         reachable = {name: path for name, path in paths.items() if os.path.exists(path) or not os.path.islink(path)}
         return {name: entry for name, path in reachable.items() if (entry := self.stat(path))}
 
+    def special_files(self, folder: str) -> list[str]:
+        try:
+            with os.scandir(folder) as entries:
+                paths = [
+                    entry.path
+                    for entry in entries
+                    if not entry.is_file(follow_symlinks=False) and not entry.is_dir(follow_symlinks=False)
+                ]
+        except OSError as error:
+            raise _failed_read(folder, error) from None
+        return sorted(os.path.basename(path) for path in paths if not os.path.isfile(path) and not os.path.isdir(path))
+
+    def link_target(self, path: str) -> str | None:
+        try:
+            return os.readlink(path)
+        except (OSError, ValueError):
+            return None
+
+    def has_unfinished_output(self, folder: str) -> bool:
+        return is_half_moved(self.resolve(folder))
+
     def resolve(self, path: str) -> str:
-        return os.path.realpath(path)
+        try:
+            return os.path.realpath(path)
+        except FileNotFoundError:
+            if working_directory() is None:
+                raise no_working_directory() from None
+            raise vanished(path) from None
+
+    @contextlib.contextmanager
+    def browsing(self) -> Iterator[None]:
+        known, listed = set(self._first_seen), set(self._listed)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listed = listed
+                for path in self._first_seen.keys() - known:
+                    del self._first_seen[path]
+                    if path in self._descriptors:
+                        os.close(self._descriptors.pop(path))
 
     def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
         try:
@@ -83,7 +140,7 @@ class LocalStorage(Storage):
                 with self._lock:
                     self._readers[path] -= 1
         except OSError as error:
-            raise _unreadable(path, error) from None
+            raise (_unreadable(path, error) if self._start else _failed_read(path, error)) from None
 
     def _borrow(self, path: str) -> int:
         with self._lock:
@@ -97,19 +154,26 @@ class LocalStorage(Storage):
             self._readers[path] += 1
             return self._descriptors[path]
 
+    def _assert_present(self, folders: set[str]) -> None:
+        """Refuse if a folder that was listed is gone: its files are then not missing by damage."""
+        for folder in sorted(folders):
+            if not os.path.isdir(folder):
+                raise vanished(folder)
+
     def assert_unchanged(self) -> None:
+        self._assert_present(self._listed)
         for path, identity in list(self._first_seen.items()):
             try:
                 is_same = _identity(os.stat(self._at(path))) == identity
             except OSError as error:
-                raise (_unreadable(self._at(path), error) if self._start else changed(path)) from None
+                raise (_unreadable(self._at(path), error) if self._start else _failed_read(path, error)) from None
             if not is_same and self._start:
                 raise ShardmendError(f"{self._at(path)} is another file here, or has changed since it was first read.")
             if not is_same:
                 raise changed(path)
 
     def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
-        replaceable_names(folder, overwrite=overwrite)
+        refuse_occupied(folder, overwrite=overwrite)
 
     def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output:
         return LocalOutput(folder, overwrite=overwrite, sync=sync)

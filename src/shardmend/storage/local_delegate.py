@@ -15,6 +15,10 @@ def writing(folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ENOENT:
+            raise ShardmendError(
+                f"Cannot write {folder}: a folder on the way to it is missing, or was deleted or moved meanwhile."
+            ) from None
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         fix = "Free some space, or write to another disk." if full else None
         raise ShardmendError(f"Cannot write {folder}: {error.strerror}.", fix) from None

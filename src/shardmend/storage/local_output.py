@@ -1,11 +1,8 @@
 """An output folder that appears whole or not at all.
 
-Files are written under `.partial` names in a hidden staging folder beside the destination, and the folder is
-renamed into place. A killed process leaves only that staging folder. The process holds a lock in it, so the
-next attempt can tell a dead one's from a live one's and remove it.
-
-A mount point, the working directory and a folder in a read-only parent cannot be replaced by a rename. There
-the staging folder is inside, and the files move out one by one, in the order of their creation.
+Files are written under `.partial` names in a hidden staging folder, which `local_commit` then moves into place. A
+killed process leaves only that staging folder. The process holds a lock in it, so the next attempt can tell a dead
+one's from a live one's and remove it.
 """
 
 import contextlib
@@ -16,15 +13,14 @@ import os
 import shutil
 import sys
 import threading
-import zlib
 from collections import Counter
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import byte_size
-from shardmend.storage.base import Delegate, Output, Receipts, is_within, occupied
+from shardmend.storage import local_commit
+from shardmend.storage.base import Delegate, Output, Receipts, occupied, written_meanwhile
 from shardmend.storage.local_delegate import LocalDelegate, writing
 
-_STAGING = ".shardmend-partial-"
 _PARTIAL = ".partial"
 _SYNC_FILE_RANGE_WRITE = 2
 _WRITEBACK_BYTES = 16 << 20
@@ -55,34 +51,29 @@ def sync_folder(folder: str) -> None:
         os.close(descriptor)
 
 
-def _is_abandoned(staging: str) -> bool:
-    try:
-        with open(os.path.join(staging, "lock"), "r+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return True
-    except OSError:
-        return False
-    return True
+def refuse_occupied(folder: str, *, overwrite: bool) -> None:
+    """Refuse a destination that is no folder or, without `overwrite`, is not empty.
 
-
-def replaceable_names(folder: str, *, overwrite: bool) -> list[str]:
-    """What a destination holds now. Refuses if that may not be replaced."""
+    What a killed commit left half done is undone first, so that the destination is judged as it was before.
+    """
     try:
-        names = [name for name in os.listdir(folder) if not name.startswith(_STAGING) and name != "lost+found"]
-    except FileNotFoundError:
-        return []
+        local_commit.recover(os.path.realpath(folder))
+        names = local_commit.names_in(folder)
     except OSError as error:
         raise ShardmendError(f"Cannot write {folder}: {error.strerror}.", "Name a new folder.") from None
     if names and not overwrite:
         raise occupied(folder)
-    return names
+    if os.path.islink(folder) and not os.path.isdir(os.path.dirname(os.path.realpath(folder))):
+        raise ShardmendError(
+            f"Cannot write {folder}: it is a link to {os.readlink(folder)}, which does not exist.",
+            "Mount the disk that the link leads to, or name a new folder.",
+        )
 
 
 class LocalOutput(Output):
     def __init__(self, folder: str, *, overwrite: bool, sync: bool) -> None:
         self._shown, self._folder = folder, os.path.realpath(folder)
-        self._overwrite, self._sync = overwrite, sync
+        self._sync = sync
         self._lock = threading.Lock()
         self._sizes: dict[str, int] = {}
         self._written: Counter[str] = Counter()
@@ -92,35 +83,29 @@ class LocalOutput(Output):
         self._held_lock: int | None = None
         try:
             with writing(self._shown):
-                replaceable_names(folder, overwrite=overwrite)
+                refuse_occupied(folder, overwrite=overwrite)
+                self._found = local_commit.state_of(self._folder) if overwrite else {}
                 self._stage()
         except BaseException:
             self.close()
             raise
 
     def _stage(self) -> None:
-        parent = os.path.dirname(self._folder)
-        self._inside = os.path.isdir(self._folder) and (
-            os.path.ismount(self._folder) or is_within(os.getcwd(), self._folder) or not os.access(parent, os.W_OK)
-        )
-        home = self._folder if self._inside else parent
+        local_commit.remove_abandoned(self._folder)
+        home = local_commit.staging_parent(self._folder)
         self._make_folders(home)
-        prefix = f"{_STAGING}{zlib.crc32(os.fsencode(self._folder)):08x}-"
-        for name in os.listdir(home):
-            if name.startswith(prefix) and _is_abandoned(os.path.join(home, name)):
-                shutil.rmtree(os.path.join(home, name), ignore_errors=True)
-        self._staging = os.path.join(home, prefix + os.urandom(4).hex())
-        self._new = os.path.join(self._staging, "new")
+        self._staging = os.path.join(home, local_commit.staging_prefix(self._folder) + os.urandom(4).hex())
+        self._new = os.path.join(self._staging, local_commit.NEW)
         os.makedirs(self._new)
-        self._held_lock = os.open(os.path.join(self._staging, "lock"), os.O_RDWR | os.O_CREAT, 0o666)
+        self._held_lock = os.open(os.path.join(self._staging, local_commit.LOCK), os.O_RDWR | os.O_CREAT, 0o666)
         with contextlib.suppress(OSError):  # Lustre may be mounted without locks
             fcntl.flock(self._held_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _make_folders(self, folder: str) -> None:
         if not os.path.lexists(folder):
             self._make_folders(os.path.dirname(folder))
-            os.mkdir(folder)
             self._made_folders.append(folder)
+            os.makedirs(folder, exist_ok=True)  # another command may be making it too
 
     def _partial(self, name: str) -> str:
         return os.path.join(self._new, name + _PARTIAL)
@@ -183,46 +168,43 @@ class LocalOutput(Output):
         if unfinished:
             raise AssertionError(f"{unfinished[0]} was not written exactly once")
         with writing(self._shown):
-            old_names = replaceable_names(self._shown, overwrite=self._overwrite)
             for name in self._sizes:
                 os.rename(self._partial(name), os.path.join(self._new, name))
             if self._sync:
                 for folder, _, _ in os.walk(self._new):
                     sync_folder(folder)
-            self._move_into_place(old_names)
+            names = list(dict.fromkeys(name.split("/")[0] for name in self._sizes))
+            if not local_commit.commit(self._staging, self._folder, names, self._found):
+                if not self._found and local_commit.names_in(self._folder):
+                    raise occupied(self._shown)
+                raise written_meanwhile(self._shown)
             self._made_folders.clear()
-            if self._sync:
+        if self._sync:
+            try:
                 sync_folder(os.path.dirname(self._staging))
-
-    def _move_into_place(self, old_names: list[str]) -> None:
-        old = os.path.join(self._staging, "old")
-        if self._inside:
-            os.mkdir(old)
-            new_names = dict.fromkeys(name.split("/")[0] for name in self._sizes)
-            moves = [(os.path.join(self._folder, name), os.path.join(old, name)) for name in old_names]
-            moves += [(os.path.join(self._new, name), os.path.join(self._folder, name)) for name in new_names]
-        else:
-            moves = [(self._folder, old)] if os.path.lexists(self._folder) else []
-            moves.append((self._new, self._folder))
-        with contextlib.ExitStack() as undo:
-            for source, target in moves:
-                undo.callback(_move_back, source, target)
-                os.rename(source, target)
-            undo.pop_all()
+            except OSError as error:
+                raise ShardmendError(
+                    f"{self._shown} was written, but cannot be flushed to the disk: {error.strerror}.",
+                    "It may not survive a crash of this machine. Write it to another disk.",
+                ) from None
 
     def close(self) -> None:
-        for descriptor in [*self._descriptors.values(), self._held_lock]:
+        try:
+            self._clean_up()
+        except BaseException:  # a signal must not leave half of the staging folder behind
+            self._clean_up()
+            raise
+
+    def _clean_up(self) -> None:
+        descriptors = [*self._descriptors.values(), self._held_lock]
+        self._descriptors, self._held_lock = {}, None
+        for descriptor in descriptors:
             if descriptor is not None:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
-        self._descriptors, self._held_lock = {}, None
         if self._staging:
             shutil.rmtree(self._staging, ignore_errors=True)
-        while self._made_folders:
+        for folder in reversed(self._made_folders):
             with contextlib.suppress(OSError):
-                os.rmdir(self._made_folders.pop())
-
-
-def _move_back(source: str, target: str) -> None:
-    if not os.path.lexists(source):
-        os.rename(target, source)
+                os.rmdir(folder)
+        self._made_folders.clear()

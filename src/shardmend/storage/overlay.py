@@ -62,6 +62,22 @@ class Overlay(Storage):
         kept = {n: entry for n, entry in real.items() if plain(os.path.join(folder, n)) not in self._files}
         return dict(sorted((kept | added).items()))
 
+    def special_files(self, folder: str) -> list[str]:
+        if self._base.stat(folder) is None:
+            return []
+        added = self._added.get(plain(folder), {})
+        return [name for name in self._base.special_files(folder) if name not in added]
+
+    def link_target(self, path: str) -> str | None:
+        file = self._files.get(plain(path))
+        return None if file and not file.source else self._base.link_target(path)
+
+    def has_unfinished_output(self, folder: str) -> bool:
+        return self._base.has_unfinished_output(folder)
+
+    def browsing(self) -> AbstractContextManager[None]:
+        return self._base.browsing()
+
     def resolve(self, path: str) -> str:
         return self._base.resolve(path)
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from shardmend.findings import catalogue
-from shardmend.findings.errors import FileFault
+from shardmend.findings.errors import FileFault, Unreadable
 from shardmend.findings.finding import Finding, Severity
 from shardmend.findings.words import clipped, command
 from shardmend.formats.deepspeed.files import NVME_FIX, is_state_file
 from shardmend.formats.deepspeed.module_files import EXPERT_FILE, LAYER_FILE
 from shardmend.formats.deepspeed.tag import read_tag
-from shardmend.formats.part import Folder, Part, Request
+from shardmend.formats.part import Folder, Part, Request, broken_link
 from shardmend.formats.unread import refused
 from shardmend.storage.base import stays_inside
 from shardmend.storage.text import read_text
@@ -29,6 +29,10 @@ def find(folder: Folder) -> Iterator[Part]:
     numbered = {int(match[1]): match[0] for match in map(_STEP_TAG.fullmatch, folder.folders()) if match}
     newest_first = [numbered[step] for step in sorted(numbered, reverse=True)]
     tag, findings = _latest_tag(folder, "latest")
+    named = _named_by_latest(folder) if findings else ""
+    if named and named in folder.broken_links():
+        yield Part("training", folder.path_of(named), frozenset(["latest"]), partial(_refuse_link, folder, named))
+        return
     if tag is None and (universal := _latest_tag(folder, "latest_universal")[0]):
         # The `latest` of the run that was converted may have been kept without its tag.
         yield _part(folder.child(universal), ["latest", "latest_universal", universal.split("/")[0]], [])
@@ -40,8 +44,9 @@ def find(folder: Folder) -> Iterator[Part]:
             findings.append(catalogue.CHOSEN(message, folder.path_of("latest"), fix=command("check", newer)))
         yield _part(folder.child(tag), ["latest", tag.split("/")[0]], findings)
     else:
-        custom = [name for name in folder.folders() if not name.startswith(".")] if findings else []
-        tags = (child for child in map(folder.child, newest_first or custom) if _is_tag(child))
+        is_save_folder = bool(findings) or "zero_to_fp32.py" in folder.entries
+        custom = [name for name in folder.folders() if not name.startswith(".")] if is_save_folder else []
+        tags = _tags_among(folder, newest_first or custom)
         child = next(tags, None)
         if child and (newest_first or next(tags, None) is None):
             name = child.path.rpartition("/")[2]
@@ -50,10 +55,40 @@ def find(folder: Folder) -> Iterator[Part]:
             severity: Severity = "error" if "trainer_state.json" in folder.entries else "warning"
             unnamed = catalogue.BAD_LATEST(message, folder.path_of("latest"), severity=severity)
             yield _part(child, ["latest", name], findings or [unnamed])
-        elif findings and "global_step" in findings[0].message:
+        elif "global_step" in named:
             # People delete the tag to save space, and keep the exported weights.
             gone = Description("DeepSpeed", findings=[replace(findings[0], severity="warning", fix=None)])
             yield Part("support", folder.path_of("latest"), frozenset(["latest"]), lambda _: gone)
+
+
+def latest_file_for(tag: Folder) -> str | None:
+    """Return the name of the file from which DeepSpeed learns of this tag, or None if the folder is no tag."""
+    if not _is_tag(tag):
+        return None
+    return "latest_universal" if "zero" in tag.folders() else "latest"
+
+
+def _tags_among(folder: Folder, names: list[str]) -> Iterator[Folder]:
+    for name in names:
+        try:
+            child = folder.child(name)
+        except Unreadable:
+            if _STEP_TAG.fullmatch(name):
+                raise
+            continue
+        if _is_tag(child):
+            yield child
+
+
+def _named_by_latest(folder: Folder) -> str:
+    try:
+        return read_text(folder.storage, folder.path_of("latest")).strip()
+    except FileFault:
+        return ""
+
+
+def _refuse_link(folder: Folder, name: str, _: Request) -> Description:
+    raise broken_link(folder.storage, folder.path_of(name))
 
 
 def _is_tag(folder: Folder) -> bool:

@@ -157,6 +157,15 @@ class RemoteStorage(Storage):
                 start = request.offset_bytes - wanted.offset_bytes
                 copy(buffer[start : start + request.size_bytes], body.view(0))
 
+    @contextlib.contextmanager
+    def browsing(self) -> Iterator[None]:
+        known = set(self._read)
+        try:
+            yield
+        finally:
+            for path in self._read.keys() - known:
+                del self._read[path]
+
     def assert_unchanged(self) -> None:
         with self._asking():
             if url := self._folders.first_changed({plain(path): found for path, found in list(self._read.items())}):
