@@ -1,6 +1,7 @@
 """Check, merge and rescue the checkpoints of distributed training runs, without torch.
 
-The names in `__all__` are the public API. Everything else may change between releases.
+The names in `__all__` are the public API, with those of `shardmend.training`, which need torch.
+Everything else may change between releases.
 """
 
 from importlib import import_module
@@ -9,6 +10,7 @@ from shardmend._version import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from shardmend import training as training
     from shardmend.checkpoints.check import check
     from shardmend.checkpoints.diff import diff
     from shardmend.checkpoints.latest import latest
@@ -49,6 +51,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "training":
+        return import_module("shardmend.training")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardmend' has no attribute {name!r}")
     return getattr(import_module(f"shardmend.{_HOMES[name]}"), name)

@@ -89,7 +89,8 @@ def faulty(engine, faults, recipe="fp32", config=()):
     answer = {}
     for fault in faults:
         loop, found = Loop(engine, recipe, config), None
-        guard, spoil = Guard(loop.model, loop.optimizer, every=1), arm(fault, loop.network)
+        guard = Guard(loop.model, loop.optimizer, every=1, raise_on=["guard-padding-in-loss", "labels-all-masked"])
+        spoil = arm(fault, loop.network)
         for number in range(FAULTY_STEP - 1):
             loop.step(number, guard)
         is_guilty = dist.get_rank() == dist.get_world_size() - 1
@@ -126,9 +127,18 @@ def unused_parameter(engine):
     network.spare = torch.nn.Linear(2, 2, bias=False)
     loop = Loop(engine, "fp32", network=network)
     guard = Guard(loop.model, loop.optimizer)
-    with contextlib.suppress(TrainingFault):
-        loop.step(0, guard)
+    loop.step(0, guard)
     return guard.findings
+
+
+def own_slices():
+    """Train a model of which each rank has another part, as tensor parallelism by hand does."""
+    torch.manual_seed(dist.get_rank())
+    model = torch.nn.Linear(2, 2)
+    guard = Guard(model, torch.optim.SGD(model.parameters()))
+    model(torch.ones(2)).sum().backward()
+    guard.check()
+    return of_all_ranks(guard.findings)
 
 
 def ids_cast_by_deepspeed():

@@ -259,3 +259,16 @@ def trainer(out, kill_at=None, nan_at=None, **changes):
         job.train(resume_from_checkpoint=(start := shardmend.latest(out)))
     weights = {name: jobs.whole(tensor) for name, tensor in job.model.state_dict().items()}
     return {"start": start, "weights": weights, "findings": callback.findings}
+
+
+def decoupled(out):
+    """Train with a checkpoint writer that finishes each save during the next step. Returns the callback's findings."""
+    writer = {"writer": {"type": "python", "decoupled": True, "data_parallel": "machine"}}
+    config = {"checkpoint": writer, "zero": {"stage3_gather_16bit_weights_on_model_save": True}}
+    settings = {"max_steps": 4, "save_steps": 2, "optim": "adamw_torch", "report_to": [], "ddp_backend": "gloo"}
+    arguments = transformers.TrainingArguments(out, **settings, **jobs.trainer_backend(3, config))
+    rows, callback = [{"input_ids": row, "labels": row} for row in jobs.ROWS], training.ShardmendCallback()
+    job = transformers.Trainer(model=llama(), args=arguments, train_dataset=rows, callbacks=[callback])
+    job.train()
+    job.model_wrapped.destroy()
+    return [finding for finding in callback.findings if finding.severity != "note"]

@@ -76,8 +76,9 @@ def test_a_loss_that_breaks_outside_the_model_is_told_from_masked_labels():
     run = Run(classifier())
     with raises("guard-non-finite-output", "Look at how it is computed"):
         run.finish(run.model(INPUTS).log().mean())
-    with raises("labels-all-masked", "every label is masked"):
-        Run(classifier()).step(targets=TARGETS * 0 - 100, factor=0.5)
+    (run := Run(classifier())).step(targets=TARGETS * 0 - 100, factor=0.5)
+    assert run.found == [("labels-all-masked", "warning")]
+    assert all(parameter.isfinite().all() for parameter in run.model.parameters())
 
 
 @pytest.mark.parametrize(
@@ -89,9 +90,12 @@ def test_bad_ids_are_named_before_the_lookup(ids, name, words):
         Run(llama()).model(input_ids=ids)
 
 
-def test_padding_may_not_carry_loss_unless_that_is_ignored():
+def test_loss_on_padding_is_a_warning_that_can_be_raised_or_ignored():
     mask = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
     run = Run(llama())
+    run.finish(run.model(input_ids=IDS, attention_mask=mask, labels=IDS).loss)
+    assert run.found == [("guard-padding-in-loss", "warning")]
+    run = Run(llama(), raise_on=["guard-padding-in-loss"])
     run.finish(run.model(input_ids=IDS, attention_mask=mask, labels=IDS.masked_fill(mask == 0, -100)).loss)
     with raises("guard-padding-in-loss", "2 of the 12 labels"):
         run.finish(run.model(input_ids=IDS, attention_mask=mask, labels=IDS).loss)
@@ -131,8 +135,9 @@ def test_an_optimizer_has_to_hold_the_models_parameters():
 def test_a_detached_layer_is_named_and_a_frozen_one_is_not():
     model = classifier()
     model[0].register_forward_hook(lambda _, __, output: output.detach())
-    with raises("no-grad-path", "0.weight, 0.bias"):
-        Run(model).step()
+    (run := Run(model)).step()
+    assert run.found == [("no-grad-path", "warning")]
+    assert run.guard.findings[0].tensors == ("0.weight", "0.bias")
     model[0].requires_grad_(False)
     (run := Run(model)).step()
     assert run.found == []
@@ -252,7 +257,7 @@ class Tagger(nn.Module):
 
 
 def test_arguments_by_position_are_known_by_their_names():
-    run = Run(Tagger())
+    run = Run(Tagger(), raise_on="guard-padding-in-loss")
     with raises("guard-padding-in-loss", "6 of the 12"):
         run.finish(run.model(IDS, IDS % 2, IDS))
     with raises("ids-cast-to-half", "input_ids arrives as torch.bfloat16"):
@@ -325,3 +330,86 @@ def test_the_callback_sees_an_explosion_that_the_trainer_clips(tmp_path):
     model.lm_head.weight.register_hook(lambda gradient: gradient * (1e4 if trainer.state.global_step > 6 else 1))
     trainer.train()
     assert [(found.id, found.message[:7]) for found in callback.findings] == [("loss-divergence", "Step 9:")]
+
+
+def test_a_loss_that_reaches_no_parameter_stops_the_run():
+    run = Run(classifier())
+    with raises("no-grad-path", "any trainable parameter"):
+        run.finish(run.model(INPUTS).detach().requires_grad_().sum())
+
+
+def test_gradients_that_are_used_up_inside_the_backward_pass_are_no_fault():
+    model = classifier()
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda held: setattr(held, "grad", None))
+    run = Run(model)
+    for _ in range(5):
+        run.step()
+    assert run.found == []
+
+
+def test_an_optimizer_over_fp32_copies_of_the_weights_does_not_stop_the_run():
+    model = classifier().bfloat16()
+    run = Run(model, torch.optim.Adam([nn.Parameter(parameter.float()) for parameter in model.parameters()]))
+    run.step(INPUTS.bfloat16())
+    assert run.found == [("optimizer-state-mismatch", "warning")]
+
+
+def test_masked_batches_late_in_a_run_stop_it_only_after_a_hundred():
+    (run := Run(classifier())).step()
+    for _ in range(99):
+        run.step(targets=TARGETS * 0 - 100)
+    with raises("labels-all-masked", "100 batches in a row"):
+        run.step(targets=TARGETS * 0 - 100)
+
+
+def test_a_scaler_may_skip_an_infinite_loss_but_not_for_ever():
+    scaler = torch.amp.GradScaler("cpu")
+    run = Run(classifier(), scaler=scaler)
+
+    def step():
+        loss = run.model(INPUTS).square().sum() * torch.inf
+        scaler.scale(loss).backward()
+        run.guard.check(loss)
+        scaler.step(run.optimizer)
+        scaler.update()
+        run.optimizer.zero_grad()
+
+    for _ in range(9):
+        step()
+    assert run.found == [("guard-non-finite-output", "warning")]
+    with raises("guard-non-finite-output", "The loss is not finite"):
+        step()
+
+
+def test_an_embedding_whose_weight_was_swapped_for_a_larger_one_takes_the_new_ids():
+    run = Run(nn.Sequential(nn.Embedding(4, 10)))
+    run.model[0].weight.data = torch.zeros(20, 10)
+    run.finish(run.model(IDS).sum())
+    assert run.found == []
+
+
+def test_several_optimizers_hold_the_model_between_them_and_count_one_step():
+    model = classifier()
+    optimizers = [torch.optim.Muon([model[0].weight]), torch.optim.AdamW(list(model.parameters())[1:])]
+    guard = Guard(model, optimizers)
+    for _ in range(2):
+        model(INPUTS).square().mean().backward()
+        guard.check()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert guard.findings == []
+    (loss := model(INPUTS * torch.nan).sum()).backward()
+    with raises("nan-in-data", "Step 3: "):
+        guard.check(loss)
+
+
+@pytest.mark.parametrize("broken", ["batches.input_findings", "gradients.norm_of", "trends.used_bytes"])
+def test_a_failure_of_the_guard_itself_does_not_stop_the_run(broken, monkeypatch):
+    monkeypatch.setattr(f"shardmend.training.{broken}", lambda *_, **__: 1 / 0)
+    run = Run(llama())
+    for _ in range(3):
+        run.finish(run.model(input_ids=IDS, labels=IDS).loss)
+    assert len(run.guard.findings) == 1
+    assert "goes on without it. ZeroDivisionError" in run.guard.findings[0].message

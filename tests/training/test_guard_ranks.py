@@ -66,3 +66,8 @@ def test_a_parameter_that_no_gradient_reaches_is_named(engine, train):
 @pytest.mark.parametrize("kind", ["sparse", "gathered"])
 def test_sparse_state_and_weights_left_gathered_are_no_fault(kind, train):
     assert train(2, "guarded.odd_but_healthy", kind=kind) == [[], []]
+
+
+def test_weights_that_differ_where_no_framework_replicates_them_do_not_stop_the_run(train):
+    for found in train(2, "guarded.own_slices"):
+        assert [(finding.id, finding.severity) for finding in found] == [("replicas-diverged", "warning")]

@@ -9,6 +9,7 @@ import harm
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from live.common import llama
 from oracle import DATA, assert_same, fingerprint, truth_of
@@ -144,23 +145,6 @@ def test_strided_tensors_go_through_the_buffer_and_rounding_is_told(trained, tmp
     assert any("rounded" in finding.message for finding in resumed.findings)
 
 
-@pytest.mark.parametrize("packed", [torch.tensor, lambda count: {0: count}])
-def test_extra_state_goes_back_through_its_module(packed, tmp_path):
-    class Counting(nn.Linear):
-        count = 0
-
-        def get_extra_state(self):
-            return packed([self.count])
-
-        def set_extra_state(self, state):
-            self.count = int(torch.as_tensor(state[0]))
-
-    first, second = Counting(2, 2), Counting(2, 2)
-    first.count = 5
-    save(tmp_path, first, optim.SGD(first.parameters()), step=7)
-    assert (resume(tmp_path, second).step, second.count) == (7, 5)
-
-
 @pytest.mark.parametrize(
     ("build", "words"),
     [
@@ -227,8 +211,8 @@ def test_a_killed_save_leaves_nothing_that_looks_like_a_checkpoint(trained, tmp_
     assert os.listdir(tmp_path) == ["checkpoint-1"]
 
 
-def test_the_package_itself_imports_no_torch():
-    script = "from shardmend import *; import sys; print('torch' in sys.modules)"
+def test_neither_the_package_nor_the_name_training_imports_torch():
+    script = "from shardmend import *; import shardmend, sys; shardmend.training; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
 
 
@@ -308,8 +292,8 @@ def test_save_tells_what_resume_will_not_give_back(trained, tmp_path, caplog):
     save(tmp_path, *trained, step=np.int64(2), extra={"best": np.float32(1), "order": [{1: (2, None)}]})
     assert ("will not" in caplog.text, resume(tmp_path, *fresh()).extra["order"]) == (False, [{1: (2, None)}])
     trained[1].state[trained[0][0].weight]["history"] = [torch.ones(1)]
-    save(tmp_path, *trained, step=3, extra={"data": tmp_path})
-    assert "will not restore extra['data'], the optimizer's state" in caplog.text
+    save(tmp_path, *trained, step=3)
+    assert "will not restore the optimizer's state" in caplog.text
 
 
 def test_save_deletes_no_other_programs_checkpoint_and_tells_of_later_ones(trained, tmp_path, caplog):
@@ -322,6 +306,31 @@ def test_save_deletes_no_other_programs_checkpoint_and_tells_of_later_ones(train
     save(tmp_path, *trained, step=1, keep=1)
     assert "also holds checkpoint-2" in caplog.text
     assert resume(tmp_path, *fresh()).step == 2
+
+
+def test_saving_a_step_again_keeps_the_files_that_were_added_to_it(trained, tmp_path, caplog):
+    save(tmp_path, *trained, step=2)
+    (tmp_path / "checkpoint-2/eval").mkdir()
+    (tmp_path / "checkpoint-2/eval/scores.json").write_text("[1]")
+    save(tmp_path, *trained, step=2, keep=1)
+    (kept,) = tmp_path.glob(".*/checkpoint-2/eval/scores.json")
+    assert kept.read_text() == "[1]"
+    assert f"also held eval/scores.json, so it is kept as {kept.parents[1]}" in caplog.text
+
+
+def test_another_programs_sealed_checkpoint_with_the_same_file_names_is_not_rotated_away(trained, tmp_path):
+    dcp.save({"model": trained[0].state_dict()}, checkpoint_id=tmp_path / "checkpoint-1")
+    torch.save({"epoch": 1}, tmp_path / "checkpoint-1/extra_state.pt")
+    shardmend.seal(tmp_path / "checkpoint-1")
+    save(tmp_path, *trained, step=2, keep=1)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_no_file_of_a_checkpoint_names_the_folder_that_it_was_saved_in(trained, tmp_path):
+    save(tmp_path / "private-project", *trained, step=2, extra={"model": torch.ones(2)}, parity=1)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path.name for path in files].count(".metadata") == 2
+    assert [path for path in files if b"private-project" in path.read_bytes()] == []
 
 
 def test_a_url_is_not_taken_for_a_folders_name(trained, tmp_path, monkeypatch):

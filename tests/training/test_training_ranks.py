@@ -61,7 +61,7 @@ def test_ranks_that_call_differently_are_all_told_and_drift_deletes_nothing(trai
         "optimizer": "rank 0 has weights, optimizer, and rank 1 has weights.",
         "path": "rank 1 has no path",
         "step": "rank 0 has 2, and rank 1 has 3",
-        "extra": "On rank 0: TypeError",
+        "extra": "On rank 0: extra has to be a dictionary",
         "stages": "different modules",
         "slices": "own slice of lm_head.weight",
     }

@@ -17,8 +17,8 @@ from shardmend.findings.words import some
 from shardmend.formats import seal_folder
 from shardmend.storage.base import Storage, is_within, join
 
-_OWN_FOLDERS = re.compile(r"huggingface|additional_chat_templates|tokenizer\w*|\d_\w+")
-"""The last are the modules of Sentence Transformers."""
+_OWN_FOLDERS = re.compile(r"huggingface|additional_chat_templates|tokenizer\w*|__extra|\d_\w+")
+"""`__extra` is from `training.save`. The last are the modules of Sentence Transformers."""
 _STATE_FILES = re.compile(r"latest(_universal)?|(trainer_state|shardmend)\.json|zero_to_\w+\.py")
 _MAX_DEPTH = 6
 

@@ -22,6 +22,7 @@ from shardmend.recovery.seal_format import MAX_PARITY, read_seal
 from shardmend.recovery.sealing import write_seal
 from shardmend.recovery.verdict import DamagedCheckpointError
 from shardmend.storage.base import Storage, is_folder, join
+from shardmend.storage.folder_time import keeping_mtime
 from shardmend.transfer.cluster import on_cluster
 from shardmend.transfer.executor import Progress
 
@@ -86,7 +87,8 @@ def seal(
             if join(root, name) not in examined.source.description.restored
         }
         left_out = links_left_out(storage, examined.source, root)
-        with closing(destination.create_output()) as output:
+        with keeping_mtime(root) as put_back_mtime, closing(destination.create_output()) as output:
+            put_back_mtime()  # a live job may rotate its checkpoints while the seal is written
             made = write_seal(storage, root, sizes, output, parity, progress)
             storage.assert_unchanged()
             output.commit()

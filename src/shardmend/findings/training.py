@@ -24,7 +24,7 @@ NON_FINITE_GRADIENT = rule(
 )
 PADDING_IN_LOSS = rule(
     "guard-padding-in-loss",
-    "error",
+    "warning",
     "Positions that the attention mask hides have labels. The model learns to predict padding, and the loss looks "
     "better than it is.",
     "Set the labels to -100 wherever the attention mask is 0.",
@@ -62,6 +62,7 @@ NOT_RESTORED = rule(
 IN_THE_WAY = rule(
     "save-other-checkpoint",
     "warning",
-    "The folder that `save` writes to has a checkpoint of a later step, or another program's of the same step.",
+    "The folder that `save` writes to has a checkpoint of a later step, or one of the same step that holds other "
+    "files.",
     "Give each run a folder of its own.",
 )

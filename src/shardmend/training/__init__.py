@@ -1,25 +1,39 @@
 """Resuming, saving and guarding inside a torch training loop. This is the only package that imports torch.
 
-The names in `__all__` are the public API.
+The names in `__all__` are the public API. Each is imported on first use, and only the callback needs Transformers.
 """
 
-from shardmend.training.fault import TrainingFault
-from shardmend.training.first_minute import can_overfit, preflight
-from shardmend.training.guard import Guard
-from shardmend.training.resuming import resume
-from shardmend.training.saving import save
-from shardmend.training.showing import show_batch
+from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from shardmend.training.callback import ShardmendCallback
+    from shardmend.training.fault import TrainingFault
+    from shardmend.training.first_minute import can_overfit, preflight
+    from shardmend.training.guard import Guard
+    from shardmend.training.resuming import resume
+    from shardmend.training.saving import save
+    from shardmend.training.showing import show_batch
 
 __all__ = ["Guard", "ShardmendCallback", "TrainingFault", "can_overfit", "preflight", "resume", "save", "show_batch"]
 
+_MODULES = {
+    "Guard": "guard",
+    "ShardmendCallback": "callback",
+    "TrainingFault": "fault",
+    "can_overfit": "first_minute",
+    "preflight": "first_minute",
+    "resume": "resuming",
+    "save": "saving",
+    "show_batch": "showing",
+}
+
 
 def __getattr__(name: str) -> object:
-    if name != "ShardmendCallback":
-        raise AttributeError(f"module 'shardmend.training' has no attribute {name!r}")
-    from shardmend.training.callback import ShardmendCallback  # only this needs Transformers
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
-    return ShardmendCallback
+
+def __dir__() -> list[str]:
+    return __all__

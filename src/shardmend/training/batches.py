@@ -41,8 +41,8 @@ def _embeds_tokens(name: str, module: Any) -> bool:
     return isinstance(module, torch.nn.Embedding) and "pos" not in name and not name.endswith("wpe")
 
 
-def input_findings(inputs: dict[str, Any], vocabulary: int | None) -> Iterator[Finding]:
-    """For what the model is about to be called with."""
+def input_findings(inputs: dict[str, Any], vocabulary: int | None, *, has_stock_loss: bool) -> Iterator[Finding]:
+    """Judge what a model with embeddings is about to be called with. A loss of its own may take other labels."""
     ids, labels = inputs.get("input_ids"), inputs.get("labels")
     if ids is not None and ids.dtype in (torch.float16, torch.bfloat16):
         yield numerics.IDS_CAST_TO_HALF(f"input_ids arrives as {ids.dtype}.", tensors=["input_ids"])
@@ -50,7 +50,9 @@ def input_findings(inputs: dict[str, Any], vocabulary: int | None) -> Iterator[F
         return
     if (high := int(labels.max())) >= vocabulary:
         message = f"The label {high} is outside the model's vocabulary of {vocabulary:,}."
-        yield numerics.INDEX_OUT_OF_RANGE(message, tensors=["labels"])
+        yield numerics.INDEX_OUT_OF_RANGE(
+            message, tensors=["labels"], severity="error" if has_stock_loss else "warning"
+        )
 
 
 class Labels(NamedTuple):
@@ -82,4 +84,4 @@ def padding_findings(labels: Labels | None) -> Iterator[Finding]:
         )
     elif labels and labels.padded_rows:
         message = f"In {counted(labels.padded_rows, 'row')} of the batch, the labels end in a run of padding tokens."
-        yield rules.PADDING_IN_LOSS(message, fix="Set the labels of padding to -100.", severity="warning")
+        yield rules.PADDING_IN_LOSS(message, fix="Set the labels of padding to -100.")

@@ -3,34 +3,38 @@
 import json
 import math
 import os
-import threading
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from transformers import TrainerCallback
 
-from shardmend.checkpoints.seal import seal
 from shardmend.configs.lint import lint
 from shardmend.configs.reading.source import Source
 from shardmend.configs.report import Options
 from shardmend.findings import catalogue
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, errors_in
+from shardmend.findings.finding import Finding
 from shardmend.training import fault, live, ranks, trends
-from shardmend.training.guard import Guard
+from shardmend.training.background_seal import BackgroundSealer
+from shardmend.training.guard import Guard, known_ids
 
 
 class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
-    """`every` and `ignore` are the guard's, and `parity` the seal's. `findings` has what this rank has found."""
+    """Lints the DeepSpeed config, guards the loop, and checks and seals each checkpoint.
 
-    def __init__(self, *, every: int = 100, parity: int = 0, ignore: Collection[str] = ()) -> None:
-        self._every, self._parity, self._ignore = every, parity, (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    `every`, `ignore` and `raise_on` are the guard's, and `parity` the seal's. `findings` has what this rank has found.
+    """
+
+    def __init__(
+        self, *, every: int = 100, parity: int = 0, ignore: Collection[str] = (), raise_on: Collection[str] = ()
+    ) -> None:
+        self._every, self._parity = every, parity
+        self._ignore, self._raise_on = known_ids(ignore), known_ids(raise_on)
         self._own: list[Finding] = []
         self._guard: Guard | None = None
-        self._sealing: threading.Thread | None = None
-        self._damaged_in_a_row = 0
+        self._sealer: BackgroundSealer | None = None
         self._logged_before: list[float] = []
         self._norms = trends.Norms("the gradients before clipping")
 
@@ -53,12 +57,19 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
         history.step, history.is_resumed = state.global_step, state.global_step > 0
         self._logged_before = [entry["loss"] for entry in state.log_history if "loss" in entry][-trends.WINDOW :]
         self._close()
-        self._guard = Guard(model, optimizer, self._every, ignore=self._ignore)
+        self._guard = Guard(model, optimizer, self._every, ignore=self._ignore, raise_on=self._raise_on)
+        self._sealer = None
+        if ranks.own() == 0 and not _why_unsealed(args, state):
+            # An upload that lists the folder while a seal is being written would fail.
+            is_uploaded = args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints")
+            self._sealer = BackgroundSealer(None if is_uploaded else self._parity, args.save_total_limit, self._tell)
+            self._sealer.leave_alone(_checkpoint(args, state))
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self._check()
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._note_save_on_signal(args, state, control)
         self._check()
 
     def _check(self) -> None:
@@ -67,9 +78,15 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         live.history_of(model).step = state.global_step
+        self._note_save_on_signal(args, state, control)
+        # Not in `on_save`: the callbacks after this one may add to the checkpoint, and the Trainer may delete its last.
+        if self._sealer and not control.should_training_stop:
+            self._sealer.start()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        """The guard sees one micro batch's share of the loss, and the log of the run before has whole steps'."""
+        if "train_runtime" in (logs or {}):  # the last event before the Trainer's final rotation
+            self._wait()
+        # The guard sees one micro batch's share of the loss, and the log of the run before has whole steps'.
         if self._logged_before and "loss" in (logs or {}):
             self._tell(trends.after_resume(float(logs["loss"]), self._logged_before))
             self._logged_before = []
@@ -80,6 +97,7 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
             self._tell(replace(new, message=f"Step {state.global_step:,}: {new.message}") for new in found)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._note_save_on_signal(args, state, control)
         if control.should_save:  # the next save may delete the checkpoint that is being sealed
             self._wait()
 
@@ -91,49 +109,42 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         ranks.gather(None)  # every rank has written its files
-        folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
-        self._wait()
-        if ranks.own() == 0 and args.save_on_each_node:
-            self._tell(
-                [catalogue.UNCHECKED("Each node has only its own files, so they are not checked or sealed.", folder)]
-            )
+        if self._sealer:
+            self._sealer.add(_checkpoint(args, state))
         elif ranks.own() == 0:
-            self._sealing = threading.Thread(
-                target=self._seal, args=(folder, args.save_total_limit), name="shardmend-seal"
-            )
-            self._sealing.start()
+            message = f"The checkpoint is not checked or sealed, since {_why_unsealed(args, state)}."
+            self._tell([catalogue.UNCHECKED(message, args.output_dir)])
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._wait()
+        if self._sealer:
+            self._sealer.finish()
         self._close()
 
+    def _note_save_on_signal(self, args: Any, state: Any, control: Any) -> None:
+        """With `enable_jit_checkpoint`, SIGTERM makes the Trainer save just before this event, with no `on_save`."""
+        if self._sealer and control.should_training_stop and getattr(args, "enable_jit_checkpoint", False):
+            self._sealer.add_if_changed(_checkpoint(args, state))
+
     def _close(self) -> None:
+        self._wait()
         if self._guard:
             self._guard.close()
 
     def _wait(self) -> None:
-        if self._sealing:
-            self._sealing.join()
+        if self._sealer:
+            self._sealer.wait()
 
-    def _seal(self, folder: str, limit: int | None) -> None:
-        """A failure is told and does not stop the run, which is the one good copy of its state."""
-        try:
-            seal(folder, parity=self._parity, overwrite=True)
-            self._damaged_in_a_row = 0
-        except ShardmendError as error:
-            self._damaged_in_a_row += bool(errors_in(error.findings))
-            self._tell(
-                errors_in(error.findings)
-                or [catalogue.UNCHECKED(f"It was not sealed. {error}", folder, severity="warning")]
-            )
-            if limit and self._damaged_in_a_row >= max(limit - 1, 1):
-                message = (
-                    f"The last {self._damaged_in_a_row} saves are damaged, and save_total_limit is {limit}: the last "
-                    "good one is next to go."
-                )
-                self._tell(
-                    [rules.MAY_DELETE_LAST_GOOD(message, folder, fix="Copy the older checkpoints elsewhere now.")]
-                )
+
+def _checkpoint(args: Any, state: Any) -> str:
+    return os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _why_unsealed(args: Any, state: Any) -> str | None:
+    if args.save_on_each_node:
+        return "each node has only its own files"
+    if state.is_hyper_param_search:
+        return "the Trainer does not tell a callback the folder of a trial"
+    return None
 
 
 def _lint(args: Any) -> Iterator[Finding]:

@@ -2,16 +2,19 @@
 
 import math
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from shardmend.findings import catalogue
+from shardmend.findings import training as rules
 from shardmend.findings.catalogue import all_rules
 from shardmend.findings.causes import numerics
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, Severity, errors_in
+from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import some
 from shardmend.training import batches, fault, gradients, live, origin, ranks, replicas, trends
 from shardmend.training.fault import TrainingFault
@@ -20,58 +23,88 @@ from shardmend.training.watch import Watch
 
 MOST_SKIPPED = 100
 """Steps in a row with overflowing gradients. A scaler has tried every scale long before."""
-MOST_MASKED = 10
-"""Checks in a row with no label on any rank. One such batch, cut before its answer, costs nothing but its time."""
+MOST_BAD_LOSSES = 10
+"""Steps in a row that a scaler skips because the loss is not finite. No scale can mend that."""
+MOST_MASKED_AT_FIRST, MOST_MASKED = 10, 100
+"""Checks in a row with no label on any rank: from the start, and later. One such batch costs nothing but its time."""
 
 
 class _Tally(NamedTuple):
     """What holds in this step: on this rank, or on how many."""
 
-    faulty: int
-    masked: int
-    bad_loss: int
-    bad_gradient: int
-    no_loss: int
-    new_step: int
-    fp16: int
+    faulty: int = 0
+    masked: int = 0
+    bad_loss: int = 0
+    """Not counting the NaN that a mean over no labels gives."""
+    bad_gradient: int = 0
+    no_loss: int = 0
+    new_step: int = 0
+    fp16: int = 0
+    broken: int = 0
+    """The guard itself has failed."""
+
+
+class _Measured(NamedTuple):
+    """What one rank sees of a step."""
+
+    findings: list[Finding]
+    tally: _Tally
+    loss: float = 0.0
+    norm: float = 0.0
+
+
+def known_ids(ids: Collection[str]) -> frozenset[str]:
+    """Return the ids of findings that a script has named, and refuse unknown ones."""
+    named = [ids] if isinstance(ids, str) else ids
+    if unknown := [name for name in named if name not in all_rules()]:
+        raise ShardmendError(f"No finding has the id {some(unknown)}.")
+    return frozenset(named)
 
 
 class Guard:
-    """Every rank makes one after wrapping the model, and calls `check` after each backward pass.
+    """Watches a training loop, and raises for a fault that is certain. What may be meant is logged as a warning.
 
-    `every` spaces the comparison of the replicas. `scaler` is the `GradScaler`, where fp16 is not plain to see.
-    `ignore` lists the ids of findings that are meant.
+    Every rank makes one after wrapping the model, and calls `check` after each backward pass. `optimizer` may be a
+    list. `every` spaces the comparison of the replicas. `scaler` is the `GradScaler`, where fp16 is not plain to see.
+    `ignore` lists the ids of findings that are meant, and `raise_on` those of warnings that are to stop the run.
     """
 
     def __init__(
-        self, model: Any, optimizer: Any, every: int = 100, *, scaler: Any = None, ignore: Collection[str] = ()
+        self,
+        model: Any,
+        optimizer: Any,
+        every: int = 100,
+        *,
+        scaler: Any = None,
+        ignore: Collection[str] = (),
+        raise_on: Collection[str] = (),
     ) -> None:
         if every < 1:
             raise ShardmendError("every has to be at least 1.")
-        ignore = [ignore] if isinstance(ignore, str) else ignore
-        if unknown := [name for name in ignore if name not in all_rules()]:
-            raise ShardmendError(f"No finding has the id {some(unknown)}.")
         self.findings: list[Finding] = []
         """Every error, and the first warning of each kind."""
-        self._model, self._every, self._ignore = model, every, frozenset(ignore)
-        if not live.has_deepspeed(model, live.own_optimizer(optimizer)):
-            live.refuse_unless_one(optimizer)
-        own, scaler = live.own_optimizer(optimizer), scaler or getattr(optimizer, "scaler", None)
-        self._zero = getattr(model, "optimizer", own) if live.has_deepspeed(model, own) else None
-        self._optimizer = own if self._zero is None else None
+        self._model, self._every = model, every
+        self._ignore, self._raise_on = known_ids(ignore), known_ids(raise_on)
+        first = next(iter(live.listed(optimizer)), None)
+        own, scaler = live.own_optimizer(first), scaler or getattr(first, "scaler", None)
+        if live.has_deepspeed(model, own):
+            self._zero, self._optimizers = getattr(model, "optimizer", own), []
+            stepping = [getattr(self._zero, "optimizer", self._zero)]
+        else:
+            self._zero, self._optimizers = None, live.optimizers_in(optimizer)
+            live.refuse_unless_optimizers(stepping := self._optimizers)
         self._has_scaler = (scaler and scaler.is_enabled()) or getattr(self._zero, "dynamic_loss_scale", False)
         config = getattr(live.unwrapped(model), "config", None)
         self._is_paired = getattr(config, "is_encoder_decoder", False)
         # A tagger's labels are classes, of which one has the padding token's number.
         is_over_tokens = batches.vocabulary_of(live.unwrapped(model))
         self._padding_id = getattr(config, "pad_token_id", None) if is_over_tokens else None
-        self._setup = Setup(model, self._optimizer)
-        stepping = self._optimizer or getattr(self._zero, "optimizer", self._zero)
-        self._watch = Watch(model, stepping, self._raise_alone, is_zero=self._zero is not None)
-        self._trends = trends.Trends(model, self._watch, has_state=bool(getattr(self._optimizer, "state", None)))
-        self._checks = self._skipped = self._masked = 0
-        self._is_checked_early = False
-        if live.is_a(optimizer, "DeepSpeedOptimizerWrapper"):  # Accelerate takes DeepSpeed's step inside `backward`
+        self._setup = Setup(model, self._optimizers)
+        self._watch = Watch(model, stepping, self._report_alone, is_zero=self._zero is not None)
+        self._trends = trends.Trends(model, self._watch, has_state=any(own.state for own in self._optimizers))
+        self._checks = self._skipped = self._bad_losses = self._masked = 0
+        self._is_checked_early = self._is_broken = False
+        if live.is_a(first, "DeepSpeedOptimizerWrapper"):  # Accelerate takes DeepSpeed's step inside `backward`
             self._watch.before_step(own, self._check_early)
 
     def close(self) -> None:
@@ -84,17 +117,40 @@ class Guard:
 
         Without `loss`, that in the model's output is taken, if it has one.
         """
+        if self._is_broken:
+            return
         watch, is_thorough = self._watch, self._checks % self._every == 0 and not self._is_checked_early
         calls, loss = list(watch.calls), watch.own_loss if loss is None else loss
         watch.calls.clear()
         with torch.no_grad(), ranks.on_device_of(self._model):
-            found = self._wanted(self._setup.findings() if is_thorough else ())
-            found += self._setup.newly_idle()
-            found, must_gather = self._of_step(found, loss, calls)
-            shared = list(replicas.drifted(self._model, self._optimizer)) if is_thorough else []
+            measured = _Measured([], _Tally(broken=True))
+            with self._own_failures():
+                measured = self._measure(loss, calls, is_thorough=is_thorough)
+            every = _Tally(*ranks.add_up(measured.tally, watch.device))
+            if every.broken:
+                self._give_up()
+                return
+            found, must_gather = self._judge(measured, every, loss, calls)
+            shared = list(replicas.drifted(self._model, self._optimizers, self._zero)) if is_thorough else []
             self._checks, self._is_checked_early = self._checks + (not self._is_checked_early), False
             watch.idle_since = time.perf_counter()
-            self._conclude(self._placed(found), shared, must_gather=must_gather)
+            self._conclude(self._placed(found), shared, must_gather=must_gather or bool(self._raise_on))
+
+    @contextmanager
+    def _own_failures(self) -> Iterator[None]:
+        """Note an error in work that needs no other rank. The ranks learn of it in their next all-reduce."""
+        try:
+            yield
+        except Exception as error:
+            self._watch.failures.append(error)
+
+    def _give_up(self) -> None:
+        """Stop guarding, on all ranks at once. A model that the guard cannot follow may well be healthy."""
+        self._is_broken = True
+        self.close()
+        for error in self._watch.failures[:1]:
+            message = f"The guard has failed, and training goes on without it. {type(error).__name__}: {error}"
+            self._report_alone([catalogue.UNCHECKED(message, severity="warning")])
 
     def _check_early(self) -> None:
         """While the gradients exist, and the weights are still those of the forward pass."""
@@ -102,51 +158,76 @@ class Guard:
         self.check()
         self._is_checked_early = True
 
-    def _of_step(self, found: list[Finding], loss: Any, calls: list[origin.Call]) -> tuple[list[Finding], bool]:
-        """Add this rank's findings. One small all-reduce also tells whether any rank may have an error."""
-        call = calls[-1] if calls else None
+    def _measure(self, loss: Any, calls: list[origin.Call], *, is_thorough: bool) -> _Measured:
+        """Look at this rank's part of the step, without communication."""
+        found = list(self._setup.findings()) if is_thorough else []
+        found += self._setup.newly_idle()
         value = 0.0 if loss is None else float(live.local(torch.as_tensor(loss)).float().mean())
         norm = gradients.norm_of(gradients.local_gradients(list(self._model.parameters()), self._zero))
-        labels = (
-            batches.count_labels(call.inputs(), shares_mask=not self._is_paired, padding_id=self._padding_id)
-            if call
-            else None
-        )
-        found = found + self._wanted(batches.padding_findings(labels))
-        own = _Tally(
-            faulty=bool(errors_in(found)),
-            masked=labels is not None and not labels.counted,
-            bad_loss=not math.isfinite(value),
+        labels = None
+        if calls:
+            inputs = calls[-1].inputs()
+            labels = batches.count_labels(inputs, shares_mask=not self._is_paired, padding_id=self._padding_id)
+        found += batches.padding_findings(labels)
+        # Outputs that are not finite would spoil the gradients too.
+        is_empty_mean = math.isnan(value) and math.isfinite(norm) and origin.is_cross_entropy(loss)
+        has_no_labels = labels is not None and not labels.counted and (value == 0 or math.isnan(value))
+        tally = _Tally(
+            faulty=bool(errors_in(self._wanted(found))),
+            masked=is_empty_mean or has_no_labels,
+            bad_loss=not math.isfinite(value) and not (is_empty_mean or has_no_labels),
             bad_gradient=not math.isfinite(norm),
             no_loss=loss is None,
             new_step=self._watch.began_step,
             fp16=bool(self._has_scaler or self._watch.is_fp16),
+            broken=bool(self._watch.failures),
         )
-        every = _Tally(*ranks.add_up(own, self._watch.device))
-        self._watch.began_step = False
-        if not self._is_checked_early:
-            self._skipped = (self._skipped + bool(every.new_step)) * bool(every.bad_gradient)
-            self._masked = (self._masked + 1) * (every.masked == ranks.count())
-        is_skipped = every.fp16 and self._skipped <= MOST_SKIPPED
-        if own.masked:
-            severity: Severity = "error" if own.bad_loss or self._masked >= MOST_MASKED else "warning"
-            found.append(numerics.LABELS_ALL_MASKED("Every label of the batch is masked.", severity=severity))
-        if must_search := every.bad_loss or (every.bad_gradient and not is_skipped):
-            found += self._of_values(loss, calls, own, every)
-        elif not every.bad_gradient and not self._is_checked_early:
-            found += self._trends.findings(loss, value, norm, call)
-        return found, bool(every.faulty or every.masked or must_search)
+        return _Measured(found, tally, value, norm)
 
-    def _of_values(self, loss: Any, calls: list[origin.Call], own: _Tally, every: _Tally) -> list[Finding]:
+    def _count(self, every: _Tally) -> None:
+        """Keep count of what has happened several times in a row."""
+        self._watch.began_step = False
+        if self._is_checked_early:
+            return
+        self._skipped = self._skipped + bool(every.new_step) if every.bad_gradient else 0
+        self._bad_losses = self._bad_losses + 1 if every.bad_loss else 0
+        self._masked = self._masked + 1 if every.masked == ranks.count() else 0
+
+    def _judge(
+        self, measured: _Measured, every: _Tally, loss: Any, calls: list[origin.Call]
+    ) -> tuple[list[Finding], bool]:
+        """Return this rank's findings, and whether any rank may have an error."""
+        self._count(every)
+        found, own = list(measured.findings), measured.tally
+        is_skipped = every.fp16 and self._skipped <= MOST_SKIPPED
+        is_loss_skipped = self._has_scaler and every.bad_gradient and self._bad_losses < MOST_BAD_LOSSES
+        most_masked = MOST_MASKED_AT_FIRST if self._masked > self._checks else MOST_MASKED
+        is_always_masked = self._masked >= most_masked
+        if own.masked and is_always_masked:
+            found.append(numerics.LABELS_ALL_MASKED(f"Every label is masked in {self._masked} batches in a row."))
+        elif own.masked:
+            found.append(numerics.LABELS_ALL_MASKED("Every label of the batch is masked.", severity="warning"))
+        if own.bad_loss and is_loss_skipped:
+            message = "The loss is not finite, so the scaler will skip this step."
+            found.append(rules.NON_FINITE_OUTPUT(message, severity="warning"))
+        must_search = (every.bad_loss and not is_loss_skipped) or (every.bad_gradient and not is_skipped)
+        if must_search:
+            found += self._of_values(calls, own, every)
+        elif not (every.bad_gradient or own.masked or self._is_checked_early):
+            with self._own_failures():
+                found += self._trends.findings(loss, measured.loss, measured.norm, calls[-1] if calls else None)
+        return found, bool(every.faulty or is_always_masked or must_search)
+
+    def _of_values(self, calls: list[origin.Call], own: _Tally, every: _Tally) -> list[Finding]:
         """Every rank calls it. Those whose own values are not finite say where that began."""
         if every.fp16 and self._skipped > MOST_SKIPPED and not every.bad_loss:
             return [numerics.FP16_OVERFLOW_PERSISTENT(f"The gradients have overflowed {self._skipped} times running.")]
         call, seen = origin.search(self._model, calls)
         if every.bad_loss:
-            return [origin.of_loss(self._model, loss, call, seen)] if own.bad_loss and not own.masked else []
+            return [origin.of_loss(self._model, call, seen)] if own.bad_loss else []
         has_bad_output = bool(seen and seen.first_bad)
         if every.no_loss and any(ranks.gather(has_bad_output)):  # the loss would have shown it
-            return [origin.of_loss(self._model, None, call, seen)] if has_bad_output else []
+            return [origin.of_loss(self._model, call, seen)] if has_bad_output else []
         gradient_of = gradients.whole_gradient if self._zero is not None else lambda parameter: parameter.grad
         found = list(origin.of_gradient(self._model, gradient_of, seen))
         if own.bad_gradient and not found:
@@ -155,7 +236,12 @@ class Guard:
         return [of_input] if found and (of_input := origin.of_inputs(call)) else found
 
     def _wanted(self, findings: Iterable[Finding]) -> list[Finding]:
-        return [finding for finding in findings if finding.id not in self._ignore]
+        """Return the findings that are not ignored, with those that the script wants raised as errors."""
+        return [
+            replace(finding, severity="error") if finding.id in self._raise_on else finding
+            for finding in findings
+            if finding.id not in self._ignore
+        ]
 
     def _placed(self, findings: Iterable[Finding], *, on_rank: bool = True) -> list[Finding]:
         where = f"Step {self._watch.step:,}" + f", rank {ranks.own()}" * (on_rank and ranks.count() > 1)
@@ -164,20 +250,30 @@ class Guard:
             for found in self._wanted(findings)
         ]
 
+    def _warn(self, findings: list[Finding], *, is_logged: bool = True) -> None:
+        """Keep and log the first warning of each kind."""
+        for finding in findings:
+            if finding.severity != "error" and all(finding.id != known.id for known in self.findings):
+                self.findings.append(finding)
+                if is_logged:
+                    fault.log([finding])
+
     def _conclude(self, own: list[Finding], shared: list[Finding], *, must_gather: bool) -> None:
-        known = {finding.id for finding in self.findings}
-        warnings = [finding for finding in own if finding.severity != "error" and finding.id not in known]
-        fault.log(warnings)
+        shared = self._placed(shared, on_rank=False)
+        self._warn(own)
+        self._warn(shared, is_logged=ranks.own() == 0)
         errors = [error for theirs in ranks.gather(errors_in(own)) for error in theirs] if must_gather else []
         # What every rank has found is said once.
         errors = list({(error.id, error.tensors): error for error in reversed(errors)}.values())[::-1]
-        errors += self._placed(shared, on_rank=False)
-        self.findings += warnings + errors
+        errors += errors_in(shared)
+        self.findings += errors
         if errors:
             raise TrainingFault(errors)
 
-    def _raise_alone(self, findings: Iterable[Finding]) -> None:
-        """In the forward pass, which would crash next. The other ranks cannot be told from there."""
-        if errors := self._placed(findings):
+    def _report_alone(self, findings: Iterable[Finding]) -> None:
+        """Warn or raise in the forward pass, which would crash next. The other ranks cannot be told from there."""
+        placed = self._placed(findings)
+        self._warn(placed)
+        if errors := errors_in(placed):
             self.findings += errors
             raise TrainingFault(errors)

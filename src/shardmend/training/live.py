@@ -10,7 +10,7 @@ import torch
 
 from shardmend.findings.causes import resuming
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding
+from shardmend.findings.finding import Finding, Severity
 from shardmend.findings.words import counted, some
 from shardmend.tensors.names import without_wrappers
 from shardmend.tensors.pieces import Box
@@ -47,14 +47,37 @@ def state_holder(optimizer: Any) -> Any:
     return getattr(optimizer, "optim", optimizer) if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
 
 
-def refuse_unless_one(optimizer: Any) -> None:
-    if not hasattr(optimizer, "param_groups"):
-        raise ShardmendError(f"One torch optimizer is needed, and this is a {type(optimizer).__name__}.")
+def listed(value: Any) -> list[Any]:
+    """Return the items of an argument that may be None, one object, or a list or tuple of them."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def optimizers_in(argument: Any) -> list[Any]:
+    """Return the optimizers that a script passed, without their wrappers."""
+    return [own_optimizer(optimizer) for optimizer in listed(argument)]
+
+
+def refuse_unless_optimizers(optimizers: list[Any]) -> None:
+    for optimizer in optimizers or [None]:
+        if not hasattr(optimizer, "param_groups"):
+            kind = type(optimizer).__name__
+            raise ShardmendError(f"A torch optimizer or a list of them is needed, and this is a {kind}.")
+
+
+def refuse_shared_parameters(optimizers: list[Any]) -> None:
+    """Raise if two optimizers hold one parameter, since state is stored under the parameter's name."""
+    held = [set(map(id, members_of(optimizer))) for optimizer in optimizers]
+    if sum(map(len, held)) > len(set().union(*held)):
+        raise ShardmendError(
+            "Two of the optimizers hold the same parameter. Nothing was changed.",
+            "Pass one of them in `extra` instead.",
+        )
 
 
 def refuse_hidden_state(optimizer: Any) -> None:
     """Only `state` and `param_groups` are saved and loaded, so whatever lies elsewhere would start afresh."""
-    refuse_unless_one(optimizer)
     holder = state_holder(optimizer)
     attributes = [value if isinstance(value, (list, tuple)) else [value] for value in vars(holder).values()]
     inner = [value for values in attributes for value in values if isinstance(value, torch.optim.Optimizer)]
@@ -75,6 +98,15 @@ def _bare(named: dict[str, Any]) -> dict[str, Any]:
 def state_of(model: Any) -> dict[str, Any]:
     """The state dict, with the live tensors themselves, under bare names."""
     return _bare(unwrapped(model).state_dict(keep_vars=True))
+
+
+def module_states(entries: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of a state dict that a module makes itself, and that may have any type or size."""
+    return {
+        name: value
+        for name, value in entries.items()
+        if not isinstance(value, torch.Tensor) or (name.rpartition(".")[2] == "_extra_state" and not is_dtensor(value))
+    }
 
 
 def parameters_of(model: Any) -> dict[str, Any]:
@@ -123,6 +155,10 @@ def has_deepspeed(model: Any, optimizer: Any) -> bool:
     return is_a(model, "DeepSpeedEngine") or is_its_optimizer or any(hasattr(p, "ds_id") for p in model.parameters())
 
 
+def is_dtensor(value: object) -> bool:
+    return is_a(value, "DTensor")
+
+
 def local(tensor: Any) -> Any:
     """This rank's part of a tensor, sharing its memory."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -152,14 +188,18 @@ def tensors_in(value: object, name: str = "", depth: int = 4) -> Iterator[tuple[
             yield from tensors_in(item, name, depth - 1)
 
 
-def members_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def members_of(*optimizers: Any) -> list[Any]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def foreign_state(model: Any, optimizer: Any) -> Finding | None:
-    """Whether the optimizer was built, or loaded, for parameters that have since been replaced."""
-    parameters, held = parameters_of(model), {id(parameter) for parameter in members_of(optimizer)}
-    strangers = held - {id(parameter) for parameter in parameters.values()}
+def foreign_state(model: Any, optimizers: list[Any]) -> Finding | None:
+    """Return a finding if an optimizer was built, or loaded, for parameters that have since been replaced.
+
+    It is a warning if the optimizer may be meant to hold other tensors, such as fp32 copies of 16-bit weights.
+    """
+    parameters, held = parameters_of(model), {id(parameter): parameter for parameter in members_of(*optimizers)}
+    own = set(map(id, parameters.values()))
+    strangers = [parameter for key, parameter in held.items() if key not in own]
     left_out = [name for name, parameter in parameters.items() if parameter.requires_grad and id(parameter) not in held]
     fix = "Wrap, shard and move the model first. Build the optimizer from its parameters after that, and load last."
     if strangers and left_out:
@@ -167,8 +207,12 @@ def foreign_state(model: Any, optimizer: Any) -> Finding | None:
             f"The optimizer holds {counted(len(strangers), 'tensor')} that the model does not have, and lacks its "
             f"{some(left_out)}."
         )
-        return resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix, tensors=left_out)
-    if orphans := sum(isinstance(key, torch.Tensor) and id(key) not in held for key in optimizer.state):
+        kinds = {(old.shape, old.dtype) for old in strangers if isinstance(old, torch.nn.Parameter)}
+        is_replaced = has_fsdp1(model) or all((parameters[n].shape, parameters[n].dtype) in kinds for n in left_out)
+        severity: Severity = "error" if is_replaced else "warning"
+        return resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix, tensors=left_out, severity=severity)
+    keys = (key for optimizer in optimizers for key in optimizer.state)
+    if orphans := sum(isinstance(key, torch.Tensor) and id(key) not in held for key in keys):
         message = (
             f"The optimizer's state is for {counted(orphans, 'parameter')} that it no longer holds. Training would go "
             "on from empty moments, and the next save would raise KeyError."
@@ -186,6 +230,13 @@ class History:
     is_resumed: bool = False
     losses_before: list[float] = field(default_factory=list)
     """The last losses before a resume, until the first one after it has been held against them."""
+    loaded_states: dict[str, object] = field(default_factory=dict)
+    """For each parameter, the `state_version` of the optimizer state that `resume` loaded."""
+
+
+def state_version(state: dict[str, Any]) -> object:
+    """Return a value that changes when an optimizer updates a parameter's state."""
+    return [(id(value), value._version) if isinstance(value, torch.Tensor) else value for value in state.values()]
 
 
 _HISTORIES: "weakref.WeakKeyDictionary[Any, History]" = weakref.WeakKeyDictionary()

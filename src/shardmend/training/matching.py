@@ -11,6 +11,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Rule
 from shardmend.findings.words import some
+from shardmend.tensors.description import Tensor
 from shardmend.tensors.names import is_adapter_name, same_weight, without_wrappers
 from shardmend.training import live
 from shardmend.training.loading import Load, dtype_of, load_alike
@@ -29,17 +30,23 @@ class Weights(NamedTuple):
     """The checkpoint's name for each live tensor, by its id."""
     untouched: list[str]
     """Frozen parameters that the checkpoint left out on purpose."""
-    objects: list[str]
-    """Entries that are no tensors, which `get_extra_state` makes."""
+    module_states: dict[str, Tensor]
+    """The saved tensors for entries that `get_extra_state` makes. They may have any size."""
+    is_partial: bool
+    """Whether the checkpoint leaves frozen modules out on purpose."""
 
 
 def match_weights(source: Assembled, model: Any) -> Weights:
     description, path, entries = source.description, source.located.path, live.state_of(model)
-    state = {name: tensor for name, tensor in entries.items() if isinstance(tensor, torch.Tensor)}
+    made = live.module_states(entries)
+    state = {name: tensor for name, tensor in entries.items() if name not in made}
     if hollow := [name for name, tensor in state.items() if live.local(tensor).is_meta]:
         fix = "Call model.to_empty(device=...) first."
         raise ShardmendError(f"The model's {some(hollow)} are on the meta device.", fix)
     saved = {same_weight(name): name for name in description.weights}
+    module_states = {
+        name: description.weights[saved.pop(same_weight(name))] for name in made if same_weight(name) in saved
+    }
     found = {name: saved[same_weight(name)] for name in state if same_weight(name) in saved}
     exported = _as_exported(model, state) if len(found) < min(len(state), len(saved)) else {}
     renamed = {name: saved[same_weight(old)] for name, old in exported.items() if same_weight(old) in saved}
@@ -64,7 +71,7 @@ def match_weights(source: Assembled, model: Any) -> Weights:
         if not _fits(twin) or not load_alike(source.storage, load, twin):
             message = f"{load.name} and {name} are one tensor in the model, and differ in {path}."
             raise refusal(catalogue.SHAPE_MISMATCH, message, "Build the model without tying them.", [load.name, name])
-    return Weights(loads, names, absent, [name for name in entries if name not in state and entries[name] is not None])
+    return Weights(loads, names, absent, module_states, is_partial)
 
 
 def unset_buffers(model: Any) -> list[str]:

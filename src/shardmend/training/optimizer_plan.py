@@ -1,8 +1,8 @@
-"""Which saved state and settings go to each parameter and group of a live optimizer."""
+"""Which saved state and settings go to each parameter and group of the live optimizers."""
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -13,148 +13,250 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import counted, some
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.positions import shape_of
-from shardmend.tensors.training import Optimizer
+from shardmend.tensors.training import Group, Optimizer
 from shardmend.training import allocating, live
 from shardmend.training.loading import Load
 from shardmend.training.matching import refusal
+from shardmend.training.optimizer_probe import SET_BY_SCHEDULERS, StepCounts, counted_like, step_counts
 from shardmend.training.values import Reviver
 
 _OF_THIS_PROCESS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
-_SET_BY_SCHEDULERS = frozenset({"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"})
 _KIND_OF_OPTIMIZER = ("betas", "alpha", "rho", "dampening", "lr_decay", "beta2_decay", "momentum_decay", "ns_steps")
+
+
+class GroupOrigins(NamedTuple):
+    """Where the groups of one live optimizer are in the checkpoint."""
+
+    groups: list[int | None]
+    """For each live group, the position of the saved one whose settings it takes, or None."""
+    saved_groups: int
+    names: frozenset[str]
+    """The parameters that the optimizer holds."""
+
+    def positions(self, length: int) -> list[int | None] | None:
+        """Return each live group's position in a saved scheduler's list of this length, or None if that is unknown.
+
+        Several optimizers may have been saved as one. A scheduler's list then covers only its own optimizer's groups.
+        """
+        if length == self.saved_groups:
+            return self.groups
+        own = sorted({origin for origin in self.groups if origin is not None})
+        return [None if origin is None else own.index(origin) for origin in self.groups] if length == len(own) else None
+
+
+class _GroupPlan(NamedTuple):
+    optimizer: Any
+    position: int
+    settings: dict[str, Any]
+    counts: StepCounts | None
 
 
 class OptimizerPlan:
     """Making one changes nothing. `names` has the checkpoint's name for each live tensor, by its id."""
 
-    def __init__(self, source: Assembled, model: Any, optimizer: Any, names: Mapping[int, str]) -> None:
-        self._source, self._optimizer, self._revive = source, optimizer, Reviver(source.storage)
-        live.refuse_hidden_state(optimizer)
-        # A subclass that leaves `step` alone keeps its state as torch does.
-        self._holder = live.state_holder(optimizer)
-        self._is_torchs = type(self._holder).step.__module__.startswith("torch.")
-        if found := live.foreign_state(model, optimizer):
-            raise ShardmendError(f"{found.message} Nothing was changed.", found.fix, findings=[found])
+    def __init__(self, source: Assembled, model: Any, optimizers: list[Any], names: Mapping[int, str]) -> None:
+        self._source, self._model, self._optimizers = source, model, optimizers
+        self._revive = Reviver(source.storage)
         self._names = {id(held): names.get(id(held), name) for name, held in live.parameters_of(model).items()}
-        if strangers := sum(id(parameter) not in self._names for parameter in live.members_of(optimizer)):
-            how = f"it holds {counted(strangers, 'parameter')} that the model does not have"
+        self._check_live()
+        self._held = {self._names[id(parameter)]: parameter for parameter in live.members_of(*optimizers)}
+        named = self._named()
+        saved = [self._closest(named, optimizer) for optimizer in optimizers]
+        self._stored = {str(name): state for own in saved for name, state in own.state.items()}
+        self._counts = {name: self._count_of(state) for name, state in self._stored.items() if "step" in state}
+        self.steps = int(max(self._counts.values(), default=0))
+        self._check_members(saved)
+        self._origins: dict[int, GroupOrigins] = {}
+        self._groups: list[_GroupPlan] = []
+        for optimizer, own in zip(optimizers, saved, strict=True):
+            self._plan_groups(optimizer, own)
+
+    def origins_of(self, optimizer: Any) -> GroupOrigins | None:
+        """Return where a live optimizer's groups were saved. None stands for the only optimizer."""
+        if optimizer is None and len(self._optimizers) == 1:
+            optimizer = self._optimizers[0]
+        return self._origins.get(id(optimizer))
+
+    def _check_live(self) -> None:
+        live.refuse_unless_optimizers(self._optimizers)
+        live.refuse_shared_parameters(self._optimizers)
+        for optimizer in self._optimizers:
+            live.refuse_hidden_state(optimizer)
+        if found := live.foreign_state(self._model, self._optimizers):
+            raise ShardmendError(f"{found.message} Nothing was changed.", found.fix, findings=[found])
+        held = set(map(id, live.members_of(*self._optimizers)))
+        if strangers := held - self._names.keys():
+            how = f"it holds {counted(len(strangers), 'parameter')} that the model does not have"
             raise self._refusal(how, [], "Pass a module that has them all.")
-        self._held = {self._names[id(parameter)]: parameter for parameter in live.members_of(optimizer)}
-        if len(self._held) < len({id(parameter) for parameter in live.members_of(optimizer)}):
-            twins = [name for name, times in Counter(self._names.values()).items() if times > 1]
+        if twins := [name for name, times in Counter(self._names[key] for key in held).items() if times > 1]:
             how = f"{some(twins)} is tied to another weight there, and not in this model"
             raise self._refusal(how, twins, "Tie them again before building the optimizer: `to_empty` unties them.")
-        saved = self._saved = self._named()
-        self._state = {
-            str(name): with_numbers(source.storage, saved.file, state, ["step"]) for name, state in saved.state.items()
-        }
-        counts = (state.get("step") for state in self._state.values())
-        self.steps = max((int(count) for count in counts if isinstance(count, (int, float))), default=0)
-        self._group_of = {name: index for index, group in enumerate(saved.groups) for name in group.members}
-        self._check_members()
-        self.saved_groups = len(saved.groups)
-        self.origins = [self._origin(index, group) for index, group in enumerate(optimizer.param_groups)]
-        """For each live group, the saved one whose settings it takes."""
-        self._settings = [
-            self._revive(self._offer(group, origin))
-            for group, origin in zip(optimizer.param_groups, self.origins, strict=True)
-        ]
 
     def _refusal(self, how: str, names: list[str], fix: str | None = None) -> ShardmendError:
         message = f"The optimizer does not fit the one in {self._source.located.path}: {how}."
         fix = fix or "Build it as the run did, or resume without it."
         return refusal(resuming.OPTIMIZER_STATE_MISMATCH, message, fix, names)
 
-    def _named(self) -> Optimizer:
+    def _named(self) -> list[Optimizer]:
         description = self._source.description
         if not description.in_order:  # the live model gives the order that the files do not
             ordered = {name: description.weights[name] for name in self._names.values() if name in description.weights}
             description.weights, description.in_order = ordered | description.weights, True
-        description.optimizers = [self._by_own_positions(saved) for saved in description.optimizers]
+        description.optimizers = [self._by_own_positions(*pair) for pair in enumerate(description.optimizers)]
         try:
-            optimizers = named_optimizers(self._source, self._source.storage, any_shape=True)
+            return named_optimizers(self._source, self._source.storage, any_shape=True)
         except ShardmendError as error:
             fix = "To load only the weights, pass no optimizer."
             raise ShardmendError(f"{error} Nothing was changed.", fix) from None
-        return max(optimizers, key=lambda saved: sum(name in self._held for g in saved.groups for name in g.members))
 
-    def _by_own_positions(self, saved: Optimizer) -> Optimizer:
-        """Groups of the same sizes and shapes come from the same script, and so have the same positions."""
-        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-        if saved.is_flat or [len(group.members) for group in saved.groups] != sizes:
+    def _by_own_positions(self, index: int, saved: Optimizer) -> Optimizer:
+        """Name state that is saved by position. Groups of the same sizes and shapes come from the same script."""
+        candidates = [[optimizer] for optimizer in self._optimizers]
+        keys = [key for group in saved.groups for key in group.members]
+        if saved.is_flat or not all(isinstance(key, int) for key in keys):
             return saved
-        keys = (key for group in saved.groups for key in group.members)
-        pairs = dict(zip(keys, live.members_of(self._optimizer), strict=True))
-        if all(isinstance(key, int) and _may_belong(saved.state.get(key, {}), held) for key, held in pairs.items()):
-            return saved.renamed({key: self._names[id(parameter)] for key, parameter in pairs.items()})
+        for optimizers in [*candidates[index:], *candidates[:index], self._optimizers]:
+            sizes = [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
+            if sizes != [len(group.members) for group in saved.groups]:
+                continue
+            pairs = dict(zip(keys, live.members_of(*optimizers), strict=True))
+            if all(_may_belong(saved.state.get(key, {}), held) for key, held in pairs.items()):
+                return saved.renamed({key: self._names[id(parameter)] for key, parameter in pairs.items()})
         return saved
 
-    def _check_members(self) -> None:
-        if new := [name for name, held in self._held.items() if name not in self._group_of and held.requires_grad]:
-            raise self._refusal(f"the saved one did not hold {some(new)}", new)
-        if dropped := [name for name, state in self._state.items() if state and name not in self._held]:
-            raise self._refusal(f"the saved one has state for {some(dropped)}, which this one does not hold", dropped)
-        for name, state in self._state.items():
-            odd = [key for key, value in state.items() if _is_whole(value, self._held[name]) and len(value.shape)]
-            if odd and live.local(self._held[name]) is not self._held[name]:
-                raise self._refusal(
-                    f"{odd[0]} of {name} is not one value for each element, so it has no shards", [name]
-                )
+    def _names_in(self, optimizer: Any) -> frozenset[str]:
+        return frozenset(self._names[id(parameter)] for parameter in live.members_of(optimizer))
 
-    def _origin(self, index: int, group: dict[str, Any]) -> int | None:
-        names = (self._names[id(parameter)] for parameter in group["params"])
-        origins = {self._group_of[name]: name for name in names if name in self._group_of}
-        offers = [self._offer(group, origin) for origin in origins]
-        if any(offer != offers[0] for offer in offers):
-            raise self._refusal(f"{some(list(origins.values()))} had different settings, and are in one group here", [])
-        for settings in filter(None, (self._saved.groups[origin].settings for origin in origins)):
-            if any((key in group) != (key in settings) for key in _KIND_OF_OPTIMIZER):
-                raise self._refusal(f"the saved one is no {type(self._optimizer).__name__}", [])
-        is_empty_too = index < self.saved_groups and not self._saved.groups[index].members
-        return next(iter(origins), index if is_empty_too else None)
+    def _closest(self, saved: list[Optimizer], optimizer: Any) -> Optimizer:
+        """Return the saved optimizer that held the most of a live one's parameters."""
+        names = self._names_in(optimizer)
+        return max(saved, key=lambda own: sum(name in names for group in own.groups for name in group.members))
 
-    def _offer(self, group: dict[str, Any], origin: int | None) -> dict[str, object]:
-        """Other libraries' optimizers add running values to their groups as they go."""
-        settings = {} if origin is None else self._saved.groups[origin].settings
-        wanted = (group.keys() | _SET_BY_SCHEDULERS if self._is_torchs else settings.keys()) - _OF_THIS_PROCESS
-        return {key: value for key, value in settings.items() if key in wanted}
+    def _count_of(self, state: dict[str, object]) -> float:
+        count = with_numbers(self._source.storage, self._source.located.path, state, ["step"])["step"]
+        if not isinstance(count, (int, float)):
+            raise self._refusal("its step is not one number", [])
+        return count
+
+    def _check_members(self, saved: list[Optimizer]) -> None:
+        for optimizer, own in zip(self._optimizers, saved, strict=True):
+            lacking = self._names_in(optimizer).difference(*(group.members for group in own.groups))
+            if new := [name for name, held in self._held.items() if name in lacking and held.requires_grad]:
+                raise self._refusal(f"the saved one did not hold {some(new)}", new)
+        if dropped := [name for name, state in self._stored.items() if state and name not in self._held]:
+            how = f"the saved one has state for {some(dropped)}, which this one does not hold"
+            raise self._refusal(how, dropped, "Build it as the run did. If the run had several, pass them as a list.")
+        for name, state in self._stored.items():
+            odd = [key for key, v in state.items() if _is_whole(v, self._held[name]) and v.shape and key != "step"]
+            if odd and live.is_dtensor(self._held[name]):
+                how = f"{odd[0]} of {name} is not one value for each element, so it has no shards"
+                raise self._refusal(how, [name])
+
+    def _plan_groups(self, optimizer: Any, saved: Optimizer) -> None:
+        group_of = {name: index for index, group in enumerate(saved.groups) for name in group.members}
+        origins: list[int | None] = []
+        for index, group in enumerate(optimizer.param_groups):
+            names = [self._names[id(parameter)] for parameter in group["params"]]
+            found = {group_of[name]: name for name in names if name in group_of}
+            offers = [_offer(optimizer, group, saved.groups[origin]) for origin in found]
+            if any(offer != offers[0] for offer in offers):
+                how = f"{some(list(found.values()))} had different settings, and are in one group here"
+                raise self._refusal(how, [])
+            for settings in filter(None, (saved.groups[origin].settings for origin in found)):
+                if any((key in group) != (key in settings) for key in _KIND_OF_OPTIMIZER):
+                    raise self._refusal(f"the saved one is no {type(optimizer).__name__}", [])
+            origin = next(iter(found), None)
+            is_same_layout = len(saved.groups) == len(optimizer.param_groups)
+            if not names and is_same_layout and not saved.groups[index].members:
+                origin = index
+            origins.append(origin)
+            settings = {} if origin is None else self._revive(_offer(optimizer, group, saved.groups[origin]))
+            self._groups.append(_GroupPlan(optimizer, index, settings, self._step_counts(optimizer, group, names)))
+        self._origins[id(optimizer)] = GroupOrigins(origins, len(saved.groups), self._names_in(optimizer))
+
+    def _step_counts(self, optimizer: Any, group: dict[str, Any], names: list[str]) -> StepCounts | None:
+        """Return how the live optimizer counts a group's steps, and refuse if it needs a count that was not saved."""
+        stateful = [name for name in names if self._stored.get(name)]
+        uncounted = [name for name in stateful if name not in self._counts]
+        if not stateful or (uncounted == stateful and not _is_torchs(optimizer)):
+            return None
+        counts = step_counts(live.state_holder(optimizer), group)
+        if counts and counts.of_parameter is not None and uncounted:
+            raise self._refusal(f"the saved one did not count the steps of {some(uncounted)}", uncounted)
+        return counts
 
     def apply(self) -> list[Load]:
         """Set the settings and counts, and make room for the tensors, which the loads that it returns will fill."""
-        loads, own = [], set(map(id, live.members_of(self._holder)))
-        for group, settings in zip(self._optimizer.param_groups, self._settings, strict=True):
-            for key, value in settings.items():
-                if isinstance(group.get(key), torch.Tensor):
-                    group[key].fill_(value)
-                else:
-                    group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
-            for parameter in group["params"]:
-                loads += self._make_state(group, parameter) if id(parameter) in own else []
+        loads = []
+        for optimizer, position, settings, counts in self._groups:
+            holder, group = live.state_holder(optimizer), optimizer.param_groups[position]
+            if counts and counts.of_group is not None:
+                names = (self._names[id(parameter)] for parameter in group["params"])
+                steps = max(self._counts.get(name, 0) for name in names)
+                group["step"] = counted_like(counts.of_group, steps)
+            _set(group, settings)
+            if holder is not optimizer:
+                _set(holder.param_groups[position], settings)
+            for parameter in holder.param_groups[position]["params"]:
+                loads += self._make_state(holder, group, parameter, counts)
         return loads
 
-    def _make_state(self, group: dict[str, Any], parameter: Any) -> list[Load]:
-        """With the step where the kernel wants it."""
-        name, old, loads = self._names[id(parameter)], self._holder.state.pop(parameter, {}), []
-        step_device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
-        for key, value in self._state.get(name, {}).items():
+    def _make_state(self, holder: Any, group: dict[str, Any], parameter: Any, counts: StepCounts | None) -> list[Load]:
+        name, old, loads = self._names[id(parameter)], holder.state.pop(parameter, {}), []
+        scalar_device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+        for key, value in self._stored.get(name, {}).items():
             made = old.pop(key, None)
-            if _is_whole(value, parameter):
-                made = self._revive(value).to(parameter.device if value.shape else step_device)
+            if key == "step" and counts and counts.of_parameter is not None:
+                made = counted_like(counts.of_parameter, self._counts[name])
+            elif isinstance(value, Tensor) and (key == "step" or _is_whole(value, parameter)):
+                # Several parameters may share one stored tensor, and each updates its own in place.
+                made = self._revive(value).to(parameter.device if value.shape else scalar_device, copy=True)
             elif isinstance(value, Tensor):
                 if not isinstance(made, torch.Tensor) or made.shape != parameter.shape:
-                    made = allocating.empty_like(parameter, self._dtype(name, value))
+                    made = allocating.empty_like(parameter, self._dtype(holder, name, value))
                 loads.append(Load(f"{key} of {name}", value, made))
-            elif key == "step" and (isinstance(value, float) or self._is_torchs):
-                made = torch.tensor(value, dtype=torch.float32, device=step_device)
             else:
                 made = value
-            self._holder.state[parameter][key] = made
+            holder.state[parameter][key] = made
         return loads
 
-    def _dtype(self, name: str, state: Tensor) -> Any:
-        """The parameter's, unless the optimizer chose another, as for fp32 moments or masters of bf16 weights."""
-        is_own_choice = not self._is_torchs and state.dtype != self._source.description.weights[name].dtype
+    def _dtype(self, holder: Any, name: str, state: Tensor) -> Any:
+        """Return the parameter's type, unless the optimizer chose another, as for fp32 moments of bf16 weights."""
+        is_own_choice = not _is_torchs(holder) and state.dtype != self._source.description.weights[name].dtype
         return getattr(torch, state.dtype.name) if is_own_choice else self._held[name].dtype
+
+    def finish(self) -> None:
+        """Let each optimizer adjust the loaded state, as `load_state_dict` does. That is how AdamW stays AdamW."""
+        loaded, own_names = {}, {id(held): name for name, held in live.parameters_of(self._model).items()}
+        for optimizer in self._optimizers:
+            holder = live.state_holder(optimizer)
+            holder.__setstate__({"state": holder.state, "param_groups": holder.param_groups})
+            if holder is not optimizer:
+                for outer, inner in zip(optimizer.param_groups, holder.param_groups, strict=True):
+                    outer.update({key: value for key, value in inner.items() if key not in _OF_THIS_PROCESS})
+            for parameter in live.members_of(holder):
+                if parameter in holder.state and not live.is_dtensor(parameter):
+                    loaded[own_names[id(parameter)]] = live.state_version(holder.state[parameter])
+        live.history_of(self._model).loaded_states = loaded
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    """Return whether the optimizer keeps its state as torch does, which a subclass that leaves `step` alone does."""
+    return bool(type(live.state_holder(optimizer)).step.__module__.startswith("torch."))
+
+
+def _offer(optimizer: Any, group: dict[str, Any], saved: Group) -> dict[str, object]:
+    """Return the saved settings that a live group takes. Other libraries' optimizers add their own as they go."""
+    wanted = group.keys() | SET_BY_SCHEDULERS if _is_torchs(optimizer) else saved.settings.keys()
+    return {key: value for key, value in saved.settings.items() if key in wanted and key not in _OF_THIS_PROCESS}
+
+
+def _set(group: dict[str, Any], settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if isinstance(group.get(key), torch.Tensor) and isinstance(value, (int, float)):
+            group[key].fill_(value)
+        else:
+            group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
 
 
 def _is_whole(value: object, parameter: Any) -> TypeGuard[Tensor]:

@@ -129,12 +129,9 @@ def of_inputs(call: Call | None) -> Finding | None:
     return None
 
 
-def of_loss(model: Any, loss: Any, call: Call | None, seen: Replay | None) -> Finding:
+def of_loss(model: Any, call: Call | None, seen: Replay | None) -> Finding:
     if found := of_inputs(call):
         return found
-    if seen and seen.first_bad is None and is_cross_entropy(loss) and loss.isnan().all():
-        message = "The cross-entropy of finite outputs is NaN, as it is when every label is masked."
-        return numerics.LABELS_ALL_MASKED(message)
     if seen is None or seen.first_bad is None:
         where = "the model's outputs are. Look at how it is computed from them" if seen else "its cause is not known"
         return rules.NON_FINITE_OUTPUT(f"The loss is not finite, {'although' if seen else 'and'} {where}.")

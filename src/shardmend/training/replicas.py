@@ -8,7 +8,7 @@ import torch
 from isal.isal_zlib import crc32
 
 from shardmend.findings import training as rules
-from shardmend.findings.finding import Finding
+from shardmend.findings.finding import Finding, Severity
 from shardmend.findings.words import some
 from shardmend.training import live, ranks
 
@@ -28,14 +28,43 @@ def _fingerprint(value: object) -> Any:
     return sum(chunk.sum(dtype=torch.int64) for chunk in bits.split(_AT_A_TIME))
 
 
-def _fingerprints(model: Any, optimizer: Any) -> dict[tuple[str, object], tuple[object, object]]:
+def current_state(model: Any, optimizers: list[Any]) -> dict[str, dict[str, Any]]:
+    """Return the optimizer state that this rank keeps up to date, by parameter. Every rank calls it.
+
+    Some optimizers, such as the distributed form of Muon, update each parameter's state on one rank only. `resume`
+    loads all of it on every rank, so state that only other ranks have changed since then is left out.
+    """
+    names = {id(parameter): name for name, parameter in live.parameters_of(model).items()}
+    states = {
+        names[id(parameter)]: state
+        for optimizer in optimizers
+        for parameter, state in live.state_holder(optimizer).state.items()
+        if id(parameter) in names and state
+    }
+    loaded = live.history_of(model).loaded_states
+    unchanged = {name for name, state in states.items() if loaded.get(name) == live.state_version(state)}
+    stale = unchanged - set.intersection(*ranks.gather(unchanged))
+    return {name: state for name, state in states.items() if name not in stale}
+
+
+def _is_replicated(model: Any, optimizers: list[Any], zero: Any) -> bool:
+    """Return whether the framework keeps the model equal on all ranks. Local SGD lets it differ on purpose."""
+    wrappers = [module for module in model.modules() if live.is_a(module, "DistributedDataParallel")]
+    if any(live.is_a(optimizer, "PostLocalSGDOptimizer") for optimizer in optimizers):
+        return False
+    if wrappers:
+        return all(ddp.require_backward_grad_sync and ddp.process_group.size() == ranks.count() for ddp in wrappers)
+    parameters = live.parameters_of(model).values()
+    return zero is not None or all(live.is_dtensor(p) and p.device_mesh.size() == ranks.count() for p in parameters)
+
+
+def _fingerprints(model: Any, states: dict[str, dict[str, Any]]) -> dict[tuple[str, object], tuple[object, object]]:
     """For each part of a parameter: its own, and its state's."""
     slices = live.slices_of(model)
     held = {n: p for n, p in live.parameters_of(model).items() if n not in slices}
-    states = optimizer.state if optimizer is not None else {}
     # All are started before any is waited for.
     started = {
-        n: (_fingerprint(p), {k: _fingerprint(v) for k, v in states.get(p, {}).items()}) for n, p in held.items()
+        n: (_fingerprint(p), {k: _fingerprint(v) for k, v in states.get(n, {}).items()}) for n, p in held.items()
     }
 
     def plain(mark: Any) -> object:
@@ -47,28 +76,33 @@ def _fingerprints(model: Any, optimizer: Any) -> dict[tuple[str, object], tuple[
     }
 
 
-def drifted(model: Any, optimizer: Any) -> Iterator[Finding]:
-    """Every rank calls it, and gets the same answer."""
+def drifted(model: Any, optimizers: list[Any], zero: Any = None) -> Iterator[Finding]:
+    """Compare the replicas. Every rank calls it, and gets the same answer. `zero` is DeepSpeed's optimizer, or None.
+
+    A difference is an error only where the framework keeps replicas. Elsewhere the ranks may hold their own slices.
+    """
     if ranks.count() == 1:
         return
-    marks = _fingerprints(model, optimizer)
+    unsharded = [optimizer for optimizer in optimizers if live.state_holder(optimizer) is optimizer]
+    marks = _fingerprints(model, current_state(model, unsharded))
     summaries = ranks.gather((crc32(repr(list(marks)).encode()), crc32(repr(marks).encode())))
     if len(set(summaries)) == len(dict(summaries)):
         return
-    by_part: dict[tuple[str, object], dict[int, tuple[object, object]]] = defaultdict(dict)
+    weights: dict[tuple[str, object], dict[int, object]] = defaultdict(dict)
+    states: dict[tuple[str, object], dict[int, object]] = defaultdict(dict)
     for rank, theirs in enumerate(ranks.gather(marks)):
-        for part, mark in theirs.items():
-            by_part[part][rank] = mark
-    for index, what in enumerate(("weights", "optimizer state")):
-        odd = {
-            part[0]: strays
-            for part, held in by_part.items()
-            if (strays := _strays({r: m[index] for r, m in held.items()}))
-        }
+        has_any_state = any(state for _, state in theirs.values())
+        for part, (own, state) in theirs.items():
+            weights[part][rank] = own
+            if state or not has_any_state:  # the ranks may have divided the state among them
+                states[part][rank] = state
+    severity: Severity = "error" if all(ranks.gather(_is_replicated(model, optimizers, zero))) else "warning"
+    for what, by_part in (("weights", weights), ("optimizer state", states)):
+        odd = {name: strays for (name, _), held in by_part.items() if (strays := _strays(held))}
         if odd:
             strays = sorted({rank for held in odd.values() for rank in held})
             message = f"Rank {some(list(map(str, strays)))} has other {what} than its replicas, in {some(odd)}."
-            yield rules.REPLICAS_DIVERGED(message, rank=strays[0], tensors=odd)
+            yield rules.REPLICAS_DIVERGED(message, rank=strays[0], tensors=odd, severity=severity)
 
 
 def _strays(marks: dict[int, object]) -> list[int]:

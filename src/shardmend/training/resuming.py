@@ -1,34 +1,33 @@
 """`resume`: from a checkpoint of any layout into a live model and optimizer, on any number of ranks."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardmend.checkpoints.examine import Examined, Look, examine
+import torch
+
+from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.examine import Examined, Look, describe, examine
 from shardmend.checkpoints.latest import find_latest
 from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.checkpoints.run_listing import newest_first
-from shardmend.containers import checked
-from shardmend.containers.torch_file import TorchOpener
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import command, counted, some
-from shardmend.formats.carried import carried
-from shardmend.formats.torch_state import EXTRAS_FILE, read_named_support
+from shardmend.formats.torch_state import read_named_support
 from shardmend.recovery.verdict import findings_of
 from shardmend.recovery.witnesses import compare_copies
-from shardmend.storage.base import Storage, join
-from shardmend.training import fault, live, random_state, ranks, schedules
+from shardmend.storage.base import Storage
+from shardmend.tensors.names import without_wrappers
+from shardmend.training import fault, live, random_state, ranks, run_record, schedules
+from shardmend.training.extra_loading import ExtraPlan
+from shardmend.training.extra_saving import MODULE, SCRIPT
 from shardmend.training.loading import Load, Loader
 from shardmend.training.matching import hand_over_copies, match_weights, unset_buffers
 from shardmend.training.optimizer_plan import OptimizerPlan
-from shardmend.training.values import NotPlain, Reviver
-
-RECENT_LOSSES = "recent_losses"
-MODULE_STATES = "module_states"
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,24 @@ class Resumed:
     restored: tuple[str, ...] = ()
     """Of `weights`, `optimizer`, `scheduler`, `scaler` and `random state`."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """What else the script saved, as far as it is plain data."""
+    """What else the script saved. An object with a `state_dict` comes back as that state."""
     findings: tuple[Finding, ...] = ()
+    extra_by_rank: dict[str, list[Any]] = field(default_factory=dict)
+    """On another number of ranks: the extra values that differed between the ranks, for each rank that saved."""
+
+
+class _Wanted(NamedTuple):
+    """The live objects that are to be restored beside the model."""
+
+    optimizers: list[Any]
+    schedulers: list[Any]
+    scaler: Any
+    extra: Mapping[str, Any]
+
+    @property
+    def kinds(self) -> list[str]:
+        given = {"optimizer": self.optimizers, "scheduler": self.schedulers, "scaler": self.scaler is not None}
+        return [kind for kind, is_given in given.items() if is_given]
 
 
 def resume(
@@ -50,33 +65,36 @@ def resume(
     *,
     scheduler: Any = None,
     scaler: Any = None,
+    extra: Mapping[str, Any] | None = None,
     key: str | None = None,
     allow_none: bool = False,
 ) -> Resumed:
     """Load a checkpoint, or a run's newest healthy one. Every rank calls it, after wrapping the model.
 
-    `path` may also be a model's file followed by those of its optimizer, scheduler and scaler. None loads
-    nothing, and so does a run with no checkpoint yet if `allow_none`. Raises the same `ShardmendError` on all ranks.
+    `optimizer` and `scheduler` may be lists. `extra` has live objects, such as an EMA, that take back the state that
+    was saved under the same keys. `path` may also be a model's file followed by those of its optimizers, schedulers
+    and scaler. None loads nothing, and so does a run with no checkpoint yet if `allow_none`.
+    Raises the same `ShardmendError` on all ranks.
     """
-    holders = {"optimizer": live.own_optimizer(optimizer), "scheduler": scheduler, "scaler": scaler}
-    wanted = {name: holder for name, holder in holders.items() if holder is not None}
+    wanted = _Wanted(live.optimizers_in(optimizer), live.listed(scheduler), scaler, extra or {})
     paths = [] if path is None else [path] if isinstance(path, (str, os.PathLike)) else list(path)
     with ranks.on_device_of(model):
-        ranks.agree({"what they load": some(["weights", *wanted], 4) if paths else "no path"})
+        loaded = some(["weights", *wanted.kinds], 4) if paths else "no path"
+        ranks.agree({"what they load": loaded, "their number of optimizers": len(wanted.optimizers)})
         return _resume(paths, model, wanted, key, allow_none) if paths else Resumed(None)
 
 
-def _resume(paths: list[PathLike], model: Any, wanted: dict[str, Any], key: str | None, allow_none: bool) -> Resumed:
+def _resume(paths: list[PathLike], model: Any, wanted: _Wanted, key: str | None, allow_none: bool) -> Resumed:
     first, *others = paths
-    ranks.together(lambda: _refuse_other_engines(first, model, wanted.get("optimizer")))
+    ranks.together(lambda: _refuse_other_engines(first, model, next(iter(wanted.optimizers), None)))
     chosen, was_checked, skipped = ranks.on_first(lambda: _choose(first, allow_none))
     if chosen is None:
         return Resumed(None)
     with closing(storage_for(chosen)[0]) as storage:
         # Rank 0 holds the files against their seal for all, unless that has just been done.
-        look = Look(optimizer=bool(wanted), carry=True, key=key, quick=was_checked or ranks.own() > 0)
-        plan = ranks.together(lambda: _Plan(_examine(storage, chosen, others, look), model, wanted))
-        Loader(plan.examined, [*plan.weights.loads, *ranks.together(plan.make_room)]).run()
+        look = Look(optimizer=bool(wanted.kinds), carry=True, key=key, quick=was_checked or ranks.own() > 0)
+        plan = ranks.together(lambda: _Plan(_examine(storage, chosen, others, look), look, model, wanted))
+        Loader(plan.examined, ranks.together(plan.make_room)).run()
         resumed = ranks.together(lambda: plan.finish(skipped))
     fault.log(resumed.findings if ranks.own() == 0 else ())
     return resumed
@@ -113,12 +131,15 @@ def _choose(typed: PathLike, allow_none: bool) -> tuple[str | None, bool, tuple[
 def _examine(storage: Storage, path: str, others: Sequence[PathLike], look: Look) -> Examined:
     examined = examine(storage, path, look)
     source, damage, _ = examined
-    for support in (read_named_support(storage, storage_for(other)[1]) for other in others):
+    supports = [read_named_support(storage, storage_for(other)[1]) for other in others]
+    for support in supports:
         source.description.take_in(support)
-        source.description.optimizers = support.optimizers or source.description.optimizers
         source.description.extras |= support.extras
-    if not look.optimizer:
-        source.description.extras |= _own_extras(storage, join(source.located.home, EXTRAS_FILE))
+    if optimizers := [optimizer for support in supports for optimizer in support.optimizers]:
+        source.description.optimizers = optimizers
+    schedulers = [support.extras["lr_scheduler"] for support in supports if "lr_scheduler" in support.extras]
+    if len(schedulers) > 1:
+        source.description.extras["lr_scheduler"] = schedulers
     if ranks.own() == 0:
         compare_copies(source.storage, source.description, damage, thorough=False)
     if found := errors_in(findings_of(source.description, damage)):
@@ -129,71 +150,136 @@ def _examine(storage: Storage, path: str, others: Sequence[PathLike], look: Look
     return examined
 
 
-def _own_extras(storage: Storage, path: str) -> dict[str, object]:
-    """The step and the modules' extra state belong with the weights, which damage here does not keep from loading."""
-    with suppress(ShardmendError), checked.parsing(path):
-        if storage.stat(path):
-            file = TorchOpener(storage).open(path)
-            return dict(checked.expect(carried(file, file.value), dict, "its pickle"))
-    return {}
+def _module_states_in(entries: Mapping[str, Any], names: Sequence[str], key: str | None) -> dict[str, Any]:
+    """Find the modules' states that are no tensors, which another program's checkpoint keeps beside the weights."""
+    nodes: list[tuple[tuple[str, ...], Mapping[str, Any]]] = [((), entries)]
+    found = []
+    for path, node in nodes:
+        bare = without_wrappers([name for name in node if isinstance(name, str)])
+        states = {bare[name]: node[name] for name in bare if bare[name] in names}
+        if states and (key is None or key in path):
+            found.append((path, states))
+        if len(path) < 3:
+            nodes += [((*path, name), node[name]) for name in bare if isinstance(node[name], dict)]
+    if len(found) > 1:  # an average of the model has the same names
+        found = [(path, states) for path, states in found if {"model", "state_dict", "model_state_dict"} & set(path)]
+    return found[0][1] if len(found) == 1 else {}
+
+
+def _all_extras(source: Assembled, look: Look) -> dict[str, Any]:
+    """Read what lies beside the weights, which a look at the weights alone leaves out. Damage leaves nothing."""
+    try:
+        description = describe(source.storage, source.located, look._replace(optimizer=True)).description
+    except ShardmendError:
+        return {}
+    return {} if errors_in(description.findings) else description.extras
 
 
 class _Plan:
     """Making one changes nothing, and refuses all that can be refused without reading the tensors."""
 
-    def __init__(self, examined: Examined, model: Any, wanted: dict[str, Any]) -> None:
+    def __init__(self, examined: Examined, look: Look, model: Any, wanted: _Wanted) -> None:
         self.examined, self._model, self._wanted = examined, model, wanted
         source = self._source = examined.source
-        self.weights, self._optimizer, self._states = match_weights(source, model), None, {}
-        if "optimizer" in wanted:
-            self._optimizer = OptimizerPlan(source, model, wanted["optimizer"], self.weights.names)
-        if "scheduler" in wanted:
-            self._states["scheduler"] = schedules.for_scheduler(source, wanted["scheduler"], self._optimizer)
-        if "scaler" in wanted:
-            self._states["scaler"] = schedules.for_scaler(source, wanted["scaler"])
-        self._random = random_state.read(source.storage, source.located.home) if wanted else None
-        self._extra: dict[str, Any] = {}
-        self._not_plain: list[str] = []
-        for name, value in source.description.extras.items():
-            try:
-                self._extra[name] = Reviver(source.storage)(value)
-            except NotPlain:
-                self._not_plain.append(name)
-        kept = self._extra.pop(MODULE_STATES, {})
-        self._objects = {name: kept[name] for name in self.weights.objects if name in kept}
+        self._unread: ShardmendError | None = None
+        self._entries = self._read_entries(look)
+        self._record = run_record.record_in(self._entries, source.located.path)
+        self.weights = match_weights(source, model)
+        self._optimizer = None
+        if wanted.optimizers:
+            self._optimizer = OptimizerPlan(source, model, wanted.optimizers, self.weights.names)
+        self._states = []
+        if wanted.schedulers:
+            states = schedules.for_schedulers(source, wanted.schedulers, self._optimizer, self._record.scheduled)
+            self._states += list(zip(wanted.schedulers, states, strict=True))
+        if wanted.scaler is not None:
+            self._states.append((wanted.scaler, schedules.for_scaler(source, wanted.scaler)))
+        self._random = random_state.read(source.storage, source.located.home) if wanted.kinds else None
+        self._extra = ExtraPlan(source, model, self._stored(look), wanted.extra, has_folder=self._record.has_folder)
+        self._lost_states = self._check_module_states()
+
+    def _read_entries(self, look: Look) -> dict[str, Any]:
+        """Return all that was saved beside the weights and the optimizer. Damage there does not stop the weights."""
+        source = self._source
+        entries = dict(source.description.extras)
+        if not look.optimizer and self._wanted.extra:
+            entries = _all_extras(source, look)
+        try:
+            return run_record.read_entries(source.storage, source.located.home) | entries
+        except ShardmendError as error:
+            self._unread = error
+            return entries
+
+    def _stored(self, look: Look) -> dict[Any, Any]:
+        """Return the script's values and the modules' states that are in the checkpoint's main files."""
+        script, modules = dict(self._entries), self.weights.module_states | self._record.modules
+        if run_record.is_from_save(self._entries):
+            # `model` is what is left of the state dict without its tensors.
+            taken = [*run_record.KEYS, "model"] if self._record.modules or self._record.has_folder else run_record.KEYS
+            script = {key: value for key, value in script.items() if key not in taken}
+            if self._wanted.schedulers:
+                script.pop("lr_scheduler", None)
+            if self._wanted.scaler is not None:
+                script.pop("scaler", None)
+        elif names := [name for name in live.module_states(live.state_of(self._model)) if name not in modules]:
+            beside = self._entries if look.optimizer else _all_extras(self._source, look)
+            modules |= _module_states_in(beside, names, look.key)
+        stored = {(SCRIPT, key): value for key, value in script.items()}
+        return stored | {(MODULE, name): value for name, value in modules.items()}
+
+    def _check_module_states(self) -> list[str]:
+        """Return the modules' states that the checkpoint lacks. A missing tensor is refused, as a weight would be."""
+        states = live.module_states(live.state_of(self._model))
+        lost = [name for name, state in states.items() if name not in self._extra.modules and state is not None]
+        tensors = [name for name in lost if isinstance(states[name], torch.Tensor)]
+        if tensors and not self.weights.is_partial:
+            message = f"{self._source.located.path} has no {some(tensors)}. Nothing was changed."
+            raise ShardmendError(message, "Build the model as it was trained.")
+        return lost
 
     def make_room(self) -> list[Load]:
-        return self._optimizer.apply() if self._optimizer else []
+        moments = self._optimizer.apply() if self._optimizer else []
+        return [*self.weights.loads, *moments, *self._extra.loads]
 
     def finish(self, skipped: tuple[Finding, ...]) -> Resumed:
-        hand_over_copies(self._model, self.weights.loads, self._objects)
-        for name, state in self._states.items():
-            self._wanted[name].load_state_dict(state)
+        hand_over_copies(self._model, self.weights.loads, self._extra.modules)
+        if self._optimizer:
+            self._optimizer.finish()
+        for holder, state in self._states:
+            holder.load_state_dict(state)
+        self._extra.finish()
         random_state.restore(self._random or {})
         history = live.history_of(self._model)
         history.step, history.is_resumed = self._step(), True
-        losses = [loss for loss in self._extra.pop(RECENT_LOSSES, ()) if isinstance(loss, float)]
-        history.losses_before = losses if self._optimizer else []  # the weights alone may start another task
+        history.losses_before = self._record.losses if self._optimizer else []  # weights alone may start another task
         findings = (*skipped, *findings_of(self._source.description, self.examined.damage), *self._shortfalls())
-        restored = ("weights", *self._wanted, *["random state"] * bool(self._random))
-        return Resumed(self._source.located.path, history.step, restored, self._extra, findings)
+        restored = ["weights", *self._wanted.kinds]
+        if self._random:
+            restored.append("random state")
+        path, extra = self._source.located.path, self._extra
+        return Resumed(path, history.step, tuple(restored), extra.script, findings, extra.by_rank)
 
     def _shortfalls(self) -> Iterator[Finding]:
         path, untouched = self._source.located.path, self.weights.untouched
-        if self._wanted and not self._random:
+        if self._wanted.kinds and not self._random:
             message = f"It has no random state for {counted(ranks.count(), 'rank')}, so dropout takes another course."
             yield rules.NOT_RESTORED(message, path, severity="note")
-            if live.is_a(self._wanted.get("scheduler"), "AcceleratedScheduler"):
+            if any(live.is_a(scheduler, "AcceleratedScheduler") for scheduler in self._wanted.schedulers):
                 message = "Accelerate steps a scheduler once for each rank. Its count is unchanged, so check the rate."
                 yield rules.NOT_RESTORED(message, path)
         if untouched:
             message = f"It has no tensor for {some(untouched)}, which stay as they are."
             yield rules.NOT_RESTORED(message, path, tensors=untouched, severity="note")
-        if lost := [name for name in self.weights.objects if name not in self._objects]:
-            yield rules.NOT_RESTORED(f"{some(lost)} of the model is no tensor, and was not loaded.", path, tensors=lost)
-        if self._not_plain:
-            message = f"{some(self._not_plain)} holds more than plain data, and is left out of `extra`."
-            yield rules.NOT_RESTORED(message, path, severity="note")
+        if lost := self._lost_states:
+            yield rules.NOT_RESTORED(f"It has no usable state for the model's {some(lost)}.", path, tensors=lost)
+        if self._unread:
+            yield rules.NOT_RESTORED(f"The extra state was not loaded. {self._unread}", path)
+        if self._extra.not_plain:
+            message = f"{some(self._extra.not_plain)} holds more than plain data, and was not loaded."
+            # Other programs keep their arguments and the like in their checkpoints, which no resume needs.
+            is_needed = run_record.is_from_save(self._entries)
+            yield rules.NOT_RESTORED(message, path, severity="warning" if is_needed else "note")
+        yield from self._extra.findings()
         if unset := unset_buffers(self._model):
             message = f"{some(unset)} is in no checkpoint, and holds no usable values, as after `to_empty`."
             yield rules.NOT_RESTORED(message, path, fix="Compute it again before training.", tensors=unset)
@@ -207,6 +293,6 @@ class _Plan:
         """The script's own count, or else the optimizer's."""
         noted = (
             self._source.description.step,
-            *(self._extra.get(key) for key in ("global_step", "global_steps", "step")),
+            *(self._entries.get(key) for key in ("global_step", "global_steps", "step")),
         )
         return next((step for step in noted if type(step) is int), self._optimizer.steps if self._optimizer else 0)

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from isal.isal_zlib import crc32
 
-from shardmend.checkpoints.locate import PathLike
+from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.checkpoints.seal import seal
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
@@ -24,14 +25,19 @@ from shardmend.formats import seal_folder
 from shardmend.formats.torch_state import EXTRAS_FILE
 from shardmend.storage.local_output import sync_folder
 from shardmend.storage.urls import refuse_url
-from shardmend.training import fault, live, random_state, ranks, replicas
-from shardmend.training.resuming import MODULE_STATES, RECENT_LOSSES
-from shardmend.training.values import is_plain
+from shardmend.training import extra_loading, extra_saving, fault, live, random_state, ranks, replicas, run_record
+from shardmend.training.run_record import RunRecord
+from shardmend.training.schedules import optimizer_of
+from shardmend.training.values import obstacle_in
 
 _UNFINISHED = ".shardmend-saving"
 _DISCARDED = ".shardmend-discarded"
 _DISPLACED = ".shardmend-displaced-"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_OWN_FILE = re.compile(
+    rf"({extra_saving.FOLDER}/)?(\.metadata|__\d+_\d+\.distcp)|(scheduler|scaler|extra_state)\.pt|rng_state(_\d+)?\.pth"
+    rf"|{seal_folder.NAME}/(seal-\d+\.json|parity-\d+)"
+)
 
 
 def save(
@@ -48,26 +54,27 @@ def save(
 ) -> str:
     """Write `run/checkpoint-STEP`, and return its path. Every rank calls it, and all must see the same folder.
 
-    `extra` is rank 0's, and comes back from `resume`. Once the new checkpoint has proved healthy, only the newest
-    `keep` are kept. If it does not, all ranks raise `ShardmendError`, and nothing is deleted.
+    `optimizer` and `scheduler` may be lists. `extra` comes back from `resume`. It may hold plain data, DTensors and
+    objects with a `state_dict`, and may differ between the ranks; anything else is refused before a file is written.
+    Once the new checkpoint has proved healthy, only the newest `keep` are kept. If it does not, all ranks raise
+    `ShardmendError`, and nothing is deleted.
     """
-    optimizer = live.own_optimizer(optimizer)
+    optimizers, schedulers = live.optimizers_in(optimizer), live.listed(scheduler)
     with ranks.on_device_of(model):
         root, step = ranks.together(lambda: _place(run, step, keep))
         ranks.agree({"step": step, "keep": keep})
-        state = ranks.together(lambda: _state(model, optimizer))
-        _refuse_stages(list(state["model"]))
-        files = ranks.together(lambda: _small_files(model, state["model"], step, scheduler, scaler, extra or {}))
-        drifts = [_of_drift(found) for found in replicas.drifted(model, optimizer)]
-        staging, final = os.path.join(root, _UNFINISHED), os.path.join(root, f"checkpoint-{step}")
-        ranks.on_first(lambda: _make_empty(staging))
-        try:
-            _save_sharded(state, staging)
-            ranks.together(lambda: _save_files(staging, files))
-            ranks.on_first(lambda: _publish(staging, final, parity))
-        finally:
-            if ranks.own() == 0:
-                shutil.rmtree(staging, ignore_errors=True)
+        ranks.together(lambda: _refuse_unfit(model, optimizers))
+        _refuse_stages(list(live.state_of(model)))
+        state = _state(model, optimizers)
+        files = ranks.together(lambda: _small_files(schedulers, scaler))
+        packed = extra_saving.pack(extra, model, _reserved_keys(schedulers, scaler))
+        if ranks.own() == 0:
+            losses, scheduled = list(live.history_of(model).losses), _scheduled(model, schedulers)
+            record = RunRecord(losses, packed.modules, packed.folder is not None, scheduled)
+            files[EXTRAS_FILE] = packed.script | record.entries(step)
+        drifts = [_of_drift(found) for found in replicas.drifted(model, optimizers)]
+        final = os.path.join(root, f"checkpoint-{step}")
+        _write(final, state, packed.folder, files, parity)
         ranks.on_first(lambda: fault.log([*drifts, *_unreadable(state, files, final), *_later(root, step)]))
         if keep is not None and not drifts:
             ranks.on_first(lambda: _rotate(root, step, keep))
@@ -76,36 +83,52 @@ def save(
 
 def _place(run: PathLike, step: Any, keep: int | None) -> tuple[str, int]:
     refuse_url(os.fspath(run), "Save to a disk, and copy from there.")
-    root = os.path.expanduser(os.fspath(run)) or "."
+    root = storage_for(os.fspath(run) or ".")[1]
     if not hasattr(step, "__index__") or step < 0 or (keep is not None and keep < 1):
         raise ShardmendError("step has to be an integer from 0, and keep at least 1.")
     return root, operator.index(step)
 
 
-def _state(model: Any, optimizer: Any) -> dict[str, Any]:
-    """As `get_state_dict` lays it out. That function would take a step with an optimizer that has no state yet."""
-    if live.has_deepspeed(model, optimizer) or live.has_fsdp1(model):
+def _refuse_unfit(model: Any, optimizers: list[Any]) -> None:
+    if live.has_deepspeed(model, next(iter(optimizers), None)) or live.has_fsdp1(model):
         raise ShardmendError("DeepSpeed and FSDP1 save their own files.", "Call shardmend.seal on them afterwards.")
-    live.refuse_hidden_state(optimizer)
-    parameters, holder = live.parameters_of(model), live.state_holder(optimizer)
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    if found := live.foreign_state(model, optimizer):
+    live.refuse_unless_optimizers(optimizers)
+    live.refuse_shared_parameters(optimizers)
+    if found := live.foreign_state(model, optimizers):
         raise ShardmendError(found.message, found.fix)
-    if any(id(key) not in names for key in [*live.members_of(optimizer), *holder.state]):
-        raise ShardmendError("The optimizer holds parameters or state that are not the model's.")
-    slices = [name for name in sorted(live.slices_of(model)) if live.local(parameters[name]) is parameters[name]]
+    parameters = live.parameters_of(model)
+    own = set(map(id, parameters.values()))
+    for optimizer in optimizers:
+        live.refuse_hidden_state(optimizer)
+        states = live.state_holder(optimizer).state
+        if any(id(key) not in own for key in [*live.members_of(optimizer), *states]):
+            raise ShardmendError("The optimizer holds parameters or state that are not the model's.")
+        for _, tensor in live.tensors_in(list(states.values())):
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                kinds = type(optimizer).__name__, type(tensor).__name__
+                message = (
+                    f"{kinds[0]} keeps its state in {kinds[1]}, a tensor subclass that `resume` could not restore."
+                )
+                raise ShardmendError(f"{message} Nothing was written.", "Save and load it through its own state_dict.")
+    slices = [name for name in sorted(live.slices_of(model)) if not live.is_dtensor(parameters[name])]
     if slices and ranks.count() > 1:
         message = f"Each rank has its own slice of {some(slices)}, which does not say where it lies in the whole."
         raise ShardmendError(message, "Save with the library that split the model.")
+
+
+def _state(model: Any, optimizers: list[Any]) -> dict[str, Any]:
+    """Lay out the state as `get_state_dict` does, which would take a step with an optimizer that has no state yet."""
+    names = {id(parameter): name for name, parameter in live.parameters_of(model).items()}
     groups = [
-        group | {"params": [names[id(parameter)] for parameter in group["params"]]} for group in optimizer.param_groups
+        group | {"params": [names[id(parameter)] for parameter in group["params"]]}
+        for optimizer in optimizers
+        for group in optimizer.param_groups
     ]
     weights = {
         name: value.detach() if isinstance(value, torch.Tensor) else value
         for name, value in live.state_of(model).items()
     }
-    by_name = {names[id(parameter)]: state for parameter, state in holder.state.items()}
-    return {"model": weights, "optimizer": {"state": by_name, "param_groups": groups}}
+    return {"model": weights, "optimizer": {"state": replicas.current_state(model, optimizers), "param_groups": groups}}
 
 
 def _refuse_stages(names: list[str]) -> None:
@@ -114,18 +137,35 @@ def _refuse_stages(names: list[str]) -> None:
         raise ShardmendError("The ranks hold different modules, as the stages of a pipeline do. save needs one model.")
 
 
-def _small_files(
-    model: Any, entries: Mapping[str, object], step: int, scheduler: Any, scaler: Any, extra: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Those that this rank writes."""
+def _small_files(schedulers: list[Any], scaler: Any) -> dict[str, Any]:
+    """Return the states that this rank writes with `torch.save`, by the names of their files."""
     files: dict[str, Any] = {random_state.file_name(): random_state.capture()}
-    if ranks.own() == 0:
-        objects = {name: value for name, value in entries.items() if not isinstance(value, torch.Tensor)}
-        ours = {"global_step": step, RECENT_LOSSES: list(live.history_of(model).losses), MODULE_STATES: objects}
-        holders = {"scheduler.pt": scheduler, "scaler.pt": scaler}
-        files |= {name: holder.state_dict() for name, holder in holders.items() if holder is not None}
-        files[EXTRAS_FILE] = {**extra, **ours}
+    if ranks.own() == 0 and schedulers:
+        states = [scheduler.state_dict() for scheduler in schedulers]
+        files["scheduler.pt"] = states if len(states) > 1 else states[0]
+    if ranks.own() == 0 and scaler is not None:
+        files["scaler.pt"] = scaler.state_dict()
     return files
+
+
+def _reserved_keys(schedulers: list[Any], scaler: Any) -> list[str]:
+    """Return the keys under which a reader finds the rest of the checkpoint."""
+    keys = [*run_record.KEYS, "model", "optimizer"]
+    if schedulers:
+        keys.append("lr_scheduler")
+    if scaler is not None:
+        keys.append("scaler")
+    return keys
+
+
+def _scheduled(model: Any, schedulers: list[Any]) -> list[str]:
+    """Name one parameter of each scheduler's optimizer, by which `resume` tells the schedulers apart."""
+    names = {id(parameter): name for name, parameter in live.parameters_of(model).items()}
+    scheduled = []
+    for optimizer in map(optimizer_of, schedulers):
+        members = live.members_of(optimizer) if hasattr(optimizer, "param_groups") else []
+        scheduled.append(names.get(id(members[0]), "") if members else "")
+    return scheduled
 
 
 def _of_drift(found: Finding) -> Finding:
@@ -136,9 +176,7 @@ def _of_drift(found: Finding) -> Finding:
 
 def _unreadable(state: dict[str, Any], files: dict[str, Any], path: str) -> Iterator[Finding]:
     """What `resume` will not give back is told now, while the run can still save it in another way."""
-    small = {f"extra[{key!r}]": value for key, value in files[EXTRAS_FILE].items()}
-    small |= {"the scheduler's state": files.get("scheduler.pt")}
-    names = [name for name, value in small.items() if not is_plain(value)]
+    names = ["the scheduler's state"] if obstacle_in(files.get("scheduler.pt")) else []
     values = (value for held in state["optimizer"]["state"].values() for value in held.values())
     if not all(value is None or isinstance(value, (torch.Tensor, int, float)) for value in values):
         names.append("the optimizer's state")
@@ -153,9 +191,28 @@ def _later(root: str, step: int) -> Iterator[Finding]:
         yield rules.IN_THE_WAY(message, root, fix=f"To go on from step {step}, move them away.")
 
 
-def _make_empty(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    os.makedirs(folder)
+def _write(final: str, state: dict[str, Any], extra: dict[str, Any] | None, files: dict[str, Any], parity: int) -> None:
+    """Write the checkpoint in a hidden folder, and move it into place once it has proved healthy."""
+    hidden = os.path.join(os.path.dirname(final), _UNFINISHED)
+    staging = os.path.join(hidden, os.path.basename(final))
+    ranks.on_first(lambda: shutil.rmtree(hidden, ignore_errors=True))
+    try:
+        ranks.on_first(lambda: os.makedirs(staging))
+        _save_sharded(state, staging)
+        if extra is not None:
+            _save_sharded(extra, os.path.join(staging, extra_saving.FOLDER))
+        ranks.together(lambda: _save_files(staging, files))
+        ranks.on_first(lambda: _publish(staging, final, parity))
+    finally:
+        if ranks.own() == 0:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+
+class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
+    """DCP's writer, except that `.metadata` does not record the folder's path, which may name a user or a project."""
+
+    def storage_meta(self) -> Any:
+        return replace(super().storage_meta(), checkpoint_id=None)
 
 
 def _save_sharded(state: dict[str, Any], folder: str) -> None:
@@ -164,7 +221,7 @@ def _save_sharded(state: dict[str, Any], folder: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp.save(state, checkpoint_id=folder, planner=planner)
+            dcp.save(state, storage_writer=_Writer(folder), planner=planner)
     except dcp.CheckpointException as error:  # which every rank has
         rank, (cause, _) = min(error.failures.items())
         raise ShardmendError(f"The checkpoint could not be written on rank {rank}: {cause}") from error
@@ -178,38 +235,54 @@ def _save_files(folder: str, states: Mapping[str, object]) -> None:
             os.fsync(file.fileno())
 
 
-def _set_aside(folder: str) -> str:
-    """A checkpoint is deleted under another name, so that a kill leaves no half of one under its own."""
-    aside = os.path.join(os.path.dirname(folder), _DISCARDED)
-    shutil.rmtree(aside, ignore_errors=True)
-    os.rename(folder, aside)
-    return aside
-
-
 def _is_ours(folder: str) -> bool:
-    marks = (seal_folder.NAME, EXTRAS_FILE, ".metadata")
-    return not os.path.islink(folder) and all(os.path.exists(os.path.join(folder, mark)) for mark in marks)
+    """Return whether `save` wrote this checkpoint."""
+    marks = (seal_folder.NAME, ".metadata")
+    if os.path.islink(folder) or not all(os.path.exists(os.path.join(folder, mark)) for mark in marks):
+        return False
+    try:
+        with closing(storage_for(folder)[0]) as storage:
+            return run_record.is_from_save(run_record.read_entries(storage, folder))
+    except ShardmendError:
+        return False
+
+
+def _added_files(folder: str) -> list[str]:
+    """Return the files in a checkpoint of `save` that something else has put there."""
+    paths = (os.path.join(parent, name) for parent, folders, files in os.walk(folder) for name in files + folders)
+    names = (os.path.relpath(path, folder) for path in paths if os.path.islink(path) or not os.path.isdir(path))
+    return sorted(name for name in names if not _OWN_FILE.fullmatch(name))
 
 
 def _publish(staging: str, final: str, parity: int) -> None:
     try:
+        with closing(storage_for(staging)[0]) as storage:
+            if run_record.record_in(run_record.read_entries(storage, staging), staging).has_folder:
+                extra_loading.SavedFolder(storage, staging)
         seal(staging, parity=parity)
     except ShardmendError as error:
         raise ShardmendError(
             f"{final} was not saved, and the older checkpoints are kept. {error}", findings=error.findings
         ) from None
-    sync_folder(staging)
+    for folder, _, _ in os.walk(staging):
+        sync_folder(folder)
     root, name = os.path.split(final)
-    # A resumed run passes the step of a checkpoint that it could not use.
-    replaced = _set_aside(final) if _is_ours(final) else None
-    if os.path.lexists(final):
-        kept = os.path.join(tempfile.mkdtemp(prefix=_DISPLACED, dir=root), name)
-        os.rename(final, kept)
-        fault.log([rules.IN_THE_WAY(f"What had this name was not written by `save`, and is now {kept}.", final)])
+    if not os.path.lexists(final):
+        os.rename(staging, final)
+        sync_folder(root)
+        return
+    # A resumed run passes the step of a checkpoint that it could not use. A kill between the renames loses neither.
+    aside = os.path.join(tempfile.mkdtemp(prefix=_DISPLACED, dir=root), name)
+    os.rename(final, aside)
     os.rename(staging, final)
     sync_folder(root)
-    if replaced:
-        shutil.rmtree(replaced, ignore_errors=True)
+    if not _is_ours(aside):
+        fault.log([rules.IN_THE_WAY(f"What had this name was not written by `save`, and is now {aside}.", final)])
+    elif added := _added_files(aside):
+        message = f"The checkpoint that had this name also held {some(added)}, so it is kept as {aside}."
+        fault.log([rules.IN_THE_WAY(message, final, fix="Delete it when you no longer need those files.")])
+    else:
+        shutil.rmtree(os.path.dirname(aside), ignore_errors=True)
 
 
 def _numbered(root: str) -> list[tuple[int, str]]:
@@ -220,4 +293,8 @@ def _numbered(root: str) -> list[tuple[int, str]]:
 def _rotate(root: str, step: int, keep: int) -> None:
     """Only what `save` wrote is deleted, and nothing of a later step."""
     for folder in [folder for number, folder in _numbered(root) if number <= step and _is_ours(folder)][:-keep]:
-        shutil.rmtree(_set_aside(folder), ignore_errors=True)
+        # It is deleted under another name, so that a kill leaves no half of a checkpoint under its own.
+        aside = os.path.join(root, _DISCARDED)
+        shutil.rmtree(aside, ignore_errors=True)
+        os.rename(folder, aside)
+        shutil.rmtree(aside, ignore_errors=True)

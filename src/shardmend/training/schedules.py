@@ -1,18 +1,26 @@
-"""The saved state for a live scheduler or scaler."""
+"""The saved state for live schedulers and a scaler."""
 
+import re
 from typing import Any
 
 from shardmend.checkpoints.assemble import Assembled
+from shardmend.containers import checked
+from shardmend.containers.torch_file import TorchOpener
 from shardmend.findings.errors import ShardmendError
+from shardmend.findings.words import counted
+from shardmend.formats.carried import carried
 from shardmend.formats.deepspeed import scaler as scalers
+from shardmend.storage.base import join
 from shardmend.tensors.training import scheduler_in
-from shardmend.training.optimizer_plan import OptimizerPlan
+from shardmend.training import live
+from shardmend.training.optimizer_plan import GroupOrigins, OptimizerPlan
 from shardmend.training.values import NotPlain, Reviver
 
 _SCALER_KEYS = ("scaler", "grad_scaler", "scaler_state_dict", "MixedPrecision")
 _COUNTS = ("last_epoch", "last_batch_iteration")
 """torch's and DeepSpeed's."""
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+_LIST_KEY = re.compile(r"(lr_)?schedulers?(_state_dicts?|_states)?")
 
 
 def for_scaler(source: Assembled, scaler: Any) -> dict[str, Any]:
@@ -23,35 +31,85 @@ def for_scaler(source: Assembled, scaler: Any) -> dict[str, Any]:
     return _plain(source, "scaler", scalers.for_torch(source.description.engine) or own)
 
 
-def for_scheduler(source: Assembled, scheduler: Any, optimizer: OptimizerPlan | None) -> dict[str, Any]:
-    state, own = _plain(source, "scheduler", scheduler_in(source.description.extras)), scheduler.state_dict()
-    if any(key in own and key not in state for key in _COUNTS):
-        raise ShardmendError(
-            f"{source.located.path} has the state of another library's scheduler. Nothing was changed.",
-            "Pass no scheduler, and move it to the step that is returned.",
-        )
-    return _regrouped(state, optimizer) if optimizer else state
+def optimizer_of(scheduler: Any) -> Any:
+    """Return the torch optimizer that a scheduler drives, or None if it does not say."""
+    inner = scheduler.scheduler if live.is_a(scheduler, "AcceleratedScheduler") else scheduler
+    return live.own_optimizer(getattr(inner, "optimizer", None))
+
+
+def for_schedulers(
+    source: Assembled, schedulers: list[Any], plan: OptimizerPlan | None, scheduled: list[str]
+) -> list[dict[str, Any]]:
+    """Return the state for each scheduler. `scheduled` names a parameter of each saved one's optimizer, if known."""
+    path, saved = source.located.path, _saved_states(source)
+    if len(saved) != len(schedulers):
+        message = f"{path} has the state of {counted(len(saved), 'scheduler')}, and the call passes {len(schedulers)}."
+        raise ShardmendError(f"{message} Nothing was changed.", "Pass all of the run's schedulers as a list, or none.")
+    states, unused = [], list(range(len(saved)))
+    for scheduler in schedulers:
+        origins = plan.origins_of(optimizer_of(scheduler)) if plan else None
+        fitting = unused
+        if origins and len(scheduled) == len(saved):
+            fitting = [index for index in unused if scheduled[index] in origins.names] or unused
+        state, own = _plain(source, "scheduler", saved[fitting[0]]), scheduler.state_dict()
+        unused.remove(fitting[0])
+        if any(key in own and key not in state for key in _COUNTS):
+            raise ShardmendError(
+                f"{path} has the state of another library's scheduler. Nothing was changed.",
+                "Pass no scheduler, and move it to the step that is returned.",
+            )
+        states.append(_regrouped(state, own, origins) if origins else state)
+    return states
+
+
+def _saved_states(source: Assembled) -> list[object]:
+    """Return the schedulers' states, from a list or from Accelerate's numbered files."""
+    extras, storage = source.description.extras, source.storage
+    for key, value in extras.items():
+        if isinstance(key, str) and _LIST_KEY.fullmatch(key) and isinstance(value, (list, tuple)) and value:
+            return list(value)
+    if not (first := scheduler_in(extras)):
+        raise _absent(source, "scheduler")
+    states = [first]
+    while storage.stat(path := join(source.located.home, f"scheduler_{len(states)}.bin")):
+        with checked.parsing(path):
+            file = TorchOpener(storage).open(path)
+            states.append(carried(file, file.value))
+    return states
+
+
+def _absent(source: Assembled, name: str) -> ShardmendError:
+    message = f"{source.located.path} has no {name}'s state. Nothing was changed."
+    return ShardmendError(message, f"Pass no {name}, and it starts afresh.")
 
 
 def _plain(source: Assembled, name: str, state: object) -> dict[str, Any]:
-    path = source.located.path
     if not isinstance(state, dict) or not state:
-        fix = f"Pass no {name}, and it starts afresh."
-        raise ShardmendError(f"{path} has no {name}'s state. Nothing was changed.", fix)
+        raise _absent(source, name)
     try:
         return dict(Reviver(source.storage)(state))
     except NotPlain as why:
-        raise ShardmendError(f"The {name}'s state in {path} is no plain data: {why}. Nothing was changed.") from None
+        message = f"The {name}'s state in {source.located.path} is no plain data: {why}. Nothing was changed."
+        raise ShardmendError(message) from None
 
 
-def _regrouped(state: dict[str, Any], optimizer: OptimizerPlan) -> dict[str, Any]:
-    """A scheduler knows the groups by position, and the live ones may be more, fewer or in another order."""
-    lists = {key: held for key in _BY_GROUP if isinstance(held := state.get(key), list)}
-    moved = {
-        key: [held[origin or 0] for origin in optimizer.origins]
-        for key, held in lists.items()
-        if len(held) == optimizer.saved_groups
-    }
+def _regrouped(state: dict[str, Any], own: dict[str, Any], origins: GroupOrigins) -> dict[str, Any]:
+    """Reorder a scheduler's lists for the live groups, which may be more, fewer or in another order.
+
+    A group that was not saved keeps its value from `own`, the live scheduler's state.
+    """
+    moved = {}
+    for key in _BY_GROUP:
+        saved, present = state.get(key), own.get(key)
+        if isinstance(saved, list) and (positions := origins.positions(len(saved))):
+            defaults = present if isinstance(present, list) else [None] * len(positions)
+            moved[key] = [
+                default if position is None else saved[position]
+                for position, default in zip(positions, defaults, strict=True)
+            ]
     if isinstance(state.get("_schedulers"), list):
-        moved["_schedulers"] = [_regrouped(inner, optimizer) for inner in state["_schedulers"]]
+        inner = own.get("_schedulers", ())
+        if len(inner) != len(state["_schedulers"]):
+            raise ShardmendError("The saved scheduler has other phases than this one. Nothing was changed.")
+        moved["_schedulers"] = [_regrouped(*pair, origins) for pair in zip(state["_schedulers"], inner, strict=True)]
     return state | moved

@@ -27,17 +27,17 @@ def _routed(model: Any) -> set[int]:
 
 
 class Setup:
-    """`optimizer` is None under DeepSpeed, whose own holds flat copies."""
+    """`optimizers` is empty under DeepSpeed, whose own holds flat copies."""
 
-    def __init__(self, model: Any, optimizer: Any) -> None:
-        self._model, self._optimizer = model, optimizer
+    def __init__(self, model: Any, optimizers: list[Any]) -> None:
+        self._model, self._optimizers = model, optimizers
         self._is_first = True
         self._is_sharded = bool(live.fsdp2_units(model))
         self._expected: dict[str, Any] = {}
         self._idle: dict[str, int] = {}
-        # DeepSpeed takes each gradient away as soon as it has arrived.
+        # DeepSpeed, and optimizers that step inside the backward pass, take each gradient away once it has arrived.
         self._reached: set[int] = set()
-        watched = self._trained().values() if optimizer is None else ()
+        watched = [] if self._is_sharded else [p for p in self._trained().values() if p.is_leaf]
         self._handles = [p.register_post_accumulate_grad_hook(lambda p: self._reached.add(id(p))) for p in watched]
 
     def close(self) -> None:
@@ -52,25 +52,33 @@ class Setup:
         routed, is_exempt = _routed(self._model), self._drops_layers() or live.has_fsdp1(self._model)
         every = {} if is_exempt else live.parameters_of(self._model)
         self._expected = {name: parameter for name, parameter in every.items() if id(parameter) not in routed}
-        if self._optimizer is not None and (found := live.foreign_state(self._model, self._optimizer)):
+        if self._optimizers and (found := live.foreign_state(self._model, self._optimizers)):
             yield found
         elif self._is_first and not live.has_fsdp1(self._model):
             yield from self._without_gradient()
-            yield from self._left_out() if self._optimizer is not None else ()
+            if self._optimizers:
+                yield from self._left_out()
+        if self._is_first and self._optimizers:
+            # A gradient that is still there shows in later checks too, so it is no longer taken on trust.
+            self._reached -= {id(held) for held in self._trained().values() if held.grad is not None}
         self._is_first = False
         self.close()
 
     def _without_gradient(self) -> Iterator[Finding]:
-        if idle := self._idle_now():
-            fix = (
-                "Check after backward and before zero_grad, and freeze what the loss never uses. If only some batches "
-                f"use it, pass ignore=[{numerics.NO_GRAD_PATH.id!r}]."
-            )
-            yield numerics.NO_GRAD_PATH(f"No gradient reaches the trainable {some(idle)}.", fix=fix, tensors=idle)
+        """An error only if nothing at all is trained. The data may leave a part unused, as text does a vision tower."""
+        idle = self._idle_now()
+        if not idle:
+            return
+        if len(idle) == len(self._trained()):
+            yield numerics.NO_GRAD_PATH("No gradient reaches any trainable parameter.", tensors=idle)
+        else:
+            message = f"No gradient reaches the trainable {some(idle)}."
+            fix = "That is as it should be if this batch does not use them. Otherwise, look for what is detached."
+            yield numerics.NO_GRAD_PATH(message, fix=fix, tensors=idle, severity="warning")
 
     def newly_idle(self) -> Iterator[Finding]:
         """After each backward pass. A warning, since later batches may well take another path."""
-        if self._optimizer is not None and (idle := self._idle_now()) is not None:
+        if self._optimizers and (idle := self._idle_now()) is not None:
             self._idle = {name: self._idle.get(name, 0) + 1 for name in idle}
             if names := [name for name, checks in self._idle.items() if checks == MOST_IDLE]:
                 message = f"No gradient has reached the trainable {some(names)} in {MOST_IDLE} checks."
@@ -88,7 +96,7 @@ class Setup:
 
     def _left_out(self) -> Iterator[Finding]:
         """A warning, since a second optimizer may hold them."""
-        held = set(map(id, live.members_of(self._optimizer)))
+        held = set(map(id, live.members_of(*self._optimizers)))
         if names := [name for name, p in self._trained().items() if id(p) not in held and p.grad is not None]:
             message = f"The optimizer does not hold the trainable {some(names)}, so it will never change them."
             fix = "Build the optimizer once the model is complete, or freeze them."

@@ -1,36 +1,95 @@
-"""Small saved state, such as a scheduler's, as live Python values. Only plain data is made: no class is called."""
+"""Plain data, such as a scheduler's state: which live values count as that, and how saved ones become live again.
 
-from collections import Counter, OrderedDict
+Only the types that are listed here are made. Nothing that a file names is imported or called.
+"""
+
+import io
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import PosixPath, PurePosixPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from shardmend.containers.inert_pickle import MAX_DEPTH, Global, Instance, Members, Ordered, Size
 from shardmend.findings.errors import ShardmendError
 from shardmend.recovery.damage import Damage
 from shardmend.recovery.records import verify
 from shardmend.storage.base import Storage
+from shardmend.tensors import dtypes
 from shardmend.tensors.description import Tensor
 from shardmend.transfer.executor import Executor, produce
 from shardmend.transfer.plan import Source
 
-_NUMPY_TYPES = ("f4", "f8", "i4", "i8", "u1", "u4", "b1")
+_NUMPY_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1")
+_ATOMS = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, PosixPath, PurePosixPath)
+_FROM_ARGUMENTS: dict[str, Any] = {
+    "Counter": Counter,
+    "set": set,
+    "frozenset": frozenset,
+    "device": torch.device,
+    "PosixPath": PosixPath,
+    "PurePosixPath": PurePosixPath,
+}
+_NAMESPACES: dict[str, Any] = {"Namespace": Namespace, "SimpleNamespace": SimpleNamespace}
+_FACTORIES = {"int": int, "long": int, "float": float, "list": list, "dict": dict, "set": set}
+"""Those of a `defaultdict`. The pickle protocol of `torch.save` calls `int` by its old name."""
 
 
 class NotPlain(ShardmendError):
     """The value holds an object that only its own class could make."""
 
 
-def is_plain(value: object, depth: int = 0) -> bool:
-    """Whether a live value will come back from a file."""
-    if type(value) in (dict, OrderedDict, Counter, list, tuple, set, frozenset, torch.Size):
-        held: Any = value
-        items = [*held, *held.values()] if isinstance(held, dict) else held
-        return depth < MAX_DEPTH and all(is_plain(item, depth + 1) for item in items)
-    if isinstance(value, (np.ndarray, np.generic)):
-        return value.dtype.str[1:] in _NUMPY_TYPES
-    return type(value) in (type(None), bool, int, float, str, bytes, torch.dtype) or isinstance(value, torch.Tensor)
+def _contents(value: Any) -> list[Any] | None:
+    """Return the values in a plain container, or None for anything else."""
+    kind = type(value)
+    if kind in (dict, OrderedDict, Counter):
+        return [*value, *value.values()]
+    if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
+        return [*value, *value.values()]
+    if kind in (list, tuple, set, frozenset, deque, torch.Size):
+        return list(value)
+    if kind in _NAMESPACES.values():
+        return [vars(value)]
+    if kind is io.BytesIO:
+        return [value.getvalue(), value.tell()]
+    return None
+
+
+def obstacle_in(value: Any, depth: int = 0) -> str | None:
+    """Describe the first part of a live value that would not come back from a file, or return None."""
+    if depth > MAX_DEPTH // 4:
+        return "containers that are nested too deeply"
+    if (contents := _contents(value)) is not None:
+        return next(filter(None, (obstacle_in(item, depth + 1) for item in contents)), None)
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_conj() or value.is_neg():
+            return "a tensor that is sparse, nested, lazily conjugated or on the meta device"
+        return None if str(value.dtype).removeprefix("torch.") in dtypes.BY_NAME else f"a tensor of {value.dtype}"
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        is_known = value.dtype.isnative and value.dtype.str[1:] in _NUMPY_TYPES
+        return None if is_known else f"NumPy data of the type {value.dtype}"
+    return None if type(value) in _ATOMS else f"an object of the class {type(value).__name__}"
+
+
+def digest(value: Any) -> int:
+    """Hash plain data, so that the ranks can compare their values without sending them."""
+    hashed = xxhash.xxh3_64(type(value).__name__.encode())
+    if (contents := _contents(value)) is not None:
+        parts = [digest(item) for item in contents]
+        hashed.update(repr(sorted(parts) if isinstance(value, (set, frozenset)) else parts).encode())
+    elif isinstance(value, torch.Tensor):
+        hashed.update(repr((value.dtype, value.shape)).encode())
+        flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
+        hashed.update(flat.view(torch.uint8).numpy().data)
+    elif isinstance(value, np.ndarray):
+        hashed.update(repr((value.dtype, value.shape)).encode() + value.tobytes())
+    else:
+        hashed.update(ascii(value).encode())
+    return hashed.intdigest()
 
 
 class Reviver:
@@ -71,8 +130,21 @@ class Reviver:
 
     def _instance(self, value: Instance, depth: int) -> Any:
         name = value.name
-        if name in ("Counter", "set", "frozenset") and len(value.args) == 1:
-            return {"Counter": Counter, "set": set, "frozenset": frozenset}[name](self(value.args[0], depth))
+        if name in _FROM_ARGUMENTS:
+            return _FROM_ARGUMENTS[name](*self(value.args, depth))
+        if name in _NAMESPACES:
+            return _NAMESPACES[name](**self(value.attributes, depth))
+        if name == "deque":
+            return deque(self(value.appended or [], depth), *self(value.args[1:], depth))
+        if name == "defaultdict" and all(getattr(factory, "name", "") in _FACTORIES for factory in value.args):
+            factory = _FACTORIES[value.args[0].name] if value.args else None
+            return defaultdict(factory, self(value.items or {}, depth))
+        if name == "BytesIO" and isinstance(value.state, tuple):
+            stream = io.BytesIO(self(value.state[0], depth))
+            stream.seek(value.state[1])
+            return stream
+        if name == "bytes" and not value.args:
+            return b""
         if name == "encode" and value.args[1:] == ("latin1",):
             return str(value.args[0]).encode("latin-1")
         if name == "scalar" and len(value.args) == 2:

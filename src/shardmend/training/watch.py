@@ -5,27 +5,35 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import wraps
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
 
 import torch
 
 from shardmend.findings.finding import Finding
 from shardmend.training import batches, live
+from shardmend.training.fault import TrainingFault
 from shardmend.training.origin import Call, autocast_on
 
 _MOST_CALLS = 8
 
 
 class _Hook:
-    """A copy or a pickle of the model does not take the guard along."""
+    """A copy or a pickle of the model does not take the guard along. An error of the guard's own goes to `failures`."""
 
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., None] | None = None, failures: list[Exception] | None = None) -> None:
+        self._function, self._failures = function, [] if failures is None else failures
 
     def __call__(self, *seen: Any) -> None:
-        if self._function is not None and not torch.compiler.is_compiling():
+        if self._function is None or torch.compiler.is_compiling() or self._failures:
+            return
+        try:
             self._function(*seen)
+        except TrainingFault:
+            raise
+        except Exception as error:
+            self._failures.append(error)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Hook, ()
@@ -50,8 +58,12 @@ def _outer_layers(model: Any) -> list[Any]:
 
 
 class Watch:
-    def __init__(self, model: Any, optimizer: Any, report: Callable[[Iterable[Finding]], None], is_zero: bool) -> None:
-        """`report` is given what the forward pass that is about to run would crash on."""
+    def __init__(
+        self, model: Any, optimizers: list[Any], report: Callable[[Iterable[Finding]], None], is_zero: bool
+    ) -> None:
+        """`report` is given what the forward pass that is about to run would, or might, crash on."""
+        self.failures: list[Exception] = []
+        """What went wrong in the guard itself. The hooks do nothing once there is one."""
         self.calls: deque[Call] = deque(maxlen=_MOST_CALLS)
         """The forward passes with gradients since the last check or step."""
         self.own_loss: Any = None
@@ -63,18 +75,19 @@ class Watch:
         self.waited = 0.0
         self.idle_since: float | None = None
         self._model, self._report = model, report
-        self._keep_gradients = [] if is_zero else live.members_of(optimizer)
+        self._keep_gradients = [] if is_zero else live.members_of(*optimizers)
         self._names, self._vocabulary = _telling_names(model), batches.vocabulary_of(live.unwrapped(model))
         modules = live.modules_of(model)
         self._embeddings = {module: name for name, module in modules.items() if isinstance(module, torch.nn.Embedding)}
+        hook = partial(_Hook, failures=self.failures)
         handles = [
-            model.register_forward_pre_hook(_Hook(self._before), with_kwargs=True),
-            model.register_forward_hook(_Hook(self._after)),
-            *(module.register_forward_pre_hook(_Hook(self._before_lookup)) for module in self._embeddings),
-            *(module.register_forward_pre_hook(_Hook(self._before_layer)) for module in _outer_layers(model)),
+            model.register_forward_pre_hook(hook(self._before), with_kwargs=True),
+            model.register_forward_hook(hook(self._after)),
+            *(module.register_forward_pre_hook(hook(self._before_lookup)) for module in self._embeddings),
+            *(module.register_forward_pre_hook(hook(self._before_layer)) for module in _outer_layers(model)),
         ]
-        if hasattr(optimizer, "register_step_post_hook"):
-            handles.append(optimizer.register_step_post_hook(_Hook(self._stepped)))
+        if hasattr(optimizers[0], "register_step_post_hook"):  # the first optimizer counts the steps for all
+            handles.append(optimizers[0].register_step_post_hook(hook(self._stepped)))
         self._undo = ExitStack()
         for handle in handles:
             self._undo.callback(handle.remove)
@@ -123,20 +136,32 @@ class Watch:
         # In a compiled model, the embedding's own hook does not run. Nor can it tell ids that were cast back.
         is_compiled = hasattr(self._model, "_orig_mod")
         if ids is not None and (is_compiled or ids.is_floating_point()) and hasattr(inner, "get_input_embeddings"):
-            self._before_lookup(inner.get_input_embeddings(), (ids,))
-        self._report(batches.input_findings(inputs, self._vocabulary))
+            # The model may yet replace such ids, as some do with those of image tokens.
+            found = self._lookup_findings(inner.get_input_embeddings(), (ids,))
+            self._report(replace(finding, severity="warning") for finding in found)
+        if self._embeddings:
+            is_stock = type(inner).__module__.startswith("transformers.")
+            self._report(batches.input_findings(inputs, self._vocabulary, has_stock_loss=is_stock))
 
     def _before_layer(self, *_: Any) -> None:
         """A model may enter autocast by itself, as Accelerate makes it, and give its outputs in fp32."""
         self.is_fp16 |= torch.is_grad_enabled() and autocast_on(self.device) == torch.float16
 
     def _before_lookup(self, module: Any, args: tuple[Any, ...]) -> None:
-        if module not in self._embeddings:
-            return
-        # A subclass may take something else than ids, as positional embeddings take the attention mask.
-        takes_ids = type(module).forward is torch.nn.Embedding.forward or "Word" in type(module).__name__
-        if takes_ids and args and isinstance(args[0], torch.Tensor):
-            self._report(batches.ids_findings(self._embeddings[module], args[0], module.num_embeddings))
+        self._report(self._lookup_findings(module, args))
+
+    def _lookup_findings(self, module: Any, args: tuple[Any, ...]) -> list[Finding]:
+        if module not in self._embeddings or not args or not isinstance(args[0], torch.Tensor):
+            return []
+        # A script may have swapped the weight for a larger one, and ZeRO-3 shows an empty one.
+        rows = max(module.num_embeddings, module.weight.shape[0])
+        found = batches.ids_findings(self._embeddings[module], args[0], rows)
+        if type(module).forward is torch.nn.Embedding.forward and "forward" not in vars(module):
+            return list(found)
+        # Another `forward` may take something else than ids, as positional embeddings take the attention mask.
+        if "Word" in type(module).__name__:
+            return [replace(finding, severity="warning") for finding in found]
+        return []
 
     def _after(self, _: Any, __: Any, output: Any) -> None:
         if not torch.is_grad_enabled():

@@ -1,0 +1,240 @@
+"""Restore the script's extra state and the modules' `_extra_state`. `extra_saving` describes the files."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed import tensor as dtensor
+
+from shardmend.checkpoints.assemble import Assembled
+from shardmend.containers import checked
+from shardmend.containers.inert_pickle import Ordered
+from shardmend.findings import training as rules
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding, errors_in
+from shardmend.findings.words import counted, some
+from shardmend.formats import dcp
+from shardmend.formats.part import Request, list_folder
+from shardmend.storage.base import Storage, is_folder, join
+from shardmend.tensors.description import Tensor
+from shardmend.training import live, ranks
+from shardmend.training.extra_saving import FOLDER, MODULE, SCRIPT, TENSOR, Path, Sharding, is_stateful, spelled
+from shardmend.training.loading import Load, dtype_of
+from shardmend.training.values import NotPlain, Reviver
+
+
+class SavedFolder:
+    """The subfolder with the extra state that is sharded or differs between the ranks."""
+
+    def __init__(self, storage: Storage, checkpoint: str) -> None:
+        path = join(checkpoint, FOLDER)
+        parts = list(dcp.find(list_folder(storage, path))) if is_folder(storage, path) else []
+        if not parts:
+            raise ShardmendError(f"{path} is missing, and with it the extra state. Nothing was changed.", exit_code=1)
+        description = parts[0].read(Request(optimizer=True, every_key=True, carry=True))
+        if found := errors_in(description.findings):
+            message = f"The extra state is damaged, and nothing was changed. {found[0].file}: {found[0].message}"
+            raise ShardmendError(message, exit_code=1, findings=found)
+        self.tensors = description.weights
+        entries: dict[str, Any] = description.extras
+        with checked.parsing(path):
+            self.world_size, self._shared, self.places = entries["index"]
+            self._by_rank = [entries[f"rank_{rank}"][0] for rank in range(self.world_size)]
+
+    def values(self, rank: int | None) -> dict[Any, Any]:
+        """Return what one rank saved. For None, that is what all had in common, and rank 0's state of a module."""
+        tree = dict(self._shared)
+        for position, (path, is_in_module) in enumerate(self.places):
+            own = self._by_rank[rank or 0] if rank is not None or is_in_module else {}
+            tree = _replaced(tree, path, own, position)
+        return tree
+
+
+def _replaced(node: dict[Any, Any], path: Path, own: dict[int, Any], position: int) -> dict[Any, Any]:
+    """Copy nested dictionaries, with `own[position]` at the path, or with nothing there if `own` lacks it."""
+    copied, key = type(node)(node), path[0]
+    if len(path) > 1:
+        copied[key] = _replaced(node[key], path[1:], own, position)
+        if not copied[key]:
+            del copied[key]
+    elif position in own:
+        copied[key] = own[position]
+    else:
+        del copied[key]
+    return copied
+
+
+class ExtraPlan:
+    """The saved extra state as live values. Making one changes nothing: `loads` fill the tensors, then `finish` runs.
+
+    `stored` has the values from the checkpoint's main files, under keys such as `(SCRIPT, "epoch")`. `targets` has
+    the script's live objects.
+    """
+
+    def __init__(
+        self, source: Assembled, model: Any, stored: dict[Any, Any], targets: Mapping[str, Any], *, has_folder: bool
+    ) -> None:
+        self._path, self._targets, self._revive = source.located.path, targets, Reviver(source.storage)
+        self._entries = live.state_of(model)
+        self._folder = SavedFolder(source.storage, source.located.home) if has_folder else None
+        self._per_rank: list[Path] = []
+        self.loads: list[Load] = []
+        self.not_plain: list[str] = []
+        self.by_rank: dict[str, list[Any]] = {}
+        if self._folder is not None:
+            stored = stored | self._from_folder(self._folder)
+        self._refuse_missing(stored)
+        self.script: dict[str, Any] = {}
+        self.modules: dict[str, Any] = {}
+        for (owner, key), value in stored.items():
+            try:
+                if owner == SCRIPT:
+                    self.script[key] = self._made(value, targets.get(key), ((owner, key),))
+                elif key in self._entries:
+                    self.modules[key] = self._made(value, self._entries[key], ((owner, key),))
+            except NotPlain as why:
+                if owner == SCRIPT and key in targets:
+                    message = f"extra[{key!r}] cannot be read from {self._path}: {why}. Nothing was changed."
+                    raise ShardmendError(message) from None
+                self.not_plain.append(spelled(((owner, key),)))
+
+    def _from_folder(self, folder: SavedFolder) -> dict[Any, Any]:
+        if folder.world_size == ranks.count():
+            return folder.values(ranks.own())
+        self._per_rank = [path for path, is_in_module in folder.places if not is_in_module]
+        keys = dict.fromkeys(path[0] for path in self._per_rank)
+        trees = [folder.values(rank) for rank in range(folder.world_size)] if keys else []
+        for key in keys:
+            self.by_rank[key[1]] = [self._own_part(tree, key) for tree in trees]
+        return folder.values(None)
+
+    def _own_part(self, tree: dict[Any, Any], key: Any) -> Any:
+        """Return one saved rank's value, without the entries that are the same on all ranks."""
+
+        def pruned(node: Any, path: Path) -> Any:
+            if path in self._per_rank or not isinstance(node, dict):
+                return self._made(node, None, path)
+            below = dict.fromkeys(own[len(path)] for own in self._per_rank if own[: len(path)] == path)
+            return {name: pruned(node[name], (*path, name)) for name in below}
+
+        return pruned(tree.get(key), (key,))
+
+    def _refuse_missing(self, stored: dict[Any, Any]) -> None:
+        for key in self._targets:
+            if key in self.by_rank:
+                raise ShardmendError(
+                    f"extra[{key!r}] in {self._path} differs between the ranks that saved it, and this job has "
+                    f"another number of ranks. Nothing was changed.",
+                    "Do not pass it to `resume`. The result's `extra_by_rank` has each saved rank's values.",
+                )
+            if (SCRIPT, key) not in stored:
+                raise ShardmendError(f"{self._path} has no extra[{key!r}]. Nothing was changed.")
+
+    def _made(self, value: Any, target: Any, path: Path) -> Any:
+        """Return a saved value as a live one. `target` is its live counterpart, or None."""
+        module = target if isinstance(target, torch.nn.Module) else None
+        if is_stateful(target):
+            target = target.state_dict()
+        elif isinstance(target, Mapping) and self._is_passed(path):
+            stored = set(map(str, value if isinstance(value, dict) else range(len(value))))
+            if lacking := [repr(key) for key in target if str(key) not in stored]:
+                raise ShardmendError(f"{spelled(path)} in {self._path} has no {some(lacking)}. Nothing was changed.")
+        if isinstance(value, Tensor):
+            return self._tensor(value, None, target, path)
+        if self._folder and type(value) is tuple and len(value) == 3 and value[0] == TENSOR:
+            return self._tensor(self._folder.tensors[value[1]], value[2] and Sharding(*value[2]), target, path)
+        if isinstance(value, list) and isinstance(target, dict) and list(target) == list(range(len(value))):
+            value = dict(enumerate(value))  # DCP stores the two alike
+        if isinstance(value, dict):
+            made = self._dictionary(value, target if isinstance(target, Mapping) else {}, path)
+            if module is not None:
+                self._refuse_other_module(made, target, path)
+            return made
+        if type(value) in (list, tuple):
+            items = dict(enumerate(target)) if isinstance(target, (list, tuple)) else {}
+            return type(value)(self._made(item, items.get(index), (*path, index)) for index, item in enumerate(value))
+        return self._revive(value)
+
+    def _is_passed(self, path: Path) -> bool:
+        """Return whether the script passed this target itself, and not as a part of a stateful object."""
+        (owner, key), *below = path
+        target = self._targets.get(key) if owner == SCRIPT else None
+        for step in below:
+            if target is None or is_stateful(target):
+                return False
+            target = target[step]
+        return target is not None
+
+    def _dictionary(self, value: dict[Any, Any], target: Mapping[Any, Any], path: Path) -> dict[Any, Any]:
+        # A checkpoint that `dcp.save` wrote has turned every key into text.
+        numbers = {str(key): key for key in target if isinstance(key, int) and str(key) not in target}
+        made: dict[Any, Any] = OrderedDict() if isinstance(value, Ordered) else {}
+        for stored_key, item in value.items():
+            key = numbers.get(stored_key, self._revive(stored_key))
+            made[key] = self._made(item, target.get(key), (*path, key))
+        return made
+
+    def _refuse_other_module(self, made: dict[str, Any], entries: dict[str, Any], path: Path) -> None:
+        unlike = sorted(map(str, made.keys() ^ entries.keys()))
+        for name in sorted(made.keys() & entries.keys() - live.module_states(entries).keys()):
+            if getattr(made[name], "shape", None) != entries[name].shape:
+                unlike.append(name)
+        if unlike:
+            message = f"{spelled(path)} in {self._path} does not fit the module: they differ in {some(unlike)}."
+            raise ShardmendError(f"{message} Nothing was changed.", "Build and wrap it as the run did.")
+
+    def _tensor(self, saved: Tensor, sharding: Sharding | None, target: Any, path: Path) -> Any:
+        dtype = getattr(torch, saved.dtype.name)
+        has_target = isinstance(target, torch.Tensor)
+        if has_target and path[0][0] == MODULE and not live.is_dtensor(target):
+            return self._revive(saved).to(target.device)
+        if has_target and tuple(target.shape) == saved.shape and not live.local(target).is_meta:
+            into = target if dtype_of(target) == saved.dtype else torch.empty_like(target, dtype=dtype)
+        elif has_target and self._is_passed(path):
+            message = f"{spelled(path)} is {list(saved.shape)} in {self._path}, not {list(target.shape)}."
+            raise ShardmendError(f"{message} Nothing was changed.")
+        else:
+            into = self._distributed(saved, sharding, dtype) if sharding else None
+        if into is None:
+            return self._revive(saved)
+        # As a buffer it may hold infinities, which a running minimum does.
+        self.loads.append(Load(spelled(path), saved._replace(role="buffer"), into))
+        return into
+
+    def _distributed(self, saved: Tensor, sharding: Sharding, dtype: Any) -> Any:
+        """Allocate a tensor on the model's mesh. Returns None if the model does not show how to distribute it."""
+        like = self._entries.get(sharding.like or "")
+        if like is not None and live.is_dtensor(like) and tuple(like.shape) == saved.shape:
+            return torch.empty_like(like, dtype=dtype, requires_grad=False)
+        for mesh in (held.device_mesh for held in self._entries.values() if live.is_dtensor(held)):
+            if mesh.mesh_dim_names == sharding.mesh_names and mesh.ndim == len(sharding.axes):
+                placements = [dtensor.Replicate() if axis is None else dtensor.Shard(axis) for axis in sharding.axes]
+                return dtensor.empty(saved.shape, dtype=dtype, device_mesh=mesh, placements=placements)
+        return None
+
+    def finish(self) -> None:
+        """Give the script's live objects their state, once the loads have run."""
+        for key, target in self._targets.items():
+            _hand_over(target, self.script[key])
+
+    def findings(self) -> Iterator[Finding]:
+        if self._folder and self._per_rank:
+            message = (
+                f"{some([spelled(path) for path in self._per_rank])} differed between the "
+                f"{counted(self._folder.world_size, 'rank')} that saved it, so it is left out of `extra`."
+            )
+            yield rules.NOT_RESTORED(message, self._path, fix="`extra_by_rank` has each saved rank's values.")
+
+
+def _hand_over(target: Any, value: Any) -> None:
+    if is_stateful(target):
+        target.load_state_dict(value)
+    elif isinstance(target, torch.Tensor) and target is not value:
+        target.detach().copy_(value)
+    elif isinstance(target, Mapping):
+        for key, item in target.items():
+            _hand_over(item, value[key])
+    elif isinstance(target, (list, tuple)) and len(target):
+        for item, own in zip(target, value, strict=True):
+            _hand_over(item, own)
