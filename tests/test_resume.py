@@ -5,6 +5,7 @@ import json
 import harm
 import pytest
 import torch
+import transformers
 from live.common import llama
 from oracle import assert_continues, assert_same, fingerprint, labels_of
 
@@ -13,6 +14,11 @@ import shardmend
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 5, "loss_scale_window": 1}}
 OWN_OPTIMIZER = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0.0, "torch_adam": True}}}
+
+
+def resume_line(answer):
+    assert answer.code == 0, answer.err
+    return answer.out.rpartition("Resume: ")[2]
 
 
 @pytest.mark.parametrize(
@@ -100,9 +106,10 @@ def test_the_trainer_resumes_on_fewer_ranks_with_the_batch_that_is_printed(
             backend=backend,
             micro_batch=3,
             accumulation=2,
-            load=tmp_path / layout,
+            line=resume_line(answer),
             **job,
         )
+        assert resumed["first step"] == 2
         assert_continues(resumed, run, 2e-3)
 
 
@@ -144,3 +151,53 @@ def test_the_trainer_resumes_when_the_config_gains_or_loses_its_optimizer(config
     (tmp_path / "ds.json").write_text(json.dumps(configs[1] | {"zero_optimization": {"stage": 2}}))
     shardmend.reshard(tmp_path / "run/checkpoint-2", tmp_path / "out", config=tmp_path / "ds.json")
     assert_continues(train(2, "trainer", out=tmp_path / "more", config=configs[1], load=tmp_path / "out", **batch), run)
+
+
+def decaying(**params):
+    return {"optimizer": {"type": "Adam", "params": {"lr": 0.01, "weight_decay": 0.5, "torch_adam": True, **params}}}
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "targets", "optimizer_class"),
+    [
+        ("llama", decaying(), {"torch": "ddp"}, None),
+        ("llama", decaying(adam_w_mode=False), {"torch": "ddp"}, "Adam"),
+        ("norms", decaying(), {"torch": "ddp", "dcp": "fsdp"}, "AdamW"),
+    ],
+    ids=["proved groups", "Adam without W", "unproved groups"],
+)
+def test_the_trainer_leaves_a_configs_optimizer_with_the_same_weight_decay(
+    model, config, targets, optimizer_class, train, tmp_path, cli
+):
+    job = {"model": model, "micro_batch": 6, "accumulation": 1, "weight_decay": 0.5}
+    run = train(2, "trainer", out=tmp_path / "run", backend=2, config=config, **job)
+    for layout, backend in targets.items():
+        line = resume_line(cli("reshard", tmp_path / "run/checkpoint-2", tmp_path / layout, "--to", layout))
+        if optimizer_class:
+            assert line.startswith(f"trainer.optimizer = torch.optim.{optimizer_class}(")
+        else:
+            assert line.startswith("trainer.train(")
+        assert line.startswith(cli("doctor", tmp_path / layout, "--json").json["resume"])
+        resumed = train(2, "trainer", out=tmp_path / "more", backend=backend, line=line, **job)
+        assert resumed["first step"] == 2
+        assert_continues(resumed, run)
+
+
+def test_parameters_kept_in_fp32_move_between_zero3_and_the_other_stages(train, tmp_path, cli):
+    job = {"model": "experts", "config": BF16}
+    run = train(2, "zero", stage=3, save=tmp_path / "zero3", **job)
+    shardmend.reshard(tmp_path / "zero3", tmp_path / "zero2", to="zero2")
+    assert_continues(train(2, "zero", stage=2, load=tmp_path / "zero2", **job), run, 0.02)
+
+    refused = cli("reshard", tmp_path / "zero2", tmp_path / "back", "--to", "zero3")
+    assert refused.code == 2
+    assert "mlp.gate.weight" in refused.err
+    transformers.Glm4MoeConfig().save_pretrained(tmp_path / "zero2")
+    shardmend.reshard(tmp_path / "zero2", tmp_path / "back", to="zero3", ranks=1)
+    assert_continues(train(1, "zero", stage=3, load=tmp_path / "back", **job), run, 0.02)
+
+    keeps_none = BF16 | {"data_types": {"keep_in_fp32_modules": []}}
+    (tmp_path / "ds.json").write_text(json.dumps(keeps_none | {"zero_optimization": {"stage": 3}}))
+    shardmend.reshard(tmp_path / "zero3", tmp_path / "plain", config=tmp_path / "ds.json", ranks=1)
+    resumed = train(1, "zero", stage=3, load=tmp_path / "plain", model="experts", config=keeps_none)
+    assert_continues(resumed, run, 0.02)

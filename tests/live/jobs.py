@@ -4,6 +4,7 @@ Each may `load` a checkpoint, trains up to step `until` on a fixed global batch,
 It returns every step's loss, and the weights and moments that it held when it had loaded or saved.
 """
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -40,7 +41,34 @@ def lora():
     return peft.get_peft_model(llama(), settings)
 
 
-MODELS = {"llama": llama, "tied": tied, "frozen": mostly_frozen, "odd": Odd, "lora": lora}
+def experts():
+    """Its class asks for the routers to be kept in fp32."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "moe_intermediate_size": 8, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    routing = {"n_routed_experts": 2, "num_experts_per_tok": 2, "first_k_dense_replace": 0}
+    config = transformers.Glm4MoeConfig(vocab_size=47, **sizes, **heads, **routing, experts_implementation="eager")
+    return transformers.Glm4MoeForCausalLM(config)
+
+
+def norms():
+    """It has two vectors with names that say nothing, of which the Trainer decays only the one."""
+    model = llama()
+    model.model.norm = torch.nn.Identity()
+    layers = {"first": torch.nn.LayerNorm(12), "second": torch.nn.RMSNorm(12), "out": model.lm_head}
+    model.lm_head = torch.nn.Sequential(collections.OrderedDict(layers))
+    return model
+
+
+MODELS = {
+    "llama": llama,
+    "tied": tied,
+    "frozen": mostly_frozen,
+    "odd": Odd,
+    "lora": lora,
+    "experts": experts,
+    "norms": norms,
+}
 
 
 def run(function, arguments):
@@ -290,7 +318,8 @@ def trainer_backend(backend, config):
     return options
 
 
-def trainer(out, backend, micro_batch, accumulation, model="llama", config=(), load=None):
+def trainer(out, backend, micro_batch, accumulation, model="llama", config=(), load=None, line=None, **changes):
+    """`line` is a printed `Resume:` line, to run in place of the call that would `load`."""
     options, answer = trainer_backend(backend, config), {}
     arguments = transformers.TrainingArguments(
         out,
@@ -305,19 +334,24 @@ def trainer(out, backend, micro_batch, accumulation, model="llama", config=(), l
         disable_tqdm=True,
         ddp_backend="gloo",
         dataloader_pin_memory=False,
-        **options,
+        **options | changes,
     )
 
     class Record(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
+            answer.setdefault("first step", state.global_step)
             if state.global_step == SAVE_AT:
                 inner = functools.partial(held_by_torch, loop.model, getattr(loop.optimizer, "optimizer", None))
                 answer.update(held_by_deepspeed(loop.model_wrapped) if "deepspeed" in options else inner())
 
     rows = [{"input_ids": row, "labels": row} for row in ROWS]
     loop = Trainer(model=MODELS[model](), args=arguments, train_dataset=rows, callbacks=[Record()])
-    loop.train(resume_from_checkpoint=load)
-    logged = [entry for entry in loop.state.log_history if "loss" in entry and entry["step"] > SAVE_AT * bool(load)]
+    if line:
+        exec(line, {"trainer": loop, "torch": torch})
+    else:
+        loop.train(resume_from_checkpoint=load)
+    start = SAVE_AT if load or line else 0
+    logged = [entry for entry in loop.state.log_history if "loss" in entry and entry["step"] > start]
     return answer | {"losses": {entry["step"] - 1: entry["loss"] for entry in logged}}
 
 

@@ -51,3 +51,8 @@ def in_module_order(config: Config | None, names: Collection[str]) -> list[str] 
         if min(map(place_of, siblings)) < 0:
             return None
     return [".".join(parts) for parts in paths]
+
+
+def has_known_modules(names: Collection[str]) -> bool:
+    """Whether a model consists only of the modules of one of these families."""
+    return any(in_module_order({"model_type": model_type}, names) is not None for model_type in _ORDERS)

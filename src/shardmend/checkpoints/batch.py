@@ -57,7 +57,7 @@ def _json(source: Assembled, name: str) -> dict[str, Any]:
         return {}
 
 
-def _resharded(source: Assembled) -> dict[str, Any]:
+def reshard_record(source: Assembled) -> dict[str, Any]:
     """What `reshard` noted, if it wrote this checkpoint. The Trainer's own files then tell of the run before."""
     noted = _json(source, manifest.NAME).get("resume")
     return noted if isinstance(noted, dict) else {}
@@ -68,7 +68,7 @@ def ranks_of(source: Assembled) -> int | None:
     if source.description.engine:
         return source.description.engine.data_ranks
     states = sum(bool(RANDOM_STATE.fullmatch(name)) for name in source.storage.listing(source.located.home))
-    return _count(_resharded(source).get("ranks")) or states or source.description.world_size
+    return _count(reshard_record(source).get("ranks")) or states or source.description.world_size
 
 
 def batch_of(source: Assembled) -> Batch | None:
@@ -79,14 +79,18 @@ def batch_of(source: Assembled) -> Batch | None:
         micro_batch = micro_batch or samples // ranks // (accumulation or 1)
         if batch := _batch(micro_batch, accumulation or samples // ranks // (micro_batch or 1) or 1, ranks):
             return batch
-    if isinstance(noted := _resharded(source).get("batch"), dict):
+    if isinstance(noted := reshard_record(source).get("batch"), dict):
         return _batch(noted.get("micro_batch"), noted.get("accumulation"), noted.get("ranks"))
+    arguments = training_arguments(source)
+    # The state has the size that `auto_find_batch_size` came down to.
+    found = _json(source, "trainer_state.json").get("train_batch_size")
+    micro_batch = found or arguments.get("per_device_train_batch_size")
+    return _batch(micro_batch, arguments.get("gradient_accumulation_steps"), ranks)
+
+
+def training_arguments(source: Assembled) -> dict[str, Any]:
+    """Return the Trainer's arguments, or nothing if the checkpoint has none that can be read."""
     path = join(source.located.home, "training_args.bin")
     with contextlib.suppress(ShardmendError), checked.parsing(path):
-        arguments = TorchOpener(source.storage).open(path).value.attributes
-        # The state has the size that `auto_find_batch_size` came down to.
-        micro_batch = (
-            _json(source, "trainer_state.json").get("train_batch_size") or arguments["per_device_train_batch_size"]
-        )
-        return _batch(micro_batch, arguments["gradient_accumulation_steps"], ranks)
-    return None
+        return dict(TorchOpener(source.storage).open(path).value.attributes)
+    return {}

@@ -4,7 +4,8 @@ from shardmend.checkpoints.base_model import Base
 from shardmend.checkpoints.companions import config_in
 from shardmend.checkpoints.examine import Examined
 from shardmend.checkpoints.export import Export
-from shardmend.checkpoints.optimizer import named_optimizers
+from shardmend.checkpoints.optimizer import read_scalars, refuse_partition_state, saved_optimizers
+from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
@@ -19,7 +20,7 @@ def whole_optimizers(examined: Examined, base: Base | None, *, reset: bool) -> t
     """The optimizers with no gap in their state, and what it took."""
     source, damage, _ = examined
     found = config_in(base.folder.storage, base.folder.path) if base else None
-    optimizers = named_optimizers(source, damage.mend(source.storage), found and found[0])
+    optimizers = saved_optimizers(source, damage.mend(source.storage), found and found[0])
     if (lost := lost_state(optimizers, damage)) and not reset:
         raise ShardmendError(
             f"The optimizer's state of {some(lost)} is lost in {source.located.path}.",
@@ -30,20 +31,31 @@ def whole_optimizers(examined: Examined, base: Base | None, *, reset: bool) -> t
 
 def add_optimizer(export: Export, examined: Examined, base: Base | None, *, reset: bool) -> None:
     optimizers, findings = whole_optimizers(examined, base, reset=reset)
-    weights = examined.source.description.weights
+    source = examined.source
+    weights, storage = source.description.weights, examined.damage.mend(source.storage)
     names = {own: name for stem in export.stems.values() for name, own in reversed(stem.items())}
     names = {weights[own].tied_to or own: name for own, name in names.items() if own in weights} | names
     entries: dict[str, str] = {}
-    for name, state in (item for optimizer in optimizers for item in optimizer.state.items()):
-        for key, value in state.items():
-            assert isinstance(value, (Tensor, int, float))
-            own = entries[f"{names.get(str(name), name)}.{key}"] = f"{key} of {name}"
-            export.tensors[own] = value if isinstance(value, Tensor) else scalar(value)
-    groups = [
-        Group(settings, [names.get(str(name), name) for name in members])
-        for optimizer in optimizers
-        for settings, members in optimizer.groups
-    ]
+    numbers: dict[str, object] = {}
+    groups = []
+    for optimizer in optimizers:
+        refuse_partition_state(optimizer, source.description)
+        for name, state in optimizer.state.items():
+            for key, value in state.items():
+                assert isinstance(value, (Tensor, int, float))
+                entry = f"{names.get(str(name), name)}.{key}"
+                own = entries[entry] = f"{key} of {name}"
+                if isinstance(value, Tensor):
+                    export.tensors[own] = value
+                else:
+                    export.tensors[own], numbers[entry] = scalar(value), value
+        for settings, members in optimizer.groups:
+            renamed = [names.get(str(name), name) for name in members]
+            groups.append(Group(read_scalars(storage, optimizer.file, settings, settings), renamed))
     export.stems[named_optimizer.STEM] = entries
-    export.files = {named_optimizer.GROUPS_FILE: named_optimizer.render_groups(groups)} | export.files
+    export.files = {named_optimizer.GROUPS_FILE: named_optimizer.render_groups(groups, numbers)} | export.files
     export.findings += findings
+    omitted = {key for settings, _ in groups for key, value in settings.items() if not named_optimizer.is_plain(value)}
+    if omitted:
+        message = f"JSON cannot hold the setting {some(sorted(omitted))}, so {named_optimizer.GROUPS_FILE} lacks it."
+        export.findings.append(catalogue.NOT_INCLUDED(message, source.located.path, severity="warning"))

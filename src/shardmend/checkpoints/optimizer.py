@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from itertools import islice
 
 from shardmend.architectures.families import Config
@@ -14,48 +15,89 @@ from shardmend.checkpoints.flat_parameters import by_unit, starts_in
 from shardmend.containers.scalars import read_scalar
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import clipped, some
+from shardmend.formats.optimizer_kinds import whole_tensor_optimizer
 from shardmend.storage.base import Storage
 from shardmend.tensors.cutting import unflattened
 from shardmend.tensors.description import Description, Tensor
 from shardmend.tensors.names import is_adapter_name, is_buffer_name, same_weight, without_wrappers
 from shardmend.tensors.pieces import Shape
 from shardmend.tensors.positions import Slots, Unproven, prove, shape_of
-from shardmend.tensors.training import Group, Key, Optimizer
+from shardmend.tensors.training import Group, Key, Optimizer, Scalar
 
 _LAYER = re.compile(r".*?\.\d+\.", re.DOTALL)
 _PREFIXES_TRIED = 4
 _WITHOUT = "For the weights alone, use `shardmend merge` without --optimizer."
+_BY_RESUME = "`shardmend.training.resume` loads such state into a model that is not sharded. " + _WITHOUT
+_BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
+"""bitsandbytes saves a parameter's moments under this key, and takes them out again when it loads them."""
 
 
-def named_optimizers(
+def saved_optimizers(
     source: Assembled, storage: Storage, base_config: Config | None = None, *, any_shape: bool = False
 ) -> list[Optimizer]:
-    """`storage` is the source's, mended. `any_shape` admits state that is not one float for each element."""
+    """Return the checkpoint's optimizers by parameter name, with every value in the type that it was saved in.
+
+    `storage` is the source's, mended. `any_shape` admits state that is not one float for each element.
+    """
     description, config = source.description, source.config or base_config
     if not description.optimizers:
         what = "optimizer state in a form that is not understood" if description.has_optimizer else "no optimizer state"
         raise ShardmendError(f"{source.located.path} holds {what}.", _WITHOUT)
     optimizers = [_named(optimizer, description, config, any_shape) for optimizer in description.optimizers]
-    for optimizer in optimizers:  # a compiled or captured optimizer keeps its learning rate in a tensor
-        optimizer.groups = [
-            Group(with_numbers(storage, optimizer.file, held, held), members) for held, members in optimizer.groups
-        ]
+    for optimizer in optimizers:
+        if not optimizer.has_groups:
+            optimizer.groups = _grouped_by_settings(storage, optimizer)
     names = [name for optimizer in optimizers for name in optimizer.state]
     if len(set(names)) < len(names):
         raise _refusal(optimizers[-1], "another optimizer of the checkpoint has state for the same parameters")
     return optimizers
 
 
-def with_numbers(storage: Storage, path: str, entries: Mapping[str, object], keys: Iterable[str]) -> dict[str, object]:
-    """With numbers in place of the tensors of one element under these keys."""
-    plain = dict(entries)
+def named_optimizers(
+    source: Assembled, storage: Storage, base_config: Config | None = None, *, any_shape: bool = False
+) -> list[Optimizer]:
+    """Return `saved_optimizers` for loading into a live one, with a setting that was a tensor as a number."""
+    optimizers = saved_optimizers(source, storage, base_config, any_shape=any_shape)
+    for optimizer in optimizers:
+        refuse_partition_state(optimizer, source.description)
+        optimizer.groups = [
+            Group(with_numbers(storage, optimizer.file, held, held), members) for held, members in optimizer.groups
+        ]
+    return optimizers
+
+
+def refuse_partition_state(optimizer: Optimizer, description: Description) -> None:
+    """Refuse state that has a meaning only for the flat partitions that it was computed on."""
+    is_flat = optimizer.is_flat or (description.engine is not None and description.engine.stage > 0)
+    if is_flat and (kind := whole_tensor_optimizer(optimizer.groups)):
+        raise _refusal(optimizer, f"{kind} ran on each rank's flat partition, and takes other steps on any other shape")
+
+
+def read_scalars(storage: Storage, path: str, entries: Mapping[str, object], keys: Iterable[str]) -> dict[str, object]:
+    """Return `entries` with a `Scalar` in place of each tensor of one element under these keys."""
+    read = dict(entries)
     for key in keys:
         if isinstance(tensor := entries.get(key), Tensor) and tensor.numel == 1:
             value = next((read_scalar(storage, piece.array) for piece in tensor.copies[0].pieces), math.nan)
             if math.isnan(value):
                 raise ShardmendError(f"The optimizer's {key[:40]!r} in {path} is lost, or is no number.", _WITHOUT)
-            plain[key] = value
-    return plain
+            read[key] = Scalar(value, tensor.dtype, tensor.shape)
+    return read
+
+
+def with_numbers(storage: Storage, path: str, entries: Mapping[str, object], keys: Iterable[str]) -> dict[str, object]:
+    """Return `entries` with a number in place of each tensor of one element under these keys."""
+    read = read_scalars(storage, path, entries, keys)
+    return {key: value.value if isinstance(value, Scalar) else value for key, value in read.items()}
+
+
+def _grouped_by_settings(storage: Storage, optimizer: Optimizer) -> list[Group]:
+    """Join the parameters whose settings are all equal."""
+    groups: dict[str, Group] = {}
+    for settings, members in optimizer.groups:
+        values = with_numbers(storage, optimizer.file, settings, settings)
+        groups.setdefault(repr(sorted(values.items())), Group(settings, [])).members.extend(members)
+    return list(groups.values())
 
 
 def parameters_in_order(description: Description, config: Config | None) -> list[str] | None:
@@ -80,6 +122,10 @@ def _refusal(optimizer: Optimizer, reason: str, fix: str = _WITHOUT) -> Shardmen
 def _named(optimizer: Optimizer, description: Description, config: Config | None, any_shape: bool) -> Optimizer:
     if optimizer.obstacle:
         raise _refusal(optimizer, optimizer.obstacle)
+    if any_shape:
+        optimizer = replace(optimizer, state={key: _unwrapped(state) for key, state in optimizer.state.items()})
+    else:
+        _refuse_compressed_state(optimizer)
     keys = [key for group in optimizer.groups for key in group.members]
     if any(isinstance(key, int) for key in keys):
         order = parameters_in_order(description, config)
@@ -98,6 +144,24 @@ def _named(optimizer: Optimizer, description: Description, config: Config | None
             if state and "step" not in state and type(settings.get("step")) is int:  # Apex counts for the whole group
                 state["step"] = settings["step"]
     return optimizer
+
+
+def _unwrapped(state: dict[str, object]) -> dict[str, object]:
+    """Return a parameter's state as the live optimizer holds it."""
+    inner = state.get(_BITSANDBYTES_STATE)
+    if not isinstance(inner, dict):
+        return state
+    return {key: value for key, value in state.items() if key != _BITSANDBYTES_STATE} | inner
+
+
+def _refuse_compressed_state(optimizer: Optimizer) -> None:
+    """Refuse factored and quantized state by name, before its shapes are blamed for fitting no parameter."""
+    for state in optimizer.state.values():
+        if _BITSANDBYTES_STATE in state or "qmap1" in state:
+            raise _refusal(optimizer, "it is in the format of bitsandbytes, not one float for each element", _BY_RESUME)
+        if "row_var" in state or "exp_avg_sq_row" in state:
+            reason = "it is factored into rows and columns, not one float for each element"
+            raise _refusal(optimizer, reason, _BY_RESUME)
 
 
 def _by_name(optimizer: Optimizer, weights: Mapping[str, Tensor], keys: list[str]) -> dict[Key, str]:
@@ -130,9 +194,14 @@ def _by_position(optimizer: Optimizer, description: Description, order: list[str
         names = [name for name in names if ".original_module." not in name and not name.endswith(".base_layer.weight")]
     if optimizer.is_flat and order and (by_units := _by_units(optimizer, description, order)):
         return by_units
-    slots: Slots = [
-        {key: shape_of(optimizer.state.get(key, {})) for key in group.members} for group in optimizer.groups
-    ]
+    slots: Slots = []
+    for group in optimizer.groups:
+        shapes: dict[Key, Hashable] = {key: shape_of(optimizer.state.get(key, {})) for key in group.members}
+        if group.settings.get("use_muon") is True:  # it sorts its matrices by shape, so only equal ones keep order
+            for shape in dict.fromkeys(shapes.values()):
+                slots.append({key: shape for key in shapes if shapes[key] == shape})
+        else:
+            slots.append(shapes)
     marks: dict[str, Hashable] = {n: (weights[n].numel,) if optimizer.is_flat else weights[n].shape for n in names}
     return optimizer.renamed(prove(slots, marks, in_order=order is not None))
 
@@ -167,6 +236,9 @@ def _shaped(optimizer: Optimizer, name: str, parameter: Tensor, any_shape: bool)
         what = f"{clipped(key, 40)!r} of {clipped(name)}"
         if not isinstance(value, Tensor) and not (isinstance(value, (int, float)) and abs(value) < 2**63):
             raise _refusal(optimizer, f"{what} is neither a tensor nor a number")
+        if isinstance(value, Tensor) and value.numel == 1:
+            # A flat partition has one for all its parameters. Each needs its own, to update once a step.
+            value = state[key] = value._replace()
         if isinstance(value, Tensor) and optimizer.is_flat and value.shape == (parameter.numel,) and key != "step":
             value = state[key] = unflattened(value, 0, parameter.shape)
         if (

@@ -58,6 +58,8 @@ def relayout(
         "ranks": target.ranks,
         "batch": target.batch and target.batch.to_json(),
     }
+    if snapshot.optimizer_class:
+        resume["optimizer_class"] = snapshot.optimizer_class
     findings = [*findings_of(description, damage), *snapshot.findings]
     resume["reset"] = [name for found in findings if found.id == catalogue.MOMENTS_RESET.id for name in found.tensors]
     copies = {name: held for name, held in _side_files(examined, snapshot, target).items() if name not in files}

@@ -8,20 +8,24 @@ from shardmend.checkpoints import regrouping
 from shardmend.checkpoints.advice import report_on
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.base_model import find_base
-from shardmend.checkpoints.batch import Batch, batch_of, ranks_of
+from shardmend.checkpoints.batch import Batch, batch_of, ranks_of, training_arguments
 from shardmend.checkpoints.check import audited
 from shardmend.checkpoints.companions import config_in
 from shardmend.checkpoints.destination import Destination, refuse_overlap
 from shardmend.checkpoints.examine import Look, examine
+from shardmend.checkpoints.fp32_parameters import kept_in_fp32
 from shardmend.checkpoints.locate import PathLike, storage_for
-from shardmend.checkpoints.optimizer import named_optimizers, parameters_in_order
+from shardmend.checkpoints.optimizer import parameters_in_order, refuse_partition_state, saved_optimizers
 from shardmend.checkpoints.relayout import Target, relayout
-from shardmend.checkpoints.resuming import snapshot_of
+from shardmend.checkpoints.resume_call import ResumeCall, call_for_output, noted_optimizer_class
+from shardmend.checkpoints.resuming import optimizer_steps, saved_step, snapshot_of
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import counted
+from shardmend.formats.deepspeed import settings
 from shardmend.formats.deepspeed.files import section
+from shardmend.formats.optimizer_kinds import whole_tensor_optimizer
 from shardmend.formats.part import MAX_RANKS
 from shardmend.formats.snapshot import Files, Snapshot, torch_file
 from shardmend.formats.targets import WRITERS
@@ -30,6 +34,7 @@ from shardmend.formats.torch_targets import scheduler_file
 from shardmend.recovery.verdict import DamagedCheckpointError, findings_of
 from shardmend.storage.base import Storage, join
 from shardmend.storage.text import json_bytes, read_json, read_option_json
+from shardmend.tensors.training import Optimizer, scheduler_in
 from shardmend.transfer.cluster import on_cluster
 from shardmend.transfer.executor import Progress
 
@@ -54,15 +59,17 @@ class Resharded:
     loop: str | None
     """`trainer` or `accelerate`, if the files are named for that library."""
     findings: tuple[Finding, ...]
+    resume: ResumeCall
+    """`str` of this is the line of Python that resumes from `path`."""
 
     def to_json(self) -> dict[str, object]:
-        batches = {
-            name: batch and batch.to_json()
-            for name, batch in (("batch", self.batch), ("source_batch", self.source_batch))
+        return vars(self) | {
+            "batch": self.batch and self.batch.to_json(),
+            "source_batch": self.source_batch and self.source_batch.to_json(),
+            "files": list(self.files),
+            "findings": [found.to_json() for found in self.findings],
+            "resume": str(self.resume),
         }
-        return (
-            vars(self) | batches | {"files": list(self.files), "findings": [found.to_json() for found in self.findings]}
-        )
 
 
 def reshard(
@@ -101,7 +108,8 @@ def reshard(
         if base_model and not source.config and (found := config_in(storage, base_model.folder.path)):
             source = source._replace(config=found[0])
         if not errors_in(findings_of(source.description, damage)):  # refuse what can be refused before reading it all
-            layout, optimizers = _layout(source, to, stated), named_optimizers(source, source.storage)
+            layout, optimizers = _layout(source, to, stated), saved_optimizers(source, source.storage)
+            _refuse_unfit_optimizers(source, optimizers, layout)
         examined = audited(examined, look)
         if errors_in(findings_of(examined.source.description, damage)):
             raise DamagedCheckpointError(report_on(examined, was_read=True, key=None))
@@ -109,13 +117,27 @@ def reshard(
         target, before = _target(source, snapshot, layout, ranks)
         if to is None and not layout.startswith("zero"):
             _keep_own_names(source, snapshot, layout)
+        if not optimizers[0].has_groups:
+            regrouping.check_inferred_groups(snapshot)
         _adapt(source, snapshot, target, stated)
         written = relayout(examined, snapshot, target, destination, output.create_output, progress)
     origin = written.source, written.layout, written.step, written.world_size
     made = written.files, written.size_bytes, written.labels
+    resume = call_for_output(snapshot, layout, destination)
     return Resharded(
-        destination, layout, target.ranks, *origin, *made, target.batch, before, snapshot.loop, written.findings
+        destination, layout, target.ranks, *origin, *made, target.batch, before, snapshot.loop, written.findings, resume
     )
+
+
+def _refuse_unfit_optimizers(source: Assembled, optimizers: list[Optimizer], layout: str) -> None:
+    for optimizer in optimizers:
+        refuse_partition_state(optimizer, source.description)
+        if layout.startswith("zero") and (kind := whole_tensor_optimizer(optimizer.groups)):
+            raise ShardmendError(
+                f"{source.located.path} cannot be written as ZeRO: its optimizer, {kind}, needs whole tensors, and "
+                "ZeRO would give it flat partitions.",
+                "Add --to dcp or --to torch.",
+            )
 
 
 def _read_config(storage: Storage, path: str) -> dict[str, object]:
@@ -181,31 +203,84 @@ def _keep_own_names(source: Assembled, snapshot: Snapshot, layout: str) -> None:
 
 def _adapt(source: Assembled, snapshot: Snapshot, target: Target, stated: dict[str, object] | None) -> None:
     """Make the snapshot that of the job that will resume."""
-    engine, scheduler = snapshot.engine, snapshot.extras.get("lr_scheduler")
+    saved_scheduler = snapshot.extras.get("lr_scheduler")
     regrouping.follow_accelerate(snapshot, ranks_of(source), target.ranks)
     if not target.layout.startswith("zero"):
-        if engine:
-            regrouping.leave_deepspeed(snapshot)
-        if engine and target.layout == "torch":
-            regrouping.warn_of_frozen_members(snapshot)
+        _adapt_to_torch(source, snapshot, target.layout)
         return
-    before, snapshot.config = snapshot.config, dict(snapshot.config if stated is None else stated)
+    _set_config(snapshot, target, stated)
+    _adapt_to_zero(source, snapshot, int(target.layout[-1]))
+    if snapshot.loop and snapshot.extras.get("lr_scheduler") is not saved_scheduler:
+        target.replaced.update(torch_file(scheduler_file(snapshot), snapshot.extras["lr_scheduler"]))
+
+
+def _adapt_to_torch(source: Assembled, snapshot: Snapshot, layout: str) -> None:
+    if snapshot.engine is None:
+        snapshot.optimizer_class = noted_optimizer_class(source)
+        if "lr_scheduler" not in snapshot.extras and (state := scheduler_in(snapshot.extras)):
+            snapshot.extras["lr_scheduler"] = state
+        return
+    regrouping.record_adam_mode(snapshot)
+    regrouping.warn_of_other_adam(snapshot)
+    if snapshot.loop == "trainer":
+        if kind := settings.optimizer_type(snapshot.engine.config):
+            regrouping.split_group(snapshot, kind, source.config)
+        else:
+            regrouping.restore_dropped_group(snapshot, source.config)
+    regrouping.leave_deepspeed_scheduler(snapshot)
+    if layout == "torch":
+        regrouping.warn_of_frozen_members(snapshot)
+
+
+def _set_config(snapshot: Snapshot, target: Target, stated: dict[str, object] | None) -> None:
+    """Give the snapshot the DeepSpeed config of the job that will resume."""
+    config = snapshot.config = dict(snapshot.config if stated is None else stated)
     snapshot.is_config_named = stated is not None
-    builds_others = any(bool(before.get(key)) != bool(snapshot.config.get(key)) for key in ("optimizer", "scheduler"))
-    if engine and builds_others:
-        regrouping.leave_deepspeed(snapshot)
-    if engine is None or builds_others:
-        regrouping.enter_deepspeed(snapshot, parameters_in_order(source.description, source.config))
-    if engine and engine.parallelism:
-        snapshot.config.pop("tensor_parallel", None)
+    config["zero_optimization"] = section(config, "zero_optimization") | {"stage": int(target.layout[-1])}
+    for key in ("bf16", "fp16"):
+        if snapshot.engine and section(config, key).get("enabled") == "auto":  # the Trainer fills it in as before
+            config[key] = section(config, key) | {"enabled": section(snapshot.engine.config, key).get("enabled", False)}
+    if snapshot.engine and snapshot.engine.parallelism:
+        config.pop("tensor_parallel", None)
         message = "The weights are whole again. Resume without `tensor_parallel` in the config."
         snapshot.findings.append(catalogue.RESUME_SETTING(message, snapshot.path))
-    if snapshot.loop and snapshot.extras.get("lr_scheduler") is not scheduler:
-        target.replaced.update(torch_file(scheduler_file(snapshot), snapshot.extras["lr_scheduler"]))
-    snapshot.config["zero_optimization"] = section(snapshot.config, "zero_optimization") | {
-        "stage": int(target.layout[-1])
-    }
     if target.batch:
-        snapshot.config["train_batch_size"] = target.batch.samples
-        snapshot.config["train_micro_batch_size_per_gpu"] = target.batch.micro_batch
-        snapshot.config["gradient_accumulation_steps"] = target.batch.accumulation
+        config["train_batch_size"] = target.batch.samples
+        config["train_micro_batch_size_per_gpu"] = target.batch.micro_batch
+        config["gradient_accumulation_steps"] = target.batch.accumulation
+
+
+def _adapt_to_zero(source: Assembled, snapshot: Snapshot, stage: int) -> None:
+    engine = snapshot.engine
+    before = engine.config if engine else {}
+    changes_optimizer = engine is None or before.get("optimizer") != snapshot.config.get("optimizer")
+    if changes_optimizer:
+        _change_optimizer(source, snapshot)
+    regrouping.record_bias_correction(snapshot)
+    if engine is None or bool(before.get("scheduler")) != bool(snapshot.config.get("scheduler")):
+        regrouping.leave_deepspeed_scheduler(snapshot)
+        regrouping.enter_deepspeed_scheduler(snapshot)
+    if engine is None or bool(before.get("optimizer")) != bool(snapshot.config.get("optimizer")):
+        regrouping.tell_how_deepspeed_loads(snapshot)
+    snapshot.kept_in_fp32 = kept_in_fp32(snapshot, stage, source.config, training_arguments(source))
+    if saved_step(source, snapshot.state) is None:
+        message = "It does not record its step, and its optimizer counts none. DeepSpeed's global_steps starts from 0."
+        snapshot.findings.append(catalogue.RESUME_SETTING(message, snapshot.path))
+    taken = optimizer_steps(snapshot.state)
+    if snapshot.extras.get("scaler") and taken is not None and taken < snapshot.step:
+        snapshot.extras.setdefault("skipped_steps", snapshot.step - taken)
+
+
+def _change_optimizer(source: Assembled, snapshot: Snapshot) -> None:
+    """Fit the groups to a ZeRO job whose config does not build the optimizer as the run's did."""
+    if snapshot.engine:
+        regrouping.record_adam_mode(snapshot)
+    if settings.optimizer_type(snapshot.config):
+        regrouping.fit_config_optimizer(snapshot, parameters_in_order(source.description, source.config))
+        return
+    kind = settings.optimizer_type(snapshot.engine.config) if snapshot.engine else None
+    if snapshot.loop == "trainer" and kind:
+        regrouping.split_group(snapshot, kind, source.config)
+    if snapshot.optimizer_class or noted_optimizer_class(source):
+        reason = "the run's optimizer had one group, and the two that the Trainer would build are not proved to fit it"
+        raise snapshot.refusal("ZeRO for a config without an optimizer", reason, "Keep `optimizer` in the config.")

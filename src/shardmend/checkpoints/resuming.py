@@ -7,13 +7,14 @@ from shardmend.architectures.fit import fit, is_rebuilt_buffer
 from shardmend.architectures.ties import ties_embeddings
 from shardmend.checkpoints.adapter_config import adapter_config_of, live_names
 from shardmend.checkpoints.assemble import Assembled
-from shardmend.checkpoints.optimizer import parameters_in_order, with_numbers
+from shardmend.checkpoints.optimizer import parameters_in_order, read_scalars
 from shardmend.findings.errors import ShardmendError
 from shardmend.formats.snapshot import Snapshot
 from shardmend.storage.base import Storage
 from shardmend.tensors.description import Role, Tensor
+from shardmend.tensors.dtypes import FLOAT32
 from shardmend.tensors.names import is_adapter_name, is_buffer_name, is_parameter_name
-from shardmend.tensors.training import Group, Key, Optimizer
+from shardmend.tensors.training import Group, Key, Optimizer, as_number
 
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
@@ -32,17 +33,9 @@ def snapshot_of(source: Assembled, storage: Storage, optimizers: list[Optimizer]
         for name, tensor in _with_tied_head(source).items()
         if names.setdefault(name, name)
     }
-    state = {str(name): with_numbers(storage, path, held, ["step"]) for name, held in optimizer.state.items()}
-    groups = optimizer.groups
-    steps = (step for held in state.values() if isinstance(step := held.get("step"), (int, float)))
-    noted = description.extras.get("global_steps")
-    step = (
-        description.step
-        if description.step is not None
-        else noted
-        if type(noted) is int
-        else int(max(steps, default=0))
-    )
+    singles = _single_value_keys(optimizer, weights)
+    state = {str(name): read_scalars(storage, path, held, singles) for name, held in optimizer.state.items()}
+    groups = [Group(read_scalars(storage, path, held, held), members) for held, members in optimizer.groups]
     has_base = any(".base_layer.weight" in name and _IN_A_LAYER.search(name) for name in weights)
     trained = {str(key) for group in groups for key in group.members}
     return Snapshot(
@@ -50,21 +43,46 @@ def snapshot_of(source: Assembled, storage: Storage, optimizers: list[Optimizer]
         _with_roles(weights, trained),
         groups,
         state,
-        step,
+        saved_step(source, state) or 0,
         dict(description.extras),
         description.engine,
         dict(description.engine.config) if description.engine else {},
-        _loop_of(source),
+        loop_of(source),
         description.omits_frozen or (any(map(is_adapter_name, weights)) and not has_base and not description.frozen),
         [
             name
             for name, tensor in weights.items()
             if (tensor.tied_to or name) not in trained and _is_in_doubt(name, tensor)
         ],
+        has_order=optimizer.has_order,
     )
 
 
-def _loop_of(source: Assembled) -> Literal["trainer", "accelerate"] | None:
+def _single_value_keys(optimizer: Optimizer, weights: dict[str, Tensor]) -> set[str]:
+    """Return the keys of the state that is one number for a whole parameter, such as NAdam's `mu_product`."""
+    keys = {"step"}
+    for name, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.dtype == FLOAT32 and value.shape != weights[str(name)].shape:
+                keys.add(key)
+    return keys
+
+
+def optimizer_steps(state: dict[str, dict[str, object]]) -> int | None:
+    """Return how often the optimizer has stepped, or None if it does not count."""
+    counts = (as_number(held.get("step")) for held in state.values())
+    return max((int(count) for count in counts if count is not None), default=None)
+
+
+def saved_step(source: Assembled, state: dict[str, dict[str, object]]) -> int | None:
+    """Return the run's own count of steps or else the optimizer's, and None if neither was saved."""
+    description = source.description
+    counts = [description.step, *(description.extras.get(key) for key in ("global_steps", "global_step", "step"))]
+    return next((count for count in counts if type(count) is int), optimizer_steps(state))
+
+
+def loop_of(source: Assembled) -> Literal["trainer", "accelerate"] | None:
+    """Return the library whose file names the checkpoint has."""
     names, engine = source.storage.listing(source.located.home), source.description.engine
     if "trainer_state.json" in names:
         return "trainer"

@@ -1,4 +1,3 @@
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -51,8 +50,8 @@ def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) ->
     _show_batch(page, done)
     page.findings(done.findings, done.source)
     page.line()
-    fetched = replace(done, path=converting.show_how_to_fetch(page, done.path))
-    page.line(_how_to_resume(fetched), "Resume: ")
+    resume = replace(done.resume, path=converting.show_how_to_fetch(page, done.path))
+    page.line(str(resume), "Resume: ")
     return 0
 
 
@@ -77,19 +76,3 @@ def _show_batch(page: render.Page, done: Resharded) -> None:
             else "micro batch"
         )
         page.row("set", f"{name}={batch.micro_batch}, gradient_accumulation_steps={batch.accumulation}")
-
-
-def _how_to_resume(done: Resharded) -> str:
-    if done.loop == "trainer":
-        remark = "  # with FSDP's SHARDED_STATE_DICT" * (done.to == "dcp")
-        return f"trainer.train(resume_from_checkpoint={done.path!r}){remark}"
-    if done.loop == "accelerate":
-        return f"accelerator.load_state({done.path!r})"
-    if done.to == "dcp":
-        return f"dcp.load({{'model': model_state, 'optimizer': optimizer_state}}, checkpoint_id={done.path!r})"
-    if done.to == "torch":
-        model, optimizer = (os.path.join(done.path, name) for name in ("pytorch_model.bin", "optimizer.pt"))
-        return f"model.load_state_dict(torch.load({model!r})); optimizer.load_state_dict(torch.load({optimizer!r}))"
-    if any(name.startswith("checkpoint/") for name in done.files):
-        return f"trainer.fit(model, ckpt_path={done.path!r})"
-    return f"engine.load_checkpoint({done.path!r})"

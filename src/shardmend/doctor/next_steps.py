@@ -1,11 +1,9 @@
 """What to type: the commands that the joins have not already given, and the call that resumes."""
 
 import os
-import re
 
 from shardmend.doctor.damage import how_a_save_ended
 from shardmend.doctor.fallback import step_of
-from shardmend.doctor.recorded import Details
 from shardmend.doctor.saves import free_name_for
 from shardmend.doctor.story import Story
 from shardmend.findings.causes import environment
@@ -29,8 +27,7 @@ _PURPOSES = {
 def add_next_steps(story: Story) -> None:
     safe, evidence = story.safe, story.evidence
     if safe and safe.resumable:
-        story.resume_from = story.resume_from or safe.path
-        story.resume = _resume_call(safe, evidence.details_of(safe.path), story.resume_from)
+        _add_resume_line(story, safe)
     _for_the_configs(story)
     damaged = [
         report
@@ -116,20 +113,14 @@ def purpose_of(line: str, report: Report) -> str:
     return next(known, f"a model of {{step}} that loads, with every weight{reduced}").format(step=_step(report))
 
 
-def _resume_call(checkpoint: Report, details: Details | None, path: str) -> str:
-    """In the words of the library that saved it. `path` is the checkpoint's own, or that of its resharded copy."""
-    names = details.names if details else frozenset()
-    is_inner = details is not None and details.home != checkpoint.path
-    if "trainer_state.json" in names:
-        home = details.home if details and path == checkpoint.path else path
-        return f"trainer.train(resume_from_checkpoint={home!r})"
-    if any(name.startswith("random_states_") for name in names):
-        return f"accelerator.load_state({path!r})"
-    if details and "Lightning" in (details.written_by or ""):
-        return f"trainer.fit(model, ckpt_path={path!r})"
-    if not checkpoint.layout.startswith("DeepSpeed"):
-        return f"shardmend.training.resume({path!r}, model, optimizer)"
-    is_tag = is_inner or any(re.search(r"_model_states\.pt$", name) for name in names)
-    if is_tag and path == checkpoint.path:
-        return f"engine.load_checkpoint({os.path.dirname(path) or '.'!r}, tag={os.path.basename(path)!r})"
-    return f"engine.load_checkpoint({path!r})"
+def _add_resume_line(story: Story, checkpoint: Report) -> None:
+    """Give the call that resumes from the checkpoint, or from the resharded copy that a command makes."""
+    details = story.evidence.details_of(checkpoint.path)
+    call = details.resume if details else None
+    if call and call.needs_resharding and story.resume_from is None:
+        story.resume_from = free_name_for(checkpoint.path, "resharded")
+        purpose = "a checkpoint to resume from; DeepSpeed would mix up the optimizer's groups in this universal one"
+        story.suggest(command("reshard", checkpoint.path, story.resume_from), purpose)
+    if call:
+        story.resume = str(call.for_resharded(story.resume_from) if story.resume_from else call)
+    story.resume_from = story.resume_from or checkpoint.path

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from shardmend.checkpoints.batch import Batch, batch_of
 from shardmend.checkpoints.examine import Look, examine
 from shardmend.checkpoints.locate import storage_for
+from shardmend.checkpoints.resume_call import ResumeCall, call_for_checkpoint
 from shardmend.configs.launch.checks import shape_of
 from shardmend.configs.launch.launches import launches_in
 from shardmend.configs.launch.shell import UNKNOWN, commands_in
@@ -50,8 +51,6 @@ class Details(NamedTuple):
     """What one checkpoint's metadata says beyond its health."""
 
     home: str
-    names: frozenset[str]
-    """Of the files in `home`."""
     files: dict[str, int | None]
     """Each with the rank that wrote it."""
     written_by: str | None
@@ -60,6 +59,7 @@ class Details(NamedTuple):
     batch: Batch | None
     arguments: dict[str, str]
     """The Trainer's."""
+    resume: ResumeCall | None
 
 
 def details_of(path: str) -> Details | None:
@@ -69,13 +69,13 @@ def details_of(path: str) -> Details | None:
         description, home = source.description, source.located.home
         return Details(
             home,
-            frozenset(storage.listing(home)),
             {file: description.ranks.get(file) for file in [*description.files, *description.ranks]},
             description.written_by,
             source.config_path if source.config else None,
             description.engine.config if description.engine else None,
             batch_of(source),
             _training_arguments(storage, join(home, "training_args.bin")),
+            call_for_checkpoint(source),
         )
     return None
 

@@ -8,6 +8,7 @@ from shardmend.containers import checked
 from shardmend.containers.inert_pickle import MAX_DEPTH, Instance, Persistent, PickleLimit
 from shardmend.containers.pickling import call
 from shardmend.containers.torch_file import TorchFile, is_tensor
+from shardmend.formats.optimizer_kinds import UNRECORDED_IF_NONE
 from shardmend.formats.state_tree import Path, key_text
 from shardmend.tensors.description import Tensor, stored_whole
 from shardmend.tensors.training import Group, Key, Optimizer
@@ -135,6 +136,9 @@ def optimizer_from(file: str, entries: Mapping[str, Any]) -> Optimizer:
         if "params" not in settings:
             return Optimizer(file, obstacle="its groups do not list their parameters")
         members = [_key(key) for key in settings.pop("params")]
+        for key in UNRECORDED_IF_NONE:
+            if settings.get(key) is None:
+                settings.pop(key, None)
         if "param_names" in settings:  # from torch 2.6, if the script passed `named_parameters()`
             names |= zip(members, map(checked.tensor_name, settings.pop("param_names")), strict=True)
         optimizer.groups.append(Group(settings, members))
@@ -150,16 +154,12 @@ def optimizer_from(file: str, entries: Mapping[str, Any]) -> Optimizer:
 
 
 def _from_flat_keys(file: str, entries: Mapping[str, Any], matches: list[re.Match[str]]) -> Optimizer:
-    """`flatten_optimizer_state_dict` repeats a group's settings for each of its parameters."""
+    """Read what `flatten_optimizer_state_dict` saves, which is each parameter's settings and not the groups."""
     tables: dict[str, dict[Key, dict[str, object]]] = {"state": {}, "param_groups": {}}
     # The sharded tensors are listed in order. DCP deals all else out among the ranks.
     for match in sorted(matches, key=lambda match: not (isinstance(held := entries[match[0]], Tensor) and held.shape)):
         tables[match[1]].setdefault(match[2], {})[match[3]] = entries[match[0]]
-    groups: dict[str, Group] = {}
-    for name in tables["state"] | tables["param_groups"]:
-        settings = tables["param_groups"].get(name, {})
-        plain = sorted((key, repr(value)) for key, value in settings.items() if isinstance(value, (int, float, str)))
-        betas = settings.get("betas")
-        mark = repr([plain, [b for b in betas if isinstance(b, float)] if isinstance(betas, (tuple, list)) else None])
-        groups.setdefault(mark, Group(settings, [])).members.append(name)
-    return Optimizer(file, list(groups.values()), tables["state"])
+    for settings in tables["param_groups"].values():
+        settings.pop("param_names", None)
+    groups = [Group(tables["param_groups"].get(name, {}), [name]) for name in tables["state"] | tables["param_groups"]]
+    return Optimizer(file, groups, tables["state"], has_groups=False)

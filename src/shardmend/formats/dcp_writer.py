@@ -4,12 +4,14 @@
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 from shardmend.containers.inert_pickle import MAX_DEPTH, Global, Instance, Size
 from shardmend.containers.pickling import call, dumps, instance
 from shardmend.containers.torch_writer import ALIGNMENT, Archive, Pickled, Stored
-from shardmend.formats.snapshot import Files, Snapshot
+from shardmend.formats.optimizer_kinds import is_adam
+from shardmend.formats.snapshot import Files, Snapshot, scalar
 from shardmend.formats.torch_targets import (
     extra_files,
     extras_of,
@@ -20,24 +22,59 @@ from shardmend.formats.torch_targets import (
 from shardmend.tensors.cutting import Cut
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.pieces import Run, Shape
+from shardmend.tensors.training import Group, scheduler_in
 
 _METADATA = "torch.distributed.checkpoint.metadata"
 _PROPERTIES = "torch.distributed._shard.sharded_tensor.metadata"
 _MIN_CHUNK_BYTES = 4 << 20
 """A rank reads every chunk that it needs a part of. Below this size, more chunks cost more than they save."""
 _MOST_ENTRIES = 5_000_000
+_TORCH_ADAM_SETTINGS: dict[str, object] = {
+    "amsgrad": False,
+    "maximize": False,
+    "foreach": None,
+    "capturable": False,
+    "differentiable": False,
+    "fused": None,
+    "decoupled_weight_decay": None,
+}
+"""An Adam that lacks one of these lacks the feature, except that it may decay weights in either way. Given None for
+that, torch's AdamW stays AdamW and its Adam stays Adam."""
 
 _Path = tuple[str | int, ...]
 
 
 def write_dcp(snapshot: Snapshot, ranks: int) -> Files:
-    optimizer = optimizer_by_name(snapshot, "DCP")
+    optimizer = optimizer_by_name(_with_requested_keys(snapshot), "DCP")
     model = saved_names(snapshot.weights) if saves_only_adapter(snapshot) else snapshot.weights
     if snapshot.loop is None:
         extras = {key: value for key, value in extras_of(snapshot).items() if key not in ("model", "optimizer")}
         return _Folder("", ranks).files({"model": model, "optimizer": optimizer} | extras)
     files = _Folder("optimizer_0/", ranks).files({"optimizer": optimizer}) | extra_files(snapshot)
     return files | _Folder("pytorch_model_fsdp_0/", ranks).files({"model": model})
+
+
+def _with_requested_keys(snapshot: Snapshot) -> Snapshot:
+    """Add what `dcp.load` will ask for. It demands every key of the live optimizer, and a tensor for a tensor.
+
+    `Optimizer.load_state_dict` makes these same changes to the state of another Adam, but only sees it afterwards.
+    """
+    groups, state = [], dict(snapshot.state)
+    for group in snapshot.groups:
+        added: dict[str, object] = {}
+        if is_adam(group, state):
+            added |= _TORCH_ADAM_SETTINGS
+            for name in map(str, group.members):
+                step = state.get(name, {}).get("step")
+                if isinstance(step, (int, float)):
+                    state[name] = state[name] | {"step": scalar(step)}
+        if group.settings:
+            added["param_names"] = list(group.members)  # which an optimizer has if it was given `named_parameters()`
+            if scheduler_in(snapshot.extras):
+                added["initial_lr"] = None
+        missing = {key: value for key, value in added.items() if key not in group.settings}
+        groups.append(Group(group.settings | missing, group.members))
+    return replace(snapshot, groups=groups, state=state)
 
 
 def _entries(value: object, path: _Path) -> Iterator[tuple[_Path, object]]:

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 from shardmend.containers import checked
 from shardmend.findings.errors import FileFault, not_read_yet
@@ -13,27 +14,45 @@ from shardmend.formats.transformers_folder import numbered_shards
 from shardmend.formats.weights_file import read_weights_file
 from shardmend.storage.text import read_json
 from shardmend.tensors.description import Description, stored_whole
-from shardmend.tensors.training import Group
+from shardmend.tensors.dtypes import FLOAT32, FLOAT64
+from shardmend.tensors.training import Group, Scalar
 
 STEM = "optimizer"
 GROUPS_FILE = "optimizer.json"
 SCHEMA = 1
 _FILE = re.compile(r"optimizer((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json|\.json)")
 _MOST_ITEMS = 64
+_MOST_LEVELS = 2
 
 
-def render_groups(groups: Iterable[Group]) -> bytes:
-    listed = [
-        {key: _plain(value, 2) for key, value in settings.items()} | {"params": names} for settings, names in groups
-    ]
-    return json.dumps({"schema": SCHEMA, "param_groups": listed}, indent=1).encode() + b"\n"
+def render_groups(groups: list[Group], numbers: Mapping[str, object]) -> bytes:
+    """Render `optimizer.json`. `numbers` is the state that was a Python number, by its key in the tensor files."""
+    listed, tensors = [], []
+    for settings, names in groups:
+        listed.append({key: value for key, value in settings.items() if is_plain(value)} | {"params": names})
+        tensors.append({key: value.dtype.name for key, value in settings.items() if isinstance(value, Scalar)})
+    document = {"schema": SCHEMA, "param_groups": listed, "tensor_settings": tensors, "numbers": numbers}
+    return json.dumps(document, indent=1, default=lambda number: number.value).encode() + b"\n"
 
 
-def _plain(value: object, depth: int) -> object:
-    """What JSON cannot hold, such as a type or a function, becomes null."""
-    if isinstance(value, (tuple, list)) and depth and len(value) <= _MOST_ITEMS:
-        return [_plain(item, depth - 1) for item in value]
-    return value if isinstance(value, (bool, int, float, str)) else None
+def is_plain(value: object, levels: int = _MOST_LEVELS) -> bool:
+    """Whether JSON can hold a setting. It cannot hold a type or a function."""
+    if isinstance(value, (tuple, list)):
+        return levels > 0 and len(value) <= _MOST_ITEMS and all(is_plain(item, levels - 1) for item in value)
+    return value is None or isinstance(value, (bool, int, float, str, Scalar))
+
+
+def _restore_types(document: dict[str, Any], state: dict[str, dict[str, object]]) -> None:
+    """Give back the types that JSON and safetensors do not keep."""
+    for key, number in document.get("numbers", {}).items():
+        name, _, entry = key.rpartition(".")
+        state.setdefault(name, {})[entry] = number
+    for group, dtypes in zip(document["param_groups"], document.get("tensor_settings", ()), strict=False):
+        for key, dtype in dtypes.items():
+            group[key] = Scalar(float(group[key]), FLOAT64 if dtype == FLOAT64.name else FLOAT32)
+    for group in document["param_groups"]:
+        if isinstance(group.get("betas"), list):
+            group["betas"] = tuple(group["betas"])
 
 
 def find(folder: Folder) -> Iterator[Part]:
@@ -61,5 +80,6 @@ def _read(folder: Folder, shards: list[str], request: Request) -> Description:
         for key, tensor in description.optimizer.items():
             state.setdefault(key.rpartition(".")[0], {})[key.rpartition(".")[2]] = tensor
         with checked.parsing(path):
+            _restore_types(document, state)
             description.optimizers = [optimizer_from(path, document | {"state": state})]
     return description

@@ -1,8 +1,10 @@
 """What a layout's writer is given, and what it gives back."""
 
-import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 from shardmend.containers.torch_writer import Archive, Pickled
 from shardmend.findings.errors import ShardmendError
@@ -10,7 +12,7 @@ from shardmend.findings.finding import Finding
 from shardmend.tensors.description import Tensor, stored_whole
 from shardmend.tensors.dtypes import FLOAT32, FLOAT64
 from shardmend.tensors.pieces import constant
-from shardmend.tensors.training import Engine, Group
+from shardmend.tensors.training import Engine, Group, Scalar
 
 Files = dict[str, list[Archive | bytes]]
 """Each file's content, end to end. The files that make a folder loadable come last."""
@@ -25,7 +27,7 @@ class Snapshot:
     """Each has the role of a parameter or of a buffer."""
     groups: list[Group]
     state: dict[str, dict[str, object]]
-    """For each parameter: tensors of its shape, and numbers such as `step`."""
+    """For each parameter: tensors of its shape, and single values such as `step`, as numbers or `Scalar`s."""
     step: int
     extras: dict[str, object]
     engine: Engine | None
@@ -39,18 +41,58 @@ class Snapshot:
     is_config_named: bool = False
     is_full_fsdp: bool = False
     """Whether the resumed job reads FSDP's full state dict."""
+    has_order: bool = True
+    """False if the order of the parameters within a group is not known."""
+    kept_in_fp32: frozenset[str] | None = None
+    """The parameters that the resumed ZeRO job keeps in fp32 beside 16-bit ones. None if it does as the run did."""
+    optimizer_class: str | None = None
+    """The class in `torch.optim` that the Trainer has to be given, if the optimizer that it builds would not fit."""
     findings: list[Finding] = field(default_factory=list)
 
     def refusal(self, target: str, reason: str, fix: str | None = None) -> ShardmendError:
         return ShardmendError(f"{self.path} cannot be written as {target}: {reason}.", fix)
+
+    def require_order(self, target: str) -> None:
+        """Refuse a target that restores by position, unless the positions are known."""
+        if not self.has_order:
+            reason = "ZeRO-3 sorted its parameters by type, and nothing gives the order that they had in their groups"
+            raise self.refusal(target, reason, "DCP restores by name: add --to dcp.")
+
+    def moment_keys(self) -> set[str]:
+        """Return the keys of the state that has one value for each element of a parameter."""
+        keys, others = set(), {"step"}
+        for name, state in self.state.items():
+            for key, value in state.items():
+                keys.add(key)
+                if not isinstance(value, Tensor) or value.shape != self.weights[name].shape:
+                    others.add(key)
+        return keys - others
 
 
 def torch_file(name: str, state: object) -> Files:
     return {name: [Archive(name.rpartition("/")[2].rpartition(".")[0], Pickled(state))]}
 
 
+def as_saved(entries: Mapping[str, object]) -> dict[str, object]:
+    """Return settings or state for pickling, each value in the type that the run saved it in.
+
+    Every tensor is a new object. One that stood in a file twice would be loaded as one, and stepped twice.
+    """
+    saved = dict(entries)
+    for key, value in entries.items():
+        if isinstance(value, Scalar):
+            saved[key] = _tensor_of(value)
+        elif isinstance(value, Tensor):
+            saved[key] = value._replace()
+    return saved
+
+
+def _tensor_of(number: Scalar) -> Tensor:
+    element = np.array(number.value, number.dtype.name).tobytes()
+    return stored_whole(constant(number.dtype, 1, element).view(0, number.shape), "moment")
+
+
 def scalar(value: float) -> Tensor:
-    """As torch keeps a count of steps: in float32, if that holds it."""
-    exact = abs(value) <= 2**24 and value == int(value)
-    dtype, element = (FLOAT32, struct.pack("<f", value)) if exact else (FLOAT64, struct.pack("<d", value))
-    return stored_whole(constant(dtype, 1, element).view(0, ()), "moment")
+    """Return a number as torch keeps a count of steps: in a float32 tensor, if that holds it."""
+    is_exact = abs(value) <= 2**24 and value == int(value)
+    return _tensor_of(Scalar(value, FLOAT32 if is_exact else FLOAT64))

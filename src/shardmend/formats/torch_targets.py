@@ -3,49 +3,19 @@
 from shardmend.containers.inert_pickle import Ordered
 from shardmend.containers.torch_writer import stored
 from shardmend.formats.deepspeed import scaler
-from shardmend.formats.deepspeed.files import section
-from shardmend.formats.snapshot import Files, Snapshot, scalar, torch_file
+from shardmend.formats.snapshot import Files, Snapshot, as_saved, torch_file
 from shardmend.formats.torch_state import EXTRAS_FILE, FSDP_FULL
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.names import is_adapter_name, saved_by_peft
 from shardmend.tensors.training import Group
 
-_ADAM_DEFAULTS = {
-    "amsgrad": False,
-    "maximize": False,
-    "foreach": None,
-    "capturable": False,
-    "differentiable": False,
-    "fused": None,
-}
 
-
-def torch_groups(snapshot: Snapshot, target: str) -> list[Group]:
-    """With every setting that torch's optimizers have, since `dcp.load` fails on one that is missing."""
+def _groups(snapshot: Snapshot, target: str) -> list[Group]:
+    """Return the groups with the settings that the run saved. torch's optimizers fill in any others as they load."""
     if not all(group.settings for group in snapshot.groups):
         reason = "it was saved with elastic_checkpoint, which keeps none of the optimizer's settings"
         raise snapshot.refusal(target, reason, "For the moments alone, use `shardmend merge --optimizer`.")
-    declared = section(section(snapshot.config, "optimizer"), "params")
-    # DeepSpeed's "Adam" is AdamW unless it is told otherwise. torch's AdamW sets this for itself when it loads.
-    is_decoupled = bool(section(snapshot.config, "optimizer")) and declared.get("adam_w_mode") is not False
-    added: dict[str, object] = {}
-    if any("exp_avg_sq" in state for state in snapshot.state.values()):
-        added = _ADAM_DEFAULTS | {"decoupled_weight_decay": is_decoupled}
-    groups = []
-    for settings, members in snapshot.groups:
-        peak = declared["lr"] if isinstance(declared.get("lr"), float) else settings.get("lr")
-        own = {"initial_lr": peak} if snapshot.engine and snapshot.loop == "trainer" else {}
-        kept = {
-            key: tuple(value) if key == "betas" and isinstance(value, list) else value
-            for key, value in settings.items()
-        }
-        groups.append(Group(kept | {key: value for key, value in (added | own).items() if key not in kept}, members))
-    return groups
-
-
-def torch_state(snapshot: Snapshot, name: str) -> dict[str, object]:
-    state = snapshot.state[name]
-    return state | {"step": scalar(step)} if isinstance(step := state.get("step"), (int, float)) else state
+    return [Group(as_saved(settings), members) for settings, members in snapshot.groups]
 
 
 def saves_only_adapter(snapshot: Snapshot) -> bool:
@@ -78,8 +48,8 @@ def extra_files(snapshot: Snapshot) -> Files:
 def optimizer_by_name(snapshot: Snapshot, target: str) -> dict[str, object]:
     """As FSDP and `get_state_dict` give it."""
     return {
-        "state": {name: torch_state(snapshot, name) for name in snapshot.state},
-        "param_groups": [settings | {"params": list(members)} for settings, members in torch_groups(snapshot, target)],
+        "state": {name: as_saved(state) for name, state in snapshot.state.items()},
+        "param_groups": [settings | {"params": list(members)} for settings, members in _groups(snapshot, target)],
     }
 
 
@@ -93,10 +63,13 @@ def write_torch(snapshot: Snapshot, _: int) -> Files:
         model = saved_names(snapshot.weights) if saves_only_adapter(snapshot) else snapshot.weights
         files = torch_file("optimizer.bin", optimizer_by_name(snapshot, "torch files")) | extra_files(snapshot)
         return files | torch_file(FSDP_FULL, _state_dict(model))
-    groups = torch_groups(snapshot, "torch files")
+    snapshot.require_order("torch files")
+    groups = _groups(snapshot, "torch files")
     places = {name: place for place, name in enumerate(name for group in groups for name in group.members)}
     optimizer = {
-        "state": {place: torch_state(snapshot, str(name)) for name, place in places.items() if name in snapshot.state},
+        "state": {
+            place: as_saved(snapshot.state[str(name)]) for name, place in places.items() if name in snapshot.state
+        },
         "param_groups": [
             settings | {"params": [places[name] for name in members], "param_names": list(members)}
             for settings, members in groups

@@ -4,7 +4,7 @@ A value of type `object` is plain data, a `Tensor`, or the inert record of a pic
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from shardmend.tensors.dtypes import DType
@@ -14,6 +14,8 @@ Key = str | int
 """A parameter's name or, where the optimizer has none for it, its position."""
 
 
+LIGHTNING_KEY = "pytorch-lightning_version"
+"""Lightning's Trainer saves this entry beside the weights."""
 _SCHEDULER_KEYS = ("lr_scheduler", "scheduler", "scheduler_state_dict", "lr_scheduler_state_dict", "lr_schedulers")
 
 
@@ -21,6 +23,22 @@ def scheduler_in(extras: Mapping[str, object]) -> object:
     """The scheduler's state, under any of the keys that scripts give it. Lightning keeps a list."""
     state = next((extras[key] for key in _SCHEDULER_KEYS if extras.get(key)), None)
     return (state[0] if len(state) == 1 else None) if isinstance(state, list) else state
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A tensor of one element whose value has been read, such as a step count or a learning rate."""
+
+    value: float
+    dtype: DType
+    shape: tuple[int, ...] = ()
+
+
+def as_number(value: object) -> float | None:
+    """Return the value of a number or of a `Scalar`, and None for anything else."""
+    if isinstance(value, Scalar):
+        return value.value
+    return value if isinstance(value, (int, float)) else None
 
 
 class Group(NamedTuple):
@@ -38,12 +56,16 @@ class Optimizer:
     """Whether its tensors are FSDP1's flat shards, joined, which have lost their shapes."""
     obstacle: str | None = None
     """Why it cannot be taken out of the checkpoint, if it cannot."""
+    has_groups: bool = True
+    """False if the files give each parameter's settings, and do not say which parameters shared a group."""
+    has_order: bool = True
+    """False if the files do not give the order of the parameters within a group."""
 
     def renamed(self, names: Mapping[Key, str]) -> "Optimizer":
         """Only the parameters that `names` has."""
         groups = [Group(settings, [names[key] for key in members if key in names]) for settings, members in self.groups]
         state: dict[Key, dict[str, object]] = {names[key]: held for key, held in self.state.items() if key in names}
-        return Optimizer(self.file, groups, state, self.is_flat, self.obstacle)
+        return replace(self, groups=groups, state=state)
 
 
 class Engine(NamedTuple):
@@ -63,3 +85,8 @@ class Engine(NamedTuple):
     """As `named_parameters` spells them, with the wrappers that the state dict drops."""
     universal_info: object = None
     parallelism: Parallelism | None = None
+    lists_frozen: bool = True
+    """False if the files do not list the frozen parameters, so that `exclude_frozen_parameters` may have been used."""
+    is_universal: bool = False
+    flat_count: int = 0
+    """How many groups, or sub-groups of stage 3, its optimizer had."""

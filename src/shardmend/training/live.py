@@ -151,7 +151,8 @@ def _is_slice(parameter: Any) -> bool:
 
 
 def has_deepspeed(model: Any, optimizer: Any) -> bool:
-    is_its_optimizer = type(optimizer).__module__.startswith("deepspeed.runtime")
+    is_from_deepspeed = type(optimizer).__module__.startswith("deepspeed.runtime")
+    is_its_optimizer = is_from_deepspeed and not isinstance(optimizer, torch.optim.Optimizer)
     return is_a(model, "DeepSpeedEngine") or is_its_optimizer or any(hasattr(p, "ds_id") for p in model.parameters())
 
 

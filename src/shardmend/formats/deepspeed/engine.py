@@ -14,6 +14,7 @@ from shardmend.formats.deepspeed.files import Model
 from shardmend.formats.deepspeed.ranks import Ranks, TagFiles
 from shardmend.formats.deepspeed.shares import Share
 from shardmend.tensors.description import Description, Tensor
+from shardmend.tensors.dtypes import DType
 from shardmend.tensors.training import Engine, Group, Key, Optimizer
 
 LAYOUT_KEYS = frozenset(
@@ -45,6 +46,9 @@ def carry(
             {bare[name]: (name, array.dtype) for name, array in ranks.model.module.items()},
             {bare[name]: name for name in named},
             carried(file, file.value.get("universal_checkpoint_info")),
+            lists_frozen=file.value.get("frozen_param_fragments") is not None,
+            is_universal=found.is_universal,
+            flat_count=len(model.groups),
         )
     offered = (states for states in ranks.optimizer_states.values() if states.has_state)
     for states in sorted(offered, key=lambda states: (isnan(states.step or 0), bool(errors_in(states.findings))))[:1]:
@@ -76,6 +80,8 @@ def add_optimizer(
             names = by_flat.pop(checked.count(flat, "a group's number"))
             members += names
             _add_state(optimizer, description, names, carried(file, inner.get("state", {}).get(flat, {})))
+        if engine.stage == 3:
+            _restore_order(optimizer, members, engine)
         kept = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         optimizer.groups.append(Group(carried(file, kept), members))
     if by_flat:
@@ -83,11 +89,29 @@ def add_optimizer(
     description.optimizers.append(optimizer)
 
 
+def _restore_order(optimizer: Optimizer, members: list[Key], engine: Engine) -> None:
+    """Undo stage 3's sorting of a group by type, where the parameters of each type are in the model's order."""
+    places = {name: place for place, name in enumerate(engine.module)}
+    by_dtype: dict[DType, list[int]] = {}
+    for name in map(str, members):
+        if name in places:
+            by_dtype.setdefault(engine.module[name][1], []).append(places[name])
+    if len(by_dtype) < 2:
+        return
+    if all(name in places for name in members) and all(held == sorted(held) for held in by_dtype.values()):
+        members.sort(key=lambda name: places[str(name)])
+    else:
+        optimizer.has_order = False
+
+
 def _add_state(optimizer: Optimizer, description: Description, names: list[str], state: dict[str, object]) -> None:
     for key, value in state.items():
         is_flat = isinstance(value, Tensor) and bool(value.shape) and key != "step"
         if isinstance(value, (dict, list, Instance)):
-            optimizer.obstacle = f"its state {checked.tensor_name(key)[:80]!r} is neither a tensor nor a number"
+            optimizer.obstacle = (
+                f"its state {checked.tensor_name(key)[:80]!r} is in a format of the optimizer's own, such as an 8-bit "
+                "one, and describes a rank's flat partition"
+            )
         for name in names:
             if is_flat and f"{name}.{key}" not in description.optimizer:
                 optimizer.obstacle = f"its state {key[:80]!r} does not have one value for each element of a parameter"

@@ -77,6 +77,8 @@ class OptimizerStates(NamedTuple):
     """How many ranks share each group. Fewer than all share a group of experts."""
     masters: list[Array]
     moments: list[dict[str, Array]]
+    muon_groups: frozenset[int]
+    """The numbers of the groups that DeepSpeed's Muon orthogonalizes."""
     paddings: list[list[int]] | None
     """The elements to skip after each parameter of each group."""
     slices: list[dict[str, int]]
@@ -177,6 +179,7 @@ def read_optimizer_states(storage: Storage, file: TorchFile, *, with_moments: bo
     # People strip the moments to save space, and `elastic_checkpoint` writes a list.
     inner = state.get("optimizer_state_dict" if stage == 3 else "base_optimizer_state") or []
     by_group = dict(enumerate(inner)) if isinstance(inner, list) else inner.get("state", {})
+    groups = [] if isinstance(inner, list) else inner.get("param_groups", [])
     states = [by_group.get(index, {}) for index in range(len(masters))]
     if sum(map(len, states)) > file.pickle_bytes:
         raise PickleLimit("its pickle repeats itself to more optimizer state than it has bytes")
@@ -193,10 +196,11 @@ def read_optimizer_states(storage: Storage, file: TorchFile, *, with_moments: bo
         sizes if len(sizes) == len(masters) else [max(sizes)] * len(masters),
         masters,
         [_moments(file, group) if with_moments else {} for group in states],
+        frozenset(index for index, group in enumerate(groups) if group.get("use_muon") is True),
         [[checked.count(size, "a padding") for size in group] for group in paddings] if paddings else None,
         _slices(state.get("param_slice_mappings"), file.pickle_bytes),
         bool(inner),
-        _step(storage, file, [*states[:1], *([] if isinstance(inner, list) else inner.get("param_groups", [])[:1])]),
+        _step(storage, file, [*states[:1], *groups[:1]]),
         scaler_step if isinstance(scaler_step, int) else None,
         file.records() if with_moments else [],
         file.findings(),

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from shardmend.tensors.cutting import RunRule
-from shardmend.tensors.pieces import Array, Run, Shape
+from shardmend.tensors.pieces import Array, Piece, Run, Shape
 
 Flats = Sequence[Array | None]
 """One flat tensor for each rank, or None where that rank's file is of no use."""
@@ -65,7 +66,7 @@ class Group:
     """One optimizer group (stages 1 and 2) or sub-group (stage 3)."""
 
     def __init__(self, shapes: dict[str, Shape], paddings: list[int] | None, stage: int, world_size: int) -> None:
-        self.shapes, self._dealt = shapes, stage == 3
+        self.shapes, self._dealt, self._world_size = shapes, stage == 3, world_size
         self.starts: dict[str, int] = {}
         at = self.end = 0
         for (name, shape), padding in zip(shapes.items(), paddings or [0] * len(shapes), strict=True):
@@ -82,3 +83,38 @@ class Group:
     def pieces(self, name: str, flats: Flats) -> Joined | Dealt:
         start, numel = self.starts[name], prod(self.shapes[name])
         return Dealt(flats, start, numel) if self._dealt else Joined(flats, self.part_numel, start, numel)
+
+    def overlap(self, name: str, rank: int) -> Run:
+        """Stages 1 and 2: return the elements of a parameter that lie in a rank's part."""
+        start, numel = rank * self.part_numel - self.starts[name], prod(self.shapes[name])
+        return Run(min(max(start, 0), numel), min(max(start + self.part_numel, 0), numel))
+
+    def ranks_of(self, name: str) -> range:
+        """Stages 1 and 2: return the ranks whose parts hold any of a parameter."""
+        start, numel = self.starts[name], prod(self.shapes[name])
+        return range(start // self.part_numel, share_of(start + numel, self.part_numel)) if numel else range(0)
+
+    @cached_property
+    def whole_parameters(self) -> list["Group"]:
+        """Stages 1 and 2: for each rank, every parameter of which it holds a part, whole and end to end.
+
+        That is how a rank keeps Muon's momentum, since it orthogonalizes whole matrices.
+        """
+        shapes: list[dict[str, Shape]] = [{} for _ in range(self._world_size)]
+        for name, shape in self.shapes.items():
+            for rank in self.ranks_of(name):
+                shapes[rank][name] = shape
+        return [Group(held, None, 2, 1) for held in shapes]
+
+    def fits_whole(self, rank: int, flat: Array) -> bool:
+        """Whether `flat` is as long as this rank's `whole_parameters`."""
+        return flat.numel == self.whole_parameters[rank].end
+
+    def pieces_from_whole(self, name: str, flats: Flats) -> list[Piece]:
+        """Return each rank's own part of a parameter, from flat tensors laid out as `whole_parameters`."""
+        pieces = []
+        for rank in self.ranks_of(name):
+            if flat := flats[rank]:
+                run = self.overlap(name, rank)
+                pieces.append(Piece(run, flat.view(self.whole_parameters[rank].starts[name] + run.start, (run.numel,))))
+        return pieces

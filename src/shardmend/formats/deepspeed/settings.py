@@ -1,7 +1,8 @@
 """The settings of a DeepSpeed config that decide how its optimizer's state is laid out."""
 
+import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from shardmend.formats.deepspeed.files import section
 from shardmend.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
@@ -10,6 +11,8 @@ Config = Mapping[str, object]
 T = TypeVar("T")
 
 _DEFAULT_SUB_GROUP_SIZE = 10**9
+_SAVES_WHOLE_CONFIG = (0, 19, 5)
+"""The oldest release that is known to leave the optimizer's keys in the config that it saves."""
 
 
 def _is_on(value: object) -> bool:
@@ -26,12 +29,44 @@ def precision(config: Config) -> DType:
     return FLOAT16 if _is_on(section(config, "fp16").get("enabled")) else FLOAT32
 
 
+def is_offloaded(config: Config, what: Literal["optimizer", "param"]) -> bool:
+    device = section(config.get("zero_optimization"), f"offload_{what}").get("device", "none")
+    return device != "none" or _is_on(zero(config, "cpu_offload" if what == "optimizer" else "cpu_offload_param"))
+
+
 def uses_bf16_optimizer(config: Config, stage: int) -> bool:
     """Stage 1 has a second implementation, which neither reorders nor aligns the parameters."""
-    offload = section(config.get("zero_optimization"), "offload_optimizer").get("device", "none")
     in_fp32 = section(config, "data_types").get("grad_accum_dtype") == "fp32"
-    is_offloaded = offload != "none" or _is_on(zero(config, "cpu_offload"))
-    return stage == 1 and precision(config) == BFLOAT16 and in_fp32 and not is_offloaded
+    return stage == 1 and precision(config) == BFLOAT16 and in_fp32 and not is_offloaded(config, "optimizer")
+
+
+def keeps_whole_momentum(config: Config, stage: int) -> bool:
+    """Whether a rank keeps Muon's momentum for the whole of each matrix that it has a part of."""
+    return stage < 3 and not is_offloaded(config, "optimizer") and not uses_bf16_optimizer(config, stage)
+
+
+def optimizer_type(config: Config) -> str | None:
+    """Return the name of the optimizer that the config builds, in lower case, or None if it builds none."""
+    optimizer = section(config, "optimizer")
+    return str(optimizer.get("type")).lower() if optimizer else None
+
+
+def adam_w_mode(config: Config) -> bool | None:
+    """Whether the config's optimizer is AdamW, as its "Adam" is by default. None if it builds no Adam."""
+    kind = optimizer_type(config)
+    if kind not in ("adam", "adamw"):
+        return None
+    return kind == "adamw" or bool(section(section(config, "optimizer"), "params").get("adam_w_mode", True))
+
+
+def saved_adam_w_mode(config: Config, version: str) -> bool | None:
+    """Return `adam_w_mode` for the config in a checkpoint, from which older releases have removed that key."""
+    is_stated = optimizer_type(config) == "adamw" or "adam_w_mode" in section(section(config, "optimizer"), "params")
+    return adam_w_mode(config) if is_stated or release(version) >= _SAVES_WHOLE_CONFIG else None
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def is_aligned(config: Config, stage: int) -> bool:

@@ -102,6 +102,7 @@ def join_optimizers(optimizers: list[Optimizer], layouts: dict[str, Layout]) -> 
     """Slices have the same groups, each with its own parameters in them."""
     whole = Optimizer(next(part.file for part in optimizers if part.file))
     whole.obstacle = next((part.obstacle for part in optimizers if part.obstacle), None)
+    whole.has_order = all(part.has_order for part in optimizers)
     members: dict[int, dict[str | int, None]] = {}
     for part in optimizers:
         whole.groups += [Group(group.settings, []) for group in part.groups[len(whole.groups) :]]

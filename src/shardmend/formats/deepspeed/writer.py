@@ -4,9 +4,8 @@ DeepSpeed restores the masters and moments by position and checks no name. So th
 as the engine of the new job will lay out its own: in its order, with its padding and its sub-groups.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
@@ -18,11 +17,12 @@ from shardmend.findings.words import some
 from shardmend.formats.deepspeed import scaler, settings
 from shardmend.formats.deepspeed.engine import LAYOUT_KEYS
 from shardmend.formats.deepspeed.partitions import Group, share_of
-from shardmend.formats.snapshot import Files, Snapshot, scalar, torch_file
+from shardmend.formats.snapshot import Files, Snapshot, as_saved, torch_file
 from shardmend.tensors.cutting import Cut
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from shardmend.tensors.pieces import Run
+from shardmend.tensors.training import LIGHTNING_KEY, as_number
 
 _LAYOUT_VERSION = "0.20.3"
 """The release whose layout this is. DeepSpeed refuses a checkpoint that names none."""
@@ -46,6 +46,9 @@ class _Writer:
         self._stage, self._snapshot, self._ranks, self._engine = stage, snapshot, ranks, snapshot.engine
         self._weights, self._config = snapshot.weights, snapshot.config
         self._version = self._engine.version if self._engine and self._engine.version else _LAYOUT_VERSION
+        self._moment_keys = snapshot.moment_keys()
+        if stage < 3 or snapshot.kept_in_fp32 is not None:
+            snapshot.require_order(f"ZeRO-{stage}")
         self._groups = self._trained_groups()
         self._flats = [flat for index, (_, names) in enumerate(self._groups) for flat in self._flats_of(index, names)]
         self._trained = {name for _, names in self._groups for name in names}
@@ -69,19 +72,20 @@ class _Writer:
     def _trained_groups(self) -> list[tuple[dict[str, object], list[str]]]:
         """DeepSpeed leaves out frozen parameters, and then empty groups."""
         state, groups, idle = self._snapshot.state, [], []
-        has_state = any(state.values())
+        has_stepped = any(state.values())
         for kept, members in self._snapshot.groups:
+            # SGD keeps no state for a group without momentum.
+            has_state = has_stepped and not ("dampening" in kept and as_number(kept.get("momentum")) == 0)
             names = [str(name) for name in members if name in self._weights and self._weights[name].numel]
             idle += [name for name in names if has_state and not state.get(name)]
             names = [name for name in names if state.get(name) or not has_state]
             if wide := [name for name in names if self._weights[name].dtype == FLOAT64]:
                 raise self._refusal(f"ZeRO keeps its weights in float32, and {some(wide)} would be rounded")
-            marks = {name: _scalars(state.get(name, {}), self._weights[name]) for name in names}
+            marks = {name: _shared_state(state.get(name, {})) for name in names}
             if odd := [name for name in names if marks[name] != marks[names[0]]]:
                 raise self._refusal(f"ZeRO counts steps for a whole group, and {odd[0]} differs from {names[0]}")
-            # FusedAdam and CPUAdam read this, and torch's Adam ignores it.
-            is_adam = bool(kept) and bool(names) and "exp_avg_sq" in state.get(names[0], {})
-            groups += [({"bias_correction": True} | kept if is_adam else kept, names)] * bool(names)
+            if names:
+                groups.append((kept, names))
         if idle:
             message = (
                 f"The optimizer has no state for {some(idle)}, which are written as frozen. DeepSpeed fails to load "
@@ -93,22 +97,22 @@ class _Writer:
         return groups
 
     def _working_dtype(self, name: str) -> DType:
-        """The type that a trained parameter has in the module."""
-        if self._engine and name in self._engine.module and self._is_own_precision():
+        """Return the type that a trained parameter has in the module."""
+        kept_in_fp32, precision = self._snapshot.kept_in_fp32, settings.precision(self._config)
+        if kept_in_fp32 is None and self._engine and name in self._engine.module:
             return self._engine.module[name][1]
-        precision = settings.precision(self._config)
-        return precision if precision != FLOAT32 else self._weights[name].dtype
-
-    def _is_own_precision(self) -> bool:
-        return self._engine is not None and settings.precision(self._engine.config) == settings.precision(self._config)
+        if precision == FLOAT32 and self._stage < 3:  # the config may only be silent
+            return self._weights[name].dtype
+        return FLOAT32 if name in (kept_in_fp32 or ()) else precision
 
     def _flats_of(self, index: int, names: list[str]) -> Iterator[_Flat]:
-        if self._stage == 3:
-            by_dtype = (
-                groupby(names, self._working_dtype) if self._engine and self._engine.stage == 3 else [(None, names)]
-            )
-            for sub_group in (sub for _, alike in by_dtype for sub in self._sub_groups(list(alike))):
-                yield self._flat(index, sub_group, [0] * len(sub_group))
+        if self._stage == 3:  # a sub-group has one type, and DeepSpeed sorts the types by name
+            by_dtype: dict[str, list[str]] = {}
+            for name in names:
+                by_dtype.setdefault(self._working_dtype(name).name, []).append(name)
+            for _, alike in sorted(by_dtype.items()):
+                for sub_group in self._sub_groups(alike):
+                    yield self._flat(index, sub_group, [0] * len(sub_group))
             return
         if settings.is_round_robin(self._config, self._stage):
             names = settings.round_robin(names, self._ranks)
@@ -166,7 +170,9 @@ class _Writer:
         """The Trainer looks for `global_step`, Accelerate for `pytorch_model`, and Lightning for `checkpoint`."""
         if self._engine and self._engine.tag not in ("", ".", "..", "latest"):
             return self._engine.tag
-        return "pytorch_model" if self._snapshot.loop == "accelerate" else f"global_step{self._snapshot.step}"
+        if self._snapshot.loop == "accelerate":
+            return "pytorch_model"
+        return "checkpoint" if LIGHTNING_KEY in self._snapshot.extras else f"global_step{self._snapshot.step}"
 
     def _parameter_name(self, name: str) -> str:
         spelled = self._engine.parameter_names.get(name) if self._engine else None
@@ -189,7 +195,9 @@ class _Writer:
             (self._parameter_name(name), self._dealt([tensor], tensor.dtype) if self._stage == 3 else entries[name])
             for name, tensor in frozen.items()
         )
-        lists_frozen = self._stage > 1 and not (snapshot.omits_frozen and not frozen)
+        lists_frozen = self._stage > 1 and not (snapshot.omits_frozen and (self._stage == 2 or not frozen))
+        # Stages 0 and 1 may have left frozen parameters out unnoticed. Given any list, DeepSpeed would demand them.
+        may_omit_frozen = not frozen and self._engine is not None and not self._engine.lists_frozen
         counters = {"lr_scheduler": None, "skipped_steps": 0, "global_steps": snapshot.step}
         info = self._engine.universal_info if self._engine and not self._engine.parallelism else None
         return {
@@ -201,7 +209,7 @@ class _Writer:
                 for flat in self._flats
             ],
             "frozen_param_shapes": shapes if lists_frozen else None,
-            "frozen_param_fragments": fragments if lists_frozen else None,
+            "frozen_param_fragments": fragments if lists_frozen and not may_omit_frozen else None,
             "shared_params": {
                 self._module_name(name): self._parameter_name(tensor.tied_to)
                 for name, tensor in self._weights.items()
@@ -221,25 +229,38 @@ class _Writer:
         numel = sum(share_of(tensor.numel, self._ranks) for tensor in tensors)
         return Stored(dtype, (numel,), partial(_dealt_cuts, tensors, self._ranks))
 
+    def _state_dtype(self, tensors: list[Tensor]) -> DType:
+        """Return float32, unless a ZeRO run kept these masters or moments in a smaller type and will again."""
+        dtypes, engine = {tensor.dtype for tensor in tensors}, self._engine
+        is_as_before = engine is not None and engine.stage > 0 and not self._snapshot.is_config_named
+        return dtypes.pop() if is_as_before and len(dtypes) == 1 else FLOAT32
+
     def _partition(self, flat: _Flat, tensors: list[Tensor], rank: int, *, is_padded: bool) -> Stored:
+        dtype = self._state_dtype(tensors)
         if self._stage == 3:
-            return self._dealt(tensors, FLOAT32)
+            return self._dealt(tensors, dtype)
         start = rank * flat.layout.part_numel
         numel = flat.layout.part_numel if is_padded else max(min(flat.layout.part_numel, flat.layout.end - start), 0)
-        return Stored(FLOAT32, (numel,), lambda _: _joined_cuts(flat.layout, tensors, Run(start, start + numel)))
+        return Stored(dtype, (numel,), lambda _: _joined_cuts(flat.layout, tensors, Run(start, start + numel)))
+
+    def _moments(self, names: Iterable[str], key: str) -> list[Tensor]:
+        return [held for name in names if isinstance(held := self._snapshot.state[name][key], Tensor)]
 
     def _state_of(self, flat: _Flat, rank: int) -> dict[str, object]:
-        names, state = list(flat.layout.shapes), dict[str, object]()
-        for key, value in self._snapshot.state.get(names[0], {}).items():
-            if _is_moment(key, value, self._weights[names[0]]):
-                tensors = [held for name in names if isinstance(held := self._snapshot.state[name][key], Tensor)]
-                state[key] = self._partition(flat, tensors, rank, is_padded=not self._is_elastic)
-            elif key == "step" and isinstance(value, float):
-                # DeepSpeed's own Adams need an integer. torch's make a tensor of it, unless the loader is the elastic.
-                state[key] = scalar(value) if self._is_elastic else int(value)
+        names = list(flat.layout.shapes)
+        state = as_saved(self._snapshot.state.get(names[0], {}))
+        is_muon = self._groups[flat.group][0].get("use_muon") is True
+        for key in [key for key in state if key in self._moment_keys]:
+            if is_muon and settings.keeps_whole_momentum(self._config, self._stage):
+                state[key] = self._whole_momentum(flat.layout.whole_parameters[rank], key)
             else:
-                state[key] = value
+                state[key] = self._partition(flat, self._moments(names, key), rank, is_padded=not self._is_elastic)
         return state
+
+    def _whole_momentum(self, matrices: Group, key: str) -> Stored:
+        tensors = self._moments(matrices.shapes, key)
+        cuts = [Cut(tensor, Run(0, tensor.numel)) for tensor in tensors]
+        return Stored(self._state_dtype(tensors), (matrices.end,), lambda _: cuts)
 
     def _optimizer_states(self, rank: int) -> dict[str, object]:
         is_padded = settings.uses_bf16_optimizer(self._config, self._stage)
@@ -249,7 +270,7 @@ class _Writer:
         ]
         states = [self._state_of(flat, rank) for flat in self._flats]
         groups = [
-            kept | {"params": [number for number, flat in enumerate(self._flats) if flat.group == index]}
+            as_saved(kept) | {"params": [number for number, flat in enumerate(self._flats) if flat.group == index]}
             for index, (kept, _) in enumerate(self._groups)
         ]
         inner = {"state": {number: state for number, state in enumerate(states) if state}, "param_groups": groups}
@@ -289,15 +310,9 @@ def _address(start: int, numel: int) -> object:
     return instance("deepspeed.utils.tensor_fragment.fragment_address", {"numel": numel, "start": start})
 
 
-def _is_moment(key: str, value: object, parameter: Tensor) -> bool:
-    return key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape
-
-
-def _scalars(state: dict[str, object], parameter: Tensor) -> dict[str, object]:
-    """What all the parameters of a group must have in common."""
-    return {
-        key: _is_moment(key, value, parameter) if isinstance(value, Tensor) else value for key, value in state.items()
-    }
+def _shared_state(state: dict[str, object]) -> dict[str, object]:
+    """Return what all the parameters of a group must have in common: the keys, and each single value."""
+    return {key: None if isinstance(value, Tensor) else value for key, value in state.items()}
 
 
 def _dealt_cuts(tensors: list[Tensor], ranks: int, rank: int) -> Iterator[Cut]:

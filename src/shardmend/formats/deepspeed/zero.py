@@ -5,7 +5,7 @@ holds it again, in the training precision. Buffers and frozen parameters have no
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from math import prod
 
@@ -15,14 +15,14 @@ from shardmend.findings.words import some
 from shardmend.formats.deepspeed.consistency import judge_model_states
 from shardmend.formats.deepspeed.engine import carry
 from shardmend.formats.deepspeed.files import Model
-from shardmend.formats.deepspeed.partitions import Dealt, Joined, share_of
+from shardmend.formats.deepspeed.names import state_dict_names
+from shardmend.formats.deepspeed.partitions import Dealt, Flats, Joined, share_of
 from shardmend.formats.deepspeed.ranks import Ranks, TagFiles, gather, version_of
 from shardmend.formats.deepspeed.shares import Share, shares_of
 from shardmend.formats.part import Request
 from shardmend.tensors.description import Copy, Description, Tensor, stored_whole
 from shardmend.tensors.dtypes import FLOAT32
-from shardmend.tensors.names import without_wrappers
-from shardmend.tensors.pieces import Array
+from shardmend.tensors.pieces import Array, Piece
 
 
 def describe_slice(found: TagFiles, ranks: Ranks, request: Request) -> Description:
@@ -105,9 +105,8 @@ def _describe_by_neighbour(description: Description, ranks: Ranks, request: Requ
 
 
 def with_bare_names(model: Model) -> tuple[Model, dict[str, str]]:
-    """`state_dict` drops some wrappers from its names and `named_parameters` keeps them. Drop them everywhere."""
-    named = [*(name for group in model.groups for name in group), *model.frozen, *model.buffers, *model.shared]
-    bare = without_wrappers(dict.fromkeys([*named, *model.shared.values()])) | without_wrappers(model.module)
+    """Return the model with one name for each weight, and that name for each of the spellings in its files."""
+    bare = state_dict_names(model)
     return Model(
         {bare[name]: array for name, array in model.module.items()},
         {bare[name]: storage for name, storage in model.storages.items()},
@@ -183,11 +182,20 @@ def _trained(
         }
         for key, dtype in kinds.items():
             flats = [states.moments[share.flat].get(key) if states else None for states in held]
-            fitting = [flat if flat and group.fits(part, flat) else None for part, flat in enumerate(flats)]
+            fits = group.fits
+            pieces: Callable[[str, Flats], Iterable[Piece]] = group.pieces
+            if _holds_whole_matrices(ranks, share, flats):
+                fits, pieces = group.fits_whole, group.pieces_from_whole
+            fitting = [flat if flat and fits(part, flat) else None for part, flat in enumerate(flats)]
             for name, shape in group.shapes.items() if any(fitting) or not any(flats) else ():
-                description.optimizer[f"{name}.{key}"] = Tensor(
-                    shape, (Copy(dtype, group.pieces(name, fitting)),), "moment"
-                )
+                description.optimizer[f"{name}.{key}"] = Tensor(shape, (Copy(dtype, pieces(name, fitting)),), "moment")
+
+
+def _holds_whole_matrices(ranks: Ranks, share: Share, flats: Flats) -> bool:
+    """Whether this is Muon's momentum in whole matrices. With offloading or BF16_Optimizer, it is cut as any state."""
+    if ranks.stage == 3 or not any(share.flat in states.muon_groups for states in ranks.optimizer_states.values()):
+        return False
+    return all(share.group.fits_whole(part, flat) for part, flat in enumerate(flats) if flat)
 
 
 def _frozen_shares(ranks: Ranks, model: Model, bare: dict[str, str]) -> dict[str, Tensor]:

@@ -1,0 +1,217 @@
+"""The line of Python that resumes from a checkpoint, in the words of the library that will load it."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.batch import reshard_record
+from shardmend.checkpoints.locate import true_parent
+from shardmend.checkpoints.regrouping import TORCH_OPTIMIZERS
+from shardmend.checkpoints.resuming import loop_of
+from shardmend.formats.snapshot import Snapshot
+from shardmend.formats.torch_targets import extras_of
+from shardmend.storage.base import join
+from shardmend.tensors.description import Tensor
+from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.training import LIGHTNING_KEY, Engine, Optimizer, scheduler_in
+
+Loader = Literal["trainer", "accelerate", "lightning", "deepspeed", "torch", "shardmend"]
+
+_UNIVERSAL = 'with "checkpoint": {"load_universal": true} in the DeepSpeed config'
+_WITH_MISSING_KEYS = "load_module_strict=False"
+_WITH_OWN_FOR_MISSING = "custom_load_fn=lambda src, dst: dst.load_state_dict(dst.state_dict() | src)"
+_THROUGH_STATE_DICT = (
+    "custom_load_fn=lambda src, dst: [t.copy_(src[k]) for k, t in dst.state_dict().items() if k in src]"
+)
+
+
+@dataclass(frozen=True)
+class ResumeCall:
+    """`str` gives the line."""
+
+    loader: Loader
+    path: str
+    tag: str | None = None
+    """DeepSpeed's tag, if the `latest` file in `path` does not name it."""
+    model_option: str | None = None
+    """The argument that loads the model, if the saved state dict would fail a strict load."""
+    has_scheduler: bool = True
+    has_scaler: bool = False
+    optimizer_count: int = 1
+    optimizer_class: str | None = None
+    """The class in `torch.optim` that the Trainer has to be given."""
+    remark: str | None = None
+    """What the job has to be set up with, for the call to work."""
+    needs_resharding: bool = False
+    """True if the call would run and not restore the run as it was, so that only `for_resharded` may be shown."""
+
+    def __str__(self) -> str:
+        return f"{self._call()}  # {self.remark}" if self.remark else self._call()
+
+    def for_resharded(self, path: str) -> "ResumeCall":
+        """Return the call for the copy that `reshard` makes at `path`, which is never a universal checkpoint."""
+        remark = "without load_universal in the DeepSpeed config" if self.needs_resharding else None
+        return replace(self, path=path, tag=None, remark=remark, needs_resharding=False)
+
+    def _call(self) -> str:
+        if self.loader == "trainer":
+            return self._trainer_call()
+        if self.loader == "lightning":
+            return f"trainer.fit(model, ckpt_path={self.path!r})"
+        if self.loader == "torch":
+            return self._torch_calls()
+        arguments = [repr(self.path)]
+        if self.loader == "shardmend":
+            plural = "s" if self.optimizer_count > 1 else ""
+            arguments += ["model", f"optimizer{plural}"]
+            if self.has_scheduler:
+                arguments.append(f"scheduler=scheduler{plural}")
+            if self.has_scaler:
+                arguments.append("scaler=scaler")
+            return f"shardmend.training.resume({', '.join(arguments)})"
+        if self.tag is not None:
+            arguments.append(f"tag={self.tag!r}")
+        if self.model_option:
+            arguments.append(self.model_option)
+        if not self.has_scheduler:
+            arguments.append("load_lr_scheduler_states=False")
+        function = "accelerator.load_state" if self.loader == "accelerate" else "engine.load_checkpoint"
+        return f"{function}({', '.join(arguments)})"
+
+    def _trainer_call(self) -> str:
+        call = f"trainer.train(resume_from_checkpoint={self.path!r})"
+        if self.optimizer_class is None:
+            return call
+        arguments = "[p for p in trainer.model.parameters() if p.requires_grad], lr=trainer.args.learning_rate"
+        return f"trainer.optimizer = torch.optim.{self.optimizer_class}({arguments}); {call}"
+
+    def _torch_calls(self) -> str:
+        def load(holder: str, name: str, options: str = "") -> str:
+            return f"{holder}.load_state_dict(torch.load({os.path.join(self.path, name)!r}){options})"
+
+        calls = [load("model", "pytorch_model.bin", f", {self.model_option}" if self.model_option else "")]
+        calls.append(load("optimizer", "optimizer.pt"))
+        if self.has_scheduler:
+            calls.append(load("scheduler", "scheduler.pt"))
+        if self.has_scaler:
+            calls.append(load("scaler", "scaler.pt"))
+        return "; ".join(calls)
+
+
+def noted_optimizer_class(source: Assembled) -> str | None:
+    """Return the optimizer that the Trainer has to be given, if `reshard` wrote this checkpoint for one."""
+    noted = reshard_record(source).get("optimizer_class")
+    return next((name for name in TORCH_OPTIMIZERS.values() if name == noted), None)
+
+
+def call_for_checkpoint(source: Assembled) -> ResumeCall | None:
+    """Return the call that resumes from a checkpoint as it is, or None if only the script that saved it can."""
+    description, located, loop = source.description, source.located, loop_of(source)
+    if description.engine:
+        call = _deepspeed_call(source, description.engine)
+        return replace(call, needs_resharding=_is_misloaded(description.engine, description.optimizers))
+    if loop is not None:
+        return ResumeCall(loop, located.home, optimizer_class=noted_optimizer_class(source))
+    if LIGHTNING_KEY in description.extras:
+        return ResumeCall("lightning", located.path)
+    if (description.written_by or "").startswith("Lightning"):  # a sharded save, whose `meta.pt` is not carried
+        return ResumeCall("lightning", located.home)
+    if not description.optimizers or any(optimizer.obstacle for optimizer in description.optimizers):
+        return None
+    count = len(description.optimizers)
+    return ResumeCall(
+        "shardmend",
+        located.path,
+        has_scheduler=_has_scheduler(description.extras),
+        has_scaler=bool(description.extras.get("scaler")),
+        optimizer_count=count,
+    )
+
+
+def _is_misloaded(engine: Engine, optimizers: list[Optimizer]) -> bool:
+    """Whether DeepSpeed's loader of universal checkpoints for stage 3 would change this run.
+
+    It gives every group the settings of the first, and every sub-group the same `step` tensor, which all then advance.
+    """
+    if not engine.is_universal or engine.stage != 3:
+        return False
+    settings = [group.settings for optimizer in optimizers for group in optimizer.groups]
+    steps = (state.get("step") for optimizer in optimizers for state in optimizer.state.values())
+    shares_step = engine.flat_count > 1 and any(isinstance(step, Tensor) for step in steps)
+    return shares_step or any(other != settings[0] for other in settings)
+
+
+def _has_scheduler(extras: dict[str, object]) -> bool:
+    return bool(scheduler_in(extras) or extras.get("lr_scheduler"))
+
+
+def _deepspeed_call(source: Assembled, engine: Engine) -> ResumeCall:
+    """DeepSpeed takes the folder above the tag. Without a tag it reads `latest`, and loads nothing if that is gone."""
+    storage, description, tag_folder = source.storage, source.description, source.located.weights[0].path
+    folder = source.located.home
+    if folder == tag_folder:
+        folder = true_parent(storage, tag_folder)
+    tag = os.path.relpath(storage.resolve(tag_folder), storage.resolve(folder))
+    if tag.startswith(".."):  # the tag is a link to another place
+        tag = os.path.relpath(tag_folder, folder)
+    is_latest = _names_tag(source, join(folder, "latest_universal" if engine.is_universal else "latest"), tag)
+    remark = _UNIVERSAL if engine.is_universal else None
+    loop = loop_of(source)
+    if loop == "trainer" and is_latest:
+        return ResumeCall("trainer", folder, remark=remark)
+    if LIGHTNING_KEY in description.extras and is_latest:
+        return ResumeCall("lightning", folder, remark=remark)
+    option = None if engine.is_universal else _model_option(engine, engine.stage)
+    has_scheduler = description.extras.get("lr_scheduler") is not None or not reshard_record(source)
+    call = ResumeCall("deepspeed", folder, model_option=option, has_scheduler=has_scheduler, remark=remark)
+    if loop == "accelerate" and tag == "pytorch_model":
+        return replace(call, loader="accelerate")
+    return call if is_latest else replace(call, tag=tag)
+
+
+def _names_tag(source: Assembled, path: str, tag: str) -> bool:
+    """Whether a `latest` file names the tag as DeepSpeed reads it, which allows for no byte order mark."""
+    entry = source.storage.stat(path)
+    if entry is None or entry.is_folder or entry.size_bytes > 4096:
+        return False
+    return source.storage.read(path, 0, entry.size_bytes).strip().rstrip(b"/") == os.fsencode(tag)
+
+
+def _model_option(engine: Engine, stage: int) -> str | None:
+    """Return the argument with which DeepSpeed loads this run's module at a stage, if it needs one.
+
+    A wrapper that renames the keys of its state dict cannot load them, and without `strict` would skip them all.
+    Stages 0 and 1 never list frozen parameters, so they may have left them out. Stage 0 does not show renaming either.
+    """
+    spelled = without_wrappers(list(engine.parameter_names.values()))
+    if any(spelled[theirs] != name for name, theirs in engine.parameter_names.items()):
+        return _THROUGH_STATE_DICT
+    if engine.lists_frozen:
+        return None
+    return _WITH_OWN_FOR_MISSING if stage == 0 and engine.parallelism is None else _WITH_MISSING_KEYS
+
+
+def call_for_output(snapshot: Snapshot, layout: str, path: str) -> ResumeCall:
+    """Return the call that resumes from a snapshot once it is written to `path` in one of `reshard`'s layouts."""
+    engine, extras = snapshot.engine, extras_of(snapshot)
+    remark = "with FSDP's SHARDED_STATE_DICT" if layout == "dcp" and snapshot.loop else None
+    if snapshot.loop == "trainer":
+        return ResumeCall("trainer", path, optimizer_class=snapshot.optimizer_class, remark=remark)
+    if layout.startswith("zero"):
+        if LIGHTNING_KEY in extras:
+            return ResumeCall("lightning", path)
+        option = _model_option(engine, int(layout[-1])) if engine else None
+        if option is None and snapshot.omits_frozen:
+            option = _WITH_MISSING_KEYS
+        keeps_scheduler = "lr_scheduler" in extras or (engine is not None and not snapshot.is_config_named)
+        return ResumeCall(snapshot.loop or "deepspeed", path, model_option=option, has_scheduler=keeps_scheduler)
+    if snapshot.loop == "accelerate":
+        return ResumeCall("accelerate", path, remark=remark)
+    return ResumeCall(
+        "torch" if layout == "torch" and not snapshot.is_full_fsdp else "shardmend",
+        path,
+        model_option="strict=False" if snapshot.omits_frozen else None,
+        has_scheduler="lr_scheduler" in extras,
+        has_scaler=bool(extras.get("scaler")),
+    )
