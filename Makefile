@@ -2,14 +2,14 @@ PYTHON ?= python3
 BENCH_DATA ?= build/bench
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench docs seaweedfs
 
 demo: .venv/core
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: .venv/dev
 	$(BIN)/python -m compileall -q src # for the tests' many processes, also where Python writes no bytecode
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -rsfE -n 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -22,6 +22,12 @@ bench: .venv/dev
 
 docs: .venv/core
 	$(BIN)/python docs/generate.py
+
+# A real S3 server for tests/cloud. Without it, those tests are skipped.
+seaweedfs: .venv/seaweedfs/bin/weed
+
+.venv/seaweedfs/bin/weed: | .venv/core
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/seaweedfs" --override-channels --channel conda-forge seaweedfs
 
 .venv/core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -19,6 +19,8 @@ ROOT, DELAY_SECONDS = Path(sys.argv[1]), float(sys.argv[2])
 RATE = float(sys.argv[3]) if sys.argv[3:] else 0
 PACED_BYTES = 1 << 20
 LOG = []
+LOCKS = set()
+"""A writer checks that its lock object is there, so those are remembered."""
 
 
 def listed(path):
@@ -65,7 +67,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         path = self.receive("head")
-        self.start(200, path.stat().st_size) if path.is_file() else self.start(404, 0)
+        if path.is_file():
+            self.start(200, path.stat().st_size)
+        else:
+            self.start(200 if path in LOCKS else 404, 0)
 
     def do_GET(self):
         if self.path == "/log":
@@ -82,7 +87,13 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(f"<ListBucketResult>{''.join(map(listed, entries))}</ListBucketResult>")
 
     def do_PUT(self):
-        self.receive("put", 0, len(self.rfile.read(int(self.headers["Content-Length"]))))
+        path = self.receive("put", 0, len(self.rfile.read(int(self.headers["Content-Length"]))))
+        if path.name.startswith(".shardmend-lock-"):
+            LOCKS.add(path)
+        self.answer("")
+
+    def do_DELETE(self):
+        LOCKS.discard(self.receive("delete"))
         self.answer("")
 
     def do_POST(self):

@@ -1,6 +1,7 @@
 """The services of these tests, on loopback. Each keeps a log, and lets a test spoil any answer."""
 
 import contextlib
+import http.client
 import socket
 import threading
 from dataclasses import dataclass, field
@@ -8,8 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import boto3
+import pytest
 from moto.server import create_backend_app
 from werkzeug.test import Client
+
+KEYS = {"AWS_ACCESS_KEY_ID": "dummy-id", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
+ON_BOTH_SERVERS = pytest.mark.parametrize("bucket", ["moto", "seaweed"], indirect=True)
+ON_SEAWEEDFS = pytest.mark.parametrize("bucket", ["seaweed"], indirect=True)
+SECRET = "hunter2"
+"""The credential in tests that look for it in the output."""
 
 
 @dataclass
@@ -33,7 +41,13 @@ class Request:
         return self.method == "GET" and "range" in self.headers
 
     @property
+    def is_for_a_lock(self):
+        return "/.shardmend-lock-" in self.path
+
+    @property
     def shows_an_object(self):
+        if self.is_for_a_lock:
+            return False
         return (self.method, "uploadId" in self.query) in (("PUT", False), ("POST", True))
 
 
@@ -119,9 +133,27 @@ class Moto(Service):
                 return Reply(got.status_code, got.data, {n.title(): v for n, v in got.headers if n != "Connection"})
 
         super().__init__(answer)
-        self.client = boto3.session.Session("dummy", "dummy", region_name="us-east-1").client(
-            "s3", endpoint_url=self.endpoint
-        )
+        self.client = s3_client(self.endpoint)
+
+
+class Relay(Service):
+    """Passes each request on to a real server, unchanged, so that its signature is checked there."""
+
+    def __init__(self, port):
+        def answer(request):
+            headers = {name: value for name, value in request.headers.items() if name != "expect"}
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+                connection.request(request.method, request.target, request.body or None, headers)
+                got = connection.getresponse()
+                kept = {n.title(): v for n, v in got.getheaders() if n not in ("Connection", "Transfer-Encoding")}
+                return Reply(got.status, got.read(), kept)
+
+        super().__init__(answer)
+        self.client = s3_client(f"http://127.0.0.1:{port}")
+
+
+def s3_client(endpoint):
+    return boto3.session.Session(*KEYS.values(), region_name="us-east-1").client("s3", endpoint_url=endpoint)
 
 
 class Bucket:
@@ -149,6 +181,15 @@ class Bucket:
         return [
             upload["Key"] for upload in self.service.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
         ]
+
+
+def refusal(cli, *words):
+    """Run a command that has to fail with one error that does not show `SECRET`, and return the error."""
+    answer = cli(*words, "--json")
+    assert answer.code == 2, answer.err
+    assert answer.err.count("error: ") == 1
+    assert SECRET not in answer.out + answer.err
+    return answer.json["error"]
 
 
 def files_in(folder):

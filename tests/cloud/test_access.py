@@ -1,4 +1,4 @@
-"""Credentials, endpoints and the Hub: they work as users expect, and no secret is repeated."""
+"""Credentials and endpoints: they work as users expect, and no secret is repeated."""
 
 import json
 import re
@@ -6,9 +6,7 @@ import re
 import pytest
 
 import shardmend
-from cloud.services import Reply, Service, apart_from_source, error, files_in
-
-SECRET = "hunter2"
+from cloud.services import SECRET, Reply, Service, error, refusal
 
 
 @pytest.fixture
@@ -16,20 +14,8 @@ def url(live, bucket):
     return bucket.upload(live / "hf/run/checkpoint-2", "team/run")
 
 
-@pytest.fixture
-def keyless(monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-
-
 def signers(service):
     return {re.search(r"Credential=([\w-]+)/\d+/([\w-]+)", r.headers["authorization"]).groups() for r in service.log}
-
-
-def refusal(cli, *words):
-    answer = cli(*words, "--json")
-    assert (answer.code, answer.err.count("error: "), SECRET in answer.out + answer.err) == (2, 1, False), answer.err
-    return answer.json["error"]
 
 
 def test_a_profile_gives_the_keys_the_region_and_the_endpoint(url, bucket, keyless, monkeypatch, tmp_path):
@@ -118,58 +104,3 @@ def test_a_file_cannot_send_a_command_to_a_bucket(url, bucket, copy_of, cli, mon
     index.write_text(index.read_text().replace('"model-0', f'"{url}/model-0'))
     monkeypatch.chdir(checkpoint)
     assert (cli("check", ".").code > 0, bucket.service.log) == (True, [])
-
-
-@pytest.fixture
-def hub(live, monkeypatch):
-    """`owner/model` is private, and its weights are on another host, as on the real Hub."""
-    files = files_in(live / "hf/run/checkpoint-2")
-
-    def content(request):
-        data = files[request.path.rpartition("/")[2]]
-        first, last = map(int, re.findall(r"\d+", request.headers.get("range", "0-0")))
-        headers = {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
-        return Reply(206, data[first : last + 1], headers) if request.is_read else Reply(200, data)
-
-    def answer(request):
-        if request.headers.get("authorization") != f"Bearer {SECRET}":
-            return Reply(401)
-        if request.target.startswith(
-            ("/api/models/owner/model/revision/main", "/api/models/owner/model/revision/v%2F1")
-        ):
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return Reply(200, json.dumps({"sha": "c0ffee", "siblings": siblings}).encode())
-        if not request.path.startswith("/owner/model/resolve/c0ffee/"):
-            return Reply(404)
-        moved = Reply(302, headers={"Location": cdn.endpoint + request.path})
-        return moved if request.path.endswith(".safetensors") else content(request)
-
-    with Service(content) as cdn, Service(answer) as site:
-        monkeypatch.setenv("HF_ENDPOINT", site.endpoint)
-        monkeypatch.setenv("HF_TOKEN", SECRET)
-        monkeypatch.delenv("HF_HUB_OFFLINE")
-        yield cdn
-
-
-@pytest.mark.parametrize("source", ["hf://owner/model", "hf://models/owner/model@v%2F1"])
-def test_the_hub_as_a_source(source, hub, live, tmp_path):
-    checkpoint = live / "hf/run/checkpoint-2"
-    shardmend.merge(checkpoint, tmp_path / "local")
-    written = shardmend.merge(source, tmp_path / "out")
-    got, expected = files_in(tmp_path / "out"), files_in(tmp_path / "local")
-    assert apart_from_source(got, written.source) == apart_from_source(expected, checkpoint.resolve())
-    assert {"authorization" in request.headers for request in hub.log} == {False}
-
-
-def test_the_hub_as_a_base(hub, copy_of, tmp_path):
-    checkpoint = copy_of("zero3")
-    for config in checkpoint.parent.rglob("config.json"):
-        config.unlink()
-    assert "config.json" in shardmend.merge(checkpoint, tmp_path / "out", base="hf://owner/model").files
-
-
-def test_what_the_hub_refuses(hub, live, cli, monkeypatch):
-    assert "read-only" in refusal(cli, "merge", live / "hf/run", "hf://owner/model/new")
-    assert "is not on the Hub" in refusal(cli, "inspect", "hf://owner/other")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert "HF_HUB_OFFLINE" in refusal(cli, "inspect", "hf://owner/model")

@@ -1,11 +1,12 @@
 """az://, against the little of Azure's protocol that is used. It checks no signature."""
 
 import re
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
 import shardmend
-from cloud.services import Reply, Service, apart_from_source, error, files_in
+from cloud.services import SECRET, Reply, Service, apart_from_source, error, files_in, refusal
 
 KEY = "AccountKey=ZHVtbXk="
 MODIFIED = "Wed, 01 Jan 2020 00:00:00 GMT"
@@ -27,11 +28,20 @@ class Container(Service):
         ]
         return Reply(200, f"<EnumerationResults><Blobs>{''.join(entries)}</Blobs></EnumerationResults>".encode())
 
+    def _delete_batch(self, request):
+        """obstore deletes even one blob by a batch request."""
+        [name] = re.findall(r"DELETE \S*?/box/([^\s?]+)", request.body.decode())
+        self.blobs.pop(unquote(name), None)
+        part = "Content-Type: application/http\r\nContent-ID: 0\r\n\r\nHTTP/1.1 202 Accepted\r\n\r\n"
+        return Reply(202, f"--b\r\n{part}\r\n--b--\r\n".encode(), {"Content-Type": "multipart/mixed; boundary=b"})
+
     def _answer(self, request):
-        name, query = request.path.removeprefix("/account/box/"), request.query
+        name, query = request.path.partition("/box/")[2], request.query
         headers = {"ETag": '"1"', "Last-Modified": MODIFIED}
         if query.get("comp") == "list":
             return self._listing(query.get("prefix", ""), query.get("delimiter"))
+        if query.get("comp") == "batch":
+            return self._delete_batch(request)
         if request.method == "PUT":
             if query.get("comp") == "block":
                 self._blocks[name, query["blockid"]] = request.body
@@ -43,6 +53,9 @@ class Container(Service):
             return Reply(201, headers=headers)
         if name not in self.blobs:
             return error(404, "BlobNotFound")
+        if request.method == "DELETE":
+            del self.blobs[name]
+            return Reply(202)
         data = self.blobs[name]
         if not request.is_read:
             return Reply(200, data, headers)
@@ -82,3 +95,42 @@ def test_a_name_that_cannot_be_signed_is_not_blamed_on_the_key(container, live, 
     container.spoil = lambda r, answer: error(403, "AuthorizationFailure") if "blockid" in r.query else answer()
     assert "Choose a name" in cli("merge", live / "hf/run", "az://box/my model").err
     assert "the credentials are wrong" in cli("merge", live / "hf/run", "az://box/model").err
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        "BlobEndpoint={endpoint}/account/;QueueEndpoint={endpoint}/queues/;SharedAccessSignature={sas}",
+        "SharedAccessSignature=?{sas};BlobEndpoint={endpoint}/account;",
+        "blobendpoint={endpoint}/account; sharedaccesssignature={sas}\r\n",
+    ],
+)
+def test_a_connection_string_with_a_sas_needs_no_account_name(stated, container, small, monkeypatch):
+    sas = "sv=2021-08-06&se=2999-01-01T00%3A00%3A00Z&sig=a%2Bb%3D"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", stated.format(endpoint=container.endpoint, sas=sas))
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "b3RoZXI=")  # of another account, and not to be used
+    shardmend.merge(small, "az://box/model")
+    assert shardmend.check("az://box/model").status == "healthy"
+    assert {request.query.get("sig") for request in container.log} == {"a+b="}
+    assert {request.path[:12] for request in container.log} == {"/account/box"}
+
+
+def test_the_endpoint_suffix_of_a_connection_string_is_used(container, small, monkeypatch):
+    stated = f"DefaultEndpointsProtocol=http;AccountName=account;{KEY};EndpointSuffix=core.example.test"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", stated)
+    monkeypatch.setenv("http_proxy", container.endpoint)  # so that the name need not resolve
+    shardmend.merge(small, "az://box/model")
+    assert {urlsplit(request.target).netloc for request in container.log} == {"account.blob.core.example.test"}
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ("FileEndpoint={endpoint};SharedAccessSignature=sig={secret}", "neither a BlobEndpoint nor an AccountName"),
+        ("BlobEndpoint={endpoint}/box?sig={secret}", "blob endpoint has to be like"),
+        ("BlobEndpoint={endpoint};AccountName=account;AccountKey={secret}!", "incomplete or malformed"),
+    ],
+)
+def test_a_connection_string_that_cannot_work_is_refused_unseen(stated, expected, container, cli, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", stated.format(endpoint=container.endpoint, secret=SECRET))
+    assert expected in refusal(cli, "check", "az://box/model")

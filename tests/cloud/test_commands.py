@@ -14,12 +14,13 @@ from oracle import truth_of
 from test_check import FAULTS, TABLE
 
 import shardmend
-from cloud.services import apart_from_source, files_in
+from cloud.services import ON_BOTH_SERVERS, apart_from_source, files_in
 from shardmend import training
 from shardmend.storage.remote.parts import part_bytes_for
 
 
 @pytest.mark.parametrize(("case", "fault"), TABLE)
+@ON_BOTH_SERVERS
 def test_the_damage_table(case, fault, copy_of, live, bucket, cli):
     checkpoint = copy_of(case)
     victim = harm.shards_of(checkpoint, case)[-1]
@@ -44,17 +45,20 @@ def test_the_damage_table(case, fault, copy_of, live, bucket, cli):
         ("hf", ["repair", "--as=original"], "model.safetensors.index.json"),
     ],
 )
+@ON_BOTH_SERVERS
 def test_the_output_is_the_local_one_and_what_loads_comes_last(case, words, last, live, bucket, cli, tmp_path):
     run = live / case / "run"
     url = bucket.upload(run, "run")
     assert cli(words[0], run, tmp_path / "out", *words[1:]).code == 0
     assert cli(words[0], url, f"{bucket.url}/out", *words[1:]).code == 0
     changes = [request for request in bucket.service.log if request.method not in ("GET", "HEAD")]
+    changes = [request for request in changes if not request.is_for_a_lock]
     assert {request.path.split("/")[2] for request in changes} == {"out"}
     assert changes[-1].path.endswith(f"/{last}")
     assert apart_from_source(bucket.files("out"), url) == apart_from_source(files_in(tmp_path / "out"), run.resolve())
 
 
+@ON_BOTH_SERVERS
 def test_a_large_file_goes_up_in_equal_parts(large, bucket, tmp_path):
     url = bucket.upload(large, "in")
     shardmend.merge(large, tmp_path / "out")
@@ -71,6 +75,7 @@ def test_parts_stay_within_the_limits_of_s3(size_bytes):
     assert size_bytes <= 10_000 * part_bytes
 
 
+@ON_BOTH_SERVERS
 def test_a_seal_in_a_bucket_gives_back_a_lost_file(copy_of, bucket, cli):
     checkpoint = copy_of("zero3")
     url = bucket.upload(checkpoint, "checkpoint-2")
@@ -82,6 +87,7 @@ def test_a_seal_in_a_bucket_gives_back_a_lost_file(copy_of, bucket, cli):
     assert bucket.files("out") == files_in(checkpoint)
 
 
+@ON_BOTH_SERVERS
 def test_one_command_may_use_several_places(copy_of, live, bucket, cli, tmp_path):
     checkpoint = copy_of("zero3")
     url = bucket.upload(checkpoint, "whole")
@@ -92,6 +98,7 @@ def test_one_command_may_use_several_places(copy_of, live, bucket, cli, tmp_path
     assert (shardmend.open(url).weights[name].read() == truth.numpy()).all()
 
 
+@ON_BOTH_SERVERS
 def test_doctor_judges_the_checkpoints_of_a_bucket(copy_of, bucket, cli):
     checkpoint = copy_of("zero2")
     harm.delete(harm.shards_of(checkpoint, "zero2")[0])
@@ -108,6 +115,7 @@ def test_plan_reads_a_config_in_a_bucket(live, bucket, cli):
     )
 
 
+@ON_BOTH_SERVERS
 def test_a_training_loop_resumes_from_a_bucket(bucket, tmp_path):
     saved, fresh = (torch.nn.Linear(3, 2) for _ in range(2))
     optimizer, new_optimizer = (torch.optim.AdamW(model.parameters()) for model in (saved, fresh))
@@ -133,6 +141,7 @@ def test_what_needs_a_file_system_never_takes_a_url_for_a_folder(live, cli, tmp_
     assert list(tmp_path.iterdir()) == []
 
 
+@ON_BOTH_SERVERS
 def test_latest_and_the_next_command_keep_the_url(copy_of, bucket, cli):
     checkpoint = copy_of("zero2")
     harm.delete(harm.shards_of(checkpoint, "zero2")[0])
@@ -144,6 +153,7 @@ def test_latest_and_the_next_command_keep_the_url(copy_of, bucket, cli):
     assert shardmend.latest(f"{bucket.url}/not/started") is None
 
 
+@ON_BOTH_SERVERS
 def test_a_checkpoint_at_the_top_of_a_bucket_and_a_pathlib_url(live, bucket):
     for name, data in files_in(live / "zero2/run/checkpoint-2").items():
         bucket.put(name, data)
@@ -160,6 +170,7 @@ def test_a_listing_of_several_pages(live, bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("words", [["inspect"], ["check", "--quick"], ["latest", "--quick"]])
+@ON_BOTH_SERVERS
 def test_a_quick_look_fetches_only_metadata(words, large, chunked, bucket, cli):
     for folder in (large, chunked):
         assert cli(words[0], bucket.upload(folder, folder.name), *words[1:]).code == 0
@@ -182,6 +193,7 @@ def test_an_output_may_not_hold_the_input_or_lie_in_it(destination, live, bucket
     assert {request.method for request in bucket.service.log} <= {"GET", "HEAD"}
 
 
+@ON_BOTH_SERVERS
 def test_a_whole_bucket_is_never_replaced(live, bucket, cli):
     bucket.put("precious/file", b"1")
     answer = cli("merge", live / "hf/run", bucket.url, "--overwrite")
@@ -196,7 +208,7 @@ def test_the_answer_says_how_to_fetch_an_output(live, bucket, cli):
 
 def test_the_extras_are_not_imported_unless_used_and_are_named_when_absent(live, tmp_path):
     script = (
-        "import json, sys; sys.modules.update(obstore=None, botocore=None, ray=None)\n"
+        "import json, sys; sys.modules.update(obstore=None, botocore=None, huggingface_hub=None, ray=None)\n"
         "from shardmend.cli.main import run\n"
         "print([run(words) for words in json.loads(sys.argv[1])])"
     )

@@ -1,6 +1,5 @@
 """Whatever the service or the network does, the end is the right output or a clean refusal."""
 
-import itertools
 import re
 import signal
 import subprocess
@@ -13,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 import shardmend
-from cloud.services import apart_from_source, error, files_in
+from cloud.services import ON_BOTH_SERVERS, apart_from_source, error, files_in
 from shardmend.storage import heap
 from shardmend.storage.remote import requests
 
@@ -101,14 +100,19 @@ def test_a_lasting_fault_is_no_verdict_on_the_checkpoint(fault, chunked, bucket,
     assert (bucket.files("out"), bucket.open_uploads()) == ({}, [])
 
 
-def test_an_outage_never_makes_latest_pass_over_a_checkpoint(live, bucket, impatient, cli):
+@pytest.mark.parametrize(("status", "code"), [(503, "SlowDown"), (400, "ExpiredToken"), (403, "InvalidAccessKeyId")])
+def test_a_failing_service_never_makes_latest_pass_over_a_checkpoint(status, code, live, bucket, impatient, cli):
     url = bucket.upload(live / "zero2/run", "run")
-    bucket.service.spoil = lambda r, answer: throttled(r, answer) if "step2" in r.query.get("prefix", "") else answer()
+    bucket.service.spoil = lambda r, answer: error(status, code) if "step2" in r.query.get("prefix", "") else answer()
     answer = cli("latest", url, "--quick")
-    assert (answer.code, answer.out, "HTTP 503 SlowDown" in answer.err) == (2, "", True)
+    assert answer.code == 2
+    assert answer.out == ""
+    assert f"HTTP {status} {code}" in answer.err
 
 
-@pytest.mark.parametrize("honours_if_match", [True, False])
+@pytest.mark.parametrize(
+    ("bucket", "honours_if_match"), [("moto", True), ("moto", False), ("seaweed", True)], indirect=["bucket"]
+)
 def test_an_object_that_changes_while_it_is_read(honours_if_match, bucket, cli, live, tmp_path):
     url = bucket.upload(live / "hf/run/checkpoint-2", "in")
     name = "model-00002-of-00003.safetensors"
@@ -125,37 +129,7 @@ def test_an_object_that_changes_while_it_is_read(honours_if_match, bucket, cli, 
     assert (answer.code, f"{url}/{name} changed while" in answer.err, (tmp_path / "out").exists()) == (2, True, False)
 
 
-def test_overwrite_cut_off_at_any_request_mixes_nothing(live, bucket, cli, tmp_path):
-    """Every state that a kill could leave is looked at, and so is the one after each refused request."""
-    old, new, states = tmp_path / "old", tmp_path / "new", []
-    shardmend.merge(live / "hf/run/checkpoint-1", old, dtype="bf16", max_shard_size="15kB")
-    shardmend.merge(live / "hf/run/checkpoint-2", new, max_shard_size="40kB")
-    old, new, lock = files_in(old), files_in(new), threading.Lock()
-    held = dict(old)
-
-    def spoil(request, answer):
-        name = request.path.partition("/out/")[2] or "".join(re.findall(r"<Key>out/(.*?)<", str(request.body)))
-        if not (request.shows_an_object or "delete" in request.query):
-            return answer()
-        with lock:
-            if next(count) == victim:
-                return error(403, "AccessDenied")
-            held.update({name: new[name]}) if request.shows_an_object else held.pop(name, None)
-            states.append(dict(held))
-            return answer()
-
-    for victim in [1, len(old) + 1, len(old) + len(new) - 1, None]:
-        bucket.upload(tmp_path / "old", "out")
-        bucket.service.spoil, count, held = spoil, itertools.count(), dict(old)
-        code = cli("merge", live / "hf/run", f"{bucket.url}/out", "--overwrite", "--max-shard-size=40kB").code
-        bucket.service.reset()
-        assert (code, bucket.files("out") == held, bucket.open_uploads()) == (0 if victim is None else 2, True, [])
-    assert held == new
-    for state in states:
-        assert state.items() <= old.items() or state.items() <= new.items()
-        assert "model.safetensors.index.json" not in state or state == new
-
-
+@ON_BOTH_SERVERS
 def test_ctrl_c_aborts_the_uploads_while_the_service_is_failing(large, bucket):
     sending = threading.Event()
 

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from cloud.services import files_in
+from cloud.services import Bucket, files_in
 from shardmend import ShardmendError
 from shardmend.storage.anywhere import Anywhere
 from shardmend.storage.base import Entry, Range
@@ -31,14 +31,19 @@ class Folder:
         return list(self._path.glob(".shardmend-*"))
 
 
-@pytest.fixture(params=["local", "s3", "gs"])
+@pytest.fixture(params=["local", "s3", "seaweedfs", "gs"])
 def place(request, tmp_path, bucket, monkeypatch):
     """moto also serves gs://, as Google's XML API is S3's."""
+    if request.param == "local":
+        return Folder(tmp_path)
+    if request.param == "seaweedfs":
+        bucket = Bucket(request.getfixturevalue("seaweed"), bucket.name)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.service.endpoint)
     if request.param == "gs":
         monkeypatch.setenv("GOOGLE_BASE_URL", bucket.service.endpoint)
         monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "dummy")
         bucket.url = f"gs://{bucket.name}"
-    return Folder(tmp_path) if request.param == "local" else bucket
+    return bucket
 
 
 @pytest.fixture
@@ -137,7 +142,7 @@ def test_a_folder_that_was_filled_meanwhile_is_not_replaced(place, storage):
     with closing(storage.create_output(f"{place.url}/out", overwrite=False, sync=False)) as output:
         output.put("f", b"ours")
         place.put("out/f", b"theirs")
-        with pytest.raises(ShardmendError, match="is not empty"):
+        with pytest.raises(ShardmendError, match=r"is not empty|Another process"):
             output.commit()
     assert place.files("out") == {"f": b"theirs"}
 

@@ -10,6 +10,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError, Unreadable, not_read_yet
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
+from shardmend.formats import manifest
 from shardmend.formats.part import Folder, Part, broken_link, describe_broken_link, list_folder
 from shardmend.formats.registry import parts_in
 from shardmend.formats.seal_folder import is_seal
@@ -258,6 +259,11 @@ class _Search:
             if any(numbered or name.startswith("optim") or is_seal(name) for name in names):
                 return _located(folder, [], support, outer, findings)
             raise _no_checkpoint(folder)
+        if manifest.NAME in folder.entries and all(name.startswith("optimizer") for name in candidates):
+            raise ShardmendError(
+                f"{folder.path} is unfinished: it has the optimizer state that shardmend wrote, and no weights.",
+                "Run the command that wrote it again, with --overwrite.",
+            )
         name = _pick(folder, candidates)
         refuse_newer_broken_link(folder, name)
         if len(candidates) > 1:

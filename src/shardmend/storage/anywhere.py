@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from shardmend.findings.errors import Unreadable
 from shardmend.storage.base import Entry, Output, Range, Storage
 from shardmend.storage.local import LocalStorage
-from shardmend.storage.urls import is_url
+from shardmend.storage.urls import is_url, missing_extra
 
 
 class Anywhere(Storage):
@@ -93,8 +92,5 @@ def _remote_storage(path: str) -> Storage:
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith("obstore"):
             raise
-        raise Unreadable(
-            f"{path} needs the extra `cloud`, which is not installed.",
-            "Run: pip install obstore botocore google-auth",
-        ) from None
+        raise missing_extra(path) from None
     return RemoteStorage()

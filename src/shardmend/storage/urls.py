@@ -3,14 +3,17 @@
 import os
 import posixpath
 import re
+from urllib.parse import quote
 
-from shardmend.findings.errors import ShardmendError
+from shardmend.findings.errors import ShardmendError, Unreadable
 
 _PREFIXES = ("s3://", "gs://", "az://", "hf://")
 # `pathlib.Path("s3://bucket")` drops a slash, and would otherwise name a local folder called `s3:`.
 _TYPED = re.compile(r"(?i)([a-z][a-z0-9+]+(?=://)|(?:s3|gs|az|hf)(?=:/)):/+(.*)", re.DOTALL)
 _SECRET = re.compile(r"[^/]*[@:]|.*\?.*=", re.DOTALL)
 _HUB_KINDS = ("datasets", "spaces")
+_HUB_REF = re.compile(r"(?<=@)refs/(pr/\d+|convert/[\w.-]+)(?=/|$)")
+"""The revisions that huggingface_hub accepts with their slashes unescaped."""
 
 
 def is_url(path: str) -> bool:
@@ -33,7 +36,31 @@ def typed_url(typed: str) -> str | None:
     rest = posixpath.normpath(f"/{rest}")[1:]
     if not re.fullmatch(r"[\w.-]+", rest.partition("/")[0], re.ASCII) or not rest.isprintable():
         raise ShardmendError(f"{prefix}{rest} is not a path.", f"Give {prefix}NAME/PATH.")
-    return prefix + (rest.removeprefix("models/") if prefix == "hf://" else rest)
+    if prefix == "hf://":
+        return _hub_url(rest)
+    return prefix + rest
+
+
+def _hub_url(path: str) -> str:
+    """Return the URL of a path on the Hub, with its revision in one path segment."""
+    parts = path.removeprefix("models/").split("/")
+    if parts[0] in ("buckets", "kernels"):
+        raise ShardmendError(f"hf://{parts[0]}/ paths are not read.", "Download the folder first.")
+    owner_parts = 2 if parts[0] in _HUB_KINDS else 1
+    if len(parts) <= owner_parts:
+        raise ShardmendError(f"hf://{path} does not name both an owner and a repository.", "Give hf://OWNER/MODEL.")
+    rest = "/".join(parts[owner_parts:])
+    if "@" in parts[owner_parts]:
+        rest = _HUB_REF.sub(lambda ref: quote(ref[0], safe=""), rest, count=1)
+    return "hf://" + "/".join([*parts[:owner_parts], rest])
+
+
+def missing_extra(url: str) -> ShardmendError:
+    """Return the error for a URL whose libraries are not installed."""
+    return Unreadable(
+        f"{url} needs the extra `cloud`, which is not installed or is incomplete.",
+        "Run: pip install obstore botocore google-auth requests huggingface_hub",
+    )
 
 
 def plain(path: str) -> str:

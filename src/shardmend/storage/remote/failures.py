@@ -1,99 +1,152 @@
-"""What a request can run into, and how that is said.
+"""The ways in which a request can fail, and the message for each.
 
 A client's own error text can hold a signed URL, a key's id or a proxy's password. So only the HTTP status and the
 service's error code are taken from it, and the rest is never shown.
 """
 
+import contextlib
 import re
+from collections.abc import Iterator
+from enum import Enum
 from http import HTTPStatus
+
+from obstore.exceptions import BaseError
 
 from shardmend.findings.errors import ShardmendError, Unreadable
 from shardmend.storage.base import Denied
 
-NO_CREDENTIALS = "no credentials"
-ODD_KEY = "odd key"
-SHORT = "the answer was cut short"
 
-_PASSING_CODES = ("RequestTimeout", "InternalError", "SlowDown", "BadDigest", "IncompleteBody")
-_NETWORK = {
-    "certificate": "its TLS certificate is not trusted",
-    "dns error|name or service|name resolution": "its name does not resolve",
-    "timed out|timedout|timeouterror": "it timed out",
-    "refused|unreachable|could not connect": "no connection could be made",
-    "xml|invalid .*response|non-partial|not found in response|missing from response": "its answer is not understood",
+class Cause(Enum):
+    """A failure that has no HTTP status. The value is shown to the user."""
+
+    UNTRUSTED = "its TLS certificate is not trusted"
+    UNRESOLVED = "its name does not resolve"
+    TIMED_OUT = "it timed out"
+    NO_CONNECTION = "no connection could be made"
+    NOT_UNDERSTOOD = "its answer is not understood"
+    DROPPED = "the connection was dropped"
+    CUT_SHORT = "the answer was cut short"
+    NO_CREDENTIALS = "no usable credentials were found"
+    EXPIRED_CREDENTIALS = "the credentials have expired and could not be renewed"
+    INVALID_KEY = "a name in it has a control character, or an empty, `.` or `..` part"
+    RANGE_IGNORED = "the service does not serve byte ranges of it, as happens with gzip transcoding"
+    COMPRESSED = "it is stored compressed (Content-Encoding, such as gzip), so its byte ranges are not the file's"
+
+
+_NETWORK_CAUSES = {
+    "certificate": Cause.UNTRUSTED,
+    "dns error|name or service|name resolution": Cause.UNRESOLVED,
+    "timed out|timedout|timeout": Cause.TIMED_OUT,
+    "refused|unreachable|could not connect": Cause.NO_CONNECTION,
+    "xml|invalid .*response|not found in response|missing from response": Cause.NOT_UNDERSTOOD,
 }
-_NO_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
+_TRANSIENT_CAUSES = (*_NETWORK_CAUSES.values(), Cause.DROPPED, Cause.CUT_SHORT)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_CODES = ("RequestTimeout", "InternalError", "SlowDown", "BadDigest", "IncompleteBody")
+_NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
+_INVALID_CREDENTIALS_CODE = re.compile(r"Token|Authentication|Signature|InvalidAccessKeyId")
 
 
 class Failure(Exception):
-    """`status` is HTTP's, or 0 where no answer came. Then `code` is in our own words."""
+    """One try of a request failed, with an HTTP status and the service's error code, or for a `Cause`."""
 
-    def __init__(self, status: int, code: str = "") -> None:
-        super().__init__(status, code)
-        self.status, self.code = status, code if re.fullmatch(r"[A-Za-z ]{0,48}", code) else ""
+    def __init__(self, reason: int | Cause, code: str = "", *, retry_after_seconds: float | None = None) -> None:
+        super().__init__(reason)
+        self.cause = reason if isinstance(reason, Cause) else None
+        self.status = 0 if isinstance(reason, Cause) else int(reason)
+        self.code = code if re.fullmatch(r"[A-Za-z]{0,48}", code) else ""
+        self.retry_after_seconds = retry_after_seconds
 
     @property
-    def may_pass(self) -> bool:
-        if not self.status:
-            return self.code not in (NO_CREDENTIALS, ODD_KEY)
-        return self.status in (408, 429, 500, 502, 503, 504) or self.code in _PASSING_CODES
+    def is_transient(self) -> bool:
+        return self.cause in _TRANSIENT_CAUSES or self.status in _TRANSIENT_STATUSES or self.code in _TRANSIENT_CODES
 
     @property
     def is_absence(self) -> bool:
-        return self.status == HTTPStatus.NOT_FOUND and self.code not in _NO_BUCKET
+        return self.status == HTTPStatus.NOT_FOUND and self.code not in _NO_BUCKET_CODES
 
     def __str__(self) -> str:
-        return f"HTTP {self.status} {self.code}".rstrip() if self.status else self.code
+        return self.cause.value if self.cause else f"HTTP {self.status} {self.code}".rstrip()
 
 
-class Outage(Unreadable):
-    """The service failed for longer than the retries last."""
+class ServiceError(Unreadable):
+    """A failure that ends the command, even where an unreadable file would be skipped.
+
+    An outage or an expired credential would otherwise make a checkpoint look incomplete.
+    """
+
+
+class Outage(ServiceError):
+    """The service failed for longer than the retries last, so asking again would only take as long."""
 
 
 def code_in(body: str) -> str:
+    """Return the error code in a service's XML answer, or an empty string."""
     match = re.search(r"<Code>(\w+)</Code>", body)
     return match[1] if match else ""
 
 
 def network_failure(text: str) -> Failure:
-    reasons = (reason for pattern, reason in _NETWORK.items() if re.search(pattern, text, re.IGNORECASE))
-    return Failure(0, next(reasons, "the connection was dropped"))
+    """Classify a client's description of a request that got no answer."""
+    words = re.sub(r"\S*/\S*", "", text)
+    for pattern, cause in _NETWORK_CAUSES.items():
+        if re.search(pattern, words, re.IGNORECASE):
+            return Failure(cause)
+    return Failure(Cause.DROPPED)
 
 
-def client_failure(error: Exception) -> Failure:
-    """From an error of obstore, whose types do not tell these apart."""
+def _obstore_failure(error: Exception) -> Failure:
+    """Classify an error of obstore by its text, because its types do not tell these cases apart."""
     text = str(error)
-    words, status = re.sub(r"\S*/\S*", "", text), re.search(r"status code: (\d{3})", text)
+    words = re.sub(r"\S*/\S*", "", text)
+    match = re.search(r"status code: (\d{3})", text)
+    status = int(match[1]) if match else 0
     if re.search(r"(?i)token ?request", words) or (not status and re.search(r"(?i)credential|azure ?cli", words)):
-        return Failure(int(status[1])) if status and int(status[1]) >= 429 else Failure(0, NO_CREDENTIALS)
+        return Failure(status if status in _TRANSIENT_STATUSES else Cause.NO_CREDENTIALS)
     if status:
-        return Failure(int(status[1]), code_in(text))
+        return Failure(status, code_in(text))
     if "redirect without LOCATION" in text:
-        return Failure(HTTPStatus.MOVED_PERMANENTLY.value)
+        return Failure(HTTPStatus.MOVED_PERMANENTLY)
+    if re.search(r"(?i)non-partial|Content-Length header missing", words):
+        return Failure(Cause.RANGE_IGNORED)
     if re.search(r"InvalidPath|Could not parse path|EmptySegment|BadSegment", text):
-        return Failure(0, ODD_KEY)
-    if refused := re.search(r"DeleteObjects request failed.*code: (\w+)", text):
-        return Failure(503 if refused[1] in _PASSING_CODES else 403, refused[1])
+        return Failure(Cause.INVALID_KEY)
     if isinstance(error, FileNotFoundError):
-        return Failure(HTTPStatus.NOT_FOUND.value)
-    return network_failure(words)
+        return Failure(HTTPStatus.NOT_FOUND)
+    return network_failure(text)
+
+
+@contextlib.contextmanager
+def obstore_failures() -> Iterator[None]:
+    """Turn obstore's errors into `Failure`."""
+    try:
+        yield
+    except (BaseError, OSError, ValueError) as error:
+        raise _obstore_failure(error) from None
 
 
 def refusal(failure: Failure, verb: str, url: str, root: str, sign_in: str) -> ShardmendError:
-    """`sign_in` says where this service's credentials come from."""
+    """Return the error to show for a final failure. `sign_in` says where this service's credentials come from."""
     lead = f"Cannot {verb} {url}"
-    if failure.code == NO_CREDENTIALS:
-        return Unreadable(f"{lead}: no usable credentials were found.", sign_in)
-    if failure.code == ODD_KEY:
-        message = f"{lead}: a name in it has a control character, or an empty, `.` or `..` part."
-        return Unreadable(message, "Rename that object.")
-    if failure.code in _NO_BUCKET:
+    if failure.cause in (Cause.NO_CREDENTIALS, Cause.EXPIRED_CREDENTIALS):
+        return ServiceError(f"{lead}: {failure}.", sign_in)
+    if failure.cause in (Cause.RANGE_IGNORED, Cause.COMPRESSED):
+        return ServiceError(f"{lead}: {failure}.", "Upload it again without compression, or download the folder first.")
+    if failure.cause is Cause.INVALID_KEY:
+        return Unreadable(f"{lead}: {failure}.", "Rename that object.")
+    if failure.code in _NO_BUCKET_CODES:
         return Unreadable(f"{lead}: the bucket {root} does not exist.", "Check its name, and the endpoint.")
     if failure.code in ("InvalidObjectState", "BlobArchived"):
         return Unreadable(f"{lead}: it is in archive storage.", "Restore it first.")
-    if failure.status in (401, 403) or "Token" in failure.code:
+    if failure.code == "UserProjectMissing":
+        return ServiceError(f"{lead}: the bucket is requester-pays.", "Set GOOGLE_CLOUD_QUOTA_PROJECT to your project.")
+    if _INVALID_CREDENTIALS_CODE.search(failure.code):
+        return ServiceError(f"{lead}: the credentials are wrong or expired ({failure}).", sign_in)
+    if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return Denied(f"{lead}: the credentials are wrong or expired, or do not allow it ({failure}).", sign_in)
-    if failure.may_pass:
+    if failure.retry_after_seconds is not None:
+        return Outage(f"{lead}: the service's rate limit is still exceeded ({failure}).", "Try again later.")
+    if failure.is_transient:
         fix = "Check the endpoint and the network, and try again."
         return Outage(f"{lead}: the service failed on every try ({failure}).", fix)
     return Unreadable(f"{lead}: the service refused ({failure}).", "Check the path, the endpoint and the region.")

@@ -1,73 +1,125 @@
-"""A repository of the Hugging Face Hub, read in place. The first request pins its commit, so nothing can change."""
+"""A repository of the Hugging Face Hub, read in place.
 
-import json
-import os
-import re
-from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote
+huggingface_hub finds the token, resolves the revision to a commit, lists the files and says where each is stored.
+The Hub limits how often that may be asked, so it is asked once for each file, and byte ranges are then fetched from
+that location directly.
+"""
 
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from http import HTTPStatus
+from urllib.parse import unquote, urljoin, urlsplit
+
+import huggingface_hub
+import obstore
+from huggingface_hub import constants, utils
+from huggingface_hub.hf_api import RepoFile
 from obstore.store import HTTPStore
 
-from shardmend.findings.errors import ShardmendError, Unreadable
-from shardmend.storage.base import Entry, stays_inside
-from shardmend.storage.remote.failures import Failure
-from shardmend.storage.remote.requests import retried
-from shardmend.storage.remote.store import FOLDER, Found, Store, Uploads, client_settings
-from shardmend.storage.remote.web import exchange
+from shardmend.findings.errors import Unreadable
+from shardmend.storage.base import Entry, changed, stays_inside
+from shardmend.storage.remote.failures import Cause, Failure, ServiceError, network_failure, obstore_failures
+from shardmend.storage.remote.requests import timeout_seconds
+from shardmend.storage.remote.store import FOLDER, Found, Store, checked_endpoint, client_settings, variable
 
-if TYPE_CHECKING:
-    import obstore
+_logger = logging.getLogger("shardmend")
+
+_MOST_CLIENTS = 32
+"""Each file's location needs a client of its own, which keeps its connections open."""
+_UNKNOWN_RESET_SECONDS = 60
+_STALE_LOCATION_STATUSES = (400, 401, 403, 410, 429)
+"""After these the Hub is asked again: a signed URL has expired, or only the Hub can say how long to wait."""
 
 
-def _token() -> str:
-    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    if token := os.environ.get("HF_TOKEN"):
-        return token.strip()
-    try:
-        with open(os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or os.path.join(home, "token"))) as file:
-            return file.read().strip()
-    except OSError:
-        return ""
+def _rate_limit_seconds(headers: Mapping[str, str]) -> float | None:
+    """Return how long to wait after HTTP 429, or None if the answer does not say."""
+    if "RateLimit" in headers:
+        parse = getattr(utils, "parse_ratelimit_headers", None)
+        if parse is None:  # Transformers 4 needs a release that lacks it
+            return _UNKNOWN_RESET_SECONDS
+        limit = parse(headers)
+        if limit and limit.remaining == 0:
+            return float(limit.reset_in_seconds + 1)
+    retry_after = headers.get("Retry-After", "")
+    return int(retry_after) if retry_after.isdecimal() else None
 
 
 class Hub(Store):
     sign_in = "Check the name. For a private or gated model, accept its terms, and set HF_TOKEN or run: hf auth login"
 
-    def _connect(self) -> HTTPStore:
-        if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes"):
-            raise Unreadable(f"Cannot read {self.root}: HF_HUB_OFFLINE is set.", "Unset it, or name a local folder.")
-        endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        headers = {"Authorization": f"Bearer {token}"} if (token := _token()) else {}
-        name, _, revision = self.name.partition("@")
-        kind = "" if name.count("/") == 2 else "models/"
-        url = f"{endpoint}/api/{kind}{quote(name)}/revision/{quote(unquote(revision or 'main'), safe='')}?blobs=true"
-        try:
-            commit = self._learn(retried(lambda: exchange("GET", url, headers), is_first=True))
-        except Failure as failure:
-            if failure.status not in (401, 404):  # without a token, the Hub does not tell missing from private
-                raise
-            raise Unreadable(f"{self.root} is not on the Hub, or is private.", self.sign_in) from None
-        settings = client_settings(endpoint)
-        settings["client_options"]["default_headers"] = headers
-        return HTTPStore(f"{endpoint}/{quote(name)}/resolve/{commit}", **settings)
-
-    def _learn(self, answer: bytes) -> str:
-        """Keep the names and sizes of the files. Returns the commit."""
+    def __init__(self, root: str) -> None:
+        self._endpoint = checked_endpoint(variable("HF_ENDPOINT") or constants.ENDPOINT, "HF_ENDPOINT")
+        name, _, revision = root.removeprefix("hf://").partition("@")
+        *kind, owner, repository = name.split("/")
+        self._repo_type = kind[0].removesuffix("s") if kind else "model"
+        self._repo_id = f"{owner}/{repository}"
+        self._revision = unquote(revision) or "main"
         self._folders: dict[str, dict[str, Found]] = {"": {}}
+        self._locations: dict[str, str] = {}
+        self._location_locks: dict[str, threading.Lock] = {}
+        self._client_for = lru_cache(_MOST_CLIENTS)(self._new_client)
+        self._limited_until = 0.0
+        super().__init__(root)
+
+    def _connect(self) -> None:
+        api = huggingface_hub.HfApi(endpoint=self._endpoint)
+        with self._hub_failures():
+            self._headers = utils.build_hf_headers(library_name="shardmend")
+            info = api.repo_info(
+                self._repo_id, revision=self._revision, repo_type=self._repo_type, timeout=timeout_seconds()
+            )
+            if not info.sha:
+                raise ValueError("no commit")
+            self._commit = info.sha
+            tree = api.list_repo_tree(self._repo_id, recursive=True, revision=self._commit, repo_type=self._repo_type)
+            for entry in tree:
+                if isinstance(entry, RepoFile) and stays_inside(entry.path):
+                    self._add(entry.path, Found(Entry(False, int(entry.size)), entry.blob_id))
+
+    def _add(self, path: str, found: Found) -> None:
+        """Record a file, and the folders above it."""
+        while path:
+            path, _, name = path.rpartition("/")
+            self._folders.setdefault(path, {})[name] = found
+            found = Found(FOLDER)
+
+    @contextlib.contextmanager
+    def _hub_failures(self) -> Iterator[None]:
+        """Turn huggingface_hub's errors into ours. Their own text is not shown, because it may hold the token."""
         try:
-            document = json.loads(answer)
-            commit = document["sha"]
-            files = {file["rfilename"]: int(file["size"]) for file in document["siblings"]}
-            if not re.fullmatch(r"\w+", commit):
-                raise ValueError
-        except (ValueError, KeyError, TypeError):
-            raise Unreadable(f"Cannot read {self.root}: the answer is not the Hub's.", "Check HF_ENDPOINT.") from None
-        for path in filter(stays_inside, files):
-            found = Found(Entry(False, files[path]), commit)
-            while path:
-                path, _, name = path.rpartition("/")
-                self._folders.setdefault(path, {})[name], found = found, Found(FOLDER)
-        return str(commit)
+            yield
+        except utils.OfflineModeIsEnabled:
+            fix = "Unset it, or name a local folder."
+            raise Unreadable(f"Cannot read {self.root}: HF_HUB_OFFLINE is set.", fix) from None
+        except utils.HFValidationError:
+            raise Unreadable(f"{self.root} is not a valid name on the Hub.", "Give hf://OWNER/MODEL.") from None
+        except utils.GatedRepoError:
+            raise ServiceError(f"{self.root} is gated, and you have no access to it.", self.sign_in) from None
+        except utils.RepositoryNotFoundError:
+            raise ServiceError(f"{self.root} is not on the Hub, or is private.", self.sign_in) from None
+        except utils.RevisionNotFoundError:
+            fix = "After the @, give a branch, a tag, a commit or refs/pr/N. Write any other slash as %2F."
+            raise Unreadable(f"{self._repo_id} has no revision {self._revision} on the Hub.", fix) from None
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise Failure(Cause.NOT_UNDERSTOOD) from None
+        except Exception as error:  # of requests, httpx or httpx2, depending on the release
+            response = getattr(error, "response", None)
+            if response is None:
+                raise network_failure(f"{type(error).__name__} {error}") from None
+            if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+                raise self._rate_limited(response.headers) from None
+            raise Failure(response.status_code, response.headers.get("X-Error-Code", "")) from None
+
+    def _rate_limited(self, headers: Mapping[str, str]) -> Failure:
+        seconds = _rate_limit_seconds(headers)
+        if seconds and time.monotonic() >= self._limited_until:
+            self._limited_until = time.monotonic() + seconds
+            _logger.warning("The Hub's rate limit is reached, and resets in about %d s.", seconds)
+        return Failure(HTTPStatus.TOO_MANY_REQUESTS, retry_after_seconds=seconds)
 
     def head(self, key: str) -> Found | None:
         folder, _, name = key.rpartition("/")
@@ -76,12 +128,44 @@ class Hub(Store):
     def listing(self, key: str) -> dict[str, Found] | None:
         return dict(sorted(self._folders[key].items())) if key in self._folders else None
 
-    def _only(self, listed: Found, start: int, stop: int) -> "obstore.GetOptions":
-        """The commit is in the URL already. A small file may be served only whole."""
-        return {} if stop - start == listed.entry.size_bytes else {"range": (start, stop)}
+    def _location(self, key: str) -> str:
+        """Return the URL that serves a file's bytes. For a large file it is a signed one on another host."""
+        with self._location_locks.setdefault(key, threading.Lock()):
+            if location := self._locations.get(key):
+                return location
+            with self._hub_failures():
+                url = huggingface_hub.hf_hub_url(
+                    self._repo_id, key, repo_type=self._repo_type, revision=self._commit, endpoint=self._endpoint
+                )
+                # Without an Accept header, recent releases ask for a Xet file's description and get no location.
+                metadata = huggingface_hub.get_hf_file_metadata(
+                    url, timeout=timeout_seconds(), headers={"Accept": "*/*"}
+                )
+            location = str(urljoin(url, metadata.location))
+            self._locations[key] = location
+            return location
 
-    def _is_same(self, listed: Found, found: Found) -> bool:
-        return listed.entry == found.entry
+    def _new_client(self, location: str) -> HTTPStore:
+        """Return a client for one URL. Only the Hub's own host is sent the token."""
+        is_hub = urlsplit(location)[:2] == urlsplit(self._endpoint.lower())[:2]
+        headers = self._headers if is_hub else {}
+        return HTTPStore(location, **client_settings(self._endpoint, default_headers=headers))
 
-    def uploads(self) -> Uploads:
-        raise ShardmendError(f"{self.root} is read-only.", "Write to a folder or a bucket.")
+    def _get_range(self, key: str, start: int, stop: int, listed: Found) -> "obstore.GetResult":
+        options: obstore.GetOptions = {}
+        if stop - start < listed.entry.size_bytes:  # a small file may be served only whole
+            options["range"] = (start, stop)
+        location = self._location(key)
+        try:
+            with obstore_failures():
+                answer = obstore.get(self._client_for(location), "", options=options)
+        except Failure as failure:
+            if failure.status in _STALE_LOCATION_STATUSES and self._locations.get(key) == location:
+                self._locations.pop(key, None)
+            raise
+        if answer.meta["size"] != listed.entry.size_bytes:
+            raise changed(self.url_of(key))
+        return answer
+
+    def _recover(self, failure: Failure) -> bool:
+        return failure.status in _STALE_LOCATION_STATUSES and failure.retry_after_seconds is None

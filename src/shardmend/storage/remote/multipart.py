@@ -1,49 +1,61 @@
 """S3's multipart uploads, which Google Cloud Storage speaks too, through botocore."""
 
-import base64
 import contextlib
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from mmap import mmap
 from typing import Any
 
+import botocore.loaders
+import botocore.session
+from botocore import UNSIGNED, exceptions, parsers
+from botocore.config import Config
+
 from shardmend.findings.errors import Unreadable
-from shardmend.storage.remote.failures import NO_CREDENTIALS, Failure, network_failure
+from shardmend.storage.remote.bucket import Uploads, md5_of
+from shardmend.storage.remote.failures import Cause, Failure, network_failure
 from shardmend.storage.remote.requests import MOST_AT_ONCE, timeout_seconds
-from shardmend.storage.remote.store import Uploads
+
+_CHECK_SETTINGS = "Check the AWS_ variables, and the profile in ~/.aws/config."
 
 
-def new_session(purpose: str) -> Any:
-    """botocore is imported only here, as it takes a quarter of a second."""
-    try:
-        import botocore.session
-    except ImportError:
-        raise Unreadable(f"{purpose} needs botocore, of the extra `cloud`.", "Run: pip install botocore") from None
-    return botocore.session.Session()
+@cache
+def _loader() -> Any:
+    return botocore.loaders.create_loader()
 
 
-def new_client(session: Any, endpoint: str | None, region: str | None, *, signed: bool, style: str = "path") -> Any:
-    from botocore import UNSIGNED
-    from botocore.config import Config
+def new_session(variables: Mapping[str, object] | None = None) -> Any:
+    """Create a session, which reads the settings afresh. The API's description is slow to parse, so it is shared."""
+    session = botocore.session.Session(variables)
+    session.register_component("data_loader", _loader())
+    return session
 
+
+def new_client(session: Any, endpoint: str | None, region: str, *, signed: bool, addressing_style: str | None) -> Any:
+    """Create an S3 client. Without an endpoint or an addressing style, it uses those of the session's settings."""
+    s3_options: dict[str, object] = {"payload_signing_enabled": False}
+    if addressing_style:
+        s3_options["addressing_style"] = addressing_style
     config = Config(
-        signature_version=None if signed else UNSIGNED,
-        s3={"addressing_style": style, "payload_signing_enabled": False},
+        signature_version="s3v4" if signed else UNSIGNED,
+        s3=s3_options,
         retries={"total_max_attempts": 1},
         connect_timeout=timeout_seconds(),
         read_timeout=timeout_seconds(),
         max_pool_connections=MOST_AT_ONCE,
-        # Content-MD5, which is signed, guards the bytes. Many stores that speak S3 know no other checksum.
-        request_checksum_calculation="when_required",
     )
-    with failures():
+    # Content-MD5, which is signed, guards the bytes. Many stores that speak S3 know no other checksum.
+    # This is set on the session because older releases reject it in a Config.
+    session.set_config_variable("request_checksum_calculation", "when_required")
+    try:
         return session.create_client("s3", region_name=region, endpoint_url=endpoint, config=config)
+    except exceptions.BotoCoreError as error:
+        raise Unreadable(f"The AWS settings are not valid ({type(error).__name__}).", _CHECK_SETTINGS) from None
 
 
 @contextlib.contextmanager
-def failures() -> Iterator[None]:
-    from botocore import exceptions, parsers
-
+def botocore_failures() -> Iterator[None]:
+    """Turn botocore's errors into ours, without their text."""
     try:
         yield
     except exceptions.ClientError as error:
@@ -51,34 +63,52 @@ def failures() -> Iterator[None]:
         raise Failure(status, error.response.get("Error", {}).get("Code") or "") from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError, parsers.ResponseParserError) as error:
         raise network_failure(f"{type(error).__name__} {error}") from None
-    except exceptions.BotoCoreError:
-        raise Failure(0, NO_CREDENTIALS) from None
+    except exceptions.ProfileNotFound as error:
+        raise Unreadable(f"The AWS profile {error.kwargs['profile']} does not exist.", _CHECK_SETTINGS) from None
+    except exceptions.ConfigParseError as error:
+        raise Unreadable(f"{error.kwargs['path']} cannot be parsed as an AWS config file.") from None
+    except (exceptions.ParamValidationError, exceptions.EndpointProviderError) as error:
+        message = f"The bucket's name or the AWS settings are not valid ({type(error).__name__})."
+        raise Unreadable(message, _CHECK_SETTINGS) from None
+    except (exceptions.SSOError, exceptions.TokenRetrievalError, RuntimeError):
+        # botocore raises a bare RuntimeError when renewed credentials have expired too.
+        raise Failure(Cause.EXPIRED_CREDENTIALS) from None
+    except (exceptions.BotoCoreError, AttributeError, KeyError, OSError, TypeError, ValueError):
+        # A credential_process that is missing, or prints something else than credentials, raises any of these.
+        raise Failure(Cause.NO_CREDENTIALS) from None
 
 
 class Multipart(Uploads):
-    def __init__(self, client: Any, bucket: str, encryption: Mapping[str, str]) -> None:
-        self._client, self._bucket, self._encryption = client, bucket, encryption
+    def __init__(self, client: Any, bucket: str, encryption: Mapping[str, object]) -> None:
+        self._client = client
+        self._bucket = bucket
+        self._encryption = encryption
+        self._customer_key = {name: value for name, value in encryption.items() if name.startswith("SSECustomer")}
+        """A key of the user's own has to accompany every part too."""
 
     def _call(self, operation: str, key: str, **arguments: object) -> Any:
-        with failures():
+        with botocore_failures():
             return getattr(self._client, operation)(Bucket=self._bucket, Key=key, **arguments)
 
     def begin(self, key: str) -> str:
-        return str(self._call("create_multipart_upload", key, **self._encryption)["UploadId"])
+        return _field(self._call("create_multipart_upload", key, **self._encryption), "UploadId")
 
     def send(self, key: str, upload: str, number: int, data: mmap) -> str:
         data.seek(0)
-        answer = self._call("upload_part", key, UploadId=upload, PartNumber=number, Body=data, ContentMD5=md5_of(data))
-        return str(answer["ETag"])
+        part = {"PartNumber": number, "Body": data, "ContentMD5": md5_of(data)}
+        return _field(self._call("upload_part", key, UploadId=upload, **part, **self._customer_key), "ETag")
 
     def complete(self, key: str, upload: str, receipts: Sequence[str]) -> None:
         parts = [{"PartNumber": number, "ETag": receipt} for number, receipt in enumerate(receipts, 1)]
-        self._call("complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": parts})
+        self._call(
+            "complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": parts}, **self._customer_key
+        )
 
     def abort(self, key: str, upload: str) -> None:
         self._call("abort_multipart_upload", key, UploadId=upload)
 
 
-def md5_of(data: mmap) -> str:
-    """The service refuses a part that was changed on its way."""
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+def _field(answer: Mapping[str, Any], name: str) -> str:
+    if name not in answer:
+        raise Failure(Cause.NOT_UNDERSTOOD)
+    return str(answer[name])

@@ -15,13 +15,14 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.storage import heap
 from shardmend.storage.base import WINDOW_BYTES, Entry, Output, Range, Storage, changed
 from shardmend.storage.remote.body import Body
-from shardmend.storage.remote.failures import Outage
+from shardmend.storage.remote.bucket import Bucket
+from shardmend.storage.remote.failures import ServiceError
 from shardmend.storage.remote.folders import Folders
-from shardmend.storage.remote.output import BucketOutput, replaceable_keys
+from shardmend.storage.remote.output import BucketOutput, replaceable_objects
 from shardmend.storage.remote.read_ahead import REQUEST_BYTES, ReadAhead, copy, split
 from shardmend.storage.remote.requests import together
 from shardmend.storage.remote.services import adopt_settings, settings_for
-from shardmend.storage.remote.store import Found, Store
+from shardmend.storage.remote.store import Found
 from shardmend.storage.urls import plain, root_and_key
 
 _GAP_BYTES = 64 << 10
@@ -35,7 +36,7 @@ class RemoteStorage(Storage):
     def __init__(self) -> None:
         self._folders = Folders()
         self._read: dict[str, Found] = {}
-        self._outage: Outage | None = None
+        self._service_error: ServiceError | None = None
         self._lock, self._own = threading.RLock(), threading.local()
         self._forget_bytes()
 
@@ -60,13 +61,13 @@ class RemoteStorage(Storage):
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:
-        """Callers pass over a folder that cannot be read. An outage is kept, so that it cannot change an answer."""
-        if self._outage:
-            raise self._outage
+        """Remember a `ServiceError`, so that a caller that skips unreadable folders cannot hide it."""
+        if self._service_error:
+            raise self._service_error
         try:
             yield
-        except Outage as outage:
-            self._outage = outage
+        except ServiceError as error:
+            self._service_error = error
             raise
 
     def stat(self, path: str) -> Entry | None:
@@ -171,21 +172,23 @@ class RemoteStorage(Storage):
             if url := self._folders.first_changed({plain(path): found for path, found in list(self._read.items())}):
                 raise changed(url)
 
-    def _writable(self, folder: str) -> tuple[Store, str]:
+    def _writable(self, folder: str) -> tuple[Bucket, str]:
         if folder.startswith("hf://"):
             raise ShardmendError(f"Cannot write {folder}: hf:// is read-only.", "Write to a folder or a bucket.")
-        return self._folders.store_of(folder)
+        store, key = self._folders.store_of(folder)
+        assert isinstance(store, Bucket)
+        return store, key
 
     def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
-        replaceable_keys(*self._writable(folder), overwrite=overwrite)
+        replaceable_objects(*self._writable(folder), overwrite=overwrite)
 
     def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output:
         """An object is durable once it is stored, so there is nothing to `sync`."""
         return BucketOutput(*self._writable(folder), overwrite=overwrite)
 
     def close(self) -> None:
-        outage, self._outage = self._outage, None
+        error, self._service_error = self._service_error, None
         with self._lock:
             self._forget_bytes()
-        if outage:
-            raise outage
+        if error:
+            raise error

@@ -1,9 +1,9 @@
 """An output folder in a bucket, which has no rename.
 
-Files are uploaded in parts, which no reader can see. `commit` deletes the old objects, those that make a folder
-loadable first, and then completes the new ones, those that make it loadable last. So old and new are never there
-together, and a folder that is cut off at either stage does not load. Any failure aborts the uploads and deletes
-what was completed.
+Files are uploaded in parts, which no reader can see. `commit` locks the folder and makes sure that it still holds
+what it held at the start. It deletes the old objects, those that make a folder loadable first, and then completes
+the new ones, those that make it loadable last. So old and new are never there together, and a folder that is cut
+off at either stage does not load. Any failure aborts the uploads and deletes what was completed.
 """
 
 import contextlib
@@ -14,46 +14,59 @@ from itertools import groupby
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Delegate, Output, Receipts, occupied
+from shardmend.storage.remote.bucket import Bucket
 from shardmend.storage.remote.failures import Failure
+from shardmend.storage.remote.lock import FolderLock, without_locks
 from shardmend.storage.remote.parts import MIN_PART_BYTES, Parts, Upload, part_bytes_for
 from shardmend.storage.remote.requests import together
-from shardmend.storage.remote.store import Store
+from shardmend.storage.remote.store import Found
 
+_MANIFEST = "shardmend.json"
 _ENTRY_POINTS = (
     r"(.*/)?((adapter_)?config|trainer_state|seal-\d+)\.json|.*optim[^/]*(\.index\.json|/\.metadata)",
-    r"(.*/)?(latest|\.metadata|[^/]*\.index\.json|(adapter_|pytorch_)?model(_fsdp)?\.(safetensors|bin))",
+    r"(.*/)?(\.metadata|[^/]*(\.index\.json|_model_states\.pt)|(adapter_|pytorch_)?model(_fsdp)?\.(safetensors|bin|pt))",
+    r"(.*/)?latest",
 )
 """The files that a loader opens first. The later a pattern, the later its files appear."""
 
 
+def _stage(name: str) -> int:
+    if name == _MANIFEST:  # first to appear and last to go, so that an interrupted output is recognised as ours
+        return 0
+    for number, pattern in enumerate(_ENTRY_POINTS, 2):
+        if re.fullmatch(pattern, name):
+            return number
+    return 1
+
+
 def _stages(names: Iterable[str]) -> list[list[str]]:
-    """Names in the order in which they may appear. Those of one stage may do so together."""
-
-    def stage(name: str) -> int:
-        return next((number for number, pattern in enumerate(_ENTRY_POINTS, 1) if re.fullmatch(pattern, name)), 0)
-
-    return [list(group) for _, group in groupby(sorted(names, key=stage), stage)]
+    """Group names in the order in which they may appear. Those of one group may appear together."""
+    return [list(group) for _, group in groupby(sorted(names, key=_stage), _stage)]
 
 
-def replaceable_keys(store: Store, folder: str, *, overwrite: bool) -> list[str]:
-    """What a destination holds now. Refuses if that may not be replaced."""
-    keys, url = store.keys_below(folder), store.url_of(folder)
+def replaceable_objects(store: Bucket, folder: str, *, overwrite: bool) -> dict[str, Found]:
+    """Return what a destination holds now, or refuse if that may not be replaced."""
+    objects = without_locks(store.objects_below(folder))
+    url = store.url_of(folder)
     if folder and (found := store.head(folder)) and found.entry.size_bytes:
         raise ShardmendError(f"Cannot write {url}: it is an object, not a folder.", "Name a new folder.")
-    if keys and not folder:
+    if objects and not folder:
         raise ShardmendError(
             f"{url} is a whole bucket, and is not empty.", f"Name a folder in it, such as {url}/model."
         )
-    if keys and not overwrite:
+    if objects and not overwrite:
         raise occupied(url)
-    return keys
+    return objects
 
 
 class BucketOutput(Output):
-    def __init__(self, store: Store, folder: str, *, overwrite: bool) -> None:
-        self._store, self._folder, self._overwrite = store, folder, overwrite
+    def __init__(self, store: Bucket, folder: str, *, overwrite: bool) -> None:
+        self._store = store
+        self._folder = folder
+        self._old = replaceable_objects(store, folder, overwrite=overwrite)
+        """Only these very objects are replaced."""
         self._prefix = f"{folder}/" if folder else ""
-        self._old = set(replaceable_keys(store, folder, overwrite=overwrite))
+        self._lock = FolderLock(store, folder)
         self._uploads = store.request("write", folder, store.uploads)
         self._files: dict[str, Upload] = {}
         """The uploads that are neither complete nor aborted."""
@@ -73,7 +86,7 @@ class BucketOutput(Output):
     def _begin(self, name: str, size_bytes: int) -> None:
         key = self._prefix + name
         url = self._store.url_of(key)
-        if key in self._old and not self._uploads.survive_deletion:
+        if name in self._old and not self._uploads.survive_deletion:
             raise ShardmendError(
                 f"Cannot replace {url}: this service cannot hold the new file aside while the old one is deleted.",
                 f"Delete {self._store.url_of(self._folder)} first, or name a new folder.",
@@ -101,12 +114,14 @@ class BucketOutput(Output):
             name: partial(self._complete, name, self._receipts_of(name)) for name in self._files
         }
         steps |= {name: partial(self._store.put, self._prefix + name, data) for name, data in self._small.items()}
-        old = replaceable_keys(self._store, self._folder, overwrite=self._overwrite)
-        self._delete(key.removeprefix(self._prefix) for key in old)
+        self._lock.acquire(self._old)
+        self._delete(self._old)
         for names in _stages(steps):
             self._placed += names
             together((steps[name] for name in names), settle=True)
+            self._lock.assert_held()
         self._placed = []
+        self._lock.release()
 
     def _receipts_of(self, name: str) -> list[str]:
         _, _, size_bytes, part_bytes = self._files[name]
@@ -131,7 +146,8 @@ class BucketOutput(Output):
 
     def _delete(self, names: Iterable[str]) -> None:
         for stage in reversed(_stages(names)):
-            together(partial(self._store.delete, self._prefix + name) for name in stage)
+            self._lock.assert_held()
+            together((partial(self._store.delete, self._prefix + name) for name in stage), settle=True)
 
     def _abort(self, file: Upload) -> None:
         def call() -> None:
@@ -151,3 +167,4 @@ class BucketOutput(Output):
         together(partial(self._abort, file) for file in files)
         with contextlib.suppress(ShardmendError):
             self._delete(placed)
+        self._lock.release()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import byte_size
 from shardmend.storage.base import Delegate, Receipts
+from shardmend.storage.remote.bucket import Bucket, Uploads
 from shardmend.storage.remote.read_ahead import copy
 from shardmend.storage.remote.services import adopt_settings, open_store, settings_for
-from shardmend.storage.remote.store import Store, Uploads
 
 MIN_PART_BYTES = 8 << 20
 """S3 and Google take no part under 5 MiB but the last. Some stores also want all others to be of one size."""
@@ -34,7 +34,7 @@ def part_bytes_for(url: str, size_bytes: int, most_parts: int) -> int:
 
 
 class Parts(Delegate):
-    def __init__(self, store: Store, uploads: Uploads, files: Mapping[str, Upload]) -> None:
+    def __init__(self, store: Bucket, uploads: Uploads, files: Mapping[str, Upload]) -> None:
         self._store, self._uploads, self._files = store, uploads, files
         self._lock = threading.Lock()
         self._open: dict[tuple[str, int], mmap] = {}
@@ -50,6 +50,7 @@ class Parts(Delegate):
         root, files, settings = state
         adopt_settings(settings)
         store = open_store(root)
+        assert isinstance(store, Bucket)
         Parts.__init__(self, store, store.request("write", "", store.uploads), files)
 
     def probe(self) -> None:
@@ -81,7 +82,8 @@ class Parts(Delegate):
         receipt = self._store.request("write", file.key, send)
         with self._lock:
             self._receipts[name, index * file.part_bytes, len(part)] = receipt
-            self._spare += [part] * (len(part) == file.part_bytes)
+            if len(part) == file.part_bytes:
+                self._spare.append(part)
 
     def _buffer(self, size_bytes: int) -> mmap:
         spare = self._spare.pop() if self._spare else None

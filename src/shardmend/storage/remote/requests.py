@@ -22,6 +22,8 @@ _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 5.0
 _LEAST_TRIES = 3
 _POLL_SECONDS = 0.1
+_MOST_RATE_LIMIT_WAITS = 5
+_LONGEST_RATE_LIMIT_SECONDS = 600
 
 Answer = TypeVar("Answer")
 
@@ -81,15 +83,24 @@ def _patience_seconds(never_answered: bool) -> float:
 def retried(attempt: Callable[[], Answer], *, is_first: bool) -> Answer:
     """Try until the answer, or the `Failure`, is final. Call it from within `together`."""
     since = None
+    rate_limit_waits = 0
     for tries in itertools.count(1):
         try:
             return attempt()
         except Failure as failure:
-            since = since or time.monotonic()
-            seconds = _patience_seconds(is_first and not failure.status)
-            if not failure.may_pass or (tries >= _LEAST_TRIES and time.monotonic() - since > seconds):
-                raise
-            pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 16), _LONGEST_PAUSE_SECONDS)
-            if _own.abandoned.wait(pause * (1 + os.urandom(1)[0] / 256) / 2):
+            if failure.retry_after_seconds is not None:
+                rate_limit_waits += 1
+                pause = failure.retry_after_seconds
+                since = None
+                if rate_limit_waits > _MOST_RATE_LIMIT_WAITS or pause > _LONGEST_RATE_LIMIT_SECONDS:
+                    raise
+            else:
+                since = since or time.monotonic()
+                seconds = _patience_seconds(is_first and not failure.status)
+                if not failure.is_transient or (tries >= _LEAST_TRIES and time.monotonic() - since > seconds):
+                    raise
+                longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 16), _LONGEST_PAUSE_SECONDS)
+                pause = longest * (1 + os.urandom(1)[0] / 256) / 2
+            if _own.abandoned.wait(pause):
                 raise
     raise AssertionError

@@ -1,110 +1,167 @@
 """Amazon S3, and the stores that speak its protocol.
 
-obstore knows keys in the environment, and no profile, credentials file or single sign-on. So where the environment
-does not say everything, botocore finds the credentials, the region and the endpoint, as the AWS CLI would.
+botocore alone decides the bucket's URL, the region and the credentials, as the AWS CLI would. obstore, which reads,
+is given those results and works nothing out for itself. So a read and a write cannot go to different places.
 """
 
+import base64
 import os
 import re
 import threading
-from datetime import datetime, timedelta, timezone
-from functools import cached_property
+from datetime import datetime, timezone
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
+from botocore.awsrequest import AWSResponse
+from botocore.exceptions import ClientError
 from obstore.store import S3Store
 
 from shardmend.findings.errors import Unreadable
-from shardmend.storage.remote import multipart
-from shardmend.storage.remote.failures import NO_CREDENTIALS, Failure
-from shardmend.storage.remote.store import Store, Uploads, client_settings
+from shardmend.storage.remote.bucket import Bucket, Uploads
+from shardmend.storage.remote.failures import Cause, Failure
+from shardmend.storage.remote.multipart import Multipart, botocore_failures, new_client, new_session
+from shardmend.storage.remote.store import checked_endpoint, client_settings, is_enabled, variable
 
 if TYPE_CHECKING:
     from obstore.store import S3Credential
 
-_AMAZON = re.compile(r"https://s3([.-][a-z]+(-[a-z]+)+-\d+)?\.amazonaws\.com")
-_RENEWAL = timedelta(minutes=6)
-"""obstore asks again five minutes before this ends. botocore renews ten minutes before the real end."""
-_ENCRYPTION = {"AWS_SERVER_SIDE_ENCRYPTION": "ServerSideEncryption", "AWS_SSE_KMS_KEY_ID": "SSEKMSKeyId"}
+_WRONG_REGION_CODES = ("", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+"""Of an answer with the status 400. The answer to a HEAD has no body, and so no code."""
 
 
-def _variable(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)
+def _requester_pays() -> bool:
+    return is_enabled("AWS_REQUEST_PAYER") or os.environ.get("AWS_REQUEST_PAYER", "").lower() == "requester"
 
 
-def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").lower() in ("1", "true", "on", "yes", "y")
+def _encryption() -> dict[str, object]:
+    """Return botocore's arguments for the encryption that obstore's variables ask for."""
+    kind = variable("AWS_SERVER_SIDE_ENCRYPTION")
+    if kind is None:
+        return {}
+    if kind == "sse-c":
+        key = base64.b64decode(os.environ["AWS_SSE_CUSTOMER_KEY_BASE64"])
+        return {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": key}
+    arguments: dict[str, object] = {"ServerSideEncryption": kind}
+    if key_id := variable("AWS_SSE_KMS_KEY_ID"):
+        arguments["SSEKMSKeyId"] = key_id
+    if variable("AWS_SSE_BUCKET_KEY_ENABLED"):
+        arguments["BucketKeyEnabled"] = is_enabled("AWS_SSE_BUCKET_KEY_ENABLED")
+    return arguments
 
 
-class S3(Store):
+def _is_bucket_endpoint(endpoint: str, bucket: str) -> bool:
+    """Return whether a virtual-hosted endpoint is the bucket's own, so that no name goes in front of its host."""
+    host = urlsplit(endpoint).hostname or ""
+    has_no_subdomains = "." not in host or re.fullmatch(r"[\d.]+", host) is not None
+    return has_no_subdomains or f"{host}.".startswith(f"{bucket}.")
+
+
+def _resolve(client: Any, bucket: str) -> tuple[str, str]:
+    """Return the URL and the signing region that a client uses for a bucket, without sending a request."""
+
+    def intercept(params: dict[str, Any], context: dict[str, Any], **_: object) -> tuple[Any, dict[str, str]]:
+        region = context.get("signing", {}).get("region", client.meta.region_name)
+        return AWSResponse(params["url"], 200, {}, None), {"url": params["url"], "region": region}
+
+    client.meta.events.register("before-call.s3.HeadBucket", intercept)
+    answer = client.head_bucket(Bucket=bucket)
+    client.meta.events.unregister("before-call.s3.HeadBucket", intercept)
+    return answer["url"].rstrip("/"), answer["region"]
+
+
+class S3(Bucket):
     sign_in = (
-        "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. For a public bucket, set "
-        "AWS_SKIP_SIGNATURE=true."
+        "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE (for single sign-on, run: aws sso login). "
+        "A public bucket needs AWS_SKIP_SIGNATURE=true, and a requester-pays bucket AWS_REQUEST_PAYER=true."
     )
 
     def __init__(self, root: str) -> None:
-        self._endpoint = _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-        self._region = _variable("AWS_REGION", "AWS_DEFAULT_REGION")
-        self._signed, self._lock = not _is_on("AWS_SKIP_SIGNATURE"), threading.Lock()
+        self._is_signed = not is_enabled("AWS_SKIP_SIGNATURE")
+        self._region_lock = threading.Lock()
         self._region_was_asked = False
-        if self._endpoint and not re.fullmatch(r"(?i)https?://[^\s@?#/]+(/[^\s?#]*)?", self._endpoint):
-            raise Unreadable("AWS_ENDPOINT_URL has to be like https://host or http://host:9000.")
         super().__init__(root)
 
-    @cached_property
-    def _session(self) -> Any:
-        return multipart.new_session(f"Writing to {self.root}, or signing in without keys in the environment,")
+    def _connect(self) -> None:
+        with botocore_failures():
+            self._session = new_session()
+            region = variable("AWS_REGION") or self._session.get_config_variable("region") or "us-east-1"
+        self._refresh_credentials()
+        self._create_clients(region)
 
-    def _boto(self) -> Any:
-        style = "path" if self._endpoint else "auto"
-        return multipart.new_client(self._session, self._endpoint, self._region, signed=self._signed, style=style)
+    def _create_clients(self, region: str) -> None:
+        writer, url, signing_region = self._new_writer(region)
+        options = {}
+        if bundle := self._session.get_config_variable("ca_bundle") or variable("REQUESTS_CA_BUNDLE"):
+            try:
+                options["root_certificate"] = Path(bundle).read_bytes()
+            except OSError as error:
+                raise Unreadable(f"Cannot read the CA bundle {bundle}: {error.strerror}.") from None
+        self._writer = writer
+        self._client = S3Store(
+            self.name,
+            aws_endpoint_url_s3=url,  # this one outranks obstore's other endpoint settings
+            virtual_hosted_style_request=True,  # to obstore this means that the URL names the bucket already
+            region=signing_region,
+            skip_signature=not self._is_signed,
+            credential_provider=lambda: self._keys,
+            request_payer=_requester_pays(),
+            disable_bulk_delete=True,  # some stores lack that request, and objects are deleted one by one anyway
+            **client_settings(url, **options),
+        )
 
-    def _connect(self) -> S3Store:
-        has_keys = not self._signed or (_variable("AWS_ACCESS_KEY_ID") and _variable("AWS_SECRET_ACCESS_KEY"))
-        has_config = os.path.exists(os.path.expanduser(_variable("AWS_CONFIG_FILE") or "~/.aws/config"))
-        if not has_keys or (has_config and not (self._endpoint and self._region)):
-            found = self._boto().meta
-            self._region = found.region_name.replace("aws-global", "us-east-1")
-            self._endpoint = self._endpoint or (None if _AMAZON.fullmatch(found.endpoint_url) else found.endpoint_url)
-        settings = client_settings(self._endpoint)
-        if not has_keys:
-            self._credential()
-            settings["credential_provider"] = self._credential
-        if bundle := _variable("AWS_CA_BUNDLE"):
-            with open(bundle, "rb") as file:
-                settings["client_options"]["root_certificate"] = file.read()
-        settings |= {"endpoint": self._endpoint} if self._endpoint else {}
-        return S3Store(self.name, region=self._region or "us-east-1", **settings)
+    def _new_writer(self, region: str) -> tuple[Any, str, str]:
+        """Return a botocore client, with the URL and the signing region that it uses for the bucket."""
+        stated = variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        alias = None if stated else variable("AWS_ENDPOINT")  # botocore does not know this name
+        if given := stated or alias:
+            checked_endpoint(given, "AWS_ENDPOINT_URL")
+        is_virtual = is_enabled("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")
+        style = "virtual" if is_virtual else None
+        client = new_client(self._session, alias, region, signed=self._is_signed, addressing_style=style)
+        endpoint = checked_endpoint(client.meta.endpoint_url, "The profile's endpoint_url")
+        with botocore_failures():
+            url, signing_region = _resolve(client, self.name)
+        bucket_url = endpoint if is_virtual and _is_bucket_endpoint(endpoint, self.name) else url
 
-    def _credential(self) -> "S3Credential":
-        with multipart.failures():
-            found = self._session.get_credentials()
-            if found is None:
-                raise Failure(0, NO_CREDENTIALS)
-            keys = found.get_frozen_credentials()
-        return {
+        def prepare(request: Any, **_: object) -> None:
+            request.url = request.url.replace(url, bucket_url, 1)
+            if _requester_pays():
+                request.headers["x-amz-request-payer"] = "requester"
+
+        client.meta.events.register("before-sign.s3", prepare)
+        return client, bucket_url, signing_region
+
+    def _refresh_credentials(self) -> None:
+        if not self._is_signed:
+            return
+        with botocore_failures():
+            credentials = self._session.get_credentials()
+            if credentials is None:
+                raise Failure(Cause.NO_CREDENTIALS)
+            keys = credentials.get_frozen_credentials()
+        self._keys: S3Credential = {
             "access_key_id": keys.access_key,
             "secret_access_key": keys.secret_key,
             "token": keys.token,
-            "expires_at": datetime.now(timezone.utc) + _RENEWAL,
+            "expires_at": datetime.now(timezone.utc),  # so that obstore keeps no copy of its own
         }
 
     def _recover(self, failure: Failure) -> bool:
-        """A bucket in another region than the configured one says where it is, to botocore."""
-        if failure.status != 301 and failure.code != "AuthorizationHeaderMalformed":
+        """Move to the bucket's own region, if the failure may mean that it is not the configured one."""
+        if failure.status not in (301, 307) and not (failure.status == 400 and failure.code in _WRONG_REGION_CODES):
             return False
-        from botocore.exceptions import ClientError
-
-        with self._lock, multipart.failures():
+        with self._region_lock:
             if not self._region_was_asked:
-                try:
-                    answer = self._boto().head_bucket(Bucket=self.name)
-                except ClientError as error:
-                    answer = error.response
-                self._region = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", self._region)
-                self._client, self._region_was_asked = self._connect(), True
-        return True
+                with botocore_failures():
+                    try:
+                        answer = self._writer.head_bucket(Bucket=self.name)
+                    except ClientError as error:
+                        answer = error.response
+                if region := answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"):
+                    self._create_clients(region)
+                    self._region_was_asked = True
+            return self._region_was_asked
 
     def uploads(self) -> Uploads:
-        encryption = {field: value for name, field in _ENCRYPTION.items() if (value := _variable(name))}
-        with self._lock:
-            return multipart.Multipart(self._boto(), self.name, encryption)
+        return Multipart(self._writer, self.name, _encryption())
