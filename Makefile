@@ -2,7 +2,7 @@ PYTHON ?= python3
 BENCH_DATA ?= build/bench
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs seaweedfs
+.PHONY: demo test lint bench docs models seaweedfs
 
 demo: .venv/core
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -22,6 +22,12 @@ bench: .venv/dev
 
 docs: .venv/core
 	$(BIN)/python docs/generate.py
+
+# Pretrained models whose zeros and large values have to stay healthy. Without them, those tests are skipped.
+models: .venv/dev
+	for model in distilbert/distilgpt2 FacebookAI/roberta-base google-t5/t5-small; do \
+		$(BIN)/hf download --quiet $$model model.safetensors || exit; \
+	done
 
 # A real S3 server for tests/cloud. Without it, those tests are skipped.
 seaweedfs: .venv/seaweedfs/bin/weed

@@ -162,16 +162,35 @@ def test_sealing_again_keeps_the_parity_and_does_not_bless_a_change(copy_of, cli
     assert shardmend.check(checkpoint).status == "healthy"
 
 
-@pytest.mark.parametrize("case", harm.SHARDS)
-def test_a_step_that_is_saved_again_outdates_its_seal(case, copy_of, live):
-    older = copy_of(case).with_name("checkpoint-1")
+def saved_again_after_sealing(case, copy_of, live):
+    """Return a sealed checkpoint into which a resumed job has saved other values."""
+    newer = copy_of(case)
+    older = newer.with_name("checkpoint-1")
+    shutil.rmtree(newer)
     shardmend.seal(older, parity=1)
     for file in files_in(live / case / "run/checkpoint-2"):
         name = str(file.relative_to(live / case / "run/checkpoint-2")).replace("step2", "step1")
         if name != "latest":
             shutil.copy(file, older / name)
-    report = shardmend.check(older)
+    return older
+
+
+@pytest.mark.parametrize("case", [case for case in harm.SHARDS if case != "hf"])
+def test_a_step_that_is_saved_again_outdates_its_seal(case, copy_of, live):
+    report = shardmend.check(saved_again_after_sealing(case, copy_of, live))
     assert (report.status, report.sealed, report.findings[0].id) == ("healthy", False, "ckpt-bad-seal")
+
+
+def test_other_weights_without_an_optimizer_do_not_outdate_a_seal(copy_of, live):
+    assert shardmend.check(saved_again_after_sealing("hf", copy_of, live)).status == "lost"
+
+
+def test_an_outdated_seal_does_not_rebuild_a_lost_rank_from_the_older_save(copy_of, live, tmp_path):
+    checkpoint = saved_again_after_sealing("zero2", copy_of, live)
+    next(checkpoint.rglob("*rank_1*optim*")).unlink()
+    assert shardmend.check(checkpoint).status == "recoverable"
+    shardmend.repair(checkpoint, tmp_path / "out")
+    assert_true_to_labels(tmp_path / "out", truth_of(live / "zero2"))
 
 
 @pytest.mark.parametrize("count", [1, 2])

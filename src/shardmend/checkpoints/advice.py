@@ -10,7 +10,7 @@ from shardmend.checkpoints.examine import Examined, Look, examine
 from shardmend.checkpoints.export_plan import can_export_model
 from shardmend.checkpoints.series import neighbours
 from shardmend.findings import catalogue
-from shardmend.findings.acceptance import accept_options
+from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import NEXT, command
@@ -48,7 +48,7 @@ def _with_way_forward(finding: Finding, commands: list[str]) -> Finding:
 def accepted_options(examined: Examined) -> list[str]:
     """Return the `--accept` options that a later command needs to reach the same verdict."""
     findings = [*examined.source.description.findings, *examined.damage.findings]
-    return accept_options(finding.id for finding in findings if finding.accepted)
+    return accept_options(accepted_ids(findings))
 
 
 def _commands(

@@ -9,14 +9,14 @@ from shardmend.architectures.fit import fit
 from shardmend.architectures.wrappers import match_base, splits
 from shardmend.checkpoints import flat_parameters, shapes
 from shardmend.checkpoints.companions import find_config
-from shardmend.checkpoints.locate import Located, trainer_step
+from shardmend.checkpoints.locate import Located
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError, past_limit
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import byte_size, clipped, some
 from shardmend.formats import manifest
 from shardmend.formats.part import Part, Request
-from shardmend.formats.trainer_state import may_have_skipped_steps
+from shardmend.formats.trainer_state import may_have_skipped_steps, trainer_step
 from shardmend.storage.base import Storage
 from shardmend.tensors.description import Copy, Description, Tensor
 from shardmend.tensors.dtypes import FLOAT32

@@ -84,8 +84,8 @@ def batch_of(source: Assembled) -> Batch | None:
     arguments = training_arguments(source)
     # The state has the size that `auto_find_batch_size` came down to.
     found = _json(source, "trainer_state.json").get("train_batch_size")
-    micro_batch = found or arguments.get("per_device_train_batch_size")
-    return _batch(micro_batch, arguments.get("gradient_accumulation_steps"), ranks)
+    per_device = found or arguments.get("per_device_train_batch_size")
+    return _batch(per_device, arguments.get("gradient_accumulation_steps"), ranks)
 
 
 def training_arguments(source: Assembled) -> dict[str, Any]:

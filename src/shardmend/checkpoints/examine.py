@@ -82,10 +82,17 @@ def _accepted_ids(source: Assembled, look: Look) -> frozenset[str]:
     return look.accept | (recorded - _ACCEPTED_EACH_TIME)
 
 
+def _with_accepted_of(seal: Seal, look: Look) -> Look:
+    """Also accept what was accepted about the weights when they were sealed."""
+    return look._replace(accept=look.accept | (frozenset(seal.accepted) - _ACCEPTED_EACH_TIME))
+
+
 def examine(storage: Storage, path: str, look: Look, damage: Damage | None = None) -> Examined:
     """Read a checkpoint's metadata. `damage` is that of another checkpoint, for which this one is read."""
     examined = _examine(storage, path, look, damage or Damage())
     if damage is None:
+        if examined.unsealed:
+            look = _with_accepted_of(examined.unsealed.seal, look)
         examined.damage.accepted = _accepted_ids(examined.source, look)
     for file in examined.source.description.stale_files:
         examined.damage.condemn(file)
@@ -116,7 +123,7 @@ def _examine(storage: Storage, path: str, look: Look, damage: Damage) -> Examine
                     fix = "Repair it, and seal the result."
                 damage.findings.append(catalogue.BAD_SEAL(message, folder, fix=fix))
                 return Examined(fresh, damage, None)
-            source = _describe_unsealed(storage, level, unsealed, look, damage)
+            source = _describe_unsealed(storage, level, unsealed, _with_accepted_of(seal, look), damage)
             source.description.findings += located.findings if located else []
             return Examined(source, damage, unsealed)
     return Examined(describe(storage, located or locate(storage, path), look), damage, None)

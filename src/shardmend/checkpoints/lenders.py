@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from shardmend.architectures.ties import tied_names
 from shardmend.architectures.wrappers import match_base
 from shardmend.checkpoints.examine import Examined, Look, describe, examine
-from shardmend.checkpoints.locate import Located, parts_beside, readable_folder, step_order, trainer_step, true_parent
+from shardmend.checkpoints.locate import Located, parts_beside, readable_folder, step_order, true_parent
 from shardmend.checkpoints.shapes import without_omission_warnings
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError
 from shardmend.findings.finding import errors_in
 from shardmend.findings.words import command
 from shardmend.formats.part import Part
+from shardmend.formats.trainer_state import trainer_step
 from shardmend.recovery.damage import best_cover
 from shardmend.recovery.witnesses import agree, compare_copies
 from shardmend.storage.base import Storage, join

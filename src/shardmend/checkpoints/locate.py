@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardmend.findings import catalogue
-from shardmend.findings.errors import FileFault, ShardmendError, Unreadable, not_read_yet
+from shardmend.findings.errors import ShardmendError, Unreadable, not_read_yet
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
 from shardmend.formats import manifest
@@ -15,10 +15,11 @@ from shardmend.formats.part import Folder, Part, broken_link, describe_broken_li
 from shardmend.formats.registry import parts_in
 from shardmend.formats.seal_folder import is_seal
 from shardmend.formats.torch_state import lone_file
+from shardmend.formats.trainer_state import trainer_step
 from shardmend.formats.unread import OTHER_FILES
 from shardmend.storage.anywhere import Anywhere
 from shardmend.storage.base import Storage, join, no_working_directory, stays_inside, working_directory
-from shardmend.storage.text import read_json, read_text
+from shardmend.storage.text import read_text
 from shardmend.storage.urls import is_url, typed_url
 
 PathLike = str | os.PathLike[str]
@@ -137,14 +138,6 @@ def hub_snapshot(storage: Storage, folder: str) -> str | None:
         return None
     commit = read_text(storage, join(folder, "refs/main")).strip()
     return join(folder, f"snapshots/{commit}") if stays_inside(commit) else None
-
-
-def trainer_step(storage: Storage, folder: str) -> int | None:
-    try:
-        step = read_json(storage, join(folder, "trainer_state.json")).get("global_step")
-    except FileFault:
-        return None
-    return step if type(step) is int else None
 
 
 def step_order(name: str) -> tuple[int, int] | None:

@@ -23,12 +23,13 @@ from shardmend.checkpoints.relayout import Target, relayout
 from shardmend.checkpoints.replaceable import Contents
 from shardmend.checkpoints.resuming import snapshot_of
 from shardmend.checkpoints.rewrite import copy_files
-from shardmend.checkpoints.written import Written
+from shardmend.checkpoints.written import Written, provenance
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import accepted_ids
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in, worst_first
 from shardmend.findings.words import command, some
-from shardmend.formats import deepspeed, seal_folder
+from shardmend.formats import deepspeed, manifest, seal_folder
 from shardmend.formats.part import list_folder
 from shardmend.recovery.audit import audit
 from shardmend.recovery.hashing import hash_files
@@ -91,6 +92,7 @@ def _copy_remedied(examined: Examined, look: Look, destination: Destination) -> 
     if not replaced <= source.description.restored.keys():
         raise _refusal(examined, look, [found for found in findings if found.file in replaced])
     view = examined
+    look = look._replace(accept=frozenset(examined.damage.accepted))  # with those that the seal recorded
     for _ in range(_MOST_ROUNDS):
         view = examine(_remedied(view), source.located.path, look._replace(use_seal=False))
         audit(view.source.storage, view.source.description, view.damage, look.progress)
@@ -105,12 +107,16 @@ def _copy_remedied(examined: Examined, look: Look, destination: Destination) -> 
     storage, root = view.source.storage, view.source.located.home
     files = files_of(storage, view.source, root)
     findings += links_left_out(storage, view.source, root)
-    if unsealed and _is_outdated_by_copy(storage, unsealed, root, files):
+    if record := _manifest_of_accepted(view.source, report.findings, files):
+        storage = Overlay(storage, {join(root, manifest.NAME): holding(record)})
+        files[manifest.NAME] = len(record)
+    if unsealed and _is_outdated_by_copy(storage, unsealed, root, files, is_manifest_new=bool(record)):
         files = {name: size for name, size in files.items() if not seal_folder.is_seal(name.rpartition("/")[0])}
     folders = [name for name, entry in storage.listing(root).items() if entry.is_folder and not name.startswith(".")]
     if others := [name for name in folders if not any(file.startswith(f"{name}/") for file in files)]:
         findings.append(catalogue.NOT_INCLUDED(f"These folders were not copied: {some(others)}.", root))
-    storage, sources = _in_loadable_layout(view.source, {name: (join(root, name), files[name]) for name in files})
+    sources = {name: (join(root, name), size_bytes) for name, size_bytes in files.items()}
+    storage, sources = _in_loadable_layout(view.source._replace(storage=storage), sources)
     sources = {name: sources[name] for name in sorted(sources, key=is_entry_point)}
     files = {name: size_bytes for name, (_, size_bytes) in sources.items()}
     unless_same = partial(_reason_to_keep, destination, storage, sources)
@@ -132,9 +138,21 @@ def _copy_remedied(examined: Examined, look: Look, destination: Destination) -> 
     )
 
 
-def _is_outdated_by_copy(storage: Storage, unsealed: Unsealed, root: str, names: Collection[str]) -> bool:
+def _manifest_of_accepted(source: Assembled, findings: Collection[Finding], files: dict[str, int]) -> bytes | None:
+    """Return a manifest that records the accepted findings, or None if there is nothing new to record."""
+    if not accepted_ids(findings):
+        return None
+    if manifest.NAME in files:
+        return manifest.with_findings(source.storage, source.located.home, findings)
+    return manifest.render_resumable(provenance(source), {}, {}, findings, files)
+
+
+def _is_outdated_by_copy(
+    storage: Storage, unsealed: Unsealed, root: str, names: Collection[str], *, is_manifest_new: bool
+) -> bool:
     """Return whether a copy of these files would not match the seal, which then must not be copied with them."""
-    copied = {storage.resolve(join(root, name)) for name in names}
+    unchanged = [name for name in names if not (is_manifest_new and name == manifest.NAME)]
+    copied = {storage.resolve(join(root, name)) for name in unchanged}
     return bool(unsealed.beyond_repair) or not copied.issuperset(map(storage.resolve, unsealed.data))
 
 

@@ -20,6 +20,7 @@ from shardmend.checkpoints.relayout import Target, relayout
 from shardmend.checkpoints.resume_call import ResumeCall, call_for_output, noted_optimizer_class
 from shardmend.checkpoints.resuming import optimizer_steps, saved_step, snapshot_of
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import counted
@@ -80,6 +81,7 @@ def reshard(
     to: Literal["zero1", "zero2", "zero3", "dcp", "torch"] | None = None,
     config: PathLike | None = None,
     base: PathLike | None = None,
+    accept: Accept = (),
     overwrite: bool = False,
     sync: bool = True,
     progress: Progress | None = None,
@@ -99,7 +101,13 @@ def reshard(
         base_model = None if base is None else find_base(base, storage)
         inputs = [storage_for(given)[1] for given in (config, base_model and base_model.folder.path) if given]
         stated = None if config is None else _read_config(storage, inputs[0])
-        look = Look(optimizer=True, carry=True, progress=progress, base_shapes=base_model and base_model.shapes)
+        look = Look(
+            optimizer=True,
+            carry=True,
+            progress=progress,
+            base_shapes=base_model and base_model.shapes,
+            accept=parse_accept(accept),
+        )
         examined = examine(storage, path, look)
         refuse_overlap(examined.source, path, destination, inputs)
         output = Destination(destination, overwrite, sync)

@@ -14,6 +14,7 @@ from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.checkpoints.replaceable import SEAL_FILE, Contents
 from shardmend.checkpoints.series import neighbours, numbered_level
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import Accept, accepted_ids, parse_accept
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.words import some
@@ -50,6 +51,7 @@ def seal(
     path: PathLike,
     *,
     parity: int | None = None,
+    accept: Accept = (),
     overwrite: bool = False,
     sync: bool = True,
     progress: Progress | None = None,
@@ -64,9 +66,11 @@ def seal(
     if parity is not None and not 0 <= parity <= MAX_PARITY:
         raise ShardmendError(f"The parity has to be between 0 and {MAX_PARITY}.")
     storage, typed = storage_for(path)
-    look = Look(optimizer=True, use_seal=not overwrite, progress=progress)
+    look = Look(
+        optimizer=True, use_seal=not overwrite, progress=progress, stock_loader=True, accept=parse_accept(accept)
+    )
     with closing(storage), on_cluster(ray):
-        named = examine(storage, typed, look._replace(optimizer=False, quick=True)).source.located
+        named = examine(storage, typed, look._replace(optimizer=False, quick=True, stock_loader=False)).source.located
         # A seal covers the whole checkpoint, whichever part of it was named.
         lone = not named.weights or named.weights[0].kind == "loose"
         examined = audited(examine(storage, named.path if lone else named.home, look), look)
@@ -86,10 +90,11 @@ def seal(
             if not _REWRITTEN.fullmatch(name) and not seal_folder.is_seal(name.rpartition("/")[0])
             if join(root, name) not in examined.source.description.restored
         }
+        accepted = tuple(accepted_ids(report.findings))
         left_out = links_left_out(storage, examined.source, root)
         with keeping_mtime(root) as put_back_mtime, closing(destination.create_output()) as output:
             put_back_mtime()  # a live job may rotate its checkpoints while the seal is written
-            made = write_seal(storage, root, sizes, output, parity, progress)
+            made = write_seal(storage, root, sizes, output, parity, progress, accepted)
             storage.assert_unchanged()
             output.commit()
     seal_bytes = len(made.text) * (parity + 1) + sum(file.size_bytes for file in made.parity)

@@ -19,6 +19,7 @@ from shardmend.formats.targets import WRITERS
 @click.option("--to", type=click.Choice(list(WRITERS)), help="The layout to write. By default, the source's own.")
 @click.option("--config", metavar="FILE", help="The DeepSpeed config to resume with, if it is not the source's.")
 @render.base_option
+@render.accept_option
 @converting.overwrite_option
 @render.no_sync_option
 @render.ray_option

@@ -1,3 +1,5 @@
+from typing import Any
+
 import click
 
 from shardmend.checkpoints.seal import seal
@@ -15,10 +17,11 @@ from shardmend.findings import words
     "present seal, or 0.",
 )
 @click.option("--overwrite", is_flag=True, help="Disregard a seal that no longer fits, after a change that you meant.")
+@render.accept_option
 @render.no_sync_option
 @render.ray_option
 @render.json_option
-def command(path: str, parity: int | None, overwrite: bool, no_sync: bool, ray: str | None, as_json: bool) -> int:
+def command(path: str, no_sync: bool, as_json: bool, **options: Any) -> int:
     """Check a checkpoint, then add block hashes and parity to it, in a folder that the frameworks ignore.
 
     \b
@@ -29,7 +32,7 @@ def command(path: str, parity: int | None, overwrite: bool, no_sync: bool, ray: 
       3  refused: weights are lost
     """
     with render.progress_bar("Sealing") as progress:
-        sealed = seal(path, parity=parity, overwrite=overwrite, sync=not no_sync, progress=progress, ray=ray)
+        sealed = seal(path, sync=not no_sync, progress=progress, **options)
     if as_json:
         render.print_json(sealed.to_json())
         return 0

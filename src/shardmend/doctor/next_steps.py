@@ -6,6 +6,7 @@ from shardmend.doctor.damage import how_a_save_ended
 from shardmend.doctor.fallback import step_of
 from shardmend.doctor.saves import free_name_for
 from shardmend.doctor.story import Story
+from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.causes import environment
 from shardmend.findings.finding import Rule, errors_in
 from shardmend.findings.words import command
@@ -120,7 +121,8 @@ def _add_resume_line(story: Story, checkpoint: Report) -> None:
     if call and call.needs_resharding and story.resume_from is None:
         story.resume_from = free_name_for(checkpoint.path, "resharded")
         purpose = "a checkpoint to resume from; DeepSpeed would mix up the optimizer's groups in this universal one"
-        story.suggest(command("reshard", checkpoint.path, story.resume_from), purpose)
+        options = accept_options(accepted_ids(checkpoint.findings))
+        story.suggest(command("reshard", checkpoint.path, story.resume_from, options=options), purpose)
     if call:
         story.resume = str(call.for_resharded(story.resume_from) if story.resume_from else call)
     story.resume_from = story.resume_from or checkpoint.path

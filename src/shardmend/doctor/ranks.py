@@ -6,6 +6,7 @@ from shardmend.checkpoints.batch import Batch
 from shardmend.doctor.saves import free_name_for
 from shardmend.doctor.story import Story
 from shardmend.findings import catalogue
+from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.causes import resuming
 from shardmend.findings.words import command, counted
 from shardmend.formats.part import MAX_RANKS
@@ -54,7 +55,8 @@ def add_resharding(story: Story) -> None:
     else:
         story.findings.append(resuming.WORLD_SIZE_CHANGED(message, safe.path, fix=fix, severity="warning"))
     story.resume_from = free_name_for(safe.path, "resharded")
-    resharding = command("reshard", safe.path, story.resume_from, options=["--ranks", str(ranks)])
+    options = ["--ranks", str(ranks), *accept_options(accepted_ids(safe.findings))]
+    resharding = command("reshard", safe.path, story.resume_from, options=options)
     story.suggest(resharding, f"a checkpoint that resumes on {counted(ranks, 'rank')}")
 
 

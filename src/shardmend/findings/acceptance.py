@@ -38,6 +38,11 @@ def unaccepted_heuristics(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.heuristic and not finding.accepted]
 
 
+def accepted_ids(findings: Iterable[Finding]) -> list[str]:
+    """Return the ids of the findings that were overruled, in order."""
+    return sorted({finding.id for finding in findings if finding.accepted})
+
+
 def accept_options(ids: Iterable[str]) -> list[str]:
     """Return the command-line words that accept these ids."""
     return [word for finding_id in sorted(set(ids)) for word in ("--accept", finding_id)]

@@ -104,6 +104,16 @@ def render_resumable(
     return json.dumps(document | _recorded_findings(findings), indent=1).encode() + b"\n"
 
 
+def with_findings(storage: Storage, folder: str, findings: Iterable[Finding]) -> bytes | None:
+    """Return a folder's manifest with this list of findings, or None if it has that list or cannot be read."""
+    try:
+        document = read_json(storage, join(folder, NAME))
+    except FileFault:
+        return None
+    updated = document | _recorded_findings(findings)
+    return None if updated == document else json.dumps(updated, indent=1).encode() + b"\n"
+
+
 def recall_model(storage: Storage, path: str, header_crc: int, description: Description) -> dict[str, int]:
     """Add to `description` what the manifest says of a safetensors file, and return its tensors' checksums.
 

@@ -45,15 +45,19 @@ class Seal:
     files: dict[str, SealedFile]
     """By their names from the folder around the seal's, in the order that the parity takes them."""
     parity: list[SealedFile]
+    accepted: tuple[str, ...] = ()
+    """The ids of the heuristic findings that were overruled to seal these files."""
 
     @cached_property
     def text(self) -> bytes:
-        body = {
+        body: dict[str, object] = {
             "schema": SCHEMA,
             "block_bytes": self.block_bytes,
             "files": {name: [file.size_bytes, file.hashes, file.crcs] for name, file in self.files.items()},
             "parity": [[file.size_bytes, file.hashes, file.crcs] for file in self.parity],
         }
+        if self.accepted:
+            body["accepted"] = list(self.accepted)
         return json.dumps(body | {"hash": block_hash(json.dumps(body).encode())}).encode() + b"\n"
 
 
@@ -114,7 +118,11 @@ def _parsed(body: dict[str, object]) -> Seal:
         raise TypeError
     if not _MIN_BLOCK_BYTES <= block_bytes <= MAX_BLOCK_BYTES or block_bytes % 64 or len(parity) > MAX_PARITY:
         raise ValueError
-    seal = Seal(block_bytes, {n: SealedFile(*entry) for n, entry in files.items()}, [SealedFile(*e) for e in parity])
+    accepted = body.get("accepted", [])
+    if not isinstance(accepted, list) or not all(isinstance(finding_id, str) for finding_id in accepted):
+        raise TypeError
+    sealed_files = {name: SealedFile(*entry) for name, entry in files.items()}
+    seal = Seal(block_bytes, sealed_files, [SealedFile(*entry) for entry in parity], tuple(accepted))
     for file in [*seal.files.values(), *seal.parity]:
         if type(file.size_bytes) is not int or -(-file.size_bytes // block_bytes) != file.blocks:
             raise ValueError

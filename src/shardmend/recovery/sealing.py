@@ -88,7 +88,13 @@ class _StripeWorker:
 
 
 def write_seal(
-    storage: Storage, root: str, sizes: dict[str, int], output: Output, parity: int, progress: Progress | None
+    storage: Storage,
+    root: str,
+    sizes: dict[str, int],
+    output: Output,
+    parity: int,
+    progress: Progress | None,
+    accepted: tuple[str, ...],
 ) -> Seal:
     """Seal the files of these names and sizes below `root`. The caller commits the output."""
     largest, total = max(sizes.values()), sum(sizes.values())
@@ -121,7 +127,7 @@ def write_seal(
         total_bytes=largest,
     )
     files = [SealedFile(size, hashes.hex(), crcs.hex()) for size, (hashes, crcs) in zip(lengths, tables, strict=True)]
-    seal = Seal(block_bytes, dict(zip(sizes, files, strict=False)), files[len(sizes) :])
+    seal = Seal(block_bytes, dict(zip(sizes, files, strict=False)), files[len(sizes) :], accepted)
     for name in list_names(parity):
         output.put(name, seal.text)
     return seal

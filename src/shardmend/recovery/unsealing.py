@@ -31,7 +31,7 @@ class Unsealed:
     """`hashed` is false to go by sizes alone, and read no data."""
 
     def __init__(self, storage: Storage, folder: str, seal: Seal, *, hashed: bool, progress: Progress | None) -> None:
-        self._storage, self._seal, self._block_bytes = storage, seal, seal.block_bytes
+        self._storage, self.seal, self._block_bytes = storage, seal, seal.block_bytes
         self.data = {join(storage.parent(folder), name): file for name, file in seal.files.items()}
         self.parity = {
             join(folder, name): file for name, file in zip(parity_names(len(seal.parity)), seal.parity, strict=True)
@@ -135,8 +135,8 @@ class Unsealed:
         self.findings.append(rule(message, path))
 
     def _check_lists(self, folder: str) -> None:
-        text = self._seal.text
-        for path in (join(folder, name) for name in list_names(len(self._seal.parity))):
+        text = self.seal.text
+        for path in (join(folder, name) for name in list_names(len(self.seal.parity))):
             entry = self._storage.stat(path)
             if entry != (False, len(text)) or self._storage.read(path, 0, len(text)) != text:
                 self.mended[path] = holding(text)

@@ -15,6 +15,11 @@ class ByteRanges:
     def __bool__(self) -> bool:
         return bool(self._edges)
 
+    def __iter__(self) -> Iterator[tuple[str, int, int]]:
+        for file, edges in self._edges.items():
+            for start, stop in zip(edges[::2], edges[1::2], strict=True):
+                yield file, start, stop
+
     def add(self, file: str, start: int, stop: int) -> None:
         edges = self._edges.setdefault(file, array("Q"))
         low, high = bisect_left(edges, start), bisect_right(edges, stop)

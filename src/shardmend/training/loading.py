@@ -16,6 +16,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import errors_in
 from shardmend.findings.words import command
 from shardmend.recovery.audit import judge
+from shardmend.recovery.zero_weights import find_zero_weights
 from shardmend.storage.base import Storage
 from shardmend.tensors import dtypes
 from shardmend.tensors.description import Tensor
@@ -82,6 +83,9 @@ class Loader:
         for record in mine:
             self._executor.adopt(record, (span for theirs in partly for span in theirs.get(record, ())))
         whole = [record for record in self._records if record not in partly[ranks.own()]]
+        for their_zeros in ranks.gather(list(self._executor.zeros)):
+            for file, start, stop in their_zeros:
+                self._executor.zeros.add(file, start, stop)
         ranks.together(lambda: self._verify(whole + mine))
 
     def _fill(self) -> dict[Record, Any]:
@@ -122,6 +126,10 @@ class Loader:
     def _verify(self, records: list[Record]) -> None:
         source, damage, _ = self._examined
         judge(source.storage, self._executor, {load.name: load.saved for load in self._loads}, records, damage)
+        stored = {id(tensor) for tensor in source.description.weights.values()}
+        weights = {load.name: load.saved for load in self._loads if id(load.saved) in stored}
+        copies = [(name, tensor.copies[0].pieces) for name, tensor in weights.items()]
+        find_zero_weights(self._executor.zeros, weights, copies, source.description.expected_names, damage)
         source.storage.assert_unchanged()
         too_large = {name for name, _, kind in self._executor.oddities if kind == "overflow"}
         spoilt = "The model and the optimizer are partly overwritten: do not train them."

@@ -14,6 +14,7 @@ from shardmend.checkpoints.latest import find_latest
 from shardmend.checkpoints.locate import PathLike, storage_for
 from shardmend.checkpoints.run_listing import newest_first
 from shardmend.findings import training as rules
+from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import command, counted, some
@@ -67,6 +68,7 @@ def resume(
     scaler: Any = None,
     extra: Mapping[str, Any] | None = None,
     key: str | None = None,
+    accept: Accept = (),
     allow_none: bool = False,
 ) -> Resumed:
     """Load a checkpoint, or a run's newest healthy one. Every rank calls it, after wrapping the model.
@@ -74,25 +76,30 @@ def resume(
     `optimizer` and `scheduler` may be lists. `extra` has live objects, such as an EMA, that take back the state that
     was saved under the same keys. `path` may also be a model's file followed by those of its optimizers, schedulers
     and scaler. None loads nothing, and so does a run with no checkpoint yet if `allow_none`.
-    Raises the same `ShardmendError` on all ranks.
+    `accept` overrules heuristic findings, as in `check`. Raises the same `ShardmendError` on all ranks.
     """
+    accepted = parse_accept(accept)
     wanted = _Wanted(live.optimizers_in(optimizer), live.listed(scheduler), scaler, extra or {})
     paths = [] if path is None else [path] if isinstance(path, (str, os.PathLike)) else list(path)
     with ranks.on_device_of(model):
         loaded = some(["weights", *wanted.kinds], 4) if paths else "no path"
         ranks.agree({"what they load": loaded, "their number of optimizers": len(wanted.optimizers)})
-        return _resume(paths, model, wanted, key, allow_none) if paths else Resumed(None)
+        return _resume(paths, model, wanted, key, accepted, allow_none) if paths else Resumed(None)
 
 
-def _resume(paths: list[PathLike], model: Any, wanted: _Wanted, key: str | None, allow_none: bool) -> Resumed:
+def _resume(
+    paths: list[PathLike], model: Any, wanted: _Wanted, key: str | None, accept: frozenset[str], allow_none: bool
+) -> Resumed:
     first, *others = paths
     ranks.together(lambda: _refuse_other_engines(first, model, next(iter(wanted.optimizers), None)))
-    chosen, was_checked, skipped = ranks.on_first(lambda: _choose(first, allow_none))
+    chosen, was_checked, skipped = ranks.on_first(lambda: _choose(first, accept, allow_none))
     if chosen is None:
         return Resumed(None)
     with closing(storage_for(chosen)[0]) as storage:
         # Rank 0 holds the files against their seal for all, unless that has just been done.
-        look = Look(optimizer=bool(wanted.kinds), carry=True, key=key, quick=was_checked or ranks.own() > 0)
+        look = Look(
+            optimizer=bool(wanted.kinds), carry=True, key=key, quick=was_checked or ranks.own() > 0, accept=accept
+        )
         plan = ranks.together(lambda: _Plan(_examine(storage, chosen, others, look), look, model, wanted))
         Loader(plan.examined, ranks.together(plan.make_room)).run()
         resumed = ranks.together(lambda: plan.finish(skipped))
@@ -115,14 +122,14 @@ def _refuse_other_engines(path: PathLike, model: Any, optimizer: Any) -> None:
         raise ShardmendError("FSDP1 keeps its parameters flat, and loads its own files.", fix)
 
 
-def _choose(typed: PathLike, allow_none: bool) -> tuple[str | None, bool, tuple[Finding, ...]]:
+def _choose(typed: PathLike, accept: frozenset[str], allow_none: bool) -> tuple[str | None, bool, tuple[Finding, ...]]:
     """The checkpoint, whether all of it has been checked, and why newer ones were passed over."""
     storage, path = storage_for(typed)
     with closing(storage):
         entry = storage.stat(path)
         if (entry and not entry.is_folder) or newest_first(storage, path) == [path]:
             return path, False, ()
-    found = find_latest(path, quick=False, progress=None)
+    found = find_latest(path, quick=False, progress=None, accept=accept)
     if found.path is None and not allow_none:
         raise ShardmendError(f"{path} has no checkpoint.", "To start from scratch in that case, pass allow_none=True.")
     return found.path, True, found.findings

@@ -54,7 +54,7 @@ def _match(names: Collection[str], keys: Collection[str], fits: Callable[[str, s
         scores = Counter({key: _shared_beginning(name, key) for key in candidates if fits(name, key)})
         if best := _only_best(scores):
             claims[best][name] = len(ending)
-    return {name: key for key, scores in claims.items() if (name := _only_best(scores))}
+    return {owner: key for key, scores in claims.items() if (owner := _only_best(scores))}
 
 
 def _shared_beginning(name: str, key: str) -> int:
