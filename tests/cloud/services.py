@@ -194,8 +194,3 @@ def refusal(cli, *words):
 
 def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def apart_from_source(files, source):
-    """An output's manifest names its source, which is all that may differ between two places."""
-    return files | {name: files[name].replace(str(source).encode(), b"") for name in files if name == "shardmend.json"}

@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import shardmend
-from cloud.services import SECRET, Reply, Service, apart_from_source, error, files_in, refusal
+from cloud.services import SECRET, Reply, Service, error, files_in, refusal
 
 KEY = "AccountKey=ZHVtbXk="
 MODIFIED = "Wed, 01 Jan 2020 00:00:00 GMT"
@@ -81,7 +81,7 @@ def test_a_model_goes_up_in_blocks_and_comes_back(container, large, tmp_path):
     shardmend.merge(tmp_path / "here", tmp_path / "again")
     shardmend.merge("az://box/model", tmp_path / "back")
     got, expected = files_in(tmp_path / "back"), files_in(tmp_path / "again")
-    assert apart_from_source(got, "az://box/model") == apart_from_source(expected, tmp_path / "here")
+    assert got == expected
 
 
 def test_weights_are_not_replaced_in_place(container, live, cli):

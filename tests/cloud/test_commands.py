@@ -14,7 +14,7 @@ from oracle import truth_of
 from test_check import FAULTS, TABLE
 
 import shardmend
-from cloud.services import ON_BOTH_SERVERS, apart_from_source, files_in
+from cloud.services import ON_BOTH_SERVERS, files_in
 from shardmend import training
 from shardmend.storage.remote.parts import part_bytes_for
 
@@ -55,7 +55,7 @@ def test_the_output_is_the_local_one_and_what_loads_comes_last(case, words, last
     changes = [request for request in changes if not request.is_for_a_lock]
     assert {request.path.split("/")[2] for request in changes} == {"out"}
     assert changes[-1].path.endswith(f"/{last}")
-    assert apart_from_source(bucket.files("out"), url) == apart_from_source(files_in(tmp_path / "out"), run.resolve())
+    assert bucket.files("out") == files_in(tmp_path / "out")
 
 
 @ON_BOTH_SERVERS

@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 import shardmend
-from cloud.services import ON_BOTH_SERVERS, apart_from_source, error, files_in
+from cloud.services import ON_BOTH_SERVERS, error, files_in
 from shardmend.storage import heap
 from shardmend.storage.remote import requests
 
@@ -69,7 +69,7 @@ def on_first_try(fault, most):
 def expected(chunked, tmp_path_factory):
     out = tmp_path_factory.mktemp("expected")
     shardmend.merge(chunked, out)
-    return apart_from_source(files_in(out), chunked)
+    return files_in(out)
 
 
 @pytest.mark.parametrize(("fault", "whole"), [*((fault, False) for fault in FAULTS), (cut_off, True), (short, True)])
@@ -82,7 +82,7 @@ def test_a_passing_fault_is_overcome(fault, whole, chunked, expected, bucket, mo
     bucket.service.spoil = on_first_try(fault, 1 if fault is silent else 99)
     shardmend.merge(url, f"{bucket.url}/out")
     bucket.service.reset()
-    assert (apart_from_source(bucket.files("out"), url) == expected, bucket.open_uploads()) == (True, [])
+    assert (bucket.files("out") == expected, bucket.open_uploads()) == (True, [])
 
 
 @pytest.mark.parametrize("fault", [throttled, dropped, silent, cut_off, short])

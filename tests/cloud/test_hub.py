@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 
 import huggingface_hub
 import pytest
 
 import shardmend
-from cloud.services import SECRET, Reply, Service, apart_from_source, files_in, refusal
+from cloud.services import SECRET, Reply, Service, files_in, refusal
 from shardmend.storage.remote import hub as hub_module
 from shardmend.storage.urls import root_and_key, typed_url
 
@@ -85,10 +86,9 @@ def hub(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("source", ["hf://owner/model", "hf://models/owner/model@v%2F1", "hf://owner/model@refs/pr/1"])
 def test_the_hub_as_a_source(source, hub, checkpoint, tmp_path):
-    shardmend.merge(checkpoint, tmp_path / "local")
-    written = shardmend.merge(source, tmp_path / "out")
-    got, expected = files_in(tmp_path / "out"), files_in(tmp_path / "local")
-    assert apart_from_source(got, written.source) == apart_from_source(expected, checkpoint.resolve())
+    shardmend.merge(shutil.copytree(checkpoint, tmp_path / "model"), tmp_path / "local")
+    shardmend.merge(source, tmp_path / "out")
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "local")
     assert {"authorization" in request.headers for request in hub.cdn.log} == {False}
 
 

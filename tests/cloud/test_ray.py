@@ -21,7 +21,7 @@ from oracle import truth_of
 
 import shardmend
 from cloud import loopback
-from cloud.services import Bucket, apart_from_source, error, files_in
+from cloud.services import Bucket, error, files_in
 from shardmend.storage.local import LocalStorage
 from shardmend.storage.local_output import LocalOutput
 
@@ -59,7 +59,7 @@ def on_ray(cluster):
 def merged(large, tmp_path_factory):
     out = tmp_path_factory.mktemp("merged")
     shardmend.merge(large, out)
-    return apart_from_source(files_in(out), large)
+    return files_in(out)
 
 
 def command(*words):
@@ -169,7 +169,7 @@ def test_a_worker_is_killed_in_the_middle_of_a_merge(place, large, merged, on_ra
     assert (done.returncode, done.stderr) == (0, "")
     assert Counter(map(identity, bucket.service.log))[killed[0]] >= 2
     got = bucket.files("out") if place == "bucket" else files_in(tmp_path)
-    assert (apart_from_source(got, url) == merged, bucket.open_uploads()) == (True, [])
+    assert (got == merged, bucket.open_uploads()) == (True, [])
 
 
 def test_the_commands_of_the_manual(on_ray, live, moto, cli, tmp_path, monkeypatch):
@@ -248,5 +248,5 @@ def test_ray_local_finds_the_users_credentials_and_stays_on_this_machine(large, 
         done = command("merge", large, f"{bucket.url}/out", "--ray=local", "--json")
         assert "Usage reporting is disabled" in Path(logs, "ray/session_latest/logs/dashboard.log").read_text()
     assert (done.returncode, done.stderr, json.loads(done.stdout)["path"]) == (0, "", f"{bucket.url}/out")
-    assert apart_from_source(bucket.files("out"), large) == merged
+    assert bucket.files("out") == merged
     assert os.listdir(tmp_path) == [".aws"]

@@ -5,6 +5,7 @@ steps, and returns its weights after LAST_STEP.
 """
 
 import functools
+import os
 import sys
 from pathlib import Path
 
@@ -195,6 +196,8 @@ class AccelerateRun(TorchRun):
     def __init__(self, model, optimizer, stage=None):
         super().__init__(model, optimizer)
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        for variable in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):  # an earlier Accelerator has set them
+            os.environ.pop(variable, None)
         options = {"cpu": True}
         if stage == "fsdp":
             jobs.allow_fsdp_on_cpu()

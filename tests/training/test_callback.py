@@ -124,7 +124,7 @@ def test_a_damaged_save_is_reported_and_not_sealed(tmp_path, monkeypatch):
     monkeypatch.setattr(background_seal, "QUIET_SECONDS", 0)
     spoil = on("on_save", lambda step: step == 6 and harm.truncate(tmp_path / "checkpoint-6/optimizer.pt"))
     trainer_in(tmp_path, spoil, callback := ShardmendCallback(), save_total_limit=2).train()
-    assert [found.id for found in callback.findings] == ["file-truncated", "guard-save-limit"]
+    assert [found.id for found in callback.findings] == ["ckpt-truncated", "guard-save-limit"]
     assert not (tmp_path / "checkpoint-6/shardmend-seal").exists()
 
 

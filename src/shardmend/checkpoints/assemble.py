@@ -59,8 +59,7 @@ def assemble(
     _let_second_copy_decide(description)
     model = fit(config, dict.fromkeys([*description.weights, *description.absent])) if config else None
     if model and config_path and (owns_config or description.shapes_inferred):
-        is_export = located.weights[0].kind == "export"
-        shapes.judge_against_config(description, located.path, config_path, model, is_export=is_export)
+        shapes.judge_against_config(description, located.path, config_path, model, is_export=located.is_export)
     elif description.shapes_inferred:
         shapes.judge_inferred_shapes(description, located.path, config, base_shapes)
     if (description.omits_frozen or description.may_omit_frozen) and not description.was_compared:

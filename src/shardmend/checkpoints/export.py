@@ -138,7 +138,7 @@ def _first_that_fits(source: Assembled, base: Base | None) -> Fitting:
             config_path,
             source.description.weights,
             base.shapes if base else {},
-            saved_together=is_own and source.located.weights[0].kind == "export",
+            saved_together=is_own and source.located.is_export,
             is_own_config=is_own,
             is_wrapped="Lightning" in (source.description.written_by or ""),
             is_partial=bool(description.absent or description.omitted) or not description.names_complete,

@@ -37,7 +37,7 @@ def _candidates(storage: Storage, located: Located) -> Iterator[tuple[list[Part]
     own, beside = {part.path for part in located.weights}, _weight_parts(storage, located.home)
     if own < {part.path for part in beside}:
         yield beside, located.home
-    if located.weights and located.weights[0].kind == "export" and not step_order(located.home.rpartition("/")[2]):
+    if located.is_export and not step_order(located.home.rpartition("/")[2]):
         for run in (readable_folder(storage, path) for path in (located.home, true_parent(storage, located.home))):
             numbered = sorted(((order, name) for name in run.folders() if (order := step_order(name))), reverse=True)
             for _, name in numbered[:_MOST_CANDIDATES]:

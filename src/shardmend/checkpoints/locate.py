@@ -64,6 +64,11 @@ class Located(NamedTuple):
     """Folders around `home` that belong to the same run, nearest first."""
     findings: list[Finding]
 
+    @property
+    def is_export(self) -> bool:
+        """Whether the main weights are a Transformers or PEFT model, as `save_pretrained` writes it."""
+        return bool(self.weights) and self.weights[0].kind == "export"
+
 
 def storage_for(typed: PathLike) -> tuple[Storage, str]:
     """The place that holds a path, and the path in the spelling that is used from here on."""

@@ -97,7 +97,7 @@ def _live_names(source: Assembled) -> dict[str, str]:
         return {name: name for name in weights}
     names = live_names(weights, adapter_config_of(source) if any(map(is_adapter_name, weights)) else None)
     is_renamed = not str((source.config or {}).get("transformers_version", "4.")).startswith("4.")
-    if "embed_out.weight" in weights and source.located.weights[0].kind == "export" and is_renamed:
+    if "embed_out.weight" in weights and source.located.is_export and is_renamed:
         names["embed_out.weight"] = "lm_head.weight"
     return names
 

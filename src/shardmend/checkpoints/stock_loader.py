@@ -18,7 +18,7 @@ from shardmend.checkpoints.side_files import is_loaded_as_json, json_fault, read
 from shardmend.containers.torch_file import scan_for_code
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError
-from shardmend.findings.finding import Finding, errors_in
+from shardmend.findings.finding import Finding, Severity, errors_in
 from shardmend.findings.words import clipped, some
 from shardmend.storage.text import read_small
 from shardmend.tensors.names import PEFT_PREFIX, is_adapter_name, saved_by_peft
@@ -38,7 +38,7 @@ def add_loader_findings(source: Assembled, *, quick: bool) -> None:
         is_large = companions.is_companion(name) and home.entries[name].size_bytes > _QUICK_BYTES
         if (is_loaded_as_json(name) or companions.is_companion(name)) and not (quick and is_large):
             _judge_side_file(source, home.path_of(name))
-    if source.located.weights[0].kind == "export":
+    if source.located.is_export:
         source.description.findings += _ignored_names(source)
         _judge_unmatched_names(source)
 
@@ -69,8 +69,7 @@ def _judge_side_file(source: Assembled, path: str) -> None:
         description.restored[path] = readable
     description.findings = [found for found in description.findings if (found.id, found.file) != (finding.id, path)]
     description.findings.append(finding)
-    is_export = source.located.weights[0].kind == "export"
-    if name != "trainer_state.json" and (companions.is_companion(name) or not is_export):
+    if name != "trainer_state.json" and (companions.is_companion(name) or not source.located.is_export):
         description.side_files.add(path)
 
 
@@ -116,17 +115,22 @@ def _is_ignored_by_peft(name: str) -> bool:
 
 
 def _judge_unmatched_names(source: Assembled) -> None:
-    """`from_pretrained` drops a tensor that the config's model lacks, and initialises one that the file lacks."""
+    """Report the tensors that `from_pretrained` would drop or initialise, because the config's model has others.
+
+    Beside optimizer state this is only a warning. The Trainer resumes into the model that the script has built.
+    """
     description, config = source.description, source.config
     model = fit(config, description.weights) if config and source.owns_config else None
     if config is None or model is None or config.get("quantization_config"):
         return
+    severity: Severity = "warning" if description.has_optimizer else "error"
     mismatches = [found for found in description.findings if found.id == catalogue.SHAPE_MISMATCH.id]
     for finding in mismatches:
         if finding.severity == "warning" and not finding.accepted:
             index = description.findings.index(finding)
-            description.findings[index] = replace(finding, severity="error", heuristic=True)
+            description.findings[index] = replace(finding, severity=severity, heuristic=True)
     if not mismatches and (unloaded := unloaded_names(model)):
         message = f"Its model has no {some(unloaded)}, so from_pretrained leaves those weights out."
-        finding = catalogue.SHAPE_MISMATCH(message, source.config_path, tensors=unloaded, heuristic=True)
-        description.findings.append(finding)
+        description.findings.append(
+            catalogue.SHAPE_MISMATCH(message, source.config_path, tensors=unloaded, severity=severity, heuristic=True)
+        )

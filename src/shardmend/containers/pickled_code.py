@@ -21,6 +21,7 @@ _DATA_NAMES = {
     ),
     "copyreg": frozenset({"_reconstructor", "__newobj__", "__newobj_ex__"}),
     "_codecs": frozenset({"encode"}),
+    "_io": frozenset({"BytesIO", "StringIO"}),
     "functools": frozenset({"partial"}),
     "logging": frozenset({"getLogger"}),
     "operator": frozenset({"getitem", "add", "mul", "lt", "gt", "le", "ge"}),

@@ -83,7 +83,7 @@ def free_name_for(checkpoint: str, suffix: str) -> str:
 
 def _from_file(storage: Storage, path: str) -> Saves:
     located = locate(storage, path)
-    if located.weights and located.weights[0].kind == "export" and not step_order(os.path.basename(located.home)):
+    if located.is_export and not step_order(os.path.basename(located.home)):
         return Saves(exports=[located.path])
     return Saves([located.path], _older(storage, located.path), [], True)
 

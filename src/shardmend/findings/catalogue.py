@@ -194,7 +194,7 @@ SHAPE_MISMATCH = rule(
     "ckpt-shape-mismatch",
     "error",
     "`config.json` describes another model than the weights are, so `from_pretrained` fails or silently leaves "
-    "weights out. This is a warning beside a sharded checkpoint, which resumes without that file.",
+    "weights out. This is a warning for a training checkpoint that resumes without that file.",
     "Use the config.json that the model was trained with.",
 )
 IGNORED_NAMES = rule(

@@ -28,11 +28,19 @@ def step_counts(optimizer: Any, group: dict[str, Any]) -> StepCounts | None:
             return StepCounts(state.get("step"), group.get("step"))
     random = random_state.capture()
     try:
-        return _after_trial_step(optimizer, group)
+        return _after_trial_step(_optimizer_that_steps(optimizer, group), group)
     except Exception:  # a class may need arguments that it does not keep, a closure, or sparse gradients
         return None
     finally:
         random_state.restore(random)
+
+
+def _optimizer_that_steps(optimizer: Any, group: dict[str, Any]) -> Any:
+    """Return the inner optimizer that the group is handed to, as DeepSpeed's Muon does, or else the optimizer."""
+    for inner in vars(optimizer).values():
+        if isinstance(inner, torch.optim.Optimizer) and any(own is group for own in inner.param_groups):
+            return inner
+    return optimizer
 
 
 def _after_trial_step(optimizer: Any, group: dict[str, Any]) -> StepCounts:
