@@ -105,13 +105,13 @@ def test_weights_that_from_pretrained_drops(change, tmp_path, cli, here):
     follow_advice(cli, "check", folder)
 
 
-def test_a_trainer_checkpoint_of_a_modified_model_resumes_and_is_not_merged_as_the_stock_class(copy_of, cli, here):
-    checkpoint = copy_of("hf")
-    rename(checkpoint / "model.safetensors", lambda name: name.replace("model.norm.", "model.own_norm."))
+def test_a_trainer_checkpoint_of_a_modified_model_resumes_and_is_not_merged_as_the_stock_class(train, cli, here):
+    train(1, "trainer", out=here / "run", backend="ddp", model="norms", micro_batch=12, accumulation=1)
+    checkpoint = here / "run/checkpoint-2"
     report = shardmend.check(checkpoint)
     assert report.status == "healthy"
     assert report.resumable
-    assert [(found.id, found.severity) for found in report.findings] == [("ckpt-shape-mismatch", "warning")]
+    assert [found.id for found in report.findings if found.severity == "warning"] == ["ckpt-shape-mismatch"]
     assert cli("merge", checkpoint, "out").code == 2
     follow_advice(cli, "check", checkpoint)
 

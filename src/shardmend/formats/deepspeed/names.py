@@ -6,12 +6,13 @@ of `named_parameters` and `named_buffers`. The two differ under torch's wrappers
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from shardmend.architectures.wrappers import splits
 from shardmend.formats.deepspeed.files import Model
 from shardmend.tensors.names import without_wrappers
 
+_Score = tuple[int, ...]
 _MOST_CANDIDATES = 16
 """An ending that more keys share than this, such as `weight`, identifies none of them."""
 
@@ -37,23 +38,27 @@ def state_dict_names(model: Model) -> dict[str, str]:
 
 
 def _match(names: Collection[str], keys: Collection[str], fits: Callable[[str, str], bool]) -> dict[str, str]:
-    """Pair each name with the key that shares its longest ending, and then its longest beginning.
+    """Pair each name with the key that shares its longest ending.
 
-    A name stays unpaired if two keys do that equally well, or if another name has as good a claim to its key.
+    Among several such keys, the one with the longest shared beginning wins, and then the one whose change of prefix
+    explains the most other names. A name stays unpaired if that leaves a tie, or if another name has as good a claim.
     """
     by_ending = defaultdict(list)
     for key in keys:
         for _, ending in splits(key):
             by_ending[ending].append(key)
-    claims: dict[str, Counter[str]] = defaultdict(Counter)
-    for name in names:
-        ending = next((ending for _, ending in splits(name) if ending in by_ending), "")
-        candidates = by_ending.get(ending, [])
-        if len(candidates) > _MOST_CANDIDATES:
-            continue
-        scores = Counter({key: _shared_beginning(name, key) for key in candidates if fits(name, key)})
+    endings = {name: next((ending for _, ending in splits(name) if ending in by_ending), "") for name in names}
+    changes: dict[str, dict[str, tuple[str, str]]] = {}
+    for name, ending in endings.items():
+        if len(by_ending[ending]) <= _MOST_CANDIDATES:
+            candidates = [key for key in by_ending[ending] if fits(name, key)]
+            changes[name] = {key: (name.removesuffix(ending), key.removesuffix(ending)) for key in candidates}
+    names_explained = Counter(change for by_key in changes.values() for change in by_key.values())
+    claims: dict[str, dict[str, _Score]] = defaultdict(dict)
+    for name, by_key in changes.items():
+        scores = {key: (_shared_beginning(name, key), names_explained[change]) for key, change in by_key.items()}
         if best := _only_best(scores):
-            claims[best][name] = len(ending)
+            claims[best][name] = (len(endings[name]),)
     return {owner: key for key, scores in claims.items() if (owner := _only_best(scores))}
 
 
@@ -61,8 +66,7 @@ def _shared_beginning(name: str, key: str) -> int:
     return max(len(prefix) for prefix, _ in splits(name) if key.startswith(prefix))
 
 
-def _only_best(scores: Counter[str]) -> str | None:
-    ranked = scores.most_common(2)
-    if not ranked or (len(ranked) == 2 and ranked[0][1] == ranked[1][1]):
-        return None
-    return ranked[0][0]
+def _only_best(scores: Mapping[str, _Score]) -> str | None:
+    highest = max(scores.values(), default=())
+    best = [name for name, score in scores.items() if score == highest]
+    return best[0] if len(best) == 1 else None
