@@ -4,7 +4,7 @@ import shutil
 
 import harm
 import pytest
-from oracle import assert_continues, contents
+from oracle import DATA, assert_continues, contents
 
 import shardmend
 
@@ -70,3 +70,17 @@ def test_deepspeed_resumes_from_a_restored_tag(arrange, saved, train, tmp_path):
     tag = arrange(shutil.copytree(folder, tmp_path / "run"))
     shardmend.repair(tag, tmp_path / "out", as_="original")
     assert_continues(train(2, "zero", stage=3, load=tmp_path / "out"), run, 0)
+
+
+def test_a_universal_tag_by_itself_keeps_its_folder_of_parameters(tmp_path):
+    original = next((DATA / "ds-universal-z2-w3").rglob("*_universal/zero")).parent
+    tag = shutil.copytree(original, tmp_path / "in/universal")
+    shardmend.repair(tag, tmp_path / "out", as_="original")
+    assert contents(tmp_path / "out/universal") == contents(tag)
+    assert shardmend.seal(tag).files == sum(path.is_file() for path in original.rglob("*"))
+
+
+def test_a_damaged_export_beside_the_named_tag_is_not_copied_unchecked(tmp_path):
+    tag = next((DATA / "ds-trainer-z3-placeholders-w2").rglob("global_step*"))
+    shardmend.repair(tag, tmp_path / "out", as_="original")
+    assert shardmend.check(tmp_path / "out").status == "healthy"

@@ -56,10 +56,12 @@ class _Walk:
             names = [os.path.basename(file) for file in source.description.files]
             return [*names, f"{os.path.basename(located.path)}.{seal_folder.NAME}"]
         all_its_own = root != located.home or numbered_level(storage, located) == root
+        # Where the root is itself the tag, the tag's own folders lie in it, such as a universal checkpoint's `zero`.
+        claimed = {name for part in located.weights if part.path == root for name in part.names}
         names = []
         for name, entry in storage.listing(root).items():
             real = storage.resolve(join(root, name))
-            holds_part = any(is_within(part, real) for part in self._parts)
+            holds_part = name in claimed or any(is_within(part, real) for part in self._parts)
             is_own = _OWN_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (all_its_own and name[0] != ".")
             if not entry.is_folder or holds_part or (is_own and not step_order(name)):
                 names.append(name)

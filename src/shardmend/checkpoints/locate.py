@@ -35,7 +35,14 @@ _STEP = re.compile(
 _UNNUMBERED_NEWEST = re.compile(r"(?i)last|final|latest")
 _NO_CHECKPOINTS = (".tmp", "_universal", ".shardmend-seal")
 _LOG_SUFFIXES = (".log", ".out", ".err", ".txt", ".json")
-_SIDE_FILES = ("latest", "config.json", "generation_config.json", "trainer_state.json", "shardmend.json")
+_SIDE_FILES = (
+    "latest",
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "trainer_state.json",
+    manifest.NAME,
+)
 _MAY_HOLD_WEIGHTS = re.compile(r"(?i).*(checkpoint|ckpt|model).*|.*\.(pt|pth|bin|safetensors|distcp|metadata)")
 _NEEDED_TO_LOAD = re.compile(
     r"(\w+_)?config\.json|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"

@@ -14,7 +14,7 @@ from shardmend.checkpoints.destination import Destination, refuse_overlap
 from shardmend.checkpoints.examine import Look, examine
 from shardmend.checkpoints.export_plan import ExportOptions
 from shardmend.checkpoints.locate import PathLike, locate, storage_for
-from shardmend.checkpoints.original import restore_original
+from shardmend.checkpoints.original import restore_original, with_other_parts
 from shardmend.checkpoints.written import Written
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
@@ -166,6 +166,8 @@ def _prepare(
         base_model = None if base is None else find_base(base, storage)
         look = look._replace(base_shapes=base_model.shapes if base_model else None)
         examined = examine(storage, path, look)
+        if as_ == "original":
+            examined = with_other_parts(storage, examined, look)
         others = [*(locate(storage, filler).path for filler in fillers), *fillers, *filter(None, [adapter.config_path])]
         refuse_overlap(examined.source, path, destination, others + ([base_model.folder.path] if base_model else []))
         output = Destination(destination, overwrite, sync, dry_run)

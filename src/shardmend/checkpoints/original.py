@@ -19,6 +19,7 @@ from shardmend.checkpoints.contents import files_of, links_left_out
 from shardmend.checkpoints.destination import Destination
 from shardmend.checkpoints.examine import Examined, Look, describe, examine
 from shardmend.checkpoints.export_optimizer import whole_optimizers
+from shardmend.checkpoints.locate import parts_beside
 from shardmend.checkpoints.relayout import Target, relayout
 from shardmend.checkpoints.replaceable import Contents
 from shardmend.checkpoints.resuming import snapshot_of
@@ -50,6 +51,18 @@ _Sources = dict[str, tuple[str, int]]
 
 class _NotAsItWas(ShardmendError):
     """Every weight survives, but not every file."""
+
+
+def with_other_parts(storage: Storage, examined: Examined, look: Look) -> Examined:
+    """Widen one part of a checkpoint to all of it. The other parts are copied too, so they have to be checked."""
+    located = examined.source.located
+    if not located.weights or located.weights[0].kind == "loose" or located.path == located.home:
+        return examined
+    parts = [part for part in parts_beside(storage, located.home) if part.kind in ("training", "export")]
+    if len(parts) < 2:
+        return examined
+    whole = examine(storage, located.home, look)
+    return whole if whole.source.located.home == located.home else examined
 
 
 def restore_original(examined: Examined, look: Look, destination: Destination, *, reset: bool) -> Written:
