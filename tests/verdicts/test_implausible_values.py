@@ -109,7 +109,7 @@ def test_lora_b_may_be_all_zeros_but_not_one_shard(tmp_path):
 
 @pytest.mark.parametrize(
     ("start", "size", "lost"),
-    [(8192, 4096, ("a.weight",)), (9001, 5000, ("a.weight",)), (36864, 8192, ("a.weight", "b.weight"))],
+    [(8192, 4096, ("a.weight",)), (9001, 4096, ("a.weight",)), (36864, 8192, ("a.weight", "b.weight"))],
 )
 def test_a_zeroed_hole_is_filled_to_the_last_byte(start, size, lost, tmp_path):
     torch.manual_seed(0)
@@ -130,6 +130,34 @@ def test_a_hole_that_a_conversion_has_put_under_a_checksum(tmp_path):
     weight.view(-1)[1234:3456] = 0
     torch.save({"a.weight": weight}, tmp_path / "in.pt")
     assert errors_of(shardmend.check(tmp_path / "in.pt")) == {"ckpt-zeroed-hole"}
+
+
+def layers_with_zero_rows(*names):
+    torch.manual_seed(0)
+    state = {f"layers.{layer}.{kind}.weight": torch.randn(64, 128) for layer in range(3) for kind in "qkv"}
+    for name in names:
+        state[f"layers.{name}.weight"][16:32] = 0
+    return state
+
+
+def test_a_hole_of_whole_rows_is_found_and_only_those_rows_are_filled(tmp_path, cli):
+    holed, older = layers_with_zero_rows("1.k"), {name: weight + 1 for name, weight in layers_with_zero_rows().items()}
+    save_file(holed, tmp_path / "holed.safetensors")
+    save_file(older, tmp_path / "older.safetensors")
+    report = shardmend.check(tmp_path / "holed.safetensors")
+    assert errors_of(report) == {"ckpt-zeroed-hole"}
+    assert report.lost == ("layers.1.k.weight",)
+    assert cli("merge", tmp_path / "holed.safetensors", tmp_path / "out").code == 3
+
+    shardmend.repair(tmp_path / "holed.safetensors", tmp_path / "out", fill_from=tmp_path / "older.safetensors")
+    holed["layers.1.k.weight"][16:32] = older["layers.1.k.weight"][16:32]
+    assert_same(written(tmp_path / "out"), holed)
+
+
+@pytest.mark.parametrize("names", [("1.q", "1.k", "1.v"), ("0.k", "1.k", "2.k")], ids=["a pruned head", "padding"])
+def test_zero_rows_that_other_matrices_share_are_healthy(names, tmp_path):
+    save_file(layers_with_zero_rows(*names), tmp_path / "in.safetensors")
+    assert shardmend.check(tmp_path / "in.safetensors").status == "healthy"
 
 
 def zeroed(rows=slice(None), columns=slice(None), shape=(64, 4096)):

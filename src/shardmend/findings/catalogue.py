@@ -72,8 +72,8 @@ FLIPPED_BIT = rule(
 HOLE = rule(
     "ckpt-zeroed-hole",
     "error",
-    "4 KiB or more of zeros interrupt a dense matrix, as they do when a write never reached the disk. Zeros that "
-    "form whole rows or repeat in every row, such as padding, are healthy. This is a heuristic.",
+    "4 KiB or more of zeros interrupt a dense matrix, as they do when a write never reached the disk. Padding, "
+    "unused tokens, and pruned rows or columns are healthy. This is a heuristic.",
     _COPY_AGAIN,
 )
 ZERO_WEIGHTS = rule(

@@ -2,7 +2,8 @@
 
 Zeros are healthy as whole rows, as columns of padding, and scattered through a pruned matrix. A run is a hole if it
 begins or ends in the middle of a row, with ordinary values beside that edge and in the rows above and below. In a
-file without checksums, a run that covers exactly whole disk sectors inside a layer's matrix is one too.
+file without checksums, a run that covers exactly whole disk sectors inside a layer's matrix is one too. Other holes
+of whole rows show only by comparison with the rest of the model, which `zero_weights` makes.
 """
 
 from collections.abc import Iterator, Mapping
@@ -47,7 +48,9 @@ def find_holes(storage: Storage, zeros: ByteRanges, tensors: Mapping[str, Tensor
     for name, rows in _matrix_chunks(tensors, damage):
         array = rows.array
         runs = zeros.overlapping(array.record.file, array.offset_bytes, array.offset_bytes + array.span_bytes)
-        long_runs = ((start, stop) for start, stop in runs if stop - start >= _MIN_HOLE_BYTES)
+        # A run counts whole elements, and a hole that is not aligned to them has one less.
+        shortest_bytes = _MIN_HOLE_BYTES - array.dtype.itemsize
+        long_runs = ((start, stop) for start, stop in runs if stop - start >= shortest_bytes)
         for start, stop in islice(long_runs, _MOST_RUNS):
             may_be_lost_write = not damage.is_verified(array.record) and not is_lookup_table_name(name)
             if (may_be_lost_write and _covers_sectors(array, start, stop)) or _cuts_a_row(storage, rows, start, stop):

@@ -6,6 +6,7 @@ tokens, pruned weights, and matrices that start at zero, such as `lora_B`. So on
 - A matrix is all zeros, although it is known to start at random, or most others like it hold values.
 - A weight's values form one block of at most half of its rows: one rank's shard.
 - Most matrices have exactly one block of zero rows: one rank's shard is missing.
+- A layer's matrix has one block of zero rows inside it, and no other matrix has that block: a hole.
 """
 
 import re
@@ -27,6 +28,8 @@ _FEWEST_ROWS = 4
 _FEWEST_MATRICES = 3
 """Fewer than this are no majority."""
 _SHORTEST_BLOCK_IN_A_VECTOR = 4
+_FEWEST_VALUES_IN_A_HOLE = 1024
+_FEWEST_ROWS_IN_A_HOLE = 2
 
 
 class _Zeros(NamedTuple):
@@ -69,6 +72,9 @@ def find_zero_weights(
     gapped = [copy for copy in gapped if not _holds_one_shard(copy)]
     if _is_majority(gapped, matrices):
         _report(damage, zeros, gapped, "One rank's rows of {} are zero.")
+    elif len({copy.name for copy in matrices}) >= _FEWEST_MATRICES:
+        for copy in _with_a_hole(gapped, matrices):
+            _report_hole(damage, copy)
 
 
 def _is_examined(name: str, tensor: Tensor) -> bool:
@@ -140,6 +146,42 @@ def _holds_one_shard(copy: _Zeros) -> bool:
     ranks = round(numel / held[0].numel)
     shard_sizes = {-(-rows // ranks) * row_length, rows // ranks * row_length, -(-numel // ranks)}
     return is_embedding_name(copy.name) and (held[0].numel in shard_sizes or held[0].start > row_length)
+
+
+def _with_a_hole(gapped: list[_Zeros], matrices: list[_Zeros]) -> Iterator[_Zeros]:
+    """Yield the matrices whose one block of zeros is not explained by padding or pruning.
+
+    Padding lies at an end, or recurs in every layer. A pruned head or neuron is zero in several matrices.
+    """
+    names_by_block: dict[Run, set[str]] = defaultdict(set)
+    names_by_kind: dict[str, set[str]] = defaultdict(set)
+    for copy in matrices:
+        for block in copy.blocks:
+            names_by_block[block].add(copy.name)
+            names_by_kind[_NUMBER.sub("#", copy.name)].add(copy.name)
+    for copy in gapped:
+        block, numel = copy.blocks[0], copy.tensor.numel
+        is_inside = block.start > 0 and block.stop < numel
+        is_long = block.numel >= max(_FEWEST_VALUES_IN_A_HOLE, _FEWEST_ROWS_IN_A_HOLE * numel // copy.tensor.shape[0])
+        is_alone = names_by_block[block] | names_by_kind[_NUMBER.sub("#", copy.name)] == {copy.name}
+        if is_inside and is_long and is_alone and not is_lookup_table_name(copy.name):
+            yield copy
+
+
+def _report_hole(damage: Damage, copy: _Zeros) -> None:
+    """Record the hole, and mark only its own bytes as damaged, so that a repair keeps the other rows."""
+    if any(found.id == catalogue.HOLE.id and copy.name in found.tensors for found in damage.findings):
+        return  # it cuts a row, and has been accepted
+    block, row_length = copy.blocks[0], copy.tensor.numel // copy.tensor.shape[0]
+    message = f"Rows {block.start // row_length:,} to {(block.stop - 1) // row_length:,} of {copy.name} are all zeros."
+    for region, array in copy.pieces:
+        if not isinstance(region, Run):
+            continue
+        start, stop, itemsize = max(region.start, block.start), min(region.stop, block.stop), array.dtype.itemsize
+        finding = catalogue.HOLE(message, array.record.file, tensors=[copy.name], heuristic=True)
+        if start < stop and damage.suspect(finding):
+            offset_bytes = array.offset_bytes + (start - region.start) * itemsize
+            damage.condemn(array.record.file, offset_bytes, (stop - start) * itemsize)
 
 
 def _report(damage: Damage, zeros: ByteRanges, copies: Iterable[_Zeros], template: str) -> None:
