@@ -118,10 +118,12 @@ def test_a_newer_folder_that_is_empty_gets_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("text", [b"global_step2\r\n", "global_step2".encode("utf-16"), b"\xef\xbb\xbfglobal_step2"])
-def test_latest_as_people_save_it(text, copy_of):
+def test_latest_as_people_save_it(text, copy_of, tmp_path):
     checkpoint = copy_of("zero2")
     (checkpoint / "latest").write_bytes(text)
-    assert shardmend.check(checkpoint).findings == ()
+    assert shardmend.merge(checkpoint, tmp_path / "out").step == 2
+    is_read_by_deepspeed = text.strip() == b"global_step2"
+    assert shardmend.check(checkpoint).resumable == is_read_by_deepspeed
 
 
 def test_latest_decides_between_tags(copy_of):

@@ -193,6 +193,57 @@ def test_a_truncated_sentencepiece_model(copy_of):
         assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-side-file"}
 
 
+UNUSABLE_FILES = {
+    "a config that is no object": ("config.json", b"[]"),
+    "a tokenizer config that is no object": ("tokenizer_config.json", b"null"),
+    "a template in Latin-1": ("chat_template.jinja", "café".encode("latin-1")),
+    "merges that end in zeros": ("merges.txt", b"a b\n" + bytes(4096)),
+    "a SentencePiece model of zeros": ("tokenizer.model", bytes(4096)),
+}
+
+
+@pytest.mark.parametrize("case", UNUSABLE_FILES)
+def test_a_side_file_that_transformers_cannot_use(case, copy_of, cli, here):
+    checkpoint, (name, content) = copy_of("hf"), UNUSABLE_FILES[case]
+    (checkpoint / name).write_bytes(content)
+    assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-side-file"}
+    assert cli("merge", checkpoint, "out").code != 0
+    follow_advice(cli, "check", checkpoint)
+
+
+def test_an_index_without_its_metadata(copy_of, tmp_path):
+    checkpoint = copy_of("hf")
+    index = checkpoint / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": json.loads(index.read_text())["weight_map"]}))
+    with pytest.raises(KeyError):
+        transformers.LlamaForCausalLM.from_pretrained(checkpoint)
+    assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-side-file"}
+    shardmend.repair(checkpoint, tmp_path / "restored", as_="original")
+    load_strictly(transformers.LlamaForCausalLM, tmp_path / "restored")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_latest_file_that_deepspeed_would_misread(encoding, copy_of, cli, here):
+    checkpoint = copy_of("zero2")
+    (checkpoint / "latest").write_text("global_step2", encoding)
+    report = shardmend.check(checkpoint)
+    assert errors_of(report) == {"ckpt-bad-latest"}
+    assert not report.resumable
+    follow_advice(cli, "check", checkpoint)
+    assert (here / "checkpoint-2-restored/latest").read_bytes() == b"global_step2"
+
+
+def test_doctor_reads_the_latest_file_that_several_tags_share(copy_of, cli):
+    checkpoint = copy_of("zero2")
+    shutil.copytree(checkpoint.with_name("checkpoint-1") / "global_step1", checkpoint / "global_step1")
+    run = checkpoint.rename(checkpoint.parent.with_name("saves"))
+    assert cli("doctor", run).code == 0
+    harm.empty(run / "latest")
+    answer = cli("doctor", run)
+    assert answer.code == 1
+    assert "ckpt-bad-latest" in answer.out
+
+
 def test_a_truncated_config_is_not_replaced_by_the_bases(copy_of, cli, here):
     checkpoint, base = copy_of("zero2"), save_llama(here / "base")
     harm.truncate(checkpoint / "config.json")
@@ -288,12 +339,16 @@ PICKLES = {
     "a plain pickle": ("random_states_0.pkl", calling("posix", "system")),
     "compressed": ("scheduler.pt", as_torch_file(calling("posix", "system"), zipfile.ZIP_DEFLATED)),
     "a file of the script's own": ("data_loader.pt", as_torch_file(calling("posix", "system"))),
+    "another suffix": ("sampler.pickle", calling("posix", "system")),
+    "in the folder of a part": ("optimizer_0/client.pt", as_torch_file(calling("posix", "system"))),
+    "in a folder of the script's own": ("loader/rank_0.pt", as_torch_file(calling("posix", "system"))),
 }
 
 
 @pytest.mark.parametrize("case", PICKLES)
 def test_a_checkpoint_that_would_run_code_is_not_resumed_from(case, copy_of, cli, here):
     checkpoint, (name, content) = copy_of("dcp"), PICKLES[case]
+    (checkpoint / name).parent.mkdir(exist_ok=True)
     (checkpoint / name).write_bytes(content)
     report = shardmend.check(checkpoint)
     assert errors_of(report) == {"ckpt-pickled-code"}

@@ -6,12 +6,16 @@ import re
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault
 from shardmend.storage.base import Storage
-from shardmend.storage.text import as_utf8, json_bytes, read_json, read_small
+from shardmend.storage.text import as_utf8, json_bytes, read_json, read_small, read_text
 
 _JSON = re.compile(
     r"((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|.+\.(safetensors|bin)\.index\.json"
     r"|(trainer_state|tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer|chat_template)\.json"
 )
+_INDEX = ".index.json"
+_INDEX_METADATA = "metadata"
+_UNWRITTEN = bytes(16)
+"""What a write that never reached the disk leaves. A vocabulary may hold a single zero byte as a token."""
 _SENTENCEPIECE_START = b"\x0a"
 """The tag of a protocol buffer's first field: the first piece of the vocabulary."""
 
@@ -21,10 +25,11 @@ def is_loaded_as_json(name: str) -> bool:
     return bool(_JSON.fullmatch(name))
 
 
-def json_fault(data: bytes) -> str | None:
-    """Return why Transformers cannot parse these bytes, or None if it can."""
+def json_fault(path: str, data: bytes) -> str | None:
+    """Return why Transformers cannot use these bytes as the JSON file at `path`, or None if it can."""
     try:
-        json.loads(data.decode(), object_hook=lambda _: None)
+        # Each object is reduced to the one key that matters, so that a large tokenizer takes less memory.
+        keys = json.loads(data.decode(), object_hook=lambda members: members.keys() & {_INDEX_METADATA})
     except UnicodeDecodeError:
         return "it is not UTF-8"
     except json.JSONDecodeError as error:
@@ -33,6 +38,10 @@ def json_fault(data: bytes) -> str | None:
         return f"line {error.lineno} is not valid JSON ({error.msg})"
     except (ValueError, RecursionError):
         return "it is not valid JSON"
+    if not isinstance(keys, set):
+        return None if path.endswith("vocab.json") else "it holds no JSON object"
+    if path.endswith(_INDEX) and _INDEX_METADATA not in keys:
+        return f'it has no "{_INDEX_METADATA}" entry'
     return None
 
 
@@ -43,12 +52,25 @@ def read_side_file(storage: Storage, path: str) -> bytes:
     """
     data = read_small(storage, path)
     if path.endswith(".json"):
-        return json_bytes(read_json(storage, path)) if json_fault(data) else data
+        if json_fault(path, data) is None:
+            return data
+        document = read_json(storage, path)
+        if path.endswith(_INDEX):
+            document.setdefault(_INDEX_METADATA, {})
+        return json_bytes(document)
     if path.endswith((".jinja", ".txt")):
-        return as_utf8(data)
-    if path.endswith((".model", ".spm")) and data.startswith(_SENTENCEPIECE_START) and not _is_whole_protobuf(data):
+        data = read_text(storage, path).encode()
+        if _UNWRITTEN in data:
+            raise FileFault(catalogue.MALFORMED("Part of the text has been replaced by zero bytes.", path))
+    if path.endswith((".model", ".spm")) and _is_broken_sentencepiece(data):
         raise FileFault(catalogue.TRUNCATED("The SentencePiece model is cut short or broken.", path))
     return data
+
+
+def _is_broken_sentencepiece(data: bytes) -> bool:
+    if data.startswith(_SENTENCEPIECE_START):
+        return not _is_whole_protobuf(data)
+    return data.startswith(_UNWRITTEN)  # other tokenizers use the same file names
 
 
 def _is_whole_protobuf(data: bytes) -> bool:

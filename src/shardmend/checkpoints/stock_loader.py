@@ -13,20 +13,23 @@ from shardmend.architectures.fit import fit, unloaded_names
 from shardmend.architectures.wrappers import training_wrapper
 from shardmend.checkpoints import companions
 from shardmend.checkpoints.assemble import Assembled
-from shardmend.checkpoints.locate import readable_folder
+from shardmend.checkpoints.locate import readable_folder, step_order
 from shardmend.checkpoints.side_files import is_loaded_as_json, json_fault, read_side_file
 from shardmend.containers.torch_file import scan_for_code
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault, ShardmendError
 from shardmend.findings.finding import Finding, Severity, errors_in
 from shardmend.findings.words import clipped, some
-from shardmend.storage.text import read_small
+from shardmend.formats.part import Folder
+from shardmend.storage.base import is_folder
+from shardmend.storage.text import as_utf8, read_small
 from shardmend.tensors.names import PEFT_PREFIX, is_adapter_name, saved_by_peft
 
 _QUICK_BYTES = 1 << 20
 """A quick check leaves larger tokenizer files unread."""
-_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
 _MOST_PLAIN_PICKLE_BYTES = 4 << 20
+_TAG_FILES = ("latest", "latest_universal")
 
 
 def add_loader_findings(source: Assembled, *, quick: bool) -> None:
@@ -38,6 +41,9 @@ def add_loader_findings(source: Assembled, *, quick: bool) -> None:
         is_large = companions.is_companion(name) and home.entries[name].size_bytes > _QUICK_BYTES
         if (is_loaded_as_json(name) or companions.is_companion(name)) and not (quick and is_large):
             _judge_side_file(source, home.path_of(name))
+    for name in _TAG_FILES:
+        if name in home.entries and name in source.located.weights[0].names:
+            _judge_tag_file(source, home.path_of(name))
     if source.located.is_export:
         source.description.findings += _ignored_names(source)
         _judge_unmatched_names(source)
@@ -54,7 +60,7 @@ def _judge_side_file(source: Assembled, path: str) -> None:
         return
     try:
         data = read_small(source.storage, path)
-        reason = json_fault(data) if name.endswith(".json") else None
+        reason = json_fault(path, data) if name.endswith(".json") else None
         if name.endswith(".json") and reason is None:
             return
         readable = read_side_file(source.storage, path)
@@ -64,7 +70,7 @@ def _judge_side_file(source: Assembled, path: str) -> None:
         if readable == data:
             return
         message = f"Transformers cannot read it: {reason or 'it starts with a byte order mark, or is in UTF-16'}."
-        fix = "Save it as plain UTF-8, with no comment or trailing comma, as `repair` does."
+        fix = "Correct that and save it as plain UTF-8, as `repair` does."
         finding = catalogue.BAD_SIDE_FILE(message, path, fix=fix)
         description.restored[path] = readable
     description.findings = [found for found in description.findings if (found.id, found.file) != (finding.id, path)]
@@ -73,16 +79,45 @@ def _judge_side_file(source: Assembled, path: str) -> None:
         description.side_files.add(path)
 
 
+def _judge_tag_file(source: Assembled, path: str) -> None:
+    """DeepSpeed takes a byte order mark for a part of the tag's name, finds no such tag, and only logs a warning."""
+    description = source.description
+    if any(found.file == path for found in description.findings if found.id == catalogue.BAD_LATEST.id):
+        return
+    try:
+        data = read_small(source.storage, path)
+    except FileFault:
+        return  # the other of the two files names the tag
+    if as_utf8(data) != data:
+        message = "DeepSpeed cannot read it: it starts with a byte order mark, or is in UTF-16."
+        description.findings.append(catalogue.BAD_LATEST(message, path, fix="Save it as plain UTF-8."))
+        description.restored[path] = as_utf8(data)
+
+
 def code_in_other_pickles(source: Assembled) -> Iterator[Finding]:
     """Yield the certain findings of code in the files that no reader took. A script may load any file that it saved."""
     if not _is_folder_of_its_own(source):
         return
-    home, already_read = readable_folder(source.storage, source.located.home), set(source.description.files)
-    for path in map(home.path_of, home.files()):
-        if path.endswith(_PICKLE_SUFFIXES) and path not in already_read:
-            with contextlib.suppress(ShardmendError):
-                found = scan_for_code(source.storage, path, _MOST_PLAIN_PICKLE_BYTES)
-                yield from (finding for finding in found if not finding.heuristic)
+    already_read = set(source.description.files)
+    for folder in _own_folders(source):
+        for path in map(folder.path_of, folder.files()):
+            if path.endswith(_PICKLE_SUFFIXES) and path not in already_read:
+                with contextlib.suppress(ShardmendError):
+                    found = scan_for_code(source.storage, path, _MOST_PLAIN_PICKLE_BYTES)
+                    yield from (finding for finding in found if not finding.heuristic)
+
+
+def _own_folders(source: Assembled) -> list[Folder]:
+    """Return the folders of the checkpoint's parts, and the others that belong to the same step."""
+    storage, located = source.storage, source.located
+    paths = [located.home, *(part.path for part in located.weights + located.support)]
+    if step_order(os.path.basename(located.home)):
+        home = readable_folder(storage, located.home)
+        paths += [home.path_of(name) for name in home.folders() if not step_order(name)]
+    elif located.outer and step_order(os.path.basename(located.outer[0])):
+        # verl keeps the model in `global_step_8/actor`, and the data loader's state beside that folder.
+        paths.append(located.outer[0])
+    return [readable_folder(storage, path) for path in dict.fromkeys(paths) if is_folder(storage, path)]
 
 
 def _ignored_names(source: Assembled) -> Iterator[Finding]:

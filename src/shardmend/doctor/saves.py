@@ -71,7 +71,23 @@ def find_saves(typed: str, crowded: set[str]) -> Saves:
             search.exports_in(top, MAX_DEPTH - 1)
             return Saves([path], _older(storage, path), search.exports, True)
         search.visit(top, MAX_DEPTH)
-        return Saves(search.checkpoints(storage, path), [], search.exports, False, search.notes)
+        checkpoints = search.checkpoints(storage, path)
+        notes = search.notes + _faults_of_latest(storage, checkpoints)
+        return Saves(checkpoints, [], search.exports, False, notes)
+
+
+def _faults_of_latest(storage: Storage, checkpoints: list[str]) -> list[Finding]:
+    """Where several DeepSpeed tags share a folder, each is checked by itself, so no check covers their `latest`."""
+    if len(checkpoints) < 2:
+        return []
+    folder = storage.parent(checkpoints[0])
+    if "latest" not in readable_folder(storage, folder).files():
+        return []
+    try:
+        findings = examine(storage, folder, Look(quick=True, stock_loader=True)).source.description.findings
+    except ShardmendError:
+        return []
+    return [finding for finding in findings if finding.id == catalogue.BAD_LATEST.id]
 
 
 def free_name_for(checkpoint: str, suffix: str) -> str:
