@@ -1,6 +1,7 @@
 """What is known against a checkpoint reaches `latest`, `diff` and every output, and nothing private does."""
 
 import json
+import shlex
 import shutil
 
 import harm
@@ -99,6 +100,42 @@ def test_no_advice_is_refused(case, fault, copy_of, live, cli, here):
     checkpoint = copy_of(case)
     fault(harm.shards_of(checkpoint, case.replace("zero1", "zero2"))[1], truth_of(live / case))
     assert follow_advice(cli, "check", checkpoint)
+
+
+@pytest.mark.parametrize("verb", ["merge", "repair"])
+@pytest.mark.parametrize("case", ["zero2", "zero3"])
+def test_no_advice_after_a_refusal_is_refused(case, verb, copy_of, cli, here):
+    checkpoint = copy_of(case)
+    shardmend.merge(checkpoint, "earlier")
+    harm.delete(harm.shards_of(checkpoint, case)[1])
+    if (case, verb) == ("zero2", "repair"):
+        harm.delete(checkpoint / "global_step2/mp_rank_00_model_states.pt")
+    for destination in (["new"], ["earlier", "--overwrite"]):
+        for command in cli(verb, checkpoint, *destination, "--json").json["commands"]:
+            assert cli(*shlex.split(command)[1:]).code == (3 if "--allow-partial" in command else 0), command
+            shutil.rmtree("new", ignore_errors=True)
+
+
+def test_reshard_does_not_suggest_restoring_a_checkpoint_whose_config_is_broken(copy_of, cli, here):
+    checkpoint = copy_of("zero2")
+    harm.delete(harm.shards_of(checkpoint, "zero2")[1])
+    harm.truncate(checkpoint / "config.json")
+    assert follow_advice(cli, "reshard", checkpoint, "out", "--ranks", 2)
+
+
+def test_latest_does_not_suggest_checking_an_empty_folder(copy_of, cli):
+    run = copy_of("zero3").parent
+    for shard in run.rglob("*rank_1_*_optim_states.pt"):
+        harm.delete(shard)
+    (run / "checkpoint-3").mkdir()
+    assert cli("latest", run, "--json").json["fix"].endswith(f"shardmend check {run / 'checkpoint-2'}")
+
+
+def test_a_damaged_manifest_does_not_hide_a_repair(copy_of, here):
+    shardmend.merge(copy_of("hf"), "model")
+    harm.truncate(here / "model/shardmend.json")
+    for result in (shardmend.check("model"), shardmend.merge("model", "again")):
+        assert [found.file for found in result.findings if found.severity == "warning"] == ["model/shardmend.json"]
 
 
 def files_that_hold(folder, text):

@@ -16,20 +16,31 @@ from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import NEXT, command
 from shardmend.recovery.damage import best_cover
 from shardmend.recovery.verdict import Report, Status, verdict
-from shardmend.storage.base import Storage, is_within, join, working_directory
+from shardmend.storage.base import Storage, is_folder, is_within, join, working_directory
 
 _MOST_TRIED = 3
 
 
 def report_on(
-    examined: Examined, *, was_read: bool, key: str | None, base: Base | None = None, destination: str | None = None
+    examined: Examined,
+    *,
+    was_read: bool,
+    key: str | None,
+    base: Base | None = None,
+    destination: str | None = None,
+    only_weights: bool = False,
 ) -> Report:
-    """Return the verdict on a checkpoint, with the commands to type next."""
+    """Return the verdict on a checkpoint, with the commands to type next.
+
+    If `only_weights` were examined, nothing shows whether `repair --as original` would work, so it is not suggested.
+    """
     source, damage, unsealed = examined
     report = verdict(source.located.path, source.description, damage, sealed=bool(unsealed), was_read=was_read)
     if report.status != "healthy":
         source.storage.assert_unchanged()  # a checkpoint that the job is deleting or rewriting is not damaged
-    commands = _commands(examined, report, key, base, destination)
+    if destination and is_folder(source.storage, destination) and source.storage.listing(destination):
+        destination = None  # it would need --overwrite, and a repair should not replace a sound model
+    commands = _commands(examined, report, key, base, destination, only_weights=only_weights)
     findings = tuple(_with_way_forward(finding, commands) for finding in report.findings)
     return replace(report, commands=tuple(commands), findings=findings)
 
@@ -52,7 +63,13 @@ def accepted_options(examined: Examined) -> list[str]:
 
 
 def _commands(
-    examined: Examined, report: Report, key: str | None, base: Base | None, destination: str | None
+    examined: Examined,
+    report: Report,
+    key: str | None,
+    base: Base | None,
+    destination: str | None,
+    *,
+    only_weights: bool,
 ) -> list[str]:
     storage, located, description, *_ = examined.source
     accepted = accepted_options(examined)
@@ -72,8 +89,10 @@ def _commands(
     can_fall_back = "healthy" in glanced.values() and not report.resumable
     resume = [command("latest", storage.parent(older[0]), options=accepted)] if can_fall_back else []
     if report.status == "recoverable":
-        restore = [writing("repair", "restored", "--as", "original", *accepted)] * _is_restorable(examined, report)
         model, anew = [writing("repair", "repaired", *export)], []
+        if only_weights or _has_unreadable_config(examined):
+            return model if destination else model + resume
+        restore = [writing("repair", "restored", "--as", "original", *accepted)] * _is_restorable(examined, report)
         if not restore and can_be_written_anew(examined):
             covers = (best_cover(tensor, examined.damage) for tensor in description.optimizer.values())
             reset = ["--reset-moments"] * any(cover.label == "lost" for cover in covers)
@@ -102,6 +121,13 @@ def can_be_written_anew(examined: Examined) -> bool:
     has_counters = any(file.endswith("model_states.pt") and file not in faulty for file in description.ranks)
     own = {*description.ranks, *description.spare_files, *description.restored}
     return bool(is_zero) and has_counters and faulty <= own and not description.fillers
+
+
+def _has_unreadable_config(examined: Examined) -> bool:
+    """Return whether the checkpoint's own config is damaged, which not every command counts as an error."""
+    source = examined.source
+    is_restored = source.config_path in source.description.restored
+    return source.owns_config and source.config is None and not is_restored
 
 
 def _faulty(examined: Examined) -> set[str | None]:

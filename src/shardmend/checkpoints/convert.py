@@ -116,10 +116,15 @@ class Conversion:
             examined = with_siblings(examined, self.look) or examined
         was_read = not has_lost_weights(examined.source.description, examined.damage)
         examined = audited(examined, self.look) if was_read else examined
-        base = self.options.base
-        return DamagedCheckpointError(
-            report_on(examined, was_read=was_read, key=self.look.key, base=base, destination=self.destination)
+        report = report_on(
+            examined,
+            was_read=was_read,
+            key=self.look.key,
+            base=self.options.base,
+            destination=self.destination,
+            only_weights=not self.look.optimizer,
         )
+        return DamagedCheckpointError(report)
 
     def _export(self, covers: dict[str, Cover]) -> tuple[Export, list[str]]:
         """What to write, and the names that are left out because they are lost. Adds covers for the export's own."""

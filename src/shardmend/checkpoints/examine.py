@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from shardmend.checkpoints.assemble import Assembled, assemble
 from shardmend.checkpoints.foresight import foresee
-from shardmend.checkpoints.locate import Located, locate
+from shardmend.checkpoints.locate import Located, locate, readable_folder
 from shardmend.checkpoints.series import neighbouring_parts, signs_of_an_unfinished_save
 from shardmend.checkpoints.stock_loader import add_loader_findings, code_in_other_pickles
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import apply_accepted
-from shardmend.findings.finding import errors_in
+from shardmend.findings.errors import FileFault
+from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import command
-from shardmend.formats import seal_folder
+from shardmend.formats import manifest, seal_folder
 from shardmend.formats.part import Request
 from shardmend.recovery.damage import Damage
 from shardmend.recovery.records import arrays_of
@@ -22,6 +23,7 @@ from shardmend.recovery.seal_format import Seal, read_seal
 from shardmend.recovery.unsealing import Unsealed
 from shardmend.storage.base import Storage, is_folder, is_within, join
 from shardmend.storage.overlay import Overlay, holding
+from shardmend.storage.text import read_json
 from shardmend.storage.urls import is_url
 from shardmend.tensors.pieces import Record, Shape
 from shardmend.transfer.executor import Progress
@@ -64,6 +66,7 @@ def describe(storage: Storage, located: Located, look: Look) -> Assembled:
     )
     foresee(storage, located, optimizer=look.optimizer)
     source = assemble(storage, located, request, look.key, look.base_shapes or {})
+    source.description.findings += _unreadable_manifest(storage, located)
     if look.optimizer:
         source.description.findings += signs_of_an_unfinished_save(storage, located)
         source.description.findings += code_in_other_pickles(source)
@@ -74,6 +77,21 @@ def describe(storage: Storage, located: Located, look: Look) -> Assembled:
     if catalogue.MIXED_STEPS.id in accepted:
         description.stale_files = set()
     return source
+
+
+def _unreadable_manifest(storage: Storage, located: Located) -> list[Finding]:
+    """Warn if the record of an earlier repair is damaged, since the weights then look better than they may be."""
+    if manifest.NAME not in readable_folder(storage, located.home).entries:
+        return []
+    path = join(located.home, manifest.NAME)
+    try:
+        read_json(storage, path)
+    except FileFault as fault:
+        message = (
+            f"{fault.finding.message} So it is unknown whether a repair filled in, reduced or left out any weight."
+        )
+        return [catalogue.UNCHECKED(message, path, fix="Copy the file again.", severity="warning")]
+    return []
 
 
 def _accepted_ids(source: Assembled, look: Look) -> frozenset[str]:

@@ -54,9 +54,10 @@ def find_latest(
         candidates = newest_first(storage, typed)
     skipped: list[Finding] = []
     weights_only: dict[str, Report] = {}
+    damaged: list[str] = []
 
-    def skip(path: str, reason: str) -> None:
-        skipped.append(catalogue.SKIPPED(reason, path, fix=command("check", path)))
+    def skip(path: str, reason: str, *, can_be_checked: bool = True) -> None:
+        skipped.append(catalogue.SKIPPED(reason, path, fix=command("check", path) if can_be_checked else None))
         tell(skipped[-1])
 
     def choose(path: str, report: Report) -> Latest:
@@ -71,9 +72,10 @@ def find_latest(
         except Unreadable:
             raise  # it may be the right one, and starting from an older one would lose work
         except ShardmendError as error:
-            skip(path, str(error))
+            skip(path, str(error), can_be_checked=False)
             continue
         if report.status != "healthy":
+            damaged.append(path)
             skip(path, _why_damaged(report))
         elif not report.resumable:
             weights_only[path] = report
@@ -90,7 +92,7 @@ def find_latest(
     if candidates:
         raise ShardmendError(
             f"{typed} has {counted(len(candidates), 'checkpoint')}, and none is healthy.",
-            f"See what survives: {command('check', candidates[0])}",
+            f"See what survives: {command('check', damaged[0])}" if damaged else None,
             exit_code=1,
             findings=skipped,
         )
