@@ -4,6 +4,9 @@ import itertools
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 from oracle import assert_same, contents, truth_of, written
@@ -239,3 +242,19 @@ def test_a_copy_leaves_out_a_seal_that_covers_what_is_not_copied(copy_of, tmp_pa
     (checkpoint / "notes.txt").symlink_to((checkpoint / "notes.txt").rename(tmp_path / "notes.txt"))
     shardmend.repair(checkpoint, tmp_path / "out", as_="original")
     assert shardmend.check(tmp_path / "out").status == "healthy"
+
+
+def test_a_run_below_a_file_does_not_start_from_scratch(cli, tmp_path):
+    (tmp_path / "file").touch()
+    assert cli("latest", tmp_path / "file/run", "--allow-none").code == 2
+
+
+@pytest.mark.parametrize(("command", "code"), [("merge", 0), ("check", 128 + signal.SIGPIPE)])
+def test_a_reader_that_has_gone_does_not_fail_a_written_output(command, code, live, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = words_for(command, live / "hf/run", tmp_path / "out")
+    done = subprocess.run([sys.executable, "-m", "shardmend", *words], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.returncode == code
+    assert done.stderr == b""

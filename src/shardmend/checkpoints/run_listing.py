@@ -17,7 +17,7 @@ from shardmend.checkpoints.locate import (
 from shardmend.findings.errors import ShardmendError
 from shardmend.formats.part import Folder, broken_link, list_folder
 from shardmend.formats.registry import parts_in
-from shardmend.storage.base import Storage
+from shardmend.storage.base import Storage, is_folder
 from shardmend.storage.urls import is_url
 
 
@@ -28,7 +28,7 @@ def newest_first(storage: Storage, path: str) -> list[str]:
     if entry is None and storage.link_target(path):
         raise broken_link(storage, path)
     # Before its first start a job has no folder. If the one around it is missing too, a disk may not be mounted.
-    if entry is None and storage.stat(storage.parent(path)) and not storage.has_unfinished_output(path):
+    if entry is None and is_folder(storage, storage.parent(path)) and not storage.has_unfinished_output(path):
         return []
     if entry and entry.is_folder and (numbered := _numbered(list_folder(storage, path))):
         return numbered

@@ -105,6 +105,8 @@ def _without_stdout(error: OSError, code: int) -> int:
 
     A verdict other than 0 stands, and so does a written output. Otherwise the printed answer was the result.
     """
+    if error.errno == errno.EPIPE:  # the reader has seen enough, as `head` has, and needs no message
+        return code if code or COMMITTING.is_set() else 128 + signal.SIGPIPE
     reason = "it is closed" if error.errno == errno.EBADF else error.strerror
     if code == 0 and COMMITTING.is_set():
         click.echo(f"warning: The output is complete, but the summary cannot be written to stdout: {reason}.", err=True)
@@ -141,7 +143,6 @@ def main() -> NoReturn:
         heap.share()
     # Reading metadata makes many objects and no cycles worth finding.
     gc.set_threshold(200_000, 50, 100)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
