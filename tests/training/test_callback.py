@@ -17,6 +17,7 @@ from oracle import assert_same
 from transformers.trainer_utils import rotate_checkpoints
 
 import shardmend
+from shardmend.findings import catalogue
 from shardmend.training import ShardmendCallback, background_seal
 
 ROWS = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 39).view(6, 6)]
@@ -59,6 +60,18 @@ def sparse_experts():
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=47, **sizes, **experts))
 
 
+def failing_to_give_its_head(error):
+    def build():
+        def fail():
+            raise error
+
+        model = llama()
+        model.get_output_embeddings = fail
+        return model
+
+    return build
+
+
 @pytest.mark.parametrize(
     ("build", "rows", "warnings"),
     [
@@ -66,8 +79,10 @@ def sparse_experts():
         (sparse_experts, ROWS, []),
         (llama, [*ROWS[1:], ROWS[0] | {"labels": torch.full([6], -100)}], ["labels-all-masked"]),
         (llama, [row | {"attention_mask": torch.arange(6) < 4} for row in ROWS], ["guard-padding-in-loss"]),
+        (failing_to_give_its_head(NotImplementedError), ROWS, []),
+        (failing_to_give_its_head(RuntimeError), ROWS, [catalogue.UNCHECKED.id]),
     ],
-    ids=["unused tower", "unused experts", "one answer cut off", "loss on padding"],
+    ids=["unused tower", "unused experts", "one answer cut off", "loss on padding", "no head", "guard fails"],
 )
 def test_an_unusual_run_ends_with_the_same_weights(build, rows, warnings, tmp_path):
     bare = trainer_in(tmp_path, model=build(), rows=rows, save_strategy="no")

@@ -30,9 +30,10 @@ def ids_findings(name: str, ids: Any, rows: int) -> Iterator[Finding]:
 
 def vocabulary_of(model: Any) -> int | None:
     """A bound for the labels of a Transformers language model, which may mask ids that only its embedding has."""
-    if not hasattr(model, "get_output_embeddings"):
+    try:
+        head = getattr(model.get_output_embeddings(), "out_features", 0)
+    except (AttributeError, NotImplementedError):
         return None
-    head = getattr(model.get_output_embeddings(), "out_features", 0)
     rows = (module.num_embeddings for name, module in model.named_modules() if _embeds_tokens(name, module))
     return max([head, *rows]) if head else None
 

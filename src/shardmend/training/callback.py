@@ -30,6 +30,8 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(
         self, *, every: int = 100, parity: int = 0, ignore: Collection[str] = (), raise_on: Collection[str] = ()
     ) -> None:
+        if every < 1:
+            raise ShardmendError("every has to be at least 1.")
         self._every, self._parity = every, parity
         self._ignore, self._raise_on = known_ids(ignore), known_ids(raise_on)
         self._own: list[Finding] = []
@@ -57,8 +59,12 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
         history.step, history.is_resumed = state.global_step, state.global_step > 0
         self._logged_before = [entry["loss"] for entry in state.log_history if "loss" in entry][-trends.WINDOW :]
         self._close()
-        self._guard = Guard(model, optimizer, self._every, ignore=self._ignore, raise_on=self._raise_on)
-        self._sealer = None
+        self._guard = self._sealer = None
+        try:
+            self._guard = Guard(model, optimizer, self._every, ignore=self._ignore, raise_on=self._raise_on)
+        except Exception as error:  # a model or an optimizer that the guard cannot follow may well be healthy
+            message = f"The guard could not start, and training goes on without it. {type(error).__name__}: {error}"
+            self._tell([catalogue.UNCHECKED(message, severity="warning")])
         if ranks.own() == 0 and not _why_unsealed(args, state):
             # An upload that lists the folder while a seal is being written would fail.
             is_uploaded = args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints")
