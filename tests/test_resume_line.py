@@ -29,6 +29,11 @@ OWN_LOOPS = {
         f"stage {stage} wrapped": {"layout": f"zero{stage}", "wrapped": True, "frozen": stage > 1}
         for stage in (1, 2, 3)
     },
+    **{
+        f"stage {stage} {wrapper}": {"layout": f"zero{stage}", "wrapped": wrapper}
+        for stage in (1, 3)
+        for wrapper in ("twins", "old names")
+    },
     "Accelerate": {"layout": "accelerate"},
     "Accelerate with FSDP": {"layout": "accelerate", "options": {"stage": "fsdp"}},
     "Accelerate with ZeRO": {"layout": "accelerate", "options": {"stage": 2}},
@@ -132,6 +137,9 @@ RESHARDED = {
     "stage 1 without frozen": ["zero1", "zero3"],
     "stage 2 without frozen": ["zero1", "zero2", "zero3", "torch", "dcp"],
     "stage 3 wrapped": ["zero2", "zero3"],
+    "stage 1 twins": ["zero2", "zero3"],
+    "stage 3 twins": ["zero3", "torch"],
+    "stage 3 old names": ["zero2"],
     "Accelerate": ["torch", "dcp", "zero2"],
     "Accelerate with ZeRO": ["torch", "zero2"],
     "Accelerate without frozen": ["zero2"],
@@ -176,6 +184,21 @@ def test_a_prefix_may_also_be_added_or_replaced_in_the_state_dict(stage, prefix,
     shardmend.merge(tmp_path / "run", tmp_path / "out", as_="state-dict")
     live = runs[f"stage {stage} wrapped"]["saved"]
     assert_same(written(tmp_path / "out"), {name.replace("pretrained_model.", prefix): t for name, t in live.items()})
+
+
+def test_a_key_whose_last_part_is_renamed_is_matched_within_its_module(saved, tmp_path):
+    folder, runs = saved
+    shardmend.merge(folder / "stage 3 old names", tmp_path / "out", as_="state-dict")
+    live = runs["stage 3 old names"]["saved"]
+    assert_same(written(tmp_path / "out"), {name.replace(".bias", ".beta"): t for name, t in live.items()})
+
+
+def test_keys_that_nothing_tells_apart_are_neither_lost_nor_guessed(saved, tmp_path):
+    folder, runs = saved
+    shardmend.merge(folder / "stage 3 twins", tmp_path / "out", as_="state-dict")
+    assert_same(written(tmp_path / "out"), runs["stage 3 twins"]["saved"])
+    with pytest.raises(shardmend.ShardmendError, match="which key is whose"):
+        shardmend.reshard(folder / "stage 3 twins", tmp_path / "stage 2", to="zero2")
 
 
 def test_a_stand_in_that_is_no_trained_weights_second_name_is_still_lost(saved, tmp_path):

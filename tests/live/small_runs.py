@@ -57,6 +57,29 @@ class ValueHead(nn.Module):
         return self.pretrained_model.state_dict(**options) | head
 
 
+class Twins(nn.Module):
+    """Its state dict renames two modules that nothing but their names tells apart, and changes their order."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.first, self.second = Network(**options), Network(**options)
+
+    def forward(self, ids):
+        return self.first(ids) + self.second(ids.flip(0))
+
+    def state_dict(self, **options):
+        critic = self.second.state_dict(**options | {"prefix": "critic."})
+        return critic | self.first.state_dict(**options | {"prefix": "actor."})
+
+
+class OldNames(Network):
+    def state_dict(self, **options):
+        return {name.replace(".bias", ".beta"): tensor for name, tensor in super().state_dict(**options).items()}
+
+
+WRAPPERS = {False: Network, True: ValueHead, "twins": Twins, "old names": OldNames}
+
+
 def batch(step):
     return torch.randint(11, (16,), generator=torch.Generator().manual_seed(step))
 
@@ -231,7 +254,7 @@ LAYOUTS = {
 
 def one_run(layout, optimizer="AdamW", wrapped=False, frozen=False, options=(), save=None, line=None, load=None):
     """`save` has the arguments for saving. A run resumes by running a printed `line`, or by DCP's own `load`."""
-    model = (ValueHead if wrapped else Network)(bias=optimizer != "torch's Muon", frozen=frozen)
+    model = WRAPPERS[wrapped](bias=optimizer != "torch's Muon", frozen=frozen)
     run = LAYOUTS[layout](model, optimizer, **dict(options))
     if line:
         exec(line, run.names())

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from oracle import DATA, assert_same
 from safetensors.torch import load_file
 from torch import nn, optim
@@ -85,10 +86,50 @@ def test_live_objects_take_their_state_back(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("saved", "new"),
+    [
+        ({"shadow": [torch.ones(2)], "updates": 7}, {"shadow": [torch.zeros(2)], "updates": 0}),
+        ({"weight": torch.ones(2)}, {}),
+        ([0.5, 0.25], []),
+        (Counter(a=2, b=1), Counter(a=1)),
+        (defaultdict(list, a=[1]), defaultdict(list)),
+        (deque([1, 2], 3), deque(maxlen=3)),
+        ({1}, {2}),
+        (Namespace(best=0.5), Namespace(best=None)),
+        (np.ones(2), np.zeros(2)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_live_container_takes_back_all_that_it_held(saved, new, tmp_path):
+    save(tmp_path, *pair(), step=1, extra={"mine": saved, "epoch": 4})
+    resume(tmp_path, *pair(), extra=(state := {"mine": new, "epoch": 0}))
+    assert repr(new) == repr(saved)
+    assert state["epoch"] == 4
+
+
+def test_a_module_in_extra_may_be_wrapped_otherwise_than_when_it_was_saved(tmp_path):
+    saved, live = nn.Linear(4, 6), nn.Linear(4, 6)
+    save(tmp_path, *pair(), step=1, extra={"ema": nn.DataParallel(saved)})
+    resume(tmp_path, *pair(), extra={"ema": live})
+    assert_same(live.state_dict(), saved.state_dict())
+
+
+def test_an_object_whose_empty_state_dcp_left_out_loads(tmp_path):
+    model, optimizer = pair()
+    scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 2, 10)
+    scheduler.own_setting = 1
+    dcp.save({"model": model.state_dict(), "warmup": scheduler.state_dict()}, checkpoint_id=tmp_path)
+    scheduler.last_epoch = 5
+    resume(tmp_path, model, extra={"warmup": scheduler})
+    assert scheduler.last_epoch == 0
+
+
+@pytest.mark.parametrize(
     ("extra", "words"),
     [
         ({"other": nn.Linear(4, 6)}, r"has no extra\['other'\]"),
         ({"ema": nn.Linear(4, 5)}, "they differ in bias, weight"),
+        ({"ema": [torch.ones(6)]}, "is no list of 1 item"),
         ({"ema": {"scale": torch.ones(1)}}, "has no 'scale'"),
         ({"ema": {"bias": torch.ones(1)}}, r"is \[6\] in .*, not \[1\]"),
     ],

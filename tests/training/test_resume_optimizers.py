@@ -10,6 +10,7 @@ from oracle import assert_same
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
+import shardmend
 from shardmend import ShardmendError
 from shardmend.training import resume, save
 
@@ -159,3 +160,92 @@ def test_moments_without_a_count_of_steps_are_refused(tmp_path):
     saved_with(tmp_path, model, optimizer, forget)
     with pytest.raises(ShardmendError, match="did not count the steps"):
         resume(tmp_path, model, optim.AdamW(model.parameters()))
+
+
+def with_transformers_schedule(seed):
+    model = network(seed)
+    optimizer = optim.AdamW([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.05}], 0.01)
+    return model, [optimizer], [transformers.get_cosine_schedule_with_warmup(optimizer, 2, 10)]
+
+
+@pytest.mark.parametrize("layout", [None, "dcp", "torch"])
+def test_a_transformers_schedule_resumes_although_dcp_leaves_out_its_lambdas(layout, tmp_path):
+    steps(*(first := with_transformers_schedule(0)))
+    path = by_dcp(tmp_path / "saved", *first)
+    model, (optimizer,), (scheduler,) = second = with_transformers_schedule(1)
+    if layout:
+        names = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        line = str(shardmend.reshard(path, tmp_path / "out", to=layout).resume)
+        exec(line, names | {"torch": torch, "shardmend": shardmend})
+    else:
+        resume(path, model, optimizer, scheduler=scheduler)
+    assert_same(steps(*second), steps(*first))
+
+
+def test_what_a_script_noted_in_a_group_comes_back_as_from_load_state_dict(tmp_path):
+    model = network(0)
+    steps(model, [optimizer := optim.AdamW(model.parameters())])
+    optimizer.param_groups[0] |= {"base_lr": 0.5, "tokens_seen": 1200}
+    save(tmp_path, model, optimizer, step=3)
+    stock, ours = optim.AdamW(model.parameters()), optim.AdamW(model.parameters())
+    stock.load_state_dict(optimizer.state_dict())
+    resume(tmp_path, model, ours)
+    assert ours.state_dict()["param_groups"] == stock.state_dict()["param_groups"]
+
+
+def test_an_adam_without_bias_correction_does_not_silently_become_torchs(tmp_path):
+    model = network(0)
+    steps(model, [optimizer := optim.AdamW(model.parameters())])
+    saved_with(tmp_path, model, optimizer, lambda state: state["param_groups"][0].update(bias_correction=False))
+    findings = resume(tmp_path, model, optim.AdamW(model.parameters())).findings
+    assert [found.severity for found in findings if "no bias correction" in found.message] == ["warning"]
+
+
+def under_own_keys(folder, model, optimizers, schedulers):
+    """The schedulers are in the other order than their optimizers."""
+    state = dict(zip(("model", "optim"), get_state_dict(model, optimizers), strict=True))
+    state |= {f"sched_{index}": scheduler.state_dict() for index, scheduler in enumerate(reversed(schedulers))}
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    dcp.save({"app": state | {"amp": scaler.state_dict()}}, checkpoint_id=folder)
+
+
+@pytest.mark.parametrize("layout", [None, "dcp", "torch"])
+@pytest.mark.parametrize("build", [with_transformers_schedule, muon_and_adamw])
+def test_the_printed_line_restores_schedulers_and_a_scaler_under_any_keys(build, layout, cli, tmp_path):
+    steps(*(first := build(0)))
+    under_own_keys(path := tmp_path / "saved", *first)
+    if layout:
+        line = str(shardmend.reshard(path, tmp_path / "out", to=layout).resume)
+    else:
+        line = cli("doctor", path, "--json").json["resume"]
+    model, optimizers, schedulers = second = build(1)
+    names = {"model": model, "scaler": torch.amp.GradScaler("cpu"), "torch": torch, "shardmend": shardmend}
+    if len(optimizers) == 1:
+        names |= {"optimizer": optimizers[0], "scheduler": schedulers[0]}
+    else:
+        names |= {"optimizers": optimizers, "schedulers": schedulers}
+    exec(line, names)
+    assert names["scaler"].get_scale() == 8
+    assert_same(steps(*second), steps(*first))
+
+
+def test_schedulers_under_own_keys_that_nothing_tells_apart_are_refused(tmp_path):
+    def build():
+        model = network(0)
+        optimizers = [optim.AdamW(model[index].parameters()) for index in (0, 2)]
+        return model, optimizers, [optim.lr_scheduler.StepLR(own, 10 + index) for index, own in enumerate(optimizers)]
+
+    steps(*(first := build()))
+    under_own_keys(tmp_path, *first)
+    model, optimizers, schedulers = build()
+    with pytest.raises(ShardmendError, match="which is which"):
+        resume(tmp_path, model, optimizers, scheduler=schedulers)
+
+
+def test_optimizers_of_two_kinds_are_not_written_for_one_engine(tmp_path):
+    model = network(0)
+    optimizers = [optim.SGD(model[0].parameters(), momentum=0.9), optim.AdamW(model[2].parameters())]
+    steps(model, optimizers)
+    path = by_save(tmp_path / "run", model, optimizers, None)
+    with pytest.raises(ShardmendError, match="an engine has one"):
+        shardmend.reshard(path, tmp_path / "out", to="zero2", ranks=1)

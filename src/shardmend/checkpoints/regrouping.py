@@ -13,6 +13,7 @@ from shardmend.findings.words import clipped, some
 from shardmend.formats.deepspeed import settings as deepspeed
 from shardmend.formats.deepspeed.files import section
 from shardmend.formats.optimizer_kinds import is_adam, is_deepspeed_muon
+from shardmend.formats.schedule_state import scaler_in, schedulers_in
 from shardmend.formats.snapshot import Snapshot
 from shardmend.tensors.training import Group, Key, as_number, scheduler_in
 
@@ -39,6 +40,17 @@ def _regroup(snapshot: Snapshot, groups: list[Group], origin: int = 0) -> None:
 
 def _is_decaying(group: Group) -> bool:
     return bool(as_number(group.settings.get("weight_decay")))
+
+
+def name_scheduler_and_scaler(snapshot: Snapshot, layout: str) -> None:
+    """Put their states under the keys that the writers and the `Resume:` line use, whatever the script called them."""
+    states = schedulers_in(snapshot.extras)
+    if len(states) > 1 and layout.startswith("zero"):
+        raise snapshot.refusal("ZeRO", f"it has {len(states)} schedulers, and an engine has one", _BY_RESUME)
+    if len(states) == 1:
+        snapshot.extras["lr_scheduler"] = states[0]
+    if scaler := scaler_in(snapshot.extras):
+        snapshot.extras["scaler"] = scaler
 
 
 def follow_accelerate(snapshot: Snapshot, before: int | None, ranks: int) -> None:

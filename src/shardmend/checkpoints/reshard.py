@@ -26,7 +26,7 @@ from shardmend.findings.finding import Finding, errors_in
 from shardmend.findings.words import counted
 from shardmend.formats.deepspeed import settings
 from shardmend.formats.deepspeed.files import section
-from shardmend.formats.optimizer_kinds import whole_tensor_optimizer
+from shardmend.formats.optimizer_kinds import optimizer_count, whole_tensor_optimizer
 from shardmend.formats.part import MAX_RANKS
 from shardmend.formats.snapshot import Files, Snapshot, torch_file
 from shardmend.formats.targets import WRITERS
@@ -35,7 +35,7 @@ from shardmend.formats.torch_targets import scheduler_file
 from shardmend.recovery.verdict import DamagedCheckpointError, findings_of
 from shardmend.storage.base import Storage, join
 from shardmend.storage.text import json_bytes, read_json, read_option_json
-from shardmend.tensors.training import Optimizer, scheduler_in
+from shardmend.tensors.training import Optimizer
 from shardmend.transfer.cluster import on_cluster
 from shardmend.transfer.executor import Progress
 
@@ -125,6 +125,8 @@ def reshard(
         target, before = _target(source, snapshot, layout, ranks)
         if to is None and not layout.startswith("zero"):
             _keep_own_names(source, snapshot, layout)
+        if snapshot.engine is None:
+            regrouping.name_scheduler_and_scaler(snapshot, layout)
         if not optimizers[0].has_groups:
             regrouping.check_inferred_groups(snapshot)
         _adapt(source, snapshot, target, stated)
@@ -144,6 +146,12 @@ def _refuse_unfit_optimizers(source: Assembled, optimizers: list[Optimizer], lay
             raise ShardmendError(
                 f"{source.located.path} cannot be written as ZeRO: its optimizer, {kind}, needs whole tensors, and "
                 "ZeRO would give it flat partitions.",
+                "Add --to dcp or --to torch.",
+            )
+        if layout.startswith("zero") and optimizer_count(optimizer.groups) > 1:
+            raise ShardmendError(
+                f"{source.located.path} cannot be written as ZeRO: it holds optimizers of different kinds, and an "
+                "engine has one.",
                 "Add --to dcp or --to torch.",
             )
 
@@ -225,8 +233,6 @@ def _adapt(source: Assembled, snapshot: Snapshot, target: Target, stated: dict[s
 def _adapt_to_torch(source: Assembled, snapshot: Snapshot, layout: str) -> None:
     if snapshot.engine is None:
         snapshot.optimizer_class = noted_optimizer_class(source)
-        if "lr_scheduler" not in snapshot.extras and (state := scheduler_in(snapshot.extras)):
-            snapshot.extras["lr_scheduler"] = state
         return
     regrouping.record_adam_mode(snapshot)
     regrouping.warn_of_other_adam(snapshot)

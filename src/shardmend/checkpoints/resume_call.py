@@ -9,12 +9,15 @@ from shardmend.checkpoints.batch import reshard_record
 from shardmend.checkpoints.locate import true_parent
 from shardmend.checkpoints.regrouping import TORCH_OPTIMIZERS
 from shardmend.checkpoints.resuming import loop_of
+from shardmend.formats.deepspeed.names import has_unpaired_keys
+from shardmend.formats.optimizer_kinds import optimizer_count
+from shardmend.formats.schedule_state import scaler_in, schedulers_in
 from shardmend.formats.snapshot import Snapshot
 from shardmend.formats.torch_targets import extras_of
 from shardmend.storage.base import join
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.names import without_wrappers
-from shardmend.tensors.training import LIGHTNING_KEY, Engine, Optimizer, scheduler_in
+from shardmend.tensors.training import LIGHTNING_KEY, Engine, Optimizer
 
 Loader = Literal["trainer", "accelerate", "lightning", "deepspeed", "torch", "shardmend"]
 
@@ -39,6 +42,7 @@ class ResumeCall:
     has_scheduler: bool = True
     has_scaler: bool = False
     optimizer_count: int = 1
+    scheduler_count: int = 1
     optimizer_class: str | None = None
     """The class in `torch.optim` that the Trainer has to be given."""
     remark: str | None = None
@@ -63,10 +67,9 @@ class ResumeCall:
             return self._torch_calls()
         arguments = [repr(self.path)]
         if self.loader == "shardmend":
-            plural = "s" if self.optimizer_count > 1 else ""
-            arguments += ["model", f"optimizer{plural}"]
+            arguments += ["model", "optimizers" if self.optimizer_count > 1 else "optimizer"]
             if self.has_scheduler:
-                arguments.append(f"scheduler=scheduler{plural}")
+                arguments.append("scheduler=schedulers" if self.scheduler_count > 1 else "scheduler=scheduler")
             if self.has_scaler:
                 arguments.append("scaler=scaler")
             return f"shardmend.training.resume({', '.join(arguments)})"
@@ -119,13 +122,14 @@ def call_for_checkpoint(source: Assembled) -> ResumeCall | None:
         return ResumeCall("lightning", located.home)
     if not description.optimizers or any(optimizer.obstacle for optimizer in description.optimizers):
         return None
-    count = len(description.optimizers)
+    schedulers = schedulers_in(description.extras)
     return ResumeCall(
         "shardmend",
         located.path,
-        has_scheduler=_has_scheduler(description.extras),
-        has_scaler=bool(description.extras.get("scaler")),
-        optimizer_count=count,
+        has_scheduler=bool(schedulers),
+        has_scaler=bool(scaler_in(description.extras)),
+        optimizer_count=sum(optimizer_count(saved.groups) for saved in description.optimizers),
+        scheduler_count=len(schedulers),
     )
 
 
@@ -140,10 +144,6 @@ def _is_misloaded(engine: Engine, optimizers: list[Optimizer]) -> bool:
     steps = (state.get("step") for optimizer in optimizers for state in optimizer.state.values())
     shares_step = engine.flat_count > 1 and any(isinstance(step, Tensor) for step in steps)
     return shares_step or any(other != settings[0] for other in settings)
-
-
-def _has_scheduler(extras: dict[str, object]) -> bool:
-    return bool(scheduler_in(extras) or extras.get("lr_scheduler"))
 
 
 def _deepspeed_call(source: Assembled, engine: Engine) -> ResumeCall:
@@ -187,6 +187,8 @@ def _model_option(engine: Engine, stage: int) -> str | None:
     spelled = without_wrappers(list(engine.parameter_names.values()))
     if any(spelled[theirs] != name for name, theirs in engine.parameter_names.items()):
         return _THROUGH_STATE_DICT
+    if engine.parallelism is None and has_unpaired_keys(engine):
+        return _THROUGH_STATE_DICT
     if engine.lists_frozen:
         return None
     return _WITH_OWN_FOR_MISSING if stage == 0 and engine.parallelism is None else _WITH_MISSING_KEYS
@@ -208,10 +210,14 @@ def call_for_output(snapshot: Snapshot, layout: str, path: str) -> ResumeCall:
         return ResumeCall(snapshot.loop or "deepspeed", path, model_option=option, has_scheduler=keeps_scheduler)
     if snapshot.loop == "accelerate":
         return ResumeCall("accelerate", path, remark=remark)
+    schedulers, count = schedulers_in(extras), optimizer_count(snapshot.groups)
+    is_stock = layout == "torch" and not snapshot.is_full_fsdp and count == 1 and len(schedulers) <= 1
     return ResumeCall(
-        "torch" if layout == "torch" and not snapshot.is_full_fsdp else "shardmend",
+        "torch" if is_stock else "shardmend",
         path,
         model_option="strict=False" if snapshot.omits_frozen else None,
-        has_scheduler="lr_scheduler" in extras,
+        has_scheduler=bool(schedulers),
         has_scaler=bool(extras.get("scaler")),
+        optimizer_count=count,
+        scheduler_count=len(schedulers),
     )

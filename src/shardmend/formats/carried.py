@@ -15,6 +15,9 @@ from shardmend.tensors.training import Group, Key, Optimizer
 
 _SEARCH_DEPTH = 3
 _SEARCH_WIDTH = 64
+_OF_EVERY_SCHEDULER = frozenset(
+    {"base_lrs", "last_epoch", "verbose", "_step_count", "_is_initial", "_get_lr_called_within_step", "_last_lr"}
+)
 _FLAT_KEY = re.compile(r"(?:optim(?:izer)?s?(?:_\d+)?\.)?(state|param_groups)\.(.+)\.(\w+)", re.DOTALL)
 
 
@@ -74,7 +77,8 @@ def nested(leaves: Mapping[Path, object]) -> dict[str, Any]:
             return node
         if node.keys() == set(map(str, range(len(node)))):
             return [with_lists(node[str(index)]) for index in range(len(node))]
-        return {key: _milestones(item) if key == "milestones" else with_lists(item) for key, item in node.items()}
+        entries = {key: _milestones(item) if key == "milestones" else with_lists(item) for key, item in node.items()}
+        return _with_lambdas(entries)
 
     return {key: with_lists(item) for key, item in root.items()}
 
@@ -84,6 +88,16 @@ def _milestones(value: object) -> object:
     if isinstance(value, dict) and all(key.isascii() and key.isdigit() and len(key) < 19 for key in value):
         return call("collections.Counter", {int(key): count for key, count in value.items()})
     return value
+
+
+def _with_lambdas(state: dict[str, Any]) -> dict[str, Any]:
+    """Complete the state of a `LambdaLR`, which has no setting of its own but `lr_lambdas`, and needs that to load.
+
+    With Transformers' schedules that is a list of empty dictionaries, for which DCP stores nothing.
+    """
+    if "last_epoch" in state and isinstance(state.get("base_lrs"), list) and state.keys() <= _OF_EVERY_SCHEDULER:
+        return state | {"lr_lambdas": [{} for _ in state["base_lrs"]]}
+    return state
 
 
 def _entries(node: object) -> dict[Any, Any]:

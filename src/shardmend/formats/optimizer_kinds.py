@@ -10,6 +10,9 @@ State = Mapping[str, Mapping[str, object]]
 UNRECORDED_IF_NONE = ("decoupled_weight_decay", "initial_lr")
 """`dcp.load` demands these keys even if the run never saved them. They are then written as None, and read as absent."""
 
+KIND_SETTINGS = ("betas", "alpha", "rho", "dampening", "lr_decay", "beta2_decay", "momentum_decay", "ns_steps")
+"""Optimizers are of different kinds if only one of them has one of these."""
+
 _ADAM_STATE = frozenset({"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"})
 _ADAM_SETTINGS = ("amsgrad", "bias_correction", "correct_bias")
 """One of these is in the groups of torch's, DeepSpeed's and Apex's Adam, and of Transformers' former AdamW."""
@@ -33,6 +36,14 @@ def is_adam(group: Group, state: State) -> bool:
 def is_deepspeed_muon(settings: Mapping[str, object]) -> bool:
     """Whether the group is one of DeepSpeed's Muon, which has groups for Muon and groups for Adam."""
     return "use_muon" in settings
+
+
+def optimizer_count(groups: list[Group]) -> int:
+    """Return the least number of optimizers that had these groups. `get_state_dict` stores several as one."""
+    if any(is_deepspeed_muon(group.settings) for group in groups):
+        return 1
+    kinds = {tuple(key in group.settings for key in KIND_SETTINGS) for group in groups if group.settings}
+    return max(len(kinds), 1)
 
 
 def whole_tensor_optimizer(groups: list[Group]) -> str | None:

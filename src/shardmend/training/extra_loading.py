@@ -1,15 +1,18 @@
 """Restore the script's extra state and the modules' `_extra_state`. `extra_saving` describes the files."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from argparse import Namespace
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed import tensor as dtensor
 
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.containers import checked
-from shardmend.containers.inert_pickle import Ordered
+from shardmend.containers.inert_pickle import Instance, Ordered
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, errors_in
@@ -18,10 +21,11 @@ from shardmend.formats import dcp
 from shardmend.formats.part import Request, list_folder
 from shardmend.storage.base import Storage, is_folder, join
 from shardmend.tensors.description import Tensor
+from shardmend.tensors.names import without_wrappers
 from shardmend.training import live, ranks
 from shardmend.training.extra_saving import FOLDER, MODULE, SCRIPT, TENSOR, Path, Sharding, is_stateful, spelled
 from shardmend.training.loading import Load, dtype_of
-from shardmend.training.values import NotPlain, Reviver
+from shardmend.training.values import NotPlain, Reviver, with_empty_entries
 
 
 class SavedFolder:
@@ -136,10 +140,11 @@ class ExtraPlan:
         module = target if isinstance(target, torch.nn.Module) else None
         if is_stateful(target):
             target = target.state_dict()
-        elif isinstance(target, Mapping) and self._is_passed(path):
-            stored = set(map(str, value if isinstance(value, dict) else range(len(value))))
-            if lacking := [repr(key) for key in target if str(key) not in stored]:
-                raise ShardmendError(f"{spelled(path)} in {self._path} has no {some(lacking)}. Nothing was changed.")
+            value = with_empty_entries(value, target)
+            if module is not None and isinstance(value, dict):
+                value = _wrapped_like(value, target)
+        elif target is not None and self._is_passed(path):
+            self._refuse_other_container(value, target, path)
         if isinstance(value, Tensor):
             return self._tensor(value, None, target, path)
         if self._folder and type(value) is tuple and len(value) == 3 and value[0] == TENSOR:
@@ -155,6 +160,21 @@ class ExtraPlan:
             items = dict(enumerate(target)) if isinstance(target, (list, tuple)) else {}
             return type(value)(self._made(item, items.get(index), (*path, index)) for index, item in enumerate(value))
         return self._revive(value)
+
+    def _refuse_other_container(self, value: Any, target: Any, path: Path) -> None:
+        """Refuse a container of the script's in which something would be left without its saved state."""
+        if isinstance(value, Instance):  # a Counter, for example
+            value = self._revive(value)
+        if isinstance(target, Mapping):
+            stored = dict(enumerate(value)) if isinstance(value, list) else value
+            keys = set(map(str, stored)) if isinstance(stored, Mapping) else set()
+            if lacking := [repr(key) for key in target if str(key) not in keys]:
+                raise ShardmendError(f"{spelled(path)} in {self._path} has no {some(lacking)}. Nothing was changed.")
+        elif isinstance(target, (list, tuple)) and _holds_live_objects(target):
+            length = len(value) if isinstance(value, (list, tuple)) else None
+            if length != len(target):
+                message = f"{spelled(path)} in {self._path} is no list of {counted(len(target), 'item')}."
+                raise ShardmendError(f"{message} Nothing was changed.")
 
     def _is_passed(self, path: Path) -> bool:
         """Return whether the script passed this target itself, and not as a part of a stateful object."""
@@ -215,8 +235,7 @@ class ExtraPlan:
 
     def finish(self) -> None:
         """Give the script's live objects their state, once the loads have run."""
-        for key, target in self._targets.items():
-            _hand_over(target, self.script[key])
+        _hand_over(self._targets, {key: self.script[key] for key in self._targets})
 
     def findings(self) -> Iterator[Finding]:
         if self._folder and self._per_rank:
@@ -227,14 +246,54 @@ class ExtraPlan:
             yield rules.NOT_RESTORED(message, self._path, fix="`extra_by_rank` has each saved rank's values.")
 
 
-def _hand_over(target: Any, value: Any) -> None:
+def _wrapped_like(saved: dict[str, Any], entries: dict[str, Any]) -> dict[str, Any]:
+    """Give a module's saved entries the live module's names, if only wrappers such as DDP make them differ."""
+    if saved.keys() == entries.keys() or not all(isinstance(name, str) for name in saved):
+        return saved
+    live_names = {bare: name for name, bare in without_wrappers(entries).items()}
+    bare_names = without_wrappers(saved)
+    if sorted(bare_names.values()) != sorted(live_names):
+        return saved
+    return {live_names[bare_names[name]]: value for name, value in saved.items()}
+
+
+def _holds_live_objects(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_holds_live_objects, value.values()))
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_live_objects, value))
+    return isinstance(value, torch.Tensor) or is_stateful(value)
+
+
+def _hand_over(target: Any, value: Any) -> Any:
+    """Restore a live object in place, and return it. For one that cannot change, such as a number, return `value`."""
     if is_stateful(target):
         target.load_state_dict(value)
-    elif isinstance(target, torch.Tensor) and target is not value:
-        target.detach().copy_(value)
-    elif isinstance(target, Mapping):
-        for key, item in target.items():
-            _hand_over(item, value[key])
-    elif isinstance(target, (list, tuple)) and len(target):
-        for item, own in zip(target, value, strict=True):
-            _hand_over(item, own)
+    elif isinstance(target, torch.Tensor):
+        if target is not value:
+            target.detach().copy_(torch.as_tensor(value))
+    elif isinstance(target, Mapping) and isinstance(value, Mapping):
+        for key, item in value.items():
+            restored = _hand_over(target.get(key), item)
+            if isinstance(target, MutableMapping):
+                target[key] = restored
+    elif isinstance(target, (list, tuple)) and isinstance(value, (list, tuple)):
+        items = list(map(_hand_over, target, value)) if len(target) == len(value) else value
+        if isinstance(target, tuple):
+            return tuple(items)
+        target[:] = items
+    elif type(target) is not type(value):
+        return value
+    elif isinstance(target, deque):
+        target.clear()
+        target.extend(value)
+    elif isinstance(target, set):
+        target.clear()
+        target.update(value)
+    elif isinstance(target, (Namespace, SimpleNamespace)):
+        _hand_over(vars(target), vars(value))
+    elif isinstance(target, np.ndarray) and (target.shape, target.dtype) == (value.shape, value.dtype):
+        target[...] = value
+    else:
+        return value
+    return target

@@ -51,6 +51,7 @@ def match_weights(source: Assembled, model: Any) -> Weights:
     exported = _as_exported(model, state) if len(found) < min(len(state), len(saved)) else {}
     renamed = {name: saved[same_weight(old)] for name, old in exported.items() if same_weight(old) in saved}
     found = renamed if len(renamed) > len(found) else found
+    found = _by_parameter_names(model, state, saved, found) | found
     # Of the names of a tied tensor, the first counts.
     first = {id(state[name]): name for name in reversed(found)}
     names = {key: description.weights[found[name]].tied_to or found[name] for key, name in first.items()}
@@ -72,6 +73,16 @@ def match_weights(source: Assembled, model: Any) -> Weights:
             message = f"{load.name} and {name} are one tensor in the model, and differ in {path}."
             raise refusal(catalogue.SHAPE_MISMATCH, message, "Build the model without tying them.", [load.name, name])
     return Weights(loads, names, absent, module_states, is_partial)
+
+
+def _by_parameter_names(
+    model: Any, state: dict[str, Any], saved: dict[str, str], found: dict[str, str]
+) -> dict[str, str]:
+    """Find the entries that an overridden `state_dict` renames, and that were saved under their parameters' names."""
+    own_names = {id(parameter): same_weight(name) for name, parameter in live.parameters_of(model).items()}
+    used = set(found.values())
+    unused = {key: name for key, name in saved.items() if name not in used}
+    return {name: unused[own] for name, tensor in state.items() if (own := own_names.get(id(tensor), "")) in unused}
 
 
 def unset_buffers(model: Any) -> list[str]:

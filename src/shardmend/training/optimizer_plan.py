@@ -11,9 +11,10 @@ from shardmend.checkpoints.optimizer import named_optimizers, with_numbers
 from shardmend.findings.causes import resuming
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import counted, some
+from shardmend.formats.optimizer_kinds import KIND_SETTINGS
 from shardmend.tensors.description import Tensor
 from shardmend.tensors.positions import shape_of
-from shardmend.tensors.training import Group, Optimizer
+from shardmend.tensors.training import Group, Optimizer, as_number
 from shardmend.training import allocating, live
 from shardmend.training.loading import Load
 from shardmend.training.matching import refusal
@@ -21,7 +22,8 @@ from shardmend.training.optimizer_probe import SET_BY_SCHEDULERS, StepCounts, co
 from shardmend.training.values import Reviver
 
 _OF_THIS_PROCESS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
-_KIND_OF_OPTIMIZER = ("betas", "alpha", "rho", "dampening", "lr_decay", "beta2_decay", "momentum_decay", "ns_steps")
+_OF_OTHER_ADAMS = frozenset({"step", "bias_correction", "correct_bias"})
+"""What DeepSpeed's, Apex's and Transformers' Adams keep in a group. In torch's optimizers it would go stale."""
 
 
 class GroupOrigins(NamedTuple):
@@ -32,6 +34,8 @@ class GroupOrigins(NamedTuple):
     saved_groups: int
     names: frozenset[str]
     """The parameters that the optimizer holds."""
+    rates: frozenset[float | None]
+    """The learning rates that its groups were saved with."""
 
     def positions(self, length: int) -> list[int | None] | None:
         """Return each live group's position in a saved scheduler's list of this length, or None if that is unknown.
@@ -68,6 +72,8 @@ class OptimizerPlan:
         self._check_members(saved)
         self._origins: dict[int, GroupOrigins] = {}
         self._groups: list[_GroupPlan] = []
+        self.lacks_bias_correction = False
+        """Whether the saved Adam ran without the bias correction that the live one always applies."""
         for optimizer, own in zip(optimizers, saved, strict=True):
             self._plan_groups(optimizer, own)
 
@@ -163,16 +169,22 @@ class OptimizerPlan:
                 how = f"{some(list(found.values()))} had different settings, and are in one group here"
                 raise self._refusal(how, [])
             for settings in filter(None, (saved.groups[origin].settings for origin in found)):
-                if any((key in group) != (key in settings) for key in _KIND_OF_OPTIMIZER):
+                if any((key in group) != (key in settings) for key in KIND_SETTINGS):
                     raise self._refusal(f"the saved one is no {type(optimizer).__name__}", [])
+                if _is_torchs(optimizer) and False in (settings.get("bias_correction"), settings.get("correct_bias")):
+                    self.lacks_bias_correction = True
             origin = next(iter(found), None)
             is_same_layout = len(saved.groups) == len(optimizer.param_groups)
             if not names and is_same_layout and not saved.groups[index].members:
                 origin = index
             origins.append(origin)
-            settings = {} if origin is None else self._revive(_offer(optimizer, group, saved.groups[origin]))
+            settings = {}
+            if origin is not None:
+                notes = _shared_notes([saved.groups[position] for position in found or [origin]])
+                settings = self._revive(notes | _offer(optimizer, group, saved.groups[origin]))
             self._groups.append(_GroupPlan(optimizer, index, settings, self._step_counts(optimizer, group, names)))
-        self._origins[id(optimizer)] = GroupOrigins(origins, len(saved.groups), self._names_in(optimizer))
+        rates = frozenset(as_number(saved.groups[index].settings.get("lr")) for index in origins if index is not None)
+        self._origins[id(optimizer)] = GroupOrigins(origins, len(saved.groups), self._names_in(optimizer), rates)
 
     def _step_counts(self, optimizer: Any, group: dict[str, Any], names: list[str]) -> StepCounts | None:
         """Return how the live optimizer counts a group's steps, and refuse if it needs a count that was not saved."""
@@ -249,6 +261,13 @@ def _offer(optimizer: Any, group: dict[str, Any], saved: Group) -> dict[str, obj
     """Return the saved settings that a live group takes. Other libraries' optimizers add their own as they go."""
     wanted = group.keys() | SET_BY_SCHEDULERS if _is_torchs(optimizer) else saved.settings.keys()
     return {key: value for key, value in saved.settings.items() if key in wanted and key not in _OF_THIS_PROCESS}
+
+
+def _shared_notes(groups: list[Group]) -> dict[str, object]:
+    """Return the entries on which saved groups agree. A script may have added some, such as a base rate, as it ran."""
+    first, *others = (group.settings for group in groups)
+    keys = [key for key in first if key not in _OF_THIS_PROCESS | _OF_OTHER_ADAMS]
+    return {key: first[key] for key in keys if all(key in other and other[key] == first[key] for other in others)}
 
 
 def _set(group: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -274,6 +274,9 @@ class _Plan:
             if any(live.is_a(scheduler, "AcceleratedScheduler") for scheduler in self._wanted.schedulers):
                 message = "Accelerate steps a scheduler once for each rank. Its count is unchanged, so check the rate."
                 yield rules.NOT_RESTORED(message, path)
+        if self._optimizer and self._optimizer.lacks_bias_correction:
+            message = "The run's Adam had no bias correction, which torch's Adam and AdamW always apply."
+            yield rules.NOT_RESTORED(message, path)
         if untouched:
             message = f"It has no tensor for {some(untouched)}, which stay as they are."
             yield rules.NOT_RESTORED(message, path, tensors=untouched, severity="note")

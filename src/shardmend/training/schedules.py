@@ -1,6 +1,5 @@
 """The saved state for live schedulers and a scaler."""
 
-import re
 from typing import Any
 
 from shardmend.checkpoints.assemble import Assembled
@@ -10,24 +9,21 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.words import counted
 from shardmend.formats.carried import carried
 from shardmend.formats.deepspeed import scaler as scalers
+from shardmend.formats.schedule_state import listed_schedulers, scaler_in, schedulers_in
 from shardmend.storage.base import join
-from shardmend.tensors.training import scheduler_in
 from shardmend.training import live
 from shardmend.training.optimizer_plan import GroupOrigins, OptimizerPlan
-from shardmend.training.values import NotPlain, Reviver
+from shardmend.training.values import NotPlain, Reviver, with_empty_entries
 
-_SCALER_KEYS = ("scaler", "grad_scaler", "scaler_state_dict", "MixedPrecision")
 _COUNTS = ("last_epoch", "last_batch_iteration")
 """torch's and DeepSpeed's."""
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
-_LIST_KEY = re.compile(r"(lr_)?schedulers?(_state_dicts?|_states)?")
 
 
 def for_scaler(source: Assembled, scaler: Any) -> dict[str, Any]:
     if not scaler.is_enabled():
         return {}
-    extras = source.description.extras
-    own = next((extras[key] for key in _SCALER_KEYS if key in extras), None)
+    own = scaler_in(source.description.extras)
     return _plain(source, "scaler", scalers.for_torch(source.description.engine) or own)
 
 
@@ -45,37 +41,51 @@ def for_schedulers(
     if len(saved) != len(schedulers):
         message = f"{path} has the state of {counted(len(saved), 'scheduler')}, and the call passes {len(schedulers)}."
         raise ShardmendError(f"{message} Nothing was changed.", "Pass all of the run's schedulers as a list, or none.")
+    extras = source.description.extras
+    has_order = bool(listed_schedulers(extras)) or len(schedulers_in(extras)) == 1
     states, unused = [], list(range(len(saved)))
     for scheduler in schedulers:
         origins = plan.origins_of(optimizer_of(scheduler)) if plan else None
         fitting = unused
         if origins and len(scheduled) == len(saved):
             fitting = [index for index in unused if scheduled[index] in origins.names] or unused
+        elif origins:
+            fitting = [index for index in unused if _last_rates(saved[index]) == origins.rates] or unused
         state, own = _plain(source, "scheduler", saved[fitting[0]]), scheduler.state_dict()
+        if not has_order and any(saved[index] != saved[fitting[0]] for index in fitting):
+            raise ShardmendError(
+                f"{path} has several schedulers, and nothing shows which is which. Nothing was changed.",
+                "Pass them in `extra`, under the keys that they were saved with.",
+            )
         unused.remove(fitting[0])
         if any(key in own and key not in state for key in _COUNTS):
             raise ShardmendError(
                 f"{path} has the state of another library's scheduler. Nothing was changed.",
                 "Pass no scheduler, and move it to the step that is returned.",
             )
-        states.append(_regrouped(state, own, origins) if origins else state)
+        states.append(with_empty_entries(_regrouped(state, own, origins) if origins else state, own))
     return states
 
 
 def _saved_states(source: Assembled) -> list[object]:
     """Return the schedulers' states, from a list or from Accelerate's numbered files."""
     extras, storage = source.description.extras, source.storage
-    for key, value in extras.items():
-        if isinstance(key, str) and _LIST_KEY.fullmatch(key) and isinstance(value, (list, tuple)) and value:
-            return list(value)
-    if not (first := scheduler_in(extras)):
+    states = schedulers_in(extras)
+    if not states:
         raise _absent(source, "scheduler")
-    states = [first]
     while storage.stat(path := join(source.located.home, f"scheduler_{len(states)}.bin")):
         with checked.parsing(path):
             file = TorchOpener(storage).open(path)
             states.append(carried(file, file.value))
     return states
+
+
+def _last_rates(state: object) -> frozenset[float] | None:
+    """Return the rates that a saved scheduler had last set, by which its optimizer can be recognized."""
+    rates = state.get("_last_lr") if isinstance(state, dict) else None
+    if isinstance(rates, list) and all(isinstance(rate, (int, float)) for rate in rates):
+        return frozenset(rates)
+    return None
 
 
 def _absent(source: Assembled, name: str) -> ShardmendError:

@@ -3,6 +3,7 @@
 Only the types that are listed here are made. Nothing that a file names is imported or called.
 """
 
+import copy
 import io
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -90,6 +91,30 @@ def digest(value: Any) -> int:
     else:
         hashed.update(ascii(value).encode())
     return hashed.intdigest()
+
+
+def with_empty_entries(saved: Any, own: Any) -> Any:
+    """Return a saved state with the empty dictionaries that `own`, the live object's state, has and it lacks.
+
+    DCP stores nothing for an empty dictionary, and `dcp.load` leaves the live one in its place.
+    """
+    if isinstance(saved, list) and isinstance(own, list) and len(saved) == len(own):
+        return type(saved)(map(with_empty_entries, saved, own))
+    if not isinstance(saved, dict) or not isinstance(own, dict):
+        return saved
+    filled = copy.copy(saved)
+    for key, value in own.items():
+        if key in saved:
+            filled[key] = with_empty_entries(saved[key], value)
+        elif str(key) not in saved and _is_dropped_by_dcp(value):
+            filled[key] = value
+    return filled
+
+
+def _is_dropped_by_dcp(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_dropped_by_dcp, value.values()))
+    return isinstance(value, list) and bool(value) and all(map(_is_dropped_by_dcp, value))
 
 
 class Reviver:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from shardmend.architectures.wrappers import splits
 from shardmend.formats.deepspeed.files import Model
 from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.training import Engine
 
 _Score = tuple[int, ...]
 _MOST_CANDIDATES = 16
@@ -18,7 +19,10 @@ _MOST_CANDIDATES = 16
 
 
 def state_dict_names(model: Model) -> dict[str, str]:
-    """Map each name in the model states to the weight's key in the state dict, without torch's wrappers."""
+    """Map each name in the model states to the weight's key in the state dict, without torch's wrappers.
+
+    A weight whose key cannot be told from another's keeps its parameter's name.
+    """
     shapes = {name: shape for group in [*model.groups, model.frozen] for name, shape in group.items()}
     listed = without_wrappers(dict.fromkeys([*shapes, *model.buffers, *model.shared, *model.shared.values()]))
     keys = without_wrappers(model.module)
@@ -30,11 +34,40 @@ def state_dict_names(model: Model) -> dict[str, str]:
         return is_stand_in or bare_shapes.get(name, arrays[key].shape) == arrays[key].shape
 
     unmatched = set(listed.values()) - arrays.keys()
-    matches = _match(unmatched, arrays.keys() - set(listed.values()), fits)
+    free_keys = arrays.keys() - set(listed.values())
+    matches = _match(unmatched, free_keys, fits)
+    if len(unmatched) == len(free_keys):
+        matches |= _match_in_one_module(unmatched - matches.keys(), free_keys - set(matches.values()), fits)
     if (unmatched & bare_shapes.keys()) - matches.keys():
-        # Some parameters are not in the state dict at all, so a like ending alone may be chance.
+        # Some parameters may not be in the state dict at all, so a like ending alone may be chance.
         matches = {name: key for name, key in matches.items() if name.endswith(f".{key}") or key.endswith(f".{name}")}
+        left_keys = free_keys - set(matches.values())
+        parameters = [name for name in bare_shapes if name in unmatched and name not in matches]
+        stand_ins = [key for key in arrays if key in left_keys and arrays[key].shape == (0,)]
+        if len(parameters) == len(stand_ins):
+            # Each is some parameter's second name. It holds nothing, so it does no harm not to know whose.
+            owners = dict(zip(stand_ins, parameters, strict=True))
+            keys = {key: owners.get(bare, bare) for key, bare in keys.items()}
     return {name: matches.get(bare, bare) for name, bare in listed.items()} | keys
+
+
+def has_unpaired_keys(engine: Engine) -> bool:
+    """Return whether some trained weights keep their parameter's name, since their keys could not be told apart."""
+    keys = without_wrappers([key for key, _ in engine.module.values()])
+    return any(name not in engine.module or keys[engine.module[name][0]] != name for name in engine.parameter_names)
+
+
+def _match_in_one_module(
+    names: Collection[str], keys: Collection[str], fits: Callable[[str, str], bool]
+) -> dict[str, str]:
+    """Pair the one name and the one key that are left in a module, as when `bias` is saved as `beta`."""
+    by_module: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for name in names:
+        by_module[name.rpartition(".")[0]][0].append(name)
+    for key in keys:
+        by_module[key.rpartition(".")[0]][1].append(key)
+    pairs = [(own[0], theirs[0]) for own, theirs in by_module.values() if len(own) == len(theirs) == 1]
+    return {name: key for name, key in pairs if fits(name, key)}
 
 
 def _match(names: Collection[str], keys: Collection[str], fits: Callable[[str, str], bool]) -> dict[str, str]:

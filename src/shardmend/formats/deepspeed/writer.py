@@ -16,6 +16,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.words import some
 from shardmend.formats.deepspeed import scaler, settings
 from shardmend.formats.deepspeed.engine import LAYOUT_KEYS
+from shardmend.formats.deepspeed.names import has_unpaired_keys
 from shardmend.formats.deepspeed.partitions import Group, share_of
 from shardmend.formats.snapshot import Files, Snapshot, as_saved, torch_file
 from shardmend.tensors.cutting import Cut
@@ -49,6 +50,8 @@ class _Writer:
         self._moment_keys = snapshot.moment_keys()
         if stage < 3 or snapshot.kept_in_fp32 is not None:
             snapshot.require_order(f"ZeRO-{stage}")
+        if self._engine and self._engine.stage == 3 and stage < 3 and has_unpaired_keys(self._engine):
+            raise self._refusal("its model's state_dict renames parameters, and no file says which key is whose")
         self._groups = self._trained_groups()
         self._flats = [flat for index, (_, names) in enumerate(self._groups) for flat in self._flats_of(index, names)]
         self._trained = {name for _, names in self._groups for name in names}
@@ -181,6 +184,12 @@ class _Writer:
     def _module_name(self, name: str) -> str:
         return self._engine.module[name][0] if self._engine and name in self._engine.module else name
 
+    def _state_dict_names(self) -> list[str]:
+        """Return the weights of `module`, which leave out a parameter that the run's state dict had no key for."""
+        if self._engine and not self._engine.parallelism and not self._engine.is_universal:
+            return [name for name in self._weights if name in self._engine.module or name not in self._trained]
+        return list(self._weights)
+
     def _in_module(self, name: str, tensor: Tensor) -> Stored:
         dtype = self._working_dtype(name) if name in self._trained else tensor.dtype
         is_stand_in = self._stage == 3 and tensor.role == "parameter"
@@ -201,7 +210,10 @@ class _Writer:
         counters = {"lr_scheduler": None, "skipped_steps": 0, "global_steps": snapshot.step}
         info = self._engine.universal_info if self._engine and not self._engine.parallelism else None
         return {
-            "module": Ordered((self._module_name(n), entries[t.tied_to or n]) for n, t in self._weights.items()),
+            "module": Ordered(
+                (self._module_name(name), entries[self._weights[name].tied_to or name])
+                for name in self._state_dict_names()
+            ),
             "buffer_names": [self._module_name(name) for name, t in self._weights.items() if t.role == "buffer"],
             "optimizer": None,
             "param_shapes": [
