@@ -32,7 +32,7 @@ OWN_LOOPS = {
     **{
         f"stage {stage} {wrapper}": {"layout": f"zero{stage}", "wrapped": wrapper}
         for stage in (1, 3)
-        for wrapper in ("twins", "old names")
+        for wrapper in ("twins", "old names", "adapter only")
     },
     "Accelerate": {"layout": "accelerate"},
     "Accelerate with FSDP": {"layout": "accelerate", "options": {"stage": "fsdp"}},
@@ -191,6 +191,15 @@ def test_a_key_whose_last_part_is_renamed_is_matched_within_its_module(saved, tm
     shardmend.merge(folder / "stage 3 old names", tmp_path / "out", as_="state-dict")
     live = runs["stage 3 old names"]["saved"]
     assert_same(written(tmp_path / "out"), {name.replace(".bias", ".beta"): t for name, t in live.items()})
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_key_that_lacks_an_inner_part_of_the_name_is_one_weight(stage, saved, tmp_path):
+    folder, runs = saved
+    shardmend.merge(folder / f"stage {stage} adapter only", tmp_path / "out", as_="state-dict")
+    adapter = {name: tensor for name, tensor in written(tmp_path / "out").items() if "lora_" in name}
+    live = runs[f"stage {stage} adapter only"]["saved"]
+    assert_same(adapter, {name.replace(".default", ""): t for name, t in live.items() if "lora_" in name})
 
 
 def test_keys_that_nothing_tells_apart_are_neither_lost_nor_guessed(saved, tmp_path):

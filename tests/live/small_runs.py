@@ -12,6 +12,7 @@ from pathlib import Path
 import accelerate
 import deepspeed
 import jobs
+import peft
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -77,7 +78,15 @@ class OldNames(Network):
         return {name.replace(".bias", ".beta"): tensor for name, tensor in super().state_dict(**options).items()}
 
 
-WRAPPERS = {False: Network, True: ValueHead, "twins": Twins, "old names": OldNames}
+def adapter_only(**options):
+    """Older LoRA scripts replace `state_dict` with PEFT's, which has no frozen weights and no adapter's name."""
+    model = peft.get_peft_model(Network(**options), peft.LoraConfig(r=2, target_modules=["up", "across"]))
+    whole = model.state_dict
+    model.state_dict = lambda **_: peft.get_peft_model_state_dict(model, whole(), save_embedding_layers=False)
+    return model
+
+
+WRAPPERS = {False: Network, True: ValueHead, "twins": Twins, "old names": OldNames, "adapter only": adapter_only}
 
 
 def batch(step):

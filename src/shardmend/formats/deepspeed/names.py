@@ -35,6 +35,9 @@ def state_dict_names(model: Model) -> dict[str, str]:
 
     unmatched = set(listed.values()) - arrays.keys()
     free_keys = arrays.keys() - set(listed.values())
+    by_one_part = _match_but_for_one_part(unmatched, free_keys, fits)
+    unmatched -= by_one_part.keys()
+    free_keys -= set(by_one_part.values())
     matches = _match(unmatched, free_keys, fits)
     if len(unmatched) == len(free_keys):
         matches |= _match_in_one_module(unmatched - matches.keys(), free_keys - set(matches.values()), fits)
@@ -48,6 +51,7 @@ def state_dict_names(model: Model) -> dict[str, str]:
             # Each is some parameter's second name. It holds nothing, so it does no harm not to know whose.
             owners = dict(zip(stand_ins, parameters, strict=True))
             keys = {key: owners.get(bare, bare) for key, bare in keys.items()}
+    matches |= by_one_part
     return {name: matches.get(bare, bare) for name, bare in listed.items()} | keys
 
 
@@ -55,6 +59,21 @@ def has_unpaired_keys(engine: Engine) -> bool:
     """Return whether some trained weights keep their parameter's name, since their keys could not be told apart."""
     keys = without_wrappers([key for key, _ in engine.module.values()])
     return any(name not in engine.module or keys[engine.module[name][0]] != name for name in engine.parameter_names)
+
+
+def _match_but_for_one_part(
+    names: Collection[str], keys: Collection[str], fits: Callable[[str, str], bool]
+) -> dict[str, str]:
+    """Pair a name and a key that differ by one inner part, as PEFT's `lora_A.default.weight` and `lora_A.weight` do."""
+    pairs = {(name, key) for name in names for key in _without_one_inner_part(name) if key in keys}
+    pairs |= {(name, key) for key in keys for name in _without_one_inner_part(key) if name in names}
+    fitting = [pair for pair in pairs if fits(*pair)]
+    uses = Counter(either for pair in fitting for either in pair)
+    return {name: key for name, key in fitting if uses[name] == uses[key] == 1}
+
+
+def _without_one_inner_part(name: str) -> list[str]:
+    return [prefix + rest.partition(".")[2] for prefix, rest in splits(name) if prefix and "." in rest]
 
 
 def _match_in_one_module(
