@@ -1,6 +1,7 @@
 """Zeros and huge values in place of trained weights are damage. The zeros of real models are not."""
 
 import shutil
+from pathlib import Path
 
 import harm
 import huggingface_hub
@@ -9,10 +10,12 @@ import pytest
 import torch
 from live.common import llama
 from models import accepted_in, follow_advice, manifest_of, save_llama
-from oracle import assert_same, errors_of, truth_of, written
+from oracle import DATA, assert_same, errors_of, truth_of, written
 from safetensors.torch import load_file, save_file
 
 import shardmend
+from shardmend.checkpoints.examine import Look, examine
+from shardmend.checkpoints.locate import storage_for
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -84,6 +87,17 @@ def test_a_rank_that_saved_zeros_under_valid_checksums(case, status, copy_of):
     report = shardmend.check(checkpoint)
     assert report.status == status
     assert not report.resumable
+
+
+def test_only_one_ranks_columns_of_a_tensor_parallel_matrix(tmp_path, cli):
+    name, folder = "blocks.0.down.weight", shutil.copytree(DATA / "dcp-fsdp2-tp-2x2/ckpt", tmp_path / "in")
+    weights = examine(*storage_for(folder), Look()).source.description.weights
+    for _, array in list(weights[name].copies[0].pieces)[1:]:
+        harm.store(Path(array.record.file), array.offset_bytes, bytes(array.span_bytes))
+    report = shardmend.check(folder)
+    assert errors_of(report) == {"ckpt-zero-weights"}
+    assert report.lost == (name,)
+    assert cli("merge", folder, tmp_path / "out").code == 3
 
 
 def test_a_zero_matrix_of_an_unknown_architecture_is_judged_by_the_other_layers(tmp_path):

@@ -4,7 +4,7 @@ A checksum cannot show this, because the zeros were written on purpose. Many zer
 tokens, pruned weights, and matrices that start at zero, such as `lora_B`. So only these patterns count:
 
 - A matrix is all zeros, although it is known to start at random, or most others like it hold values.
-- A weight's values form one block of at most half of its rows: one rank's shard.
+- A weight's values form one block of at most half of its rows, or lie in one of its stored shards of columns.
 - Most matrices have exactly one block of zero rows: one rank's shard is missing.
 - A layer's matrix has one block of zero rows inside it, and no other matrix has that block: a hole.
 """
@@ -68,6 +68,8 @@ def find_zero_weights(
     matrices = [copy for copy in examined if len(copy.tensor.shape) > 1 and not is_adapter_name(copy.name)]
     _report(damage, zeros, _wrongly_all_zero(matrices, expected_names), "Every value of {} is zero.")
     _report(damage, zeros, filter(_holds_one_shard, examined), "Only one rank's rows of {} are not zero.")
+    by_columns = (copy for copy in matrices if _holds_one_column_shard(zeros, copy, damage))
+    _report(damage, zeros, by_columns, "Only one rank's shard of {} is not zero.")
     gapped = [copy for copy in matrices if len(copy.blocks) == 1 and not copy.is_all_zero]
     gapped = [copy for copy in gapped if not _holds_one_shard(copy)]
     if _is_majority(gapped, matrices):
@@ -146,6 +148,19 @@ def _holds_one_shard(copy: _Zeros) -> bool:
     ranks = round(numel / held[0].numel)
     shard_sizes = {-(-rows // ranks) * row_length, rows // ranks * row_length, -(-numel // ranks)}
     return is_embedding_name(copy.name) and (held[0].numel in shard_sizes or held[0].start > row_length)
+
+
+def _holds_one_column_shard(zeros: ByteRanges, copy: _Zeros, damage: Damage) -> bool:
+    """Return whether a matrix is stored in shards of columns, of which all but one are zero."""
+    pieces = list(copy.pieces)
+    if len(pieces) < 2 or any(isinstance(region, Run) for region, _ in pieces):
+        return False
+    nonzero = 0
+    for _, array in pieces:
+        begin, end = array.offset_bytes, array.offset_bytes + array.span_bytes
+        if not any(start <= begin and end <= stop for start, stop in zeros.overlapping(array.record.file, begin, end)):
+            nonzero += 1
+    return nonzero == 1 and not any(damage.touches(array) for _, array in pieces)
 
 
 def _with_a_hole(gapped: list[_Zeros], matrices: list[_Zeros]) -> Iterator[_Zeros]:
