@@ -231,6 +231,14 @@ def test_doctors_line_resumes_the_trainer_from_each_level_of_its_path(backend, t
     assert resumed["losses"] == {step: run["losses"][step] for step in (2, 3, 4)}
 
 
+def test_reshards_line_resumes_a_trainer_under_fsdp_whose_adapter_also_trains_the_head(train, tmp_path):
+    job = {"backend": "fsdp", "model": "lora", "micro_batch": 6, "accumulation": 1}
+    run = train(2, "trainer", out=tmp_path / "run", **job)
+    line = str(shardmend.reshard(tmp_path / "run/checkpoint-2", tmp_path / "checkpoint-2").resume)
+    resumed = train(2, "trainer", out=tmp_path / "more", line=line, **job)
+    assert resumed["losses"] == {step: run["losses"][step] for step in (2, 3, 4)}
+
+
 def test_the_lines_resume_lightning(train, cli, tmp_path):
     lines = {}
     for strategy in ("auto", "deepspeed"):

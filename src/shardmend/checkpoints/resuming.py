@@ -13,7 +13,7 @@ from shardmend.formats.snapshot import Snapshot
 from shardmend.storage.base import Storage
 from shardmend.tensors.description import Role, Tensor
 from shardmend.tensors.dtypes import FLOAT32
-from shardmend.tensors.names import is_adapter_name, is_buffer_name, is_parameter_name
+from shardmend.tensors.names import is_adapter_name, is_buffer_name, is_parameter_name, same_weight, without_wrappers
 from shardmend.tensors.training import Group, Key, Optimizer, as_number
 
 _IN_A_LAYER = re.compile(r"\.\d+\.")
@@ -96,6 +96,11 @@ def _live_names(source: Assembled) -> dict[str, str]:
     if source.description.engine:
         return {name: name for name in weights}
     names = live_names(weights, adapter_config_of(source) if any(map(is_adapter_name, weights)) else None)
+    # The Trainer saves no adapter config under FSDP. There the optimizer's names show which modules PEFT has copied.
+    keys = [key for optimizer in source.description.optimizers for key in optimizer.state if isinstance(key, str)]
+    for name in without_wrappers(keys).values():
+        if ".modules_to_save." in name and same_weight(name) in weights:
+            names[same_weight(name)] = name
     is_renamed = not str((source.config or {}).get("transformers_version", "4.")).startswith("4.")
     if "embed_out.weight" in weights and source.located.is_export and is_renamed:
         names["embed_out.weight"] = "lm_head.weight"
