@@ -55,6 +55,11 @@ def an_output_with_notes(folder, live):
     (folder / "results.csv").write_text("0.93")
 
 
+def an_output_with_the_users_optimizer_settings(folder, live):
+    shardmend.merge(live / "zero2/run", folder)
+    (folder / "optimizer.json").write_text("{}")
+
+
 def a_resharded_output_that_a_job_saved_into(folder, live):
     shardmend.reshard(live / "zero2/run/checkpoint-1", folder, ranks=3)
     shutil.copytree(live / "zero2/run/checkpoint-2", folder, dirs_exist_ok=True)
@@ -83,6 +88,7 @@ KEPT = {
     "a model with a broken link": a_model_with_a_link("nowhere"),
     "a config alone": a_config_alone,
     "an output with notes": an_output_with_notes,
+    "an output with the user's optimizer.json": an_output_with_the_users_optimizer_settings,
     "an output that a job saved into": a_resharded_output_that_a_job_saved_into,
     "an output whose tag was saved again": a_resharded_output_whose_tag_was_saved_again,
     "a checkpoint with a stray manifest": a_checkpoint_with_a_stray_manifest,

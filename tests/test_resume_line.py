@@ -1,7 +1,9 @@
 """Every form of the `Resume:` line is run as printed, and has to continue the run that never stopped."""
 
+import runpy
 import shlex
 import shutil
+from pathlib import Path
 
 import harm
 import pytest
@@ -251,3 +253,18 @@ def test_the_lines_resume_lightning(train, cli, tmp_path):
         resumed = train(1, "lightning_run.fit", strategy=strategy, line=line)
         assert resumed["start"] == 3, line
         torch.testing.assert_close(resumed["end"], end["end"], msg=line)
+
+
+@pytest.mark.parametrize("model", ["experts", "neox"])
+def test_doctors_line_restores_the_weights_that_transformers_saves_under_other_names(model, train, cli, tmp_path):
+    job = {"model": model, "backend": "ddp", "micro_batch": 12, "accumulation": 1}
+    run = train(1, "trainer", out=tmp_path / "run", **job)
+    line = cli("doctor", tmp_path / "run/checkpoint-2", "--json").json["resume"]
+    resumed = train(1, "trainer", out=tmp_path / "more", line=line, **job)
+    assert_same(resumed["weights"], run["weights"])
+    assert resumed["losses"] == {step: run["losses"][step] for step in (2, 3, 4)}
+
+
+def test_the_table_of_renamed_weights_is_current():
+    tool = runpy.run_path(str(Path(__file__).parents[1] / "tools/renamed_weights.py"))
+    assert tool["TABLE"].read_text() == tool["render"](), "Run `python tools/renamed_weights.py`."

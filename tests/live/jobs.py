@@ -60,7 +60,15 @@ def norms():
     return model
 
 
+def neox():
+    """Transformers saves its `lm_head` as `embed_out`."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=47, **sizes))
+
+
 MODELS = {
+    "neox": neox,
     "llama": llama,
     "tied": tied,
     "frozen": mostly_frozen,

@@ -9,6 +9,7 @@ Config = Mapping[str, Any]
 Parameters = Iterator[tuple[str, Shape]]
 
 MAX_LAYERS = 2_000
+_MAX_CONFIG_DEPTH = 3
 
 
 class Family(NamedTuple):
@@ -213,3 +214,11 @@ def blueprint_of(config: Config) -> Blueprint | None:
         return Blueprint(family, dict(family.parameters(numbers)))
     except (KeyError, ValueError, ZeroDivisionError):
         return None
+
+
+def model_types_in(config: Config, depth: int = 0) -> Iterator[str]:
+    """Yield the family of a model and those of its parts, such as a vision tower."""
+    yield str(config.get("model_type"))
+    for value in config.values():
+        if isinstance(value, dict) and depth < _MAX_CONFIG_DEPTH:
+            yield from model_types_in(value, depth + 1)

@@ -4,15 +4,13 @@
 """
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib.resources import files
 
-from shardmend.architectures.families import Config
+from shardmend.architectures.families import Config, model_types_in
 from shardmend.architectures.order import has_known_modules
-
-_MOST_NESTING = 3
 
 
 @cache
@@ -32,19 +30,11 @@ def _patterns(model_type: str, *, is_fp16: bool) -> list[str]:
     return [*lists.get("always", ()), *lists.get("under_fp16", ())] if is_fp16 else lists.get("always", [])
 
 
-def _model_types(config: Config, depth: int = 0) -> Iterator[str]:
-    """Yield the family of a model and those of its parts, such as a vision tower."""
-    yield str(config.get("model_type"))
-    for value in config.values():
-        if isinstance(value, dict) and depth < _MOST_NESTING:
-            yield from _model_types(value, depth + 1)
-
-
 def family_patterns(config: Config | None, *, is_fp16: bool) -> list[str] | None:
     """Return the patterns of the config's family, or None if no config names one of Transformers' own."""
     if not config or "model_type" not in config or config.get("auto_map"):
         return None
-    return [pattern for model_type in _model_types(config) for pattern in _patterns(model_type, is_fp16=is_fp16)]
+    return [pattern for model_type in model_types_in(config) for pattern in _patterns(model_type, is_fp16=is_fp16)]
 
 
 def possible_patterns(names: Collection[str], *, is_fp16: bool) -> list[str]:

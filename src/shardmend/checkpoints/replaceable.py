@@ -97,7 +97,11 @@ def _is_replaceable(name: str, size_bytes: int | None, recorded: dict[str, objec
         return True
     if recorded is None:
         return False
-    return name == manifest.NAME or recorded.get(name) == size_bytes or bool(_MERGED_OPTIMIZER.fullmatch(name))
+    if name == manifest.NAME:
+        return True
+    if not recorded:  # the first release recorded no sizes
+        return bool(_MERGED_OPTIMIZER.fullmatch(name))
+    return recorded.get(name) == size_bytes
 
 
 def _recorded_sizes(storage: Storage, folder: str) -> dict[str, object] | None:

@@ -8,7 +8,7 @@ from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.batch import reshard_record
 from shardmend.checkpoints.locate import true_parent
 from shardmend.checkpoints.regrouping import TORCH_OPTIMIZERS
-from shardmend.checkpoints.resuming import loop_of
+from shardmend.checkpoints.resuming import has_saved_names, loop_of
 from shardmend.formats.deepspeed.names import has_unpaired_keys
 from shardmend.formats.optimizer_kinds import optimizer_count
 from shardmend.formats.schedule_state import scaler_in, schedulers_in
@@ -45,6 +45,8 @@ class ResumeCall:
     scheduler_count: int = 1
     optimizer_class: str | None = None
     """The class in `torch.optim` that the Trainer has to be given."""
+    converts_names: bool = False
+    """Whether the weights have to go through `from_pretrained`, because the Trainer would skip their saved names."""
     remark: str | None = None
     """What the job has to be set up with, for the call to work."""
     needs_resharding: bool = False
@@ -83,11 +85,15 @@ class ResumeCall:
         return f"{function}({', '.join(arguments)})"
 
     def _trainer_call(self) -> str:
-        call = f"trainer.train(resume_from_checkpoint={self.path!r})"
-        if self.optimizer_class is None:
-            return call
-        arguments = "[p for p in trainer.model.parameters() if p.requires_grad], lr=trainer.args.learning_rate"
-        return f"trainer.optimizer = torch.optim.{self.optimizer_class}({arguments}); {call}"
+        calls = []
+        if self.converts_names:
+            saved_model = f"trainer.model.from_pretrained({self.path!r}, dtype='float32')"
+            calls.append(f"trainer.model.load_state_dict({saved_model}.state_dict())")
+        if self.optimizer_class:
+            arguments = "[p for p in trainer.model.parameters() if p.requires_grad], lr=trainer.args.learning_rate"
+            calls.append(f"trainer.optimizer = torch.optim.{self.optimizer_class}({arguments})")
+        calls.append(f"trainer.train(resume_from_checkpoint={self.path!r})")
+        return "; ".join(calls)
 
     def _torch_calls(self) -> str:
         def load(holder: str, name: str, options: str = "") -> str:
@@ -115,7 +121,8 @@ def call_for_checkpoint(source: Assembled) -> ResumeCall | None:
         call = _deepspeed_call(source, description.engine)
         return replace(call, needs_resharding=_is_misloaded(description.engine, description.optimizers))
     if loop is not None:
-        return ResumeCall(loop, located.home, optimizer_class=noted_optimizer_class(source))
+        optimizer_class = noted_optimizer_class(source)
+        return ResumeCall(loop, located.home, optimizer_class=optimizer_class, converts_names=has_saved_names(source))
     if LIGHTNING_KEY in description.extras:
         return ResumeCall("lightning", located.path)
     if (description.written_by or "").startswith("Lightning"):  # a sharded save, whose `meta.pt` is not carried

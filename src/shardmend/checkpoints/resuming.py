@@ -4,9 +4,11 @@ import re
 from typing import Literal
 
 from shardmend.architectures.fit import fit, is_rebuilt_buffer
+from shardmend.architectures.renamed_weights import may_be_renamed
 from shardmend.architectures.ties import ties_embeddings
 from shardmend.checkpoints.adapter_config import adapter_config_of, live_names
 from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.batch import reshard_record
 from shardmend.checkpoints.optimizer import parameters_in_order, read_scalars
 from shardmend.findings.errors import ShardmendError
 from shardmend.formats.snapshot import Snapshot
@@ -88,6 +90,14 @@ def loop_of(source: Assembled) -> Literal["trainer", "accelerate"] | None:
         return "trainer"
     by_accelerate = {"random_states_0.pkl", "optimizer.bin", "optimizer_0", "optimizer_0_rank0.bin"} & names.keys()
     return "accelerate" if by_accelerate or (engine and engine.tag == "pytorch_model") else None
+
+
+def has_saved_names(source: Assembled) -> bool:
+    """Return whether the weights may have the names that `save_pretrained` gives them, in place of the live ones."""
+    weights = source.description.weights
+    if not source.located.is_export or any(map(is_adapter_name, weights)) or reshard_record(source):
+        return False
+    return may_be_renamed(source.config or {}, weights)
 
 
 def _live_names(source: Assembled) -> dict[str, str]:

@@ -5,7 +5,6 @@ The clients' own retries are off. These can be abandoned, so Ctrl-C does not wai
 
 import itertools
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -44,8 +43,7 @@ def timeout_seconds() -> float:
 @cache
 def _pool(_process: int) -> ThreadPoolExecutor:
     """One for each process, as a fork inherits no threads."""
-    # The command dies quietly on SIGPIPE, for the sake of `| head`. A dropped connection must not do that.
-    return ThreadPoolExecutor(MOST_AT_ONCE, "shardmend", signal.pthread_sigmask, (signal.SIG_BLOCK, [signal.SIGPIPE]))
+    return ThreadPoolExecutor(MOST_AT_ONCE, "shardmend")
 
 
 def together(calls: Iterable[Callable[[], Answer]], *, settle: bool = False) -> list[Answer]:

@@ -52,12 +52,11 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_signals() -> Iterator[None]:
-    """Ray's handler of SIGTERM would skip our clean-up, and its threads must not die of a closed socket's SIGPIPE."""
-    handler, mask = signal.getsignal(signal.SIGTERM), signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    """Ray's handler of SIGTERM would skip our clean-up."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
 
