@@ -109,6 +109,15 @@ def adamw_8bit(model):
     return bitsandbytes.optim.AdamW8bit(jobs.groups_of(model), RATE, weight_decay=DECAY, min_8bit_size=32)
 
 
+class CountingByGroup(torch.optim.SGD):
+    """It counts its steps in each parameter group, as Apex's FusedAdam does."""
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+        return super().step(closure)
+
+
 def of_torch(kind, **settings):
     return lambda model: kind(jobs.groups_of(model), RATE, weight_decay=DECAY, **settings)
 
@@ -117,6 +126,7 @@ OPTIMIZERS = {
     "AdamW": of_torch(torch.optim.AdamW),
     "AdamW with one group": lambda model: torch.optim.AdamW(model.parameters(), RATE),
     "SGD with momentum": of_torch(torch.optim.SGD, momentum=0.9),
+    "counting by group": of_torch(CountingByGroup, momentum=0.9),
     "NAdam": of_torch(torch.optim.NAdam),
     "Adafactor": of_torch(torch.optim.Adafactor),
     "torch's Muon": of_torch(torch.optim.Muon),

@@ -41,6 +41,14 @@ def test_latest_passes_over_them_unless_they_are_accepted(stale_zero3, cli):
     assert "the optimizer has taken 1 steps" in answer.err
 
 
+def test_zero3_advances_a_groups_own_count_once_for_each_sub_group(train, tmp_path):
+    job = {"layout": "zero3", "optimizer": "counting by group", "save": {"path": tmp_path / "run"}}
+    train(2, "small_runs.many", runs={"": job})
+    saved = torch.load(next(tmp_path.glob("run/global_step3/*optim_states.pt")), weights_only=False)
+    assert saved["optimizer_state_dict"]["optimizer_state_dict"]["param_groups"][0]["step"] == 6
+    assert shardmend.check(tmp_path / "run").status == "healthy"
+
+
 def test_a_restarted_optimizer_can_be_accepted(stale_zero3, tmp_path):
     shardmend.merge(stale_zero3, tmp_path / "out", accept=["ckpt-mixed-steps"])
     assert accepted_in(shardmend.check(tmp_path / "out")) == {"ckpt-mixed-steps"}

@@ -27,7 +27,7 @@ def judge_model_states(
     if tag_step is not None and model.step < tag_step:
         description.suspect_files.add(model.path)
     optimizer_step = _optimizer_step(ranks)
-    if optimizer_step is not None and optimizer_step not in optimizer_steps_for(model):
+    if optimizer_step is not None and optimizer_step not in _plausible_optimizer_steps(ranks, model):
         _note_unequal_steps(description, ranks, model, optimizer_step, tag_step)
     else:
         _note_files_of_another_save(description, ranks, model, tag, request)
@@ -45,6 +45,16 @@ def _step_in_name(tag: Folder) -> int | None:
 def _optimizer_step(ranks: Ranks) -> float | None:
     steps = (states.step for states in ranks.optimizer_states.values())
     return next((step for step in steps if step is not None and not isnan(step)), None)
+
+
+def _plausible_optimizer_steps(ranks: Ranks, model: ModelStates) -> set[int]:
+    """Return the counts that fit the model states' step.
+
+    Stage 3 calls the optimizer once for each sub-group, and each of those calls may advance a group's own count.
+    """
+    states = next(iter(ranks.optimizer_states.values()))
+    most_calls = len(states.masters) if states.stage == 3 and states.counts_by_group else 1
+    return {steps * calls for steps in optimizer_steps_for(model) for calls in range(1, most_calls + 1)}
 
 
 def _note_omitted_frozen_weights(description: Description, ranks: Ranks, model: ModelStates) -> None:

@@ -85,6 +85,8 @@ class OptimizerStates(NamedTuple):
     """Stages 1 and 2: how many elements of each parameter this rank holds, in each group."""
     has_state: bool
     step: float | None
+    counts_by_group: bool
+    """Whether `step` is that of a parameter group, because the optimizer keeps none for each parameter."""
     scaler_step: int | None
     records: list[Record]
     findings: list[Finding]
@@ -201,6 +203,7 @@ def read_optimizer_states(storage: Storage, file: TorchFile, *, with_moments: bo
         _slices(state.get("param_slice_mappings"), file.pickle_bytes),
         bool(inner),
         _step(storage, file, [*states[:1], *groups[:1]]),
+        not any("step" in held for held in states),
         scaler_step if isinstance(scaler_step, int) else None,
         file.records() if with_moments else [],
         file.findings(),
