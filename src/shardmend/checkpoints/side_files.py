@@ -3,6 +3,7 @@
 import json
 import re
 
+from shardmend.checkpoints.json_outline import outline
 from shardmend.findings import catalogue
 from shardmend.findings.errors import FileFault
 from shardmend.storage.base import Storage
@@ -28,8 +29,8 @@ def is_loaded_as_json(name: str) -> bool:
 def json_fault(path: str, data: bytes) -> str | None:
     """Return why Transformers cannot use these bytes as the JSON file at `path`, or None if it can."""
     try:
-        # Each object is reduced to the one key that matters, so that a large tokenizer takes less memory.
-        keys = json.loads(data.decode(), object_hook=lambda members: members.keys() & {_INDEX_METADATA})
+        # Each object is reduced to the one key that matters, so that a large file takes less memory.
+        keys = json.loads(outline(data), object_hook=lambda members: members.keys() & {_INDEX_METADATA})
     except UnicodeDecodeError:
         return "it is not UTF-8"
     except json.JSONDecodeError as error:
