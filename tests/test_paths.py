@@ -123,7 +123,9 @@ def test_latest_as_people_save_it(text, copy_of, tmp_path):
     (checkpoint / "latest").write_bytes(text)
     assert shardmend.merge(checkpoint, tmp_path / "out").step == 2
     is_read_by_deepspeed = text.strip() == b"global_step2"
-    assert shardmend.check(checkpoint).resumable == is_read_by_deepspeed
+    report = shardmend.check(checkpoint)
+    assert report.resumable == is_read_by_deepspeed
+    assert [found.id for found in report.findings] == ([] if is_read_by_deepspeed else ["ckpt-bad-latest"])
 
 
 def test_latest_decides_between_tags(copy_of):

@@ -222,3 +222,8 @@ def model_types_in(config: Config, depth: int = 0) -> Iterator[str]:
     for value in config.values():
         if isinstance(value, dict) and depth < _MAX_CONFIG_DEPTH:
             yield from model_types_in(value, depth + 1)
+
+
+def is_from_transformers_5(config: Config) -> bool:
+    """Return whether the config says that Transformers 5 or later saved it."""
+    return not str(config.get("transformers_version", "4.")).startswith("4.")

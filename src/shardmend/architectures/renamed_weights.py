@@ -10,7 +10,7 @@ from collections.abc import Collection
 from functools import cache
 from importlib.resources import files
 
-from shardmend.architectures.families import Config, model_types_in
+from shardmend.architectures.families import Config, is_from_transformers_5, model_types_in
 
 
 @cache
@@ -21,7 +21,7 @@ def _table() -> dict[str, list[str]]:
 
 def may_be_renamed(config: Config, names: Collection[str]) -> bool:
     """Return whether `save_pretrained` may have changed these weights' names when it wrote them and the config."""
-    if str(config.get("transformers_version", "4.")).startswith("4."):
+    if not is_from_transformers_5(config):
         return False
     if not set(model_types_in(config)).isdisjoint(_table()["model_types"]):
         return True

@@ -18,7 +18,7 @@ _ENTRIES = (
 _RUNS = [rb"((?:%s,%s){2})(?:%s,%s){1,64}" % (entry, _SPACE, entry, _SPACE) for entry in _ENTRIES]
 _ANY_STRING = rb'("[^"\\]*(?:\\.[^"\\]*)*"?)'
 """Matching the other strings too keeps a run from starting inside one."""
-_RUN_OR_STRING = re.compile(b"|".join([*_RUNS, _ANY_STRING]), re.DOTALL)
+_RUN_OR_STRING = b"|".join([*_RUNS, _ANY_STRING])
 _CHUNK_BYTES = 1 << 20
 
 
@@ -31,7 +31,7 @@ def outline(data: bytes) -> str:
     decoder = codecs.getincrementaldecoder("utf-8")()
     for start in range(0, len(data), _CHUNK_BYTES):
         decoder.decode(data[start : start + _CHUNK_BYTES])
-    return _RUN_OR_STRING.sub(_kept_part, data).decode()
+    return re.sub(_RUN_OR_STRING, _kept_part, data, flags=re.DOTALL).decode()
 
 
 def _kept_part(match: re.Match[bytes]) -> bytes:

@@ -4,11 +4,12 @@ import os
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from shardmend.architectures.renamed_weights import may_be_renamed
 from shardmend.checkpoints.assemble import Assembled
 from shardmend.checkpoints.batch import reshard_record
 from shardmend.checkpoints.locate import true_parent
 from shardmend.checkpoints.regrouping import TORCH_OPTIMIZERS
-from shardmend.checkpoints.resuming import has_saved_names, loop_of
+from shardmend.checkpoints.resuming import loop_of
 from shardmend.formats.deepspeed.names import has_unpaired_keys
 from shardmend.formats.optimizer_kinds import optimizer_count
 from shardmend.formats.schedule_state import scaler_in, schedulers_in
@@ -16,7 +17,7 @@ from shardmend.formats.snapshot import Snapshot
 from shardmend.formats.torch_targets import extras_of
 from shardmend.storage.base import join
 from shardmend.tensors.description import Tensor
-from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.names import is_adapter_name, without_wrappers
 from shardmend.tensors.training import LIGHTNING_KEY, Engine, Optimizer
 
 Loader = Literal["trainer", "accelerate", "lightning", "deepspeed", "torch", "shardmend"]
@@ -122,7 +123,7 @@ def call_for_checkpoint(source: Assembled) -> ResumeCall | None:
         return replace(call, needs_resharding=_is_misloaded(description.engine, description.optimizers))
     if loop is not None:
         optimizer_class = noted_optimizer_class(source)
-        return ResumeCall(loop, located.home, optimizer_class=optimizer_class, converts_names=has_saved_names(source))
+        return ResumeCall(loop, located.home, optimizer_class=optimizer_class, converts_names=_has_saved_names(source))
     if LIGHTNING_KEY in description.extras:
         return ResumeCall("lightning", located.path)
     if (description.written_by or "").startswith("Lightning"):  # a sharded save, whose `meta.pt` is not carried
@@ -138,6 +139,14 @@ def call_for_checkpoint(source: Assembled) -> ResumeCall | None:
         optimizer_count=sum(optimizer_count(saved.groups) for saved in description.optimizers),
         scheduler_count=len(schedulers),
     )
+
+
+def _has_saved_names(source: Assembled) -> bool:
+    """Return whether the weights may have the names that `save_pretrained` gives them, in place of the live ones."""
+    weights = source.description.weights
+    if not source.located.is_export or any(map(is_adapter_name, weights)) or reshard_record(source):
+        return False
+    return may_be_renamed(source.config or {}, weights)
 
 
 def _is_misloaded(engine: Engine, optimizers: list[Optimizer]) -> bool:

@@ -3,12 +3,11 @@
 import re
 from typing import Literal
 
+from shardmend.architectures.families import is_from_transformers_5
 from shardmend.architectures.fit import fit, is_rebuilt_buffer
-from shardmend.architectures.renamed_weights import may_be_renamed
 from shardmend.architectures.ties import ties_embeddings
 from shardmend.checkpoints.adapter_config import adapter_config_of, live_names
 from shardmend.checkpoints.assemble import Assembled
-from shardmend.checkpoints.batch import reshard_record
 from shardmend.checkpoints.optimizer import parameters_in_order, read_scalars
 from shardmend.findings.errors import ShardmendError
 from shardmend.formats.snapshot import Snapshot
@@ -92,14 +91,6 @@ def loop_of(source: Assembled) -> Literal["trainer", "accelerate"] | None:
     return "accelerate" if by_accelerate or (engine and engine.tag == "pytorch_model") else None
 
 
-def has_saved_names(source: Assembled) -> bool:
-    """Return whether the weights may have the names that `save_pretrained` gives them, in place of the live ones."""
-    weights = source.description.weights
-    if not source.located.is_export or any(map(is_adapter_name, weights)) or reshard_record(source):
-        return False
-    return may_be_renamed(source.config or {}, weights)
-
-
 def _live_names(source: Assembled) -> dict[str, str]:
     """`save_pretrained` changes some names. Only DeepSpeed's are certain to be the model's own."""
     weights = source.description.weights
@@ -111,8 +102,7 @@ def _live_names(source: Assembled) -> dict[str, str]:
     for name in without_wrappers(keys).values():
         if ".modules_to_save." in name and same_weight(name) in weights:
             names[same_weight(name)] = name
-    is_renamed = not str((source.config or {}).get("transformers_version", "4.")).startswith("4.")
-    if "embed_out.weight" in weights and source.located.is_export and is_renamed:
+    if "embed_out.weight" in weights and source.located.is_export and is_from_transformers_5(source.config or {}):
         names["embed_out.weight"] = "lm_head.weight"
     return names
 

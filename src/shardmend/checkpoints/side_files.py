@@ -13,6 +13,7 @@ _JSON = re.compile(
     r"((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|.+\.(safetensors|bin)\.index\.json"
     r"|(trainer_state|tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer|chat_template)\.json"
 )
+_LARGE_JSON_BYTES = 1 << 20
 _INDEX = ".index.json"
 _INDEX_METADATA = "metadata"
 _UNWRITTEN = bytes(16)
@@ -29,8 +30,9 @@ def is_loaded_as_json(name: str) -> bool:
 def json_fault(path: str, data: bytes) -> str | None:
     """Return why Transformers cannot use these bytes as the JSON file at `path`, or None if it can."""
     try:
+        text = outline(data) if len(data) > _LARGE_JSON_BYTES else data.decode()
         # Each object is reduced to the one key that matters, so that a large file takes less memory.
-        keys = json.loads(outline(data), object_hook=lambda members: members.keys() & {_INDEX_METADATA})
+        keys = json.loads(text, object_hook=lambda members: members.keys() & {_INDEX_METADATA})
     except UnicodeDecodeError:
         return "it is not UTF-8"
     except json.JSONDecodeError as error:

@@ -73,7 +73,7 @@ HOLE = rule(
     "ckpt-zeroed-hole",
     "error",
     "4 KiB or more of zeros interrupt a dense matrix, as they do when a write never reached the disk. Padding, "
-    "unused tokens, and pruned rows or columns are healthy. This is a heuristic.",
+    "unused tokens, pruned columns, and rows that are pruned in several matrices are healthy. This is a heuristic.",
     _COPY_AGAIN,
 )
 ZERO_WEIGHTS = rule(

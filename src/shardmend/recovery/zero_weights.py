@@ -152,15 +152,15 @@ def _holds_one_shard(copy: _Zeros) -> bool:
 
 def _holds_one_column_shard(zeros: ByteRanges, copy: _Zeros, damage: Damage) -> bool:
     """Return whether a matrix is stored in shards of columns, of which all but one are zero."""
-    pieces = list(copy.pieces)
-    if len(pieces) < 2 or any(isinstance(region, Run) for region, _ in pieces):
-        return False
-    nonzero = 0
-    for _, array in pieces:
+    shards = nonzero = 0
+    for region, array in copy.pieces:
+        if isinstance(region, Run) or damage.touches(array):
+            return False
+        shards += 1
         begin, end = array.offset_bytes, array.offset_bytes + array.span_bytes
         if not any(start <= begin and end <= stop for start, stop in zeros.overlapping(array.record.file, begin, end)):
             nonzero += 1
-    return nonzero == 1 and not any(damage.touches(array) for _, array in pieces)
+    return shards > 1 and nonzero == 1
 
 
 def _with_a_hole(gapped: list[_Zeros], matrices: list[_Zeros]) -> Iterator[_Zeros]:
