@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from shardmend.explain.symptoms.table import AREAS, SYMPTOMS
-from shardmend.findings import unseen
+from shardmend.findings import advice_only
 from shardmend.findings.catalogue import all_rules
 from shardmend.findings.finding import Rule
 
-UNSEEN = sorted(value.id for value in vars(unseen).values() if isinstance(value, Rule))
+UNSEEN = sorted(value.id for value in vars(advice_only).values() if isinstance(value, Rule))
 FINDINGS = """\
 # Findings
 

@@ -15,12 +15,13 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["shardmend"]):
-    from shardmend.containers import checked, inert_pickle, zip_archive
+    from shardmend.checkpoints.containers import checked, inert_pickle, zip_archive
+    from shardmend.checkpoints.formats import state_tree, torch_state
+    from shardmend.checkpoints.formats.dcp import metadata_file
+    from shardmend.checkpoints.formats.part import Folder, ReadOptions
     from shardmend.findings.errors import ShardmendError
-    from shardmend.formats import dcp_metadata, state_tree, torch_state
-    from shardmend.formats.part import Folder, Request
     from shardmend.storage.local import LocalStorage
-    from shardmend.storage.overlay import Overlay, holding
+    from shardmend.storage.overlay import Overlay, file_from_bytes
 
 DATA = Path(__file__).parent.parent / "tests/data"
 SAVE = """
@@ -32,7 +33,7 @@ for number, value in enumerate([torch.nn.Linear(2, 2), {"model": {"a.weight": to
 
 def stored(data):
     """One file, in memory."""
-    return Overlay(LocalStorage(), {"/fuzz/input": holding(data)})
+    return Overlay(LocalStorage(), {"/fuzz/input": file_from_bytes(data)})
 
 
 def fuzz_pickle(data):
@@ -43,14 +44,14 @@ def fuzz_pickle(data):
 
 def fuzz_file(data):
     folder = Folder(stored(data), "/fuzz", {})
-    description = torch_state.lone_file(folder, "input").read(Request(optimizer=True))
-    for tensor in [*description.weights.values(), *description.optimizer.values()]:
-        for _, array in tensor.copies[0].pieces:
-            assert array.record.cut_at is not None or array.offset_bytes + array.span_bytes <= len(data)
+    metadata = torch_state.lone_file(folder, "input").read(ReadOptions(optimizer=True))
+    for tensor in [*metadata.weights.values(), *metadata.optimizer.values()]:
+        for _, array in tensor.copies[0].chunks:
+            assert array.checksum_range.cut_at is not None or array.offset_bytes + array.span_bytes <= len(data)
 
 
 def fuzz_dcp(data):
-    dcp_metadata.read_metadata(stored(data), "/fuzz/input")
+    metadata_file.read_dcp_metadata(stored(data), "/fuzz/input")
 
 
 def fill(target, corpus):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import transformers
 
-TABLE = Path(__file__).parents[1] / "src/shardmend/architectures/fp32_modules.json"
+TABLE = Path(__file__).parents[1] / "src/shardmend/models/fp32_modules.json"
 ATTRIBUTES = {"always": "_keep_in_fp32_modules_strict", "under_fp16": "_keep_in_fp32_modules"}
 
 

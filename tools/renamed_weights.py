@@ -11,7 +11,7 @@ from pathlib import Path
 import transformers
 from transformers import conversion_mapping
 
-TABLE = Path(__file__).parents[1] / "src/shardmend/architectures/renamed_weights.json"
+TABLE = Path(__file__).parents[1] / "src/shardmend/models/renamed_weights.json"
 
 
 def model_types_of(class_names):

@@ -11,15 +11,15 @@ from shardmend._version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from shardmend import training as training
-    from shardmend.checkpoints.check import check
-    from shardmend.checkpoints.diff import diff
-    from shardmend.checkpoints.latest import latest
-    from shardmend.checkpoints.merge import merge, repair
-    from shardmend.checkpoints.reading import open
-    from shardmend.checkpoints.reshard import reshard
-    from shardmend.checkpoints.seal import seal
+    from shardmend.api.check import check
+    from shardmend.api.diff import diff
+    from shardmend.api.latest import latest
+    from shardmend.api.merge import merge, repair
+    from shardmend.api.open import open
+    from shardmend.api.reshard import reshard
+    from shardmend.api.seal import seal
+    from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError
     from shardmend.findings.errors import ShardmendError
-    from shardmend.recovery.verdict import DamagedCheckpointError
 
 __all__ = [
     "DamagedCheckpointError",
@@ -37,16 +37,16 @@ __all__ = [
 
 # Imported on first use, so that `shardmend --help` does not wait for NumPy.
 _HOMES = {
-    "DamagedCheckpointError": "recovery.verdict",
+    "DamagedCheckpointError": "checkpoints.recovery.verdict",
     "ShardmendError": "findings.errors",
-    "check": "checkpoints.check",
-    "diff": "checkpoints.diff",
-    "latest": "checkpoints.latest",
-    "merge": "checkpoints.merge",
-    "open": "checkpoints.reading",
-    "repair": "checkpoints.merge",
-    "reshard": "checkpoints.reshard",
-    "seal": "checkpoints.seal",
+    "check": "api.check",
+    "diff": "api.diff",
+    "latest": "api.latest",
+    "merge": "api.merge",
+    "open": "api.open",
+    "repair": "api.merge",
+    "reshard": "api.reshard",
+    "seal": "api.seal",
 }
 
 

@@ -9,8 +9,8 @@ import numpy
 from manual import ROOT, blocks, install
 
 import shardmend
+from shardmend.checkpoints.formats import registry
 from shardmend.findings import catalogue
-from shardmend.formats import registry
 
 
 def test_the_generated_pages_are_current_and_a_stale_one_is_noticed(tmp_path):

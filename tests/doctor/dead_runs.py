@@ -8,8 +8,9 @@ import shutil
 from pathlib import Path
 
 import torch
-from oracle import DATA, truth_of
 from safetensors.torch import save_file
+
+from support.oracle import DATA, truth_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/zero2-run"
 CAPTURED = Path(__file__).parents[1] / "logs/captured"

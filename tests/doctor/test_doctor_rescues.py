@@ -22,7 +22,8 @@ from dead_runs import (
     uninitialised,
     write,
 )
-from oracle import DATA, assert_same, fingerprint, labels_of, load_strictly, truth_of, written
+
+from support.oracle import DATA, assert_same, fingerprint, labels_of, load_strictly, truth_of, written
 
 pytestmark = pytest.mark.usefixtures("here")
 

@@ -29,7 +29,8 @@ from dead_runs import (
     uninitialised,
     write,
 )
-from harm import patch
+
+from support.harm import patch
 
 pytestmark = pytest.mark.usefixtures("here")
 HEALTHY = steps([3.1, 2.7, 2.5, 2.4, 2.3, 2.2, 2.2, 2.1])

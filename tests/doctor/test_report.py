@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from dead_runs import DIVERGING, LLAMA_7B, OUT_OF_MEMORY, ZERO3, cut_short, example, shard_of, steps, write
 from markdown_it import MarkdownIt
-from oracle import fingerprint
+
+from support.oracle import fingerprint
 
 pytestmark = pytest.mark.usefixtures("here")
 

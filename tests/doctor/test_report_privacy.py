@@ -9,7 +9,7 @@ from dead_runs import FALCON, write
 from made_up_secrets import CHOSEN, CRASH, GENERATED, MESSAGES, PLACES
 
 from shardmend.doctor.diagnosis import diagnose_run
-from shardmend.doctor.report.dossier import dossier_of
+from shardmend.doctor.report.dossier import build_redacted_report
 from shardmend.doctor.report.markdown import to_markdown
 from shardmend.doctor.report.page import to_page
 
@@ -20,7 +20,7 @@ def everything_reported(files, secret):
     """Write a run with this secret in it, and return its report as Markdown, as JSON and as a page."""
     for name, text in files.items():
         write(f"run/{name}", text.replace("SECRET", secret))
-    dossier = dossier_of(diagnose_run(["run"]))
+    dossier = build_redacted_report(diagnose_run(["run"]))
     return to_markdown(dossier) + json.dumps(dossier.fields) + unescape(to_page(dossier))
 
 

@@ -11,7 +11,7 @@ from shardmend.explain import topics
 from shardmend.explain.answer import explain
 from shardmend.explain.matching import patterns
 from shardmend.explain.symptoms.table import AREAS, SYMPTOMS
-from shardmend.findings import unseen
+from shardmend.findings import advice_only
 from shardmend.findings.catalogue import all_rules
 from shardmend.findings.finding import Rule
 
@@ -29,7 +29,7 @@ def test_the_tables_agree():
     used = {topic for when in conditions for pattern in patterns(when) for topic in pattern}
     assert sorted(used) == sorted(topic for group in groups for topic in group)
     offered = {cause.id for cause in listed}
-    assert {rule.id for rule in vars(unseen).values() if isinstance(rule, Rule)} <= offered <= all_rules().keys()
+    assert {rule.id for rule in vars(advice_only).values() if isinstance(rule, Rule)} <= offered <= all_rules().keys()
     assert len(SYMPTOMS.keys() - all_rules().keys()) == sum(map(len, AREAS.values()))
 
 

@@ -7,18 +7,19 @@ import sys
 import threading
 from pathlib import Path
 
-import harm
 import pytest
 import torch
 import transformers
-from conftest import LIVE, ON_LOOPBACK
-from live.common import llama
-from oracle import assert_same
 from transformers.trainer_utils import rotate_checkpoints
 
 import shardmend
 from shardmend.findings import catalogue
 from shardmend.training import ShardmendCallback, background_seal
+
+from conftest import LIVE, ON_LOOPBACK
+from live.common import llama
+from support import harm
+from support.oracle import assert_same
 
 ROWS = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 39).view(6, 6)]
 
@@ -168,7 +169,7 @@ def test_a_seal_that_fails_is_a_warning(error, tmp_path, monkeypatch):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("shardmend.checkpoints.seal.write_seal", fail)
+    monkeypatch.setattr("shardmend.api.seal.write_seal", fail)
     trainer_in(tmp_path, callback := ShardmendCallback(), max_steps=4).train()
     assert [(found.severity, Path(found.file).name) for found in callback.findings] == [
         ("warning", "checkpoint-2"),

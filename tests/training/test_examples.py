@@ -5,8 +5,8 @@ import runpy
 import sys
 from pathlib import Path
 
-import harm
-from oracle import assert_same, written
+from support import harm
+from support.oracle import assert_same, written
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -3,12 +3,13 @@
 import os
 import shutil
 
-import harm
 import pytest
 import torch
-from oracle import assert_same, written
 
 import shardmend
+
+from support import harm
+from support.oracle import assert_same, written
 
 TABLE = torch.arange(35.0).view(5, 7)
 

@@ -13,13 +13,14 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from oracle import DATA, assert_same
 from safetensors.torch import load_file
 from torch import nn, optim
 
 import shardmend
 from shardmend import ShardmendError
 from shardmend.training import resume, save
+
+from support.oracle import DATA, assert_same
 
 PLAIN = {
     "keys": {1: {}, "1": [], (2, None): (), "a.b": 1, "a": {"b": 2}},

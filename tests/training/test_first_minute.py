@@ -4,11 +4,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from live.common import llama
-from oracle import assert_same
 from torch import nn
 
 from shardmend.training import TrainingFault, can_overfit, preflight, show_batch
+
+from live.common import llama
+from support.oracle import assert_same
 
 IDS = torch.arange(3, 15).view(2, 6)
 TEMPLATE = (

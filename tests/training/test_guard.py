@@ -9,11 +9,12 @@ import time
 import pytest
 import torch
 import transformers
-from live.common import llama
 from torch import nn
 
 from shardmend import ShardmendError
 from shardmend.training import Guard, ShardmendCallback, TrainingFault, resume, save, trends
+
+from live.common import llama
 
 INPUTS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = torch.arange(16) % 10

@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from oracle import assert_same
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import shardmend
 from shardmend import ShardmendError
 from shardmend.training import resume, save
+
+from support.oracle import assert_same
 
 
 def network(seed):

@@ -5,20 +5,21 @@ import os
 import subprocess
 import sys
 
-import harm
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from live.common import llama
-from oracle import DATA, assert_same, fingerprint, truth_of
 from safetensors.torch import load_file
 from torch import nn, optim
 
 import shardmend
 from shardmend import ShardmendError
 from shardmend.training import loading, resume, save
+
+from live.common import llama
+from support import harm
+from support.oracle import DATA, assert_same, fingerprint, truth_of
 
 INPUTS = torch.randn(8, 3, 5, 5, generator=torch.Generator().manual_seed(0))
 

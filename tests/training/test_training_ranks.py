@@ -3,11 +3,12 @@
 import os
 import shutil
 
-import harm
 import pytest
-from oracle import assert_continues, assert_same, fingerprint
 
 import shardmend
+
+from support import harm
+from support.oracle import assert_continues, assert_same, fingerprint
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
 import click
 
-from shardmend.checkpoints.check import check
+from shardmend.api.check import check
+from shardmend.checkpoints.recovery.verdict import EXIT_CODES
 from shardmend.cli import render
-from shardmend.recovery.verdict import EXIT_CODES
 
 
 @click.command("check")

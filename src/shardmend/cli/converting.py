@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from shardmend.checkpoints.written import Written
+from shardmend.checkpoints.writing.result import ExportResult
 from shardmend.cli import render
-from shardmend.findings import words
+from shardmend.findings import formatting
 from shardmend.storage.urls import is_url
 
 _FORMS = {
@@ -63,19 +63,21 @@ def options(*forms: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
     return decorate
 
 
-def show(written: Written, verb: str, colour: str) -> render.Page:
-    page, size = render.Page(), words.byte_size(written.size_bytes)
-    tensors = f"{words.counted(sum(written.dtypes.values()), 'tensor')}, {size}, {render.types(written.dtypes)}"
+def show(written: ExportResult, verb: str, colour: str) -> render.Page:
+    page, size = render.Page(), formatting.format_bytes(written.size_bytes)
+    tensors = (
+        f"{formatting.format_count(sum(written.dtypes.values()), 'tensor')}, {size}, {render.types(written.dtypes)}"
+    )
     page.line(f"{written.path} ({tensors if written.dtypes else size})", f"{verb}: ", colour)
     page.row("from", f"{written.source} ({render.origin(written)})")
     page.row("weights", render.labels(written.labels))
     if written.optimizer_tensors:
-        page.row("optimizer", words.counted(written.optimizer_tensors, "tensor"))
+        page.row("optimizer", formatting.format_count(written.optimizer_tensors, "tensor"))
     if written.lost or not written.lost_complete:
         page.lost(written.lost, complete=written.lost_complete)
     if written.omitted:
-        page.row("left out", f"{words.some(written.omitted)}, which are frozen and were never saved")
-    page.row("files", words.some(written.files, 6))
+        page.row("left out", f"{formatting.format_names(written.omitted)}, which are frozen and were never saved")
+    page.row("files", formatting.format_names(written.files, 6))
     page.findings(written.findings, written.source, overcome=True)
     return page
 
@@ -91,11 +93,11 @@ def show_how_to_fetch(page: render.Page, path: str) -> str:
         "gs": ["gcloud", "storage", "rsync", "--recursive", path, folder],
         "az": ["az", "storage", "blob", "download-batch", "-s", bucket, "--pattern", os.path.join(key, "*"), "-d", "."],
     }[path[:2]]
-    page.line(" ".join(map(words.quoted, copy)), "Fetch it: ")
+    page.line(" ".join(map(formatting.shell_quote, copy)), "Fetch it: ")
     return f"./{key}" if path.startswith("az") else folder
 
 
-def show_how_to_load(page: render.Page, written: Written) -> None:
+def show_how_to_load(page: render.Page, written: ExportResult) -> None:
     page.line()
     if written.omitted and "config.json" in written.files:
         page.line("This is not a whole model: from_pretrained would give the weights that are left out random values.")

@@ -2,10 +2,10 @@ from itertools import islice
 
 import click
 
-from shardmend.checkpoints.diff import diff
+from shardmend.api.diff import diff
 from shardmend.cli import render
-from shardmend.findings import words
-from shardmend.findings.finding import errors_in
+from shardmend.findings import formatting
+from shardmend.findings.finding import only_errors
 
 _SHOWN = 8
 
@@ -30,7 +30,7 @@ def command(a: str, b: str, key: str | None, accept: tuple[str, ...], ray: str |
         answer = diff(a, b, key=key, accept=accept, progress=progress, ray=ray)
     if as_json:
         render.print_json(answer.to_json())
-        return int(bool(errors_in(answer.findings)))
+        return int(bool(only_errors(answer.findings)))
     page = render.Page()
     if answer.damaged:
         page.line(" and ".join(answer.damaged), "damaged: ", "red")
@@ -48,7 +48,8 @@ def command(a: str, b: str, key: str | None, accept: tuple[str, ...], ray: str |
         )
         relative = "" if distance.relative is None else f", {100 * distance.relative:.3g}% of its norm"
         page.line(
-            f"    {words.clipped(name, 70)}: {words.counted(distance.elements, 'value')} apart, {largest}{relative}"
+            f"    {formatting.shorten(name, 70)}: {formatting.format_count(distance.elements, 'value')} apart, "
+            f"{largest}{relative}"
         )
     page.findings(answer.findings)
-    return int(bool(errors_in(answer.findings)))
+    return int(bool(only_errors(answer.findings)))

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 import click
 
 from shardmend.cli import render
-from shardmend.environment.collective import Meeting, meet
-from shardmend.environment.facts import ABSENT, Gpus, Host, Software, gib
-from shardmend.environment.pasted import MAX_PASTED_BYTES, judge_pasted
-from shardmend.environment.survey import DEFAULT_SECONDS, Survey, survey
-from shardmend.findings import words
+from shardmend.findings import formatting
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, errors_in
+from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.machines import TORCH_MISSING
+from shardmend.preflight.environment.collective import Meeting, meet
+from shardmend.preflight.environment.facts import ABSENT, Gpus, Host, Software, gib
+from shardmend.preflight.environment.pasted import MAX_PASTED_BYTES, judge_pasted
+from shardmend.preflight.environment.survey import DEFAULT_SECONDS, Survey, survey
 from shardmend.storage.urls import refuse_url
 
 
@@ -56,14 +56,14 @@ def command(python: str | None, pasted: str | None, collective: bool, timeout: i
         page.findings(result.findings)
         if not python and any(finding.id == TORCH_MISSING.id for finding in result.findings):
             page.next(*_in_active_environment())
-    return 1 if errors_in(result.findings) else 0
+    return 1 if only_errors(result.findings) else 0
 
 
 def _in_active_environment() -> list[str]:
     """Under pipx, shardmend's own Python is not the one that trains."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     is_other = active and os.path.realpath(active) != os.path.realpath(sys.prefix)
-    return [words.command("env", options=[f"--python={active}"])] if is_other else []
+    return [formatting.format_command("env", options=[f"--python={active}"])] if is_other else []
 
 
 def _from(path: str) -> Survey:
@@ -90,8 +90,11 @@ def _meeting(page: render.Page, meeting: Meeting) -> None:
     if meeting.seconds is None or meeting.size_bytes is None:
         _verdict(page, f"as rank {meeting.rank} of {meeting.world_size} saw it", meeting.findings)
         return
-    _verdict(page, f"{words.counted(meeting.world_size, 'rank')} joined over {meeting.backend}", ())
-    size, rate = words.byte_size(meeting.size_bytes), words.byte_size(meeting.size_bytes / meeting.seconds)
+    _verdict(page, f"{formatting.format_count(meeting.world_size, 'rank')} joined over {meeting.backend}", ())
+    size, rate = (
+        formatting.format_bytes(meeting.size_bytes),
+        formatting.format_bytes(meeting.size_bytes / meeting.seconds),
+    )
     page.row("all-reduce", f"{size} in {1000 * meeting.seconds:,.1f} ms, {rate}/s")
 
 
@@ -126,7 +129,9 @@ def _gpus(page: render.Page, gpus: Gpus) -> None:
     kinds = Counter(names or [name for name, _ in gpus.usable or ()])
     _row(page, "gpus", [*(f"{count} x {name}" for name, count in kinds.items()), not kinds and "none"])
     seen = kinds and gpus.usable is not None and f"torch sees {len(gpus.usable)}"
-    visible = gpus.visible_devices is not None and f"CUDA_VISIBLE_DEVICES={words.clipped(gpus.visible_devices, 60)}"
+    visible = (
+        gpus.visible_devices is not None and f"CUDA_VISIBLE_DEVICES={formatting.shorten(gpus.visible_devices, 60)}"
+    )
     _row(page, "", [gpus.driver and f"driver {gpus.driver}", seen, visible])
 
 
@@ -135,6 +140,12 @@ def _host(page: render.Page, host: Host) -> None:
     others = {"in /dev/shm": host.shm_bytes, "swapped": host.swap_used_bytes, "lockable": host.memlock_bytes}
     for name, sizes in (("memory", ram), ("", others)):
         _row(page, name, (f"{gib(size)} {label}" for label, size in sizes.items() if size is not None))
-    _row(page, "disk", (f"{words.byte_size(free)} free in {folder}" for folder, free in host.free_disk_bytes.items()))
+    _row(
+        page,
+        "disk",
+        (f"{formatting.format_bytes(free)} free in {folder}" for folder, free in host.free_disk_bytes.items()),
+    )
     port = host.port_is_free is not None and f"port {host.port} is {'free' if host.port_is_free else 'in use'}"
-    _row(page, "network", [words.some(host.interfaces or (), 6), host.has_infiniband and "InfiniBand", port])
+    _row(
+        page, "network", [formatting.format_names(host.interfaces or (), 6), host.has_infiniband and "InfiniBand", port]
+    )

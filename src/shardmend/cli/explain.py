@@ -6,7 +6,7 @@ import click
 from shardmend.cli import render
 from shardmend.explain.answer import Answer, Likely, all_ids, explain, symptom_json
 from shardmend.explain.symptoms.table import AREAS, SYMPTOMS
-from shardmend.findings import words
+from shardmend.findings import formatting
 from shardmend.findings.catalogue import all_rules
 from shardmend.findings.errors import ShardmendError
 
@@ -70,11 +70,11 @@ def _list_symptoms(as_json: bool) -> None:
 
 
 def _no_match(answer: Answer, text: str, as_json: bool) -> None:
-    message = f"{words.clipped(' '.join(text.split()), 60)!r} is no known id, error or symptom."
+    message = f"{formatting.shorten(' '.join(text.split()), 60)!r} is no known id, error or symptom."
     if answer.near:
         fix = f"Did you mean {', '.join(answer.near)}?"
     elif os.path.exists(text):
-        fix = f"That is a path. For a log, run: {words.command('logs', text)}"
+        fix = f"That is a path. For a log, run: {formatting.format_command('logs', text)}"
     else:
         fix = "Say what goes wrong and when, or give the whole log to `shardmend logs`. For a list: shardmend explain"
     page = render.Page(stderr=as_json)
@@ -84,7 +84,7 @@ def _no_match(answer: Answer, text: str, as_json: bool) -> None:
         render.print_json({"error": message, "fix": fix, **answer.to_json()})
     else:
         _related(page, answer)
-        page.next(*(words.command("explain", name) for name in answer.near[:1]))
+        page.next(*(formatting.format_command("explain", name) for name in answer.near[:1]))
 
 
 def _show(page: render.Page, answer: Answer) -> None:

@@ -1,8 +1,8 @@
 import click
 
-from shardmend.checkpoints.inspect import inspect
+from shardmend.api.inspect import inspect
 from shardmend.cli import render
-from shardmend.findings import words
+from shardmend.findings import formatting
 
 
 @click.command("inspect")
@@ -25,13 +25,18 @@ def command(path: str, tensors: bool, key: str | None, as_json: bool) -> int:
     page = render.Page()
     page.line(f"{summary.path} ({render.origin(summary)})")
     if summary.model_type:
-        page.row("model", words.clipped(summary.model_type))
-    count, size = words.counted(len(summary.tensors), "tensor"), words.byte_size(summary.weights_bytes)
+        page.row("model", formatting.shorten(summary.model_type))
+    count, size = (
+        formatting.format_count(len(summary.tensors), "tensor"),
+        formatting.format_bytes(summary.weights_bytes),
+    )
     page.row("weights", f"{count}, {summary.parameters:,} values, {size} ({render.types(summary.dtypes) or 'none'})")
     if tied := [f"{name} = {tensor.tied_to}" for name, tensor in summary.tensors.items() if tensor.tied_to]:
-        page.row("tied", words.some(tied, 2))
-    page.row("optimizer", f"{words.byte_size(summary.optimizer_bytes)} of state" if summary.has_optimizer else "none")
-    page.row("files", f"{len(summary.files):,}, {words.byte_size(sum(summary.files.values()))}")
+        page.row("tied", formatting.format_names(tied, 2))
+    page.row(
+        "optimizer", f"{formatting.format_bytes(summary.optimizer_bytes)} of state" if summary.has_optimizer else "none"
+    )
+    page.row("files", f"{len(summary.files):,}, {formatting.format_bytes(sum(summary.files.values()))}")
     if summary.written_by:
         page.row("saved by", summary.written_by)
     if tensors:
@@ -40,5 +45,5 @@ def command(path: str, tensors: bool, key: str | None, as_json: bool) -> int:
         for name, tensor in summary.tensors.items():
             page.line(f"  {name:<{width}}  {tensor.dtype.name:<8}  {list(tensor.shape)}")
     page.findings(summary.findings, summary.path)
-    page.next(words.command("check", summary.path, options=[f"--key={key}"] * (key is not None)))
+    page.next(formatting.format_command("check", summary.path, options=[f"--key={key}"] * (key is not None)))
     return 0

@@ -3,11 +3,11 @@ import sys
 
 import click
 
-from shardmend.checkpoints.latest import find_latest
+from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.cli import render
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.transfer.cluster import on_cluster
+from shardmend.runs.selection import find_latest
 
 
 @click.command("latest")

@@ -5,12 +5,12 @@ from typing import Literal
 import click
 
 from shardmend.cli import render
-from shardmend.configs.deepspeed.job import Release, dotted
-from shardmend.configs.fixing import Change, plan_fixes
-from shardmend.configs.lint import lint
-from shardmend.configs.report import Options, Report
-from shardmend.findings import words
-from shardmend.findings.finding import errors_in
+from shardmend.findings import formatting
+from shardmend.findings.finding import only_errors
+from shardmend.preflight.configs.deepspeed.job import Release, dotted
+from shardmend.preflight.configs.fixing import Change, plan_fixes
+from shardmend.preflight.configs.lint import lint
+from shardmend.preflight.configs.report import LintOptions, LintReport
 
 _ROUTES = {"raw": "deepspeed.initialize", "accelerate": "Accelerate, no Trainer", "trainer": "the Transformers Trainer"}
 _SHOWN_CONFIGS = 2
@@ -51,7 +51,7 @@ def command(
       1  an error: the launch will fail
       2  a file is unreadable or not understood
     """
-    options = Options(trainer, world_size, _release(deepspeed_version, python), skip_unknown)
+    options = LintOptions(trainer, world_size, _release(deepspeed_version, python), skip_unknown)
     changes, after = plan_fixes(files, options) if fix or diff else ([], None)
     saved = [] if diff else changes
     for change in saved:
@@ -69,8 +69,10 @@ def command(
             _details(page, report)
         if any(issue.edits for issue in report.issues):
             fixable = [issue.source.path for issue in report.issues if issue.edits]
-            page.next(words.command("lint", *dict.fromkeys([*files, *fixable]), options=[*_repeated(), "--fix"]))
-    return 1 if errors_in(report.findings) else 0
+            page.next(
+                formatting.format_command("lint", *dict.fromkeys([*files, *fixable]), options=[*_repeated(), "--fix"])
+            )
+    return 1 if only_errors(report.findings) else 0
 
 
 def _release(version: str | None, python: str | None) -> Release:
@@ -78,7 +80,7 @@ def _release(version: str | None, python: str | None) -> Release:
         return Release.named(version, "as given")
     if not python:
         return Release.here()
-    from shardmend.environment.interpreter import installed_packages
+    from shardmend.preflight.environment.interpreter import installed_packages
 
     found = installed_packages(python).get("deepspeed")
     return Release.named(found, f"installed for {python}") if found else Release.newest()
@@ -92,10 +94,10 @@ def _repeated() -> list[str]:
     return valued + ["--skip-unknown"] * given["skip_unknown"]
 
 
-def _verdict(page: render.Page, report: Report, saved: list[Change]) -> None:
+def _verdict(page: render.Page, report: LintReport, saved: list[Change]) -> None:
     counts = Counter(finding.severity for finding in report.findings)
-    tally = ", ".join(words.counted(count, severity) for severity, count in counts.items())
-    text = f"{words.some(report.files) or 'nothing to check'}{f' ({tally})' if tally else ''}"
+    tally = ", ".join(formatting.format_count(count, severity) for severity, count in counts.items())
+    text = f"{formatting.format_names(report.files) or 'nothing to check'}{f' ({tally})' if tally else ''}"
     if counts["error"]:
         page.line(text, "will fail: ", "red")
     elif counts["warning"]:
@@ -103,7 +105,7 @@ def _verdict(page: render.Page, report: Report, saved: list[Change]) -> None:
     else:
         page.line(text, "no faults: ", "green")
     if saved:
-        page.row("fixed", words.some([change.after.path for change in saved]))
+        page.row("fixed", formatting.format_names([change.after.path for change in saved]))
 
 
 def _diff(page: render.Page, changes: list[Change]) -> None:
@@ -112,7 +114,7 @@ def _diff(page: render.Page, changes: list[Change]) -> None:
         page.line(line.expandtabs())
 
 
-def _details(page: render.Page, report: Report) -> None:
+def _details(page: render.Page, report: LintReport) -> None:
     shown = report.resolved if len(report.resolved) <= _SHOWN_CONFIGS else ()
     for each in shown:
         if len(report.files) > 1 or len(shown) > 1:

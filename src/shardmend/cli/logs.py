@@ -2,7 +2,7 @@ import click
 
 from shardmend.cli import render
 from shardmend.findings.causes import reading
-from shardmend.findings.words import clipped, counted
+from shardmend.findings.formatting import format_count, shorten
 from shardmend.logs.collectives import ranks_in_words
 from shardmend.logs.diagnosis import Diagnosis, cause_id, diagnose
 from shardmend.logs.events import Event, Frame, Line
@@ -35,7 +35,7 @@ def command(paths: tuple[str, ...], as_json: bool) -> int:
         if diagnosis.verdict:
             _print_fault(page, diagnosis, diagnosis.verdict)
         else:
-            page.line(f"no fault in {counted(len(diagnosis.run.files), 'file')}", "none: ", "green")
+            page.line(f"no fault in {format_count(len(diagnosis.run.files), 'file')}", "none: ", "green")
         page.findings(diagnosis.notes)
         page.next(*(diagnosis.verdict.commands if diagnosis.verdict else ()))
     return int(diagnosis.verdict is not None)
@@ -50,7 +50,7 @@ def _print_fault(page: render.Page, diagnosis: Diagnosis, verdict: Verdict) -> N
     if verdict.event and verdict.event.stack:
         _print_frames(page, verdict.event, whole=verdict.rule is reading.UNKNOWN)
     if diagnosis.followers:
-        page.line(f"  {counted(diagnosis.followers, 'other error')} only repeated or followed this.")
+        page.line(f"  {format_count(diagnosis.followers, 'other error')} only repeated or followed this.")
     if (fix := verdict.fix or verdict.rule.fix) or verdict.alternatives:
         page.line()
     if fix:
@@ -70,7 +70,7 @@ def _place(diagnosis: Diagnosis, verdict: Verdict) -> str:
 
 def _quote(line: Line) -> str:
     where = f"{line.file}:{line.number}" if line.number else line.file
-    return f"{where}: {clipped(' '.join(line.text.split()), _QUOTE_WIDTH)}"
+    return f"{where}: {shorten(' '.join(line.text.split()), _QUOTE_WIDTH)}"
 
 
 def _print_frames(page: render.Page, error: Event, *, whole: bool) -> None:
@@ -83,7 +83,7 @@ def _print_frames(page: render.Page, error: Event, *, whole: bool) -> None:
         shown = own[-1:]
     elif len(frames) > _MOST_FRAMES:
         shown = list(dict.fromkeys([*own[-3:], *frames[-5:]]))
-        page.line(f"    ({counted(len(frames) - len(shown), 'frame')} left out)")
+        page.line(f"    ({format_count(len(frames) - len(shown), 'frame')} left out)")
     else:
         shown = frames
     for frame in shown:
@@ -92,4 +92,4 @@ def _print_frames(page: render.Page, error: Event, *, whole: bool) -> None:
 
 def _frame(frame: Frame) -> str:
     file = frame.file.rpartition("-packages/")[2] + ("" if frame.line is None else f":{frame.line}")
-    return clipped(f"at {file} in {frame.function}" + (f": {frame.code}" if frame.code else ""), _QUOTE_WIDTH)
+    return shorten(f"at {file} in {frame.function}" + (f": {frame.code}" if frame.code else ""), _QUOTE_WIDTH)

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from shardmend.checkpoints.merge import merge
+from shardmend.api.merge import merge
 from shardmend.cli import converting, render
 
 

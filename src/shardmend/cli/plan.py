@@ -5,14 +5,14 @@ from typing import Any
 import click
 
 from shardmend.cli import render
-from shardmend.findings import words
-from shardmend.memory.deepspeed_config import DeepSpeedConfig
-from shardmend.memory.estimate import GIB, Estimate
-from shardmend.memory.locate import model_config, read_config
-from shardmend.memory.model import model_of
-from shardmend.memory.plan import MAX_MICRO_BATCH, Option, Plan, Request, plan
-from shardmend.memory.setup import GPUS_PER_NODE, Setup
-from shardmend.memory.written import flags_for, suffix_for, write_config
+from shardmend.findings import formatting
+from shardmend.preflight.memory.deepspeed_config import DeepSpeedConfig
+from shardmend.preflight.memory.estimate import GIB, Estimate
+from shardmend.preflight.memory.locate import model_config, read_config
+from shardmend.preflight.memory.model import model_of
+from shardmend.preflight.memory.plan import MAX_MICRO_BATCH, Option, Plan, PlanRequest, plan
+from shardmend.preflight.memory.setup import GPUS_PER_NODE, Setup
+from shardmend.preflight.memory.written import flags_for, suffix_for, write_config
 
 _BAR_COLUMNS = 64
 _ALLOWANCES = {
@@ -67,7 +67,7 @@ def command(model: str, config: str | None, write: str | None, as_json: bool, **
       2  the input is unreadable or not understood
     """
     deepspeed = DeepSpeedConfig(read_config(config), config) if config else None
-    result = plan(model_of(*model_config(model)), Request(deepspeed=deepspeed, **asked))
+    result = plan(model_of(*model_config(model)), PlanRequest(deepspeed=deepspeed, **asked))
     written = write if result.fits else None
     if written:
         write_config(result.chosen.estimate.setup, written)
@@ -111,7 +111,9 @@ def _summary(page: render.Page, result: Plan) -> None:
     trained = f"; LoRA trains {chosen.trained:,}" * bool(setup.lora_rank)
     page.row("model", f"{result.model.kind}, {result.model.parameters:,} parameters{trained}")
     room = f"; the largest micro batch that fits is {_micro_batch(largest)}" if largest else ""
-    page.row("batch", f"{setup.micro_batch} x {setup.seq_len:,} tokens on {words.counted(setup.gpus, 'GPU')}{room}")
+    page.row(
+        "batch", f"{setup.micro_batch} x {setup.seq_len:,} tokens on {formatting.format_count(setup.gpus, 'GPU')}{room}"
+    )
     page.row("card", _bar(chosen, result.gpu_bytes))
     page.row("peak", f"{_gib(chosen.peak.total)} allocated, in the {chosen.peak.phase}")
     page.row("", ", ".join(f"{name.capitalize()} {size / GIB:,.1f}" for name, size in chosen.peak.parts.items()))
@@ -119,9 +121,9 @@ def _summary(page: render.Page, result: Plan) -> None:
         f"{_ALLOWANCES[name]} {size / GIB:,.1f}" for name, size in chosen.allowance.items() if size > GIB / 20
     )
     page.row("+ allowed", f"{_gib(sum(chosen.allowance.values()))}: {', '.join(allowances)}")
-    node = words.counted(min(setup.gpus, GPUS_PER_NODE), "GPU")
+    node = formatting.format_count(min(setup.gpus, GPUS_PER_NODE), "GPU")
     page.row("host", f"about {_gib(chosen.host_bytes)} of RAM on a node with {node}")
-    page.row("disk", f"{words.byte_size(chosen.checkpoint_bytes)} for each checkpoint to resume from")
+    page.row("disk", f"{formatting.format_bytes(chosen.checkpoint_bytes)} for each checkpoint to resume from")
 
 
 def _options(page: render.Page, title: str, options: tuple[Option, ...], asked: Setup) -> None:
@@ -148,4 +150,4 @@ def _closing(page: render.Page, result: Plan, model: str, config: str | None, wr
         page.row("your code", f"has to set {', '.join(duties)}")
     elif result.remedies or result.ranked:
         flags = [*flags_for(setup, result.gpu_bytes, config), f"--write=planned-{setup.strategy}{suffix_for(setup)}"]
-        page.next(words.command("plan", model, options=flags))
+        page.next(formatting.format_command("plan", model, options=flags))

@@ -14,10 +14,10 @@ import click
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import NEXT, byte_size, counted, printable, some
+from shardmend.findings.formatting import format_bytes, format_count, format_names, printable
 
 if TYPE_CHECKING:
-    from shardmend.recovery.verdict import Report
+    from shardmend.checkpoints.recovery.verdict import CheckReport
 
 SCHEMA = 1
 _SHOWN_OF_A_KIND = 3
@@ -103,8 +103,7 @@ class Page:
                 self.line(f"{where}{finding.message} [{rule}]", lead, _COLOURS[severity])
             if len(found) > most:
                 self.line(f"  ... and {len(found) - most:,} more like these. --json lists all.")
-            # The next command closes the page, so it is not repeated here.
-            for fix in dict.fromkeys((finding.fix or "").partition(NEXT)[0] for finding in found[:most]):
+            for fix in dict.fromkeys(finding.fix for finding in found[:most]):
                 if fix and not is_past:
                     self.line(f"  fix: {fix.rstrip()}")
 
@@ -114,7 +113,7 @@ class Page:
                 self.line()
             self.line(command, "Or:   " if index else "Next: ")
 
-    def report(self, report: "Report") -> None:
+    def report(self, report: "CheckReport") -> None:
         self.line(f"{report.path} ({origin(report)})", f"{report.status}: ", _COLOURS[report.status])
         if report.labels:
             self.row("weights", labels(report.labels))
@@ -131,12 +130,12 @@ class Page:
 
     def lost(self, names: tuple[str, ...], *, complete: bool) -> None:
         rest = "" if complete else ", and others that cannot be named"
-        self.row("lost", some(names) + rest if names else "weights that cannot be named")
+        self.row("lost", format_names(names) + rest if names else "weights that cannot be named")
 
 
 def origin(checkpoint: Any) -> str:
     """The layout, ranks and step of anything that has them."""
-    ranks = [counted(checkpoint.world_size, "rank")] if checkpoint.world_size else []
+    ranks = [format_count(checkpoint.world_size, "rank")] if checkpoint.world_size else []
     return ", ".join([checkpoint.layout, *ranks, *([] if checkpoint.step is None else [f"step {checkpoint.step}"])])
 
 
@@ -159,7 +158,7 @@ def print_failure(error: Exception, *, as_json: bool) -> int:
         )
     page = Page(stderr=True)
     # Only a `DamagedCheckpointError` has one. Importing that class would make every command wait for NumPy.
-    report: Report | None = getattr(error, "report", None)
+    report: CheckReport | None = getattr(error, "report", None)
     if report:
         page.line("the checkpoint is damaged, and nothing was written.", "refused: ", "red")
         page.report(report)
@@ -194,8 +193,8 @@ def progress_bar(verb: str) -> Iterator[Callable[[int, int], None] | None]:
             return
         left, filled = round((total - done) * seconds / done), 20 * done // total
         text = (
-            f"{verb} [{'#' * filled:.<20}] {100 * done // total:3}%  {byte_size(done)} of {byte_size(total)}  "
-            f"{byte_size(done / seconds)}/s  {left // 60}:{left % 60:02} left"
+            f"{verb} [{'#' * filled:.<20}] {100 * done // total:3}%  {format_bytes(done)} of {format_bytes(total)}  "
+            f"{format_bytes(done / seconds)}/s  {left // 60}:{left % 60:02} left"
         )
         columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
         click.echo(f"\r{text[: columns - 1]}\x1b[K", nl=False, err=True)

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from shardmend.checkpoints.merge import repair
+from shardmend.api.merge import repair
 from shardmend.cli import converting, render
 
 

@@ -3,11 +3,11 @@ import click
 from shardmend.cli import render
 from shardmend.doctor.diagnosis import diagnose_run
 from shardmend.doctor.report.destination import refuse_occupied
-from shardmend.doctor.report.dossier import READ_IT_FIRST, dossier_of
+from shardmend.doctor.report.dossier import READ_IT_FIRST, build_redacted_report
 from shardmend.doctor.report.markdown import to_markdown
 from shardmend.doctor.report.page import to_page
-from shardmend.findings.words import byte_size
-from shardmend.memory.written import write_whole
+from shardmend.findings.formatting import format_bytes
+from shardmend.preflight.memory.written import write_whole
 
 
 @click.command("report")
@@ -35,7 +35,7 @@ def command(
         refuse_occupied(output, paths, overwrite=overwrite)
     with render.progress_bar("Checking") as progress:
         story = diagnose_run(paths, quick=quick, accept=accept, progress=progress)
-    dossier = dossier_of(story)
+    dossier = build_redacted_report(story)
     text = to_page(dossier) if output and output.lower().endswith((".html", ".htm")) else to_markdown(dossier)
     if output:
         linked = story.evidence.linted.report.files if story.evidence.linted else ()
@@ -46,7 +46,7 @@ def command(
         render.print_json(dossier.fields | own_fields)
     elif output:
         page = render.Page()
-        page.line(f"{output} ({dossier.title}, {byte_size(len(text.encode()))})", "wrote: ", "green")
+        page.line(f"{output} ({dossier.title}, {format_bytes(len(text.encode()))})", "wrote: ", "green")
         counts = [f"{kind}: {count:,}" for kind, count in dossier.replaced.items()]
         page.row("left out", f"{dossier.left_out_in_words} of scripts, configs and code")
         page.row("replaced", "; ".join(counts) or "nothing was found to replace")

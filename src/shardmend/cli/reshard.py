@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from shardmend.checkpoints.batch import Batch
-from shardmend.checkpoints.reshard import Resharded, reshard
+from shardmend.api.reshard import ReshardResult, reshard
+from shardmend.checkpoints.formats.targets import WRITERS
 from shardmend.cli import converting, render
-from shardmend.findings import words
-from shardmend.formats.targets import WRITERS
+from shardmend.findings import formatting
+from shardmend.frameworks.batch import Batch
 
 
 @click.command("reshard")
@@ -41,11 +41,11 @@ def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) ->
         return 0
     page, is_zero = render.Page(), done.to.startswith("zero")
     layout = (
-        f"DeepSpeed ZeRO-{done.to[-1]} for {words.counted(done.ranks, 'rank')}"
+        f"DeepSpeed ZeRO-{done.to[-1]} for {formatting.format_count(done.ranks, 'rank')}"
         if is_zero
         else done.to.replace("dcp", "DCP").replace("torch", "torch files") + ", for any number of ranks"
     )
-    page.line(f"{done.path} ({layout}, {words.byte_size(done.size_bytes)})", "resharded: ", "green")
+    page.line(f"{done.path} ({layout}, {formatting.format_bytes(done.size_bytes)})", "resharded: ", "green")
     page.row("from", f"{done.source} ({render.origin(done)})")
     page.row("weights", render.labels(done.labels))
     _show_batch(page, done)
@@ -57,10 +57,13 @@ def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) ->
 
 
 def _product(batch: Batch) -> str:
-    return f"{batch.micro_batch} x {batch.accumulation} x {words.counted(batch.ranks, 'rank')} = {batch.samples:,}"
+    return (
+        f"{batch.micro_batch} x {batch.accumulation} x {formatting.format_count(batch.ranks, 'rank')} = "
+        f"{batch.samples:,}"
+    )
 
 
-def _show_batch(page: render.Page, done: Resharded) -> None:
+def _show_batch(page: render.Page, done: ReshardResult) -> None:
     batch, before = done.batch, done.source_batch
     if batch is None or before is None:
         page.row(

@@ -2,9 +2,9 @@ from typing import Any
 
 import click
 
-from shardmend.checkpoints.seal import seal
+from shardmend.api.seal import seal
 from shardmend.cli import render
-from shardmend.findings import words
+from shardmend.findings import formatting
 
 
 @click.command("seal")
@@ -38,17 +38,19 @@ def command(path: str, no_sync: bool, as_json: bool, **options: Any) -> int:
         return 0
     page = render.Page()
     page.line(
-        f"{sealed.path} ({words.counted(sealed.files, 'file')}, {words.byte_size(sealed.size_bytes)})",
+        f"{sealed.path} ({formatting.format_count(sealed.files, 'file')}, "
+        f"{formatting.format_bytes(sealed.size_bytes)})",
         "sealed: ",
         "green",
     )
     share = 100 * sealed.seal_bytes / sealed.size_bytes
     page.row(
         "costs",
-        f"{words.byte_size(sealed.seal_bytes)} of disk ({share:.{0 if share >= 10 else 2}f}% more), in {sealed.seal}",
+        f"{formatting.format_bytes(sealed.seal_bytes)} of disk ({share:.{0 if share >= 10 else 2}f}% more), in "
+        f"{sealed.seal}",
     )
     rebuilt = (
-        f"any {words.counted(sealed.parity, 'lost or damaged file')}"
+        f"any {formatting.format_count(sealed.parity, 'lost or damaged file')}"
         if sealed.parity
         else "no lost file: add --parity 1"
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import click
 
-from shardmend.findings import words
+from shardmend.findings import formatting
 from shardmend.findings.errors import ShardmendError
 
 _SYNONYMS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -47,7 +47,7 @@ def _instead_of(typed: str, commands: Collection[str]) -> str:
     word = canonical(typed)
     meant = [_OTHER_VERBS[word]] if word in _OTHER_VERBS else _misspelled(word, commands)[:1]
     if os.path.exists(typed):
-        return f"Name a command first, as in: {words.command('doctor', typed)}"
+        return f"Name a command first, as in: {formatting.format_command('doctor', typed)}"
     return "".join(f"Did you mean `{name}`? " for name in meant) + "`shardmend --help` lists the commands."
 
 

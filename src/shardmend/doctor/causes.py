@@ -4,16 +4,16 @@ import os
 from dataclasses import replace
 from itertools import pairwise
 
-from shardmend.checkpoints.locate import step_order
+from shardmend.checkpoints.loading.locate import step_order
 from shardmend.doctor.last_attempt import modified
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.doctor.texts import logs_beside
 from shardmend.findings import configs, runs, scripts
 from shardmend.findings.causes import numerics, reading, resuming
 from shardmend.findings.finding import Finding
 from shardmend.logs import attempts, curves
 from shardmend.logs.diagnosis import Diagnosis
-from shardmend.logs.events import Kind, Run
+from shardmend.logs.events import Kind, ParsedRun
 from shardmend.logs.verdict import Verdict
 
 _SPOILS_WEIGHTS = (
@@ -51,7 +51,7 @@ _COPYING_SECONDS = 3600
 """A copy of a run may give its checkpoints a time this much later than its log's."""
 
 
-def add_failure(story: Story) -> None:
+def add_failure(story: RunDiagnosis) -> None:
     log, history = story.evidence.log, story.evidence.history
     if log and log.verdict and _still_counts(story, log, log.verdict):
         story.failure = log
@@ -73,7 +73,7 @@ def add_failure(story: Story) -> None:
         story.skip(f"No log was found. {where}, name it after the run.")
 
 
-def _still_counts(story: Story, log: Diagnosis, verdict: Verdict) -> bool:
+def _still_counts(story: RunDiagnosis, log: Diagnosis, verdict: Verdict) -> bool:
     evidence = story.evidence
     if not evidence.saves.checkpoints or not evidence.texts.named.isdisjoint(log.run.files):
         return True
@@ -106,7 +106,7 @@ def _spoiling(log: Diagnosis | None) -> Verdict | None:
     return found if found and found.rule in (*_SPOILS_WEIGHTS, reading.UNKNOWN) else None
 
 
-def _add_bad_numbers(story: Story) -> None:
+def _add_bad_numbers(story: RunDiagnosis) -> None:
     failure, history = story.failure, story.evidence.history
     logged, kept = _spoiling(failure), _spoiling(history)
     story.bad_numbers = verdict = logged or kept
@@ -124,7 +124,7 @@ def _add_bad_numbers(story: Story) -> None:
     story.failure = failure or history
 
 
-def _began_badly(story: Story) -> bool:
+def _began_badly(story: RunDiagnosis) -> bool:
     failure = story.failure
     if failure is None or not (story.bad_numbers or failure.cause in _OF_GRADIENTS):
         return False
@@ -133,7 +133,7 @@ def _began_badly(story: Story) -> bool:
     return is_at_once or failure.cause == resuming.WEIGHTS_NOT_RESTORED.id
 
 
-def _first_bad_step(run: Run, verdict: Verdict, history: list[curves.Point]) -> int | None:
+def _first_bad_step(run: ParsedRun, verdict: Verdict, history: list[curves.Point]) -> int | None:
     """None also where the log counts its steps anew in each epoch, as a checkpoint does not."""
     curve = curves.points(run)
     bad = next((point for point in curve if point.line == verdict.evidence[0]), None)
@@ -151,7 +151,7 @@ def step_at(point: curves.Point, history: list[curves.Point]) -> int | None:
     return round(step) if 0 < step < 1e15 else None
 
 
-def add_configs(story: Story) -> None:
+def add_configs(story: RunDiagnosis) -> None:
     linted, cause = story.evidence.linted, story.cause
     found = list(linted.findings) if linted else []
     same_ids = (cause.id, *_FORESEEN_BY.get(cause.id, ())) if cause else ()
@@ -166,7 +166,7 @@ def add_configs(story: Story) -> None:
         story.skip("No config or training script was found.")
 
 
-def _join(story: Story, cause: Finding, source: Finding) -> None:
+def _join(story: RunDiagnosis, cause: Finding, source: Finding) -> None:
     """The log's own fix has the run's numbers. The config's is better where it knows how the config is read."""
     verdict = story.failure.verdict if story.failure else None
     fix = cause.fix if verdict and verdict.fix else source.fix
@@ -191,7 +191,7 @@ def _without_auto_cast(source: Finding) -> str:
     )
 
 
-def _in_this_run(story: Story, finding: Finding) -> Finding:
+def _in_this_run(story: RunDiagnosis, finding: Finding) -> Finding:
     """`lint` says what may happen. The run says whether it did."""
     log, linted = story.evidence.log, story.evidence.linted
     if finding.id == scripts.OPTIMIZER_ON_ONE_RANK.id:

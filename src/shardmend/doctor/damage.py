@@ -3,13 +3,13 @@
 import os
 from dataclasses import replace
 
-from shardmend.doctor.story import Story
+from shardmend.checkpoints.recovery.verdict import CheckReport
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings import catalogue
 from shardmend.findings.causes import numerics
-from shardmend.findings.finding import Finding, errors_in
-from shardmend.findings.words import NEXT, counted
+from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.formatting import format_count
 from shardmend.logs import attempts
-from shardmend.recovery.verdict import Report
 
 _CUT_OFF = frozenset(
     rule.id
@@ -30,7 +30,7 @@ _SAVING = ("save_checkpoint", "in save_model", "in save_state", "checkpoint/stat
 FAILS_A_LOAD = _CUT_OFF | {catalogue.PLACEHOLDERS.id, catalogue.FLAT_ROOT.id, catalogue.SHAPE_MISMATCH.id}
 
 
-def tell_damage(story: Story, report: Report, *, is_last_save: bool) -> None:
+def tell_damage(story: RunDiagnosis, report: CheckReport, *, is_last_save: bool) -> None:
     name = os.path.basename(report.path)
     for finding in _by_kind(report):
         cause, effect = story.cause, replace(finding, severity="warning")
@@ -41,13 +41,13 @@ def tell_damage(story: Story, report: Report, *, is_last_save: bool) -> None:
             story.put(cause, replace(finding, message=f"{finding.message} So the load failed."))
         elif cause and story.began_badly and story.is_cause_logged and finding.id in _WRONG_WEIGHTS:
             story.put(cause, replace(finding, message=f"{finding.message} {explains(cause)}"))
-        elif finding.id in _CUT_OFF and any(_is_cut_off(one, report) for one in errors_in(story.findings)):
+        elif finding.id in _CUT_OFF and any(_is_cut_off(one, report) for one in only_errors(story.findings)):
             story.effects.append(effect)
         else:
             story.findings.append(finding)
 
 
-def tell_undamaged(story: Story) -> None:
+def tell_undamaged(story: RunDiagnosis) -> None:
     """A load that failed on a checkpoint in which nothing is wrong would otherwise read as a contradiction."""
     cause, is_sound = story.cause, all(report.status == "healthy" for report in story.reports.values())
     if cause and story.safe and is_sound and story.is_cause_logged and cause.id in _CUT_OFF:
@@ -55,7 +55,7 @@ def tell_undamaged(story: Story) -> None:
         story.amend(cause, add=whole)
 
 
-def how_a_save_ended(story: Story) -> str | None:
+def how_a_save_ended(story: RunDiagnosis) -> str | None:
     """Words for a cause that may have broken a save off. A rank that is killed leaves only the others' tracebacks."""
     errors = attempts.last_attempt(story.failure.run).events if story.failure and story.is_cause_logged else ()
     was_saving = any(error.passes_through(*_SAVING) for error in errors)
@@ -66,7 +66,7 @@ def explains(logged: Finding) -> str:
     return f"Training from such weights gives what the log shows: {logged.id}."
 
 
-def _led_to(story: Story, cause: Finding, damage: Finding, name: str) -> str | None:
+def _led_to(story: RunDiagnosis, cause: Finding, damage: Finding, name: str) -> str | None:
     if (ending := how_a_save_ended(story)) and damage.id in _CUT_OFF:
         instead = f", and {os.path.basename(story.safe.path)} is the last that is whole" if story.safe else ""
         return f"{ending.format(name)}, so that is cut short{instead}."
@@ -74,20 +74,20 @@ def _led_to(story: Story, cause: Finding, damage: Finding, name: str) -> str | N
     return f"{name} holds NaN or infinity too." if is_of_numbers and damage.id == catalogue.NON_FINITE.id else None
 
 
-def _is_cut_off(finding: Finding, report: Report) -> bool:
+def _is_cut_off(finding: Finding, report: CheckReport) -> bool:
     """One broken-off save leaves files that are short, files that are missing, and no index."""
     return finding.id in _CUT_OFF and finding.file in {found.file for found in report.findings}
 
 
-def _is_same(story: Story, cause: Finding, damage: Finding) -> bool:
+def _is_same(story: RunDiagnosis, cause: Finding, damage: Finding) -> bool:
     is_alike = cause.id == damage.id or {cause.id, damage.id} <= _CUT_OFF
     is_of_shapes = cause.id == catalogue.SHAPE_MISMATCH.id and damage.id in FAILS_A_LOAD - _CUT_OFF
     return story.is_cause_logged and (is_alike or is_of_shapes)
 
 
-def _by_kind(report: Report) -> list[Finding]:
+def _by_kind(report: CheckReport) -> list[Finding]:
     kinds: dict[str, list[Finding]] = {}
-    errors = errors_in(report.findings)
+    errors = only_errors(report.findings)
     proven_files = {finding.file for finding in errors if not finding.heuristic}
     for finding in errors:
         if finding.heuristic and finding.file in proven_files:  # the same fault, seen in another way
@@ -96,8 +96,8 @@ def _by_kind(report: Report) -> list[Finding]:
     return [
         replace(
             first,
-            message=first.message + f" The same goes for {counted(len(more), 'more file')}." * bool(more),
-            fix=(first.fix or "").partition(NEXT)[0].strip() or None,
+            message=first.message + f" The same goes for {format_count(len(more), 'more file')}." * bool(more),
+            action=None,
         )
         for first, *more in kinds.values()
     ]

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.doctor import causes, damage, exports, fallback, fitting, next_steps, ranks
 from shardmend.doctor.evidence import gather
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.acceptance import Accept, parse_accept
-from shardmend.transfer.executor import Progress
 
 
 def diagnose_run(
     paths: Sequence[str], *, quick: bool = False, accept: Accept = (), progress: Progress | None = None
-) -> Story:
+) -> RunDiagnosis:
     """Folders, logs, configs, checkpoints and exports, all of one run. Raises `ShardmendError` if there are none."""
     evidence = gather(paths)
-    story = Story(evidence, quick, list(evidence.notes), accept=parse_accept(accept))
+    story = RunDiagnosis(evidence, quick, list(evidence.notes), accept=parse_accept(accept))
     open_ = fallback.opener(story, progress)
     causes.add_failure(story)
     fallback.choose(story, open_)

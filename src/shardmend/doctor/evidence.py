@@ -5,22 +5,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from shardmend.checkpoints.locate import storage_for
-from shardmend.configs.kinds import Kind
+from shardmend.checkpoints.loading.locate import open_storage
 from shardmend.doctor import last_attempt
 from shardmend.doctor.linting import Linted, choose_configs, lint_job
 from shardmend.doctor.recorded import Details, Recorded, details_of
-from shardmend.doctor.saves import CHECKPOINT_FILE, Saves, find_saves
-from shardmend.doctor.texts import Texts
+from shardmend.doctor.saves import CHECKPOINT_FILE, RunCheckpoints, find_saves
+from shardmend.doctor.texts import RunFiles
 from shardmend.findings.causes import reading
-from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.findings.finding import Finding
+from shardmend.findings.formatting import format_count, format_names
 from shardmend.findings.runs import UNCHECKED
-from shardmend.findings.words import counted, some
 from shardmend.logs import events
 from shardmend.logs.diagnosis import Diagnosis, diagnose
 from shardmend.logs.signs.checkpoints import checkpoint_path
 from shardmend.logs.sources import STDIN, natural
+from shardmend.preflight.configs.kinds import Kind
 from shardmend.storage.base import join
 
 _MOST_PASSED_OVER = 4
@@ -29,8 +29,8 @@ _MOST_PASSED_OVER = 4
 @dataclass
 class Evidence:
     paths: list[str]
-    texts: Texts
-    saves: Saves
+    texts: RunFiles
+    saves: RunCheckpoints
     log: Diagnosis | None
     history: Diagnosis | None
     """Of the newest `trainer_state.json`, which has step numbers where the Trainer's log has none."""
@@ -50,14 +50,14 @@ class Evidence:
 
 
 def gather(typed: Sequence[str]) -> Evidence:
-    paths = list(dict.fromkeys(path if path == STDIN else storage_for(path)[1] for path in typed))
+    paths = list(dict.fromkeys(path if path == STDIN else open_storage(path)[1] for path in typed))
     texts, saves = _find(paths)
     notes = [*texts.notes, *saves.notes]
     log, history = _read_logs(texts, notes), _read_history(texts, notes)
     if not (saves.checkpoints or saves.exports) and (near := _beside_the_log(log)):
         saves = find_saves(near, set())
     if not saves.checkpoints and len(saves.exports) == 1:
-        saves = Saves(saves.exports, is_one_named=True)
+        saves = RunCheckpoints(saves.exports, is_one_named=True)
     remembered = cache(details_of)
     details = next(filter(None, map(remembered, saves.checkpoints[:3])), None)
     recorded = _recorded(texts, log, details)
@@ -70,8 +70,8 @@ def gather(typed: Sequence[str]) -> Evidence:
     return Evidence(paths, texts, saves, log, history, details, remembered, recorded, configs, linted, notes)
 
 
-def _find(paths: list[str]) -> tuple[Texts, Saves]:
-    texts, saves = Texts(), Saves()
+def _find(paths: list[str]) -> tuple[RunFiles, RunCheckpoints]:
+    texts, saves = RunFiles(), RunCheckpoints()
     for path in paths:
         is_folder = os.path.isdir(path)
         if is_folder:
@@ -83,7 +83,7 @@ def _find(paths: list[str]) -> tuple[Texts, Saves]:
             texts.notes.append(UNCHECKED("Logs and configs in a bucket. Download them, and name them.", path))
         found = find_saves(path, texts.crowded)
         if found.checkpoints and saves.checkpoints:  # a second model, to be held against the run
-            found = Saves(exports=[] if path in saves.checkpoints else found.checkpoints[:1])
+            found = RunCheckpoints(exports=[] if path in saves.checkpoints else found.checkpoints[:1])
         texts.named.update(found.exports * (len(paths) > 1 and not found.checkpoints))
         first, second = (found, saves) if found.checkpoints else (saves, found)
         first.exports = list(dict.fromkeys([*first.exports, *second.exports]))
@@ -92,7 +92,7 @@ def _find(paths: list[str]) -> tuple[Texts, Saves]:
     return texts, saves
 
 
-def _read_logs(texts: Texts, notes: list[Finding]) -> Diagnosis | None:
+def _read_logs(texts: RunFiles, notes: list[Finding]) -> Diagnosis | None:
     """Logs that were named are the story, and those that were found join them only if they are of the same attempt."""
     named = [path for path in texts.logs if path in texts.named]
     copies = [path for folder in texts.trackers if os.path.isfile(path := join(folder, "output.log"))]
@@ -110,7 +110,7 @@ def _read_logs(texts: Texts, notes: list[Finding]) -> Diagnosis | None:
         chosen, log = wider, _diagnosis(wider, notes, is_named=bool(named))
     read = set(map(os.path.realpath, chosen))
     if earlier := [path for path in logs if os.path.realpath(path) not in read]:
-        notes.append(UNCHECKED(f"{counted(len(earlier), 'log')} of other attempts: {some(earlier, 2)}."))
+        notes.append(UNCHECKED(f"{format_count(len(earlier), 'log')} of other attempts: {format_names(earlier, 2)}."))
     return log
 
 
@@ -132,14 +132,14 @@ def _holds_only_echoes(log: Diagnosis | None) -> bool:
 def _diagnosis(paths: list[str], notes: list[Finding], *, is_named: bool) -> Diagnosis | None:
     try:
         return diagnose(paths) if paths else None
-    except Unreadable as error:
+    except UnreadableError as error:
         if is_named:
             raise
         notes.append(UNCHECKED(str(error)))
         return None
 
 
-def _read_history(texts: Texts, notes: list[Finding]) -> Diagnosis | None:
+def _read_history(texts: RunFiles, notes: list[Finding]) -> Diagnosis | None:
     """Each state repeats the history before it, so the longest is the last. A killed save may have cut that short."""
     named = [path for path in texts.states if path in texts.named]
     states = sorted(named or texts.states, key=lambda path: (_size_bytes(path), natural(path)), reverse=True)
@@ -171,7 +171,7 @@ def _beside_the_log(log: Diagnosis | None) -> str | None:
     return next((path for path in candidates if os.path.isdir(path) and details_of(path)), None)
 
 
-def _recorded(texts: Texts, log: Diagnosis | None, details: Details | None) -> Recorded:
+def _recorded(texts: RunFiles, log: Diagnosis | None, details: Details | None) -> Recorded:
     recorded = Recorded()
     if log:
         recorded.add_logs(log.run)
@@ -186,7 +186,7 @@ def _recorded(texts: Texts, log: Diagnosis | None, details: Details | None) -> R
 
 def _nothing_in(paths: list[str], notes: list[Finding]) -> ShardmendError:
     reasons = [f"{note.file}: {note.message}" if note.file else note.message for note in notes[:2]]
-    return Unreadable(
-        " ".join([f"There is no log, checkpoint or training config in {some(paths)}.", *reasons]),
+    return UnreadableError(
+        " ".join([f"There is no log, checkpoint or training config in {format_names(paths)}.", *reasons]),
         "Name the job's output folder, and after it any logs and configs that lie elsewhere.",
     )

@@ -8,19 +8,19 @@ import os
 import re
 from dataclasses import replace
 
-from shardmend.checkpoints.diff import Difference, diff
-from shardmend.checkpoints.locate import step_order
+from shardmend.api.diff import DiffResult, diff
+from shardmend.checkpoints.loading.locate import step_order
+from shardmend.checkpoints.recovery.verdict import CheckReport
+from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.doctor.damage import explains, tell_damage
 from shardmend.doctor.fallback import Opener, step_of
 from shardmend.doctor.next_steps import purpose_of
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.doctor.texts import head_of
 from shardmend.findings import catalogue, runs
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import command, counted, some
-from shardmend.recovery.verdict import Report
+from shardmend.findings.formatting import format_command, format_count, format_names
 from shardmend.storage.base import is_within
-from shardmend.transfer.executor import Progress
 
 _MOST_COMPARED = 3
 _FAR = 0.7
@@ -36,7 +36,7 @@ _TEST_NEXT = (
 )
 
 
-def compare(story: Story, open_: Opener, progress: Progress | None) -> None:
+def compare(story: RunDiagnosis, open_: Opener, progress: Progress | None) -> None:
     evidence = story.evidence
     loaded = os.path.basename((evidence.named_in_log or "").rstrip("/"))
     exports = sorted(
@@ -50,16 +50,16 @@ def compare(story: Story, open_: Opener, progress: Progress | None) -> None:
         elif report and story.safe:
             _against(story, path, _source_of(story, path, open_), progress)
     if left := [path for path in exports if path not in chosen]:
-        story.skip(f"{counted(len(left), 'other model')}: {some(left, 2)}.")
+        story.skip(f"{format_count(len(left), 'other model')}: {format_names(left, 2)}.")
     if not exports and story.safe and story.began_badly:
         story.skip("No export was found. If the job loaded one, name it after the run, to have it compared.")
 
 
-def _has_bad_converter(story: Story) -> bool:
+def _has_bad_converter(story: RunDiagnosis) -> bool:
     return any(finding.id == catalogue.BAD_CONVERTER.id for finding in story.findings)
 
 
-def _matters(story: Story, path: str) -> bool:
+def _matters(story: RunDiagnosis, path: str) -> bool:
     if path in story.evidence.texts.named:
         return True
     cause = story.failure.cause if story.failure else None
@@ -68,13 +68,13 @@ def _matters(story: Story, path: str) -> bool:
     return is_open and not story.is_spoilt and (not _STARTED_FROM.search(name) or _was_loaded(story, name))
 
 
-def _was_loaded(story: Story, name: str) -> bool:
+def _was_loaded(story: RunDiagnosis, name: str) -> bool:
     """By an attempt that went wrong at once."""
     logs = story.failure.run.files[:4] if story.failure and story.began_badly else []
     return any(re.search(rf"/{re.escape(name)}(?![\w.-])", head_of(log)) for log in logs)
 
 
-def _check_alone(story: Story, report: Report | None) -> None:
+def _check_alone(story: RunDiagnosis, report: CheckReport | None) -> None:
     if report is None or report.status == "healthy":
         return
     tell_damage(story, report, is_last_save=False)
@@ -85,7 +85,7 @@ def _check_alone(story: Story, report: Report | None) -> None:
         story.suggest(story.safe.commands[0], f"a model that loads, in place of {report.path}")
 
 
-def _source_of(story: Story, export: str, open_: Opener) -> tuple[Report, bool]:
+def _source_of(story: RunDiagnosis, export: str, open_: Opener) -> tuple[CheckReport, bool]:
     """The checkpoint to compare with, and whether the export's place or name says that it is from there."""
     assert story.safe
     order, real = step_order(os.path.basename(export)), os.path.realpath(export)
@@ -101,12 +101,14 @@ def _source_of(story: Story, export: str, open_: Opener) -> tuple[Report, bool]:
     )
 
 
-def _against(story: Story, export: str, source: tuple[Report, bool], progress: Progress | None) -> None:
+def _against(story: RunDiagnosis, export: str, source: tuple[CheckReport, bool], progress: Progress | None) -> None:
     checkpoint, is_its_source = source
     if story.quick:
         story.skip(f"Whether {export} holds the weights of {checkpoint.path}, since that takes their data.")
         if story.began_badly or _has_bad_converter(story):
-            story.suggest(command("diff", checkpoint.path, export), "whether the export holds the checkpoint's weights")
+            story.suggest(
+                format_command("diff", checkpoint.path, export), "whether the export holds the checkpoint's weights"
+            )
         return
     try:
         answer = diff(checkpoint.path, export, accept=story.accept, progress=progress)
@@ -125,7 +127,7 @@ def _against(story: Story, export: str, source: tuple[Report, bool], progress: P
         story.skip(f"It is not the model of {checkpoint.path}, and is taken to be {kind}.", export)
 
 
-def _is_garbage(story: Story, answer: Difference) -> bool:
+def _is_garbage(story: RunDiagnosis, answer: DiffResult) -> bool:
     distances = answer.different.values()
     far = sum((distance.relative or 0) > _FAR for distance in distances)
     has_reason = story.began_badly or _has_bad_converter(story)
@@ -142,19 +144,21 @@ def _starts_at_random(name: str) -> bool:
     return name.endswith("weight") and not re.search(r"(?i)norm|\bln_|lora_|gate\.|adapter", name)
 
 
-def _agrees(story: Story, answer: Difference) -> None:
+def _agrees(story: RunDiagnosis, answer: DiffResult) -> None:
     if answer.incomparable:
-        story.skip(f"{some(answer.incomparable)} could not be compared with {answer.a}. The rest agree.", answer.b)
+        story.skip(
+            f"{format_names(answer.incomparable)} could not be compared with {answer.a}. The rest agree.", answer.b
+        )
     elif story.cause and story.began_badly:
         fix = _TEST_NEXT if story.cause.id == "nonfinite-grad-norm" else f"{story.cause.fix or ''} {_TEST_NEXT}".strip()
         story.amend(story.cause, add=f"{answer.b} holds the weights of {answer.a}, so it is not to blame.", fix=fix)
 
 
-def _is_wrong(story: Story, checkpoint: Report, answer: Difference) -> None:
+def _is_wrong(story: RunDiagnosis, checkpoint: CheckReport, answer: DiffResult) -> None:
     total = len(answer.different) + answer.equal + answer.rounded
     broken = sum(distance.max_absolute is None for distance in answer.different.values())
     how = (
-        f"{len(answer.different):,} of {counted(total, 'tensor')} differ"
+        f"{len(answer.different):,} of {format_count(total, 'tensor')} differ"
         + f", {broken:,} with NaN or infinity" * bool(broken)
     )
     message = f"{answer.b} does not hold the weights of {answer.a}: {how}. The checkpoint itself is sound."

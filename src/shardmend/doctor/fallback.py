@@ -6,27 +6,28 @@ Checkpoints are tried from the newest back. Tensor data is read only of those wh
 import os
 from collections.abc import Callable
 
-from shardmend.checkpoints.check import check
-from shardmend.checkpoints.locate import NoCheckpoint, step_order
+from shardmend.api.check import check
+from shardmend.checkpoints.loading.locate import NoCheckpointError, step_order
+from shardmend.checkpoints.metadata import Layout
+from shardmend.checkpoints.recovery.verdict import CheckReport
+from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.doctor.causes import step_at
 from shardmend.doctor.damage import FAILS_A_LOAD, tell_damage
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings import catalogue, runs
 from shardmend.findings.causes import resuming
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import counted, some
+from shardmend.findings.formatting import format_count, format_names
 from shardmend.logs import curves
-from shardmend.recovery.verdict import Report
-from shardmend.transfer.executor import Progress
 
-Opener = Callable[[str, bool], Report | None]
+Opener = Callable[[str, bool], CheckReport | None]
 """Checks a path, reading its data or not. None if it cannot be read."""
 
 
-def opener(story: Story, progress: Progress | None) -> Opener:
-    done: dict[tuple[str, bool], Report | None] = {}
+def opener(story: RunDiagnosis, progress: Progress | None) -> Opener:
+    done: dict[tuple[str, bool], CheckReport | None] = {}
 
-    def open_(path: str, read: bool) -> Report | None:
+    def open_(path: str, read: bool) -> CheckReport | None:
         key = path, read and not story.quick
         if key not in done:
             done[key] = report = done.get((path, True)) or _checked(story, path, progress, read=key[1])
@@ -36,22 +37,22 @@ def opener(story: Story, progress: Progress | None) -> Opener:
     return open_
 
 
-def _checked(story: Story, path: str, progress: Progress | None, *, read: bool) -> Report | None:
+def _checked(story: RunDiagnosis, path: str, progress: Progress | None, *, read: bool) -> CheckReport | None:
     try:
         return check(path, quick=not read, accept=story.accept, progress=progress)
-    except NoCheckpoint:
+    except NoCheckpointError:
         finding = catalogue.UNFINISHED("The save left no file of weights.", path)
-        return Report(path, "no weights", None, None, "lost", False, (), False, {}, False, (finding,))
+        return CheckReport(path, Layout("no weights"), None, None, "lost", False, (), False, {}, False, (finding,))
     except ShardmendError as error:
         story.findings.append(runs.UNCHECKED(str(error), fix=error.fix, severity="warning"))
         return None
 
 
-def step_of(report: Report) -> int | None:
+def step_of(report: CheckReport) -> int | None:
     return report.step if report.step is not None else (step_order(os.path.basename(report.path)) or (0, 0))[1] or None
 
 
-def choose(story: Story, open_: Opener) -> None:
+def choose(story: RunDiagnosis, open_: Opener) -> None:
     saves = story.evidence.saves
     damaged = _walk_back(story, open_)
     _tell_late(story, [story.reports[path] for path in story.late])
@@ -63,13 +64,15 @@ def choose(story: Story, open_: Opener) -> None:
         story.is_lost = is_asked_about or (not story.safe and all(one.status == "lost" for one in damaged))
     story.findings += [found for found in story.safe.findings if found.severity == "warning"] if story.safe else []
     if older := [path for path in saves.checkpoints if path not in story.reports and story.safe]:
-        story.skip(f"{counted(len(older), 'other checkpoint')}: {some([*map(os.path.basename, older)], 2)}.")
+        story.skip(
+            f"{format_count(len(older), 'other checkpoint')}: {format_names([*map(os.path.basename, older)], 2)}."
+        )
 
 
-def _walk_back(story: Story, open_: Opener) -> list[Report]:
+def _walk_back(story: RunDiagnosis, open_: Opener) -> list[CheckReport]:
     """Settle on the safe checkpoint, a resumable one first. Returns the damaged ones on the way to it."""
     saves = story.evidence.saves
-    damaged: list[Report] = []
+    damaged: list[CheckReport] = []
     for path in [*_in_turn(story), *saves.older]:
         report = open_(path, False)
         if report and _is_late(story, report):
@@ -91,7 +94,7 @@ def _walk_back(story: Story, open_: Opener) -> list[Report]:
     return damaged
 
 
-def _in_turn(story: Story) -> list[str]:
+def _in_turn(story: RunDiagnosis) -> list[str]:
     """If the run failed to load one of its checkpoints, the story is about that one."""
     paths, named = story.evidence.saves.checkpoints, os.path.basename(story.evidence.named_in_log or "")
     if not (story.cause and story.cause.id in FAILS_A_LOAD):
@@ -99,7 +102,7 @@ def _in_turn(story: Story) -> list[str]:
     return sorted(paths, key=lambda path: os.path.basename(path) != named)
 
 
-def _is_late(story: Story, report: Report) -> bool:
+def _is_late(story: RunDiagnosis, report: CheckReport) -> bool:
     """The fault began somewhere after the last step that was logged as good. Without steps, nothing is in time."""
     if story.bad_numbers is None:
         return False
@@ -115,10 +118,10 @@ def _is_late(story: Story, report: Report) -> bool:
     return step > max((at for at in [*logged, *(point.step for point in known)] if at and at < bad), default=bad - 1)
 
 
-def _tell_late(story: Story, late: list[Report]) -> None:
+def _tell_late(story: RunDiagnosis, late: list[CheckReport]) -> None:
     if not late:
         return
-    names = some([late[0].path, *(os.path.basename(report.path) for report in late[1:])])
+    names = format_names([late[0].path, *(os.path.basename(report.path) for report in late[1:])])
     if story.first_bad_step is None or None in map(step_of, late):
         message = f"Nothing says whether {names} came before the fault."
         fix = "Name the run's trainer_state.json, or compare the files' times with the log's."

@@ -6,17 +6,17 @@ import os
 import re
 from dataclasses import replace
 
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import command, counted, some
+from shardmend.findings.formatting import format_command, format_count, format_names
 from shardmend.logs.signs.memory import Usage, usage_in
-from shardmend.memory.deepspeed_config import DeepSpeedConfig
-from shardmend.memory.estimate import GIB, estimate
-from shardmend.memory.locate import model_config, read_config
-from shardmend.memory.model import Model, model_of
-from shardmend.memory.plan import Plan, Request, plan
-from shardmend.memory.setup import Setup, Strategy
-from shardmend.memory.written import flags_for, suffix_for
+from shardmend.preflight.memory.deepspeed_config import DeepSpeedConfig
+from shardmend.preflight.memory.estimate import GIB, estimate
+from shardmend.preflight.memory.locate import model_config, read_config
+from shardmend.preflight.memory.model import Model, model_of
+from shardmend.preflight.memory.plan import Plan, PlanRequest, plan
+from shardmend.preflight.memory.setup import Setup, Strategy
+from shardmend.preflight.memory.written import flags_for, suffix_for
 
 _SETTINGS_DECIDE = ("oom-activations", "oom-model-states", "oom-comm-buffers", "oom-zero3-gather")
 """The other causes, such as a leak or another job on the card, are not cured by a smaller setup."""
@@ -26,14 +26,14 @@ _STAGES: dict[str, Strategy] = {"1": "zero1", "2": "zero2", "3": "zero3"}
 _SHOWN = 3
 
 
-def usage_of(story: Story) -> Usage | None:
+def usage_of(story: RunDiagnosis) -> Usage | None:
     """What the out-of-memory error says of the card."""
     verdict = story.failure.verdict if story.failure else None
     usage = usage_in(verdict.event.text) if verdict and verdict.event else None
     return usage if usage and usage.capacity and 1 <= usage.capacity <= 4096 else None
 
 
-def add_settings_that_fit(story: Story) -> None:
+def add_settings_that_fit(story: RunDiagnosis) -> None:
     cause, usage = story.cause, usage_of(story)
     if cause is None or cause.id not in _SETTINGS_DECIDE:
         return
@@ -47,8 +47,8 @@ def add_settings_that_fit(story: Story) -> None:
         story.skip(f"Which settings would fit: {error}")
         return
     asked, needed = result.chosen.estimate.setup, result.chosen.estimate.needed_bytes / GIB
-    batch = f"{asked.micro_batch} x {asked.seq_len:,} tokens on {counted(asked.gpus, 'GPU')}"
-    guess = f" Not recorded, and assumed: {some(assumed, 4)}." if assumed else ""
+    batch = f"{asked.micro_batch} x {asked.seq_len:,} tokens on {format_count(asked.gpus, 'GPU')}"
+    guess = f" Not recorded, and assumed: {format_names(assumed, 4)}." if assumed else ""
     reckoned = f"By estimate, {asked.label} with {batch} needs {needed:,.1f} GiB per GPU.{guess}"
     if not result.remedies:
         doubt = "That would fit, so the job held more than is recorded." if result.fits else "No setup of it fits."
@@ -66,7 +66,7 @@ def add_settings_that_fit(story: Story) -> None:
         f"--write={next(itertools.filterfalse(os.path.lexists, names))}",
     ]
     purpose = f"a config that fits: {setup.label}, micro batch {setup.micro_batch}, accumulation {setup.accumulation}"
-    story.suggest(command("plan", model_path, options=flags), purpose)
+    story.suggest(format_command("plan", model_path, options=flags), purpose)
 
 
 def _with_the_same_batch(result: Plan) -> Setup:
@@ -80,7 +80,7 @@ def _with_the_same_batch(result: Plan) -> Setup:
     return kept if estimate(result.model, kept).needed_bytes <= result.gpu_bytes else setup
 
 
-def _model(story: Story) -> tuple[Model, str]:
+def _model(story: RunDiagnosis) -> tuple[Model, str]:
     evidence = story.evidence
     named = [path for path in evidence.texts.models if path in evidence.texts.named]
     own = evidence.details.config_path if evidence.details else None
@@ -94,7 +94,7 @@ def _model(story: Story) -> tuple[Model, str]:
     raise ShardmendError("the model's config.json was not found. Name it after the run.")
 
 
-def _deepspeed(story: Story) -> tuple[DeepSpeedConfig | None, str | None]:
+def _deepspeed(story: RunDiagnosis) -> tuple[DeepSpeedConfig | None, str | None]:
     linted = story.evidence.linted
     files = [each.file for each in linted.report.resolved if each.route] if linted and story.evidence.configs else []
     for path in (file for file in files if file.endswith(".json")):
@@ -104,7 +104,7 @@ def _deepspeed(story: Story) -> tuple[DeepSpeedConfig | None, str | None]:
     return None, None
 
 
-def _request(story: Story, gpu_bytes: int) -> tuple[Request, str | None, list[str]]:
+def _request(story: RunDiagnosis, gpu_bytes: int) -> tuple[PlanRequest, str | None, list[str]]:
     """The run's setup as far as it is recorded, its config's path, and what had to be assumed."""
     recorded, details = story.evidence.recorded, story.evidence.details
     batch, (config, config_path) = details and details.batch, _deepspeed(story)
@@ -118,7 +118,7 @@ def _request(story: Story, gpu_bytes: int) -> tuple[Request, str | None, list[st
     strategy = None if config else _strategy(story)
     length = recorded.count(*_LENGTHS, "max_length", "model_max_length")
     known = {"the number of GPUs": gpus, "the micro batch": micro, "the strategy": config or strategy}
-    request = Request(
+    request = PlanRequest(
         gpus or seen,
         length or 0,
         gpu_bytes,
@@ -133,25 +133,25 @@ def _request(story: Story, gpu_bytes: int) -> tuple[Request, str | None, list[st
     return request, config_path, [name for name, value in known.items() if not value]
 
 
-def _fewest_gpus(story: Story) -> int:
+def _fewest_gpus(story: RunDiagnosis) -> int:
     """By the highest rank that wrote, and the card that the error names."""
     log, verdict = story.evidence.log, story.failure.verdict if story.failure else None
     cards = re.findall(r"\bGPU (\d{1,2})\b", verdict.event.text) if verdict and verdict.event else []
     return 1 + max([*(log.run.last_lines if log else ()), *map(int, cards)], default=0)
 
 
-def _strategy(story: Story) -> Strategy | None:
+def _strategy(story: RunDiagnosis) -> Strategy | None:
     linted, verdict = story.evidence.linted, story.failure.verdict if story.failure else None
     settings = [each.settings for each in linted.report.resolved] if linted and story.evidence.configs else []
     stages = [story.evidence.recorded.setting("zero_stage"), *(each.get("stage", "") for each in settings)]
-    stages += [story.safe.layout.partition("ZeRO-")[2]] if story.safe else []
+    stages += [str(story.safe.stored_as.zero_stage)] if story.safe else []
     is_fsdp = any("FSDP" in each.get("launch", "") for each in settings) or bool(
         verdict and verdict.event and verdict.event.passes_through("distributed/fsdp")
     )
     return next((_STAGES[stage] for stage in stages if stage in _STAGES), "fsdp2" if is_fsdp else None)
 
 
-def _as_it_failed(model: Model, request: Request, assumed: list[str], *, is_of_states: bool) -> Plan:
+def _as_it_failed(model: Model, request: PlanRequest, assumed: list[str], *, is_of_states: bool) -> Plan:
     """Logs seldom give the length. The run did not fit, so it was about the shortest that does not, or longer."""
     if request.seq_len:
         return plan(model, request)

@@ -7,7 +7,7 @@ import os
 import re
 from collections import defaultdict
 
-from shardmend.checkpoints.locate import series_of
+from shardmend.checkpoints.loading.locate import series_of
 from shardmend.logs.sources import natural
 
 _TOGETHER_SECONDS = 90

@@ -6,25 +6,25 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardmend.configs.deepspeed.job import NEWEST, Release, dotted
-from shardmend.configs.deepspeed.precision import AUTO_CAST_MENDED
-from shardmend.configs.kinds import Kind, kind_of
-from shardmend.configs.lint import lint
-from shardmend.configs.reading.source import read_source
-from shardmend.configs.report import Options, Report
 from shardmend.doctor.recorded import Recorded
-from shardmend.doctor.texts import Texts, head_of
+from shardmend.doctor.texts import RunFiles, head_of
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
+from shardmend.findings.formatting import format_command, format_names
 from shardmend.findings.runs import UNCHECKED
-from shardmend.findings.words import command, some
-from shardmend.logs.events import Run
+from shardmend.logs.events import ParsedRun
+from shardmend.preflight.configs.deepspeed.job import NEWEST, Release, dotted
+from shardmend.preflight.configs.deepspeed.precision import AUTO_CAST_MENDED
+from shardmend.preflight.configs.kinds import Kind, kind_of
+from shardmend.preflight.configs.lint import lint
+from shardmend.preflight.configs.reading.source import read_source
+from shardmend.preflight.configs.report import LintOptions, LintReport
 
 _MOST_LINTED = 40
 
 
 class Linted(NamedTuple):
-    report: Report
+    report: LintReport
     findings: list[Finding]
     command: str
     """It shows them all, and mends those that have one safe fix."""
@@ -36,7 +36,7 @@ class Linted(NamedTuple):
         return any(issue.edits for issue in self.report.issues)
 
 
-def choose_configs(texts: Texts, run: Run | None, recorded: Recorded) -> tuple[dict[str, Kind], list[str]]:
+def choose_configs(texts: RunFiles, run: ParsedRun | None, recorded: Recorded) -> tuple[dict[str, Kind], list[str]]:
     """Those of the job, with their kinds; and those of which nothing says whether it used them."""
     by_kind: dict[Kind, list[str]] = defaultdict(list)
     for path in {os.path.realpath(path): path for path in texts.configs}.values():
@@ -73,13 +73,15 @@ def lint_job(
     is_job = bool(used)
     paths = used or doubtful[:_MOST_LINTED]
     if left := [path for path in doubtful if path not in paths]:
-        notes.append(UNCHECKED(f"{some(left)}: nothing says that the job used them. To have one read, name it."))
+        notes.append(
+            UNCHECKED(f"{format_names(left)}: nothing says that the job used them. To have one read, name it.")
+        )
     if not paths:
         return None
     version, release = recorded.versions.get("deepspeed"), _release(recorded, cause)
     ranks = recorded.count("world_size", "dist_world_size") if is_job else None
     try:
-        report = lint(paths, Options(None, ranks, release, skip_unknown=not is_job))
+        report = lint(paths, LintOptions(None, ranks, release, skip_unknown=not is_job))
     except ShardmendError as error:
         notes.append(UNCHECKED(f"The configs: {error}", severity="warning"))
         return None
@@ -94,4 +96,6 @@ def lint_job(
     fixable = [issue.source.path for issue in report.issues if issue.edits]
     options = [f"--deepspeed-version={dotted(release.version)}"] * any(each.route for each in report.resolved)
     options += [f"--world-size={ranks}"] * bool(ranks) + ["--skip-unknown"] * (not is_job) + ["--fix"] * bool(fixable)
-    return Linted(report, findings, command("lint", *dict.fromkeys([*paths, *fixable]), options=options), bool(version))
+    return Linted(
+        report, findings, format_command("lint", *dict.fromkeys([*paths, *fixable]), options=options), bool(version)
+    )

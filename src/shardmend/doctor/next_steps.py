@@ -2,16 +2,16 @@
 
 import os
 
+from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.doctor.damage import how_a_save_ended
 from shardmend.doctor.fallback import step_of
 from shardmend.doctor.saves import free_name_for
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.causes import environment
-from shardmend.findings.finding import Rule, errors_in
-from shardmend.findings.words import command
+from shardmend.findings.finding import Rule, only_errors
+from shardmend.findings.formatting import format_command
 from shardmend.logs.sources import STDIN
-from shardmend.recovery.verdict import Report
 
 _OF_THE_MACHINE = {rule.id for rule in vars(environment).values() if isinstance(rule, Rule)}
 _OF_THE_MACHINE |= {"shm-too-small", "oom-gpu-occupied", "port-in-use", "nccl-wrong-interface"}
@@ -25,7 +25,7 @@ _PURPOSES = {
 }
 
 
-def add_next_steps(story: Story) -> None:
+def add_next_steps(story: RunDiagnosis) -> None:
     safe, evidence = story.safe, story.evidence
     if safe and safe.resumable:
         _add_resume_line(story, safe)
@@ -48,18 +48,18 @@ def add_next_steps(story: Story) -> None:
         story.suggest(safe.commands[0], f"the model of {_step(safe)}, in a form that loads")
 
 
-def _for_a_job_script(story: Story) -> None:
+def _for_a_job_script(story: RunDiagnosis) -> None:
     """Only where `latest` would choose as we did: it does not look at the loss, and stops at what it cannot read."""
     safe = story.safe
     is_same = not (story.late or story.is_unchecked or story.evidence.saves.is_one_named)
     if safe and is_same and story.resume_from == safe.path and safe.path not in story.evidence.paths:
         run = os.path.dirname(safe.path) or "."
-        story.suggest(command("latest", run), "prints the checkpoint to resume from, for a job script")
+        story.suggest(format_command("latest", run), "prints the checkpoint to resume from, for a job script")
 
 
-def _for_the_configs(story: Story) -> None:
+def _for_the_configs(story: RunDiagnosis) -> None:
     linted = story.evidence.linted
-    if linted and any(found.file in linted.report.files for found in errors_in(story.findings)):
+    if linted and any(found.file in linted.report.files for found in only_errors(story.findings)):
         purpose = "mends what has one safe fix, in place" if linted.can_fix else "tests the files again, once edited"
         is_cause = story.cause is not None and story.cause.file in linted.report.files
         story.commands = (
@@ -67,19 +67,19 @@ def _for_the_configs(story: Story) -> None:
         )
 
 
-def _to_read_on(story: Story, logs: list[str]) -> None:
+def _to_read_on(story: RunDiagnosis, logs: list[str]) -> None:
     if story.cause_id == "unknown":
-        story.suggest(command("report", *story.evidence.paths), "a redacted report, to ask others with")
+        story.suggest(format_command("report", *story.evidence.paths), "a redacted report, to ask others with")
     elif not story.commands:
         operands = logs if len(logs) <= _MOST_LOGS else [os.path.commonpath(map(os.path.abspath, logs))]
-        story.suggest(command("logs", *operands), "all the lines that show it")
+        story.suggest(format_command("logs", *operands), "all the lines that show it")
 
 
-def _step(report: Report) -> str:
+def _step(report: CheckReport) -> str:
     return report.path if (step := step_of(report)) is None else f"step {step}"
 
 
-def _after_damage(story: Story, report: Report) -> None:
+def _after_damage(story: RunDiagnosis, report: CheckReport) -> None:
     """`check` knows the remedies. One that loses nothing comes before falling back, and the others after it."""
     safe = story.safe
     is_other = safe is not None and safe.path != report.path
@@ -96,25 +96,25 @@ def _after_damage(story: Story, report: Report) -> None:
         story.suggest(line, purposes[line])
 
 
-def _base_model(story: Story) -> str | None:
+def _base_model(story: RunDiagnosis) -> str | None:
     """Only one that the user or the run names: another fine-tune would fill the gaps just as readily."""
     named = [path for path in story.evidence.saves.exports if path in story.evidence.texts.named]
     recorded = story.evidence.recorded.setting("model_name_or_path")
     return next((path for path in [*named, recorded] if os.path.isdir(path)), None)
 
 
-def _fill_from_base(story: Story, report: Report, base: str) -> None:
-    filling = command("repair", report.path, free_name_for(report.path, "repaired"), options=[f"--base={base}"])
+def _fill_from_base(story: RunDiagnosis, report: CheckReport, base: str) -> None:
+    filling = format_command("repair", report.path, free_name_for(report.path, "repaired"), options=[f"--base={base}"])
     story.suggest(filling, f"a model that loads, with the lost weights from {base}: what they had learned is gone")
 
 
-def purpose_of(line: str, report: Report) -> str:
+def purpose_of(line: str, report: CheckReport) -> str:
     known = (text for flag, text in _PURPOSES.items() if flag in line.split(" ")[4:])
     reduced = f", {report.labels['reduced']:,} of them at lower precision" if report.labels.get("reduced") else ""
     return next(known, f"a model of {{step}} that loads, with every weight{reduced}").format(step=_step(report))
 
 
-def _add_resume_line(story: Story, checkpoint: Report) -> None:
+def _add_resume_line(story: RunDiagnosis, checkpoint: CheckReport) -> None:
     """Give the call that resumes from the checkpoint, or from the resharded copy that a command makes."""
     details = story.evidence.details_of(checkpoint.path)
     call = details.resume if details else None
@@ -122,7 +122,7 @@ def _add_resume_line(story: Story, checkpoint: Report) -> None:
         story.resume_from = free_name_for(checkpoint.path, "resharded")
         purpose = "a checkpoint to resume from; DeepSpeed would mix up the optimizer's groups in this universal one"
         options = accept_options(accepted_ids(checkpoint.findings))
-        story.suggest(command("reshard", checkpoint.path, story.resume_from, options=options), purpose)
+        story.suggest(format_command("reshard", checkpoint.path, story.resume_from, options=options), purpose)
     if call:
         story.resume = str(call.for_resharded(story.resume_from) if story.resume_from else call)
     story.resume_from = story.resume_from or checkpoint.path

@@ -10,20 +10,21 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardmend.checkpoints.batch import Batch, batch_of
-from shardmend.checkpoints.examine import Look, examine
-from shardmend.checkpoints.locate import storage_for
-from shardmend.checkpoints.resume_call import ResumeCall, call_for_checkpoint
-from shardmend.configs.launch.checks import shape_of
-from shardmend.configs.launch.launches import launches_in
-from shardmend.configs.launch.shell import UNKNOWN, commands_in
-from shardmend.configs.reading.source import read_source
-from shardmend.containers import checked
-from shardmend.containers.torch_file import TorchOpener
+from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.torch_file import TorchOpener
+from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
+from shardmend.checkpoints.loading.locate import open_storage
+from shardmend.checkpoints.loading.run_settings import batch_of
+from shardmend.checkpoints.resharding.resume_call import ResumeCall, call_for_checkpoint
 from shardmend.doctor.texts import head_of
-from shardmend.environment.pasted import judge_pasted
 from shardmend.findings.errors import ShardmendError
-from shardmend.logs.events import Kind, Run
+from shardmend.frameworks.batch import Batch
+from shardmend.logs.events import Kind, ParsedRun
+from shardmend.preflight.configs.launch.checks import shape_of
+from shardmend.preflight.configs.launch.launches import launches_in
+from shardmend.preflight.configs.launch.shell import UNKNOWN, commands_in
+from shardmend.preflight.configs.reading.source import read_source
+from shardmend.preflight.environment.pasted import judge_pasted
 from shardmend.storage.base import Storage, join
 
 _HEAD_BYTES = 256 << 10
@@ -63,16 +64,16 @@ class Details(NamedTuple):
 
 
 def details_of(path: str) -> Details | None:
-    storage, typed = storage_for(path)
+    storage, typed = open_storage(path)
     with closing(storage), contextlib.suppress(ShardmendError):
-        source = examine(storage, typed, Look(optimizer=True, quick=True, carry=True)).source
-        description, home = source.description, source.located.home
+        source = load_checkpoint(storage, typed, LoadOptions(optimizer=True, quick=True, include_optimizer_state=True))
+        metadata, home = source.metadata, source.paths.home
         return Details(
             home,
-            {file: description.ranks.get(file) for file in [*description.files, *description.ranks]},
-            description.written_by,
+            {file: metadata.files.ranks.get(file) for file in [*metadata.files.paths, *metadata.files.ranks]},
+            metadata.written_by,
             source.config_path if source.config else None,
-            description.engine.config if description.engine else None,
+            metadata.training.engine.config if metadata.training.engine else None,
             batch_of(source),
             _training_arguments(storage, join(home, "training_args.bin")),
             call_for_checkpoint(source),
@@ -112,7 +113,7 @@ class Recorded:
     def setting(self, name: str) -> str:
         return self.settings[name].value if name in self.settings else ""
 
-    def add_logs(self, run: Run) -> None:
+    def add_logs(self, run: ParsedRun) -> None:
         for known, facts in ((self.versions, run.versions), (self.settings, run.settings)):
             for name, fact in facts.items():
                 known.setdefault(name, Fact(fact.value, fact.line.file))

@@ -7,31 +7,31 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import filterfalse
 
-from shardmend.checkpoints.advice import free_name
-from shardmend.checkpoints.examine import Look, examine
-from shardmend.checkpoints.locate import (
+from shardmend.checkpoints.checking.next_actions import unused_output_path
+from shardmend.checkpoints.formats import manifest
+from shardmend.checkpoints.formats.part import Folder, Part, list_folder
+from shardmend.checkpoints.formats.registry import parts_in
+from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
+from shardmend.checkpoints.loading.locate import (
     MAX_DEPTH,
     MAX_FOLDERS,
-    Several,
+    AmbiguousCheckpointError,
     hub_snapshot,
-    locate,
+    locate_checkpoint,
+    open_storage,
     readable_folder,
     series_of,
     step_order,
-    storage_for,
 )
-from shardmend.checkpoints.run_listing import newest_first
-from shardmend.checkpoints.series import neighbours
+from shardmend.checkpoints.loading.neighbours import neighbours
 from shardmend.doctor.last_attempt import modified
 from shardmend.doctor.texts import is_passed_over
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
+from shardmend.findings.formatting import format_command, format_names
 from shardmend.findings.runs import UNCHECKED
-from shardmend.findings.words import command, some
-from shardmend.formats import manifest
-from shardmend.formats.part import Folder, Part, list_folder
-from shardmend.formats.registry import parts_in
+from shardmend.runs.listing import newest_first
 from shardmend.storage.base import Storage, is_within, join
 
 CHECKPOINT_FILE = re.compile(
@@ -46,7 +46,7 @@ _UNFINISHED = re.compile(r"tmp-checkpoint-\d+|.*(checkpoint|step)[-_]?\d+\.tmp")
 
 
 @dataclass
-class Saves:
+class RunCheckpoints:
     checkpoints: list[str] = field(default_factory=list)
     """The newest first."""
     older: list[str] = field(default_factory=list)
@@ -56,9 +56,9 @@ class Saves:
     notes: list[Finding] = field(default_factory=list)
 
 
-def find_saves(typed: str, crowded: set[str]) -> Saves:
+def find_saves(typed: str, crowded: set[str]) -> RunCheckpoints:
     """Raises `ShardmendError` for a folder of several runs, whose logs and checkpoints must not be mixed."""
-    storage, path = storage_for(typed)
+    storage, path = open_storage(typed)
     with closing(storage):
         entry = storage.stat(path)
         if entry is None:
@@ -69,11 +69,11 @@ def find_saves(typed: str, crowded: set[str]) -> Saves:
         name = os.path.basename(storage.resolve(path))
         if step_order(name) and not _OUR_OUTPUT.fullmatch(name) and _is_one_save(top):
             search.exports_in(top, MAX_DEPTH - 1)
-            return Saves([path], _older(storage, path), search.exports, True)
+            return RunCheckpoints([path], _older(storage, path), search.exports, True)
         search.visit(top, MAX_DEPTH)
         checkpoints = search.checkpoints(storage, path)
         notes = search.notes + _faults_of_latest(storage, checkpoints)
-        return Saves(checkpoints, [], search.exports, False, notes)
+        return RunCheckpoints(checkpoints, [], search.exports, False, notes)
 
 
 def _faults_of_latest(storage: Storage, checkpoints: list[str]) -> list[Finding]:
@@ -84,7 +84,7 @@ def _faults_of_latest(storage: Storage, checkpoints: list[str]) -> list[Finding]
     if "latest" not in readable_folder(storage, folder).files():
         return []
     try:
-        findings = examine(storage, folder, Look(quick=True, stock_loader=True)).source.description.findings
+        findings = load_checkpoint(storage, folder, LoadOptions(quick=True, framework_loader=True)).metadata.findings
     except ShardmendError:
         return []
     return [finding for finding in findings if finding.id == catalogue.BAD_LATEST.id]
@@ -92,21 +92,21 @@ def _faults_of_latest(storage: Storage, checkpoints: list[str]) -> list[Finding]
 
 def free_name_for(checkpoint: str, suffix: str) -> str:
     """A new folder outside the run, for a command to write to."""
-    storage, path = storage_for(checkpoint)
+    storage, path = open_storage(checkpoint)
     with closing(storage):
-        return free_name(storage, examine(storage, path, Look(quick=True)), suffix)
+        return unused_output_path(storage, load_checkpoint(storage, path, LoadOptions(quick=True)), suffix)
 
 
-def _from_file(storage: Storage, path: str) -> Saves:
-    located = locate(storage, path)
-    if located.is_export and not step_order(os.path.basename(located.home)):
-        return Saves(exports=[located.path])
-    return Saves([located.path], _older(storage, located.path), [], True)
+def _from_file(storage: Storage, path: str) -> RunCheckpoints:
+    paths = locate_checkpoint(storage, path)
+    if paths.is_export and not step_order(os.path.basename(paths.home)):
+        return RunCheckpoints(exports=[paths.path])
+    return RunCheckpoints([paths.path], _older(storage, paths.path), [], True)
 
 
 def _older(storage: Storage, path: str) -> list[str]:
     try:
-        return neighbours(storage, locate(storage, path))[0]
+        return neighbours(storage, locate_checkpoint(storage, path))[0]
     except ShardmendError:
         return []
 
@@ -217,7 +217,7 @@ class _Search:
         else:
             home = next(iter(sorted(homes, key=lambda path: not _SAYS_CHECKPOINT.search(path))), "")
         if others := [path for path in homes if path != home]:
-            self.notes.append(UNCHECKED(f"Other checkpoints, in {some(others)}."))
+            self.notes.append(UNCHECKED(f"Other checkpoints, in {format_names(others)}."))
         for other in others:
             self.exports = [path for path in self.exports if not is_within(path, other) or is_within(home, other)]
         return self._in_order(storage, home) if home else []
@@ -255,7 +255,7 @@ class _Search:
                 return resumable[0]
         try:
             return [path for path in newest_first(storage, home) if path not in self.exports]
-        except Several as several:
+        except AmbiguousCheckpointError as several:
             paths = sorted([*unnumbered, *(one[0] for one in series)] or loose, key=lambda path: modified(path) or 0)
             self.notes.append(UNCHECKED(f"{several} The one that was written last was taken."))
             return paths[-1:]
@@ -272,6 +272,6 @@ def _only_run(storage: Storage, top: str, homes: list[str]) -> str:
     runs = [os.path.normpath(os.path.join(top, name)) for name in tops] if len(tops) == len(homes) else homes
     newest = max(zip(homes, runs, strict=True), key=lambda pair: modified(pair[0]) or 0)[1]
     raise ShardmendError(
-        f"{top} holds {len(runs)} runs: {some(runs, 6)}.",
-        f"Name one, such as the last to save: {command('doctor', newest)}",
+        f"{top} holds {len(runs)} runs: {format_names(runs, 6)}.",
+        f"Name one, such as the last to save: {format_command('doctor', newest)}",
     )

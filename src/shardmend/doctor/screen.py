@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardmend.doctor.story import Story
+from shardmend.checkpoints.recovery.verdict import CheckReport
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.causes import reading
-from shardmend.findings.finding import Finding, errors_in, worst_first
-from shardmend.findings.words import clipped, counted, some
+from shardmend.findings.finding import Finding, only_errors, sort_by_severity
+from shardmend.findings.formatting import format_count, format_names, shorten
 from shardmend.logs.diagnosis import cause_id
-from shardmend.recovery.verdict import Report
 
 WIDTH = 100
 _MARGIN = 9
@@ -41,7 +41,7 @@ class Paragraph(NamedTuple):
         return [(lead, row) if lead and not at else ("", " " * _MARGIN + row) for at, row in enumerate(rows)]
 
 
-def paragraphs(story: Story) -> list[Paragraph]:
+def paragraphs(story: RunDiagnosis) -> list[Paragraph]:
     blocks = [_what_happened(story), _what_is_safe(story), _other_findings(story), _skipped(story), _to_type(story)]
     return [one for block in map(list, blocks) if block for one in [Paragraph(), *block]][1:]
 
@@ -52,12 +52,12 @@ def _where(finding: Finding) -> str:
     return f"{finding.file}:{finding.line}: " if finding.line else f"{finding.file}: "
 
 
-def _what_happened(story: Story) -> Iterator[Paragraph]:
+def _what_happened(story: RunDiagnosis) -> Iterator[Paragraph]:
     cause, failure = story.cause, story.failure
     run = {".": "this folder", "-": "stdin"}.get(story.evidence.paths[0], story.evidence.paths[0])
     if cause is None:
         warnings = sum(found.severity == "warning" for found in story.findings)
-        tally = f", with {counted(warnings, 'warning')}" * bool(warnings)
+        tally = f", with {format_count(warnings, 'warning')}" * bool(warnings)
         if story.status == "healthy":
             yield Paragraph(
                 "healthy", f"{run}: no fault in {_looked_at(story)}{tally}", "yellow" if tally else "green", True
@@ -73,11 +73,11 @@ def _what_happened(story: Story) -> Iterator[Paragraph]:
     yield Paragraph("", _where(cause) * (not is_logged) + cause.message)
     for line in verdict.evidence[:1] if verdict else ():
         where = f"{line.file}:{line.number}" if line.number else line.file
-        yield Paragraph("log", f"{where}: {clipped(' '.join(line.text.split()), 160)}", is_verbatim=True)
+        yield Paragraph("log", f"{where}: {shorten(' '.join(line.text.split()), 160)}", is_verbatim=True)
     own = [frame for frame in verdict.event.stack if frame.package is None] if verdict and verdict.event else []
     for frame in own[-1:] if cause.id == reading.UNKNOWN.id else ():
         yield Paragraph(
-            "", clipped(f"at {frame.file}:{frame.line} in {frame.function}: {frame.code}"), is_verbatim=True
+            "", shorten(f"at {frame.file}:{frame.line} in {frame.function}: {frame.code}"), is_verbatim=True
         )
     if cause.fix:
         yield Paragraph("fix", cause.fix)
@@ -85,7 +85,7 @@ def _what_happened(story: Story) -> Iterator[Paragraph]:
         yield Paragraph("", f"{'Something else' if rule is reading.UNKNOWN else cause_id(rule)} fits too. {test}")
 
 
-def _looked_at(story: Story) -> str:
+def _looked_at(story: RunDiagnosis) -> str:
     evidence = story.evidence
     counts = {
         "log": len(evidence.log.run.files) if evidence.log else 0,
@@ -94,21 +94,21 @@ def _looked_at(story: Story) -> str:
         "checkpoint": sum(path not in evidence.saves.exports for path in story.reports),
         "export": sum(path in evidence.saves.exports for path in story.reports),
     }
-    return ", ".join(counted(count, noun) for noun, count in counts.items() if count) or "what could be read"
+    return ", ".join(format_count(count, noun) for noun, count in counts.items() if count) or "what could be read"
 
 
-def summary_of(report: Report) -> str:
-    ranks = [counted(report.world_size, "rank")] if report.world_size else []
+def summary_of(report: CheckReport) -> str:
+    ranks = [format_count(report.world_size, "rank")] if report.world_size else []
     return ", ".join([report.layout, *ranks, *([] if report.step is None else [f"step {report.step}"])])
 
 
-def _what_is_safe(story: Story) -> Iterator[Paragraph]:
+def _what_is_safe(story: RunDiagnosis) -> Iterator[Paragraph]:
     safe = story.safe
     for path, report in story.reports.items():
         is_export = path in story.evidence.saves.exports
         if report.status == "lost" and not story.is_spoilt and (not safe or story.is_lost or is_export):
             rest = "" if report.lost_complete else ", and others that cannot be named"
-            names = some(report.lost) + rest if report.lost else "weights that cannot be named"
+            names = format_names(report.lost) + rest if report.lost else "weights that cannot be named"
             fill = " Only an older checkpoint or the base model can stand in: name it after the run." * (not safe)
             yield Paragraph("lost", f"{names}: no file of {path} holds them whole.{fill}", "red")
             break
@@ -125,9 +125,9 @@ def _what_is_safe(story: Story) -> Iterator[Paragraph]:
         yield Paragraph("safe", "No checkpoint of this run.", "red")
 
 
-def _other_findings(story: Story) -> Iterator[Paragraph]:
-    found = [one for one in worst_first(story.findings) if one != story.cause and one.severity != "note"]
-    errors = errors_in(found)
+def _other_findings(story: RunDiagnosis) -> Iterator[Paragraph]:
+    found = [one for one in sort_by_severity(story.findings) if one != story.cause and one.severity != "note"]
+    errors = only_errors(found)
     shown = [*errors[:_MOST_ERRORS], *found[len(errors) :][:_MOST_WARNINGS]]
     for finding in shown:
         fix = f" {finding.fix}" if finding.fix else ""
@@ -137,8 +137,10 @@ def _other_findings(story: Story) -> Iterator[Paragraph]:
         yield Paragraph("", f"... and {len(found) - len(shown):,} more. --json lists all.")
 
 
-def _skipped(story: Story) -> Iterator[Paragraph]:
-    notes = [one for one in worst_first(story.findings) if one.severity == "note" and one.id in _SAYS_WHAT_WAS_SKIPPED]
+def _skipped(story: RunDiagnosis) -> Iterator[Paragraph]:
+    notes = [
+        one for one in sort_by_severity(story.findings) if one.severity == "note" and one.id in _SAYS_WHAT_WAS_SKIPPED
+    ]
     notes.sort(key=lambda note: ("--quick" not in note.message, note.id != _SAYS_WHAT_WAS_SKIPPED[0]))
     for at, note in enumerate(notes[:_MOST_SKIPPED]):
         yield Paragraph("" if at else "unseen", f"{_where(note)}{note.message}")
@@ -146,7 +148,7 @@ def _skipped(story: Story) -> Iterator[Paragraph]:
         yield Paragraph("", f"... and {len(notes) - _MOST_SKIPPED:,} more. --json lists all.")
 
 
-def _to_type(story: Story) -> Iterator[Paragraph]:
+def _to_type(story: RunDiagnosis) -> Iterator[Paragraph]:
     for at, (line, purpose) in enumerate(list(story.commands.items())[:_MOST_COMMANDS]):
         yield Paragraph("Or" if at else "Next", line, is_verbatim=True)
         yield Paragraph("", f"({purpose})")

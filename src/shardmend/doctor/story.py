@@ -3,20 +3,20 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.doctor.evidence import Evidence
-from shardmend.findings.finding import Finding, errors_in, worst_first
+from shardmend.findings.finding import Finding, only_errors, sort_by_severity
 from shardmend.findings.runs import UNCHECKED
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.verdict import Verdict
-from shardmend.memory.plan import Plan
-from shardmend.recovery.verdict import Report
+from shardmend.preflight.memory.plan import Plan
 
 Status = Literal["healthy", "fault", "unchecked", "lost"]
 EXIT_CODES: dict[Status, int] = {"healthy": 0, "fault": 1, "unchecked": 2, "lost": 3}
 
 
 @dataclass
-class Story:
+class RunDiagnosis:
     """Each join adds to it. The first error among `findings` is the cause."""
 
     evidence: Evidence
@@ -32,9 +32,9 @@ class Story:
     """The numbers were wrong at once, as they are when the weights that were loaded are."""
     late: list[str] = field(default_factory=list)
     """The checkpoints that were saved after the numbers had gone wrong, or may have been."""
-    reports: dict[str, Report] = field(default_factory=dict)
+    reports: dict[str, CheckReport] = field(default_factory=dict)
     """Of each checkpoint and export that was opened."""
-    safe: Report | None = None
+    safe: CheckReport | None = None
     resume_from: str | None = None
     """It may be the output of the first command."""
     resume: str | None = None
@@ -49,7 +49,7 @@ class Story:
 
     @property
     def cause(self) -> Finding | None:
-        return next(iter(errors_in(self.findings)), None)
+        return next(iter(only_errors(self.findings)), None)
 
     @property
     def cause_id(self) -> str:
@@ -71,7 +71,7 @@ class Story:
 
     @property
     def all_findings(self) -> tuple[Finding, ...]:
-        return worst_first([*self.findings, *self.effects])
+        return sort_by_severity([*self.findings, *self.effects])
 
     def put(self, old: Finding, new: Finding) -> None:
         """One finding in the place of another, so that the cause stays the first."""

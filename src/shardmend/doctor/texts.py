@@ -7,12 +7,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
 
-from shardmend.configs.kinds import kind_of
-from shardmend.configs.reading.source import read_source
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.runs import UNCHECKED
 from shardmend.logs import sources
+from shardmend.preflight.configs.kinds import kind_of
+from shardmend.preflight.configs.reading.source import read_source
 from shardmend.storage.base import join
 
 MAX_DEPTH = 6
@@ -50,7 +50,7 @@ _LISTING = re.compile(r"(?i).*(freeze|pip[-_]list|ds_report|collect_env).*")
 
 
 @dataclass
-class Texts:
+class RunFiles:
     logs: list[str] = field(default_factory=list)
     configs: list[str] = field(default_factory=list)
     states: list[str] = field(default_factory=list)
@@ -186,8 +186,8 @@ def _looks_like_a_log(path: str) -> bool:
 def head_of(path: str, most_bytes: int = _HEAD_BYTES) -> str:
     """The start of a regular file as text, unpacked. Empty if it cannot be read."""
     head = bytearray()
-    for piece in sources.pieces_of(sources.Source(path, False), []) if os.path.isfile(path) else ():
-        if len(head := head + piece) >= most_bytes:
+    for chunk in sources.pieces_of(sources.Source(path, False), []) if os.path.isfile(path) else ():
+        if len(head := head + chunk) >= most_bytes:
             break
     return head.decode(sources.encoding_of(bytes(head)) or "latin-1", "replace")
 

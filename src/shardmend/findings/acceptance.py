@@ -7,7 +7,7 @@ from dataclasses import replace
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import clipped
+from shardmend.findings.formatting import shorten
 
 Accept = str | Iterable[str]
 """One finding's id, several ids joined by commas, or a collection of ids."""
@@ -22,7 +22,7 @@ def parse_accept(accept: Accept) -> frozenset[str]:
             fix = "Give the id that stands in square brackets after the finding's message."
             if similar := difflib.get_close_matches(finding_id, catalogue.RULES, n=1):
                 fix += f" The most similar id is {similar[0]}."
-            raise ShardmendError(f"--accept names {clipped(finding_id, 60)!r}, which is not the id of a finding.", fix)
+            raise ShardmendError(f"--accept names {shorten(finding_id, 60)!r}, which is not the id of a finding.", fix)
     return ids
 
 

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from shardmend import findings
 from shardmend.findings.finding import Finding, Rule, Severity
-from shardmend.findings.words import some
+from shardmend.findings.formatting import format_names
 
 RULES: dict[str, Rule] = {}
 
@@ -234,7 +234,7 @@ NOT_INCLUDED = rule(
 
 
 def not_tensors(names: Collection[str], file: str | None) -> Finding:
-    return NOT_INCLUDED(f"Entries that are no tensors are left out: {some(names)}.", file, severity="warning")
+    return NOT_INCLUDED(f"Entries that are no tensors are left out: {format_names(names)}.", file, severity="warning")
 
 
 CHOSEN = rule("ckpt-chosen", "note", "The path holds several checkpoints. This says which was taken, and why.")

@@ -17,7 +17,7 @@ class ShardmendError(Exception):
         self.findings = tuple(findings)
 
 
-class FileFault(ShardmendError):
+class DamagedFileError(ShardmendError):
     """One file is damaged. Readers catch this, keep the finding and go on with the other files."""
 
     def __init__(self, finding: Finding) -> None:
@@ -25,15 +25,15 @@ class FileFault(ShardmendError):
         self.finding = finding
 
 
-class Unreadable(ShardmendError):
+class UnreadableError(ShardmendError):
     """Nothing is known of the checkpoint's health: a file may not be read, or its layout is not understood."""
 
 
-def not_read_yet(path: str, layout: str, fix: str | None = None) -> ShardmendError:
-    return Unreadable(f"{path} is {layout}, which shardmend does not read yet.", fix)
+def unsupported_layout_error(path: str, layout: str, fix: str | None = None) -> ShardmendError:
+    return UnreadableError(f"{path} is {layout}, which shardmend does not read yet.", fix)
 
 
-def past_limit(path: str, what: str) -> ShardmendError:
+def over_limit_error(path: str, what: str) -> ShardmendError:
     return ShardmendError(
         f"{path} is refused: {what}.", "No real checkpoint needs that. Treat the file as damaged or hostile."
     )

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from shardmend.findings.action import Action
+
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
@@ -28,9 +30,30 @@ class Finding:
     """
     accepted: bool = False
     """Whether `--accept` has overruled it, in this command or in the one that wrote the checkpoint."""
+    action: Action | None = None
+    """The command to run next, if one helps with this finding."""
+
+    @property
+    def fix_with_action(self) -> str | None:
+        """The fix, followed by the command to run next."""
+        if self.action is None:
+            return self.fix
+        return f"{self.fix or ''} Next: {self.action}".lstrip()
 
     def to_json(self) -> dict[str, object]:
-        return {**vars(self), "tensors": list(self.tensors)}
+        """Return the fields of the finding in JSON output."""
+        return {
+            "id": self.id,
+            "severity": self.severity,
+            "message": self.message,
+            "file": self.file,
+            "line": self.line,
+            "fix": self.fix_with_action,
+            "rank": self.rank,
+            "tensors": list(self.tensors),
+            "heuristic": self.heuristic,
+            "accepted": self.accepted,
+        }
 
 
 class Rule(NamedTuple):
@@ -57,10 +80,10 @@ class Rule(NamedTuple):
         )
 
 
-def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+def only_errors(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
-def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+def sort_by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Sort by severity and drop repeats."""
     return tuple(sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity)))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardmend.logs.events import Event, Kind, Line, Run
+from shardmend.logs.events import Event, Kind, Line, ParsedRun
 
 _STEPS_THAT_PROVE_LIFE = 3
 """Buffered output lets a step or two appear after the error that ended a run."""
@@ -20,7 +20,7 @@ _TROUBLE = (Kind.EXCEPTION, Kind.MESSAGE, Kind.NATIVE, Kind.ECHO, Kind.TIMEOUT, 
 class Timeline:
     """Where in each file the run was seen to be alive."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ParsedRun) -> None:
         self._posts = run.posts
         self._steps: dict[str, list[Line]] = defaultdict(list)
         samples = sorted(run.samples("loss", "progress", "skipped"), key=lambda sample: sample.line.order)
@@ -129,7 +129,7 @@ def _has_own_story(events: list[Event], start: int, timeline: Timeline) -> bool:
     return is_announced or timeline.steps_after(begin._replace(order=-1))[0] != steps[0]
 
 
-def last_attempt(run: Run) -> Run:
+def last_attempt(run: ParsedRun) -> ParsedRun:
     timeline = Timeline(run)
     by_file: dict[str, list[Event]] = defaultdict(list)
     for event in run.events:
@@ -144,18 +144,18 @@ def last_attempt(run: Run) -> Run:
     return run.only(lambda line: line.order > starts.get(line.file, -1))
 
 
-def openings(run: Run) -> Iterator[Run]:
+def openings(run: ParsedRun) -> Iterator[ParsedRun]:
     """A post up to its first reply, then up to its second, and so on: replies quote the errors of other runs."""
     for reply in run.replies:
         if reply.file in run.posts:
             yield _before(run, reply)
 
 
-def _before(run: Run, reply: Line) -> Run:
+def _before(run: ParsedRun, reply: Line) -> ParsedRun:
     return run.only(lambda line: line.file != reply.file or line.order < reply.order)
 
 
-def without_outlived(run: Run) -> Run:
+def without_outlived(run: ParsedRun) -> ParsedRun:
     timeline = Timeline(run)
     kept = [event for event in run.events if event.kinds.isdisjoint(_TROUBLE) or not timeline.outlived(event)]
     return replace(run, events=kept)

@@ -3,7 +3,7 @@
 import re
 
 from shardmend.findings.causes import environment, reading
-from shardmend.logs.events import Event, Kind, Line, Run
+from shardmend.logs.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import shape
 
@@ -11,7 +11,7 @@ _MOST_EXITS = 64
 """Placing one takes a pass over all events, and so many do not single out a rank."""
 
 
-def rank_of(verdict: Verdict, run: Run) -> int | None:
+def rank_of(verdict: Verdict, run: ParsedRun) -> int | None:
     event = verdict.event
     if verdict.rank is not None or event is None:
         return verdict.rank
@@ -27,7 +27,7 @@ def rank_of(verdict: Verdict, run: Run) -> int | None:
     return _from_the_launcher(event, run) if rank is None else rank
 
 
-def _global_rank(line: Line, run: Run) -> int | None:
+def _global_rank(line: Line, run: ParsedRun) -> int | None:
     if line.rank is not None or line.local_rank is None:
         return line.rank
     known = [*(event.line for event in run.events), *run.last_lines.values()]
@@ -47,7 +47,7 @@ def _global_rank(line: Line, run: Run) -> int | None:
     return line.local_rank if len(hosts) <= 1 and (run.number("nodes") or 1) == 1 else None
 
 
-def _from_the_launcher(error: Event, run: Run) -> int | None:
+def _from_the_launcher(error: Event, run: ParsedRun) -> int | None:
     """An error without a prefix. The launcher's word is good only if no other rank exited with an error."""
     if match := re.search(r"(?i)\b(?:on|in|from) rank (\d{1,6})\b", error.line.text):
         return int(match[1])
@@ -61,7 +61,7 @@ def _from_the_launcher(error: Event, run: Run) -> int | None:
     return ranks.pop() if len(ranks) == 1 and (wanted or not is_echoed) else None
 
 
-def host_of(verdict: Verdict, rank: int | None, run: Run) -> str | None:
+def host_of(verdict: Verdict, rank: int | None, run: ParsedRun) -> str | None:
     own = [verdict.event.line] if verdict.event and Kind.TIMEOUT not in verdict.event.kinds else []
     if rank is not None:
         lines = [*own, *verdict.evidence, *(event.line for event in run.of_kind(Kind.EXIT))]
@@ -70,7 +70,7 @@ def host_of(verdict: Verdict, rank: int | None, run: Run) -> str | None:
     return next((host for host in hosts if host and host != "localhost"), None)
 
 
-def ranks_alike(error: Event, run: Run) -> list[int]:
+def ranks_alike(error: Event, run: ParsedRun) -> list[int]:
     """Every rank with the same error, but for its numbers."""
     same = (event for event in run.events if shape(event.line.text) == shape(error.line.text))
     return sorted({event.line.rank for event in same if event.line.rank is not None})

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardmend.findings.causes import distributed
-from shardmend.findings.words import some
-from shardmend.logs.events import Collective, Kind, Line, Run
+from shardmend.findings.formatting import format_names
+from shardmend.logs.events import Collective, Kind, Line, ParsedRun
 from shardmend.logs.verdict import Verdict
 
 _WATCHDOG = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,12}), )?OpType=(\w{1,40})(?:, NumelIn=(\d{1,15}))?")
@@ -29,7 +29,7 @@ class Absence(NamedTuple):
     """What the absent ranks left."""
 
 
-def from_watchdogs(run: Run) -> list[Collective]:
+def from_watchdogs(run: ParsedRun) -> list[Collective]:
     found = []
     for event in run.of_kind(Kind.TIMEOUT):
         match, rank = _WATCHDOG.search(event.text), event.line.rank
@@ -41,7 +41,7 @@ def from_watchdogs(run: Run) -> list[Collective]:
     return found
 
 
-def from_fingerprints(run: Run) -> list[Collective]:
+def from_fingerprints(run: ParsedRun) -> list[Collective]:
     """What `TORCH_DISTRIBUTED_DEBUG=DETAIL` prints. Each error describes two ranks."""
     return [
         Collective(event.line, int(rank), "0", 0, operation, shape)
@@ -50,7 +50,7 @@ def from_fingerprints(run: Run) -> list[Collective]:
     ]
 
 
-def from_dumps(run: Run) -> list[Collective]:
+def from_dumps(run: ParsedRun) -> list[Collective]:
     return [collective for dump in run.dumps for collective in dump.collectives]
 
 
@@ -68,7 +68,7 @@ def _call(part: Collective) -> str:
 
 def ranks_in_words(ranks: Iterable[int]) -> str:
     names = [str(rank) for rank in sorted(ranks)]
-    return f"rank{'s' * (len(names) > 1)} {some(names, 6)}"
+    return f"rank{'s' * (len(names) > 1)} {format_names(names, 6)}"
 
 
 def first_difference(collectives: Iterable[Collective]) -> Verdict | None:
@@ -88,7 +88,7 @@ def first_difference(collectives: Iterable[Collective]) -> Verdict | None:
     return None
 
 
-def world(run: Run) -> set[int]:
+def world(run: ParsedRun) -> set[int]:
     """The ranks that the job is known to have."""
     seen = [*run.last_lines, *(dump.rank for dump in run.dumps)]
     seen += [event.line.rank for event in run.events if event.line.rank is not None]
@@ -96,7 +96,7 @@ def world(run: Run) -> set[int]:
     return set(range(min(max(max(seen, default=-1) + 1, int(run.number("world_size") or 0)), 1 << 20)))
 
 
-def absence_in_dumps(run: Run) -> Absence | None:
+def absence_in_dumps(run: ParsedRun) -> Absence | None:
     """The first collective that a member of its group has not issued, whether or not that rank left a dump."""
     last: dict[str, dict[int, Collective]] = defaultdict(dict)
     for collective in from_dumps(run):
@@ -131,7 +131,7 @@ def _all_waiting(last: dict[str, dict[int, Collective]]) -> Absence | None:
     return Absence(list(stuck[0].values()), [], []) if stuck else None
 
 
-def absence_in_watchdogs(run: Run) -> Absence | None:
+def absence_in_watchdogs(run: ParsedRun) -> Absence | None:
     rows = _lined_up(from_watchdogs(run))
     if not rows:
         return None

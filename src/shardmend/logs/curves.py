@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from shardmend.findings.causes import numerics, reading, resuming
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, Kind, Line, Run, Sample
+from shardmend.logs.events import Event, Kind, Line, ParsedRun, Sample
 from shardmend.logs.verdict import Alternative, Verdict
 
 _SETTLING_STEPS = 40
@@ -62,7 +62,7 @@ def _point(samples: list[Sample]) -> Point:
     return Point(first.line, first.step, loss, norm, rate, epoch, odd_rank)
 
 
-def points(run: Run) -> list[Point]:
+def points(run: ParsedRun) -> list[Point]:
     """Ranks that log to files of their own are merged by step. Of other files, the one that says most is taken."""
     files = [list(group) for _, group in groupby(run.samples("loss"), lambda sample: sample.line.file)]
     samples = max(reversed(files), key=len, default=[])
@@ -76,11 +76,11 @@ def points(run: Run) -> list[Point]:
     return [_point(list(group)) for _, group in by_step]
 
 
-def _finite(run: Run) -> list[Point]:
+def _finite(run: ParsedRun) -> list[Point]:
     return [point for point in points(run) if not point.is_dead]
 
 
-def _precision(run: Run) -> str:
+def _precision(run: ParsedRun) -> str:
     """A model's config gives the type that it was saved in, which counts only if the run names none."""
     return run.setting("precision") or run.setting("dtype")
 
@@ -89,7 +89,7 @@ def _level(curve: Sequence[Point]) -> float:
     return statistics.median(point.loss for point in curve)
 
 
-def non_finite(run: Run) -> Verdict | None:
+def non_finite(run: ParsedRun) -> Verdict | None:
     """The loss died, and stayed dead."""
     curve = points(run)
     has_norms = any(point.norm is not None for point in curve)
@@ -115,7 +115,7 @@ def _verdict(rule: Rule, message: str, bad: Point, *more: Line) -> Verdict:
     return Verdict(rule, message, (bad.line, *more), step=bad.step, rank=bad.odd_rank)
 
 
-def _dead_from_the_start(run: Run, dead: list[Point]) -> Verdict | None:
+def _dead_from_the_start(run: ParsedRun, dead: list[Point]) -> Verdict | None:
     first, is_fp16 = dead[0], _precision(run) == "fp16" or bool(run.of_kind(Kind.OVERFLOW))
     if first.loss == 0 and first.norm is None and len(dead) < 3:
         return None
@@ -167,7 +167,7 @@ def _climb(curve: list[Point], dead: Point | None) -> Verdict | None:
     return replace(verdict, fix=fix)
 
 
-def _sudden_death(run: Run, before: list[Point], dead: Point) -> Verdict:
+def _sudden_death(run: ParsedRun, before: list[Point], dead: Point) -> Verdict:
     message = f"The loss is {before[-1].loss:.3g} at {before[-1].when}, and {dead.loss:g} from {dead.when} on."
     since = before[max(0, len(before) - 2)].line
     hints = [
@@ -200,7 +200,7 @@ def _is_running_sum(curve: list[Point]) -> bool:
     return is_rising and "total" in curve[-1].line.text.lower()
 
 
-def divergence(run: Run) -> Verdict | None:
+def divergence(run: ParsedRun) -> Verdict | None:
     """The loss has climbed and is still finite."""
     curve = _last_training(_finite(run))
     if len(curve) < 5 or _is_running_sum(curve):
@@ -213,7 +213,7 @@ def divergence(run: Run) -> Verdict | None:
     return _climb(curve, None) if floor > 0 and has_lost_most and not is_recovering else None
 
 
-def endless_overflow(run: Run) -> Verdict | None:
+def endless_overflow(run: ParsedRun) -> Verdict | None:
     if lines := _scale_at_minimum(run) or _all_skipped(run) or _only_overflows(run):
         return Verdict(numerics.FP16_OVERFLOW_PERSISTENT, "", lines)
     curve = points(run)
@@ -226,7 +226,7 @@ def endless_overflow(run: Run) -> Verdict | None:
     return _verdict(rule, message, bad[0], bad[-1].line)
 
 
-def _scale_at_minimum(run: Run) -> tuple[Line, ...]:
+def _scale_at_minimum(run: ParsedRun) -> tuple[Line, ...]:
     """Under bf16 the scale is always 1, and Megatron may log -1."""
     scales = [sample for sample in run.samples("loss_scale") if sample.values["loss_scale"] > 0]
     values = [sample.values["loss_scale"] for sample in scales]
@@ -235,7 +235,7 @@ def _scale_at_minimum(run: Run) -> tuple[Line, ...]:
     return (scales[0].line, scales[-1].line) if has_fallen or has_vanished else ()
 
 
-def _all_skipped(run: Run) -> tuple[Line, ...]:
+def _all_skipped(run: ParsedRun) -> tuple[Line, ...]:
     """By DeepSpeed's count of skipped steps."""
     samples = run.series.get("skipped", [])[-2:]
     if len(samples) < 2:
@@ -245,7 +245,7 @@ def _all_skipped(run: Run) -> tuple[Line, ...]:
     return (samples[1].line, samples[0].line) if now > _SETTLING_STEPS and now - before >= 0.9 * steps > 0 else ()
 
 
-def _only_overflows(run: Run) -> tuple[Line, ...]:
+def _only_overflows(run: ParsedRun) -> tuple[Line, ...]:
     """A log that begins when the scale is already at its minimum."""
     since = max((sample.line.order for sample in run.samples("loss", "skipped")), default=-1)
     lines = [event.line for event in run.of_kind(Kind.OVERFLOW) if event.line.order > since]
@@ -259,7 +259,7 @@ def _span(curve: list[Point]) -> int:
     return max(len(curve), (curve[-1].step or 0) - (curve[0].step or 0))
 
 
-def flat(run: Run) -> Verdict | None:
+def flat(run: ParsedRun) -> Verdict | None:
     curve = _finite(run)
     if len(curve) < _FLAT_POINTS:
         return None
@@ -279,13 +279,13 @@ def _is_long(curve: list[Point]) -> bool:
     return _span(curve) >= _FLAT_STEPS or (curve[-1].epoch or 0) - (curve[0].epoch or 0) >= 1
 
 
-def _is_whole_training(run: Run, curve: list[Point]) -> bool:
+def _is_whole_training(run: ParsedRun, curve: list[Point]) -> bool:
     """The tail of a run that has converged is flat too."""
     is_from_the_start = (curve[0].step or 0) < _span(curve) / 4 and (curve[0].epoch or 0) <= 1
     return is_from_the_start and _is_long(curve) and len(curve) >= 2 * _FLAT_POINTS and not run.of_kind(Kind.RESUME)
 
 
-def _why_flat(run: Run, curve: list[Point], level: float) -> str:
+def _why_flat(run: ParsedRun, curve: list[Point], level: float) -> str:
     rates = [sample.values["learning_rate"] for sample in run.samples("learning_rate")]
     is_settling = _precision(run) == "fp16" and _span(curve) <= _SETTLING_STEPS  # the schedule waits for that
     if len(rates) > 2 and not any(rates[1:]) and not is_settling:
@@ -306,7 +306,7 @@ def _goes_on(earlier: Point, later: Point) -> bool:
     return any(then and now and now > 0.8 * then for then, now in counters)
 
 
-def lost_weights(whole: Run) -> Verdict | None:
+def lost_weights(whole: ParsedRun) -> Verdict | None:
     """Takes all attempts: the loss before a resume is the measure of the loss after it."""
     resumes = whole.of_kind(Kind.RESUME) or whole.of_kind(Kind.LOAD, Kind.RESTART)
     if not resumes:
@@ -340,7 +340,7 @@ def lost_weights(whole: Run) -> Verdict | None:
     return replace(verdict, alternatives=() if before else (other,))
 
 
-def last_step_failed(run: Run, error: Event) -> Verdict | None:
+def last_step_failed(run: ParsedRun, error: Event) -> Verdict | None:
     """A script that stops at the first NaN never logs it."""
     curve = _finite(run)
     step = re.search(r"(?i)\b(?:step|iteration)[ =:#]{1,3}(\d{1,12})", error.line.text)

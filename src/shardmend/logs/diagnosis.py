@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardmend.findings.causes import reading
-from shardmend.findings.errors import Unreadable
+from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import Finding, Rule
-from shardmend.findings.words import clipped, counted, some
+from shardmend.findings.formatting import format_count, format_names, shorten
 from shardmend.logs import attempts, blame
-from shardmend.logs.events import Event, Kind, Line, Run
+from shardmend.logs.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.judge import judge
 from shardmend.logs.reader import Reader
 from shardmend.logs.signs.table import recognised
@@ -20,7 +20,7 @@ _MOST_EVIDENCE = 5
 
 @dataclass(frozen=True)
 class Diagnosis:
-    run: Run
+    run: ParsedRun
     """The events, metric series, versions, settings and dumps of all attempts."""
     verdict: Verdict | None
     """None for a healthy run."""
@@ -68,7 +68,7 @@ def cause_id(rule: Rule) -> str:
 
 
 def diagnose(paths: Sequence[str]) -> Diagnosis:
-    """Files, folders and `-`, all of one run. Raises `Unreadable` if there is no log among them."""
+    """Files, folders and `-`, all of one run. Raises `UnreadableError` if there is no log among them."""
     notes: list[Finding] = []
     whole = _read(paths, notes)
     for story in [*attempts.openings(whole), whole]:
@@ -89,14 +89,16 @@ def diagnose(paths: Sequence[str]) -> Diagnosis:
     return Diagnosis(whole, verdict, rank, host, tuple(same), _followers(verdict, live), tuple(notes))
 
 
-def _read(paths: Sequence[str], notes: list[Finding]) -> Run:
+def _read(paths: Sequence[str], notes: list[Finding]) -> ParsedRun:
     reader = Reader(find_sources(paths, notes), notes)
     run = reader.read()
     named = {source.name: reason for source, reason in reader.unusable.items() if source.is_named}
     if not run.files:
-        reasons = [f"{name} {reason}" for name, reason in named.items()] or [f"There is no log in {some(paths)}"]
+        reasons = [f"{name} {reason}" for name, reason in named.items()] or [
+            f"There is no log in {format_names(paths)}"
+        ]
         reasons += [f"{note.file}: {note.message.rstrip('.')}" for note in notes]
-        raise Unreadable(
+        raise UnreadableError(
             f"{'. '.join(reasons[:3])}.", "Give the job's stdout and stderr, or the folder that holds them."
         )
     notes += [reading.UNCHECKED(f"The file {reason}.", name) for name, reason in named.items()]
@@ -106,7 +108,7 @@ def _read(paths: Sequence[str], notes: list[Finding]) -> Run:
     return run
 
 
-def _no_sign_of_life(run: Run, notes: list[Finding]) -> Verdict | None:
+def _no_sign_of_life(run: ParsedRun, notes: list[Finding]) -> Verdict | None:
     """Health needs evidence too: a step, a finish, or collectives that agree, in an input that was read whole."""
     is_alive = (
         run.dumps
@@ -129,7 +131,7 @@ def _no_sign_of_life(run: Run, notes: list[Finding]) -> Verdict | None:
     )
 
 
-def _errors(run: Run) -> list[Event]:
+def _errors(run: ParsedRun) -> list[Event]:
     return [
         event
         for event in run.events
@@ -137,23 +139,23 @@ def _errors(run: Run) -> list[Event]:
     ]
 
 
-def _followers(verdict: Verdict, run: Run) -> int:
+def _followers(verdict: Verdict, run: ParsedRun) -> int:
     others = (event for event in _errors(run) if event is not verdict.event and event.line not in verdict.evidence)
     return sum(event.repeats for event in others) + verdict.event.repeats - 1 if verdict.event else 0
 
 
-def _survived(whole: Run, attempt: Run, live: Run, verdict: Verdict | None) -> Iterator[Finding]:
+def _survived(whole: ParsedRun, attempt: ParsedRun, live: ParsedRun, verdict: Verdict | None) -> Iterator[Finding]:
     for larger, smaller, words in ((whole, attempt, "Earlier attempts had"), (attempt, live, "The run went on after")):
         kept = {id(event) for event in [*smaller.events, *([verdict.event] if verdict else [])]}
         past = [event for event in larger.events if id(event) not in kept and (event.name or event.code)]
         if past:
             known = recognised(past[0], larger)
-            what = known.rule.id if known else clipped(past[0].line.text.strip(), 80)
-            message = f"{words} {counted(sum(event.repeats for event in past), 'error')}. The first: {what}."
+            what = known.rule.id if known else shorten(past[0].line.text.strip(), 80)
+            message = f"{words} {format_count(sum(event.repeats for event in past), 'error')}. The first: {what}."
             yield replace(reading.SURVIVED(message, past[0].line.file), line=past[0].line.number)
 
 
-def _open_end(run: Run) -> Iterator[Finding]:
+def _open_end(run: ParsedRun) -> Iterator[Finding]:
     if run.ends and not (run.of_kind(Kind.FINISH, Kind.FAREWELL) or run.has_full_bar):
         yield reading.UNCHECKED(
             "The log does not say that training finished: the job may still run, or its end is elsewhere."

@@ -4,7 +4,7 @@ import re
 
 from shardmend.findings.causes import reading
 from shardmend.logs import curves
-from shardmend.logs.events import Kind, Line, Run
+from shardmend.logs.events import Kind, Line, ParsedRun
 from shardmend.logs.signs.paraphrases import paraphrased
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import says
@@ -23,7 +23,7 @@ _LAST_LINES = 5
 """Of a file without steps. What comes before them was followed by other work."""
 
 
-def last_words(run: Run) -> Verdict | None:
+def last_words(run: ParsedRun) -> Verdict | None:
     steps = {sample.line.file: sample.line for sample in run.samples("loss")}
 
     def is_last(line: Line) -> bool:

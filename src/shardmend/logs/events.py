@@ -241,7 +241,7 @@ class Dump(NamedTuple):
 
 
 @dataclass
-class Run:
+class ParsedRun:
     """All that was read. Events and samples are in the order of the input."""
 
     files: list[str] = field(default_factory=list)
@@ -274,7 +274,7 @@ class Run:
         last = self.series.get("progress", [])[-1:]
         return any(sample.values["progress"] == 1 and "epoch" not in sample.values for sample in last)
 
-    def only(self, is_kept: Callable[[Line], bool]) -> "Run":
+    def only(self, is_kept: Callable[[Line], bool]) -> "ParsedRun":
         return replace(
             self,
             events=[event for event in self.events if is_kept(event.line)],

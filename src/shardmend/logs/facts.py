@@ -2,8 +2,8 @@
 
 import re
 
-from shardmend.findings.words import clipped
-from shardmend.logs.events import Fact, Line, Run
+from shardmend.findings.formatting import shorten
+from shardmend.logs.events import Fact, Line, ParsedRun
 
 _PACKAGES = "torch_xla|pytorch|torch|deepspeed|transformers|accelerate|peft|trl|lightning|flash.attn|nccl|cuda|python"
 _VERSION = re.compile(
@@ -64,11 +64,11 @@ _SEPARATOR = re.compile(r"[,_]")
 _WIDTH = 4000
 
 
-def note_facts(run: Run, line: Line) -> None:
+def note_facts(run: ParsedRun, line: Line) -> None:
     text = line.text[:_WIDTH].lower()
     if not _HINT.search(text):
         return
-    source = line._replace(text=clipped(line.text, 300))
+    source = line._replace(text=shorten(line.text, 300))
     for name, version in _VERSION.findall(text):
         run.versions["torch" if name == "pytorch" else name] = Fact(version.rstrip("."), source)
     for name, value, phrase in _PHRASE:

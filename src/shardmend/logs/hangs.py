@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import replace
 
 from shardmend.findings.causes import distributed, environment, reading
-from shardmend.findings.words import quoted
+from shardmend.findings.formatting import shell_quote
 from shardmend.logs import collectives
 from shardmend.logs.collectives import Absence, ranks_in_words
-from shardmend.logs.events import Event, Kind, Line, Run
+from shardmend.logs.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.verdict import Alternative, Verdict
 
 _RECORD = "Set `TORCH_FR_BUFFER_SIZE=2000` and `TORCH_NCCL_DUMP_ON_TIMEOUT=1`, and give the dumps to this command."
@@ -19,7 +19,7 @@ _LINES_OF_SET_UP = 12
 """What NCCL may still print after its last channel."""
 
 
-def stale_lock(run: Run) -> Verdict | None:
+def stale_lock(run: ParsedRun) -> Verdict | None:
     """torch names the extensions' folder, then either builds, or waits in silence for whoever holds the lock."""
     marks = run.of_kind(Kind.BUILD_WAIT, Kind.BUILD, Kind.STACK)
     if not marks or Kind.BUILD in marks[-1].kinds or run.of_kind(Kind.FINISH, Kind.FAREWELL):
@@ -28,11 +28,11 @@ def stale_lock(run: Run) -> Verdict | None:
     if any(sample.line.order > last.order or sample.line.file != last.file for sample in run.samples("loss")):
         return None
     roots = [match[1] for mark in marks if (match := re.search(r"Using (/\S{1,300}) as PyTorch", mark.text))]
-    fix = roots and f"While no job is building, remove the lock: rm {quoted(roots[-1])}/*/lock"
+    fix = roots and f"While no job is building, remove the lock: rm {shell_quote(roots[-1])}/*/lock"
     return Verdict(environment.STALE_BUILD_LOCK, "", (last,), fix=fix or None)
 
 
-def silent_start(run: Run) -> Verdict | None:
+def silent_start(run: ParsedRun) -> Verdict | None:
     """NCCL set up peer-to-peer channels, and nothing but NCCL has spoken since."""
     channels = run.of_kind(Kind.P2P)
     if not channels or run.has_trained or run.of_kind(Kind.FINISH, Kind.FAREWELL):
@@ -46,7 +46,7 @@ def silent_start(run: Run) -> Verdict | None:
     return Verdict(distributed.NCCL_P2P, message, (last,), alternatives=(other,))
 
 
-def hang(run: Run) -> Verdict | None:
+def hang(run: ParsedRun) -> Verdict | None:
     timeouts = run.of_kind(Kind.TIMEOUT)
     first = timeouts[0] if timeouts else None
     recorded = collectives.from_dumps(run) or collectives.from_watchdogs(run)
@@ -61,7 +61,7 @@ def hang(run: Run) -> Verdict | None:
     return replace(verdict or _undecided(run, absence, evidence), event=first)
 
 
-def _absence_in_errors(run: Run, timeouts: list[Event]) -> Absence:
+def _absence_in_errors(run: ParsedRun, timeouts: list[Event]) -> Absence:
     """gloo's errors name no collective. A rank that waited has timed out, or has lost a peer that did."""
     for event in timeouts:
         if named := re.search(r"Ranks? ([\d, ]{1,200}) failed to pass monitoredBarrier", event.text):
@@ -89,12 +89,12 @@ def _only(ranks: list[int]) -> int | None:
     return ranks[0] if len(ranks) == 1 else None
 
 
-def _since_last_step(run: Run, *kinds: Kind) -> list[Event]:
+def _since_last_step(run: ParsedRun, *kinds: Kind) -> list[Event]:
     steps = {sample.line.file: sample.line.order for sample in run.samples("loss")}
     return [event for event in run.of_kind(*kinds) if event.line.order >= steps.get(event.line.file, 0)]
 
 
-def _batch_counts(run: Run) -> list[Line]:
+def _batch_counts(run: ParsedRun) -> list[Line]:
     """Two lines in which ranks give different numbers of batches, the smaller first."""
     counts = {sample.line.rank: sample for sample in run.samples("batches") if sample.line.rank is not None}
     ordered = sorted(counts.values(), key=lambda sample: sample.values["batches"])
@@ -102,7 +102,7 @@ def _batch_counts(run: Run) -> list[Line]:
     return [ordered[0].line, ordered[-1].line] if is_uneven else []
 
 
-def _ran_out(run: Run, absence: Absence, evidence: tuple[Line, ...], differs: Verdict | None) -> Verdict | None:
+def _ran_out(run: ParsedRun, absence: Absence, evidence: tuple[Line, ...], differs: Verdict | None) -> Verdict | None:
     """A rank that is out of data goes on to another collective, or to none."""
     steps = {sample.line.rank: sample.line.order for sample in run.samples("loss")}
     ends = [event.line for event in run.of_kind(Kind.DATA_END, Kind.FINISH, Kind.FAREWELL)]
@@ -119,13 +119,13 @@ def _ran_out(run: Run, absence: Absence, evidence: tuple[Line, ...], differs: Ve
     return Verdict(distributed.UNEVEN_DATA, message, (*counts, *alone[-1:], *evidence), rank=rank)
 
 
-def _work_after(run: Run, ends: list[Line], differs: Verdict | None) -> bool:
+def _work_after(run: ParsedRun, ends: list[Line], differs: Verdict | None) -> bool:
     """Often only rank 0 reports the end of an epoch, and then saves or evaluates while the others wait."""
     is_first_rank = {line.rank for line in ends} == {0}
     return is_first_rank and not differs and any(event.line.order >= ends[-1].order for event in run.of_kind(Kind.BUSY))
 
 
-def _different_calls(run: Run, timeouts: list[Event]) -> Verdict | None:
+def _different_calls(run: ParsedRun, timeouts: list[Event]) -> Verdict | None:
     """Each rank's traceback shows the collective that it was in. DDP's own is in the backward pass."""
     calls = {
         event.line.rank: ("backward" if frame.is_in("torch/autograd") else frame.function, event.line)
@@ -142,7 +142,7 @@ def _different_calls(run: Run, timeouts: list[Event]) -> Verdict | None:
     return Verdict(distributed.COLLECTIVE_MISMATCH, message, (odd[0], usual[0]), rank=rank)
 
 
-def _busy(run: Run, absence: Absence, evidence: tuple[Line, ...]) -> Verdict | None:
+def _busy(run: ParsedRun, absence: Absence, evidence: tuple[Line, ...]) -> Verdict | None:
     work = [event.line for event in _since_last_step(run, Kind.BUSY) if event.line.rank in (None, *absence.absent)]
     is_everyone = absence.waiting and not absence.absent and len(absence.waiting) > 1
     if not work or is_everyone:
@@ -157,7 +157,7 @@ def _busy(run: Run, absence: Absence, evidence: tuple[Line, ...]) -> Verdict | N
     )
 
 
-def _broken_link(run: Run, absence: Absence, evidence: tuple[Line, ...]) -> Verdict | None:
+def _broken_link(run: ParsedRun, absence: Absence, evidence: tuple[Line, ...]) -> Verdict | None:
     """Every rank entered the very first collective, and it never ended."""
     channels = [event.line for event in run.of_kind(Kind.P2P)]
     if run.has_trained or not absence.waiting or absence.waiting[0].sequence > _EARLY:
@@ -175,7 +175,7 @@ def _broken_link(run: Run, absence: Absence, evidence: tuple[Line, ...]) -> Verd
     return Verdict(distributed.NCCL_P2P, message, (*evidence, *channels[:1]), alternatives=() if channels else (other,))
 
 
-def _undecided(run: Run, absence: Absence, evidence: tuple[Line, ...]) -> Verdict:
+def _undecided(run: ParsedRun, absence: Absence, evidence: tuple[Line, ...]) -> Verdict:
     rank = _only(absence.absent)
     last_words = absence.evidence[:1] or ([run.last_lines[rank]] if rank in run.last_lines else [])
     if rank is not None or absence.evidence or (run.dumps and 0 < len(absence.absent) < len(absence.waiting)):

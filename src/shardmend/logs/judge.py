@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from shardmend.findings.causes import reading, resuming
-from shardmend.findings.words import clipped, command
+from shardmend.findings.formatting import format_command, shorten
 from shardmend.logs import attempts, curves, endings, hangs, kills, speed
-from shardmend.logs.events import Event, Kind, Run
+from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.notices import TURNING_POINTS
 from shardmend.logs.signs import checkpoints
 from shardmend.logs.signs.paraphrases import paraphrased
@@ -25,7 +25,7 @@ _BAD_NUMBERS = (curves.non_finite, curves.endless_overflow, curves.divergence)
 _POOR_PROGRESS = (speed.swapping, curves.flat, speed.bottleneck)
 
 
-def judge(whole: Run, attempt: Run, live: Run) -> Verdict | None:
+def judge(whole: ParsedRun, attempt: ParsedRun, live: ParsedRun) -> Verdict | None:
     """`attempt` is the last attempt of `whole`, and `live` is that less the errors that it outlived."""
     verdict = _crash(live, attempt) or hangs.stale_lock(live) or hangs.hang(live) or hangs.silent_start(live)
     if verdict is None or (verdict.rule is reading.UNKNOWN and _is_vague(verdict.event)):
@@ -42,7 +42,7 @@ def judge(whole: Run, attempt: Run, live: Run) -> Verdict | None:
     return replace(slow, evidence=(*slow.evidence, stop.evidence[0])) if slow and stop else slow or stop
 
 
-def _after_bad_numbers(error: Event, run: Run) -> Verdict | None:
+def _after_bad_numbers(error: Event, run: ParsedRun) -> Verdict | None:
     """An error that says NaN, or that comes once the loss is NaN, only followed that."""
     history = curves.non_finite(run)
     if Kind.NON_FINITE in error.kinds:
@@ -81,7 +81,7 @@ def _first(verdicts: Iterable[Verdict | None]) -> Verdict | None:
     return next(filter(None, verdicts), None)
 
 
-def _crash(run: Run, attempt: Run) -> Verdict | None:
+def _crash(run: ParsedRun, attempt: ParsedRun) -> Verdict | None:
     errors = _distinct(event for event in run.of_kind(Kind.EXCEPTION) if not event.is_ignored)
     if not run.posts and any(event.is_uncaught and _is_own(event) for event in errors):
         errors.sort(key=lambda event: not event.is_uncaught)
@@ -106,7 +106,7 @@ def _raised_as(verdict: Verdict, vague: list[Event]) -> Verdict:
     return replace(verdict, evidence=(*verdict.evidence, error.line), event=error)
 
 
-def _fullest(verdict: Verdict, errors: list[Event], run: Run) -> Verdict:
+def _fullest(verdict: Verdict, errors: list[Event], run: ParsedRun) -> Verdict:
     """An error may be quoted before its traceback, or come without the frames that another rank printed."""
     first = verdict.event
     if first is None or first.frames:
@@ -115,12 +115,12 @@ def _fullest(verdict: Verdict, errors: list[Event], run: Run) -> Verdict:
     return _first(recognised(error, run) for error in same) or verdict
 
 
-def _by_message(run: Run) -> Verdict | None:
+def _by_message(run: ParsedRun) -> Verdict | None:
     lines = _distinct(event for event in run.of_kind(Kind.MESSAGE) if not _is_warning(event))
     return _first(recognised(event, run) for event in lines)
 
 
-def _by_last_warning(run: Run) -> Verdict | None:
+def _by_last_warning(run: ParsedRun) -> Verdict | None:
     """Healthy runs warn too, so a warning is the cause only of a failure that nothing else explains."""
     has_failed = any(
         event.code or event.name or Kind.TIMEOUT in event.kinds for event in run.events if not event.is_ignored
@@ -135,7 +135,7 @@ def _is_warning(event: Event) -> bool:
     return event.is_ignored or (not event.name and says(event.text[:200], "warning", "[W", "retry", " INFO ", "[INFO"))
 
 
-def _by_warning(errors: list[Event], attempt: Run) -> Verdict | None:
+def _by_warning(errors: list[Event], attempt: ParsedRun) -> Verdict | None:
     warnings = _distinct(attempt.of_kind(Kind.MESSAGE))
     for error in errors[:_MOST_EXPLAINED]:
         if verdict := _first(explained(error, warning, attempt) for warning in warnings):
@@ -143,7 +143,7 @@ def _by_warning(errors: list[Event], attempt: Run) -> Verdict | None:
     return None
 
 
-def _by_vague(errors: list[Event], run: Run) -> Verdict | None:
+def _by_vague(errors: list[Event], run: ParsedRun) -> Verdict | None:
     verdict = _first(
         recognised(event, run, vague=True) for event in [*errors, *run.of_kind(Kind.MESSAGE)] if not _is_warning(event)
     )
@@ -159,20 +159,20 @@ def _unknown(error: Event) -> Verdict:
         return Verdict(reading.UNKNOWN, "The log ends inside a traceback, before its error.", (root.line,), error)
     return Verdict(
         reading.UNKNOWN,
-        f"This error came first, and is not a known one: {clipped(root.line.text.strip())}",
+        f"This error came first, and is not a known one: {shorten(root.line.text.strip())}",
         (root.line,),
         error,
     )
 
 
-def _wrong_weights(whole: Run, run: Run) -> Verdict | None:
+def _wrong_weights(whole: ParsedRun, run: ParsedRun) -> Verdict | None:
     lost = curves.lost_weights(whole)
     if lost and (path := checkpoints.checkpoint_path(None, whole)):
-        lost = replace(lost, commands=(command("check", path),))
+        lost = replace(lost, commands=(format_command("check", path),))
     return _skipped_keys(run, lost) or lost
 
 
-def _skipped_keys(run: Run, lost: Verdict | None) -> Verdict | None:
+def _skipped_keys(run: ParsedRun, lost: Verdict | None) -> Verdict | None:
     """A load that is not strict only warns, and then trains a model that got none of its weights."""
     warnings = run.of_kind(Kind.KEYS_MISSED)[:50]
     prefix = checkpoints.key_prefix(" ".join(event.text for event in warnings))
@@ -182,7 +182,7 @@ def _skipped_keys(run: Run, lost: Verdict | None) -> Verdict | None:
     return checkpoints.with_prefix(Verdict(resuming.KEY_PREFIX, "", evidence), prefix)
 
 
-def _unexplained(run: Run, attempt: Run) -> Verdict | None:
+def _unexplained(run: ParsedRun, attempt: ParsedRun) -> Verdict | None:
     exits = [event for event in run.of_kind(Kind.EXIT) if event.code]
     traces = [event for event in run.of_kind(Kind.ECHO, Kind.NATIVE) if not _is_warning(event)]
     if natives := [event for event in traces if Kind.ECHO not in event.kinds]:

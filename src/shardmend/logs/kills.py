@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from shardmend.findings.causes import environment, memory, reading
-from shardmend.logs.events import Event, Kind, Line, Run
+from shardmend.logs.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.exits import signal_name
 from shardmend.logs.signs.memory import host_memory
 from shardmend.logs.verdict import Alternative, Verdict
@@ -15,7 +15,7 @@ _FROM_OUTSIDE = (_SIGHUP, _SIGINT, _SIGTERM)
 _LAUNCHER_KILLS = ("forcefully exit*ing via", "closing signal SIGKILL", "Job step aborted", "srun: Terminating")
 
 
-def _first_deaths(run: Run) -> list[Event]:
+def _first_deaths(run: ParsedRun) -> list[Event]:
     """Deaths by a signal that no launcher or scheduler is known to have sent. SIGABRT is how a watchdog gives up."""
     exits = [event for event in run.of_kind(Kind.EXIT) if event.code]
     senders = [*run.of_kind(Kind.STOP), *run.saying(*_LAUNCHER_KILLS)]
@@ -43,7 +43,7 @@ def _best_placed(deaths: list[Event]) -> Event:
     return (ranked or same)[0]
 
 
-def by_signal(run: Run) -> Verdict | None:
+def by_signal(run: ParsedRun) -> Verdict | None:
     deaths = _first_deaths(run)
     if not deaths:
         return None
@@ -63,7 +63,7 @@ def by_signal(run: Run) -> Verdict | None:
     return Verdict(reading.UNKNOWN, message, evidence, death, fix="Run with `PYTHONFAULTHANDLER=1` to see where.")
 
 
-def from_outside(run: Run) -> Verdict | None:
+def from_outside(run: ParsedRun) -> Verdict | None:
     exits = [event for event in run.of_kind(Kind.EXIT) if event.code]
     stops = run.of_kind(Kind.STOP) or [event for event in exits[:1] if event.code in _FROM_OUTSIDE]
     if not stops or (exits and (exits[0].code or 0) > 0 and _precedes(exits[0], stops[0])):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from shardmend.findings.words import clipped
+from shardmend.findings.formatting import shorten
 from shardmend.logs.events import Line, Sample
 
 NAMES = {
@@ -157,7 +157,7 @@ class MetricParser:
             return None
         if math.isfinite(step) or "loss" in values:
             self._step = int(step) if math.isfinite(step) else None
-        sample = Sample(line._replace(text=clipped(line.text, 300)), self._step, values)
+        sample = Sample(line._replace(text=shorten(line.text, 300)), self._step, values)
         self._number_from_bar(sample)
         return sample
 

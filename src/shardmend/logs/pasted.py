@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardmend.findings.causes import reading
 from shardmend.findings.finding import Rule
 from shardmend.logs import attempts
-from shardmend.logs.events import Event, Frame, Kind, Line, Run
+from shardmend.logs.events import Event, Frame, Kind, Line, ParsedRun
 from shardmend.logs.judge import judge
 from shardmend.logs.reader import Reader
 from shardmend.logs.signs.table import signs_worded, verdict_of
@@ -65,7 +65,7 @@ def _worked_out(verdict: Verdict) -> Rule:
     return rule._replace(explanation=verdict.message or rule.explanation, fix=verdict.fix or rule.fix)
 
 
-def _out_of_context(text: str, run: Run) -> Iterator[Reading]:
+def _out_of_context(text: str, run: ParsedRun) -> Iterator[Reading]:
     """The signs that, in a log, would also need a frame or a later error. An exception's bare type is no evidence."""
     event = Event(Line("", 1, 0, text), frozenset())
     event = replace(run.events[0], line=event.line) if run.events else event

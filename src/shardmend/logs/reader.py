@@ -1,4 +1,4 @@
-"""Read every source into one `Run`, in bounded memory."""
+"""Read every source into one `ParsedRun`, in bounded memory."""
 
 import itertools
 import json
@@ -9,12 +9,12 @@ from functools import cache
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from shardmend.containers.inert_pickle import BadPickle, PickleLimit, unpickle
+from shardmend.checkpoints.containers.inert_pickle import BadPickle, PickleLimit, unpickle
 from shardmend.findings.causes import reading
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import byte_size
+from shardmend.findings.formatting import format_bytes
 from shardmend.logs import exits, metrics, notices, records, skim
-from shardmend.logs.events import Event, Kind, Line, Run
+from shardmend.logs.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.facts import note_facts
 from shardmend.logs.lines import LineParser
 from shardmend.logs.signs.table import SIGNS
@@ -64,11 +64,11 @@ class Reader:
         self._sources = sources
         self._notes = notes
         self._orders = itertools.count()
-        self._run = Run()
+        self._run = ParsedRun()
         self.unusable: dict[Source, str] = {}
         self.skimmed: list[str] = []
 
-    def read(self) -> Run:
+    def read(self) -> ParsedRun:
         for source in self._sources:
             try:
                 self._read_source(source)
@@ -107,7 +107,7 @@ class Reader:
         data, is_whole = _at_most(pieces)
         try:
             if not is_whole:
-                raise ValueError(f"it is larger than {byte_size(records.MAX_RECORD_BYTES)}")
+                raise ValueError(f"it is larger than {format_bytes(records.MAX_RECORD_BYTES)}")
             value = unpickle(data).value
         except (ValueError, BadPickle, PickleLimit) as error:
             raise self._bad_dump(source, error) from None
@@ -175,7 +175,7 @@ def _at_most(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
 class _TextParser:
     """Hands each line of one file to the parsers that may want it."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ParsedRun) -> None:
         self._run = run
         self._exits = exits.ExitParser()
         self._metrics = metrics.MetricParser()

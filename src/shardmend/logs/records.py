@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from shardmend.findings.words import clipped
+from shardmend.findings.formatting import shorten
 from shardmend.logs import metrics
-from shardmend.logs.events import Collective, Dump, Event, Kind, Line, Run
+from shardmend.logs.events import Collective, Dump, Event, Kind, Line, ParsedRun
 from shardmend.logs.lines import rank_in_name
 
 MAX_RECORD_BYTES = 64 << 20
@@ -44,7 +44,7 @@ def _text(value: object) -> str:
     """Only scalars: a pickle can make a list whose text fills the memory."""
     if not isinstance(value, str | int):
         raise TypeError
-    return clipped(str(value), 300)
+    return shorten(str(value), 300)
 
 
 def _ranks(listed: str | list[int]) -> list[int]:
@@ -82,14 +82,14 @@ def _telling(collectives: list[Collective]) -> list[Collective]:
     return list(dict.fromkeys(kept))
 
 
-def read_trainer_state(run: Run, file: str, state: dict[str, Any], text: str, orders: Iterator[int]) -> None:
+def read_trainer_state(run: ParsedRun, file: str, state: dict[str, Any], text: str, orders: Iterator[int]) -> None:
     number, at = 1, 0
     start = text.find('"log_history"')
     for record in state["log_history"]:
         start = max(text.find("{", start + 1), at)
         number, at = number + text.count("\n", at, start), start
         if isinstance(record, dict):
-            line = Line(file, number, next(orders), clipped(json.dumps(record), 300))
+            line = Line(file, number, next(orders), shorten(json.dumps(record), 300))
             if sample := metrics.from_record(line, record):
                 metrics.add_sample(run.series, sample)
             elif "train_runtime" in record:

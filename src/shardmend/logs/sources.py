@@ -17,9 +17,9 @@ from io import BufferedIOBase
 from typing import NamedTuple, cast
 
 from shardmend.findings.causes import reading
-from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import some
+from shardmend.findings.formatting import format_names
 from shardmend.storage.urls import refuse_url
 
 STDIN = "-"
@@ -104,7 +104,7 @@ def last_attempt_among(folder: str, names: list[str], notes: list[Finding]) -> l
     """torchrun keeps the logs of each restart in a folder of its own."""
     older = sorted(filter(_ATTEMPT.fullmatch, names), key=natural)[:-1]
     if older:
-        notes.append(reading.UNCHECKED(f"Only the last attempt was read, not {some(older)}.", folder))
+        notes.append(reading.UNCHECKED(f"Only the last attempt was read, not {format_names(older)}.", folder))
     return sorted(set(names) - set(older))
 
 
@@ -118,7 +118,7 @@ def last_job_among(folder: str, names: list[str], notes: list[Finding]) -> list[
     newest = max(jobs.values(), default=0)
     older = sorted(name for name, job in jobs.items() if job < newest)
     if older:
-        notes.append(reading.UNCHECKED(f"Only job {newest} was read, not {some(older)}.", folder))
+        notes.append(reading.UNCHECKED(f"Only job {newest} was read, not {format_names(older)}.", folder))
     return sorted(set(names) - set(older))
 
 
@@ -147,7 +147,7 @@ def pieces_of(source: Source, notes: list[Finding]) -> Iterator[bytes]:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         if source.is_named:
-            raise Unreadable(f"Cannot read {source.name}: {reason}.") from None
+            raise UnreadableError(f"Cannot read {source.name}: {reason}.") from None
         notes.append(reading.UNCHECKED(f"Cannot read it: {reason}.", source.name, severity="warning"))
 
 

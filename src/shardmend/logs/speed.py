@@ -3,24 +3,24 @@
 import statistics
 
 from shardmend.findings.causes import memory, speed
-from shardmend.logs.events import Line, Run
+from shardmend.logs.events import Line, ParsedRun
 from shardmend.logs.verdict import Alternative, Verdict
 
 _MOST_OF_A_STEP = 0.5
 
 
-def _typical(run: Run, name: str) -> float:
+def _typical(run: ParsedRun, name: str) -> float:
     """The first step pays for warming up."""
     values = [sample.values[name] for sample in run.samples(name)]
     return statistics.median(values[len(values) > 2 :]) if values else 0
 
 
-def _last(run: Run, *names: str) -> tuple[Line, ...]:
+def _last(run: ParsedRun, *names: str) -> tuple[Line, ...]:
     lines = [run.series[name][-1].line for name in names if run.series.get(name)]
     return tuple(dict.fromkeys([*lines, *(run.settings[name].line for name in names if name in run.settings)]))
 
 
-def swapping(run: Run) -> Verdict | None:
+def swapping(run: ParsedRun) -> Verdict | None:
     ram = [sample.values["ram_percent"] for sample in run.samples("ram_percent")]
     swap = [sample.values["swap_gib"] for sample in run.samples("swap_gib")]
     if max(ram[-3:], default=0) < 95 and not (swap and swap[-1] > swap[0] + 1):
@@ -40,7 +40,7 @@ def swapping(run: Run) -> Verdict | None:
     return None
 
 
-def _comm_per_step(run: Run) -> float:
+def _comm_per_step(run: ParsedRun) -> float:
     totals = run.series.get("comm_total_seconds")
     if not totals:
         return 0
@@ -48,7 +48,7 @@ def _comm_per_step(run: Run) -> float:
     return totals[-1].values["comm_total_seconds"] / steps
 
 
-def bottleneck(run: Run) -> Verdict | None:
+def bottleneck(run: ParsedRun) -> Verdict | None:
     compute = _typical(run, "forward_seconds") + _typical(run, "backward_seconds") or _typical(run, "compute_seconds")
     data, talk, optimizer = (_typical(run, f"{name}_seconds") for name in ("data", "comm", "optimizer"))
     talk += _typical(run, "scatter_seconds")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shardmend.findings.words import clipped
+from shardmend.findings.formatting import shorten
 from shardmend.logs.events import Event, Frame, Kind, Line
 from shardmend.logs.lines import EXCEPTION_NAME
 from shardmend.logs.wording import says
@@ -191,7 +191,7 @@ class Assembler:
             return False
         if marked or not stream.frames[-1].code:
             code = (marked[1] if marked else line.text).strip(" │")
-            stream.frames[-1] = stream.frames[-1]._replace(code=clipped(code, 200))
+            stream.frames[-1] = stream.frames[-1]._replace(code=shorten(code, 200))
         stream.last = line
         return stream.open_tracebacks > 0
 
@@ -222,7 +222,7 @@ def _frame(text: str) -> Frame | None:
         return None
     number = match["a_line"] or match["b_line"] or match["c_line"]
     function = match["a_in"] or match["b_in"] or ("<module>" if match["c"] else "")
-    code = clipped((match["code"] or "").strip(), 200)
+    code = shorten((match["code"] or "").strip(), 200)
     return Frame(match["a"] or match["b"] or match["c"], int(number) if number else None, function, code)
 
 

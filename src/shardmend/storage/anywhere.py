@@ -8,7 +8,7 @@ from shardmend.storage.local import LocalStorage
 from shardmend.storage.urls import is_url, missing_extra
 
 
-class Anywhere(Storage):
+class AnyStorage(Storage):
     def __init__(self) -> None:
         self._local = LocalStorage()
         self._remote: Storage | None = None

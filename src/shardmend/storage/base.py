@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.urls import is_url
 
 WINDOW_BYTES = 18 << 20
@@ -30,7 +30,7 @@ class Range(NamedTuple):
     size_bytes: int
 
 
-class Denied(Unreadable):
+class Denied(UnreadableError):
     """An object store's credentials do not reach this path."""
 
 
@@ -47,12 +47,12 @@ def vanished(path: str) -> ShardmendError:
     )
 
 
-class Occupied(ShardmendError):
+class DestinationOccupiedError(ShardmendError):
     """A destination is not empty."""
 
 
 def occupied(folder: str) -> ShardmendError:
-    return Occupied(f"{folder} exists and is not empty.", "Name a new folder.")
+    return DestinationOccupiedError(f"{folder} exists and is not empty.", "Name a new folder.")
 
 
 def written_meanwhile(folder: str) -> ShardmendError:
@@ -62,7 +62,7 @@ def written_meanwhile(folder: str) -> ShardmendError:
     )
 
 
-class Delegate(ABC):
+class RemoteWriter(ABC):
     """Writes an output's reserved files from another machine, to which it is sent pickled.
 
     A range may be written again, with the same bytes. Once the output is committed or closed, a write fails.
@@ -91,7 +91,7 @@ class Output(ABC):
         """
         return 0
 
-    def delegate(self) -> Delegate | None:
+    def delegate(self) -> RemoteWriter | None:
         """None if nothing is stored."""
         return None
 
@@ -227,7 +227,7 @@ def working_directory() -> str | None:
 
 
 def no_working_directory() -> ShardmendError:
-    return Unreadable(
+    return UnreadableError(
         "The working directory has been deleted, so a relative path leads nowhere.",
         "Change to a folder that exists, or give absolute paths.",
     )

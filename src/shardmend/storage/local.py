@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 
-from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.base import Entry, Output, Storage, changed, no_working_directory, vanished, working_directory
 from shardmend.storage.local_commit import is_half_moved
 from shardmend.storage.local_output import LocalOutput, refuse_occupied
@@ -19,7 +19,7 @@ MAX_OPEN_FILES = 96
 
 def _unreadable(path: str, error: OSError) -> ShardmendError:
     fix = "Ask its owner for read access." if isinstance(error, PermissionError) else None
-    return Unreadable(f"Cannot read {path}: {error.strerror}.", fix)
+    return UnreadableError(f"Cannot read {path}: {error.strerror}.", fix)
 
 
 def _failed_read(path: str, error: OSError) -> ShardmendError:

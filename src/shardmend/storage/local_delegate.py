@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import Delegate, Receipts
+from shardmend.storage.base import Receipts, RemoteWriter
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def writing(folder: str) -> Iterator[None]:
         raise ShardmendError(f"Cannot write {folder}: {error.strerror}.", fix) from None
 
 
-class LocalDelegate(Delegate):
+class LocalDelegate(RemoteWriter):
     """It creates nothing, and knows only the staged files' names, which are gone once the output is committed."""
 
     def __init__(self, shown: str, paths: Mapping[str, str], sync: bool) -> None:

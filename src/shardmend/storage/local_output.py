@@ -16,9 +16,9 @@ import threading
 from collections import Counter
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import byte_size
+from shardmend.findings.formatting import format_bytes
 from shardmend.storage import local_commit
-from shardmend.storage.base import Delegate, Output, Receipts, occupied, written_meanwhile
+from shardmend.storage.base import Output, Receipts, RemoteWriter, occupied, written_meanwhile
 from shardmend.storage.local_delegate import LocalDelegate, writing
 
 _PARTIAL = ".partial"
@@ -115,7 +115,8 @@ class LocalOutput(Output):
             needed, disk = sum(sizes_bytes.values()), shutil.disk_usage(self._new)
             if disk.total and needed > disk.free:  # some FUSE mounts report no size at all
                 raise ShardmendError(
-                    f"Not enough space for {self._shown}: it needs {byte_size(needed)}, and {byte_size(disk.free)} "
+                    f"Not enough space for {self._shown}: it needs {format_bytes(needed)}, and "
+                    f"{format_bytes(disk.free)} "
                     "is free.",
                     "Free some space, or write to another disk.",
                 )
@@ -151,7 +152,7 @@ class LocalOutput(Output):
             finally:
                 os.close(descriptor)
 
-    def delegate(self) -> Delegate:
+    def delegate(self) -> RemoteWriter:
         unwritten = {name: self._partial(name) for name in self._sizes if not self._written[name]}
         with writing(self._shown):
             for name, path in unwritten.items():

@@ -9,21 +9,21 @@ from shardmend.storage.base import Entry, Output, Range, Storage
 from shardmend.storage.urls import plain
 
 
-class Virtual(NamedTuple):
+class VirtualFile(NamedTuple):
     size_bytes: int
     read_into: Callable[[int, memoryview], None]
     source: str | None = None
     """The real file that most of its bytes come from, at the same offsets."""
 
 
-def holding(data: bytes) -> Virtual:
+def file_from_bytes(data: bytes) -> VirtualFile:
     def read_into(offset_bytes: int, buffer: memoryview) -> None:
         buffer[:] = data[offset_bytes : offset_bytes + len(buffer)]
 
-    return Virtual(len(data), read_into)
+    return VirtualFile(len(data), read_into)
 
 
-def reading(storage: Storage, path: str, flips: Mapping[int, int] | None = None) -> Virtual:
+def file_from_storage(storage: Storage, path: str, flips: Mapping[int, int] | None = None) -> VirtualFile:
     """Another file's bytes, with the bits of each mask in `flips` turned over at its offset."""
 
     def read_into(offset_bytes: int, buffer: memoryview) -> None:
@@ -33,11 +33,11 @@ def reading(storage: Storage, path: str, flips: Mapping[int, int] | None = None)
                 buffer[at - offset_bytes] ^= mask
 
     entry = storage.stat(path)
-    return Virtual(entry.size_bytes if entry else 0, read_into, path)
+    return VirtualFile(entry.size_bytes if entry else 0, read_into, path)
 
 
 class Overlay(Storage):
-    def __init__(self, base: Storage, files: Mapping[str, Virtual | None]) -> None:
+    def __init__(self, base: Storage, files: Mapping[str, VirtualFile | None]) -> None:
         """None hides a file."""
         self._base = base
         self._files = {plain(path): file for path, file in files.items()}

@@ -5,8 +5,8 @@ import json
 import re
 
 from shardmend.findings import catalogue
-from shardmend.findings.errors import FileFault, ShardmendError, past_limit
-from shardmend.findings.words import byte_size
+from shardmend.findings.errors import DamagedFileError, ShardmendError, over_limit_error
+from shardmend.findings.formatting import format_bytes
 from shardmend.storage.base import Storage
 
 MAX_TEXT_BYTES = 256 << 20
@@ -29,18 +29,20 @@ def size_of(storage: Storage, path: str) -> int:
     """The size of a file that has to be there and hold something."""
     entry = storage.stat(path)
     if entry is None or entry.is_folder:
-        raise FileFault(catalogue.MISSING("The file is missing.", path))
+        raise DamagedFileError(catalogue.MISSING("The file is missing.", path))
     if not entry.size_bytes:
-        raise FileFault(catalogue.TRUNCATED("The file is empty.", path))
+        raise DamagedFileError(catalogue.TRUNCATED("The file is empty.", path))
     if entry.size_bytes < 1024 and storage.read(path, 0, entry.size_bytes).startswith(_LFS_POINTER):
-        raise FileFault(catalogue.LFS_POINTER("The file is a Git LFS pointer, not the data.", path))
+        raise DamagedFileError(catalogue.LFS_POINTER("The file is a Git LFS pointer, not the data.", path))
     return entry.size_bytes
 
 
 def read_small(storage: Storage, path: str, most_bytes: int = MAX_TEXT_BYTES) -> bytes:
     size_bytes = size_of(storage, path)
     if size_bytes > most_bytes:
-        raise past_limit(path, f"it is {byte_size(size_bytes)}, and the limit for its kind is {byte_size(most_bytes)}")
+        raise over_limit_error(
+            path, f"it is {format_bytes(size_bytes)}, and the limit for its kind is {format_bytes(most_bytes)}"
+        )
     return storage.read(path, 0, size_bytes)
 
 
@@ -58,7 +60,7 @@ def read_text(storage: Storage, path: str) -> str:
         return data.decode()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise FileFault(catalogue.MALFORMED(f"Line {line} is not UTF-8 or UTF-16 text.", path)) from None
+        raise DamagedFileError(catalogue.MALFORMED(f"Line {line} is not UTF-8 or UTF-16 text.", path)) from None
 
 
 def read_json(storage: Storage, path: str) -> dict[str, object]:
@@ -70,11 +72,11 @@ def read_json(storage: Storage, path: str) -> dict[str, object]:
         except json.JSONDecodeError:
             value = json.loads(_LAST_COMMA.sub(_keep_strings, _COMMENT.sub(_keep_strings, text)))
     except RecursionError:
-        raise past_limit(path, "its JSON nests too deeply") from None
+        raise over_limit_error(path, "its JSON nests too deeply") from None
     except ValueError as error:
-        raise FileFault(catalogue.MALFORMED(f"The file is not valid JSON: {error}.", path)) from None
+        raise DamagedFileError(catalogue.MALFORMED(f"The file is not valid JSON: {error}.", path)) from None
     if not isinstance(value, dict):
-        raise FileFault(catalogue.MALFORMED("The file holds no JSON object.", path))
+        raise DamagedFileError(catalogue.MALFORMED("The file holds no JSON object.", path))
     return value
 
 
@@ -82,7 +84,7 @@ def read_option_json(storage: Storage, path: str, option: str) -> dict[str, obje
     """The JSON that the user names with an option. A fault in it is no damage to a checkpoint."""
     try:
         return read_json(storage, path)
-    except FileFault as fault:
+    except DamagedFileError as fault:
         raise ShardmendError(str(fault), f"Mend that file, or give {option} another.") from None
 
 

@@ -5,7 +5,7 @@ import posixpath
 import re
 from urllib.parse import quote
 
-from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.errors import ShardmendError, UnreadableError
 
 _PREFIXES = ("s3://", "gs://", "az://", "hf://")
 # `pathlib.Path("s3://bucket")` drops a slash, and would otherwise name a local folder called `s3:`.
@@ -57,7 +57,7 @@ def _hub_url(path: str) -> str:
 
 def missing_extra(url: str) -> ShardmendError:
     """Return the error for a URL whose libraries are not installed."""
-    return Unreadable(
+    return UnreadableError(
         f"{url} needs the extra `cloud`, which is not installed or is incomplete.",
         "Run: pip install obstore botocore google-auth requests huggingface_hub",
     )

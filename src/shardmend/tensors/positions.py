@@ -7,17 +7,17 @@ it. That parameter is then no other group's, which may prove more.
 
 from collections.abc import Hashable, Iterable, Mapping
 
-from shardmend.tensors.description import Tensor
-from shardmend.tensors.pieces import Shape
-from shardmend.tensors.training import Key
+from shardmend.tensors.chunks import Shape
+from shardmend.tensors.optimizer import ParamKey
+from shardmend.tensors.tensor import Tensor
 
-Slots = list[dict[Key, Hashable]]
+Positions = list[dict[ParamKey, Hashable]]
 """For each group, its positions in order, each with a mark such as its shape. None fits any parameter."""
 
 _MOST_COMPARISONS = 30_000_000
 
 
-class Unproven(Exception):
+class AmbiguousParameters(Exception):
     """Its text completes the sentence "The optimizer knows its parameters only by position, and"."""
 
 
@@ -27,25 +27,25 @@ def shape_of(state: Mapping[str, object]) -> Shape | None:
     return max(shapes, key=len, default=None)
 
 
-def prove(slots: Slots, marks: Mapping[str, Hashable], *, in_order: bool) -> dict[Key, str]:
+def match_positions_to_names(slots: Positions, marks: Mapping[str, Hashable], *, in_order: bool) -> dict[ParamKey, str]:
     """The name of every position. `marks` are the parameters' own, `in_order` if they are listed as in the model."""
     if not in_order:
         try:
             return _settle([{key: mark} for group in slots for key, mark in group.items()], marks)
-        except Unproven:
-            raise Unproven("no file gives the order of the model's parameters") from None
+        except AmbiguousParameters:
+            raise AmbiguousParameters("no file gives the order of the model's parameters") from None
     names = _settle(slots, marks)
     try:  # some scripts, such as minGPT's, sort a group by name
         rival = _settle(slots, dict(sorted(marks.items())))
-    except Unproven:
+    except AmbiguousParameters:
         return names
     if rival != names:
-        raise Unproven("its shapes fit both the model's order and the order of the alphabet")
+        raise AmbiguousParameters("its shapes fit both the model's order and the order of the alphabet")
     return names
 
 
-def _settle(slots: Slots, marks: Mapping[str, Hashable]) -> dict[Key, str]:
-    names: dict[Key, str] = {}
+def _settle(slots: Positions, marks: Mapping[str, Hashable]) -> dict[ParamKey, str]:
+    names: dict[ParamKey, str] = {}
     owners: dict[str, int] = {}
     budget, known = _MOST_COMPARISONS, -1
     while known < len(names) and (budget := budget - len(slots) * len(marks)) > 0:
@@ -57,15 +57,15 @@ def _settle(slots: Slots, marks: Mapping[str, Hashable]) -> dict[Key, str]:
             names |= proved
             owners |= dict.fromkeys(proved.values(), index)
     if len(names) < sum(map(len, slots)):
-        raise Unproven("its groups and shapes fit the model's parameters in more than one way")
+        raise AmbiguousParameters("its groups and shapes fit the model's parameters in more than one way")
     return names
 
 
-def _lay(group: Iterable[tuple[Key, Hashable]], parameters: Iterable[tuple[str, Hashable]]) -> dict[Key, str]:
+def _lay(group: Iterable[tuple[ParamKey, Hashable]], parameters: Iterable[tuple[str, Hashable]]) -> dict[ParamKey, str]:
     rest, laid = iter(parameters), {}
     for key, wanted in group:
         name = next((name for name, mark in rest if wanted is None or mark == wanted), None)
         if name is None:
-            raise Unproven("its shapes are not those of the model's parameters, in their order")
+            raise AmbiguousParameters("its shapes are not those of the model's parameters, in their order")
         laid[key] = name
     return laid

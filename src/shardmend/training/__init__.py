@@ -7,13 +7,13 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from shardmend.training.batch_display import show_batch
     from shardmend.training.callback import ShardmendCallback
     from shardmend.training.fault import TrainingFault
-    from shardmend.training.first_minute import can_overfit, preflight
     from shardmend.training.guard import Guard
     from shardmend.training.resuming import resume
+    from shardmend.training.sanity_checks import can_overfit, preflight
     from shardmend.training.saving import save
-    from shardmend.training.showing import show_batch
 
 __all__ = ["Guard", "ShardmendCallback", "TrainingFault", "can_overfit", "preflight", "resume", "save", "show_batch"]
 

@@ -13,14 +13,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from shardmend.checkpoints.check import check
-from shardmend.checkpoints.seal import seal
+from shardmend.api.check import check
+from shardmend.api.seal import seal
+from shardmend.checkpoints.formats import seal_folder
 from shardmend.findings import catalogue
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, errors_in
-from shardmend.findings.words import command
-from shardmend.formats import seal_folder
+from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.formatting import format_command
 from shardmend.storage.folder_time import keeping_mtime
 
 QUIET_SECONDS = 10.0
@@ -121,7 +121,7 @@ class BackgroundSealer:
         for folder, damage in self._open.items():
             if damage is None or not damage.is_reported:
                 message = "It was still being written when training ended, so it is not checked or sealed."
-                fix = f"Once the job has ended, run: {command('seal', folder)}"
+                fix = f"Once the job has ended, run: {format_command('seal', folder)}"
                 self._report([catalogue.UNCHECKED(message, folder, fix=fix, severity="warning")])
         self._open.clear()
 
@@ -140,11 +140,11 @@ class BackgroundSealer:
         errors, failure = [], None
         try:
             if self._parity is None:
-                errors = errors_in(check(folder).findings)
+                errors = only_errors(check(folder).findings)
             else:
                 seal(folder, parity=self._parity, overwrite=True)
         except ShardmendError as error:
-            errors, failure = errors_in(error.findings), str(error)
+            errors, failure = only_errors(error.findings), str(error)
         except Exception as error:  # whatever it is, the run holds the one good copy of its state, and has to go on
             failure = f"{type(error).__name__}: {error}"
         if _listing(folder) != files:

@@ -8,7 +8,7 @@ import torch
 from shardmend.findings import training as rules
 from shardmend.findings.causes import numerics
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import counted
+from shardmend.findings.formatting import format_count
 from shardmend.training import live
 
 IGNORED = -100
@@ -84,5 +84,7 @@ def padding_findings(labels: Labels | None) -> Iterator[Finding]:
             f"{labels.on_padding:,} of the {labels.counted:,} labels that count are on padding."
         )
     elif labels and labels.padded_rows:
-        message = f"In {counted(labels.padded_rows, 'row')} of the batch, the labels end in a run of padding tokens."
+        message = (
+            f"In {format_count(labels.padded_rows, 'row')} of the batch, the labels end in a run of padding tokens."
+        )
         yield rules.PADDING_IN_LOSS(message, fix="Set the labels of padding to -100.")

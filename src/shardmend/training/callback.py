@@ -9,13 +9,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from shardmend.configs.lint import lint
-from shardmend.configs.reading.source import Source
-from shardmend.configs.report import Options
 from shardmend.findings import catalogue
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
+from shardmend.preflight.configs.lint import lint
+from shardmend.preflight.configs.reading.source import SourceFile
+from shardmend.preflight.configs.report import LintOptions
 from shardmend.training import fault, live, ranks, trends
 from shardmend.training.background_seal import BackgroundSealer
 from shardmend.training.guard import Guard, known_ids
@@ -47,7 +47,7 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
     def _tell(self, findings: Iterable[Finding]) -> None:
         wanted = [finding for finding in findings if finding.id not in self._ignore]
         self._own += wanted
-        fault.log(wanted if ranks.own() == 0 else ())
+        fault.log(wanted if ranks.current_rank() == 0 else ())
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any = None, optimizer: Any = None, **_: Any
@@ -65,7 +65,7 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
         except Exception as error:  # a model or an optimizer that the guard cannot follow may well be healthy
             message = f"The guard could not start, and training goes on without it. {type(error).__name__}: {error}"
             self._tell([catalogue.UNCHECKED(message, severity="warning")])
-        if ranks.own() == 0 and not _why_unsealed(args, state):
+        if ranks.current_rank() == 0 and not _why_unsealed(args, state):
             # An upload that lists the folder while a seal is being written would fail.
             is_uploaded = args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints")
             self._sealer = BackgroundSealer(None if is_uploaded else self._parity, args.save_total_limit, self._tell)
@@ -117,7 +117,7 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
         ranks.gather(None)  # every rank has written its files
         if self._sealer:
             self._sealer.add(_checkpoint(args, state))
-        elif ranks.own() == 0:
+        elif ranks.current_rank() == 0:
             message = f"The checkpoint is not checked or sealed, since {_why_unsealed(args, state)}."
             self._tell([catalogue.UNCHECKED(message, args.output_dir)])
 
@@ -155,10 +155,10 @@ def _why_unsealed(args: Any, state: Any) -> str | None:
 
 def _lint(args: Any) -> Iterator[Finding]:
     """The libraries have accepted the config by now, so what is found is told and not raised."""
-    config, options = args.deepspeed, Options(trainer="hf", world_size=args.world_size)
+    config, options = args.deepspeed, LintOptions(trainer="hf", world_size=args.world_size)
     try:
         if isinstance(config, dict):
-            source = Source("TrainingArguments.deepspeed.json", json.dumps(config, indent=1, default=str))
+            source = SourceFile("TrainingArguments.deepspeed.json", json.dumps(config, indent=1, default=str))
             yield from (replace(found, line=None) for found in lint([source.path], options, [source]).findings)
         elif config:
             yield from lint([os.fspath(config)], options).findings

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch.distributed import tensor as dtensor
 
-from shardmend.checkpoints.assemble import Assembled
-from shardmend.containers import checked
-from shardmend.containers.inert_pickle import Instance, Ordered
+from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.inert_pickle import Instance, Ordered
+from shardmend.checkpoints.formats.dcp import reader as dcp_reader
+from shardmend.checkpoints.formats.part import ReadOptions, list_folder
+from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, errors_in
-from shardmend.findings.words import counted, some
-from shardmend.formats import dcp
-from shardmend.formats.part import Request, list_folder
+from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.formatting import format_count, format_names
+from shardmend.models.names import strip_wrapper_prefixes
 from shardmend.storage.base import Storage, is_folder, join
-from shardmend.tensors.description import Tensor
-from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.tensor import Tensor
 from shardmend.training import live, ranks
 from shardmend.training.extra_saving import FOLDER, MODULE, SCRIPT, TENSOR, Path, Sharding, is_stateful, spelled
 from shardmend.training.loading import Load, dtype_of
@@ -33,15 +33,15 @@ class SavedFolder:
 
     def __init__(self, storage: Storage, checkpoint: str) -> None:
         path = join(checkpoint, FOLDER)
-        parts = list(dcp.find(list_folder(storage, path))) if is_folder(storage, path) else []
+        parts = list(dcp_reader.find(list_folder(storage, path))) if is_folder(storage, path) else []
         if not parts:
             raise ShardmendError(f"{path} is missing, and with it the extra state. Nothing was changed.", exit_code=1)
-        description = parts[0].read(Request(optimizer=True, every_key=True, carry=True))
-        if found := errors_in(description.findings):
+        metadata = parts[0].read(ReadOptions(optimizer=True, every_key=True, include_optimizer_state=True)).build()
+        if found := only_errors(metadata.findings):
             message = f"The extra state is damaged, and nothing was changed. {found[0].file}: {found[0].message}"
             raise ShardmendError(message, exit_code=1, findings=found)
-        self.tensors = description.weights
-        entries: dict[str, Any] = description.extras
+        self.tensors = metadata.weights
+        entries: dict[str, Any] = dict(metadata.training.extras)
         with checked.parsing(path):
             self.world_size, self._shared, self.places = entries["index"]
             self._by_rank = [entries[f"rank_{rank}"][0] for rank in range(self.world_size)]
@@ -77,11 +77,17 @@ class ExtraPlan:
     """
 
     def __init__(
-        self, source: Assembled, model: Any, stored: dict[Any, Any], targets: Mapping[str, Any], *, has_folder: bool
+        self,
+        checkpoint: LoadedCheckpoint,
+        model: Any,
+        stored: dict[Any, Any],
+        targets: Mapping[str, Any],
+        *,
+        has_folder: bool,
     ) -> None:
-        self._path, self._targets, self._revive = source.located.path, targets, Reviver(source.storage)
+        self._path, self._targets, self._revive = checkpoint.paths.path, targets, Reviver(checkpoint.storage)
         self._entries = live.state_of(model)
-        self._folder = SavedFolder(source.storage, source.located.home) if has_folder else None
+        self._folder = SavedFolder(checkpoint.storage, checkpoint.paths.home) if has_folder else None
         self._per_rank: list[Path] = []
         self.loads: list[Load] = []
         self.not_plain: list[str] = []
@@ -104,8 +110,8 @@ class ExtraPlan:
                 self.not_plain.append(spelled(((owner, key),)))
 
     def _from_folder(self, folder: SavedFolder) -> dict[Any, Any]:
-        if folder.world_size == ranks.count():
-            return folder.values(ranks.own())
+        if folder.world_size == ranks.world_size():
+            return folder.values(ranks.current_rank())
         self._per_rank = [path for path, is_in_module in folder.places if not is_in_module]
         keys = dict.fromkeys(path[0] for path in self._per_rank)
         trees = [folder.values(rank) for rank in range(folder.world_size)] if keys else []
@@ -169,11 +175,13 @@ class ExtraPlan:
             stored = dict(enumerate(value)) if isinstance(value, list) else value
             keys = set(map(str, stored)) if isinstance(stored, Mapping) else set()
             if lacking := [repr(key) for key in target if str(key) not in keys]:
-                raise ShardmendError(f"{spelled(path)} in {self._path} has no {some(lacking)}. Nothing was changed.")
+                raise ShardmendError(
+                    f"{spelled(path)} in {self._path} has no {format_names(lacking)}. Nothing was changed."
+                )
         elif isinstance(target, (list, tuple)) and _holds_live_objects(target):
             length = len(value) if isinstance(value, (list, tuple)) else None
             if length != len(target):
-                message = f"{spelled(path)} in {self._path} is no list of {counted(len(target), 'item')}."
+                message = f"{spelled(path)} in {self._path} is no list of {format_count(len(target), 'item')}."
                 raise ShardmendError(f"{message} Nothing was changed.")
 
     def _is_passed(self, path: Path) -> bool:
@@ -201,7 +209,7 @@ class ExtraPlan:
             if getattr(made[name], "shape", None) != entries[name].shape:
                 unlike.append(name)
         if unlike:
-            message = f"{spelled(path)} in {self._path} does not fit the module: they differ in {some(unlike)}."
+            message = f"{spelled(path)} in {self._path} does not fit the module: they differ in {format_names(unlike)}."
             raise ShardmendError(f"{message} Nothing was changed.", "Build and wrap it as the run did.")
 
     def _tensor(self, saved: Tensor, sharding: Sharding | None, target: Any, path: Path) -> Any:
@@ -240,8 +248,8 @@ class ExtraPlan:
     def findings(self) -> Iterator[Finding]:
         if self._folder and self._per_rank:
             message = (
-                f"{some([spelled(path) for path in self._per_rank])} differed between the "
-                f"{counted(self._folder.world_size, 'rank')} that saved it, so it is left out of `extra`."
+                f"{format_names([spelled(path) for path in self._per_rank])} differed between the "
+                f"{format_count(self._folder.world_size, 'rank')} that saved it, so it is left out of `extra`."
             )
             yield rules.NOT_RESTORED(message, self._path, fix="`extra_by_rank` has each saved rank's values.")
 
@@ -250,8 +258,8 @@ def _wrapped_like(saved: dict[str, Any], entries: dict[str, Any]) -> dict[str, A
     """Give a module's saved entries the live module's names, if only wrappers such as DDP make them differ."""
     if saved.keys() == entries.keys() or not all(isinstance(name, str) for name in saved):
         return saved
-    live_names = {bare: name for name, bare in without_wrappers(entries).items()}
-    bare_names = without_wrappers(saved)
+    live_names = {bare: name for name, bare in strip_wrapper_prefixes(entries).items()}
+    bare_names = strip_wrapper_prefixes(saved)
     if sorted(bare_names.values()) != sorted(live_names):
         return saved
     return {live_names[bare_names[name]]: value for name, value in saved.items()}

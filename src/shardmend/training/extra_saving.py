@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.tensors.names import without_wrappers
+from shardmend.models.names import strip_wrapper_prefixes
 from shardmend.training import live, ranks, values
 
 FOLDER = "__extra"
@@ -69,7 +69,7 @@ def pack(extra: Mapping[str, Any] | None, model: Any, reserved: Collection[str])
 
     `reserved` has the keys of `extra_state.pt` that are taken. A script's value under one of them goes to the folder.
     """
-    packer = ranks.together(lambda: _Packer(extra, model))
+    packer = ranks.run_on_all_ranks(lambda: _Packer(extra, model))
     packer.refuse_unequal_dtensors()
     differing = list(_differing_entries(ranks.gather(packer.outline)))
     in_folder = packer.sharded_keys | {path[0] for path in differing}
@@ -131,14 +131,14 @@ class _Packer:
         name = self._add_tensor(tensor, path)
         self.sharded_keys.add(path[0])
         self._layouts[spelled(path)] = name, tuple(tensor.shape), tensor.dtype
-        if tensor.device_mesh.size() < ranks.count():
+        if tensor.device_mesh.size() < ranks.world_size():
             self._partial_meshes[spelled(path), live.region(tensor)] = values.digest(live.local(tensor))
         axes = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
         return TENSOR, name, tuple(Sharding(self._like(tensor, name), tensor.device_mesh.mesh_dim_names, axes))
 
     def _add_tensor(self, tensor: Any, path: Path) -> str:
         dotted = ".".join(map(str, ["extra", path[0][1], *path[1:]]))
-        name = without_wrappers([dotted])[dotted]
+        name = strip_wrapper_prefixes([dotted])[dotted]
         while name in self._tensors:
             name += "_"
         self._tensors[name] = tensor.detach()
@@ -179,11 +179,11 @@ class _Packer:
             if last in holder:
                 own[position] = holder[last]
             holder[last] = None
-        entries: dict[str, Any] = {f"rank_{ranks.own()}": (own,)}
-        if ranks.own() == 0:
+        entries: dict[str, Any] = {f"rank_{ranks.current_rank()}": (own,)}
+        if ranks.current_rank() == 0:
             shared = {key: _mapped(value, (key,), self._with_reference) for key, value in shared.items()}
             places = [(path, self._is_in_module(path)) for path in differing]
-            entries["index"] = ranks.count(), shared, places
+            entries["index"] = ranks.world_size(), shared, places
         return entries | self._tensors
 
     def _with_reference(self, value: Any, path: Path) -> Any:

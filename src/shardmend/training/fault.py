@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import printable
+from shardmend.findings.formatting import printable
 
 _LOG = logging.getLogger("shardmend")
 _SHOWN = 4

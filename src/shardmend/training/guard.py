@@ -14,9 +14,9 @@ from shardmend.findings import training as rules
 from shardmend.findings.catalogue import all_rules
 from shardmend.findings.causes import numerics
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, errors_in
-from shardmend.findings.words import some
-from shardmend.training import batches, fault, gradients, live, origin, ranks, replicas, trends
+from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.formatting import format_names
+from shardmend.training import batches, fault, gradients, live, nan_localization, ranks, replicas, trends
 from shardmend.training.fault import TrainingFault
 from shardmend.training.setup import Setup
 from shardmend.training.watch import Watch
@@ -57,7 +57,7 @@ def known_ids(ids: Collection[str]) -> frozenset[str]:
     """Return the ids of findings that a script has named, and refuse unknown ones."""
     named = [ids] if isinstance(ids, str) else ids
     if unknown := [name for name in named if name not in all_rules()]:
-        raise ShardmendError(f"No finding has the id {some(unknown)}.")
+        raise ShardmendError(f"No finding has the id {format_names(unknown)}.")
     return frozenset(named)
 
 
@@ -158,7 +158,7 @@ class Guard:
         self.check()
         self._is_checked_early = True
 
-    def _measure(self, loss: Any, calls: list[origin.Call], *, is_thorough: bool) -> _Measured:
+    def _measure(self, loss: Any, calls: list[nan_localization.Call], *, is_thorough: bool) -> _Measured:
         """Look at this rank's part of the step, without communication."""
         found = list(self._setup.findings()) if is_thorough else []
         found += self._setup.newly_idle()
@@ -170,10 +170,10 @@ class Guard:
             labels = batches.count_labels(inputs, shares_mask=not self._is_paired, padding_id=self._padding_id)
         found += batches.padding_findings(labels)
         # Outputs that are not finite would spoil the gradients too.
-        is_empty_mean = math.isnan(value) and math.isfinite(norm) and origin.is_cross_entropy(loss)
+        is_empty_mean = math.isnan(value) and math.isfinite(norm) and nan_localization.is_cross_entropy(loss)
         has_no_labels = labels is not None and not labels.counted and (value == 0 or math.isnan(value))
         tally = _Tally(
-            faulty=bool(errors_in(self._wanted(found))),
+            faulty=bool(only_errors(self._wanted(found))),
             masked=is_empty_mean or has_no_labels,
             bad_loss=not math.isfinite(value) and not (is_empty_mean or has_no_labels),
             bad_gradient=not math.isfinite(norm),
@@ -191,10 +191,10 @@ class Guard:
             return
         self._skipped = self._skipped + bool(every.new_step) if every.bad_gradient else 0
         self._bad_losses = self._bad_losses + 1 if every.bad_loss else 0
-        self._masked = self._masked + 1 if every.masked == ranks.count() else 0
+        self._masked = self._masked + 1 if every.masked == ranks.world_size() else 0
 
     def _judge(
-        self, measured: _Measured, every: _Tally, loss: Any, calls: list[origin.Call]
+        self, measured: _Measured, every: _Tally, loss: Any, calls: list[nan_localization.Call]
     ) -> tuple[list[Finding], bool]:
         """Return this rank's findings, and whether any rank may have an error."""
         self._count(every)
@@ -218,22 +218,22 @@ class Guard:
                 found += self._trends.findings(loss, measured.loss, measured.norm, calls[-1] if calls else None)
         return found, bool(every.faulty or is_always_masked or must_search)
 
-    def _of_values(self, calls: list[origin.Call], own: _Tally, every: _Tally) -> list[Finding]:
+    def _of_values(self, calls: list[nan_localization.Call], own: _Tally, every: _Tally) -> list[Finding]:
         """Every rank calls it. Those whose own values are not finite say where that began."""
         if every.fp16 and self._skipped > MOST_SKIPPED and not every.bad_loss:
             return [numerics.FP16_OVERFLOW_PERSISTENT(f"The gradients have overflowed {self._skipped} times running.")]
-        call, seen = origin.search(self._model, calls)
+        call, seen = nan_localization.search(self._model, calls)
         if every.bad_loss:
-            return [origin.of_loss(self._model, call, seen)] if own.bad_loss else []
+            return [nan_localization.of_loss(self._model, call, seen)] if own.bad_loss else []
         has_bad_output = bool(seen and seen.first_bad)
         if every.no_loss and any(ranks.gather(has_bad_output)):  # the loss would have shown it
-            return [origin.of_loss(self._model, call, seen)] if has_bad_output else []
+            return [nan_localization.of_loss(self._model, call, seen)] if has_bad_output else []
         gradient_of = gradients.whole_gradient if self._zero is not None else lambda parameter: parameter.grad
-        found = list(origin.of_gradient(self._model, gradient_of, seen))
+        found = list(nan_localization.of_gradient(self._model, gradient_of, seen))
         if own.bad_gradient and not found:
             message = "The norm of this rank's gradients is too large for a float, although each of them is finite."
             return [numerics.LOSS_DIVERGENCE(message, severity="warning")]
-        return [of_input] if found and (of_input := origin.of_inputs(call)) else found
+        return [of_input] if found and (of_input := nan_localization.of_inputs(call)) else found
 
     def _wanted(self, findings: Iterable[Finding]) -> list[Finding]:
         """Return the findings that are not ignored, with those that the script wants raised as errors."""
@@ -244,9 +244,9 @@ class Guard:
         ]
 
     def _placed(self, findings: Iterable[Finding], *, on_rank: bool = True) -> list[Finding]:
-        where = f"Step {self._watch.step:,}" + f", rank {ranks.own()}" * (on_rank and ranks.count() > 1)
+        where = f"Step {self._watch.step:,}" + f", rank {ranks.current_rank()}" * (on_rank and ranks.world_size() > 1)
         return [
-            replace(found, message=f"{where}: {found.message}", rank=ranks.own() if on_rank else found.rank)
+            replace(found, message=f"{where}: {found.message}", rank=ranks.current_rank() if on_rank else found.rank)
             for found in self._wanted(findings)
         ]
 
@@ -261,11 +261,11 @@ class Guard:
     def _conclude(self, own: list[Finding], shared: list[Finding], *, must_gather: bool) -> None:
         shared = self._placed(shared, on_rank=False)
         self._warn(own)
-        self._warn(shared, is_logged=ranks.own() == 0)
-        errors = [error for theirs in ranks.gather(errors_in(own)) for error in theirs] if must_gather else []
+        self._warn(shared, is_logged=ranks.current_rank() == 0)
+        errors = [error for theirs in ranks.gather(only_errors(own)) for error in theirs] if must_gather else []
         # What every rank has found is said once.
         errors = list({(error.id, error.tensors): error for error in reversed(errors)}.values())[::-1]
-        errors += errors_in(shared)
+        errors += only_errors(shared)
         self.findings += errors
         if errors:
             raise TrainingFault(errors)
@@ -274,6 +274,6 @@ class Guard:
         """Warn or raise in the forward pass, which would crash next. The other ranks cannot be told from there."""
         placed = self._placed(findings)
         self._warn(placed)
-        if errors := errors_in(placed):
+        if errors := only_errors(placed):
             self.findings += errors
             raise TrainingFault(errors)

@@ -11,9 +11,9 @@ import torch
 from shardmend.findings.causes import resuming
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, Severity
-from shardmend.findings.words import counted, some
-from shardmend.tensors.names import without_wrappers
-from shardmend.tensors.pieces import Box
+from shardmend.findings.formatting import format_count, format_names
+from shardmend.models.names import strip_wrapper_prefixes
+from shardmend.tensors.chunks import Box
 
 _WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -92,7 +92,7 @@ def refuse_hidden_state(optimizer: Any) -> None:
 
 
 def _bare(named: dict[str, Any]) -> dict[str, Any]:
-    return {bare: named[name] for name, bare in without_wrappers(named).items()}
+    return {bare: named[name] for name, bare in strip_wrapper_prefixes(named).items()}
 
 
 def state_of(model: Any) -> dict[str, Any]:
@@ -129,7 +129,8 @@ def modules_of(model: Any) -> dict[str, Any]:
     """The model itself is called by its class."""
     inner = unwrapped(model)
     return {
-        next(iter(without_wrappers([name]).values())) or type(inner).__name__: m for name, m in inner.named_modules()
+        next(iter(strip_wrapper_prefixes([name]).values())) or type(inner).__name__: m
+        for name, m in inner.named_modules()
     }
 
 
@@ -205,8 +206,8 @@ def foreign_state(model: Any, optimizers: list[Any]) -> Finding | None:
     fix = "Wrap, shard and move the model first. Build the optimizer from its parameters after that, and load last."
     if strangers and left_out:
         message = (
-            f"The optimizer holds {counted(len(strangers), 'tensor')} that the model does not have, and lacks its "
-            f"{some(left_out)}."
+            f"The optimizer holds {format_count(len(strangers), 'tensor')} that the model does not have, and lacks its "
+            f"{format_names(left_out)}."
         )
         kinds = {(old.shape, old.dtype) for old in strangers if isinstance(old, torch.nn.Parameter)}
         is_replaced = has_fsdp1(model) or all((parameters[n].shape, parameters[n].dtype) in kinds for n in left_out)
@@ -215,7 +216,8 @@ def foreign_state(model: Any, optimizers: list[Any]) -> Finding | None:
     keys = (key for optimizer in optimizers for key in optimizer.state)
     if orphans := sum(isinstance(key, torch.Tensor) and id(key) not in held for key in keys):
         message = (
-            f"The optimizer's state is for {counted(orphans, 'parameter')} that it no longer holds. Training would go "
+            f"The optimizer's state is for {format_count(orphans, 'parameter')} that it no longer holds. "
+            "Training would go "
             "on from empty moments, and the next save would raise KeyError."
         )
         return resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix)

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardmend.checkpoints.examine import Examined
+from shardmend.checkpoints.loading.load import LoadedCheckpoint
+from shardmend.checkpoints.recovery.audit import analyze_pass
+from shardmend.checkpoints.recovery.zero_weights import find_zero_weights
+from shardmend.checkpoints.transfer.executor import Executor, produce
+from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import errors_in
-from shardmend.findings.words import command
-from shardmend.recovery.audit import judge
-from shardmend.recovery.zero_weights import find_zero_weights
+from shardmend.findings.finding import only_errors
+from shardmend.findings.formatting import format_command
 from shardmend.storage.base import Storage
 from shardmend.tensors import dtypes
-from shardmend.tensors.description import Tensor
+from shardmend.tensors.chunks import Box, ChecksumRange
 from shardmend.tensors.dtypes import DType
-from shardmend.tensors.geometry import as_boxes, bands, place, select
-from shardmend.tensors.pieces import Box, Record
+from shardmend.tensors.geometry import as_boxes, place_chunk, select, split_into_bands
+from shardmend.tensors.tensor import Tensor
 from shardmend.training import live, ranks
-from shardmend.transfer.executor import Executor, produce
-from shardmend.transfer.plan import Source, tasks_for
 
 HOST_BUFFER_BYTES = 16 << 20
 _WIDEST_BYTES = 8
@@ -41,18 +41,18 @@ def dtype_of(tensor: Any) -> DType | None:
     return dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
 
 
-def _source(load: Load, box: Box, dtype: DType) -> Source:
-    pieces = load.saved.copies[0].pieces
+def _source(load: Load, box: Box, dtype: DType) -> TensorSource:
+    chunks = load.saved.copies[0].chunks
     if box.sizes != load.saved.shape:
-        within = select(as_boxes(load.saved.shape, pieces), box)
-        pieces = [place(box.sizes, offsets, array) for offsets, array in within]
-    return Source(load.name, box.sizes, dtype, pieces)
+        within = select(as_boxes(load.saved.shape, chunks), box)
+        chunks = [place_chunk(box.sizes, offsets, array) for offsets, array in within]
+    return TensorSource(load.name, box.sizes, dtype, chunks)
 
 
 def _bands(executor: Executor, load: Load) -> Iterator[Any]:
     """This rank's region, in the live tensor's type, cut alike whatever the saved type."""
     box, dtype = live.region(load.into), load.saved.dtype
-    for band in bands(box.sizes, HOST_BUFFER_BYTES // _WIDEST_BYTES):
+    for band in split_into_bands(box.sizes, HOST_BUFFER_BYTES // _WIDEST_BYTES):
         data = produce(executor, [_source(load, _window(box, band), dtype)])
         yield torch.frombuffer(data, dtype=getattr(torch, dtype.name)).to(load.into.dtype).view(torch.uint8)
 
@@ -70,26 +70,26 @@ def load_alike(storage: Storage, first: Load, second: Load) -> bool:
 
 
 class Loader:
-    def __init__(self, examined: Examined, loads: Iterable[Load]) -> None:
-        self._examined, self._loads = examined, list(loads)
-        self._executor = Executor(examined.source.storage)
-        self._records: dict[Record, None] = {}
+    def __init__(self, checkpoint: LoadedCheckpoint, loads: Iterable[Load]) -> None:
+        self._examined, self._loads = checkpoint, list(loads)
+        self._executor = Executor(checkpoint.storage)
+        self._records: dict[ChecksumRange, None] = {}
 
     def run(self) -> None:
         """Every rank calls it."""
-        partly = ranks.gather(ranks.together(self._fill))
+        partly = ranks.gather(ranks.run_on_all_ranks(self._fill))
         shared = sorted({record for theirs in partly for record in theirs})
-        mine = shared[ranks.own() :: ranks.count()]
+        mine = shared[ranks.current_rank() :: ranks.world_size()]
         for record in mine:
             self._executor.adopt(record, (span for theirs in partly for span in theirs.get(record, ())))
-        whole = [record for record in self._records if record not in partly[ranks.own()]]
+        whole = [record for record in self._records if record not in partly[ranks.current_rank()]]
         for their_zeros in ranks.gather(list(self._executor.zeros)):
             for file, start, stop in their_zeros:
                 self._executor.zeros.add(file, start, stop)
-        ranks.together(lambda: self._verify(whole + mine))
+        ranks.run_on_all_ranks(lambda: self._verify(whole + mine))
 
-    def _fill(self) -> dict[Record, Any]:
-        direct: dict[str, tuple[memoryview, Source]] = {}
+    def _fill(self) -> dict[ChecksumRange, Any]:
+        direct: dict[str, tuple[memoryview, TensorSource]] = {}
         with torch.no_grad():
             for load in self._loads:
                 part, box, dtype = live.local(load.into).detach(), live.region(load.into), dtype_of(load.into)
@@ -109,32 +109,32 @@ class Loader:
         )
         return self._executor.partly_read(self._records)
 
-    def _noted(self, load: Load, box: Box, dtype: DType) -> Source:
+    def _noted(self, load: Load, box: Box, dtype: DType) -> TensorSource:
         source = _source(load, box, dtype)
-        self._records |= {piece.array.record: None for piece in source.pieces}
+        self._records |= {chunk.array.checksum_range: None for chunk in source.chunks}
         return source
 
     def _through_buffer(self, load: Load, box: Box, part: Any) -> None:
         dtype = load.saved.dtype
-        for band in bands(box.sizes, HOST_BUFFER_BYTES // dtype.itemsize):
+        for band in split_into_bands(box.sizes, HOST_BUFFER_BYTES // dtype.itemsize):
             data = produce(self._executor, [self._noted(load, _window(box, band), dtype)])
             host = torch.frombuffer(data, dtype=getattr(torch, dtype.name)).view(band.sizes).to(part.dtype)
             part[tuple(slice(start, start + size) for start, size in zip(*band, strict=True))] = host.to(part.device)
             if part.device.type == "xla":  # it would keep every band until its graph runs
                 sys.modules["torch_xla"].sync()
 
-    def _verify(self, records: list[Record]) -> None:
-        source, damage, _ = self._examined
-        judge(source.storage, self._executor, {load.name: load.saved for load in self._loads}, records, damage)
-        stored = {id(tensor) for tensor in source.description.weights.values()}
+    def _verify(self, records: list[ChecksumRange]) -> None:
+        source, damage = self._examined, self._examined.damage
+        analyze_pass(source.storage, self._executor, {load.name: load.saved for load in self._loads}, records, damage)
+        stored = {id(tensor) for tensor in source.metadata.weights.values()}
         weights = {load.name: load.saved for load in self._loads if id(load.saved) in stored}
-        copies = [(name, tensor.copies[0].pieces) for name, tensor in weights.items()]
-        find_zero_weights(self._executor.zeros, weights, copies, source.description.expected_names, damage)
+        copies = [(name, tensor.copies[0].chunks) for name, tensor in weights.items()]
+        find_zero_weights(self._executor.zeros, weights, copies, source.metadata.completeness.expected_names, damage)
         source.storage.assert_unchanged()
-        too_large = {name for name, _, kind in self._executor.oddities if kind == "overflow"}
+        too_large = {name for name, _, kind in self._executor.anomalies if kind == "overflow"}
         spoilt = "The model and the optimizer are partly overwritten: do not train them."
         if overflowing := [load.name for load in self._loads if load.name in too_large and load.saved.role != "buffer"]:
             raise ShardmendError(f"{overflowing[0]} holds values too large for the live tensor's type. {spoilt}")
-        if found := errors_in(damage.findings):
-            fix = f"See what survives: {command('check', source.located.path)}"
+        if found := only_errors(damage.findings):
+            fix = f"See what survives: {format_command('check', source.paths.path)}"
             raise ShardmendError(f"{found[0].file}: {found[0].message} {spoilt}", fix, exit_code=1, findings=found)

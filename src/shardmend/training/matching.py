@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardmend.architectures.fit import is_rebuilt_buffer
-from shardmend.checkpoints.assemble import Assembled
+from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Rule
-from shardmend.findings.words import some
-from shardmend.tensors.description import Tensor
-from shardmend.tensors.names import is_adapter_name, same_weight, without_wrappers
+from shardmend.findings.formatting import format_names
+from shardmend.models.fit import is_rebuilt_buffer
+from shardmend.models.names import canonical_name, is_adapter_name, strip_wrapper_prefixes
+from shardmend.tensors.tensor import Tensor
 from shardmend.training import live
 from shardmend.training.loading import Load, dtype_of, load_alike
 
@@ -36,40 +36,40 @@ class Weights(NamedTuple):
     """Whether the checkpoint leaves frozen modules out on purpose."""
 
 
-def match_weights(source: Assembled, model: Any) -> Weights:
-    description, path, entries = source.description, source.located.path, live.state_of(model)
+def match_weights(checkpoint: LoadedCheckpoint, model: Any) -> Weights:
+    metadata, path, entries = checkpoint.metadata, checkpoint.paths.path, live.state_of(model)
     made = live.module_states(entries)
     state = {name: tensor for name, tensor in entries.items() if name not in made}
     if hollow := [name for name, tensor in state.items() if live.local(tensor).is_meta]:
         fix = "Call model.to_empty(device=...) first."
-        raise ShardmendError(f"The model's {some(hollow)} are on the meta device.", fix)
-    saved = {same_weight(name): name for name in description.weights}
+        raise ShardmendError(f"The model's {format_names(hollow)} are on the meta device.", fix)
+    saved = {canonical_name(name): name for name in metadata.weights}
     module_states = {
-        name: description.weights[saved.pop(same_weight(name))] for name in made if same_weight(name) in saved
+        name: metadata.weights[saved.pop(canonical_name(name))] for name in made if canonical_name(name) in saved
     }
-    found = {name: saved[same_weight(name)] for name in state if same_weight(name) in saved}
+    found = {name: saved[canonical_name(name)] for name in state if canonical_name(name) in saved}
     exported = _as_exported(model, state) if len(found) < min(len(state), len(saved)) else {}
-    renamed = {name: saved[same_weight(old)] for name, old in exported.items() if same_weight(old) in saved}
+    renamed = {name: saved[canonical_name(old)] for name, old in exported.items() if canonical_name(old) in saved}
     found = renamed if len(renamed) > len(found) else found
     found = _by_parameter_names(model, state, saved, found) | found
     # Of the names of a tied tensor, the first counts.
     first = {id(state[name]): name for name in reversed(found)}
-    names = {key: description.weights[found[name]].tied_to or found[name] for key, name in first.items()}
-    is_partial = description.omits_frozen or any(map(is_adapter_name, description.weights))
+    names = {key: metadata.weights[found[name]].tied_to or found[name] for key, name in first.items()}
+    is_partial = metadata.completeness.omits_frozen or any(map(is_adapter_name, metadata.weights))
     rebuilt = {name for name, tensor in state.items() if is_rebuilt_buffer(name) and not tensor.requires_grad}
     absent = [name for name, tensor in state.items() if id(tensor) not in names and name not in rebuilt]
     missing = [name for name in absent if state[name].requires_grad or not is_partial]
     used = set(found.values())
     foreign = [name for name in saved.values() if name not in used and not is_rebuilt_buffer(name)]
     _refuse_names(path, missing, foreign, is_rearranged=bool(exported) and any(n not in exported for n in missing))
-    loads = [Load(name, description.weights[found[name]], state[name]) for name in reversed(first.values())]
+    loads = [Load(name, metadata.weights[found[name]], state[name]) for name in reversed(first.values())]
     if unlike := [f"{load.name} is {_kind(load.saved)}, not {_kind(load.into)}" for load in loads if not _fits(load)]:
-        message = f"In {path}, {some(unlike, 2)}."
+        message = f"In {path}, {format_names(unlike, 2)}."
         raise refusal(catalogue.SHAPE_MISMATCH, message, "Build the model as it was trained.", [])
     by_name = {load.name: load for load in loads}
     for name in (name for name in found if name not in by_name):
-        twin, load = Load(name, description.weights[found[name]], state[name]), by_name[first[id(state[name])]]
-        if not _fits(twin) or not load_alike(source.storage, load, twin):
+        twin, load = Load(name, metadata.weights[found[name]], state[name]), by_name[first[id(state[name])]]
+        if not _fits(twin) or not load_alike(checkpoint.storage, load, twin):
             message = f"{load.name} and {name} are one tensor in the model, and differ in {path}."
             raise refusal(catalogue.SHAPE_MISMATCH, message, "Build the model without tying them.", [load.name, name])
     return Weights(loads, names, absent, module_states, is_partial)
@@ -79,7 +79,7 @@ def _by_parameter_names(
     model: Any, state: dict[str, Any], saved: dict[str, str], found: dict[str, str]
 ) -> dict[str, str]:
     """Find the entries that an overridden `state_dict` renames, and that were saved under their parameters' names."""
-    own_names = {id(parameter): same_weight(name) for name, parameter in live.parameters_of(model).items()}
+    own_names = {id(parameter): canonical_name(name) for name, parameter in live.parameters_of(model).items()}
     used = set(found.values())
     unused = {key: name for key, name in saved.items() if name not in used}
     return {name: unused[own] for name, tensor in state.items() if (own := own_names.get(id(tensor), "")) in unused}
@@ -108,7 +108,9 @@ def _as_exported(model: Any, state: dict[str, Any]) -> dict[str, str]:
 
 
 def _refuse_names(path: str, missing: list[str], foreign: list[str], *, is_rearranged: bool) -> None:
-    how = [f"has no {some(missing)}"] * bool(missing) + [f"has {some(foreign)}, which the model lacks"] * bool(foreign)
+    how = [f"has no {format_names(missing)}"] * bool(missing) + [
+        f"has {format_names(foreign)}, which the model lacks"
+    ] * bool(foreign)
     if how:
         fix = "Build the model as it was trained. If the saved names start with an attribute, pass that as key=."
         if is_rearranged:
@@ -122,7 +124,7 @@ def hand_over_copies(model: Any, loads: list[Load], objects: dict[str, object]) 
     own = {live.local(tensor).untyped_storage()._cdata for tensor in (*inner.parameters(), *inner.buffers())}
     copies = {load.name: load.into for load in loads if live.local(load.into).untyped_storage()._cdata not in own}
     if copies := copies | objects:
-        bare = without_wrappers(inner.state_dict())
+        bare = strip_wrapper_prefixes(inner.state_dict())
         inner.load_state_dict({name: copies[bare[name]] for name in bare if bare[name] in copies}, strict=False)
 
 

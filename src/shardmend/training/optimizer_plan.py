@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
-from shardmend.checkpoints.assemble import Assembled
-from shardmend.checkpoints.optimizer import named_optimizers, with_numbers
+from shardmend.checkpoints.formats.optimizer_kinds import KIND_SETTINGS
+from shardmend.checkpoints.loading.load import LoadedCheckpoint
+from shardmend.checkpoints.loading.optimizer import named_optimizers, with_numbers
 from shardmend.findings.causes import resuming
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import counted, some
-from shardmend.formats.optimizer_kinds import KIND_SETTINGS
-from shardmend.tensors.description import Tensor
+from shardmend.findings.formatting import format_count, format_names
+from shardmend.tensors.optimizer import OptimizerState, ParamGroup, as_number
 from shardmend.tensors.positions import shape_of
-from shardmend.tensors.training import Group, Optimizer, as_number
+from shardmend.tensors.tensor import Tensor
 from shardmend.training import allocating, live
 from shardmend.training.loading import Load
 from shardmend.training.matching import refusal
@@ -58,9 +59,11 @@ class _GroupPlan(NamedTuple):
 class OptimizerPlan:
     """Making one changes nothing. `names` has the checkpoint's name for each live tensor, by its id."""
 
-    def __init__(self, source: Assembled, model: Any, optimizers: list[Any], names: Mapping[int, str]) -> None:
-        self._source, self._model, self._optimizers = source, model, optimizers
-        self._revive = Reviver(source.storage)
+    def __init__(
+        self, checkpoint: LoadedCheckpoint, model: Any, optimizers: list[Any], names: Mapping[int, str]
+    ) -> None:
+        self._source, self._model, self._optimizers = checkpoint, model, optimizers
+        self._revive = Reviver(checkpoint.storage)
         self._names = {id(held): names.get(id(held), name) for name, held in live.parameters_of(model).items()}
         self._check_live()
         self._held = {self._names[id(parameter)]: parameter for parameter in live.members_of(*optimizers)}
@@ -92,30 +95,32 @@ class OptimizerPlan:
             raise ShardmendError(f"{found.message} Nothing was changed.", found.fix, findings=[found])
         held = set(map(id, live.members_of(*self._optimizers)))
         if strangers := held - self._names.keys():
-            how = f"it holds {counted(len(strangers), 'parameter')} that the model does not have"
+            how = f"it holds {format_count(len(strangers), 'parameter')} that the model does not have"
             raise self._refusal(how, [], "Pass a module that has them all.")
         if twins := [name for name, times in Counter(self._names[key] for key in held).items() if times > 1]:
-            how = f"{some(twins)} is tied to another weight there, and not in this model"
+            how = f"{format_names(twins)} is tied to another weight there, and not in this model"
             raise self._refusal(how, twins, "Tie them again before building the optimizer: `to_empty` unties them.")
 
     def _refusal(self, how: str, names: list[str], fix: str | None = None) -> ShardmendError:
-        message = f"The optimizer does not fit the one in {self._source.located.path}: {how}."
+        message = f"The optimizer does not fit the one in {self._source.paths.path}: {how}."
         fix = fix or "Build it as the run did, or resume without it."
         return refusal(resuming.OPTIMIZER_STATE_MISMATCH, message, fix, names)
 
-    def _named(self) -> list[Optimizer]:
-        description = self._source.description
-        if not description.in_order:  # the live model gives the order that the files do not
-            ordered = {name: description.weights[name] for name in self._names.values() if name in description.weights}
-            description.weights, description.in_order = ordered | description.weights, True
-        description.optimizers = [self._by_own_positions(*pair) for pair in enumerate(description.optimizers)]
+    def _named(self) -> list[OptimizerState]:
+        metadata = self._source.metadata
+        weights = metadata.weights
+        if not metadata.training.in_order:  # the live model gives the order that the files do not
+            weights = {name: weights[name] for name in self._names.values() if name in weights} | dict(weights)
+        optimizers = tuple(self._by_own_positions(*pair) for pair in enumerate(metadata.training.optimizers))
+        training = replace(metadata.training, optimizers=optimizers, in_order=True)
+        ordered = replace(self._source, metadata=replace(metadata, weights=weights, training=training))
         try:
-            return named_optimizers(self._source, self._source.storage, any_shape=True)
+            return named_optimizers(ordered, self._source.storage, any_shape=True)
         except ShardmendError as error:
             fix = "To load only the weights, pass no optimizer."
             raise ShardmendError(f"{error} Nothing was changed.", fix) from None
 
-    def _by_own_positions(self, index: int, saved: Optimizer) -> Optimizer:
+    def _by_own_positions(self, index: int, saved: OptimizerState) -> OptimizerState:
         """Name state that is saved by position. Groups of the same sizes and shapes come from the same script."""
         candidates = [[optimizer] for optimizer in self._optimizers]
         keys = [key for group in saved.groups for key in group.members]
@@ -133,24 +138,24 @@ class OptimizerPlan:
     def _names_in(self, optimizer: Any) -> frozenset[str]:
         return frozenset(self._names[id(parameter)] for parameter in live.members_of(optimizer))
 
-    def _closest(self, saved: list[Optimizer], optimizer: Any) -> Optimizer:
+    def _closest(self, saved: list[OptimizerState], optimizer: Any) -> OptimizerState:
         """Return the saved optimizer that held the most of a live one's parameters."""
         names = self._names_in(optimizer)
         return max(saved, key=lambda own: sum(name in names for group in own.groups for name in group.members))
 
     def _count_of(self, state: dict[str, object]) -> float:
-        count = with_numbers(self._source.storage, self._source.located.path, state, ["step"])["step"]
+        count = with_numbers(self._source.storage, self._source.paths.path, state, ["step"])["step"]
         if not isinstance(count, (int, float)):
             raise self._refusal("its step is not one number", [])
         return count
 
-    def _check_members(self, saved: list[Optimizer]) -> None:
+    def _check_members(self, saved: list[OptimizerState]) -> None:
         for optimizer, own in zip(self._optimizers, saved, strict=True):
             lacking = self._names_in(optimizer).difference(*(group.members for group in own.groups))
             if new := [name for name, held in self._held.items() if name in lacking and held.requires_grad]:
-                raise self._refusal(f"the saved one did not hold {some(new)}", new)
+                raise self._refusal(f"the saved one did not hold {format_names(new)}", new)
         if dropped := [name for name, state in self._stored.items() if state and name not in self._held]:
-            how = f"the saved one has state for {some(dropped)}, which this one does not hold"
+            how = f"the saved one has state for {format_names(dropped)}, which this one does not hold"
             raise self._refusal(how, dropped, "Build it as the run did. If the run had several, pass them as a list.")
         for name, state in self._stored.items():
             odd = [key for key, v in state.items() if _is_whole(v, self._held[name]) and v.shape and key != "step"]
@@ -158,7 +163,7 @@ class OptimizerPlan:
                 how = f"{odd[0]} of {name} is not one value for each element, so it has no shards"
                 raise self._refusal(how, [name])
 
-    def _plan_groups(self, optimizer: Any, saved: Optimizer) -> None:
+    def _plan_groups(self, optimizer: Any, saved: OptimizerState) -> None:
         group_of = {name: index for index, group in enumerate(saved.groups) for name in group.members}
         origins: list[int | None] = []
         for index, group in enumerate(optimizer.param_groups):
@@ -166,7 +171,7 @@ class OptimizerPlan:
             found = {group_of[name]: name for name in names if name in group_of}
             offers = [_offer(optimizer, group, saved.groups[origin]) for origin in found]
             if any(offer != offers[0] for offer in offers):
-                how = f"{some(list(found.values()))} had different settings, and are in one group here"
+                how = f"{format_names(list(found.values()))} had different settings, and are in one group here"
                 raise self._refusal(how, [])
             for settings in filter(None, (saved.groups[origin].settings for origin in found)):
                 if any((key in group) != (key in settings) for key in KIND_SETTINGS):
@@ -194,7 +199,7 @@ class OptimizerPlan:
             return None
         counts = step_counts(live.state_holder(optimizer), group)
         if counts and counts.of_parameter is not None and uncounted:
-            raise self._refusal(f"the saved one did not count the steps of {some(uncounted)}", uncounted)
+            raise self._refusal(f"the saved one did not count the steps of {format_names(uncounted)}", uncounted)
         return counts
 
     def apply(self) -> list[Load]:
@@ -234,7 +239,7 @@ class OptimizerPlan:
 
     def _dtype(self, holder: Any, name: str, state: Tensor) -> Any:
         """Return the parameter's type, unless the optimizer chose another, as for fp32 moments of bf16 weights."""
-        is_own_choice = not _is_torchs(holder) and state.dtype != self._source.description.weights[name].dtype
+        is_own_choice = not _is_torchs(holder) and state.dtype != self._source.metadata.weights[name].dtype
         return getattr(torch, state.dtype.name) if is_own_choice else self._held[name].dtype
 
     def finish(self) -> None:
@@ -257,13 +262,13 @@ def _is_torchs(optimizer: Any) -> bool:
     return bool(type(live.state_holder(optimizer)).step.__module__.startswith("torch."))
 
 
-def _offer(optimizer: Any, group: dict[str, Any], saved: Group) -> dict[str, object]:
+def _offer(optimizer: Any, group: dict[str, Any], saved: ParamGroup) -> dict[str, object]:
     """Return the saved settings that a live group takes. Other libraries' optimizers add their own as they go."""
     wanted = group.keys() | SET_BY_SCHEDULERS if _is_torchs(optimizer) else saved.settings.keys()
     return {key: value for key, value in saved.settings.items() if key in wanted and key not in _OF_THIS_PROCESS}
 
 
-def _shared_notes(groups: list[Group]) -> dict[str, object]:
+def _shared_notes(groups: list[ParamGroup]) -> dict[str, object]:
     """Return the entries on which saved groups agree. A script may have added some, such as a base rate, as it ran."""
     first, *others = (group.settings for group in groups)
     keys = [key for key in first if key not in _OF_THIS_PROCESS | _OF_OTHER_ADAMS]

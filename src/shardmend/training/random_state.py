@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmend.checkpoints.batch import RANDOM_STATE
-from shardmend.containers import checked
-from shardmend.containers.torch_file import TorchOpener
-from shardmend.formats.carried import carried
+from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.torch_file import TorchOpener
+from shardmend.checkpoints.formats.state_extraction import extract_state
+from shardmend.checkpoints.loading.run_settings import RANDOM_STATE
 from shardmend.storage.base import Storage, join
 from shardmend.training import ranks
 from shardmend.training.values import Reviver
@@ -23,7 +23,7 @@ _ACCELERATES_KEYS = {
 
 
 def file_name() -> str:
-    return "rng_state.pth" if ranks.count() == 1 else f"rng_state_{ranks.own()}.pth"
+    return "rng_state.pth" if ranks.world_size() == 1 else f"rng_state_{ranks.current_rank()}.pth"
 
 
 def capture() -> dict[str, Any]:
@@ -42,14 +42,14 @@ def read(storage: Storage, folder: str) -> dict[str, Any] | None:
     names = list(filter(RANDOM_STATE.fullmatch, storage.listing(folder)))
     own = [
         name
-        for name in (file_name(), f"rng_state_{ranks.own()}.pth", f"random_states_{ranks.own()}.pkl")
+        for name in (file_name(), f"rng_state_{ranks.current_rank()}.pth", f"random_states_{ranks.current_rank()}.pkl")
         if name in names
     ]
-    if len(names) != ranks.count() or not own:
+    if len(names) != ranks.world_size() or not own:
         return None
     with checked.parsing(path := join(folder, own[0])):
         file = TorchOpener(storage).open(path)
-        saved = {_ACCELERATES_KEYS.get(key, key): value for key, value in carried(file, file.value).items()}
+        saved = {_ACCELERATES_KEYS.get(key, key): value for key, value in extract_state(file, file.value).items()}
         return {key: Reviver(storage)(saved[key]) for key in _ACCELERATES_KEYS.values() if key in saved}
 
 

@@ -9,24 +9,24 @@ import torch.distributed as dist
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import printable, some
+from shardmend.findings.formatting import format_names, printable
 
 T = TypeVar("T")
 
 
-def count() -> int:
+def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def own() -> int:
-    return dist.get_rank() if count() > 1 else 0
+def current_rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
 
 
 def on_device_of(model: Any) -> AbstractContextManager[Any]:
     """NCCL passes objects through the current GPU, which is GPU 0 on every rank of a script that never sets it."""
     device = next((parameter.device for parameter in model.parameters()), None)
     is_elsewhere = device and device.type == "cuda" and device.index and not torch.cuda.current_device()
-    return torch.cuda.device(device) if is_elsewhere and count() > 1 else nullcontext()
+    return torch.cuda.device(device) if is_elsewhere and world_size() > 1 else nullcontext()
 
 
 def agree(arguments: dict[str, object]) -> None:
@@ -42,7 +42,7 @@ def agree(arguments: dict[str, object]) -> None:
 
 
 def gather(value: T) -> list[T]:
-    values = [value] * count()
+    values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
@@ -51,7 +51,7 @@ def gather(value: T) -> list[T]:
 def add_up(flags: Iterable[int], device: Any) -> list[int]:
     """On how many ranks each is set. `device` is the model's, for a backend that cannot take a tensor on the CPU."""
     numbers = list(map(int, flags))
-    if count() == 1:
+    if world_size() == 1:
         return numbers
     if "gloo" in dist.get_backend():
         device = "cpu"
@@ -69,7 +69,7 @@ class _Failure(NamedTuple):
     findings: tuple[Finding, ...]
 
 
-def together(work: Callable[[], T]) -> T:
+def run_on_all_ranks(work: Callable[[], T]) -> T:
     """Do local work. If it fails on any rank, all raise the same error, so that none waits for the others."""
     results: list[T] = []
     cause, failure = None, None
@@ -82,7 +82,7 @@ def together(work: Callable[[], T]) -> T:
     failures = {rank: failed for rank, failed in enumerate(gather(failure)) if failed}
     for first in list(failures.values())[:1]:
         alike = [str(rank) for rank, failed in failures.items() if failed.message == first.message]
-        where = f"On rank {some(alike)}: " if len(alike) < count() else ""
+        where = f"On rank {format_names(alike)}: " if len(alike) < world_size() else ""
         text = printable(where + first.message + (f" {first.fix}" if first.fix else ""))
         raise ShardmendError(text, first.fix, exit_code=first.exit_code, findings=first.findings) from cause
     return results[0]
@@ -90,4 +90,4 @@ def together(work: Callable[[], T]) -> T:
 
 def on_first(work: Callable[[], T]) -> T:
     """Do it on rank 0, and give all ranks its result or its error."""
-    return gather(together(lambda: [work()] if own() == 0 else []))[0][0]
+    return gather(run_on_all_ranks(lambda: [work()] if current_rank() == 0 else []))[0][0]

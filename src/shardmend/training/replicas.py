@@ -9,7 +9,7 @@ from isal.isal_zlib import crc32
 
 from shardmend.findings import training as rules
 from shardmend.findings.finding import Finding, Severity
-from shardmend.findings.words import some
+from shardmend.findings.formatting import format_names
 from shardmend.training import live, ranks
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -53,9 +53,13 @@ def _is_replicated(model: Any, optimizers: list[Any], zero: Any) -> bool:
     if any(live.is_a(optimizer, "PostLocalSGDOptimizer") for optimizer in optimizers):
         return False
     if wrappers:
-        return all(ddp.require_backward_grad_sync and ddp.process_group.size() == ranks.count() for ddp in wrappers)
+        return all(
+            ddp.require_backward_grad_sync and ddp.process_group.size() == ranks.world_size() for ddp in wrappers
+        )
     parameters = live.parameters_of(model).values()
-    return zero is not None or all(live.is_dtensor(p) and p.device_mesh.size() == ranks.count() for p in parameters)
+    return zero is not None or all(
+        live.is_dtensor(p) and p.device_mesh.size() == ranks.world_size() for p in parameters
+    )
 
 
 def _fingerprints(model: Any, states: dict[str, dict[str, Any]]) -> dict[tuple[str, object], tuple[object, object]]:
@@ -81,7 +85,7 @@ def drifted(model: Any, optimizers: list[Any], zero: Any = None) -> Iterator[Fin
 
     A difference is an error only where the framework keeps replicas. Elsewhere the ranks may hold their own slices.
     """
-    if ranks.count() == 1:
+    if ranks.world_size() == 1:
         return
     unsharded = [optimizer for optimizer in optimizers if live.state_holder(optimizer) is optimizer]
     marks = _fingerprints(model, current_state(model, unsharded))
@@ -101,7 +105,10 @@ def drifted(model: Any, optimizers: list[Any], zero: Any = None) -> Iterator[Fin
         odd = {name: strays for (name, _), held in by_part.items() if (strays := _strays(held))}
         if odd:
             strays = sorted({rank for held in odd.values() for rank in held})
-            message = f"Rank {some(list(map(str, strays)))} has other {what} than its replicas, in {some(odd)}."
+            message = (
+                f"Rank {format_names(list(map(str, strays)))} has other {what} than its replicas, in "
+                f"{format_names(odd)}."
+            )
             yield rules.REPLICAS_DIVERGED(message, rank=strays[0], tensors=odd, severity=severity)
 
 

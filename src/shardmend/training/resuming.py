@@ -3,26 +3,27 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from shardmend.checkpoints.assemble import Assembled
-from shardmend.checkpoints.examine import Examined, Look, describe, examine
-from shardmend.checkpoints.latest import find_latest
-from shardmend.checkpoints.locate import PathLike, storage_for
-from shardmend.checkpoints.run_listing import newest_first
+from shardmend.checkpoints.formats.torch_state import read_named_support
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint, reload_checkpoint
+from shardmend.checkpoints.loading.locate import PathLike, open_storage
+from shardmend.checkpoints.metadata import CheckpointMetadata
+from shardmend.checkpoints.recovery.replicas import compare_copies
+from shardmend.checkpoints.recovery.verdict import all_findings
 from shardmend.findings import training as rules
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, errors_in
-from shardmend.findings.words import command, counted, some
-from shardmend.formats.torch_state import read_named_support
-from shardmend.recovery.verdict import findings_of
-from shardmend.recovery.witnesses import compare_copies
+from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.formatting import format_command, format_count, format_names
+from shardmend.models.names import strip_wrapper_prefixes
+from shardmend.runs.listing import newest_first
+from shardmend.runs.selection import find_latest
 from shardmend.storage.base import Storage
-from shardmend.tensors.names import without_wrappers
+from shardmend.tensors.optimizer import OptimizerState
 from shardmend.training import fault, live, random_state, ranks, run_record, schedules
 from shardmend.training.extra_loading import ExtraPlan
 from shardmend.training.extra_saving import MODULE, SCRIPT
@@ -82,7 +83,7 @@ def resume(
     wanted = _Wanted(live.optimizers_in(optimizer), live.listed(scheduler), scaler, extra or {})
     paths = [] if path is None else [path] if isinstance(path, (str, os.PathLike)) else list(path)
     with ranks.on_device_of(model):
-        loaded = some(["weights", *wanted.kinds], 4) if paths else "no path"
+        loaded = format_names(["weights", *wanted.kinds], 4) if paths else "no path"
         ranks.agree({"what they load": loaded, "their number of optimizers": len(wanted.optimizers)})
         return _resume(paths, model, wanted, key, accepted, allow_none) if paths else Resumed(None)
 
@@ -91,19 +92,25 @@ def _resume(
     paths: list[PathLike], model: Any, wanted: _Wanted, key: str | None, accept: frozenset[str], allow_none: bool
 ) -> Resumed:
     first, *others = paths
-    ranks.together(lambda: _refuse_other_engines(first, model, next(iter(wanted.optimizers), None)))
+    ranks.run_on_all_ranks(lambda: _refuse_other_engines(first, model, next(iter(wanted.optimizers), None)))
     chosen, was_checked, skipped = ranks.on_first(lambda: _choose(first, accept, allow_none))
     if chosen is None:
         return Resumed(None)
-    with closing(storage_for(chosen)[0]) as storage:
+    with closing(open_storage(chosen)[0]) as storage:
         # Rank 0 holds the files against their seal for all, unless that has just been done.
-        look = Look(
-            optimizer=bool(wanted.kinds), carry=True, key=key, quick=was_checked or ranks.own() > 0, accept=accept
+        load_options = LoadOptions(
+            optimizer=bool(wanted.kinds),
+            include_optimizer_state=True,
+            key=key,
+            quick=was_checked or ranks.current_rank() > 0,
+            accept=accept,
         )
-        plan = ranks.together(lambda: _Plan(_examine(storage, chosen, others, look), look, model, wanted))
-        Loader(plan.examined, ranks.together(plan.make_room)).run()
-        resumed = ranks.together(lambda: plan.finish(skipped))
-    fault.log(resumed.findings if ranks.own() == 0 else ())
+        plan = ranks.run_on_all_ranks(
+            lambda: _Plan(_examine(storage, chosen, others, load_options), load_options, model, wanted)
+        )
+        Loader(plan.checkpoint, ranks.run_on_all_ranks(plan.make_room)).run()
+        resumed = ranks.run_on_all_ranks(lambda: plan.finish(skipped))
+    fault.log(resumed.findings if ranks.current_rank() == 0 else ())
     return resumed
 
 
@@ -111,20 +118,23 @@ def _refuse_other_engines(path: PathLike, model: Any, optimizer: Any) -> None:
     source = os.fspath(path)
     if live.has_deepspeed(model, optimizer):
         stage = model.zero_optimization_stage() if live.is_a(model, "DeepSpeedEngine") else 3
-        options = ["--to", f"zero{stage or 1}", "--ranks", str(ranks.count())]
+        options = ["--to", f"zero{stage or 1}", "--ranks", str(ranks.world_size())]
         fix = (
-            f"Run `{command('reshard', source, 'resharded', options=options)}`, and then "
+            f"Run `{format_command('reshard', source, 'resharded', options=options)}`, and then "
             "engine.load_checkpoint('resharded')."
         )
         raise ShardmendError("A DeepSpeed engine loads its own files.", fix)
     if live.has_fsdp1(model):
-        fix = f"Run `{command('reshard', source, 'resharded', options=['--to', 'dcp'])}`, and load that with dcp.load."
+        fix = (
+            f"Run `{format_command('reshard', source, 'resharded', options=['--to', 'dcp'])}`, and load that "
+            "with dcp.load."
+        )
         raise ShardmendError("FSDP1 keeps its parameters flat, and loads its own files.", fix)
 
 
 def _choose(typed: PathLike, accept: frozenset[str], allow_none: bool) -> tuple[str | None, bool, tuple[Finding, ...]]:
     """The checkpoint, whether all of it has been checked, and why newer ones were passed over."""
-    storage, path = storage_for(typed)
+    storage, path = open_storage(typed)
     with closing(storage):
         entry = storage.stat(path)
         if (entry and not entry.is_folder) or newest_first(storage, path) == [path]:
@@ -135,26 +145,38 @@ def _choose(typed: PathLike, accept: frozenset[str], allow_none: bool) -> tuple[
     return found.path, True, found.findings
 
 
-def _examine(storage: Storage, path: str, others: Sequence[PathLike], look: Look) -> Examined:
-    examined = examine(storage, path, look)
-    source, damage, _ = examined
-    supports = [read_named_support(storage, storage_for(other)[1]) for other in others]
-    for support in supports:
-        source.description.take_in(support)
-        source.description.extras |= support.extras
-    if optimizers := [optimizer for support in supports for optimizer in support.optimizers]:
-        source.description.optimizers = optimizers
-    schedulers = [support.extras["lr_scheduler"] for support in supports if "lr_scheduler" in support.extras]
+def _with_state_files(metadata: CheckpointMetadata, state_files: list[CheckpointMetadata]) -> CheckpointMetadata:
+    """Add the optimizer, scheduler and scaler files that the caller named. They replace the checkpoint's own."""
+    extras, files = dict(metadata.training.extras), metadata.files
+    optimizers: list[OptimizerState] = []
+    schedulers = []
+    for state_file in state_files:
+        metadata = metadata.with_findings(*state_file.findings)
+        checksum_ranges = files.checksum_ranges + state_file.files.checksum_ranges
+        files = replace(files, paths=files.paths + state_file.files.paths, checksum_ranges=checksum_ranges)
+        optimizers += state_file.training.optimizers
+        extras |= state_file.training.extras
+        if "lr_scheduler" in state_file.training.extras:
+            schedulers.append(extras["lr_scheduler"])
     if len(schedulers) > 1:
-        source.description.extras["lr_scheduler"] = schedulers
-    if ranks.own() == 0:
-        compare_copies(source.storage, source.description, damage, thorough=False)
-    if found := errors_in(findings_of(source.description, damage)):
-        message = f"{source.located.path} is damaged, and nothing was changed. {found[0].file}: {found[0].message}"
+        extras["lr_scheduler"] = schedulers
+    training = replace(metadata.training, extras=extras, optimizers=tuple(optimizers) or metadata.training.optimizers)
+    return replace(metadata, files=files, training=training)
+
+
+def _examine(storage: Storage, path: str, others: Sequence[PathLike], load_options: LoadOptions) -> LoadedCheckpoint:
+    checkpoint = load_checkpoint(storage, path, load_options)
+    supports = [read_named_support(storage, open_storage(other)[1]) for other in others]
+    checkpoint = replace(checkpoint, metadata=_with_state_files(checkpoint.metadata, supports))
+    damage = checkpoint.damage
+    if ranks.current_rank() == 0:
+        compare_copies(checkpoint.storage, checkpoint.metadata, damage, thorough=False)
+    if found := only_errors(all_findings(checkpoint.metadata, damage)):
+        message = f"{checkpoint.paths.path} is damaged, and nothing was changed. {found[0].file}: {found[0].message}"
         raise ShardmendError(
-            message, f"See what survives: {command('check', source.located.path)}", exit_code=1, findings=found
+            message, f"See what survives: {format_command('check', checkpoint.paths.path)}", exit_code=1, findings=found
         )
-    return examined
+    return checkpoint
 
 
 def _module_states_in(entries: Mapping[str, Any], names: Sequence[str], key: str | None) -> dict[str, Any]:
@@ -162,7 +184,7 @@ def _module_states_in(entries: Mapping[str, Any], names: Sequence[str], key: str
     nodes: list[tuple[tuple[str, ...], Mapping[str, Any]]] = [((), entries)]
     found = []
     for path, node in nodes:
-        bare = without_wrappers([name for name in node if isinstance(name, str)])
+        bare = strip_wrapper_prefixes([name for name in node if isinstance(name, str)])
         states = {bare[name]: node[name] for name in bare if bare[name] in names}
         if states and (key is None or key in path):
             found.append((path, states))
@@ -173,24 +195,24 @@ def _module_states_in(entries: Mapping[str, Any], names: Sequence[str], key: str
     return found[0][1] if len(found) == 1 else {}
 
 
-def _all_extras(source: Assembled, look: Look) -> dict[str, Any]:
+def _all_extras(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> dict[str, Any]:
     """Read what lies beside the weights, which a look at the weights alone leaves out. Damage leaves nothing."""
     try:
-        description = describe(source.storage, source.located, look._replace(optimizer=True)).description
+        metadata = reload_checkpoint(checkpoint, load_options._replace(optimizer=True)).metadata
     except ShardmendError:
         return {}
-    return {} if errors_in(description.findings) else description.extras
+    return {} if only_errors(metadata.findings) else dict(metadata.training.extras)
 
 
 class _Plan:
     """Making one changes nothing, and refuses all that can be refused without reading the tensors."""
 
-    def __init__(self, examined: Examined, look: Look, model: Any, wanted: _Wanted) -> None:
-        self.examined, self._model, self._wanted = examined, model, wanted
-        source = self._source = examined.source
+    def __init__(self, checkpoint: LoadedCheckpoint, load_options: LoadOptions, model: Any, wanted: _Wanted) -> None:
+        self.checkpoint, self._model, self._wanted = checkpoint, model, wanted
+        source = self._source = checkpoint
         self._unread: ShardmendError | None = None
-        self._entries = self._read_entries(look)
-        self._record = run_record.record_in(self._entries, source.located.path)
+        self._entries = self._read_entries(load_options)
+        self._record = run_record.record_in(self._entries, source.paths.path)
         self.weights = match_weights(source, model)
         self._optimizer = None
         if wanted.optimizers:
@@ -201,23 +223,25 @@ class _Plan:
             self._states += list(zip(wanted.schedulers, states, strict=True))
         if wanted.scaler is not None:
             self._states.append((wanted.scaler, schedules.for_scaler(source, wanted.scaler)))
-        self._random = random_state.read(source.storage, source.located.home) if wanted.kinds else None
-        self._extra = ExtraPlan(source, model, self._stored(look), wanted.extra, has_folder=self._record.has_folder)
+        self._random = random_state.read(source.storage, source.paths.home) if wanted.kinds else None
+        self._extra = ExtraPlan(
+            source, model, self._stored(load_options), wanted.extra, has_folder=self._record.has_folder
+        )
         self._lost_states = self._check_module_states()
 
-    def _read_entries(self, look: Look) -> dict[str, Any]:
+    def _read_entries(self, load_options: LoadOptions) -> dict[str, Any]:
         """Return all that was saved beside the weights and the optimizer. Damage there does not stop the weights."""
         source = self._source
-        entries = dict(source.description.extras)
-        if not look.optimizer and self._wanted.extra:
-            entries = _all_extras(source, look)
+        entries = dict(source.metadata.training.extras)
+        if not load_options.optimizer and self._wanted.extra:
+            entries = _all_extras(source, load_options)
         try:
-            return run_record.read_entries(source.storage, source.located.home) | entries
+            return run_record.read_entries(source.storage, source.paths.home) | entries
         except ShardmendError as error:
             self._unread = error
             return entries
 
-    def _stored(self, look: Look) -> dict[Any, Any]:
+    def _stored(self, load_options: LoadOptions) -> dict[Any, Any]:
         """Return the script's values and the modules' states that are in the checkpoint's main files."""
         script, modules = dict(self._entries), self.weights.module_states | self._record.modules
         if run_record.is_from_save(self._entries):
@@ -229,8 +253,8 @@ class _Plan:
             if self._wanted.scaler is not None:
                 script.pop("scaler", None)
         elif names := [name for name in live.module_states(live.state_of(self._model)) if name not in modules]:
-            beside = self._entries if look.optimizer else _all_extras(self._source, look)
-            modules |= _module_states_in(beside, names, look.key)
+            beside = self._entries if load_options.optimizer else _all_extras(self._source, load_options)
+            modules |= _module_states_in(beside, names, load_options.key)
         stored = {(SCRIPT, key): value for key, value in script.items()}
         return stored | {(MODULE, name): value for name, value in modules.items()}
 
@@ -240,7 +264,7 @@ class _Plan:
         lost = [name for name, state in states.items() if name not in self._extra.modules and state is not None]
         tensors = [name for name in lost if isinstance(states[name], torch.Tensor)]
         if tensors and not self.weights.is_partial:
-            message = f"{self._source.located.path} has no {some(tensors)}. Nothing was changed."
+            message = f"{self._source.paths.path} has no {format_names(tensors)}. Nothing was changed."
             raise ShardmendError(message, "Build the model as it was trained.")
         return lost
 
@@ -259,17 +283,20 @@ class _Plan:
         history = live.history_of(self._model)
         history.step, history.is_resumed = self._step(), True
         history.losses_before = self._record.losses if self._optimizer else []  # weights alone may start another task
-        findings = (*skipped, *findings_of(self._source.description, self.examined.damage), *self._shortfalls())
+        findings = (*skipped, *all_findings(self._source.metadata, self.checkpoint.damage), *self._shortfalls())
         restored = ["weights", *self._wanted.kinds]
         if self._random:
             restored.append("random state")
-        path, extra = self._source.located.path, self._extra
+        path, extra = self._source.paths.path, self._extra
         return Resumed(path, history.step, tuple(restored), extra.script, findings, extra.by_rank)
 
     def _shortfalls(self) -> Iterator[Finding]:
-        path, untouched = self._source.located.path, self.weights.untouched
+        path, untouched = self._source.paths.path, self.weights.untouched
         if self._wanted.kinds and not self._random:
-            message = f"It has no random state for {counted(ranks.count(), 'rank')}, so dropout takes another course."
+            message = (
+                f"It has no random state for {format_count(ranks.world_size(), 'rank')}, so dropout takes "
+                "another course."
+            )
             yield rules.NOT_RESTORED(message, path, severity="note")
             if any(live.is_a(scheduler, "AcceleratedScheduler") for scheduler in self._wanted.schedulers):
                 message = "Accelerate steps a scheduler once for each rank. Its count is unchanged, so check the rate."
@@ -278,31 +305,35 @@ class _Plan:
             message = "The run's Adam had no bias correction, which torch's Adam and AdamW always apply."
             yield rules.NOT_RESTORED(message, path)
         if untouched:
-            message = f"It has no tensor for {some(untouched)}, which stay as they are."
+            message = f"It has no tensor for {format_names(untouched)}, which stay as they are."
             yield rules.NOT_RESTORED(message, path, tensors=untouched, severity="note")
         if lost := self._lost_states:
-            yield rules.NOT_RESTORED(f"It has no usable state for the model's {some(lost)}.", path, tensors=lost)
+            yield rules.NOT_RESTORED(
+                f"It has no usable state for the model's {format_names(lost)}.", path, tensors=lost
+            )
         if self._unread:
             yield rules.NOT_RESTORED(f"The extra state was not loaded. {self._unread}", path)
         if self._extra.not_plain:
-            message = f"{some(self._extra.not_plain)} holds more than plain data, and was not loaded."
+            message = f"{format_names(self._extra.not_plain)} holds more than plain data, and was not loaded."
             # Other programs keep their arguments and the like in their checkpoints, which no resume needs.
             is_needed = run_record.is_from_save(self._entries)
             yield rules.NOT_RESTORED(message, path, severity="warning" if is_needed else "note")
         yield from self._extra.findings()
         if unset := unset_buffers(self._model):
-            message = f"{some(unset)} is in no checkpoint, and holds no usable values, as after `to_empty`."
+            message = f"{format_names(unset)} is in no checkpoint, and holds no usable values, as after `to_empty`."
             yield rules.NOT_RESTORED(message, path, fix="Compute it again before training.", tensors=unset)
         if rounded := [
             load.name for load in self.weights.loads if load.into.element_size() < load.saved.dtype.itemsize
         ]:
-            message = f"The model holds {some(rounded)} in a smaller type than the checkpoint, so they are rounded."
+            message = (
+                f"The model holds {format_names(rounded)} in a smaller type than the checkpoint, so they are rounded."
+            )
             yield rules.NOT_RESTORED(message, path, tensors=rounded, severity="note")
 
     def _step(self) -> int:
         """The script's own count, or else the optimizer's."""
         noted = (
-            self._source.description.step,
+            self._source.metadata.step,
             *(self._entries.get(key) for key in ("global_step", "global_steps", "step")),
         )
         return next((step for step in noted if type(step) is int), self._optimizer.steps if self._optimizer else 0)

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from shardmend.containers import checked
-from shardmend.containers.inert_pickle import Instance
-from shardmend.containers.torch_file import TorchOpener
-from shardmend.findings.errors import ShardmendError, Unreadable
-from shardmend.formats.carried import lifted
-from shardmend.formats.torch_state import EXTRAS_FILE
+from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.inert_pickle import Instance
+from shardmend.checkpoints.containers.torch_file import TorchOpener
+from shardmend.checkpoints.formats.state_extraction import map_tensors
+from shardmend.checkpoints.formats.torch_state import EXTRAS_FILE
+from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.base import Storage, join
-from shardmend.tensors.description import stored_whole
+from shardmend.tensors.tensor import unsharded_tensor
 
 SCHEMA = 2
 """Schema 1 has no `_NOTES`, one scheduler at most, and no folder of extra state."""
@@ -44,7 +44,7 @@ def record_in(entries: dict[str, Any], path: str) -> RunRecord:
     with checked.parsing(path):
         notes = entries.get(_NOTES, {"schema": 1})
         if notes["schema"] > SCHEMA:
-            raise Unreadable(f"{path} was saved by a later release of shardmend.", "Upgrade shardmend.")
+            raise UnreadableError(f"{path} was saved by a later release of shardmend.", "Upgrade shardmend.")
         losses = [loss for loss in entries[_LOSSES] if isinstance(loss, float)]
         modules = dict(entries.get(_MODULES, {}))
         return RunRecord(losses, modules, bool(notes.get("has_folder")), list(notes.get("scheduled", ())))
@@ -60,8 +60,8 @@ def read_entries(storage: Storage, folder: str) -> dict[str, Any]:
 
         def tensor_of(value: Instance) -> object:
             try:
-                return stored_whole(file.array(value), "moment")
+                return unsharded_tensor(file.array(value), "moment")
             except ShardmendError:
                 return value
 
-        return dict(lifted(file.value, tensor_of)) if isinstance(file.value, dict) else {}
+        return dict(map_tensors(file.value, tensor_of)) if isinstance(file.value, dict) else {}

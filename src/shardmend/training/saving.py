@@ -15,14 +15,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from isal.isal_zlib import crc32
 
-from shardmend.checkpoints.locate import PathLike, storage_for
-from shardmend.checkpoints.seal import seal
+from shardmend.api.seal import seal
+from shardmend.checkpoints.formats import seal_folder
+from shardmend.checkpoints.formats.torch_state import EXTRAS_FILE
+from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import some
-from shardmend.formats import seal_folder
-from shardmend.formats.torch_state import EXTRAS_FILE
+from shardmend.findings.formatting import format_names
 from shardmend.storage.local_output import sync_folder
 from shardmend.storage.urls import refuse_url
 from shardmend.training import extra_loading, extra_saving, fault, live, random_state, ranks, replicas, run_record
@@ -61,14 +61,14 @@ def save(
     """
     optimizers, schedulers = live.optimizers_in(optimizer), live.listed(scheduler)
     with ranks.on_device_of(model):
-        root, step = ranks.together(lambda: _place(run, step, keep))
+        root, step = ranks.run_on_all_ranks(lambda: _place(run, step, keep))
         ranks.agree({"step": step, "keep": keep})
-        ranks.together(lambda: _refuse_unfit(model, optimizers))
+        ranks.run_on_all_ranks(lambda: _refuse_unfit(model, optimizers))
         _refuse_stages(list(live.state_of(model)))
         state = _state(model, optimizers)
-        files = ranks.together(lambda: _small_files(schedulers, scaler))
+        files = ranks.run_on_all_ranks(lambda: _small_files(schedulers, scaler))
         packed = extra_saving.pack(extra, model, _reserved_keys(schedulers, scaler))
-        if ranks.own() == 0:
+        if ranks.current_rank() == 0:
             losses, scheduled = list(live.history_of(model).losses), _scheduled(model, schedulers)
             record = RunRecord(losses, packed.modules, packed.folder is not None, scheduled)
             files[EXTRAS_FILE] = packed.script | record.entries(step)
@@ -83,7 +83,7 @@ def save(
 
 def _place(run: PathLike, step: Any, keep: int | None) -> tuple[str, int]:
     refuse_url(os.fspath(run), "Save to a disk, and copy from there.")
-    root = storage_for(os.fspath(run) or ".")[1]
+    root = open_storage(os.fspath(run) or ".")[1]
     if not hasattr(step, "__index__") or step < 0 or (keep is not None and keep < 1):
         raise ShardmendError("step has to be an integer from 0, and keep at least 1.")
     return root, operator.index(step)
@@ -111,8 +111,10 @@ def _refuse_unfit(model: Any, optimizers: list[Any]) -> None:
                 )
                 raise ShardmendError(f"{message} Nothing was written.", "Save and load it through its own state_dict.")
     slices = [name for name in sorted(live.slices_of(model)) if not live.is_dtensor(parameters[name])]
-    if slices and ranks.count() > 1:
-        message = f"Each rank has its own slice of {some(slices)}, which does not say where it lies in the whole."
+    if slices and ranks.world_size() > 1:
+        message = (
+            f"Each rank has its own slice of {format_names(slices)}, which does not say where it lies in the whole."
+        )
         raise ShardmendError(message, "Save with the library that split the model.")
 
 
@@ -140,10 +142,10 @@ def _refuse_stages(names: list[str]) -> None:
 def _small_files(schedulers: list[Any], scaler: Any) -> dict[str, Any]:
     """Return the states that this rank writes with `torch.save`, by the names of their files."""
     files: dict[str, Any] = {random_state.file_name(): random_state.capture()}
-    if ranks.own() == 0 and schedulers:
+    if ranks.current_rank() == 0 and schedulers:
         states = [scheduler.state_dict() for scheduler in schedulers]
         files["scheduler.pt"] = states if len(states) > 1 else states[0]
-    if ranks.own() == 0 and scaler is not None:
+    if ranks.current_rank() == 0 and scaler is not None:
         files["scaler.pt"] = scaler.state_dict()
     return files
 
@@ -181,13 +183,13 @@ def _unreadable(state: dict[str, Any], files: dict[str, Any], path: str) -> Iter
     if not all(value is None or isinstance(value, (torch.Tensor, int, float)) for value in values):
         names.append("the optimizer's state")
     if names:
-        message = f"`resume` reads only tensors and plain data, so it will not restore {some(names)}."
+        message = f"`resume` reads only tensors and plain data, so it will not restore {format_names(names)}."
         yield rules.NOT_RESTORED(message, path)
 
 
 def _later(root: str, step: int) -> Iterator[Finding]:
     if later := [os.path.basename(folder) for number, folder in _numbered(root) if number > step]:
-        message = f"It also holds {some(later)}, from before. A resume takes the highest step that is healthy."
+        message = f"It also holds {format_names(later)}, from before. A resume takes the highest step that is healthy."
         yield rules.IN_THE_WAY(message, root, fix=f"To go on from step {step}, move them away.")
 
 
@@ -201,10 +203,10 @@ def _write(final: str, state: dict[str, Any], extra: dict[str, Any] | None, file
         _save_sharded(state, staging)
         if extra is not None:
             _save_sharded(extra, os.path.join(staging, extra_saving.FOLDER))
-        ranks.together(lambda: _save_files(staging, files))
+        ranks.run_on_all_ranks(lambda: _save_files(staging, files))
         ranks.on_first(lambda: _publish(staging, final, parity))
     finally:
-        if ranks.own() == 0:
+        if ranks.current_rank() == 0:
             shutil.rmtree(hidden, ignore_errors=True)
 
 
@@ -241,7 +243,7 @@ def _is_ours(folder: str) -> bool:
     if os.path.islink(folder) or not all(os.path.exists(os.path.join(folder, mark)) for mark in marks):
         return False
     try:
-        with closing(storage_for(folder)[0]) as storage:
+        with closing(open_storage(folder)[0]) as storage:
             return run_record.is_from_save(run_record.read_entries(storage, folder))
     except ShardmendError:
         return False
@@ -256,7 +258,7 @@ def _added_files(folder: str) -> list[str]:
 
 def _publish(staging: str, final: str, parity: int) -> None:
     try:
-        with closing(storage_for(staging)[0]) as storage:
+        with closing(open_storage(staging)[0]) as storage:
             if run_record.record_in(run_record.read_entries(storage, staging), staging).has_folder:
                 extra_loading.SavedFolder(storage, staging)
         seal(staging, parity=parity)
@@ -279,7 +281,7 @@ def _publish(staging: str, final: str, parity: int) -> None:
     if not _is_ours(aside):
         fault.log([rules.IN_THE_WAY(f"What had this name was not written by `save`, and is now {aside}.", final)])
     elif added := _added_files(aside):
-        message = f"The checkpoint that had this name also held {some(added)}, so it is kept as {aside}."
+        message = f"The checkpoint that had this name also held {format_names(added)}, so it is kept as {aside}."
         fault.log([rules.IN_THE_WAY(message, final, fix="Delete it when you no longer need those files.")])
     else:
         shutil.rmtree(os.path.dirname(aside), ignore_errors=True)

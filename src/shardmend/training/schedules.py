@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from shardmend.checkpoints.assemble import Assembled
-from shardmend.containers import checked
-from shardmend.containers.torch_file import TorchOpener
+from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.torch_file import TorchOpener
+from shardmend.checkpoints.formats.deepspeed import scaler as scalers
+from shardmend.checkpoints.formats.schedule_state import listed_schedulers, scaler_in, schedulers_in
+from shardmend.checkpoints.formats.state_extraction import extract_state
+from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import counted
-from shardmend.formats.carried import carried
-from shardmend.formats.deepspeed import scaler as scalers
-from shardmend.formats.schedule_state import listed_schedulers, scaler_in, schedulers_in
+from shardmend.findings.formatting import format_count
 from shardmend.storage.base import join
 from shardmend.training import live
 from shardmend.training.optimizer_plan import GroupOrigins, OptimizerPlan
@@ -20,11 +20,11 @@ _COUNTS = ("last_epoch", "last_batch_iteration")
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
-def for_scaler(source: Assembled, scaler: Any) -> dict[str, Any]:
+def for_scaler(checkpoint: LoadedCheckpoint, scaler: Any) -> dict[str, Any]:
     if not scaler.is_enabled():
         return {}
-    own = scaler_in(source.description.extras)
-    return _plain(source, "scaler", scalers.for_torch(source.description.engine) or own)
+    own = scaler_in(checkpoint.metadata.training.extras)
+    return _plain(checkpoint, "scaler", scalers.for_torch(checkpoint.metadata.training.engine) or own)
 
 
 def optimizer_of(scheduler: Any) -> Any:
@@ -34,14 +34,16 @@ def optimizer_of(scheduler: Any) -> Any:
 
 
 def for_schedulers(
-    source: Assembled, schedulers: list[Any], plan: OptimizerPlan | None, scheduled: list[str]
+    checkpoint: LoadedCheckpoint, schedulers: list[Any], plan: OptimizerPlan | None, scheduled: list[str]
 ) -> list[dict[str, Any]]:
     """Return the state for each scheduler. `scheduled` names a parameter of each saved one's optimizer, if known."""
-    path, saved = source.located.path, _saved_states(source)
+    path, saved = checkpoint.paths.path, _saved_states(checkpoint)
     if len(saved) != len(schedulers):
-        message = f"{path} has the state of {counted(len(saved), 'scheduler')}, and the call passes {len(schedulers)}."
+        message = (
+            f"{path} has the state of {format_count(len(saved), 'scheduler')}, and the call passes {len(schedulers)}."
+        )
         raise ShardmendError(f"{message} Nothing was changed.", "Pass all of the run's schedulers as a list, or none.")
-    extras = source.description.extras
+    extras = checkpoint.metadata.training.extras
     has_order = bool(listed_schedulers(extras)) or len(schedulers_in(extras)) == 1
     states, unused = [], list(range(len(saved)))
     for scheduler in schedulers:
@@ -51,7 +53,7 @@ def for_schedulers(
             fitting = [index for index in unused if scheduled[index] in origins.names] or unused
         elif origins:
             fitting = [index for index in unused if _last_rates(saved[index]) == origins.rates] or unused
-        state, own = _plain(source, "scheduler", saved[fitting[0]]), scheduler.state_dict()
+        state, own = _plain(checkpoint, "scheduler", saved[fitting[0]]), scheduler.state_dict()
         if not has_order and any(saved[index] != saved[fitting[0]] for index in fitting):
             raise ShardmendError(
                 f"{path} has several schedulers, and nothing shows which is which. Nothing was changed.",
@@ -67,16 +69,16 @@ def for_schedulers(
     return states
 
 
-def _saved_states(source: Assembled) -> list[object]:
+def _saved_states(checkpoint: LoadedCheckpoint) -> list[object]:
     """Return the schedulers' states, from a list or from Accelerate's numbered files."""
-    extras, storage = source.description.extras, source.storage
+    extras, storage = checkpoint.metadata.training.extras, checkpoint.storage
     states = schedulers_in(extras)
     if not states:
-        raise _absent(source, "scheduler")
-    while storage.stat(path := join(source.located.home, f"scheduler_{len(states)}.bin")):
+        raise _absent(checkpoint, "scheduler")
+    while storage.stat(path := join(checkpoint.paths.home, f"scheduler_{len(states)}.bin")):
         with checked.parsing(path):
             file = TorchOpener(storage).open(path)
-            states.append(carried(file, file.value))
+            states.append(extract_state(file, file.value))
     return states
 
 
@@ -88,18 +90,18 @@ def _last_rates(state: object) -> frozenset[float] | None:
     return None
 
 
-def _absent(source: Assembled, name: str) -> ShardmendError:
-    message = f"{source.located.path} has no {name}'s state. Nothing was changed."
+def _absent(checkpoint: LoadedCheckpoint, name: str) -> ShardmendError:
+    message = f"{checkpoint.paths.path} has no {name}'s state. Nothing was changed."
     return ShardmendError(message, f"Pass no {name}, and it starts afresh.")
 
 
-def _plain(source: Assembled, name: str, state: object) -> dict[str, Any]:
+def _plain(checkpoint: LoadedCheckpoint, name: str, state: object) -> dict[str, Any]:
     if not isinstance(state, dict) or not state:
-        raise _absent(source, name)
+        raise _absent(checkpoint, name)
     try:
-        return dict(Reviver(source.storage)(state))
+        return dict(Reviver(checkpoint.storage)(state))
     except NotPlain as why:
-        message = f"The {name}'s state in {source.located.path} is no plain data: {why}. Nothing was changed."
+        message = f"The {name}'s state in {checkpoint.paths.path} is no plain data: {why}. Nothing was changed."
         raise ShardmendError(message) from None
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from shardmend.findings.causes import numerics, resuming
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import some
+from shardmend.findings.formatting import format_names
 from shardmend.training import live
 
 MOST_IDLE = 3
@@ -72,7 +72,7 @@ class Setup:
         if len(idle) == len(self._trained()):
             yield numerics.NO_GRAD_PATH("No gradient reaches any trainable parameter.", tensors=idle)
         else:
-            message = f"No gradient reaches the trainable {some(idle)}."
+            message = f"No gradient reaches the trainable {format_names(idle)}."
             fix = "That is as it should be if this batch does not use them. Otherwise, look for what is detached."
             yield numerics.NO_GRAD_PATH(message, fix=fix, tensors=idle, severity="warning")
 
@@ -81,7 +81,7 @@ class Setup:
         if self._optimizers and (idle := self._idle_now()) is not None:
             self._idle = {name: self._idle.get(name, 0) + 1 for name in idle}
             if names := [name for name, checks in self._idle.items() if checks == MOST_IDLE]:
-                message = f"No gradient has reached the trainable {some(names)} in {MOST_IDLE} checks."
+                message = f"No gradient has reached the trainable {format_names(names)} in {MOST_IDLE} checks."
                 yield numerics.NO_GRAD_PATH(message, tensors=names, severity="warning")
 
     def _idle_now(self) -> list[str] | None:
@@ -98,6 +98,6 @@ class Setup:
         """A warning, since a second optimizer may hold them."""
         held = set(map(id, live.members_of(*self._optimizers)))
         if names := [name for name, p in self._trained().items() if id(p) not in held and p.grad is not None]:
-            message = f"The optimizer does not hold the trainable {some(names)}, so it will never change them."
+            message = f"The optimizer does not hold the trainable {format_names(names)}, so it will never change them."
             fix = "Build the optimizer once the model is complete, or freeze them."
             yield resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix, tensors=names, severity="warning")

@@ -14,9 +14,9 @@ import torch
 from shardmend.findings import training as rules
 from shardmend.findings.causes import memory, numerics, resuming, speed
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import byte_size
+from shardmend.findings.formatting import format_bytes
 from shardmend.training import live
-from shardmend.training.origin import Call, is_cross_entropy
+from shardmend.training.nan_localization import Call, is_cross_entropy
 from shardmend.training.watch import Watch
 
 WINDOW = 20
@@ -104,7 +104,7 @@ class Trends:
         self._memory.append(size_bytes)
         rises, growth = sum(later > earlier for earlier, later in pairwise(self._memory)), size_bytes - self._memory[0]
         if rises >= 0.9 * WINDOW and growth > _LEAK_BYTES:
-            message = f"Memory has grown in {rises} of the last {WINDOW} steps, by {byte_size(growth)} in all."
+            message = f"Memory has grown in {rises} of the last {WINDOW} steps, by {format_bytes(growth)} in all."
             yield memory.OOM_LEAK(message, severity="warning")
 
     def _add_times(self, waiting: float, whole: float) -> Iterator[Finding]:

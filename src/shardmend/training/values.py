@@ -15,15 +15,15 @@ import numpy as np
 import torch
 import xxhash
 
-from shardmend.containers.inert_pickle import MAX_DEPTH, Global, Instance, Members, Ordered, Size
+from shardmend.checkpoints.containers.inert_pickle import MAX_DEPTH, Global, Instance, Members, Ordered, Size
+from shardmend.checkpoints.recovery.damage import Damage
+from shardmend.checkpoints.recovery.records import verify
+from shardmend.checkpoints.transfer.executor import Executor, produce
+from shardmend.checkpoints.transfer.plan import TensorSource
 from shardmend.findings.errors import ShardmendError
-from shardmend.recovery.damage import Damage
-from shardmend.recovery.records import verify
 from shardmend.storage.base import Storage
 from shardmend.tensors import dtypes
-from shardmend.tensors.description import Tensor
-from shardmend.transfer.executor import Executor, produce
-from shardmend.transfer.plan import Source
+from shardmend.tensors.tensor import Tensor
 
 _NUMPY_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1")
 _ATOMS = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, PosixPath, PurePosixPath)
@@ -180,12 +180,12 @@ class Reviver:
         raise NotPlain(f"it holds an object of the class {value.kind if name else '?'}")
 
     def _tensor(self, tensor: Tensor) -> Any:
-        dtype, pieces = getattr(torch, tensor.dtype.name), list(tensor.copies[0].pieces)
+        dtype, chunks = getattr(torch, tensor.dtype.name), list(tensor.copies[0].chunks)
         if not tensor.numel:
             return torch.empty(tensor.shape, dtype=dtype)
         executor, damage = Executor(self._storage), Damage()
-        data = produce(executor, [Source("", tensor.shape, tensor.dtype, pieces)])
-        verify(executor, (piece.array.record for piece in pieces), {}, damage)
+        data = produce(executor, [TensorSource("", tensor.shape, tensor.dtype, chunks)])
+        verify(executor, (chunk.array.checksum_range for chunk in chunks), {}, damage)
         if damage.findings:
             raise ShardmendError(
                 f"{damage.findings[0].file}: {damage.findings[0].message}", exit_code=1, findings=damage.findings

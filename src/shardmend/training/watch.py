@@ -14,7 +14,7 @@ import torch
 from shardmend.findings.finding import Finding
 from shardmend.training import batches, live
 from shardmend.training.fault import TrainingFault
-from shardmend.training.origin import Call, autocast_on
+from shardmend.training.nan_localization import Call, autocast_on
 
 _MOST_CALLS = 8
 

@@ -8,14 +8,14 @@ from itertools import islice
 
 import yaml
 
-from shardmend.configs.kinds import is_json
-from shardmend.configs.reading.json_tree import parse_json
-from shardmend.configs.reading.source import BOM, Source, Unparsable, Unrecognised
-from shardmend.configs.reading.tree import Node
-from shardmend.configs.reading.yaml_tree import parse_yaml
 from shardmend.doctor.report.harmless import is_ordinary_name
 from shardmend.doctor.report.omissions import OMITTED, Omissions
 from shardmend.doctor.report.secrets import is_secret_name
+from shardmend.preflight.configs.kinds import is_json
+from shardmend.preflight.configs.reading.json_tree import parse_json
+from shardmend.preflight.configs.reading.source import BOM, SourceFile, Unparsable, Unrecognised
+from shardmend.preflight.configs.reading.tree import Node
+from shardmend.preflight.configs.reading.yaml_tree import parse_yaml
 
 NOT_PARSED = "[Left out: the file cannot be parsed, so its settings cannot be told from other text.]"
 _MOST_KEYS = 200
@@ -24,7 +24,7 @@ _MOST_DEPTH = 5
 _MOST_VALUES = 5_000
 
 
-def config_excerpt(source: Source, omissions: Omissions) -> str:
+def config_excerpt(source: SourceFile, omissions: Omissions) -> str:
     """Return a DeepSpeed or Accelerate config in its own format, without the values that may be private."""
     is_yaml = not is_json(source) and not source.text.removeprefix(BOM).lstrip().startswith(("{", "/"))
     try:

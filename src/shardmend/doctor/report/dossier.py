@@ -10,9 +10,9 @@ from shardmend.doctor.report.quotes import quoted_lines, strings_in, without_pri
 from shardmend.doctor.report.redaction import Redactor, own_names
 from shardmend.doctor.report.sections import Section, sections_of
 from shardmend.doctor.screen import Paragraph, paragraphs
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.doctor.texts import head_of
-from shardmend.findings.words import counted
+from shardmend.findings.formatting import format_count
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _OURS = frozenset({"id", "severity", "status", "cause", "title", "lead", "colour
 """Fields that only ever hold our own words, which a user named `disk` must not change."""
 
 
-class Dossier(NamedTuple):
+class RedactedReport(NamedTuple):
     title: str
     diagnosis: list[Paragraph]
     sections: list[Section]
@@ -37,7 +37,9 @@ class Dossier(NamedTuple):
 
     @property
     def left_out_in_words(self) -> str:
-        return f"{counted(self.left_out['commands'], 'command')} and {counted(self.left_out['values'], 'value')}"
+        return (
+            f"{format_count(self.left_out['commands'], 'command')} and {format_count(self.left_out['values'], 'value')}"
+        )
 
     @property
     def about(self) -> str:
@@ -50,14 +52,14 @@ class Dossier(NamedTuple):
         )
 
 
-def dossier_of(story: Story) -> Dossier:
+def build_redacted_report(story: RunDiagnosis) -> RedactedReport:
     title = {"healthy": "no fault found", "unchecked": "not checked"}.get(story.status, story.cause_id)
     others = {line: why for line, why in story.commands.items() if not line.startswith("shardmend report ")}
     story = replace(story, commands=others)
     omissions = Omissions()
     sections = sections_of(story, omissions)
     told = without_private_quotes(story, omissions)
-    raw = Dossier(title, paragraphs(told), sections, figures_of(story), told.to_json(), {}, omissions.counts)
+    raw = RedactedReport(title, paragraphs(told), sections, figures_of(story), told.to_json(), {}, omissions.counts)
     texts: list[str] = []
 
     def note(text: str) -> str:
@@ -75,7 +77,7 @@ def dossier_of(story: Story) -> Dossier:
     return _mapped(raw, redactor)._replace(replaced=dict(redactor.replaced))
 
 
-def _written_by_the_user(story: Story) -> list[str]:
+def _written_by_the_user(story: RunDiagnosis) -> list[str]:
     """Read the run's scripts and configs, whose secrets and names an error message may repeat."""
     evidence = story.evidence
     linked = evidence.linted.report.files if evidence.linted else ()

@@ -5,17 +5,17 @@ import os
 from itertools import groupby
 from typing import NamedTuple
 
-from shardmend.checkpoints.locate import step_order
+from shardmend.checkpoints.loading.locate import step_order
 from shardmend.doctor.causes import step_at
 from shardmend.doctor.fallback import step_of
 from shardmend.doctor.fitting import usage_of
-from shardmend.doctor.story import Story
-from shardmend.findings.finding import errors_in
+from shardmend.doctor.story import RunDiagnosis
+from shardmend.findings.finding import only_errors
 from shardmend.logs import attempts, curves
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.events import Event, Kind
 from shardmend.logs.exits import signal_name
-from shardmend.memory.estimate import GIB
+from shardmend.preflight.memory.estimate import GIB
 
 _MOST_MAPS = 3
 _MOST_CELLS = 4096
@@ -73,13 +73,13 @@ class Figures(NamedTuple):
     bars: list[Bar]
 
 
-def figures_of(story: Story) -> Figures:
+def figures_of(story: RunDiagnosis) -> Figures:
     maps = [_file_map(story, path) for path in list(story.reports)[:_MOST_MAPS]]
     turns = _turns(story.failure) if story.failure else []
     return Figures(_curve(story), [one for one in maps if one.cells], turns, _bars(story))
 
 
-def _curve(story: Story) -> Curve | None:
+def _curve(story: RunDiagnosis) -> Curve | None:
     """The log goes on after the last save, and the Trainer's state has the steps: each adds what the other lacks."""
     log, history = story.evidence.log, story.evidence.history
     logged = curves.points(attempts.last_attempt(log.run)) if log else []
@@ -104,7 +104,7 @@ def _curve(story: Story) -> Curve | None:
     return Curve("log entry", [at + 1.0 for at in range(len(points))], losses, norms, first, [])
 
 
-def _marks(story: Story) -> list[tuple[int, str]]:
+def _marks(story: RunDiagnosis) -> list[tuple[int, str]]:
     marks = []
     for path in story.evidence.saves.checkpoints[:200]:
         report = story.reports.get(path)
@@ -119,9 +119,9 @@ def _marks(story: Story) -> list[tuple[int, str]]:
     return marks
 
 
-def _file_map(story: Story, path: str) -> FileMap:
+def _file_map(story: RunDiagnosis, path: str) -> FileMap:
     report, details = story.reports[path], story.evidence.details_of(path)
-    faults = {found.file: found for found in reversed(errors_in(report.findings)) if found.file not in (None, path)}
+    faults = {found.file: found for found in reversed(only_errors(report.findings)) if found.file not in (None, path)}
     ranks = (details.files if details else {}) | {str(file): found.rank for file, found in faults.items()}
     cells = []
     for file, rank in ranks.items():
@@ -164,7 +164,7 @@ def _turns(failure: Diagnosis) -> list[Turn]:
     return turns[:_MOST_TURNS]
 
 
-def _bars(story: Story) -> list[Bar]:
+def _bars(story: RunDiagnosis) -> list[Bar]:
     bars, usage, plan = [], usage_of(story), story.plan
     if usage and usage.capacity and usage.allocated is not None:
         held = [("tensors", usage.allocated), ("reserved, unused", usage.unused or 0)]

@@ -2,7 +2,7 @@
 
 import re
 
-from shardmend.doctor.report.dossier import MARK, Dossier
+from shardmend.doctor.report.dossier import MARK, RedactedReport
 from shardmend.doctor.report.sections import Section
 
 MAX_BYTES = 60_000
@@ -10,7 +10,7 @@ MAX_BYTES = 60_000
 _LEAST_BYTES = 1_500
 
 
-def to_markdown(dossier: Dossier) -> str:
+def to_markdown(dossier: RedactedReport) -> str:
     rows = (lead + text for paragraph in dossier.diagnosis for lead, text in paragraph.rows())
     sections = [Section("Diagnosis", "\n".join(rows)), *dossier.sections]
     most = {False: MAX_BYTES, True: MAX_BYTES // 4}

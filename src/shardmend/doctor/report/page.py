@@ -7,7 +7,7 @@ from importlib import resources
 from itertools import groupby
 
 from shardmend.doctor.report import pictures
-from shardmend.doctor.report.dossier import MARK, Dossier
+from shardmend.doctor.report.dossier import MARK, RedactedReport
 from shardmend.doctor.report.figures import Figures
 from shardmend.doctor.report.markdown import shortened
 from shardmend.doctor.report.sections import Section
@@ -17,7 +17,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_BYTES = 200_000
 
 
-def to_page(dossier: Dossier) -> str:
+def to_page(dossier: RedactedReport) -> str:
     title = escape(f"shardmend report: {dossier.title}")
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     blocks = [list(block) for has_text, block in groupby(dossier.diagnosis, lambda one: bool(one.text)) if has_text]

@@ -10,9 +10,9 @@ from dataclasses import replace
 from shardmend.doctor.report.harmless import is_constant, is_harmless
 from shardmend.doctor.report.omissions import OMITTED, Omissions
 from shardmend.doctor.report.scripts import command_excerpt, statement_excerpt
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.finding import Finding
-from shardmend.findings.words import clipped
+from shardmend.findings.formatting import shorten
 from shardmend.logs.events import Event, Line
 
 _STRING = r"""(?P<quote>"{3}|'{3}|["'])(?P<text>(?:\\.|[^\n])*?)(?:(?P=quote)|$)"""
@@ -96,7 +96,7 @@ def _setting(match: re.Match[str], omissions: Omissions) -> str:
     return match.string[match.start() : match.start("value")] + OMITTED + match.string[match.end("value") : match.end()]
 
 
-def quoted_lines(story: Story) -> list[Line]:
+def quoted_lines(story: RunDiagnosis) -> list[Line]:
     """List the lines of the logs that the diagnosis may quote, whole or clipped."""
     places = {(finding.file, finding.line) for finding in story.findings}
     lines: list[Line] = []
@@ -109,7 +109,7 @@ def quoted_lines(story: Story) -> list[Line]:
     return lines
 
 
-def without_private_quotes(story: Story, omissions: Omissions) -> Story:
+def without_private_quotes(story: RunDiagnosis, omissions: Omissions) -> RunDiagnosis:
     """Return the story with an excerpt in the place of each line and value that its findings and its verdict quote."""
     excerpts = {line.text.strip(): log_excerpt(line.text, omissions).strip() for line in quoted_lines(story)}
     for finding in story.evidence.linted.findings if story.evidence.linted else ():
@@ -154,5 +154,5 @@ def _with_excerpts(message: str, excerpts: dict[str, str]) -> str:
         for match in reversed(list(re.finditer(re.escape(quote[:_QUOTE_CHARS]), message))):
             end = match.start() + len(os.path.commonprefix([message[match.start() :], quote]))  # noqa: RUF071
             if "..." in message[end - 2 : end + 3]:
-                message = message[: match.start()] + clipped(excerpts[quote]) + message[end:].lstrip(".")
+                message = message[: match.start()] + shorten(excerpts[quote]) + message[end:].lstrip(".")
     return message

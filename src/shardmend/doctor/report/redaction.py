@@ -17,7 +17,7 @@ from ahocorasick_rs import AhoCorasick, Implementation, MatchKind
 from shardmend.doctor.report import machines, people
 from shardmend.doctor.report.names import is_name
 from shardmend.doctor.report.secrets import Span, secrets_in, url_paths_in
-from shardmend.findings.words import printable
+from shardmend.findings.formatting import printable
 
 KINDS = {
     "SECRET": "tokens, keys and passwords",
@@ -129,11 +129,11 @@ class Redactor:
                 stop = end if (at := taken.find(1, start, end)) < 0 else at
                 taken[start:stop] = b"\1" * (stop - start)
                 kept += [(start, stop, kind)] * any(map(str.isalnum, text[start:stop]))
-        pieces, at = [], 0
+        chunks, at = [], 0
         for start, stop, kind in sorted(kept):
-            pieces += [text[at:start], self._stand_in(kind, text[start:stop])]
+            chunks += [text[at:start], self._stand_in(kind, text[start:stop])]
             at = stop
-        return "".join([*pieces, text[at:]])
+        return "".join([*chunks, text[at:]])
 
     def _stand_in(self, kind: str, name: str) -> str:
         """Safe in a shell, in Markdown and in HTML. A host has one, with or without its domain."""

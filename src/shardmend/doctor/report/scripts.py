@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from shardmend.configs.launch.shell import statements_in
-from shardmend.configs.reading.source import BOM, Source
 from shardmend.doctor.report.harmless import is_harmless, is_ordinary_name, is_script_or_config, is_variable
 from shardmend.doctor.report.omissions import OMITTED, Omissions
 from shardmend.doctor.report.secrets import is_secret_name
-from shardmend.findings.words import counted
+from shardmend.findings.formatting import format_count
+from shardmend.preflight.configs.launch.shell import statements_in
+from shardmend.preflight.configs.reading.source import BOM, SourceFile
 
 _LAUNCHER = re.compile(
     r"torchrun|accelerate|deepspeed|python[\d.]{0,5}|srun|mpirun|mpiexec|llamafactory-cli|axolotl|trl|tune|swift"
@@ -31,7 +31,7 @@ _COUNT_FLAG = re.compile(r"-[NnGc]\d{1,4}")
 _MOST_NESTED = 3
 
 
-def script_excerpt(source: Source, omissions: Omissions) -> str:
+def script_excerpt(source: SourceFile, omissions: Omissions) -> str:
     """Return the parts of a script that may be shown, each with its line number, and a count of the rest."""
     text = re.sub(r"\r\n?", "\n", source.text.removeprefix(BOM))
     shown = []
@@ -40,14 +40,14 @@ def script_excerpt(source: Source, omissions: Omissions) -> str:
             options = _arguments(_WORD.findall(directive[2]), omissions, aliases=_SCHEDULER_NAMES)
             shown.append((number, f"{directive[1]} {options}"))
     left_out = 0
-    for number, words in statements_in(Source(source.path, text)):
+    for number, words in statements_in(SourceFile(source.path, text)):
         if statement := _statement(words, omissions):
             shown.append((number, statement))
         else:
             left_out += 1
     omissions.omitted_commands += left_out
     lines = [f"{number:>4}  {line}" for number, line in sorted(shown, key=lambda pair: pair[0])]
-    return "\n".join([*lines, f"[Left out: {counted(left_out, 'other command')}, and all comments.]"])
+    return "\n".join([*lines, f"[Left out: {format_count(left_out, 'other command')}, and all comments.]"])
 
 
 def command_excerpt(line: str, omissions: Omissions) -> str:

@@ -189,14 +189,14 @@ def random_tokens_in(text: str) -> Iterator[Span]:
 
 def _is_generated(word: str) -> bool:
     """Tell whether a run of letters and digits changes between them too often, and reads too badly, to be a name."""
-    pieces = _PIECE.findall(word)
-    if len(word) < 12 or len(pieces) < 4 or CLASS_NAME.fullmatch(word) or re.search(r"\dx\d+x\d", word):
+    chunks = _PIECE.findall(word)
+    if len(word) < 12 or len(chunks) < 4 or CLASS_NAME.fullmatch(word) or re.search(r"\dx\d+x\d", word):
         return False
-    numbers = sum(piece.isdigit() for piece in pieces)
+    numbers = sum(chunk.isdigit() for chunk in chunks)
     if numbers >= 4 or (numbers >= 2 and len(word) >= 16 and (word.islower() or word.isupper())):
         return True
     readable_share = sum(map(len, _READABLE.findall(word))) / len(word)
-    mean_piece_chars = len(word) / len(pieces)
+    mean_piece_chars = len(word) / len(chunks)
     if len(word) >= 24:
         return readable_share < 0.5 or mean_piece_chars < 3
     return readable_share < 0.35 or mean_piece_chars < 2.3 or (readable_share < 0.5 and mean_piece_chars < 2.8)

@@ -6,19 +6,19 @@ from contextlib import closing
 from typing import NamedTuple
 
 from shardmend._version import __version__
-from shardmend.checkpoints.inspect import inspect
-from shardmend.configs.reading.source import read_source
+from shardmend.api.inspect import inspect
 from shardmend.doctor.fitting import usage_of
 from shardmend.doctor.report.configs import NOT_PARSED, config_excerpt, json_excerpt
 from shardmend.doctor.report.omissions import Omissions
 from shardmend.doctor.report.quotes import code_excerpt, log_excerpt
 from shardmend.doctor.report.scripts import command_excerpt, script_excerpt
 from shardmend.doctor.screen import summary_of
-from shardmend.doctor.story import Story
+from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import byte_size, counted, some
+from shardmend.findings.formatting import format_bytes, format_count, format_names
 from shardmend.logs import tracebacks
 from shardmend.logs.events import Event
+from shardmend.preflight.configs.reading.source import read_source
 from shardmend.storage.local import LocalStorage
 from shardmend.storage.text import read_json
 
@@ -40,7 +40,7 @@ class Section(NamedTuple):
     is_folded: bool = False
 
 
-def sections_of(story: Story, omissions: Omissions) -> list[Section]:
+def sections_of(story: RunDiagnosis, omissions: Omissions) -> list[Section]:
     return [
         *_failure(story, omissions),
         Section("Versions and hardware", _versions(story)),
@@ -50,26 +50,26 @@ def sections_of(story: Story, omissions: Omissions) -> list[Section]:
     ]
 
 
-def _launch(story: Story, omissions: Omissions) -> Section:
+def _launch(story: RunDiagnosis, omissions: Omissions) -> Section:
     launch = story.evidence.recorded.launch
     if launch is None:
         return Section("Launch command", _NOT_RECORDED)
     return Section("Launch command", command_excerpt(launch.value, omissions), launch.file)
 
 
-def _versions(story: Story) -> str:
+def _versions(story: RunDiagnosis) -> str:
     recorded, usage = story.evidence.recorded, usage_of(story)
     rows = {name: fact.value for name, fact in [*sorted(recorded.versions.items()), *recorded.hardware.items()]}
     rows |= {"gpu memory": f"{usage.capacity:.1f} GiB"} if usage else {}
     rows |= (
         {"ranks": str(ranks)} if (ranks := recorded.count("world_size", "dist_world_size", "launched_ranks")) else {}
     )
-    rows |= {"hosts": some(sorted(recorded.hosts), 8)} if recorded.hosts else {}
+    rows |= {"hosts": format_names(sorted(recorded.hosts), 8)} if recorded.hosts else {}
     lines = [f"{name:<13} {value}" for name, value in rows.items()] or [_NOT_RECORDED]
     return "\n".join([*lines, "", f"These are the run's own records, as read by shardmend {__version__}."])
 
 
-def _failure(story: Story, omissions: Omissions) -> Iterator[Section]:
+def _failure(story: RunDiagnosis, omissions: Omissions) -> Iterator[Section]:
     failure = story.failure
     if failure is None or failure.verdict is None:
         return
@@ -101,14 +101,14 @@ def _traceback(error: Event, omissions: Omissions) -> str:
     return "\n\nThat exception led to this one:\n\n".join(blocks)
 
 
-def _checkpoints(story: Story) -> Iterator[Section]:
+def _checkpoints(story: RunDiagnosis) -> Iterator[Section]:
     blocks = []
     for path, report in list(story.reports.items())[:_MOST_CHECKPOINTS]:
         status = report.status + ", resumable" * report.resumable + ", but saved after the fault" * (path in story.late)
         rows = {"status": status, "layout": summary_of(report)}
         rows |= _contents(path)
         rows["weights"] = ", ".join(f"{n:,} {label}" for label, n in report.labels.items()) or "data not read"
-        rows |= {"lost": some(report.lost, 8)} if report.lost else {}
+        rows |= {"lost": format_names(report.lost, 8)} if report.lost else {}
         faults = [f"  {found.file}: {found.message}" for found in report.findings if found.severity == "error"]
         blocks.append("\n".join([path, *(f"  {name:<11} {text}" for name, text in rows.items()), *faults[:8]]))
     yield Section("Checkpoints", "\n\n".join(blocks) or "None was found.")
@@ -121,13 +121,13 @@ def _contents(path: str) -> dict[str, str]:
         return {}
     kind = f"{summary.model_type}, " if summary.model_type else ""
     return {
-        "model": f"{kind}{summary.parameters:,} parameters, {counted(len(summary.tensors), 'tensor')}",
+        "model": f"{kind}{summary.parameters:,} parameters, {format_count(len(summary.tensors), 'tensor')}",
         "types": ", ".join(summary.dtypes) or "unknown",
-        "files": f"{len(summary.files):,}, {byte_size(sum(summary.files.values()))}",
+        "files": f"{len(summary.files):,}, {format_bytes(sum(summary.files.values()))}",
     } | ({"written by": summary.written_by} if summary.written_by else {})
 
 
-def _configs(story: Story, omissions: Omissions) -> Iterator[Section]:
+def _configs(story: RunDiagnosis, omissions: Omissions) -> Iterator[Section]:
     """Never a Python script: code is not the reporter's to publish by accident."""
     evidence, details = story.evidence, story.evidence.details
     files = evidence.linted.report.files if evidence.linted and evidence.configs else ()

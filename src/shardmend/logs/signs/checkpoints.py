@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from shardmend.findings import catalogue
 from shardmend.findings.causes import distributed, resuming
-from shardmend.findings.words import command
-from shardmend.logs.events import Event, Kind, Run
+from shardmend.findings.formatting import format_command
+from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Alternative, Verdict
 
@@ -29,7 +29,7 @@ _OPTIMIZERS = ("torch/optim/", "exp_avg", "momentum_buffer")
 _LOADERS = ("torch/serialization", "safetensors", "distributed/checkpoint", "load_checkpoint", "load_state_dict")
 
 
-def checkpoint_path(event: Event | None, run: Run) -> str | None:
+def checkpoint_path(event: Event | None, run: ParsedRun) -> str | None:
     """The checkpoint that the error names, or else the last that the log says was loaded."""
     for found in filter(None, [event, *reversed(run.of_kind(Kind.RESUME, Kind.LOAD, Kind.KEYS_MISSED)[-20:])]):
         paths: list[str] = _PATH.findall(found.text[:3000])
@@ -46,26 +46,28 @@ def _is_shard(path: str) -> bool:
     return any(name in path for name in _SHARD_NAMES)
 
 
-def with_command(verdict: Verdict, event: Event, run: Run, ranks: str | None = None) -> Verdict:
+def with_command(verdict: Verdict, event: Event, run: ParsedRun, ranks: str | None = None) -> Verdict:
     path = checkpoint_path(event, run)
     if path is None:
         return verdict
     name = os.path.basename(path.rstrip("/")).partition(".")[0] or "checkpoint"
     if verdict.rule is resuming.WORLD_SIZE_CHANGED:
         options = ["--ranks", ranks] if ranks else ["--to", "dcp"]
-        return replace(verdict, commands=(command("reshard", path, f"{name}-resharded", options=options),))
+        return replace(verdict, commands=(format_command("reshard", path, f"{name}-resharded", options=options),))
     if verdict.rule is resuming.KEY_PREFIX:
-        return replace(verdict, commands=(command("merge", path, f"{name}-merged"),))
+        return replace(verdict, commands=(format_command("merge", path, f"{name}-merged"),))
     if verdict.rule is catalogue.SHAPE_MISMATCH:
-        return replace(verdict, commands=(command("inspect", path),))
-    return replace(verdict, commands=(command("repair", path, f"{name}-repaired"), command("check", path)))
+        return replace(verdict, commands=(format_command("inspect", path),))
+    return replace(
+        verdict, commands=(format_command("repair", path, f"{name}-repaired"), format_command("check", path))
+    )
 
 
 def _dimensions(text: str) -> list[int]:
     return [int(size) for size in re.findall(r"\d+", text)]
 
 
-def _shapes(verdict: Verdict, event: Event, run: Run) -> Verdict:
+def _shapes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     """Which side is empty or flat decides: the checkpoint's shape comes first in each wording."""
     pairs = [(_dimensions(saved), _dimensions(live)) for saved, live in _SHAPES.findall(_with_report(event, run))]
     if match := re.search(rf"set a tensor of shape {_SHAPE}.{{0,300}}?which has shape {_SHAPE}", event.text):
@@ -88,7 +90,7 @@ def _shapes(verdict: Verdict, event: Event, run: Run) -> Verdict:
     return with_command(verdict, event, run)
 
 
-def _with_report(event: Event, run: Run) -> str:
+def _with_report(event: Event, run: ParsedRun) -> str:
     """Transformers 5 prints the shapes in a table above an error that has none."""
     return " ".join([event.text, *(row.text for row in run.saying("| MISMATCH")[:50])])
 
@@ -117,32 +119,32 @@ def with_prefix(verdict: Verdict, prefix: str) -> Verdict:
     )
 
 
-def _keys(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _keys(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     if "_flat_param" in event.text:
         return with_command(replace(verdict, rule=catalogue.FLAT_ROOT), event, run)
     prefix = key_prefix(event.text)
     return with_command(with_prefix(verdict, prefix), event, run) if prefix else None
 
 
-def _wrapped_key(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _wrapped_key(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """DCP names only the first key that it lacks."""
     prefix = next((wrapper for wrapper in _WRAPPERS if f".{wrapper}" in event.line.text.replace(" ", ".")), None)
     return with_command(with_prefix(verdict, prefix), event, run) if prefix else None
 
 
-def _in_optimizer(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _in_optimizer(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     """Lightning runs the forward pass inside the optimizer's step."""
     return verdict if event.stack[-1].is_in(*_OPTIMIZERS, "deepspeed/") else None
 
 
-def _world_sizes(verdict: Verdict, event: Event, run: Run) -> Verdict:
+def _world_sizes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     if match := _WORLD_SIZES.search(event.text):
         fix = f"Resume on {match[1]} ranks, or reshard the checkpoint for {match[2]}."
         verdict = replace(verdict, message=f"It was saved by {match[1]} ranks, and this run has {match[2]}.", fix=fix)
     return with_command(verdict, event, run, match[2] if match else None)
 
 
-def _absent_file(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _absent_file(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     is_part = _is_shard(event.text) or re.search(r"rank_?\d|(?:checkpoint|step)[-_]?\d{1,12}/\w", event.text)
     is_writing = event.passes_through("save", "rename", "rmtree") and not event.passes_through(*_LOADERS[3:])
     if not is_part or is_writing or _DATA_FILE.search(event.line.text):
@@ -155,17 +157,17 @@ def _absent_file(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
     return _or_other_ranks(verdict, event, run)
 
 
-def _or_other_ranks(verdict: Verdict, event: Event, run: Run) -> Verdict:
+def _or_other_ranks(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     """A rank that the checkpoint never had finds no file either."""
     other = Alternative(resuming.WORLD_SIZE_CHANGED, "`shardmend inspect` says how many ranks saved the checkpoint.")
     return with_command(replace(verdict, alternatives=(other,)), event, run)
 
 
-def _object_id(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _object_id(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     return verdict if re.search(r"KeyError: \d{10,20}\b", event.text) else None
 
 
-def _refused_class(verdict: Verdict, event: Event, _: Run) -> Verdict:
+def _refused_class(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:
     if not (match := re.search(r"GLOBAL ([\w.]{1,200}) was not", event.text)):
         return verdict
     allow = f"`torch.serialization.add_safe_globals([{match[1]}])`"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardmend.findings.causes import distributed
 from shardmend.logs import collectives
-from shardmend.logs.events import Event, Kind, Run
+from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.notices import NO_ANSWER
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
@@ -17,7 +17,7 @@ _UNOPENED = ("ibv_open_device failed", "NET/IB*Unable to open device")
 _UNROUTABLE = re.compile(r"(?i)(?:connect to|connect \[|remote=\[) ?(127\.|172\.17\.|169\.254\.|fe80:|192\.168\.122\.)")
 
 
-def _port(verdict: Verdict, event: Event, _: Run) -> Verdict:
+def _port(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:
     match = re.search(r"(?:port: |\]:|\d:)(\d{4,5})\b(?![:.])", event.text)
     if not match:
         return verdict
@@ -25,12 +25,12 @@ def _port(verdict: Verdict, event: Event, _: Run) -> Verdict:
     return replace(verdict, message=f"The rendezvous port {match[1]} is taken.", fix=fix)
 
 
-def _before_training(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _before_training(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """Once steps have been taken, a store that cannot be reached is a first node that has died."""
     return None if run.has_trained else verdict
 
 
-def _unroutable(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _unroutable(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     is_unroutable = _UNROUTABLE.search(event.text) or re.search(r"No route to host|is unreachable", event.text)
     bridges = [
         found.line for found in run.of_kind(Kind.NETWORK) if re.search(r"\[0\](docker|virbr|br-|veth|lo:)", found.text)
@@ -40,28 +40,28 @@ def _unroutable(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
     return replace(verdict, evidence=(*verdict.evidence, *bridges[:1]))
 
 
-def _fingerprints(verdict: Verdict, _: Event, run: Run) -> Verdict:
+def _fingerprints(verdict: Verdict, _: Event, run: ParsedRun) -> Verdict:
     found = collectives.first_difference(collectives.from_fingerprints(run))
     return replace(found, event=verdict.event) if found else verdict
 
 
-def _past_probing(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _past_probing(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     """NCCL passes over an adapter that it cannot open."""
     return verdict if event.name or not says(event.text, *_UNOPENED) else None
 
 
-def _answered(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _answered(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     return None if says(event.text, NO_ANSWER) else verdict
 
 
-def _empty_vocabulary(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _empty_vocabulary(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """A script that takes the vocabulary's size from the shape of a partitioned embedding gets 0."""
     stage = run.number("zero_stage")
     is_possible = stage is None and any(error.passes_through("deepspeed/") for error in run.of_kind(Kind.EXCEPTION))
     return verdict if stage == 3 or is_possible else None
 
 
-def _under_zero3(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _under_zero3(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """A layer's own weight is empty or one-dimensional only if it has been partitioned."""
     is_layer = event.passes_through("nn/modules/linear.py", "zero/linear.py", "peft/tuners/")
     return verdict if is_layer or run.number("zero_stage") == 3 else None

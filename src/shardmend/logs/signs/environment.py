@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from shardmend.findings.causes import environment
-from shardmend.findings.words import command
-from shardmend.logs.events import Event, Kind, Run
+from shardmend.findings.formatting import format_command
+from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import says
@@ -31,7 +31,7 @@ _GO_BETWEENS = ("hydra", "fire", "click", "typer", "jsonargparse", "omegaconf", 
 _CHANGING_CLASSES = ("Cache", "Accelerator", "AcceleratorState", "TrainingArguments", "GenerationConfig", "Attention")
 
 
-def _cuda_versions(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _cuda_versions(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     if says(event.text, "accepting this combination", "minor version mismatch", "skipping", "DS_SKIP_CUDA_CHECK=1"):
         return verdict if event.name and not says(event.line.text, "accepting this combination") else None
     versions = re.findall(r"\b(\d\d?\.\d)\b", verdict.evidence[0].text)
@@ -47,7 +47,7 @@ def _cuda_versions(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
     )
 
 
-def _between_libraries(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _between_libraries(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """A script that misspells a name gets the same error, so the caller has to be a library too."""
     error = next((link for link in event.chain if link.line in verdict.evidence), event)
     frames = [frame for frame in error.frames if not frame.file.startswith("<")]
@@ -71,14 +71,14 @@ def _is_own_keyword(error: Event) -> bool:
     return not says(error.line.text, "forward() got") and error.frames[-1].package not in _GO_BETWEENS
 
 
-def _changed_interface(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _changed_interface(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     """One library uses an object or a function of another, as that was in some other release."""
     inner = event.frames[-1] if event.frames else None
     is_library = inner and (inner.package not in (None, "torch", *_GO_BETWEENS) or inner.is_in("transformers_modules/"))
     return verdict if is_library else None
 
 
-def _missing_module(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _missing_module(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     """A module of the script's own that is not found is an ordinary bug."""
     name = re.search(r"No module named '(\w{1,60})'", event.text)
     if not name or name[1] not in (*_LIBRARIES, "mpi4py", "torch_xla"):
@@ -86,10 +86,10 @@ def _missing_module(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
     return replace(verdict, message=f"{name[1]} is not installed for this Python.")
 
 
-def _full_disk(verdict: Verdict, event: Event, run: Run) -> Verdict:
+def _full_disk(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     saves = [found.line for found in run.of_kind(Kind.BUSY) if says(found.text, "saving*checkpoint")][-1:]
     path = saves and re.search(r"(?<!\S)(\S{1,300}?)/(?:(?:tmp-)?checkpoint-|global_step|step[-_]?)\d", saves[0].text)
-    commands = (command("latest", path[1]),) if path else ()
+    commands = (format_command("latest", path[1]),) if path else ()
     is_certain = says(event.text, "no space", "quota", "not enough")
     return replace(
         verdict,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardmend.findings.causes import memory
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, Kind, Line, Run
+from shardmend.logs.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Alternative, Verdict
 from shardmend.logs.wording import says
@@ -95,7 +95,7 @@ def usage_in(text: str) -> Usage:
     return Usage(request, capacity, size("{} is free", "{} free"), allocated, unused, processes)
 
 
-def _growth(run: Run, event: Event) -> tuple[Line, Line] | None:
+def _growth(run: ParsedRun, event: Event) -> tuple[Line, Line] | None:
     """The first and last readings, if logged GPU memory rose steadily. The first step allocates the optimizer."""
     samples = list(run.samples("gpu_gib"))
     own = [sample for sample in samples if sample.line.rank == event.line.rank]
@@ -111,7 +111,7 @@ def _growth(run: Run, event: Event) -> tuple[Line, Line] | None:
     return (samples[0].line, samples[-1].line) if is_steady else None
 
 
-def _is_bucket(event: Event, usage: Usage, run: Run) -> bool:
+def _is_bucket(event: Event, usage: Usage, run: ParsedRun) -> bool:
     if any(frame.is_in(*_BUCKETS) for frame in event.frames[-2:]):
         return True
     sizes = [size * width / 2**30 for size in [run.number("reduce_bucket_size") or 5e8] for width in (2, 4)]
@@ -129,7 +129,7 @@ def _phase(event: Event) -> Rule | None:
     return None
 
 
-def _has_no_context(event: Event, phase: Rule | None, run: Run) -> bool:
+def _has_no_context(event: Event, phase: Rule | None, run: ParsedRun) -> bool:
     """CUDA's own error, before any work: there was no room even for the process to start on the card."""
     is_raw = says(event.text, "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY")
     return is_raw and phase is not memory.OOM_ACTIVATIONS and not run.has_trained
@@ -140,7 +140,7 @@ def _joins_predictions(event: Event, phase: Rule | None) -> bool:
     return is_joining and event.passes_through(" in eval", " in valid", " in predict", " in test")
 
 
-def _causes(event: Event, usage: Usage, run: Run) -> Iterator[Rule]:
+def _causes(event: Event, usage: Usage, run: ParsedRun) -> Iterator[Rule]:
     """Every cause that fits, the likeliest first."""
     phase = _phase(event)
     is_reading = event.passes_through(*_LOADING) and phase is not memory.OOM_ACTIVATIONS
@@ -178,7 +178,7 @@ def _numbers(usage: Usage) -> str:
     )
 
 
-def _fix(rule: Rule, run: Run) -> str | None:
+def _fix(rule: Rule, run: ParsedRun) -> str | None:
     micro, stage = int(run.number("micro_batch") or 0), run.number("zero_stage")
     if rule is memory.OOM_ACTIVATIONS and micro > 1:
         steps = int(run.number("accumulation") or 1)
@@ -195,7 +195,7 @@ def _fix(rule: Rule, run: Run) -> str | None:
     return None
 
 
-def _out_of_memory(verdict: Verdict, event: Event, run: Run) -> Verdict:
+def _out_of_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     usage = usage_in(event.text)
     rule, *others = _causes(event, usage, run)
     is_open = rule in _TELL_APART and not (rule is memory.OOM_GPU_OCCUPIED and usage.capacity)
@@ -212,11 +212,11 @@ def _out_of_memory(verdict: Verdict, event: Event, run: Run) -> Verdict:
     )
 
 
-def _is_first_small_request(usage: Usage, run: Run) -> bool:
+def _is_first_small_request(usage: Usage, run: ParsedRun) -> bool:
     return not run.has_trained and (usage.request or 0) < 0.01 * (usage.capacity or 0)
 
 
-def _on_tpu(verdict: Verdict, event: Event, _: Run) -> Verdict:
+def _on_tpu(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:
     """XLA runs a whole step at once, so the frames say nothing. Its message splits arguments from temporaries."""
     sizes = dict(re.findall(r"(program|arguments) (\d{1,6}(?:\.\d{1,9})?)G", event.text))
     rules = [memory.OOM_ACTIVATIONS, memory.OOM_MODEL_STATES]
@@ -225,7 +225,7 @@ def _on_tpu(verdict: Verdict, event: Event, _: Run) -> Verdict:
     return replace(verdict, rule=rules[0], alternatives=(Alternative(rules[1], _TELL_APART[rules[1]]),))
 
 
-def _reading_checkpoint(run: Run) -> Line | None:
+def _reading_checkpoint(run: ParsedRun) -> Line | None:
     """The line that began to read a checkpoint, if no step came after it."""
     loads = run.of_kind(Kind.RESUME, Kind.LOAD)
     # "Loading checkpoint shards" is what `from_pretrained` says at the start of any run.
@@ -237,7 +237,7 @@ def _reading_checkpoint(run: Run) -> Line | None:
     return None if any(step.order > last.order or step.file != last.file for step in steps) else last
 
 
-def host_memory(verdict: Verdict, event: Event, run: Run) -> Verdict:
+def host_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     readings = [sample.line for sample in run.samples("ram_percent") if sample.values["ram_percent"] > 85][-1:]
     verdict = replace(verdict, evidence=(*verdict.evidence, *readings))
     if load := _reading_checkpoint(run):
@@ -245,7 +245,7 @@ def host_memory(verdict: Verdict, event: Event, run: Run) -> Verdict:
     return replace(verdict, rule=memory.HOST_OOM_ON_RESUME) if event.passes_through(*_LOADING) else verdict
 
 
-def _not_a_gpu(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _not_a_gpu(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     is_gpu = says(event.text, "CUDA out of", "CUDA_ERROR", "ibv_", "RayTaskError(OutOfMemoryError")
     return None if is_gpu else host_memory(verdict, event, run)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardmend.findings.causes import numerics, reading
 from shardmend.logs import curves
-from shardmend.logs.events import Event, Kind, Run
+from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Alternative, Verdict
 
@@ -13,7 +13,7 @@ _FLOAT_TYPE = re.compile(r"(?i)bfloat16|half|float16|double|float64|float32|floa
 _SAME_TYPE = {"float16": "half", "fp16": "half", "bf16": "bfloat16", "float32": "float", "fp32": "float"}
 
 
-def _with_history(verdict: Verdict, _: Event, run: Run) -> Verdict:
+def _with_history(verdict: Verdict, _: Event, run: ParsedRun) -> Verdict:
     """The loss scale also falls to its minimum after the loss has become NaN for a reason of its own."""
     history = curves.non_finite(run)
     if history is None or history.rule is reading.UNKNOWN:
@@ -21,7 +21,7 @@ def _with_history(verdict: Verdict, _: Event, run: Run) -> Verdict:
     return replace(history, evidence=(*history.evidence, *verdict.evidence), event=verdict.event)
 
 
-def _got_long(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _got_long(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     if any(not frame.is_in("torch/") for frame in event.stack) and not event.passes_through("deepspeed", "global_norm"):
         return None  # the norm of integers is an ordinary bug anywhere else
     resumes = [event.line for event in run.of_kind(Kind.RESUME)][-1:]
@@ -31,7 +31,7 @@ def _got_long(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
     return replace(verdict, evidence=(*verdict.evidence, *resumes), fix=f"{fix} Upgrading only removes the crash.")
 
 
-def _cast_ids(verdict: Verdict, _: Event, run: Run) -> Verdict:
+def _cast_ids(verdict: Verdict, _: Event, run: ParsedRun) -> Verdict:
     if "deepspeed" not in run.versions:
         return verdict
     version = run.versions["deepspeed"].value
@@ -42,23 +42,23 @@ def _cast_ids(verdict: Verdict, _: Event, run: Run) -> Verdict:
     return replace(verdict, fix=fix)
 
 
-def _two_float_types(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _two_float_types(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     """Labels of the wrong type read alike, and are an ordinary bug."""
     names = {_SAME_TYPE.get(name.lower(), name.lower()) for name in _FLOAT_TYPE.findall(verdict.evidence[0].text)}
     is_silent = not names and "same dtype" in event.text
     return verdict if len(names) > 1 or is_silent else None
 
 
-def _two_devices(verdict: Verdict, _: Event, __: Run) -> Verdict | None:
+def _two_devices(verdict: Verdict, _: Event, __: ParsedRun) -> Verdict | None:
     text = verdict.evidence[0].text
     return verdict if text.count("torch.cuda.") == 1 or "CPU" in text else None
 
 
-def _ragged(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _ragged(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     return verdict if not event.frames or event.passes_through("collat", "dataloader", "tokeniz") else None
 
 
-def _unseen_assertion(verdict: Verdict, _: Event, run: Run) -> Verdict | None:
+def _unseen_assertion(verdict: Verdict, _: Event, run: ParsedRun) -> Verdict | None:
     """An index is by far the most common kernel assertion, but not if the log shows another."""
     if any("Assertion" in event.text for event in run.of_kind(Kind.NATIVE) if not event.name):
         return None

@@ -6,10 +6,10 @@ an error that is otherwise unknown, and its verdict says that it may be somethin
 
 import re
 
-from shardmend.findings import catalogue, foreseeable
+from shardmend.findings import catalogue, shared_causes
 from shardmend.findings.causes import distributed, environment, numerics, reading, resuming, startup
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, Run
+from shardmend.logs.events import Event, ParsedRun
 from shardmend.logs.signs.checkpoints import with_command
 from shardmend.logs.verdict import Alternative, Verdict
 
@@ -26,7 +26,7 @@ _TOPICS: tuple[tuple[Rule, tuple[str, ...]], ...] = (
     (startup.DEVICE_MAP_CONFLICT, (r"device_map", _REFUSED, r"deepspeed|zero|ddp|distributed|fsdp")),
     (startup.BATCH_SIZE_MISMATCH, (r"(global|total|train).batch", r"micro|per.device|accum", rf"divisible|{_DIFFERS}")),
     (startup.OPTIMIZER_MISSING, (r"deepspeed|\bzero\b|engine", r"(no|without an?|requires an|provide an?) optimizer")),
-    (foreseeable.OFFLOAD_CLIENT_OPTIMIZER, (r"offload", r"deepspeedcpuadam", _REFUSED)),
+    (shared_causes.OFFLOAD_CLIENT_OPTIMIZER, (r"offload", r"deepspeedcpuadam", _REFUSED)),
     (environment.NO_GPU, (_GPU, r"found (0|no) (\w+ )?(devices|gpus)|\b0 gpus|device_count(\(\))? ?(is|==?) ?0")),
     (environment.NO_GPU, (r"\b(gpu|cuda) is (required|unavailable)|(requires|needs) (a|at least one) (\S+ )?gpu\b",)),
     (
@@ -52,7 +52,7 @@ _MISSPELT = ("KeyError", "AttributeError", "NameError", "TypeError")
 """These quote a name, which says nothing of what went wrong."""
 
 
-def paraphrased(error: Event, run: Run) -> Verdict | None:
+def paraphrased(error: Event, run: ParsedRun) -> Verdict | None:
     last = error.telling[-1]
     text = last.line.text.strip()[:_WIDTH].lower()
     rule = next((rule for rule, topics in _PARAPHRASES if all(topic.search(text) for topic in topics)), None)

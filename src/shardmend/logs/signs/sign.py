@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, Run
+from shardmend.logs.events import Event, ParsedRun
 from shardmend.logs.verdict import Verdict
 
-Refinement = Callable[[Verdict, Event, Run], Verdict | None]
+Refinement = Callable[[Verdict, Event, ParsedRun], Verdict | None]
 
 
 class Sign(NamedTuple):

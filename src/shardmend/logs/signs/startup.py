@@ -3,44 +3,44 @@
 import re
 from dataclasses import replace
 
-from shardmend.findings import foreseeable
+from shardmend.findings import shared_causes
 from shardmend.findings.causes import startup
-from shardmend.findings.words import counted, some
-from shardmend.logs.events import Event, Run
+from shardmend.findings.formatting import format_count, format_names
+from shardmend.logs.events import Event, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
 
 _DEEPSPEED = ("deepspeed/",)
 
 
-def _batch_sizes(verdict: Verdict, event: Event, run: Run) -> Verdict:
+def _batch_sizes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     match = re.search(r"(\d{1,9}) ?!= ?(\d{1,9}) ?\* ?(\d{1,9}) ?\* ?([1-9]\d{0,8})", event.text)
     if not match:
         return verdict
     total, micro, steps, ranks = map(int, match.groups())
     message = (
-        f"train_batch_size is {total}, but a micro batch of {micro} x {counted(steps, 'accumulation step')} x "
-        f"{counted(ranks, 'rank')} is {micro * steps * ranks}."
+        f"train_batch_size is {total}, but a micro batch of {micro} x {format_count(steps, 'accumulation step')} x "
+        f"{format_count(ranks, 'rank')} is {micro * steps * ranks}."
     )
-    fix = foreseeable.batch_remedy(total, micro, steps, ranks)
+    fix = shared_causes.batch_size_fix(total, micro, steps, ranks)
     launched = max(int(run.number("world_size") or 0), max(run.last_lines, default=0) + 1)
     if ranks == 1 and launched > 1:
         fix = f"The job has {launched} ranks and DeepSpeed saw 1: set up the process group before the config is read."
     return replace(verdict, message=message, fix=fix)
 
 
-def _mismatched_keys(verdict: Verdict, event: Event, _: Run) -> Verdict:
+def _mismatched_keys(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:
     keys = dict.fromkeys(re.findall(r"\bds ([\w.]{1,80})=", event.text))
     if not keys:
         return verdict
     rows = [line for line in event.more if " vs hf " in line.text]
-    fix = f'In the DeepSpeed JSON, set {some(keys, 8)} to "auto".'
+    fix = f'In the DeepSpeed JSON, set {format_names(keys, 8)} to "auto".'
     return replace(verdict, evidence=(*verdict.evidence, *rows), fix=fix)
 
 
-def _invalid_field(verdict: Verdict, event: Event, _: Run) -> Verdict:
+def _invalid_field(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:
     if "input_value='auto'" in event.text:
-        return replace(verdict, rule=foreseeable.AUTO_UNRESOLVED, evidence=event.lines[:3])
+        return replace(verdict, rule=shared_causes.AUTO_UNRESOLVED, evidence=event.lines[:3])
     match = re.search(r"errors? for \w{1,60} ([\w.]{1,99}) ", event.text)
     if not match:
         return verdict
@@ -52,19 +52,19 @@ def _invalid_field(verdict: Verdict, event: Event, _: Run) -> Verdict:
     return replace(verdict, evidence=event.lines[:3], fix=fix)
 
 
-def _in_deepspeed(verdict: Verdict, event: Event, _: Run) -> Verdict | None:
+def _in_deepspeed(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | None:
     """The script's own code runs below DeepSpeed's frames in a forward pass, and its type errors are its own."""
     inner = [frame.file for frame in event.frames if not re.search(r"/torch/(optim|nn/utils|_tensor)", frame.file)]
     return verdict if inner and "deepspeed/" in inner[-1] else None
 
 
-def _no_optimizer(verdict: Verdict, event: Event, run: Run) -> Verdict | None:
+def _no_optimizer(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """At stage 0 the assertion has no text."""
     is_bare = event.line.text.rstrip(": ") == "AssertionError" and event.frames
     return verdict if is_bare and "optimizer" in event.frames[-1].code and _in_deepspeed(verdict, event, run) else None
 
 
-def _scheduler_alone(verdict: Verdict, _: Event, __: Run) -> Verdict:
+def _scheduler_alone(verdict: Verdict, _: Event, __: ParsedRun) -> Verdict:
     return replace(
         verdict,
         message="DeepSpeed was given a learning-rate scheduler, but not the optimizer that it belongs to.",
@@ -91,9 +91,9 @@ SIGNS = (
         ("DeepSpeed config values that mismatch", "- ds * vs hf "),
         refine=_mismatched_keys,
     ),
-    Sign(foreseeable.AUTO_UNRESOLVED, ("not found in kwargs*auto", "Please specify*without `auto`")),
+    Sign(shared_causes.AUTO_UNRESOLVED, ("not found in kwargs*auto", "Please specify*without `auto`")),
     Sign(
-        foreseeable.AUTO_UNRESOLVED,
+        shared_causes.AUTO_UNRESOLVED,
         (
             "TypeError*'str'",
             'TypeError*"str"',
@@ -147,7 +147,7 @@ SIGNS = (
         places=("deepspeed/runtime/config", "accelerate/utils/deepspeed"),
     ),
     Sign(
-        foreseeable.OFFLOAD_CLIENT_OPTIMIZER,
+        shared_causes.OFFLOAD_CLIENT_OPTIMIZER,
         ("using ZeRO-Offload with a client", "ZeRORuntimeException*zero_force_ds_cpu_optimizer"),
     ),
     Sign(

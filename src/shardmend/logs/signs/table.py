@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from shardmend.logs.events import Event, Run
+from shardmend.logs.events import Event, ParsedRun
 from shardmend.logs.signs import checkpoints, distributed, environment, memory, numerics, startup
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
@@ -46,7 +46,7 @@ def signs_of(event: Event) -> list[Sign]:
     return [sign for sign in signs_worded(event.text) if not sign.places or event.passes_through(*sign.places)]
 
 
-def verdict_of(sign: Sign, event: Event, run: Run) -> Verdict | None:
+def verdict_of(sign: Sign, event: Event, run: ParsedRun) -> Verdict | None:
     links = event.telling
     lines = [line for link in links for line in link.lines]
     telling = next((line for line in lines if position(line.text, sign.wordings) is not None), event.line)
@@ -55,12 +55,12 @@ def verdict_of(sign: Sign, event: Event, run: Run) -> Verdict | None:
     return sign.refine(verdict, event, run) if sign.refine else verdict
 
 
-def recognised(event: Event, run: Run, *, vague: bool = False) -> Verdict | None:
+def recognised(event: Event, run: ParsedRun, *, vague: bool = False) -> Verdict | None:
     """What the event shows by itself. With `vague`, by a vague sign as well."""
     signs = (sign for sign in signs_of(event) if not sign.explains and (vague or not sign.is_vague))
     return next(filter(None, (verdict_of(sign, event, run) for sign in signs)), None)
 
 
-def explained(error: Event, warning: Event, run: Run) -> Verdict | None:
+def explained(error: Event, warning: Event, run: ParsedRun) -> Verdict | None:
     signs = (sign for sign in signs_of(warning) if says(error.text, *sign.explains))
     return next(filter(None, (verdict_of(sign, warning, run) for sign in signs)), None)

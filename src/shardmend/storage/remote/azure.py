@@ -16,7 +16,7 @@ from urllib.parse import quote, urlsplit
 import obstore
 from obstore.store import AzureStore
 
-from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.remote.bucket import Bucket, Uploads, md5_of
 from shardmend.storage.remote.failures import Failure, code_in, network_failure
 from shardmend.storage.remote.requests import timeout_seconds
@@ -67,9 +67,9 @@ def _account_and_endpoint(fields: Mapping[str, str]) -> dict[str, str]:
     if not endpoint:
         if not account and variable(_CONNECTION_STRING):
             fix = "Copy a connection string that allows the Blob service."
-            raise Unreadable(f"{_CONNECTION_STRING} has neither a BlobEndpoint nor an AccountName.", fix)
+            raise UnreadableError(f"{_CONNECTION_STRING} has neither a BlobEndpoint nor an AccountName.", fix)
         if not account:
-            raise Unreadable("No Azure storage account is named.", Azure.sign_in)
+            raise UnreadableError("No Azure storage account is named.", Azure.sign_in)
         protocol = fields.get("defaultendpointsprotocol", "https")
         endpoint = f"{protocol}://{account}.blob.{fields.get('endpointsuffix', 'core.windows.net')}"
     endpoint = checked_endpoint(endpoint, "Azure's blob endpoint")

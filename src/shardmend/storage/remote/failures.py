@@ -12,7 +12,7 @@ from http import HTTPStatus
 
 from obstore.exceptions import BaseError
 
-from shardmend.findings.errors import ShardmendError, Unreadable
+from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.base import Denied
 
 
@@ -69,7 +69,7 @@ class Failure(Exception):
         return self.cause.value if self.cause else f"HTTP {self.status} {self.code}".rstrip()
 
 
-class ServiceError(Unreadable):
+class ServiceError(UnreadableError):
     """A failure that ends the command, even where an unreadable file would be skipped.
 
     An outage or an expired credential would otherwise make a checkpoint look incomplete.
@@ -133,11 +133,11 @@ def refusal(failure: Failure, verb: str, url: str, root: str, sign_in: str) -> S
     if failure.cause in (Cause.RANGE_IGNORED, Cause.COMPRESSED):
         return ServiceError(f"{lead}: {failure}.", "Upload it again without compression, or download the folder first.")
     if failure.cause is Cause.INVALID_KEY:
-        return Unreadable(f"{lead}: {failure}.", "Rename that object.")
+        return UnreadableError(f"{lead}: {failure}.", "Rename that object.")
     if failure.code in _NO_BUCKET_CODES:
-        return Unreadable(f"{lead}: the bucket {root} does not exist.", "Check its name, and the endpoint.")
+        return UnreadableError(f"{lead}: the bucket {root} does not exist.", "Check its name, and the endpoint.")
     if failure.code in ("InvalidObjectState", "BlobArchived"):
-        return Unreadable(f"{lead}: it is in archive storage.", "Restore it first.")
+        return UnreadableError(f"{lead}: it is in archive storage.", "Restore it first.")
     if failure.code == "UserProjectMissing":
         return ServiceError(f"{lead}: the bucket is requester-pays.", "Set GOOGLE_CLOUD_QUOTA_PROJECT to your project.")
     if _INVALID_CREDENTIALS_CODE.search(failure.code):
@@ -149,4 +149,4 @@ def refusal(failure: Failure, verb: str, url: str, root: str, sign_in: str) -> S
     if failure.is_transient:
         fix = "Check the endpoint and the network, and try again."
         return Outage(f"{lead}: the service failed on every try ({failure}).", fix)
-    return Unreadable(f"{lead}: the service refused ({failure}).", "Check the path, the endpoint and the region.")
+    return UnreadableError(f"{lead}: the service refused ({failure}).", "Check the path, the endpoint and the region.")

@@ -20,7 +20,7 @@ from huggingface_hub import constants, utils
 from huggingface_hub.hf_api import RepoFile
 from obstore.store import HTTPStore
 
-from shardmend.findings.errors import Unreadable
+from shardmend.findings.errors import UnreadableError
 from shardmend.storage.base import Entry, changed, stays_inside
 from shardmend.storage.remote.failures import Cause, Failure, ServiceError, network_failure, obstore_failures
 from shardmend.storage.remote.requests import timeout_seconds
@@ -94,16 +94,16 @@ class Hub(Store):
             yield
         except utils.OfflineModeIsEnabled:
             fix = "Unset it, or name a local folder."
-            raise Unreadable(f"Cannot read {self.root}: HF_HUB_OFFLINE is set.", fix) from None
+            raise UnreadableError(f"Cannot read {self.root}: HF_HUB_OFFLINE is set.", fix) from None
         except utils.HFValidationError:
-            raise Unreadable(f"{self.root} is not a valid name on the Hub.", "Give hf://OWNER/MODEL.") from None
+            raise UnreadableError(f"{self.root} is not a valid name on the Hub.", "Give hf://OWNER/MODEL.") from None
         except utils.GatedRepoError:
             raise ServiceError(f"{self.root} is gated, and you have no access to it.", self.sign_in) from None
         except utils.RepositoryNotFoundError:
             raise ServiceError(f"{self.root} is not on the Hub, or is private.", self.sign_in) from None
         except utils.RevisionNotFoundError:
             fix = "After the @, give a branch, a tag, a commit or refs/pr/N. Write any other slash as %2F."
-            raise Unreadable(f"{self._repo_id} has no revision {self._revision} on the Hub.", fix) from None
+            raise UnreadableError(f"{self._repo_id} has no revision {self._revision} on the Hub.", fix) from None
         except (AttributeError, KeyError, TypeError, ValueError):
             raise Failure(Cause.NOT_UNDERSTOOD) from None
         except Exception as error:  # of requests, httpx or httpx2, depending on the release

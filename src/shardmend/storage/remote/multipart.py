@@ -11,7 +11,7 @@ import botocore.session
 from botocore import UNSIGNED, exceptions, parsers
 from botocore.config import Config
 
-from shardmend.findings.errors import Unreadable
+from shardmend.findings.errors import UnreadableError
 from shardmend.storage.remote.bucket import Uploads, md5_of
 from shardmend.storage.remote.failures import Cause, Failure, network_failure
 from shardmend.storage.remote.requests import MOST_AT_ONCE, timeout_seconds
@@ -50,7 +50,7 @@ def new_client(session: Any, endpoint: str | None, region: str, *, signed: bool,
     try:
         return session.create_client("s3", region_name=region, endpoint_url=endpoint, config=config)
     except exceptions.BotoCoreError as error:
-        raise Unreadable(f"The AWS settings are not valid ({type(error).__name__}).", _CHECK_SETTINGS) from None
+        raise UnreadableError(f"The AWS settings are not valid ({type(error).__name__}).", _CHECK_SETTINGS) from None
 
 
 @contextlib.contextmanager
@@ -64,12 +64,12 @@ def botocore_failures() -> Iterator[None]:
     except (exceptions.ConnectionError, exceptions.HTTPClientError, parsers.ResponseParserError) as error:
         raise network_failure(f"{type(error).__name__} {error}") from None
     except exceptions.ProfileNotFound as error:
-        raise Unreadable(f"The AWS profile {error.kwargs['profile']} does not exist.", _CHECK_SETTINGS) from None
+        raise UnreadableError(f"The AWS profile {error.kwargs['profile']} does not exist.", _CHECK_SETTINGS) from None
     except exceptions.ConfigParseError as error:
-        raise Unreadable(f"{error.kwargs['path']} cannot be parsed as an AWS config file.") from None
+        raise UnreadableError(f"{error.kwargs['path']} cannot be parsed as an AWS config file.") from None
     except (exceptions.ParamValidationError, exceptions.EndpointProviderError) as error:
         message = f"The bucket's name or the AWS settings are not valid ({type(error).__name__})."
-        raise Unreadable(message, _CHECK_SETTINGS) from None
+        raise UnreadableError(message, _CHECK_SETTINGS) from None
     except (exceptions.SSOError, exceptions.TokenRetrievalError, RuntimeError):
         # botocore raises a bare RuntimeError when renewed credentials have expired too.
         raise Failure(Cause.EXPIRED_CREDENTIALS) from None

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import groupby
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import Delegate, Output, Receipts, occupied
+from shardmend.storage.base import Output, Receipts, RemoteWriter, occupied
 from shardmend.storage.remote.bucket import Bucket
 from shardmend.storage.remote.failures import Failure
 from shardmend.storage.remote.lock import FolderLock, without_locks
@@ -102,7 +102,7 @@ class BucketOutput(Output):
     def put(self, name: str, data: bytes) -> None:
         self._small[name] = data
 
-    def delegate(self) -> Delegate:
+    def delegate(self) -> RemoteWriter:
         return self._parts
 
     def accept(self, receipts: Receipts) -> None:

@@ -7,8 +7,8 @@ from mmap import MAP_PRIVATE, mmap
 from typing import Any, NamedTuple
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.words import byte_size
-from shardmend.storage.base import Delegate, Receipts
+from shardmend.findings.formatting import format_bytes
+from shardmend.storage.base import Receipts, RemoteWriter
 from shardmend.storage.remote.bucket import Bucket, Uploads
 from shardmend.storage.remote.read_ahead import copy
 from shardmend.storage.remote.services import adopt_settings, open_store, settings_for
@@ -29,11 +29,11 @@ def part_bytes_for(url: str, size_bytes: int, most_parts: int) -> int:
     """The smallest power of two that keeps the object within the service's number of parts."""
     part_bytes = max(MIN_PART_BYTES, 1 << (-(-size_bytes // most_parts) - 1).bit_length())
     if part_bytes > _MAX_PART_BYTES:
-        raise ShardmendError(f"Cannot write {url}: {byte_size(size_bytes)} is too large for one object.")
+        raise ShardmendError(f"Cannot write {url}: {format_bytes(size_bytes)} is too large for one object.")
     return part_bytes
 
 
-class Parts(Delegate):
+class Parts(RemoteWriter):
     def __init__(self, store: Bucket, uploads: Uploads, files: Mapping[str, Upload]) -> None:
         self._store, self._uploads, self._files = store, uploads, files
         self._lock = threading.Lock()

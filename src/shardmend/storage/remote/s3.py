@@ -17,7 +17,7 @@ from botocore.awsrequest import AWSResponse
 from botocore.exceptions import ClientError
 from obstore.store import S3Store
 
-from shardmend.findings.errors import Unreadable
+from shardmend.findings.errors import UnreadableError
 from shardmend.storage.remote.bucket import Bucket, Uploads
 from shardmend.storage.remote.failures import Cause, Failure
 from shardmend.storage.remote.multipart import Multipart, botocore_failures, new_client, new_session
@@ -96,7 +96,7 @@ class S3(Bucket):
             try:
                 options["root_certificate"] = Path(bundle).read_bytes()
             except OSError as error:
-                raise Unreadable(f"Cannot read the CA bundle {bundle}: {error.strerror}.") from None
+                raise UnreadableError(f"Cannot read the CA bundle {bundle}: {error.strerror}.") from None
         self._writer = writer
         self._client = S3Store(
             self.name,

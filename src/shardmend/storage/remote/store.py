@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from obstore.exceptions import BaseError
 
-from shardmend.findings.errors import Unreadable
+from shardmend.findings.errors import UnreadableError
 from shardmend.storage.base import Entry, changed
 from shardmend.storage.remote.body import Body, Chunks
 from shardmend.storage.remote.failures import Cause, Failure, obstore_failures, refusal
@@ -46,7 +46,7 @@ def is_enabled(name: str) -> bool:
 def checked_endpoint(endpoint: str, source: str) -> str:
     """Return an endpoint without its final slash. A refusal does not repeat it, because it may hold a secret."""
     if not re.fullmatch(r"(?i)https?://[^\s@?#/]+(/[^\s?#]*)?", endpoint):
-        raise Unreadable(f"{source} has to be like https://host or http://host:9000, with no user name or query.")
+        raise UnreadableError(f"{source} has to be like https://host or http://host:9000, with no user name or query.")
     return endpoint.rstrip("/")
 
 
@@ -80,7 +80,9 @@ class Store(ABC):
         except Failure as failure:
             raise refusal(failure, "reach", root, root, self.sign_in) from None
         except (BaseError, ValueError, OSError):
-            raise Unreadable(f"Cannot reach {root}: its settings are incomplete or malformed.", self.sign_in) from None
+            raise UnreadableError(
+                f"Cannot reach {root}: its settings are incomplete or malformed.", self.sign_in
+            ) from None
 
     @abstractmethod
     def _connect(self) -> None:

@@ -1,0 +1,1 @@
+"""Verifying one checkpoint, and choosing the commands to suggest next."""

@@ -1,0 +1,109 @@
+"""Many small torch.save zips laid end to end, as DCP writes them, each with one tensor or one other value.
+
+Two chunks of one shape and type differ only in their data and its CRC. So a chunk whose other bytes equal those
+of one that was parsed in full is not parsed again, which is five times faster.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.torch_file import TorchFile, TorchOpener
+from shardmend.checkpoints.containers.zip_archive import ZipArchive
+from shardmend.findings.finding import Finding
+from shardmend.storage.base import Storage
+from shardmend.tensors.chunks import ChecksumRange, StoredArray
+
+_SERIALIZATION_ID = b".data/serialization_id"
+_DESCRIPTOR_CRC_OFFSET = 4
+"""A member's data is followed by a descriptor, which repeats its CRC."""
+_CRC_BITS = b"\xff" * 4
+_DIGIT_BITS = b"\x0f"
+"""The bits in which one ASCII digit differs from another."""
+_MAX_FRAME_BYTES = 4096
+_PATTERNS_PER_SIZE = 16
+
+
+class _Pattern(NamedTuple):
+    head: bytes
+    """All that stands before the data."""
+    tail_bytes: int
+    """The length of all that follows the data: the small members, and the zip directory."""
+    mask: int
+    tail: int
+    """Those bytes as one number, with the ones that vary masked out."""
+    crc_offset: int
+    array: StoredArray
+    """As if the chunk started its file."""
+
+
+class ChunkReader:
+    """Its methods raise `FileFault` for a broken chunk."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._opener = storage, TorchOpener(storage)
+        self._patterns: dict[int, list[_Pattern]] = defaultdict(list)
+        self.findings: list[Finding] = []
+        """The faults of chunks whose data could still be read."""
+
+    def value(self, path: str, start: int, size_bytes: int) -> TorchFile:
+        with checked.parsing(path):
+            return self._opener.open_zip(ZipArchive(self._storage, path, start, size_bytes))
+
+    def array(self, path: str, start: int, size_bytes: int) -> StoredArray:
+        patterns = self._patterns[size_bytes]
+        if patterns and (array := self._like(patterns, path, start, size_bytes)):
+            return array
+        with checked.parsing(path):
+            archive = ZipArchive(self._storage, path, start, size_bytes)
+            chunk = self._opener.open_zip(archive)
+            array = chunk.array(chunk.value)
+            if findings := chunk.findings():
+                self.findings += findings
+            elif (
+                len(patterns) < _PATTERNS_PER_SIZE
+                and array.checksum_range.crc
+                and array.checksum_range == archive.record(b"data/0")
+            ):
+                self._learn(archive, array, start, size_bytes)
+        return array
+
+    def _like(self, patterns: list[_Pattern], path: str, start: int, size_bytes: int) -> StoredArray | None:
+        head = self._storage.read(path, start, min(size_bytes, _MAX_FRAME_BYTES))
+        for pattern in patterns:
+            if head.startswith(pattern.head):
+                tail = self._storage.read(path, start + size_bytes - pattern.tail_bytes, pattern.tail_bytes)
+                if int.from_bytes(tail, "little") & pattern.mask != pattern.tail:
+                    return None
+                like, offset_bytes, dtype, shape, strides = pattern.array
+                crc = int.from_bytes(tail[pattern.crc_offset : pattern.crc_offset + 4], "little")
+                record = ChecksumRange(path, start + like.offset_bytes, like.size_bytes, crc)
+                return StoredArray(record, start + offset_bytes, dtype, shape, strides)
+        return None
+
+    def _learn(self, archive: ZipArchive, array: StoredArray, start: int, size_bytes: int) -> None:
+        head_bytes = array.checksum_range.offset_bytes - start
+        tail_start = head_bytes + array.checksum_range.size_bytes
+        tail_bytes = size_bytes - tail_start
+        if max(head_bytes, tail_bytes) > _MAX_FRAME_BYTES or archive.members[b"data.pkl"].header_offset > head_bytes:
+            return
+        crc_offset = archive.members[b"data/0"].crc_offset - tail_start
+        varying = [(_DESCRIPTOR_CRC_OFFSET, _CRC_BITS), (crc_offset, _CRC_BITS)]
+        if _SERIALIZATION_ID in archive.members:
+            identifier = archive.record(_SERIALIZATION_ID)
+            offset = identifier.offset_bytes - start - tail_start
+            varying.append((offset, _DIGIT_BITS * identifier.size_bytes))
+            varying.append((offset + identifier.size_bytes + _DESCRIPTOR_CRC_OFFSET, _CRC_BITS))
+            varying.append((archive.members[_SERIALIZATION_ID].crc_offset - tail_start, _CRC_BITS))
+        if any(offset < 0 for offset, _ in varying):
+            return
+        mask = (1 << 8 * tail_bytes) - 1
+        for offset, bits in varying:
+            mask &= ~(int.from_bytes(bits, "little") << 8 * offset)
+        head = self._storage.read(archive.path, start, head_bytes)
+        tail = int.from_bytes(self._storage.read(archive.path, start + tail_start, tail_bytes), "little")
+        moved = array._replace(
+            checksum_range=array.checksum_range._replace(offset_bytes=head_bytes),
+            offset_bytes=array.offset_bytes - start,
+        )
+        self._patterns[size_bytes].append(_Pattern(head, tail_bytes, mask, tail & mask, crc_offset, moved))

@@ -1,0 +1,1 @@
+"""Planning what an exported model or adapter folder holds."""

@@ -1,0 +1,132 @@
+"""The metadata of a checkpoint while it is being read."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardmend.checkpoints.metadata import (
+    CheckpointFiles,
+    CheckpointMetadata,
+    Completeness,
+    DeepSpeedState,
+    Layout,
+    TrainingMetadata,
+)
+from shardmend.findings.finding import Finding
+from shardmend.tensors.chunks import ChecksumRange
+from shardmend.tensors.optimizer import OptimizerState
+from shardmend.tensors.tensor import Label, Tensor
+
+_UNKNOWN_LAYOUT = Layout("unknown")
+
+
+@dataclass
+class MetadataBuilder:
+    """What a format's reader fills in. Fields that `build` passes on are documented in `checkpoints.metadata`."""
+
+    layout: Layout = _UNKNOWN_LAYOUT
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    step: int | None = None
+    world_size: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+    # These become `Completeness`.
+    absent: list[str] = field(default_factory=list)
+    names_complete: bool = True
+    omits_frozen: bool = False
+    omitted: list[str] = field(default_factory=list)
+    expected_names: frozenset[str] = frozenset()
+    was_compared: bool = False
+
+    # These become `TrainingMetadata`.
+    has_optimizer: bool = False
+    optimizer_tensors: dict[str, Tensor] = field(default_factory=dict)
+    optimizers: list[OptimizerState] = field(default_factory=list)
+    extras: dict[str, object] = field(default_factory=dict)
+    engine: DeepSpeedState | None = None
+    frozen: set[str] | None = None
+    in_order: bool = False
+
+    # These become `CheckpointFiles`.
+    files: list[str] = field(default_factory=list)
+    checksum_ranges: list[ChecksumRange] = field(default_factory=list)
+    ranks: dict[str, int] = field(default_factory=dict)
+    corrections: dict[str, bytes | str | None] = field(default_factory=dict)
+    undated: bool = False
+    stale_files: set[str] = field(default_factory=set)
+    suspect_files: set[str] = field(default_factory=set)
+    spare_files: set[str] = field(default_factory=set)
+    auxiliary_files: set[str] = field(default_factory=set)
+
+    # These are needed only to join the parts of a checkpoint.
+    may_omit_frozen: bool = False
+    """True if the files would look the same had frozen weights been left out."""
+    wrapped_names: dict[str, str] = field(default_factory=dict)
+    """For each exported file whose names had a wrapper's prefix, one of those names as it is stored."""
+    recorded_labels: dict[str, Label] = field(default_factory=dict)
+    """The weights that an earlier repair labelled `reduced` or `filled`."""
+    shapes_inferred: bool = False
+    """True if the shapes are only the extent of the chunks that were found."""
+    flat_pieces: Literal["parameters", "local state"] | None = None
+    """Set if each weight is the ranks' flat shards of it, joined, and has lost its shape. FSDP loads a local state."""
+    optimizer_step: int | None = None
+    """How often the optimizer has stepped, where its state is kept apart from the weights."""
+
+    def add_files_of(self, other: "MetadataBuilder") -> None:
+        """Add what another part of the checkpoint says about its files."""
+        self.checksum_ranges += other.checksum_ranges
+        self.files += other.files
+        self.ranks |= other.ranks
+        self.corrections |= other.corrections
+        self.wrapped_names |= other.wrapped_names
+        self.stale_files |= other.stale_files
+        self.findings += other.findings
+
+    def apply_recorded_labels(self) -> None:
+        """Mark the copies of the weights that an earlier repair filled or reduced, so that outputs keep the label."""
+        for name, label in self.recorded_labels.items():
+            if tensor := self.weights.get(name):
+                copies = tuple(copy._replace(recorded_label=label) for copy in tensor.copies)
+                self.weights[name] = tensor._replace(copies=copies)
+
+    def build(self) -> CheckpointMetadata:
+        """Return the metadata as an immutable value."""
+        completeness = Completeness(
+            absent=tuple(self.absent),
+            names_complete=self.names_complete,
+            omits_frozen=self.omits_frozen,
+            omitted=tuple(self.omitted),
+            expected_names=self.expected_names,
+            was_compared=self.was_compared,
+        )
+        training = TrainingMetadata(
+            has_optimizer=self.has_optimizer,
+            optimizer_tensors=self.optimizer_tensors,
+            optimizers=tuple(self.optimizers),
+            extras=self.extras,
+            engine=self.engine,
+            frozen=None if self.frozen is None else frozenset(self.frozen),
+            in_order=self.in_order,
+        )
+        files = CheckpointFiles(
+            paths=tuple(self.files),
+            checksum_ranges=tuple(self.checksum_ranges),
+            ranks=self.ranks,
+            corrections=self.corrections,
+            undated=self.undated,
+            stale=frozenset(self.stale_files),
+            suspect=frozenset(self.suspect_files),
+            spare=frozenset(self.spare_files),
+            auxiliary=frozenset(self.auxiliary_files),
+        )
+        return CheckpointMetadata(
+            layout=self.layout,
+            weights=self.weights,
+            completeness=completeness,
+            training=training,
+            files=files,
+            findings=tuple(self.findings),
+            step=self.step,
+            world_size=self.world_size,
+            versions=self.versions,
+        )

@@ -1,0 +1,1 @@
+"""`torch.distributed.checkpoint` (DCP), with `.distcp` or safetensors data files."""

@@ -1,0 +1,99 @@
+"""What a layout's writer is given, and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from shardmend.checkpoints.containers.torch_writer import Archive, Pickled
+from shardmend.checkpoints.metadata import DeepSpeedState
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding
+from shardmend.tensors.chunks import constant_array
+from shardmend.tensors.dtypes import FLOAT32, FLOAT64
+from shardmend.tensors.optimizer import ParamGroup, Scalar
+from shardmend.tensors.tensor import Tensor, unsharded_tensor
+
+Files = dict[str, list[Archive | bytes]]
+"""Each file's content, end to end. The files that make a folder loadable come last."""
+
+
+@dataclass
+class TrainingState:
+    """A run at one step, in no layout. All names are the live model's."""
+
+    path: str
+    weights: dict[str, Tensor]
+    """Each has the role of a parameter or of a buffer."""
+    groups: list[ParamGroup]
+    state: dict[str, dict[str, object]]
+    """For each parameter: tensors of its shape, and single values such as `step`, as numbers or `Scalar`s."""
+    step: int
+    extras: dict[str, object]
+    engine: DeepSpeedState | None
+    config: dict[str, object]
+    """The DeepSpeed config of the job that will resume, as far as it is known."""
+    loop: Literal["trainer", "accelerate"] | None
+    """The library that will resume, and so decides the files' names."""
+    omits_frozen: bool
+    guessed: list[str] = field(default_factory=list)
+    """Untrained tensors of which neither the files nor the name say whether they are parameters or buffers."""
+    is_config_named: bool = False
+    is_full_fsdp: bool = False
+    """Whether the resumed job reads FSDP's full state dict."""
+    has_order: bool = True
+    """False if the order of the parameters within a group is not known."""
+    kept_in_fp32: frozenset[str] | None = None
+    """The parameters that the resumed ZeRO job keeps in fp32 beside 16-bit ones. None if it does as the run did."""
+    optimizer_class: str | None = None
+    """The class in `torch.optim` that the Trainer has to be given, if the optimizer that it builds would not fit."""
+    findings: list[Finding] = field(default_factory=list)
+
+    def refusal(self, target: str, reason: str, fix: str | None = None) -> ShardmendError:
+        return ShardmendError(f"{self.path} cannot be written as {target}: {reason}.", fix)
+
+    def require_order(self, target: str) -> None:
+        """Refuse a target that restores by position, unless the positions are known."""
+        if not self.has_order:
+            reason = "ZeRO-3 sorted its parameters by type, and nothing gives the order that they had in their groups"
+            raise self.refusal(target, reason, "DCP restores by name: add --to dcp.")
+
+    def moment_keys(self) -> set[str]:
+        """Return the keys of the state that has one value for each element of a parameter."""
+        keys, others = set(), {"step"}
+        for name, state in self.state.items():
+            for key, value in state.items():
+                keys.add(key)
+                if not isinstance(value, Tensor) or value.shape != self.weights[name].shape:
+                    others.add(key)
+        return keys - others
+
+
+def torch_file(name: str, state: object) -> Files:
+    return {name: [Archive(name.rpartition("/")[2].rpartition(".")[0], Pickled(state))]}
+
+
+def as_saved(entries: Mapping[str, object]) -> dict[str, object]:
+    """Return settings or state for pickling, each value in the type that the run saved it in.
+
+    Every tensor is a new object. One that stood in a file twice would be loaded as one, and stepped twice.
+    """
+    saved = dict(entries)
+    for key, value in entries.items():
+        if isinstance(value, Scalar):
+            saved[key] = _tensor_of(value)
+        elif isinstance(value, Tensor):
+            saved[key] = value._replace()
+    return saved
+
+
+def _tensor_of(number: Scalar) -> Tensor:
+    element = np.array(number.value, number.dtype.name).tobytes()
+    return unsharded_tensor(constant_array(number.dtype, 1, element).view(0, number.shape), "moment")
+
+
+def scalar(value: float) -> Tensor:
+    """Return a number as torch keeps a count of steps: in a float32 tensor, if that holds it."""
+    is_exact = abs(value) <= 2**24 and value == int(value)
+    return _tensor_of(Scalar(value, FLOAT32 if is_exact else FLOAT64))

@@ -1,0 +1,129 @@
+"""The files that a model needs beside its weights: config, generation config, tokenizer, chat template, code."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from shardmend.checkpoints.formats.part import Folder
+from shardmend.checkpoints.loading.locate import CheckpointPaths
+from shardmend.checkpoints.loading.side_files import read_side_file
+from shardmend.findings import catalogue
+from shardmend.findings.errors import DamagedFileError
+from shardmend.findings.finding import Finding
+from shardmend.models.families import Config
+from shardmend.storage.base import Storage, is_folder, join
+from shardmend.storage.text import as_utf8, read_json, read_small
+
+_TOKENIZER = re.compile(
+    r"tokenizer(_config)?\.json|tokenizer\.model(\.v\d+)?|(special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
+    r"|(vocab|merges)\.txt|(spiece|sentencepiece(\.bpe)?|spm)\.model|(source|target)\.spm|.+\.tiktoken|bpe\.codes"
+)
+# Each group comes whole from one folder: a vocabulary from one place and its settings from another would not agree.
+_GROUPS = {
+    "tokenizer": _TOKENIZER,
+    "generation config": re.compile(r"generation_config\.json"),
+    "processor": re.compile(r"(video_)?(pre)?processor_config\.json"),
+}
+_CHAT_TEMPLATE = re.compile(r"chat_template\.(jinja|json)")
+_MORE_TEMPLATES = "additional_chat_templates"
+_CODE = re.compile(r"(?!zero_to_)\w+\.py")
+_SHARD_SUFFIX = r"(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
+WEIGHT_FILE = re.compile(rf"(adapter_|pytorch_|diffusion_pytorch_)?model{_SHARD_SUFFIX}")
+_SETTINGS = re.compile(
+    r"(adapter_|generation_|(video_)?(pre)?processor_)?config\.json"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+)
+
+
+def side_folders(storage: Storage, paths: CheckpointPaths) -> list[str]:
+    """Where the checkpoint's own companions may be, nearest first."""
+    folders = [paths.path, paths.home, join(paths.home, "huggingface"), *paths.outer]
+    return [folder for folder in dict.fromkeys(folders) if is_folder(storage, folder)]
+
+
+def config_in(storage: Storage, folder: str) -> tuple[Config, str] | None:
+    """A folder's Transformers config and its path. Other tools use the name `config.json` too."""
+    path = join(folder, "config.json")
+    if storage.stat(path) is None:
+        return None
+    config = read_json(storage, path)
+    return (config, path) if {"model_type", "architectures", "_class_name"} & config.keys() else None
+
+
+def find_config(storage: Storage, paths: CheckpointPaths) -> tuple[Config, str] | None:
+    return next(filter(None, (config_in(storage, folder) for folder in side_folders(storage, paths))), None)
+
+
+def is_auxiliary_file(name: str) -> bool:
+    """Return whether a file belongs to a tokenizer, a generation config, a processor or a chat template."""
+    return any(pattern.fullmatch(name) for pattern in [*_GROUPS.values(), _CHAT_TEMPLATE])
+
+
+def is_model_file(name: str) -> bool:
+    """Return whether `save_pretrained` gives this name to weights, a config or a tokenizer's file."""
+    return bool(WEIGHT_FILE.fullmatch(name) or _SETTINGS.fullmatch(name)) or ("/" not in name and has_tokenizer([name]))
+
+
+def collect(
+    own: list[Folder], base: Folder | None, config_path: str, findings: list[Finding], *, substitute: bool = False
+) -> dict[str, bytes]:
+    """Return the companions other than the config, each group from the first folder that has it.
+
+    A damaged group is left out, with an error. Another folder's may differ from it, as a tokenizer without the
+    added tokens does, so that is taken in its place only with `substitute`.
+    """
+    files: dict[str, bytes] = {}
+    folders = [*own, base] if base else own
+    for kind, pattern in _GROUPS.items():
+        for folder in folders:
+            names = [name for name in folder.files() if pattern.fullmatch(name)]
+            found = _read_all(folder, names, findings)
+            files |= found
+            if found and kind == "tokenizer":
+                files |= _read_all(folder, list(_templates(folder)), findings)
+                files |= _code(folder, found.get("tokenizer_config.json", b""), findings)
+            if found and folder is not folders[0]:
+                findings.append(catalogue.ADJUSTED(f"The {kind} is from here.", folder.path))
+            if found or (names and not substitute):
+                break
+    # The template that the run saved is the one that it was trained with, whichever tokenizer is used.
+    if folder_with := next((folder for folder in own if any(_templates(folder))), None):
+        files = {name: data for name, data in files.items() if "chat_template" not in name}
+        files |= _read_all(folder_with, list(_templates(folder_with)), findings)
+    for folder in folders:
+        if folder.path_of("config.json") == config_path:
+            files |= _code(folder, read_small(folder.storage, config_path), findings)
+    return files
+
+
+def has_tokenizer(files: Iterable[str]) -> bool:
+    return any(map(_TOKENIZER.fullmatch, files))
+
+
+def _templates(folder: Folder) -> Iterator[str]:
+    yield from filter(_CHAT_TEMPLATE.fullmatch, folder.files())
+    if _MORE_TEMPLATES in folder.folders():
+        names = folder.child(_MORE_TEMPLATES).files()
+        yield from (f"{_MORE_TEMPLATES}/{name}" for name in names if name.endswith(".jinja"))
+
+
+def _code(folder: Folder, config: bytes, findings: list[Finding]) -> dict[str, bytes]:
+    """The modules that `auto_map` names, and those that they import. They are copied as text, never run."""
+    modules = {name.removesuffix(".py"): name for name in filter(_CODE.fullmatch, folder.files())}
+    text = as_utf8(config).partition(b'"auto_map"')[2]
+    files: dict[str, bytes] = {}
+    wanted = re.findall(rb'["-](\w+)\.\w+"', text.partition(b"}")[0])
+    while wanted:
+        if name := modules.pop(wanted.pop().decode(), None):
+            files |= _read_all(folder, [name], findings)
+            wanted += re.findall(rb"(?m)^\s*from \.(?: import )?(\w+)", files.get(name, b""))
+    return files
+
+
+def _read_all(folder: Folder, names: list[str], findings: list[Finding]) -> dict[str, bytes]:
+    """Return all of the files, or none if one is damaged."""
+    try:
+        return {name: read_side_file(folder.storage, folder.path_of(name)) for name in names}
+    except DamagedFileError as fault:
+        fix = "Copy the file again. `repair` leaves it out, and --accept takes that of --base or the run's folder."
+        findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, fault.finding.file, fix=fix, heuristic=True))
+        return {}

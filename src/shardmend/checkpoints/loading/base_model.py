@@ -1,0 +1,49 @@
+"""`--base`: the model that training started from."""
+
+import os
+import re
+from typing import NamedTuple
+
+from shardmend.checkpoints.formats.part import Folder, ReadOptions, list_folder
+from shardmend.checkpoints.formats.registry import parts_in
+from shardmend.checkpoints.loading.locate import PathLike, hub_snapshot, open_storage
+from shardmend.checkpoints.loading.prefetch import prefetch_files
+from shardmend.findings.errors import ShardmendError
+from shardmend.storage.base import Storage, join
+from shardmend.tensors.chunks import Shape
+
+_REPOSITORY_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
+
+
+class BaseModel(NamedTuple):
+    folder: Folder
+    shapes: dict[str, Shape]
+    """Empty if the folder has no weights, or not all of them."""
+
+
+def find_base(base: PathLike, storage: Storage) -> BaseModel:
+    folder = _folder(storage, open_storage(base)[1])
+    prefetch_files(folder)
+    try:
+        exports = [part.read(ReadOptions(optimizer=False)) for part in parts_in(folder) if part.kind == "export"]
+    except ShardmendError:
+        exports = []  # its config and tokenizer may still serve
+    whole = next((found for found in exports if found.names_complete and not found.absent), None)
+    return BaseModel(folder, {name: tensor.shape for name, tensor in whole.weights.items()} if whole else {})
+
+
+def _folder(storage: Storage, path: str) -> Folder:
+    """A path, or the name of a model that is already in the Hugging Face cache."""
+    if entry := storage.stat(path):
+        folder = path if entry.is_folder else storage.parent(path)
+        return list_folder(storage, hub_snapshot(storage, folder) or folder)
+    if not _REPOSITORY_ID.fullmatch(path):
+        raise ShardmendError(f"--base {path} does not exist.")
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    cache = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or os.path.join(home, "hub"))
+    if training_state := hub_snapshot(storage, join(cache, "models--" + path.replace("/", "--"))):
+        return list_folder(storage, training_state)
+    raise ShardmendError(
+        f"--base {path} is no folder, and no model in the Hugging Face cache.",
+        f"If that is a model on the Hub, give it as hf://{path}, or first run: hf download {path}",
+    )

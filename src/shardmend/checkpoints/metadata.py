@@ -1,0 +1,154 @@
+"""What a checkpoint's metadata says about its tensors and files, as far as damage lets it be read.
+
+A format's reader collects it in a `MetadataBuilder`. Loading ends with `build`, and from then on nothing here
+changes: a later stage that needs other values makes a new object with `dataclasses.replace`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from shardmend.findings.finding import Finding
+from shardmend.tensors.chunks import ChecksumRange
+from shardmend.tensors.dtypes import DType
+from shardmend.tensors.optimizer import OptimizerState
+from shardmend.tensors.tensor import Tensor
+
+Parallelism = Literal["expert", "pipeline", "tensor"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a checkpoint is stored. Code reads the other fields, and never the label."""
+
+    label: str
+    """The layout's name for people, such as "DeepSpeed ZeRO-3"."""
+    zero_stage: int | None = None
+    """1, 2 or 3 for a ZeRO checkpoint with no other kind of parallelism, which is what shardmend can write."""
+    is_sharded: bool = True
+    """False if the files hold whole tensors, as `torch.save` and `save_pretrained` write them."""
+    has_custom_file_names: bool = False
+    """True if a script chose the names of the ranks' files, so that a converted checkpoint cannot have them."""
+
+
+class DeepSpeedState(NamedTuple):
+    """A DeepSpeed engine's own state."""
+
+    stage: int
+    data_ranks: int
+    """How many ranks saw different data."""
+    tag: str
+    version: str
+    config: dict[str, object]
+    wrapper: dict[str, object]
+    """The loss scaler and the clipping, as its optimizer's wrapper saves them."""
+    module: dict[str, tuple[str, DType]]
+    """For each weight, its key in the module's state dict and the type that it is trained in."""
+    parameter_names: dict[str, str]
+    """As `named_parameters` spells them, with the wrappers that the state dict drops."""
+    universal_info: object = None
+    parallelism: Parallelism | None = None
+    lists_frozen: bool = True
+    """False if the files do not list the frozen parameters, so that `exclude_frozen_parameters` may have been used."""
+    is_universal: bool = False
+    flat_count: int = 0
+    """How many groups, or sub-groups of stage 3, its optimizer had."""
+
+
+@dataclass(frozen=True)
+class Completeness:
+    """What is known about the weights that a checkpoint lacks."""
+
+    absent: tuple[str, ...] = ()
+    """Weights known by name only: no readable file gives their shape or their values."""
+    names_complete: bool = True
+    """False if there may be weights that not even `absent` lists."""
+    omits_frozen: bool = False
+    """True if frozen weights were left out on purpose."""
+    omitted: tuple[str, ...] = ()
+    """The weights that were left out on purpose, where a config or a base model names them."""
+    expected_names: frozenset[str] = frozenset()
+    """The weights that the config's model has, if its architecture is known."""
+    was_compared: bool = False
+    """True if the names were compared with those of a known architecture or of a base model."""
+
+
+@dataclass(frozen=True)
+class TrainingMetadata:
+    """What a checkpoint holds for resuming, beside its weights."""
+
+    has_optimizer: bool = False
+    optimizer_tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    """Every tensor of optimizer state, under names that serve only for messages."""
+    optimizers: tuple[OptimizerState, ...] = ()
+    """The same state by parameter. This and the next two fields are filled only with `include_optimizer_state`."""
+    extras: Mapping[str, object] = field(default_factory=dict)
+    """What else the script saved in the same files, such as its scheduler and its counters."""
+    engine: DeepSpeedState | None = None
+    frozen: frozenset[str] | None = None
+    """The parameters that were not trained, where the files say so."""
+    in_order: bool = False
+    """True if the weights are listed in the model's order, which an optimizer without names relies on."""
+
+
+@dataclass(frozen=True)
+class CheckpointFiles:
+    """The files that were read, and what is known about each."""
+
+    paths: tuple[str, ...] = ()
+    checksum_ranges: tuple[ChecksumRange, ...] = ()
+    """The ranges to verify in a full check, including those that hold no weight."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """The rank that wrote each file, where one did."""
+    corrections: Mapping[str, bytes | str | None] = field(default_factory=dict)
+    """How to restore the layout: each path's true content, the file that has it now, or None for a leftover."""
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
+    """The files of other steps or models that were added as a last resort, each with its checkpoint's path."""
+    undated: bool = False
+    """True if the weights lie in several files that do not record their step."""
+    stale: frozenset[str] = frozenset()
+    """Files that a heuristic takes to be from another step. They count as damaged unless that is accepted."""
+    suspect: frozenset[str] = frozenset()
+    """Files that seem to be the older ones, and so are the ones to distrust if copies disagree."""
+    spare: frozenset[str] = frozenset()
+    """Files that hold only further copies of the weights, and that resuming does not read."""
+    auxiliary: frozenset[str] = frozenset()
+    """Damaged configs and tokenizer files that resuming does not read."""
+
+
+@dataclass(frozen=True)
+class CheckpointMetadata:
+    """A checkpoint as logical tensors, with what its files say about them."""
+
+    layout: Layout
+    weights: Mapping[str, Tensor]
+    completeness: Completeness = Completeness()
+    training: TrainingMetadata = TrainingMetadata()
+    files: CheckpointFiles = CheckpointFiles()
+    findings: tuple[Finding, ...] = ()
+    step: int | None = None
+    world_size: int | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """The version of each library that wrote the checkpoint, by its name, where the files record it."""
+
+    @property
+    def written_by(self) -> str | None:
+        """The libraries and their versions, for people."""
+        return ", ".join(f"{library} {version}" for library, version in self.versions.items()) or None
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """Return each weight once, without the names that are tied to it."""
+        return {name: tensor for name, tensor in self.weights.items() if tensor.tied_to is None}
+
+    def with_findings(self, *findings: Finding) -> "CheckpointMetadata":
+        """Return a copy that also has these findings."""
+        return replace(self, findings=(*self.findings, *findings))
+
+
+def share_copies_with_ties(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the weights with each tied name given the copies of the weight that it is tied to."""
+    shared = dict(weights)
+    for name, tensor in weights.items():
+        if tensor.tied_to:
+            shared[name] = tensor._replace(copies=shared[tensor.tied_to].copies)
+    return shared

@@ -1,0 +1,195 @@
+"""Holding files against their seal, and presenting them as they were sealed, as far as that can be done.
+
+Swapped files are found by their hashes, a flipped bit by its block's CRC, and any other block is rebuilt from
+its stripe when it is read. Whatever is put back has to match the sealed hash.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+from isal.isal_zlib import crc32
+
+from shardmend.checkpoints.recovery import parity as coding
+from shardmend.checkpoints.recovery.bit_flips import flipped_bit
+from shardmend.checkpoints.recovery.hashing import hash_files
+from shardmend.checkpoints.recovery.seal_format import Seal, SealedFile, block_hash, list_names, parity_names
+from shardmend.checkpoints.transfer.executor import Progress
+from shardmend.findings import catalogue
+from shardmend.findings.errors import DamagedFileError
+from shardmend.findings.finding import Finding
+from shardmend.storage.base import Range, Storage, join
+from shardmend.storage.overlay import VirtualFile, file_from_bytes, file_from_storage
+from shardmend.storage.text import size_of
+
+_MOST_FLIPS = 16
+"""Blocks of one file to search for a flipped bit. A file with more bad ones has another kind of damage."""
+
+
+class SealVerification:
+    """`hashed` is false to go by sizes alone, and read no data."""
+
+    def __init__(self, storage: Storage, folder: str, seal: Seal, *, hashed: bool, progress: Progress | None) -> None:
+        self._storage, self.seal, self._block_bytes = storage, seal, seal.block_bytes
+        self.data = {join(storage.parent(folder), name): file for name, file in seal.files.items()}
+        self.parity = {
+            join(folder, name): file for name, file in zip(parity_names(len(seal.parity)), seal.parity, strict=True)
+        }
+        self._files = self.data | self.parity
+        self._sizes = {
+            path: entry.size_bytes for path in self._files if (entry := storage.stat(path)) and not entry.is_folder
+        }
+        self._sources = {path: file_from_storage(storage, path) for path in self._sizes}
+        self._bad: dict[str, set[int]] = {}
+        self._block = lru_cache(maxsize=8)(self._rebuild)
+        self.findings: list[Finding] = []
+        self.mended: dict[str, VirtualFile] = {}
+        """The files that differ from the seal, as well as they can be given back."""
+        self.beyond_repair: dict[str, list[tuple[int, int]]] = {}
+        """The offset and size of each block that cannot."""
+
+        found = self._hash_all(progress) if hashed else {}
+        expected = {path: file.hashes for path, file in self._files.items()}
+        as_found = {
+            p: found.get(p, expected[p] if size == self._files[p].size_bytes else "") for p, size in self._sizes.items()
+        }
+        damaged = [
+            p
+            for p, file in self._files.items()
+            if (self._sizes.get(p), as_found.get(p)) != (file.size_bytes, file.hashes)
+        ]
+        holders = {(self._sizes[path], as_found[path]): path for path in damaged if path in self._sizes}
+        causes = {path: self._examine(path, SealedFile(0, as_found.get(path, "")), holders) for path in damaged}
+        losses = Counter(block for blocks in self._bad.values() for block in blocks)
+        self._hopeless = {block for block, count in losses.items() if count > len(seal.parity)}
+        for path, cause in causes.items():
+            self._present(path, cause)
+        self._check_lists(folder)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A cluster's workers rebuild the blocks that they read."""
+        return {name: value for name, value in vars(self).items() if name != "_block"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _block=lru_cache(maxsize=8)(self._rebuild))
+
+    def is_rewritten(self, path: str) -> bool:
+        """Whether the file is there, and most of it has changed: more than one accident would reach."""
+        changed = len(self._bad.get(path, ())) if path in self._sizes else 0
+        return changed > 1 and 2 * changed > self._files[path].blocks
+
+    def _hash_all(self, progress: Progress | None) -> dict[str, str]:
+        longest = max((file.size_bytes for file in self._files.values()), default=0)
+        sizes = {path: min(size_bytes, longest) for path, size_bytes in self._sizes.items()}
+        return hash_files(self._storage, sizes, self._block_bytes, progress)
+
+    def _length(self, path: str, block: int) -> int:
+        return min(self._block_bytes, self._files[path].size_bytes - block * self._block_bytes)
+
+    def _examine(self, path: str, found: SealedFile, holders: dict[tuple[int, str], str]) -> Finding:
+        """Find a damaged file's bad blocks, or a better source for it, and say what happened to it."""
+        file = self._files[path]
+        if holder := holders.get((file.size_bytes, file.hashes)):
+            self._sources[path] = file_from_storage(self._storage, holder)
+            return catalogue.MISPLACED(f"The file's sealed bytes are now in {os.path.basename(holder)}.", path)
+        bad = self._bad[path] = {block for block in range(file.blocks) if found.hash_of(block) != file.hash_of(block)}
+        try:
+            size_bytes = size_of(self._storage, path)
+        except DamagedFileError as fault:
+            return fault.finding
+        sizes = f"it has {size_bytes:,} bytes, and was sealed with {file.size_bytes:,}"
+        if size_bytes < file.size_bytes:
+            return catalogue.TRUNCATED(f"The file is cut short, or another file: {sizes}.", path)
+        if size_bytes > file.size_bytes:
+            return catalogue.CHANGED(f"The file has changed: {sizes}.", path)
+        count = len(bad)
+        flips = dict(flip for block in sorted(bad) if count <= _MOST_FLIPS and (flip := self._flip(path, block)))
+        self._sources[path] = file_from_storage(self._storage, path, flips)
+        bad -= {offset_bytes // self._block_bytes for offset_bytes in flips}
+        if not bad:
+            chance = "A false match has a chance of 1 in 2**64."
+            return catalogue.FLIPPED_BIT(f"A bit of byte {min(flips):,} is flipped, as the seal shows. {chance}", path)
+        return catalogue.CHANGED(
+            f"{count:,} of the file's {file.blocks:,} blocks have changed since it was sealed.", path
+        )
+
+    def _flip(self, path: str, block: int) -> tuple[int, int] | None:
+        data = bytearray(self._read(path, block, 0, self._block_bytes))
+        if flip := flipped_bit(crc32(data) ^ self._files[path].crc_of(block), len(data)):
+            data[flip[0]] ^= flip[1]
+            if block_hash(bytes(data)) == self._files[path].hash_of(block):
+                return block * self._block_bytes + flip[0], flip[1]
+        return None
+
+    def _present(self, path: str, cause: Finding) -> None:
+        bad = self._bad.get(path, set())
+        gone = sorted(bad & self._hopeless)
+        if not gone or len(gone) < len(bad):
+            source = self._sources[path].source if path in self._sources else None
+            self.mended[path] = VirtualFile(self._files[path].size_bytes, partial(self._read_into, path), source)
+        if gone:
+            self.beyond_repair[path] = [(block * self._block_bytes, self._length(path, block)) for block in gone]
+        message = cause.message + ("" if gone else " The seal gives it back.")
+        rule = catalogue.BAD_SEAL if path in self.parity else catalogue.RULES[cause.id]
+        self.findings.append(rule(message, path))
+
+    def _check_lists(self, folder: str) -> None:
+        text = self.seal.text
+        for path in (join(folder, name) for name in list_names(len(self.seal.parity))):
+            entry = self._storage.stat(path)
+            if entry != (False, len(text)) or self._storage.read(path, 0, len(text)) != text:
+                self.mended[path] = file_from_bytes(text)
+                self.findings.append(catalogue.BAD_SEAL("This copy of the seal's list is missing or damaged.", path))
+
+    def _read(self, path: str, block: int, start: int, length: int) -> bytes:
+        """Part of a good block."""
+        data = bytearray(max(min(length, self._length(path, block) - start), 0))
+        self._sources[path].read_into(block * self._block_bytes + start, memoryview(data))
+        return bytes(data)
+
+    def _read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
+        done = 0
+        while done < len(buffer):
+            block, skip = divmod(offset_bytes + done, self._block_bytes)
+            part = buffer[done : done + self._block_bytes - skip]
+            if block not in self._bad.get(path, ()):
+                self._sources[path].read_into(offset_bytes + done, part)
+            else:  # a block beyond repair is condemned, so its zeros are never used as values
+                whole = bytes(self._block_bytes) if block in self._hopeless else self._block(path, block)
+                part[:] = whole[skip : skip + len(part)]
+            done += len(part)
+
+    def _rebuild(self, path: str, block: int) -> bytes:
+        others = (source.source or other for other, source in self._sources.items() if other != path)
+        with self._storage.expecting(Range(other, block * self._block_bytes, self._block_bytes) for other in others):
+            return self._decoded(path, block)
+
+    def _decoded(self, path: str, block: int) -> bytes:
+        members = [member for member, file in self.data.items() if block < file.blocks]
+        parity, stripe_bytes = len(self.parity), self._length(next(iter(self.parity)), block)
+        parts = []
+        for start, length in coding.slices(stripe_bytes, len(members), parity):
+            if path in self.parity:
+                shards = (self._mended_slice(member, block, start, length) for member in members)
+                parts.append(coding.encode(shards, length, parity)[list(self.parity).index(path)])
+            else:
+                good = partial(self._good_slices, block, start, length)
+                codes = dict(good(list(self.parity)))
+                parts.append(coding.decode(good(members), codes, members.index(path), len(members), parity))
+        data = b"".join(parts)[: self._length(path, block)]
+        if block_hash(data) != self._files[path].hash_of(block):
+            raise DamagedFileError(
+                catalogue.CHANGED("The parity cannot rebuild this file: others have changed too.", path)
+            )
+        return data
+
+    def _good_slices(self, block: int, start: int, length: int, paths: list[str]) -> Iterator[tuple[int, bytes]]:
+        for index, path in enumerate(paths):
+            if block not in self._bad.get(path, ()):
+                yield index, self._read(path, block, start, length)
+
+    def _mended_slice(self, path: str, block: int, start: int, length: int) -> bytes:
+        if block in self._bad.get(path, ()):
+            return self._block(path, block)[start : start + length]
+        return self._read(path, block, start, length)

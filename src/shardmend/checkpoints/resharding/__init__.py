@@ -1,0 +1,1 @@
+"""Converting a training checkpoint for another layout or world size."""

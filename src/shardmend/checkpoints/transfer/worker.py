@@ -1,0 +1,217 @@
+"""The inner loop: read, checksum, test, cast and write one task, a chunk at a time, while it is in the cache.
+
+A worker's memory is its few buffers, whatever the size of a tensor. A chunk that needs no cast is read straight
+into the buffer that is written, and one CRC serves for both sides. Every heavy call releases the GIL.
+"""
+
+import mmap
+from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from shardmend.checkpoints.transfer.plan import BAND_BYTES, CHUNK_BYTES, Gather, LowRank, Stream, Task, ranges_of
+from shardmend.checkpoints.transfer.values import (
+    NON_FINITE_KINDS,
+    UNSIGNED,
+    Anomaly,
+    Bytes,
+    Caster,
+    unusual_values,
+    zero_runs,
+)
+from shardmend.storage.base import Storage
+from shardmend.tensors.chunks import CONSTANT_FILE_PREFIX, ChecksumRange, StoredArray, row_major_strides
+from shardmend.tensors.dtypes import FLOAT32, DType
+from shardmend.tensors.geometry import crop
+
+Sink = Callable[[str, int, memoryview], None]
+"""Takes a file's name, an offset in it, and the bytes that go there."""
+
+WORKER_BYTES = 2 * CHUNK_BYTES + 3 * BAND_BYTES + (2 << 20)
+"""All of one worker's buffers, with its caster's."""
+
+_SKIP_BYTES = 32 << 10
+"""In a strided view, a gap up to this size is cheaper to read through than to skip with another call."""
+
+
+class Span(NamedTuple):
+    offset_bytes: int
+    size_bytes: int
+    crc: int
+
+
+class Result(NamedTuple):
+    read: list[tuple[ChecksumRange, Span]]
+    produced: list[tuple[str, Span]]
+    """For each source's key, spans of the tensor that was produced."""
+    anomalies: list[tuple[str, StoredArray, Anomaly]]
+    zeros: list[tuple[str, int, int]]
+    """The file, start and end of each long run of zero floats that was read."""
+    size_bytes: int
+
+
+def _buffer(size_bytes: int) -> Bytes:
+    """Aligned to a page, which the kernel copies to and from fastest. Pages that are never touched cost nothing."""
+    return np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON), np.uint8)
+
+
+class Worker:
+    def __init__(self, storage: Storage, sink: Sink | None, *, digest: bool) -> None:
+        self._storage, self._sink, self._digest = storage, sink, digest
+        self._out, self._strided = (_buffer(CHUNK_BYTES) for _ in range(2))
+        self._raw, self._converted, self._band = (_buffer(BAND_BYTES) for _ in range(3))
+        self._caster = Caster()
+
+    def run(self, task: Task) -> Result:
+        self._result = Result([], [], [], [], task.size_bytes)
+        self._file = task.file
+        self._flushed = self._at = task.offset_bytes
+        with self._storage.expecting(ranges_of(task)):
+            for move in task.moves:
+                if isinstance(move, Stream):
+                    self._stream(move)
+                elif isinstance(move, Gather):
+                    self._gather(move)
+                else:
+                    self._flush()
+                    self._write(np.frombuffer(move.data, np.uint8))
+        self._flush()
+        return self._result
+
+    def _read(self, file: str, offset_bytes: int, buffer: memoryview) -> None:
+        if file.startswith(CONSTANT_FILE_PREFIX):
+            element = bytes.fromhex(file[1:])
+            buffer[:] = element * (len(buffer) // len(element))
+        else:
+            self._storage.read_into(file, offset_bytes, buffer)
+
+    def _flush(self) -> None:
+        """The output buffer mirrors one aligned chunk of the file, so small tensors share a write."""
+        start = self._flushed % CHUNK_BYTES
+        self._write(self._out[start : start + self._at - self._flushed])
+
+    def _write(self, data: Bytes) -> None:
+        if self._sink and self._file is not None and len(data):
+            self._sink(self._file, self._flushed, data.data)
+        self._flushed = self._at = self._flushed + len(data)
+
+    def _stream(self, move: Stream) -> None:
+        if self._file is None and not self._digest:
+            self._scan(move)
+            return
+        array, target = move.array, move.dtype
+        source, record, numel = array.dtype, array.checksum_range, array.numel
+        cast = source != target
+        read_crc = produced_crc = done = 0
+        while done < numel:
+            start = 0 if self._file is None else self._at % CHUNK_BYTES
+            count = min(numel - done, (CHUNK_BYTES - start) // target.itemsize, CHUNK_BYTES // source.itemsize)
+            assert count, "tensors in a file are aligned to their element size"
+            out = self._out[start : start + count * target.itemsize]
+            raw = self._raw[: count * source.itemsize] if cast else out
+            self._read(record.file, array.offset_bytes + done * source.itemsize, raw.data)
+            if record.crc is not None or (self._digest and not cast):
+                read_crc = crc32(raw.data, read_crc)
+            self._note_zeros(array, array.offset_bytes + done * source.itemsize, raw)
+            self._test_and_cast(move.key, move.chunk, raw, out, target)
+            if self._digest and cast:
+                produced_crc = crc32(out.data, produced_crc)
+            done += count
+            if self._file is not None:
+                self._at += len(out)
+                if self._at % CHUNK_BYTES == 0:
+                    self._flush()
+        self._note_read(array, read_crc)
+        self._note_produced(move, produced_crc if cast else read_crc)
+
+    def _scan(self, move: Stream) -> None:
+        """Read and test only. With no second buffer to keep in the cache, longer chunks save calls."""
+        array, crc = move.array, 0
+        end = array.offset_bytes + array.span_bytes
+        for at in range(array.offset_bytes, end, BAND_BYTES):
+            raw = self._raw[: end - at]
+            self._read(array.file, at, raw.data)
+            if array.checksum_range.crc is not None:
+                crc = crc32(raw.data, crc)
+            self._note_zeros(array, at, raw)
+            self._test_and_cast(move.key, move.chunk, raw, raw, array.dtype)
+        self._note_read(array, crc)
+
+    def _test_and_cast(self, key: str, chunk: StoredArray, raw: Bytes, out: Bytes, target: DType) -> None:
+        kinds = unusual_values(raw, chunk.dtype)
+        if chunk.dtype != target and self._caster.cast(raw, chunk.dtype, out, target, has_nan="nan" in kinds):
+            kinds.append("overflow")
+        self._result.anomalies.extend((key, chunk, kind) for kind in kinds)
+
+    def _note_zeros(self, array: StoredArray, offset_bytes: int, raw: Bytes) -> None:
+        if array.dtype.castable:
+            for start, stop in zero_runs(raw, array.dtype.itemsize):
+                self._result.zeros.append((array.file, offset_bytes + start, offset_bytes + stop))
+
+    def _note_read(self, array: StoredArray, crc: int) -> None:
+        if array.checksum_range.crc is not None:
+            self._result.read.append((array.checksum_range, Span(array.offset_bytes, array.span_bytes, crc)))
+
+    def _note_produced(self, move: Stream | Gather, crc: int) -> None:
+        if self._digest:
+            self._result.produced.append((move.key, Span(move.position_bytes, move.size_bytes, crc)))
+
+    def _gather(self, move: Gather) -> None:
+        dtype = FLOAT32 if move.update else move.dtype
+        unsigned = UNSIGNED[dtype.itemsize]
+        data = self._band[: prod(move.shape) * dtype.itemsize]
+        band = data.view(unsigned).reshape(move.shape)
+        for offsets, array in move.parts:
+            raw = self._raw[: array.numel * array.dtype.itemsize]
+            if array.strides is None:
+                self._read(array.file, array.offset_bytes, raw.data)
+                if array.checksum_range.crc is not None:
+                    self._note_read(array, crc32(raw.data))
+                self._note_zeros(array, array.offset_bytes, raw)
+            else:
+                self._read_strided(array, raw.view(UNSIGNED[array.dtype.itemsize]).reshape(array.shape))
+            out = raw if array.dtype == dtype else self._converted[: array.numel * dtype.itemsize]
+            self._test_and_cast(move.key, array, raw, out, dtype)
+            window = tuple(slice(offset, offset + size) for offset, size in zip(offsets, array.shape, strict=True))
+            band[window] = out.view(unsigned).reshape(array.shape)
+        if move.update:
+            data = self._updated(move, move.update, data)
+        self._note_produced(move, crc32(data.data) if self._digest else 0)
+        self._flush()
+        self._write(data)
+
+    def _updated(self, move: Gather, update: LowRank, band: Bytes) -> Bytes:
+        """Add in float32, and round once."""
+        values, product = (data.view(np.float32).reshape(move.shape) for data in (band, self._raw[: len(band)]))
+        with np.errstate(all="ignore"):
+            values += np.matmul(update.left, update.right, out=product)
+        out = band if move.dtype == FLOAT32 else self._converted[: values.size * move.dtype.itemsize]
+        is_finite = NON_FINITE_KINDS.isdisjoint(unusual_values(band, FLOAT32))
+        if not is_finite or (out is not band and self._caster.cast(band, FLOAT32, out, move.dtype)):
+            self._result.anomalies.append((move.key, move.parts[0][1], "overflow"))
+        return out
+
+    def _read_strided(self, array: StoredArray, into: Bytes) -> None:
+        """Fill `into` from a view with any strides. Its record's checksum is left to a plain read of the record."""
+        itemsize, strides = array.dtype.itemsize, array.strides or row_major_strides(array.shape)
+        axis = max(range(len(strides)), key=lambda axis: strides[axis] * (array.shape[axis] > 1))
+        length, stride_bytes = array.shape[axis], strides[axis] * itemsize
+        slice_bytes = array.span_bytes - (length - 1) * stride_bytes
+        sparse = length > 1 and stride_bytes - slice_bytes > _SKIP_BYTES
+        if array.span_bytes <= CHUNK_BYTES and not sparse:
+            span = self._strided[: array.span_bytes]
+            self._read(array.file, array.offset_bytes, span.data)
+            steps = [stride * itemsize * (size > 1) for stride, size in zip(strides, array.shape, strict=True)]
+            into[...] = np.ndarray(array.shape, into.dtype, span, strides=steps)
+            return
+        step = 1 if sparse else max(1, (CHUNK_BYTES - slice_bytes) // stride_bytes + 1)
+        for start in range(0, length, step):
+            count = min(step, length - start)
+            offsets = tuple(start if index == axis else 0 for index in range(len(strides)))
+            sizes = (*array.shape[:axis], count, *array.shape[axis + 1 :])
+            self._read_strided(
+                crop(array, offsets, sizes), into[(slice(None),) * axis + (slice(start, start + count),)]
+            )

@@ -1,0 +1,1 @@
+"""Writing an output folder, and deciding where it may go."""

@@ -1,0 +1,79 @@
+"""What a tensor's name says about it."""
+
+import re
+from collections.abc import Collection
+
+PEFT_PREFIX = "base_model.model."
+_WRAPPERS = frozenset(
+    {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module", "_forward_module"}
+)
+_PARAMETER = re.compile(r"(^|[._])weight(_[a-z0-9_]+)?$")
+_ADAPTER = re.compile(r"(^|\.)(lora_(A|B|embedding_A|embedding_B)|ia3_l|prompt_embeddings)(\.|$)")
+_MATRIX_ENDINGS = ("weight", "_proj")
+"""Transformers names the fused matrices of experts `gate_up_proj` and `down_proj`."""
+_LOOKUP_TABLE = re.compile(r"(?i)emb|wte|wpe|head|vocab|attention_bias|(^|\.)(shared|output|decoder|proj_out)\.weight")
+FLAT_PARAMETER = re.compile(r"((?:.*\.)?)(?:_?flat_param|flat_param_0)", re.DOTALL)
+"""FSDP1's, after the prefix of its unit."""
+_BUFFER = re.compile(r"(^|\.)(running_(mean|var)|num_batches_tracked|inv_freq|masked_bias|position_ids)$")
+_LIVE_ADAPTER = re.compile(
+    r"(.*)\.(lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|ia3_l|trainable_tokens_delta|modules_to_save)\.(?!(?:weight|bias)$)([^.]+)(\..+)?",
+    re.DOTALL,
+)
+
+
+def strip_wrapper_prefixes(names: Collection[str]) -> dict[str, str]:
+    """Map each name to the one that it has in the bare model, without DDP, FSDP or `torch.compile` around it.
+
+    `module` is also an ordinary attribute name, so it goes only from the front, and only if every name has it.
+    """
+    parts = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
+    while parts and all(len(split) > 1 and split[0] == "module" for split in parts):
+        parts = [split[1:] for split in parts]
+    bare = {name: ".".join(split) for name, split in zip(names, parts, strict=True)}
+    return bare if len(set(bare.values())) == len(bare) else {name: name for name in names}
+
+
+def is_parameter_name(name: str, ndim: int) -> bool:
+    """Whether torch's own modules would give this name to a parameter. GPT-2's 4-D mask is called `bias` too."""
+    return bool(_PARAMETER.search(name)) or (f".{name}".endswith((".bias", ".in_proj_bias")) and ndim == 1)
+
+
+def is_trained_matrix(name: str, shape: tuple[int, ...], role: str) -> bool:
+    """Return whether a tensor is a layer's weight matrix, as opposed to a vector, a mask or optimizer state."""
+    if len(shape) < 2 or 0 in shape or role not in ("parameter", "unknown"):
+        return False
+    return name.endswith(_MATRIX_ENDINGS) or bool(_ADAPTER.search(name))
+
+
+def is_lookup_table_name(name: str) -> bool:
+    """Return whether a matrix has a row for each token or position, so that unused rows may stay zero."""
+    return bool(_LOOKUP_TABLE.search(name))
+
+
+def is_buffer_name(name: str) -> bool:
+    return bool(_BUFFER.search(name))
+
+
+def peft_saved_name(name: str) -> tuple[str, str | None]:
+    """The name under which PEFT saves a tensor of the live model, and the adapter's own name, which that drops."""
+    match = _LIVE_ADAPTER.fullmatch(name)
+    if match is None:
+        return name, None
+    module, kind, adapter, rest = match.groups("")
+    if kind == "modules_to_save":
+        return module + rest, adapter
+    return f"{module}.{kind}{'' if kind == 'lora_magnitude_vector' else rest}", adapter
+
+
+def canonical_name(name: str) -> str:
+    """One spelling for the names that libraries change on saving: PEFT's adapter name, and GPT-NeoX's head."""
+    saved, adapter = peft_saved_name(name)
+    return (
+        (saved if adapter == "default" else name)
+        .replace(".default.", ".")
+        .replace("embed_out.weight", "lm_head.weight")
+    )
+
+
+def is_adapter_name(name: str) -> bool:
+    return bool(_ADAPTER.search(name))

@@ -1,0 +1,55 @@
+"""Which names Transformers ties together, and therefore leaves out of a saved model."""
+
+from collections.abc import Collection
+
+from shardmend.models.families import FAMILIES, Config
+
+# Transformers 4 leaves `tie_word_embeddings` out of a config where it is true and the class agrees.
+_ALSO_TIED_BY_DEFAULT = frozenset(
+    {"albert", "bart", "bloom", "distilbert", "gpt_bigcode", "gpt_neo", "mbart", "roberta", "t5", "whisper"}
+    | {"xlm-roberta"}
+)
+_OUTPUT_EMBEDDINGS = (
+    "lm_head.weight",
+    "embed_out.weight",
+    "proj_out.weight",
+    "lm_head.decoder.weight",
+    "cls.predictions.decoder.weight",
+    "predictions.decoder.weight",
+    "vocab_projector.weight",
+)
+_INPUT_EMBEDDINGS = ("shared.weight", "embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
+_OUTPUT_BIASES = {
+    "cls.predictions.decoder.bias": "cls.predictions.bias",
+    "predictions.decoder.bias": "predictions.bias",
+    "lm_head.decoder.bias": "lm_head.bias",
+}
+
+
+def ties_embeddings(config: Config) -> bool:
+    kind = str(config.get("model_type"))
+    default = FAMILIES[kind].tied_by_default if kind in FAMILIES else kind in _ALSO_TIED_BY_DEFAULT
+    return bool(config.get("tie_word_embeddings", default))
+
+
+def is_embedding_name(name: str) -> bool:
+    return name in _OUTPUT_EMBEDDINGS or f".{name}".endswith(tuple(f".{end}" for end in _INPUT_EMBEDDINGS))
+
+
+def _inputs(names: Collection[str]) -> list[str]:
+    return [name for name in names if is_embedding_name(name) and name not in _OUTPUT_EMBEDDINGS]
+
+
+def input_embedding(names: Collection[str]) -> str | None:
+    """The one embedding of the vocabulary, if there is exactly one. An encoder and a decoder share theirs."""
+    candidates = [name for name in _inputs(names) if name.endswith("shared.weight")] or _inputs(names)
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def tied_names(config: Config, names: Collection[str]) -> dict[str, str]:
+    """Each name that `from_pretrained` fills from another, and that other. Empty where it cannot be told."""
+    source = input_embedding(names)
+    if source is None or not ties_embeddings(config):
+        return {}
+    tied = {name: source for name in [*_inputs(names), *_OUTPUT_EMBEDDINGS] if name in names and name != source}
+    return tied | {name: other for name, other in _OUTPUT_BIASES.items() if name in names and other in names}

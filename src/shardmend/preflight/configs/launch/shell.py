@@ -1,0 +1,81 @@
+"""A shell script as a list of commands, without running any of it.
+
+A variable that is assigned once is put in. Anything else that the shell would compute becomes `UNKNOWN`, and no
+rule judges a word that holds it.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardmend.preflight.configs.reading.source import BOM, SourceFile
+
+UNKNOWN = "\0"
+_MAX_VALUE_CHARS = 10_000
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+_COMPUTED = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
+_PIECE = rf"""{_COMPUTED}|\$\{{[^}}]{{0,200}}\}}|"(?:{_COMPUTED}|\\.|[^"\\$`]|\$(?!\())*"|'[^']*'|\\[^\n]|=\([^()]*\)"""
+_TOKEN = re.compile(
+    r"(?P<skip>\\\r?\n|[ \t\r]+|#[^\n]*)"
+    r"|(?P<document><<-?[ \t]*['\"]?(?P<tag>\w+).*?(?:\n[ \t]*(?P=tag)\b|\Z))"
+    r"|(?P<end>[\n;&|()])"
+    rf"|(?P<word>(?:{_PIECE}|[<>]&|[^\s;&|()\\])+)",
+    re.DOTALL,
+)
+_VARIABLE = rf"{_COMPUTED}|\$\{{(\w+)\}}|\$(\w+)|\$\{{[^}}]{{0,200}}\}}|\$[@*]"
+_EXPANSION = re.compile(rf"""{_VARIABLE}|('[^']*')|(\\\r?\n)|\\(.)|["]""", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
+_KEYWORDS = ("export", "local", "then", "else", "do", "{", "exec", "time", "nohup", "env", "eval", "!")
+
+
+class Command(NamedTuple):
+    line: int
+    words: list[str]
+    visible_devices: str
+    """CUDA_VISIBLE_DEVICES, as the script sets it for this command."""
+
+
+def statements_in(source: SourceFile) -> Iterator[tuple[int, list[str]]]:
+    """Yield each statement's line and its words as they are written, without comments and here-documents."""
+    words: list[str] = []
+    start = 0
+    for token in _TOKEN.finditer(source.text.replace(BOM, " ") + "\n"):
+        if token["word"]:
+            start = start if words else token.start()
+            words.append(token["word"])
+        elif words and not token["skip"]:
+            yield source.line_at(start), words
+            words = []
+
+
+def _expand(word: str, variables: dict[str, str]) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        name, single_quoted, continuation, escaped = match[1] or match[2], match[3], match[4], match[5]
+        if name:
+            return variables.get(name, UNKNOWN)
+        if single_quoted:
+            return single_quoted[1:-1]
+        return " " if continuation else escaped or ("" if match[0] == '"' else UNKNOWN)
+
+    expanded = _EXPANSION.sub(replacement, word)
+    return expanded if len(expanded) <= _MAX_VALUE_CHARS else UNKNOWN
+
+
+def commands_in(source: SourceFile) -> list[Command]:
+    assignments = Counter(re.findall(r"(?m)(?<![\w-])(\w+)\+?=", re.sub(r"(?m)^[ \t]*#.*", "", source.text)))
+    variables: dict[str, str] = {}
+    commands = []
+    for line, words in statements_in(source):
+        own = {}
+        while words and (words[0] in _KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
+            if assignment := _ASSIGNMENT.fullmatch(words.pop(0)):
+                own[assignment[1]] = UNKNOWN if assignment[2].startswith("(") else _expand(assignment[2], variables)
+        if words:
+            # Splitting quoted text too finds the launcher in `bash -c "..."`.
+            expanded = [part for word in words for part in _expand(word, variables).split()]
+            commands.append(Command(line, expanded, own.get(_VISIBLE, variables.get(_VISIBLE, UNKNOWN))))
+        else:
+            variables |= {name: value if assignments[name] == 1 else UNKNOWN for name, value in own.items()}
+    return commands

@@ -1,0 +1,103 @@
+"""The config for a setup: JSON for DeepSpeed, and Accelerate's YAML for the others."""
+
+import contextlib
+import json
+import os
+
+from shardmend.findings.errors import ShardmendError
+from shardmend.preflight.memory.estimate import GIB
+from shardmend.preflight.memory.setup import GPUS_PER_NODE, Setup, Tuning
+from shardmend.storage.urls import refuse_url
+
+_FSDP2 = """fsdp_config:
+  fsdp_version: 2
+  fsdp_reshard_after_forward: true
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_cpu_ram_efficient_loading: true
+  fsdp_state_dict_type: FULL_STATE_DICT
+"""
+
+
+def _deepspeed(setup: Setup) -> str:
+    """Without "auto", so that it means the same with the Trainer and without."""
+    zero: dict[str, object] = {"stage": setup.zero_stage}
+    for name, value in vars(setup.tuning).items():
+        if value != getattr(Tuning, name):
+            zero[name if name in ("reduce_bucket_size", "overlap_comm", "sub_group_size") else f"stage3_{name}"] = value
+    for what in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[setup.offload]:
+        zero[f"offload_{what}"] = {"device": "cpu", "pin_memory": True}
+    if setup.zero_stage == 3:
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    config = {
+        "train_micro_batch_size_per_gpu": setup.micro_batch,
+        "gradient_accumulation_steps": setup.accumulation,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": not setup.fp32},
+        "zero_optimization": zero,
+    }
+    return json.dumps(config, indent=2) + "\n"
+
+
+def _accelerate(setup: Setup) -> str:
+    machines = next(
+        count for count in range(-(-setup.gpus // GPUS_PER_NODE), setup.gpus + 1) if setup.gpus % count == 0
+    )
+    kind = "FSDP" if setup.strategy == "fsdp2" else "MULTI_GPU" if setup.gpus > 1 else "'NO'"
+    lines = [
+        "compute_environment: LOCAL_MACHINE",
+        f"distributed_type: {kind}",
+        "mixed_precision: bf16",
+        f"num_machines: {machines}",
+        f"num_processes: {setup.gpus}",
+    ]
+    return "\n".join(lines) + "\n" + _FSDP2 * (setup.strategy == "fsdp2")
+
+
+def flags_for(setup: Setup, gpu_bytes: int, config: str | None) -> list[str]:
+    """The flags of `plan` that ask for exactly this setup, whatever the config says."""
+    config = config if setup.zero_stage else None
+    optional = {
+        f"--accumulation={setup.accumulation}": setup.accumulation > 1 or config,
+        "--checkpointing": setup.checkpointing,
+        f"--lora-rank={setup.lora_rank}": setup.lora_rank,
+        f"--offload={setup.offload}": setup.offload != "none" or config,
+        f"--config={config}": config,
+    }
+    card = f"{gpu_bytes // GIB}GB" if gpu_bytes % GIB == 0 else f"{-(-gpu_bytes >> 20)}MiB"
+    flags = [f"--gpus={setup.gpus}", f"--gpu-memory={card}", f"--strategy={setup.strategy}"]
+    flags += [f"--micro-batch={setup.micro_batch}", f"--seq-len={setup.seq_len}"]
+    return flags + [flag for flag, applies in optional.items() if applies]
+
+
+def suffix_for(setup: Setup) -> str:
+    return ".json" if setup.zero_stage else ".yaml"
+
+
+def write_config(setup: Setup, path: str) -> None:
+    """The file appears whole or not at all, and never in place of another."""
+    text = _deepspeed(setup) if setup.zero_stage else _accelerate(setup)
+    if not path.replace(".yml", ".yaml").endswith(suffix_for(setup)):
+        kind = "DeepSpeed's JSON" if setup.zero_stage else "Accelerate's YAML"
+        raise ShardmendError(
+            f"The config for {setup.strategy} is {kind}.", f"Name a file that ends in {suffix_for(setup)}."
+        )
+    refuse_url(path, "Name a file on this machine.")
+    if os.path.lexists(path):
+        raise ShardmendError(f"{path} exists.", "Name a new file.")
+    write_whole(path, text)
+
+
+def write_whole(path: str, text: str) -> None:
+    """The file appears whole, or not at all."""
+    partial = f"{path}.{os.urandom(4).hex()}.partial"
+    try:
+        with open(partial, "x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        os.rename(partial, path)
+    except OSError as error:
+        raise ShardmendError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)

@@ -1,0 +1,104 @@
+"""`show_batch`: what the model is really being taught."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from shardmend.findings import training as rules
+from shardmend.findings.causes import numerics
+from shardmend.findings.finding import Finding
+from shardmend.findings.formatting import printable, shorten
+from shardmend.training import batches
+from shardmend.training.batches import IGNORED
+
+_QUESTION, _ANSWER = "QUESTION", "ANSWER"
+_MARKS = "\u00ab", "\u00bb"
+
+
+@dataclass(frozen=True)
+class Shown:
+    """Print it."""
+
+    text: str
+    findings: tuple[Finding, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [self.text, *(f"{found.severity}: {printable(found.message)} [{found.id}]" for found in self.findings)]
+        )
+
+
+def show_batch(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 2) -> Shown:
+    """The first rows as text, with the tokens that carry loss between guillemets, held against the chat template."""
+    ids = batch["input_ids"].tolist()
+    labels = batch["labels"].tolist() if "labels" in batch else ids
+    masks = (
+        batch["attention_mask"].tolist() if batch.get("attention_mask") is not None else [[1] * len(row) for row in ids]
+    )
+    findings = list(batches.padding_findings(batches.count_labels(dict(batch), shares_mask=True)))
+    lines = []
+    for number, row in enumerate(zip(ids, labels, masks, strict=True)):
+        tokens = [
+            (token, label != IGNORED) for token, label, seen in zip(*row, strict=True) if seen or label != IGNORED
+        ]
+        runs = [
+            (counts, _text(tokenizer, [token for token, _ in run]))
+            for counts, run in groupby(tokens, lambda pair: pair[1])
+        ]
+        if number < rows:
+            text = "".join(printable(text).join(_MARKS) if counts else printable(text) for counts, text in runs)
+            lines.append(
+                f"row {number} ({sum(counts for _, counts in tokens)} of {len(tokens)} tokens carry loss): {text}"
+            )
+        known = {found.fix or found.id for found in findings}
+        findings += [found for found in _judge(number, tokens, runs, tokenizer) if (found.fix or found.id) not in known]
+    return Shown("\n".join(lines), tuple(findings))
+
+
+def _text(tokenizer: Any, ids: list[int]) -> str:
+    return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+
+def _judge(
+    number: int, tokens: list[tuple[int, bool]], runs: list[tuple[bool, str]], tokenizer: Any
+) -> Iterator[Finding]:
+    if not any(counts for _, counts in tokens):
+        yield numerics.LABELS_ALL_MASKED(f"No token of row {number} carries loss.", severity="warning")
+        return
+    if tokenizer.bos_token_id is not None and [token for token, _ in tokens[:2]] == [tokenizer.bos_token_id] * 2:
+        yield rules.TEMPLATE_MISMATCH(
+            f"Row {number} starts with {tokenizer.bos_token} twice.",
+            fix="Tokenise the template's text with add_special_tokens=False.",
+        )
+    if getattr(tokenizer, "chat_template", None):
+        yield from _against_template(number, tokens, runs, tokenizer)
+
+
+def _against_template(
+    number: int, tokens: list[tuple[int, bool]], runs: list[tuple[bool, str]], tokenizer: Any
+) -> Iterator[Finding]:
+    """Inference ends a prompt with the opening of an answer, and waits for what the template closes one with."""
+    question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
+    prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
+    whole = tokenizer.apply_chat_template([question, answer], tokenize=False)
+    opening, closing = (
+        _plain(tokenizer, prompt.rpartition(_QUESTION)[2]),
+        _plain(tokenizer, whole.rpartition(_ANSWER)[2]),
+    )
+    if opening not in "".join(_text(tokenizer, [token for token, _ in tokens]).split()):
+        shown = shorten(prompt.rpartition(_QUESTION)[2], 80)
+        yield rules.TEMPLATE_MISMATCH(f"Row {number} lacks {shown!r}, with which inference will end each prompt.")
+    if closing and not any(closing in "".join(text.split()) for counts, text in runs if counts):
+        message = (
+            f"No loss falls on {whole.rpartition(_ANSWER)[2].strip()!r} in row {number}, so it does not teach the "
+            "model to stop."
+        )
+        yield rules.TEMPLATE_MISMATCH(
+            message, fix="Keep the end of the answer among the labels, even if it is also the padding token."
+        )
+
+
+def _plain(tokenizer: Any, text: str) -> str:
+    """As it looks after tokenising and decoding, which may move spaces."""
+    return "".join(_text(tokenizer, tokenizer.encode(text, add_special_tokens=False)).split())

@@ -1,0 +1,403 @@
+"""`repair` gives all that the bytes allow, says where it came from, and never makes a value up."""
+
+import json
+import shlex
+import shutil
+import zlib
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import shardmend
+from shardmend.checkpoints.recovery.bit_flips import flipped_bit
+
+from support import harm
+from support.oracle import (
+    DATA,
+    assert_same,
+    assert_true_to_labels,
+    contents,
+    errors_of,
+    fingerprint,
+    labels_of,
+    load_strictly,
+    truth_of,
+    written,
+)
+
+FAULTS = [harm.delete, harm.empty, harm.truncate, harm.lfs_pointer, harm.zero_hole, harm.nan, harm.older_step]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def older_weights(checkpoint, tmp_path):
+    shardmend.merge(checkpoint.parent / "checkpoint-1", tmp_path / "older", as_="state-dict")
+    return written(tmp_path / "older")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("case", "labels"), [("zero2", {"verified", "reduced"}), ("zero2-fp32-tied", {"verified"})])
+def test_a_zero2_rank_comes_from_the_module(case, labels, fault, copy_of, live, out):
+    checkpoint, truth = copy_of(case), truth_of(live / case)
+    fault(harm.shards_of(checkpoint, case)[1], truth)
+    result = shardmend.repair(checkpoint, out, as_="state-dict")
+    assert set(assert_true_to_labels(out, truth).values()) == labels
+    assert result.labels == shardmend.check(checkpoint).labels
+
+
+@pytest.mark.parametrize("case", ["zero2", "zero3", "hf"])
+def test_swapped_files_are_put_back(case, copy_of, live, out, tmp_path):
+    checkpoint = copy_of(case)
+    harm.swap(*harm.shards_of(checkpoint, case)[:2])
+    shardmend.repair(checkpoint, out)
+    assert_same(written(out), truth_of(live / case))
+    shardmend.repair(checkpoint, tmp_path / "restored", as_="original")
+    assert contents(tmp_path / "restored") == contents(live / case / "run/checkpoint-2")
+
+
+def test_swapped_dcp_files_are_told_by_their_sizes(tmp_path, out):
+    case = DATA / "dcp-fsdp2-tp-2x2"
+    checkpoint = shutil.copytree(case / "ckpt", tmp_path / "ckpt")
+    harm.swap(checkpoint / "__0_0.distcp", checkpoint / "__3_0.distcp")
+    shardmend.repair(checkpoint, out)
+    assert_same(written(out), truth_of(case))
+
+
+@pytest.mark.parametrize("case", ["zero3", "zero3-odd"])
+@pytest.mark.parametrize(
+    "harmful_end", [lambda data: data[: data.index(b"PK\x01\x02")], lambda data: data[:-300] + bytes(300)]
+)
+def test_zips_without_their_directories(harmful_end, case, copy_of, live, out):
+    checkpoint = copy_of(case)
+    for file in checkpoint.glob("global_step2/*.pt"):
+        file.write_bytes(harmful_end(file.read_bytes()))
+    assert shardmend.check(checkpoint).status == "recoverable"
+    assert set(shardmend.repair(checkpoint, out, as_="state-dict").labels) == {"verified"}
+    assert_same(written(out), truth_of(live / case))
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy", "safetensors"])
+def test_a_file_cut_anywhere_gives_the_tensors_before_the_cut(form, tmp_path, out):
+    state = {f"{index}.weight": torch.randn(30, 10) for index in range(6)}
+    file = tmp_path / "weights"
+    save_file(state, file) if form == "safetensors" else torch.save(
+        state, file, _use_new_zipfile_serialization=form == "zip"
+    )
+    data = file.read_bytes()
+    for size in range(len(data) // 3, len(data), 211):
+        file.write_bytes(data[:size])
+        whole = {name: tensor for name, tensor in state.items() if tensor.numpy().tobytes() in data[:size]}
+        result = shardmend.repair(file, out, allow_partial=True, overwrite=True)
+        assert_same(written(out), whole)
+        assert set(result.lost) == state.keys() - whole.keys()
+
+
+def test_one_broken_zip_header_costs_one_tensor(tmp_path):
+    torch.save({"a.weight": torch.ones(9, 9), "b.weight": torch.ones(9, 9)}, tmp_path / "in.pt")
+    harm.patch(tmp_path / "in.pt", (tmp_path / "in.pt").read_bytes().index(b"in/data/1") - 30, bytes(8))
+    assert shardmend.check(tmp_path / "in.pt").lost == ("b.weight",)
+
+
+@given(st.binary(min_size=1, max_size=3000), st.data())
+def test_any_flipped_bit_is_located(data, draw):
+    offset, mask = draw.draw(st.integers(0, len(data) - 1)), 1 << draw.draw(st.integers(0, 7))
+    changed = data[:offset] + bytes([data[offset] ^ mask]) + data[offset + 1 :]
+    assert flipped_bit(zlib.crc32(data) ^ zlib.crc32(changed), len(data)) == (offset, mask)
+
+
+@pytest.mark.parametrize("case", ["zero3", "dcp"])
+def test_a_flipped_bit_is_put_back_and_the_odds_are_stated(case, copy_of, live, out, tmp_path):
+    checkpoint, truth = copy_of(case), truth_of(live / case)
+    harm.flip_bit(harm.shards_of(checkpoint, case)[1], truth)
+    result = shardmend.repair(checkpoint, out)
+    assert_same(written(out), truth)
+    assert ("unchecked" in result.labels, "1 time in" in result.findings[0].message) == (True, True)
+    shardmend.repair(checkpoint, tmp_path / "restored", as_="original")
+    assert contents(tmp_path / "restored") == contents(live / case / "run/checkpoint-2")
+
+
+def test_in_a_large_record_a_flipped_bit_is_not_guessed(tmp_path):
+    state = {"a.weight": torch.randn(200, 200)}
+    torch.save(state, tmp_path / "in.pt")
+    harm.flip_bit(tmp_path / "in.pt", state)
+    assert shardmend.check(tmp_path / "in.pt").status == "lost"
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [("hf", "model.safetensors.index.json"), ("dcp", "pytorch_model_fsdp_0/.metadata"), ("dcp-top-level", ".metadata")],
+)
+def test_a_lost_index_is_replaced(case, name, copy_of, live, out, tmp_path):
+    checkpoint = copy_of(case)
+    (checkpoint / name).unlink()
+    shardmend.repair(checkpoint, out)
+    assert_same(written(out), truth_of(live / case))
+    shardmend.repair(checkpoint, tmp_path / "restored", as_="original")
+    state = {key: torch.zeros_like(tensor) for key, tensor in truth_of(live / case).items()}
+    if case == "hf":
+        state = load_strictly(transformers.AutoModelForCausalLM, tmp_path / "restored").state_dict()
+    else:
+        dcp.load(
+            {"model": state} if case == "dcp" else state,
+            checkpoint_id=(tmp_path / "restored" / name).parent,
+            no_dist=True,
+        )
+    assert_same(state, truth_of(live / case))
+
+
+def test_a_neighbours_metadata_that_does_not_fit_is_not_used(copy_of, live):
+    checkpoint = copy_of("dcp")
+    (checkpoint / "pytorch_model_fsdp_0/.metadata").unlink()
+    shutil.copy(
+        live / "dcp-columns/run/checkpoint-1/pytorch_model_fsdp_0/.metadata",
+        checkpoint.parent / "checkpoint-1/pytorch_model_fsdp_0",
+    )
+    assert shardmend.check(checkpoint).status == "lost"
+
+
+@pytest.mark.parametrize(("case", "lost"), [("zero2-fp32-tied", 0), ("zero1", 5)])
+def test_lost_model_states_take_their_shapes_from_a_neighbour(case, lost, copy_of, live, out):
+    checkpoint = copy_of(case)
+    (checkpoint / "global_step2/mp_rank_00_model_states.pt").unlink()
+    result = shardmend.repair(checkpoint, out, as_="state-dict", allow_partial=True)
+    assert (len(result.lost), assert_true_to_labels(out, truth_of(live / case)).keys()) == (
+        lost,
+        truth_of(live / case).keys(),
+    )
+
+
+def test_another_ranks_buffers_are_not_called_verified(tmp_path, out):
+    checkpoint = shutil.copytree(DATA / "ds-v0.14.4-z3-bf16-w3/ckpt", tmp_path / "ckpt")
+    (checkpoint / "global_step3/zero_pp_rank_0_mp_rank_00_model_states.pt").unlink()
+    result = shardmend.repair(checkpoint, out)
+    assert {name for name, label in labels_of(out).items() if label != "verified"} == {
+        "running_mean",
+        "tokens_seen",
+        "mask",
+    }
+    assert any("another rank's" in finding.message for finding in result.findings)
+
+
+def test_a_tied_weight_is_its_twins_copy(copy_of, live, out):
+    checkpoint, truth = copy_of("dcp-tied"), truth_of(live / "dcp-tied")
+    harm.zero_hole(harm.shards_of(checkpoint, "dcp")[1], {"": truth["lm_head.weight"]})
+    assert shardmend.check(checkpoint).status == "recoverable"
+    shardmend.repair(checkpoint, out, as_="state-dict")
+    assert_same(written(out), truth)
+
+
+@pytest.mark.parametrize("level", ["", "model.safetensors"])
+@pytest.mark.parametrize(
+    "case", ["ds-trainer-z3-placeholders-w2", "fsdp-neox-flat-root-bin-sibling", "fsdp-neox-flat-root-indexed-renamed"]
+)
+def test_a_save_that_will_not_load_is_mended_from_its_sibling(case, level, out):
+    source = next((DATA / case / "ckpt/checkpoint-3").glob(f"{level}*")) if level else DATA / case / "ckpt"
+    assert shardmend.check(source).status == "recoverable"
+    shardmend.repair(source, out)
+    state = load_strictly(transformers.AutoModelForCausalLM, out).state_dict()
+    assert_same(state, {name.replace("embed_out", "lm_head"): t for name, t in truth_of(DATA / case).items()})
+
+
+@pytest.mark.parametrize("same_step", [True, False])
+def test_a_final_saves_sibling_is_the_checkpoint_of_its_step(same_step, tmp_path, out):
+    case = DATA / "fsdp-neox-flat-root-bin-sibling"
+    run = shutil.copytree(case / "ckpt", tmp_path / "run")
+    shutil.copy(run / "checkpoint-3/config.json", run)
+    saved = load_file(run / "checkpoint-3/model.safetensors")
+    save_file(
+        {name: tensor if same_step else tensor * 1.01 for name, tensor in saved.items()}, run / "model.safetensors"
+    )
+    assert shardmend.check(run).status == ("recoverable" if same_step else "lost")
+    if same_step:
+        shardmend.repair(run, out)
+        assert_same(written(out), truth_of(case))
+
+
+@pytest.mark.parametrize("case", ["fsdp-neox-flat-root-no-sibling", "fsdp-llama-flat-root-partial-embedding"])
+def test_what_is_in_no_file_is_named_and_the_rest_is_written_on_request(case, cli, out):
+    assert (cli("repair", DATA / case / "ckpt", out).code, out.exists()) == (3, False)
+    answer = cli("repair", DATA / case / "ckpt", out, "--allow-partial", "--json")
+    labels = assert_true_to_labels(out, truth_of(DATA / case))
+    assert (answer.code, labels.keys()) == (3, truth_of(DATA / case).keys())
+    assert {name for name, label in labels.items() if label == "lost"} == set(answer.json["lost"]) != set()
+    (out / "config.json").unlink()
+    assert set(shardmend.check(out).lost) == set(answer.json["lost"])
+
+
+@pytest.mark.parametrize(
+    ("folder", "best", "status"), [(".", None, "recoverable"), (".", "checkpoint-1", "lost"), ("best", None, "lost")]
+)
+def test_placeholders_alone_do_not_say_which_step_they_are_of(folder, best, status, tmp_path):
+    checkpoint = shutil.copytree(DATA / "ds-trainer-z3-placeholders-w2/ckpt", tmp_path / "run") / "checkpoint-3"
+    state = json.loads((checkpoint / "trainer_state.json").read_text())
+    (checkpoint / "trainer_state.json").write_text(json.dumps(state | {"best_model_checkpoint": best}))
+    (tmp_path / "run" / folder).mkdir(exist_ok=True)
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(checkpoint / name, tmp_path / "run" / folder)
+    assert shardmend.check(tmp_path / "run" / folder).status == status
+
+
+@pytest.mark.parametrize("mischief", ["empty config", "swapped and cut", "neighbour lacks it too"])
+def test_no_command_is_suggested_that_cannot_work(mischief, copy_of, cli, tmp_path, monkeypatch):
+    checkpoint = copy_of("zero3" if "neighbour" in mischief else "zero2")
+    shards = harm.shards_of(checkpoint, "zero2")
+    harm.swap(*shards[:2])
+    harm.empty(checkpoint / "config.json") if "config" in mischief else harm.truncate(shards[1])
+    for file in checkpoint.parent.glob("checkpoint-1/*/*rank_0*optim*"):
+        file.unlink()
+    monkeypatch.chdir(tmp_path)
+    commands = cli("check", "run", "--json").json["commands"]
+    assert (bool(commands), {cli(*shlex.split(command)[1:]).code for command in commands} - {0}) == (
+        "neighbour" not in mischief,
+        set(),
+    )
+
+
+def test_the_base_gives_the_shapes_of_an_unknown_family_and_fills_the_rest(tmp_path, out):
+    config = transformers.AutoConfig.for_model(
+        "olmo",
+        vocab_size=9,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        pad_token_id=0,
+    )
+    base = transformers.AutoModelForCausalLM.from_config(config)
+    base.save_pretrained(tmp_path / "base")
+    tuned = {name: tensor + 1 for name, tensor in base.state_dict().items()}
+    config.save_pretrained(tmp_path / "in")
+    chunks = {
+        "model.embed_tokens.weight": tuned["model.embed_tokens.weight"].flatten(),
+        "lm_head.weight": tuned["lm_head.weight"].flatten()[:20],
+    }
+    save_file(tuned | chunks, tmp_path / "in/model.safetensors")
+    assert shardmend.check(tmp_path / "in", base=tmp_path / "base").lost == ("lm_head.weight",)
+    assert shardmend.repair(tmp_path / "in", out, base=tmp_path / "base").labels["filled"] == 1
+    head = torch.cat([chunks["lm_head.weight"], base.lm_head.weight.flatten()[20:]]).view(9, 8)
+    assert_same(load_strictly(type(base), out).state_dict(), tuned | {"lm_head.weight": head})
+
+
+@pytest.mark.parametrize("case", ["zero3", "dcp", "dcp-columns", "hf"])
+def test_fill_from_takes_only_what_is_lost_and_says_how_much(case, copy_of, live, out, tmp_path):
+    checkpoint, truth = copy_of(case), truth_of(live / case)
+    older = older_weights(checkpoint, tmp_path)
+    harm.delete(harm.shards_of(checkpoint, case)[1])
+    with pytest.raises(shardmend.DamagedCheckpointError):
+        shardmend.repair(checkpoint, out)
+    result = shardmend.repair(checkpoint, out, fill_from=checkpoint.parent / "checkpoint-1")
+    assert assert_true_to_labels(out, truth, older).keys() == truth.keys()
+    changed = sum(int((tensor != truth[name]).sum()) for name, tensor in written(out).items())
+    stated = sum(
+        sum(entry.get("borrowed", {}).values())
+        for entry in json.loads((out / "shardmend.json").read_text())["tensors"].values()
+    )
+    assert 0.9 * stated <= changed <= stated <= 0.45 * sum(tensor.numel() for tensor in truth.values())
+    assert any(finding.message.startswith(f"{stated:,} values") for finding in result.findings)
+
+
+def test_a_filler_is_tested_too(copy_of, live, out, tmp_path):
+    checkpoint = copy_of("zero3")
+    older, fallback = older_weights(checkpoint, tmp_path), checkpoint.parent / "checkpoint-1"
+    harm.delete(harm.shards_of(checkpoint, "zero3")[1])
+    harm.zero_hole(next(fallback.glob("*/*rank_1*optim*")), older)
+    with pytest.raises(shardmend.DamagedCheckpointError):
+        shardmend.repair(checkpoint, out, fill_from=fallback)
+    with pytest.raises(shardmend.ShardmendError, match="another model"):
+        shardmend.repair(checkpoint, out, fill_from=live / "zero1/run")
+    with pytest.raises(shardmend.ShardmendError, match="never changes its input"):
+        shardmend.repair(checkpoint, fallback, fill_from=fallback, overwrite=True)
+
+
+def test_a_dry_run_answers_as_the_real_one_and_writes_nothing(copy_of, live, cli, tmp_path, out):
+    checkpoint = copy_of("zero2")
+    harm.nan(harm.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
+    before = fingerprint(tmp_path)
+    dry = cli("repair", checkpoint, out, "--dry-run", "--json")
+    assert (dry.code, fingerprint(tmp_path)) == (0, before)
+    assert dry.json | {"dry_run": False} == cli("repair", checkpoint, out, "--json").json
+
+
+@pytest.mark.parametrize("text", ["global_step9", "\0" * 12, ""])
+def test_original_leaves_out_leftovers_and_mends_latest(text, copy_of, live, out):
+    checkpoint = copy_of("zero3")
+    last = harm.shards_of(checkpoint, "zero3")[-1]
+    shutil.copy(last, last.with_name(last.name.replace("rank_2", "rank_3")))
+    (checkpoint / "latest").write_text(text)
+    assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-latest"}
+    shardmend.repair(checkpoint, out, as_="original")
+    assert contents(out) == contents(live / "zero3/run/checkpoint-2")
+
+
+def test_an_old_single_file_beside_newer_shards(copy_of, live, out, tmp_path):
+    checkpoint = copy_of("hf")
+    save_file(older_weights(checkpoint, tmp_path), checkpoint / "model.safetensors")
+    report = shardmend.check(checkpoint)
+    assert (report.status, report.findings[0].file) == ("recoverable", str(checkpoint / "model.safetensors"))
+    shardmend.repair(checkpoint, out, as_="original")
+    assert contents(out) == contents(live / "hf/run/checkpoint-2")
+
+
+def test_original_is_refused_where_a_file_cannot_be_restored(copy_of, cli, out):
+    checkpoint = copy_of("zero2")
+    harm.delete(harm.shards_of(checkpoint, "zero2")[1])
+    answer = cli("repair", checkpoint, out, "--as", "original")
+    assert (answer.code, "rank_1" in answer.err, "shardmend repair" in answer.err, out.exists()) == (
+        2,
+        True,
+        True,
+        False,
+    )
+
+
+def test_when_all_optimizer_files_are_older_the_module_is_taken(copy_of, live, out):
+    checkpoint = copy_of("zero2")
+    for file in harm.shards_of(checkpoint, "zero2"):
+        harm.older_step(file)
+    shardmend.repair(checkpoint, out)
+    assert set(assert_true_to_labels(out, truth_of(live / "zero2")).values()) == {"reduced"}
+
+
+@pytest.mark.parametrize("fault", [harm.zero_hole, harm.flip_bit])
+def test_local_damage_is_laid_to_the_copy_without_checksums(fault, copy_of, live, out):
+    checkpoint, truth = copy_of("dcp"), truth_of(live / "dcp")
+    save_file(truth, checkpoint / "model.safetensors")
+    fault(checkpoint / "model.safetensors", truth)
+    assert [found.file for found in shardmend.check(checkpoint).findings if found.severity == "error"] == [
+        str(checkpoint / "model.safetensors")
+    ]
+    assert set(shardmend.repair(checkpoint, out).labels) == {"verified"}
+
+
+def test_a_clamped_scalar_is_only_a_warning(copy_of):
+    checkpoint = copy_of("zero1")
+    harm.resave(
+        checkpoint / "global_step2/mp_rank_00_model_states.pt", lambda state: state["module"]["scale"].fill_(0.5)
+    )
+    report = shardmend.check(checkpoint)
+    assert (report.status, [found.id for found in report.findings]) == ("healthy", ["ckpt-copies-disagree"])
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"), [("zero2", harm.delete), ("zero3", harm.delete), ("dcp", harm.flip_bit), ("hf", harm.truncate)]
+)
+def test_every_suggested_command_works(case, fault, copy_of, live, cli, tmp_path, monkeypatch):
+    checkpoint = copy_of(case)
+    victim = harm.shards_of(checkpoint, case)[1]
+    fault(victim, truth_of(live / case))
+    monkeypatch.chdir(tmp_path)
+    answer = cli("check", "run", "--json").json
+    first = answer["findings"][0]
+    assert (first["file"], first["rank"]) == (str(victim.relative_to(tmp_path)), None if case == "hf" else 1)
+    assert (bool(first["tensors"]), first["fix"].endswith(answer["commands"][0])) == (True, True)
+    for command in answer["commands"]:
+        done = cli(*shlex.split(command)[1:])
+        assert (done.code, bool(done.out)) == (3 if "--allow-partial" in command else 0, True), command

@@ -1,0 +1,269 @@
+"""A seal proves what the files cannot, and its parity gives any K of them back."""
+
+import itertools
+import random
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from safetensors.torch import save_file
+
+import shardmend
+from shardmend.checkpoints.recovery import parity
+
+from support import harm
+from support.oracle import (
+    DATA,
+    assert_same,
+    assert_true_to_labels,
+    contents,
+    fingerprint,
+    load_strictly,
+    truth_of,
+    written,
+)
+
+
+def files_in(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("case", harm.SHARDS)
+def test_sealing_only_adds_files_and_says_what_they_cost(case, copy_of, cli):
+    checkpoint = copy_of(case)
+    before = fingerprint(checkpoint)
+    answer = cli("seal", harm.shards_of(checkpoint, case)[0], "--parity", 1, "--json")
+    assert fingerprint(checkpoint).items() > before.items()
+    assert answer.json["seal_bytes"] == sum(path.stat().st_size for path in files_in(checkpoint) if path not in before)
+    report = shardmend.check(checkpoint)
+    assert (report.sealed, report.findings, set(report.labels)) == (True, (), {"verified"})
+
+
+def test_the_frameworks_still_load_a_sealed_checkpoint(live, tmp_path):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    sealed = {
+        case: shutil.copytree(live / case / "run/checkpoint-2", tmp_path / case) for case in ("zero3", "dcp", "hf")
+    }
+    for checkpoint in sealed.values():
+        shardmend.seal(checkpoint, parity=2)
+    assert_same(get_fp32_state_dict_from_zero_checkpoint(sealed["zero3"]), truth_of(live / "zero3"))
+    assert_same(load_strictly(transformers.AutoModelForCausalLM, sealed["hf"]).state_dict(), truth_of(live / "hf"))
+    state = {name: torch.zeros_like(tensor) for name, tensor in truth_of(live / "dcp").items()}
+    dcp.load({"model": state}, checkpoint_id=sealed["dcp"] / "pytorch_model_fsdp_0", no_dist=True)
+    assert_same(state, truth_of(live / "dcp"))
+
+
+@pytest.mark.parametrize(("case", "count"), [("zero3", 1), ("dcp", 1), ("hf", 2), ("zero2", 3)])
+def test_any_k_files_come_back_byte_for_byte(case, count, copy_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(parity, "SLICES_BYTES", 5000)  # several slices to a stripe, as with hundreds of files
+    checkpoint, chance = copy_of(case), random.Random(0)
+    shutil.rmtree(checkpoint.parent / "checkpoint-1")
+    shardmend.seal(checkpoint, parity=count)
+    original, saved = contents(checkpoint), {path: path.read_bytes() for path in files_in(checkpoint)}
+    choices = list(itertools.combinations(saved, count))
+    for victims in chance.sample(choices, min(len(choices), 45)):
+        for victim in victims:
+            chance.choice([harm.delete, harm.empty, harm.truncate, lambda path: harm.patch(path, 3, b"garbage")])(
+                victim
+            )
+        shardmend.repair(checkpoint, tmp_path / "out", as_="original", overwrite=True, sync=False)
+        assert contents(tmp_path / "out") == original, victims
+        for victim in victims:
+            victim.write_bytes(saved[victim])
+
+
+def test_one_file_too_many_is_lost(copy_of, cli, tmp_path):
+    checkpoint = copy_of("zero3")
+    shardmend.seal(checkpoint, parity=1)
+    for shard in harm.shards_of(checkpoint, "zero3")[:2]:
+        shard.unlink()
+    assert [
+        cli(*words).code
+        for words in (["check", checkpoint], ["repair", checkpoint, tmp_path / "out", "--as", "original"])
+    ] == [3, 3]
+
+
+@pytest.mark.parametrize("case", ["dcp", "hf"])
+@pytest.mark.parametrize("fault", [harm.older_step, harm.zero_hole])
+def test_without_parity_damage_is_proved_and_the_rest_is_kept(case, fault, copy_of, live, tmp_path):
+    checkpoint, truth = copy_of(case), truth_of(live / case)
+    shardmend.seal(checkpoint)
+    victim = harm.shards_of(checkpoint, case)[1]
+    fault(victim, truth)
+    report = shardmend.check(checkpoint)
+    assert (report.status, report.findings[0].id, report.findings[0].file) == (
+        "lost",
+        "ckpt-changed-since-seal",
+        str(victim),
+    )
+    if len(report.lost) < len(truth):
+        shardmend.repair(checkpoint, tmp_path / "out", allow_partial=True)
+        assert set(assert_true_to_labels(tmp_path / "out", truth).values()) == {"verified", "lost"}
+
+
+@pytest.mark.parametrize("case", ["dcp", "hf"])
+def test_swaps_and_flipped_bits_need_no_parity(case, copy_of, live, tmp_path):
+    checkpoint, truth = copy_of(case), truth_of(live / case)
+    shardmend.seal(checkpoint)
+    original, shards = contents(checkpoint), harm.shards_of(checkpoint, case)
+    harm.swap(*shards[:2])
+    harm.flip_bit(shards[2], truth)
+    shardmend.repair(checkpoint, tmp_path / "out", as_="original")
+    assert contents(tmp_path / "out") == original
+
+
+def test_a_bad_block_does_not_condemn_its_whole_record(tmp_path):
+    flat = torch.randn(10, 50, 50)
+    state = {f"{index}.weight": tensor for index, tensor in enumerate(flat)}
+    torch.save(state, tmp_path / "in.pt")
+    shardmend.seal(tmp_path / "in.pt")
+    harm.zero_hole(tmp_path / "in.pt", {"": flat[4, 25:]})
+    assert shardmend.check(tmp_path / "in.pt").lost == ("4.weight",)
+
+
+def test_a_changed_header_is_not_believed(tmp_path):
+    save_file({"a.weight": torch.randn(50, 50), "b.weight": torch.randn(50, 50)}, tmp_path / "model.safetensors")
+    shardmend.seal(tmp_path)
+    harm.patch(tmp_path / "model.safetensors", (tmp_path / "model.safetensors").read_bytes().index(b"b.weight"), b"xy")
+    report = shardmend.check(tmp_path)
+    assert (report.status, report.labels) == ("lost", {})
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "last.ckpt"])
+@pytest.mark.parametrize("by_name", [True, False])
+def test_the_only_file_of_weights_comes_back(name, by_name, tmp_path):
+    (tmp_path / "in").mkdir()
+    state, file = {"a.weight": torch.randn(9, 9)}, tmp_path / "in" / name
+    save_file(state, file) if name.startswith("model") else torch.save(state, file)
+    shardmend.seal(file, parity=1)
+    file.unlink()
+    shardmend.repair(file if by_name else file.parent, tmp_path / "out")
+    assert_same(written(tmp_path / "out"), state)
+
+
+def test_a_models_own_folders_are_covered(copy_of, tmp_path):
+    checkpoint = shutil.move(copy_of("hf"), tmp_path / "model")
+    for name in ("1_Pooling", "runs"):
+        (checkpoint / name).mkdir()
+        (checkpoint / name / "config.json").write_text("{}")
+    shardmend.seal(checkpoint, parity=1)
+    shutil.rmtree(checkpoint / "1_Pooling")
+    result = shardmend.repair(checkpoint, tmp_path / "out", as_="original")
+    assert (tmp_path / "out/1_Pooling/config.json").read_text() == "{}"
+    assert "runs" in result.findings[-1].message
+
+
+def test_a_damaged_checkpoint_is_not_sealed(copy_of, live, cli):
+    checkpoint = copy_of("zero2")
+    harm.nan(harm.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
+    before = fingerprint(checkpoint)
+    assert (cli("seal", checkpoint).code, fingerprint(checkpoint)) == (1, before)
+
+
+def test_sealing_again_keeps_the_parity_and_does_not_bless_a_change(copy_of, cli):
+    checkpoint = copy_of("hf")
+    shardmend.seal(checkpoint, parity=2)
+    assert shardmend.seal(checkpoint).parity == 2
+    (checkpoint / "generation_config.json").write_text("{}")
+    assert [cli("seal", checkpoint, *words).code for words in ([], ["--overwrite"])] == [1, 0]
+    assert shardmend.check(checkpoint).status == "healthy"
+
+
+def saved_again_after_sealing(case, copy_of, live):
+    """Return a sealed checkpoint into which a resumed job has saved other values."""
+    newer = copy_of(case)
+    older = newer.with_name("checkpoint-1")
+    shutil.rmtree(newer)
+    shardmend.seal(older, parity=1)
+    for file in files_in(live / case / "run/checkpoint-2"):
+        name = str(file.relative_to(live / case / "run/checkpoint-2")).replace("step2", "step1")
+        if name != "latest":
+            shutil.copy(file, older / name)
+    return older
+
+
+@pytest.mark.parametrize("case", [case for case in harm.SHARDS if case != "hf"])
+def test_a_step_that_is_saved_again_outdates_its_seal(case, copy_of, live):
+    report = shardmend.check(saved_again_after_sealing(case, copy_of, live))
+    assert (report.status, report.sealed, report.findings[0].id) == ("healthy", False, "ckpt-bad-seal")
+
+
+def test_other_weights_without_an_optimizer_do_not_outdate_a_seal(copy_of, live):
+    assert shardmend.check(saved_again_after_sealing("hf", copy_of, live)).status == "lost"
+
+
+def test_an_outdated_seal_does_not_rebuild_a_lost_rank_from_the_older_save(copy_of, live, tmp_path):
+    checkpoint = saved_again_after_sealing("zero2", copy_of, live)
+    next(checkpoint.rglob("*rank_1*optim*")).unlink()
+    assert shardmend.check(checkpoint).status == "recoverable"
+    shardmend.repair(checkpoint, tmp_path / "out")
+    assert_true_to_labels(tmp_path / "out", truth_of(live / "zero2"))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_list_from_another_seal_is_outvoted(count, copy_of):
+    checkpoint = copy_of("hf")
+    for folder in checkpoint.parent.iterdir():
+        shardmend.seal(folder, parity=count)
+    harm.older_step(checkpoint / "shardmend-seal/seal-0.json")
+    report = shardmend.check(checkpoint)
+    assert (report.status, [found.id for found in report.findings]) == ("healthy", ["ckpt-bad-seal"])
+
+
+def test_each_tag_of_a_deepspeed_folder_has_its_own_seal(copy_of, live, tmp_path):
+    run = copy_of("zero3").parent
+    folder = shutil.move(run / "checkpoint-1", tmp_path / "tags")
+    shardmend.seal(folder, parity=1)
+    shutil.copytree(run / "checkpoint-2", folder, dirs_exist_ok=True)
+    assert (shardmend.check(folder).status, shardmend.check(folder).sealed) == ("healthy", False)
+    shardmend.seal(folder, parity=1)
+    for tag in folder.glob("global_step*"):
+        next(tag.glob("*rank_1*optim*")).unlink()
+        assert shardmend.check(tag).status == "recoverable"
+    shardmend.repair(folder, tmp_path / "out")
+    assert_same(written(tmp_path / "out"), truth_of(live / "zero3"))
+
+
+def test_reading_a_sealed_weight_tests_the_seal(copy_of, live):
+    checkpoint = copy_of("dcp")
+    shardmend.seal(checkpoint)
+    harm.older_step(harm.shards_of(checkpoint, "dcp")[1])
+    with pytest.raises(shardmend.DamagedCheckpointError):
+        shardmend.open(checkpoint).weights["lm_head.weight"].read()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_seal_of_schema_1_still_rebuilds(count, tmp_path):
+    stored = DATA / f"seal-1-parity-{count}"
+    checkpoint = shutil.copytree(stored, tmp_path / "in")
+    for shard in sorted(checkpoint.glob("*.safetensors"))[:count]:
+        shard.unlink()
+    shardmend.repair(checkpoint, tmp_path / "out", as_="original")
+    assert contents(tmp_path / "out") == contents(stored)
+
+
+@pytest.mark.parametrize("has_lists", [True, False])
+def test_overwrite_keeps_the_parity_unless_told_otherwise(has_lists, copy_of):
+    checkpoint = copy_of("hf")
+    shardmend.seal(checkpoint, parity=2)
+    (checkpoint / "generation_config.json").write_text("{}")
+    if not has_lists:
+        for file in checkpoint.glob("shardmend-seal/seal-*.json"):
+            file.unlink()
+    assert shardmend.seal(checkpoint, overwrite=True).parity == 2
+    assert shardmend.seal(checkpoint, overwrite=True, parity=0).parity == 0
+
+
+@pytest.mark.parametrize("is_link", [True, False])
+def test_a_seal_replaces_nothing_but_a_seal(is_link, copy_of, cli, tmp_path):
+    checkpoint = copy_of("hf")
+    folder = tmp_path / "mine" if is_link else checkpoint / "shardmend-seal"
+    folder.mkdir()
+    (folder / "notes.txt").write_text("mine")
+    if is_link:
+        (checkpoint / "shardmend-seal").symlink_to(folder)
+    assert cli("seal", checkpoint, "--overwrite").code == 2
+    assert (folder / "notes.txt").read_text() == "mine"

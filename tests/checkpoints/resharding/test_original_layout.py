@@ -1,0 +1,87 @@
+"""`repair --as original` gives DeepSpeed a tag folder and a `latest`, whatever the tag is called."""
+
+import shutil
+
+import pytest
+
+import shardmend
+
+from support import harm
+from support.oracle import DATA, assert_continues, contents
+
+STATES_OF_LATEST = {
+    "right": None,
+    "missing": harm.delete,
+    "empty": harm.empty,
+    "naming nothing": lambda latest: latest.write_text("gone"),
+    "with a byte order mark": lambda latest: latest.write_text(latest.read_text(), "utf-8-sig"),
+}
+
+
+def retag(folder, tag):
+    (folder / "global_step2").rename(folder / tag)
+    (folder / "latest").write_text(tag)
+
+
+@pytest.mark.parametrize("state", STATES_OF_LATEST)
+@pytest.mark.parametrize("level", ["{run}", "{folder}", "{tag}", "{tag}/mp_rank_00_model_states.pt"])
+@pytest.mark.parametrize("tag", ["global_step2", "best", "epoch 3", "step_2"])
+def test_every_level_gives_the_same_layout(tag, level, state, copy_of, tmp_path):
+    folder = copy_of("zero2")
+    retag(folder, tag)
+    expected = contents(folder)
+    if STATES_OF_LATEST[state]:
+        STATES_OF_LATEST[state](folder / "latest")
+    path = level.format(run=folder.parent, folder=folder, tag=folder / tag)
+    shardmend.repair(path, tmp_path / "out", as_="original", sync=False)
+    assert contents(tmp_path / "out") == expected
+
+
+def an_older_tag(folder):
+    retag(folder, "best")
+    shutil.copytree(folder / "best", folder / "last")
+    (folder / "latest").write_text("last")
+    return folder / "best"
+
+
+def a_tag_that_was_moved_out(folder):
+    return (folder / "global_step2").rename(folder.with_name("my model"))
+
+
+def a_tag_named_latest(folder):
+    return (folder / "global_step2").rename(folder.with_name("latest"))
+
+
+def a_tag_that_has_to_be_written_anew(folder):
+    harm.truncate(next(folder.glob("*/*rank_1_*model_states.pt")))
+    return an_older_tag(folder)
+
+
+@pytest.fixture(scope="module")
+def saved(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved") / "run"
+    return folder, train(2, "zero", stage=3, save=folder)
+
+
+@pytest.mark.parametrize(
+    "arrange", [an_older_tag, a_tag_that_was_moved_out, a_tag_named_latest, a_tag_that_has_to_be_written_anew]
+)
+def test_deepspeed_resumes_from_a_restored_tag(arrange, saved, train, tmp_path):
+    folder, run = saved
+    tag = arrange(shutil.copytree(folder, tmp_path / "run"))
+    shardmend.repair(tag, tmp_path / "out", as_="original")
+    assert_continues(train(2, "zero", stage=3, load=tmp_path / "out"), run, 0)
+
+
+def test_a_universal_tag_by_itself_keeps_its_folder_of_parameters(tmp_path):
+    original = next((DATA / "ds-universal-z2-w3").rglob("*_universal/zero")).parent
+    tag = shutil.copytree(original, tmp_path / "in/universal")
+    shardmend.repair(tag, tmp_path / "out", as_="original")
+    assert contents(tmp_path / "out/universal") == contents(tag)
+    assert shardmend.seal(tag).files == sum(path.is_file() for path in original.rglob("*"))
+
+
+def test_a_damaged_export_beside_the_named_tag_is_not_copied_unchecked(tmp_path):
+    tag = next((DATA / "ds-trainer-z3-placeholders-w2").rglob("global_step*"))
+    shardmend.repair(tag, tmp_path / "out", as_="original")
+    assert shardmend.check(tmp_path / "out").status == "healthy"

@@ -1,0 +1,143 @@
+"""Geometry and the executor against NumPy, with buffers so small that every boundary is crossed."""
+
+import zlib
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardmend.checkpoints.recovery.damage import Damage
+from shardmend.checkpoints.transfer import plan, worker
+from shardmend.checkpoints.transfer.executor import Executor
+from shardmend.storage.local import LocalStorage
+from shardmend.tensors import dtypes, geometry
+from shardmend.tensors.chunks import Box, ChecksumRange, Chunk, FlatRange, StoredArray
+
+shapes = st.lists(st.integers(1, 7), max_size=4).map(tuple)
+
+
+class Memory(LocalStorage):
+    def __init__(self):
+        super().__init__()
+        self.files = {}
+
+    def read_into(self, path, offset_bytes, buffer):
+        buffer[:] = self.files[path][offset_bytes : offset_bytes + len(buffer)]
+
+    def store(self, values, order, step):
+        """Store values with their axes in another order and gaps between them, as a view of a larger tensor."""
+        padded = np.zeros([*(values.shape[axis] for axis in order), step], values.dtype)
+        view = padded[..., 0].transpose(np.argsort(order).astype(int))
+        view[...] = values
+        name, data = str(len(self.files)), b"head" * 2 + padded.tobytes() + b"tail"
+        self.files[name] = data
+        dtype = dtypes.BY_NAME[values.dtype.name]
+        array = StoredArray(ChecksumRange(name, 0, len(data), zlib.crc32(data)), 8, dtype, ())
+        return array.view(0, values.shape, tuple(stride // dtype.itemsize for stride in view.strides))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _tiny_buffers():
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (plan, worker):
+            patch.setattr(module, "CHUNK_BYTES", 32)
+            patch.setattr(module, "BAND_BYTES", 64)
+        patch.setattr(plan, "TASK_BYTES", 128)
+        patch.setattr(worker, "_SKIP_BYTES", 8)
+        yield
+
+
+def cuts(draw, size):
+    edges = sorted({0, size, *draw(st.lists(st.integers(0, size), max_size=3))})
+    return list(pairwise(edges))
+
+
+def stored_copy(draw, storage, values):
+    """The values cut at random: into runs, or into a grid of boxes with any strides."""
+    values = values.astype(draw(st.sampled_from(["float16", "float32", "float64"])))
+    if draw(st.booleans()):
+        return [
+            Chunk(FlatRange(a, b), storage.store(values.reshape(-1)[a:b], [0], 1)) for a, b in cuts(draw, values.size)
+        ]
+    grid = [()]
+    for size in values.shape:
+        grid = [(*cell, cut) for cut in cuts(draw, size) for cell in grid]
+    order, step = draw(st.permutations(range(values.ndim))), draw(st.integers(1, 2))
+    return [
+        geometry.place_chunk(
+            values.shape,
+            tuple(start for start, _ in cell),
+            storage.store(values[(*(slice(*cut) for cut in cell), ...)], order, step),
+        )
+        for cell in grid
+    ]
+
+
+def mask_of(shape, regions):
+    counts = np.zeros(shape, int)
+    for region in regions:
+        if isinstance(region, FlatRange):
+            counts.reshape(-1)[slice(*region)] += 1
+        else:
+            counts[tuple(slice(start, start + size) for start, size in zip(*region, strict=True))] += 1
+    return counts
+
+
+@given(st.data(), shapes, st.sampled_from([dtypes.FLOAT16, dtypes.FLOAT32]))
+def test_any_cover_from_any_two_copies_gives_the_tensor(data, shape, target):
+    storage, values = Memory(), (np.arange(prod(shape)) % 2000).reshape(shape)
+    first = [chunk for chunk in stored_copy(data.draw, storage, values) if data.draw(st.booleans())]
+    taken, wanted = geometry.cover_regions(shape, geometry.full_region(shape), first)
+    assert (mask_of(shape, wanted) == 1 - mask_of(shape, [chunk.region for chunk in first])).all()
+    rest, wanted = geometry.cover_regions(shape, wanted, stored_copy(data.draw, storage, values))
+    assert wanted == []
+
+    expected, out = values.astype(target.name).tobytes(), bytearray(8 + values.size * target.itemsize)
+
+    def sink(_, offset_bytes, chunk):
+        out[offset_bytes : offset_bytes + len(chunk)] = chunk
+
+    executor = Executor(storage)
+    executor.run(plan.tasks_for("out", 8, [plan.TensorSource("t", shape, target, taken + rest)]), sink, digest=True)
+    assert (out[8:], executor.digest("t")) == (expected, zlib.crc32(expected))
+    assert executor.failed_records(chunk.array.checksum_range for chunk in taken + rest) == {}
+
+
+@given(st.data(), shapes)
+def test_a_changed_byte_anywhere_in_a_record_fails_it(data, shape):
+    storage, values = Memory(), np.ones(shape)
+    chunks = stored_copy(data.draw, storage, values)
+    victim = data.draw(st.sampled_from(chunks)).array.checksum_range
+    changed = bytearray(storage.files[victim.file])
+    changed[data.draw(st.integers(0, len(changed) - 1))] ^= 1
+    storage.files[victim.file] = bytes(changed)
+    executor, source = Executor(storage), plan.TensorSource("t", shape, dtypes.FLOAT32, chunks)
+    executor.run(plan.tasks_for(None, 0, [source, source]))  # twice, as for a tied weight
+    assert list(executor.failed_records(chunk.array.checksum_range for chunk in chunks)) == [victim]
+
+
+@given(shapes, st.integers(1, 60))
+def test_bands_follow_each_other_in_row_major_order(shape, most):
+    index = np.arange(prod(shape)).reshape(shape)
+    parts = [np.flatnonzero(mask_of(shape, [band])) for band in geometry.split_into_bands(shape, most)]
+    assert max(map(len, parts)) <= most
+    assert np.concatenate(parts).tolist() == index.reshape(-1).tolist()
+
+
+def test_a_box_outside_the_tensor_does_not_fit():
+    assert geometry.is_in_bounds((4, 4), Box((2, 0), (2, 4)))
+    assert not geometry.is_in_bounds((4, 4), Box((2, 1), (2, 4)))
+    assert not geometry.is_in_bounds((4, 4), Box((0,), (4,)))
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9))), st.integers(0, 50), st.integers(1, 6))
+def test_damage_touches_exactly_the_bytes_that_were_condemned(ranges, offset, size):
+    damage, bad = Damage(), set()
+    for start, length in ranges:
+        damage.mark_corrupt("f", start, length)
+        bad |= set(range(start, start + length))
+    array = StoredArray(ChecksumRange("f", 0, 60, None), offset, dtypes.UINT8, (size,))
+    assert damage.touches(array) == bool(bad & set(range(offset, offset + size)))

@@ -1,0 +1,163 @@
+"""What the commands print."""
+
+import errno
+import os
+import pty
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardmend
+from shardmend.cli import render
+from shardmend.cli.main import COMMANDS
+from shardmend.findings.formatting import shell_quote
+
+from support import harm
+from support.oracle import assert_same, truth_of, written
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_inspect(cli, live):
+    truth = truth_of(live / "zero2-fp32-tied")
+    answer = cli("inspect", live / "zero2-fp32-tied/run", "--json").json
+    assert {name: entry["shape"] for name, entry in answer["tensors"].items()} == {
+        n: list(t.shape) for n, t in truth.items()
+    }
+    assert answer["parameters"] == sum(tensor.numel() for name, tensor in truth.items() if name != "lm_head.weight")
+    assert (answer["step"], answer["world_size"], answer["optimizer_bytes"]) == (2, 3, 8 * answer["parameters"])
+    text = cli("inspect", live / "zero2-fp32-tied/run").out
+    assert text.splitlines()[0].endswith("checkpoint-2 (DeepSpeed ZeRO-2, 3 ranks, step 2)")
+
+
+def test_the_verdict_comes_first_and_fits_a_screen(cli, tmp_path):
+    checkpoint = shutil.copytree(ROOT / "tests/data/ds-z3-bf16-w11/ckpt", tmp_path / "ckpt")
+    for file in sorted(checkpoint.rglob("*optim_states.pt"))[1:]:
+        harm.delete(file)
+    lines = cli("check", checkpoint).out.splitlines()
+    assert (lines[0].startswith("lost: "), len(lines) <= 24) == (True, True)
+    findings = cli("check", checkpoint, "--json").json["findings"]
+    assert len({finding["rank"] for finding in findings}) == 10
+    assert all(finding.keys() >= {"id", "severity", "message", "file", "line", "fix"} for finding in findings)
+
+
+@pytest.mark.parametrize("name", ["my run (v2) é", "-rf", "$(touch x); 'a'", "line\nbreak\x1b[2J", "bad\udcff"])
+def test_the_next_command_runs_from_an_odd_folder(name, cli, live, tmp_path, monkeypatch):
+    shutil.copytree(live / "zero2/run/checkpoint-2", tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    text = cli("check", f"./{name}").out
+    assert "\x1b" not in text
+    command = text.splitlines()[-1].removeprefix("Next: shardmend")
+    subprocess.run(["bash", "-c", f"{shlex.quote(sys.executable)} -m shardmend {command}"], check=True)
+    assert sorted(os.listdir()) == sorted([name, f"{name}-merged"])
+
+
+def test_a_tensors_name_cannot_write_to_the_terminal(cli, tmp_path):
+    torch.save({"\x1b]0;title\x07\nhealthy: \u202e.weight": torch.full((1, 1), torch.nan)}, tmp_path / "in.pt")
+    for words in (["check"], ["inspect", "--tensors"]):
+        text = cli(*words, tmp_path / "in.pt").out
+        assert text.replace("\n", "").isprintable()
+        assert "\nhealthy" not in text
+
+
+def test_quoting_survives_a_shell():
+    word = "a'b\\c\n\x01é$x"
+    assert subprocess.run(["bash", "-c", f"printf %s {shell_quote(word)}"], capture_output=True).stdout == word.encode()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["merge", "a"], ["merge", "a", "b", "--dtype", "int4"], ["merge", "a", "b", "--max-shard-size", "big"], ["nope"]],
+)
+def test_bad_usage_exits_2_with_json_too(words, cli):
+    answer = cli(*words, "--json")
+    assert (answer.code, bool(answer.json["error"]), bool(answer.err)) == (2, True, True)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_the_exit_codes(command, cli):
+    assert "Exit codes" in cli(command, "--help").out
+
+
+def test_a_bug_is_a_message_and_not_a_traceback(cli, monkeypatch):
+    monkeypatch.delenv("SHARDMEND_DEBUG")
+    monkeypatch.setattr("shardmend.cli.check.check", lambda *args, **kwargs: 1 / 0)
+    answer = cli("check", ".")
+    assert (answer.code, "This is a bug" in answer.err) == (2, True)
+
+
+def test_a_terminal_gets_a_bar_with_rate_and_time_left(monkeypatch):
+    leader, follower = pty.openpty()
+    clock = iter([0, 2])
+    with open(follower, "w") as terminal:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        monkeypatch.setattr(render.time, "monotonic", lambda: next(clock, 2))
+        with render.progress_bar("Merging") as show:
+            show(10**9, 4 * 10**9)
+        shown = os.read(leader, 1000).decode()
+    os.close(leader)
+    assert " 25%  1.0 GB of 4.0 GB  500.0 MB/s  0:06 left" in shown
+
+
+def modules_after(code):
+    program = f"import sys\n{code}\nprint(*sys.modules)"
+    return set(
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    )
+
+
+def test_help_loads_no_numpy():
+    assert "numpy" not in modules_after("from shardmend.cli.main import run; run(['--help'])")
+
+
+def test_a_merge_loads_no_framework(live, tmp_path):
+    call = f"import shardmend; shardmend.merge({str(live / 'zero2/run')!r}, {str(tmp_path / 'out')!r}, dtype='bf16')"
+    assert not modules_after(call) & {"torch", "deepspeed", "transformers", "safetensors", "ml_dtypes"}
+
+
+def test_every_public_name_exists():
+    assert all(getattr(shardmend, name) for name in shardmend.__all__)
+
+
+def run_with(redirection, *words):
+    """Run the real program in a shell that closes a stream, or sends it to a full disk."""
+    if "/dev/full" in redirection and not os.path.exists("/dev/full"):
+        pytest.skip("this system has no /dev/full")
+    line = shlex.join([sys.executable, "-m", "shardmend", *map(str, words)])
+    return subprocess.run(["bash", "-c", f"{line} {redirection}"], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full", "2>&-", "2>/dev/full", "<&- >&- 2>&-"])
+def test_a_merge_needs_no_streams(redirection, live, tmp_path):
+    assert run_with(redirection, "merge", live / "zero2/run", tmp_path / "out").returncode == 0
+    assert_same(written(tmp_path / "out"), truth_of(live / "zero2"))
+    assert run_with(redirection, "merge", live / "zero2/run", tmp_path / "out", "--json").returncode == 2
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full"])
+def test_an_answer_that_cannot_be_printed_is_a_failure(redirection, live):
+    done = run_with(redirection, "latest", live / "zero2/run")
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: Cannot write to stdout")
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", "2>&-"])
+def test_a_bad_verdict_stands_without_streams(redirection, copy_of):
+    checkpoint = copy_of("zero3")
+    harm.delete(harm.shards_of(checkpoint, "zero3")[0])
+    assert run_with(redirection, "check", checkpoint).returncode == 3
+
+
+def test_an_error_from_the_input_names_its_file(cli, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error", "run/train.log")
+
+    monkeypatch.setattr("shardmend.cli.check.check", fail)
+    answer = cli("check", ".")
+    assert answer.code == 2
+    assert answer.err == "error: Cannot use run/train.log: Input/output error.\n"

@@ -1,0 +1,106 @@
+"""A job script can tell "no checkpoint yet" from "none is good", and never gets a bad one."""
+
+import shutil
+
+import pytest
+import torch
+
+import shardmend
+
+from support import harm
+from support.oracle import DATA, truth_of
+
+
+def test_only_the_path_goes_to_stdout(copy_of, cli):
+    checkpoint = copy_of("zero3")
+    assert cli("latest", checkpoint.parent) == (0, f"{checkpoint}\n", "")
+    assert shardmend.latest(checkpoint.parent.parent) == shardmend.latest(checkpoint) == str(checkpoint)
+
+
+@pytest.mark.parametrize("case", harm.SHARDS)
+@pytest.mark.parametrize("fault", [harm.delete, harm.truncate, harm.nan])
+def test_a_damaged_checkpoint_is_passed_over_with_the_reason(case, fault, copy_of, live, cli):
+    checkpoint = copy_of(case)
+    victim = harm.shards_of(checkpoint, case)[1]
+    fault(victim, truth_of(live / case))
+    answer = cli("latest", checkpoint.parent)
+    assert (answer.out, victim.name in answer.err) == (f"{checkpoint.parent}/checkpoint-1\n", True)
+
+
+@pytest.mark.parametrize("prepare", [lambda run: None, lambda run: (run / "runs/logs").mkdir(parents=True)])
+def test_no_checkpoint_yet(prepare, cli, tmp_path):
+    prepare(tmp_path / "run")
+    assert shardmend.latest(tmp_path / "run") is None
+    assert cli("latest", tmp_path / "run", "--allow-none") == (0, "", "")
+    assert cli("latest", tmp_path / "run")[:2] == (1, "")
+
+
+def test_a_disk_that_is_not_mounted_is_not_a_fresh_start(cli, tmp_path):
+    (tmp_path / "link").symlink_to("nowhere")
+    assert [cli("latest", tmp_path / name, "--allow-none").code for name in ("absent/run", "link")] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "ruin",
+    [lambda folder: harm.empty(next(folder.rglob("*optim*"))), lambda folder: shutil.rmtree(folder) or folder.mkdir()],
+)
+def test_none_is_good(ruin, copy_of, cli):
+    run = copy_of("zero3").parent
+    for checkpoint in list(run.iterdir()):
+        ruin(checkpoint)
+    assert cli("latest", run, "--allow-none")[:2] == (1, "")
+    with pytest.raises(shardmend.ShardmendError, match="none is healthy"):
+        shardmend.latest(run)
+
+
+def test_a_weights_only_checkpoint_yields_to_an_older_resumable_one(copy_of, cli):
+    run = copy_of("dcp").parent
+    shutil.rmtree(run / "checkpoint-2/optimizer_0")
+    answer = cli("latest", run)
+    assert (answer.out, "only weights" in answer.err) == (f"{run}/checkpoint-1\n", True)
+    shutil.rmtree(run / "checkpoint-1/optimizer_0")
+    answer = cli("latest", run)
+    assert (answer.out, "only weights" in answer.err) == (f"{run}/checkpoint-2\n", True)
+
+
+@pytest.mark.parametrize("fault", [harm.delete, harm.truncate])
+def test_a_trainer_checkpoint_is_unfinished_until_its_state_is_written(fault, tmp_path):
+    for step in (3, 6):
+        shutil.copytree(DATA / "ds-v0.16.0-trainer-z2-falcon-w2/ckpt/checkpoint-3", tmp_path / f"checkpoint-{step}")
+    assert shardmend.latest(tmp_path) == str(tmp_path / "checkpoint-6")
+    fault(tmp_path / "checkpoint-6/trainer_state.json")
+    assert shardmend.latest(tmp_path, quick=True) == str(tmp_path / "checkpoint-3")
+
+
+def test_deepspeed_tags_in_one_folder(copy_of):
+    folder = copy_of("zero2")
+    folder = shutil.move(folder, folder.with_name("tags"))
+    assert shardmend.latest(folder) == str(folder)
+    shutil.move(folder.parent / "checkpoint-1/global_step1", folder)
+    assert shardmend.latest(folder) == str(folder / "global_step2")
+    next(folder.glob("global_step2/*optim*")).unlink()
+    assert shardmend.latest(folder) == str(folder / "global_step1")
+
+
+def test_deepspeed_tags_with_names_of_their_own(copy_of, tmp_path):
+    run = copy_of("zero2").parent
+    for step, tag in {1: "best", 2: "last"}.items():
+        shutil.copytree(run / f"checkpoint-{step}/global_step{step}", tmp_path / "tags" / tag)
+    (tmp_path / "tags/latest").write_text("best")
+    assert shardmend.latest(tmp_path / "tags") == str(tmp_path / "tags/last")
+    next(tmp_path.glob("tags/last/*optim*")).unlink()
+    assert shardmend.latest(tmp_path / "tags") == str(tmp_path / "tags/best")
+
+
+def test_files_whose_names_give_no_order_go_by_their_own_steps(tmp_path):
+    for name, step in {"epoch=0-step=5.ckpt": 5, "last.ckpt": 7}.items():
+        torch.save({"state_dict": {"a.weight": torch.ones(2, 2)}, "global_step": step}, tmp_path / name)
+    assert shardmend.latest(tmp_path) == str(tmp_path / "last.ckpt")
+    harm.truncate(tmp_path / "last.ckpt")
+    assert shardmend.latest(tmp_path) == str(tmp_path / "epoch=0-step=5.ckpt")
+
+
+def test_a_checkpoint_that_cannot_be_judged_is_not_passed_over(copy_of, cli):
+    run = copy_of("zero2").parent
+    (run / "checkpoint-3/mp_rank_00").mkdir(parents=True)
+    assert cli("latest", run)[:2] == (2, "")
