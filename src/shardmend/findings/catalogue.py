@@ -6,6 +6,7 @@ Other subjects keep their rules in sibling modules, which only their commands im
 import pkgutil
 from collections.abc import Collection
 from importlib import import_module
+from typing import Any
 
 from shardmend import findings
 from shardmend.findings.finding import Finding, Rule, Severity
@@ -14,10 +15,11 @@ from shardmend.findings.formatting import format_names
 RULES: dict[str, Rule] = {}
 
 
-def rule(rule_id: str, severity: Severity, explanation: str, fix: str | None = None) -> Rule:
+def rule(rule_id: str, severity: Severity, explanation: str, fix: str | None = None, **fields: Any) -> Rule:
+    """Register a rule and return it. Other keywords set the fields of `Rule` that have the same names."""
     if rule_id in RULES:
         raise ValueError(f"two rules have the id {rule_id}")
-    RULES[rule_id] = Rule(rule_id, severity, explanation, fix)
+    RULES[rule_id] = Rule(rule_id, severity, explanation, fix, **fields)
     return RULES[rule_id]
 
 
