@@ -253,7 +253,7 @@ def test_the_reshard_that_is_suggested_for_other_ranks_runs(tmp_path, monkeypatc
     error = (
         "ZeRORuntimeException: The checkpoint being loaded used a DP world size of 3 but the current world size is 2"
     )
-    (command,) = read(tmp_path, f"Attempting to resume from {folder}\n" + traceback(error)).verdict.commands
+    (command,) = read(tmp_path, f"Attempting to resume from {folder}\n" + traceback(error)).to_json()["commands"]
     assert command == f"shardmend reshard {folder} checkpoint-3-resharded --ranks 2"
     assert cli(*shlex.split(command)[1:]).code == 0
     assert len(list(tmp_path.glob("checkpoint-3-resharded/*/*optim_states.pt"))) == 2

@@ -37,7 +37,8 @@ def command(paths: tuple[str, ...], as_json: bool) -> int:
         else:
             page.line(f"no fault in {format_count(len(diagnosis.run.files), 'file')}", "none: ", "green")
         page.findings(diagnosis.notes)
-        page.next(*(diagnosis.verdict.commands if diagnosis.verdict else ()))
+        if diagnosis.verdict:
+            page.next(*map(str, diagnosis.verdict.actions))
     return int(diagnosis.verdict is not None)
 
 

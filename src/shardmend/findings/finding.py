@@ -1,4 +1,4 @@
-"""A finding, and the rule that it comes from."""
+"""Defines a finding, and the rule that it comes from."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong or worth knowing. `id` names its rule in the catalogue."""
+    """Describes one thing that is wrong or worth knowing. `id` names its rule in the catalogue."""
 
     id: str
     severity: Severity
@@ -35,7 +35,7 @@ class Finding:
 
     @property
     def fix_with_action(self) -> str | None:
-        """The fix, followed by the command to run next."""
+        """Return the fix, followed by the command to run next."""
         if self.action is None:
             return self.fix
         return f"{self.fix or ''} Next: {self.action}".lstrip()
@@ -57,30 +57,55 @@ class Finding:
 
 
 class Rule(NamedTuple):
-    """A kind of finding. Call it to make one."""
+    """Holds all that is known about one kind of finding. Calling it makes a `Finding`."""
 
     id: str
     severity: Severity
     explanation: str
     fix: str | None
+    same_fault_as: tuple[str, ...] = ()
+    """The ids under which `lint` reports this fault before the job runs."""
+    follow_up: Literal["env", "plan"] | None = None
+    """The command that helps next: `env` for a fault of the machine, `plan` where other settings would fit."""
+    corrupts_weights: bool = False
+    """Whether checkpoints that are saved after the fault hold bad weights."""
+    nonfinite_gradients: bool = False
+    """Whether the fault shows as NaN or infinite gradients, which bad weights also cause."""
+    interrupts_save: str | None = None
+    """For a fault that can interrupt a save, a clause that says what happened, such as "The disk filled"."""
 
     def __call__(
         self,
         message: str,
         file: str | None = None,
         *,
+        line: int | None = None,
         fix: str | None = None,
         rank: int | None = None,
         tensors: Iterable[str] = (),
         severity: Severity | None = None,
         heuristic: bool = False,
     ) -> Finding:
+        """Return a finding of this kind. The fix and the severity default to the rule's."""
         return Finding(
-            self.id, severity or self.severity, message, file, None, fix or self.fix, rank, tuple(tensors), heuristic
+            id=self.id,
+            severity=severity or self.severity,
+            message=message,
+            file=file,
+            line=line,
+            fix=fix or self.fix,
+            rank=rank,
+            tensors=tuple(tensors),
+            heuristic=heuristic,
         )
+
+    def to_json(self) -> dict[str, object]:
+        """Return the fields of the rule in JSON output."""
+        return {"id": self.id, "severity": self.severity, "explanation": self.explanation, "fix": self.fix}
 
 
 def only_errors(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings whose severity is `error`."""
     return [finding for finding in findings if finding.severity == "error"]
 
 

@@ -52,6 +52,13 @@ class Point(NamedTuple):
             return f"step {self.step}" + (f" of epoch {self.epoch:g}" if is_within else "")
         return f"line {self.line.number}" if self.epoch is None else f"epoch {self.epoch:g}"
 
+    def global_step(self, history: Sequence["Point"]) -> int | None:
+        """Return the step, estimating it from the Trainer state's loss curve if the log gives only the epoch."""
+        if self.step is not None or not (self.epoch and history and history[-1].step and history[-1].epoch):
+            return self.step
+        step = self.epoch * history[-1].step / history[-1].epoch
+        return round(step) if 0 < step < 1e15 else None
+
 
 def _point(samples: list[Sample]) -> Point:
     bad = [sample for sample in samples if not math.isfinite(sample.values["loss"])]

@@ -1,21 +1,27 @@
 """The way into this package: from paths to a diagnosis, with all that it rests on."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 
 from shardmend.findings.causes import reading
 from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import Finding, Rule
 from shardmend.findings.formatting import format_count, format_names, shorten
-from shardmend.logs import attempts, blame
+from shardmend.logs import attempts, blame, curves
 from shardmend.logs.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.judge import judge
 from shardmend.logs.reader import Reader
+from shardmend.logs.signs.checkpoints import checkpoint_path
+from shardmend.logs.signs.memory import Usage, usage_in
 from shardmend.logs.signs.table import recognised
 from shardmend.logs.sources import find_sources
 from shardmend.logs.verdict import Verdict
 
 _MOST_EVIDENCE = 5
+_MAX_GPU_GIB = 4096
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,65 @@ class Diagnosis:
         found = verdict.rule(verdict.message, first.file, fix=verdict.fix, rank=self.rank)
         return (replace(found, line=first.number or None), *self.notes)
 
+    @cached_property
+    def last_attempt(self) -> ParsedRun:
+        """Return the part of the run after its last restart."""
+        return attempts.last_attempt(self.run)
+
+    @cached_property
+    def loss_curve(self) -> list[curves.Point]:
+        """Return the loss at each logged step of all attempts."""
+        return curves.points(self.run)
+
+    @cached_property
+    def last_attempt_curve(self) -> list[curves.Point]:
+        """Return the loss at each logged step of the last attempt."""
+        return curves.points(self.last_attempt)
+
+    @cached_property
+    def loss_fault(self) -> Verdict | None:
+        """Return the fault that corrupted the weights, even if a later crash or time limit is the verdict."""
+        if self.verdict is None or self.verdict.rule.corrupts_weights:
+            return self.verdict
+        fault = curves.non_finite(self.last_attempt) or curves.divergence(self.last_attempt)
+        if fault and (fault.rule.corrupts_weights or fault.rule is reading.UNKNOWN):
+            return fault
+        return None
+
+    def first_bad_step(self, history: Sequence[curves.Point] = ()) -> int | None:
+        """Return the global step at which `loss_fault` began. `history` is the Trainer state's loss curve.
+
+        The step is unknown where the log counts steps from zero in each epoch, because checkpoints do not.
+        """
+        if self.loss_fault is None:
+            return None
+        for earlier, later in pairwise(self.loss_curve):
+            if (earlier.step or 0) > (later.step or 0) and earlier.epoch != later.epoch:
+                return None
+        for point in self.loss_curve:
+            if point.line == self.loss_fault.evidence[0]:
+                return point.global_step(history)
+        return self.loss_fault.step
+
+    @cached_property
+    def checkpoint_path(self) -> str | None:
+        """Return the checkpoint that the error names or that the run last loaded, as the log printed it."""
+        return checkpoint_path(self.verdict.event if self.verdict else None, self.run)
+
+    @property
+    def gpu_memory(self) -> Usage | None:
+        """Return what the first error says about GPU memory, or None if it gives no plausible capacity."""
+        if self.verdict is None or self.verdict.event is None:
+            return None
+        usage = usage_in(self.verdict.event.text)
+        return usage if usage.capacity and 1 <= usage.capacity <= _MAX_GPU_GIB else None
+
+    @property
+    def world_size_in_file_name(self) -> int | None:
+        """Return the number of ranks in the file name that the error quotes. verl names its shards that way."""
+        match = self.verdict and re.search(r"_world_size_(\d{1,9})_rank_", self.verdict.evidence[0].text)
+        return int(match[1]) if match else None
+
     def to_json(self) -> dict[str, object]:
         verdict = self.verdict or Verdict(reading.UNKNOWN, "", ())
         return {
@@ -57,7 +122,7 @@ class Diagnosis:
             ],
             "followers": self.followers,
             "alternatives": [{"cause": cause_id(rule), "test": test} for rule, test in verdict.alternatives],
-            "commands": list(verdict.commands),
+            "commands": [str(action) for action in verdict.actions],
             "versions": {name: fact.value for name, fact in self.run.versions.items()},
             "findings": [finding.to_json() for finding in self.findings],
         }

@@ -7,8 +7,9 @@ show, a stop from outside, and last whatever shows only that the run failed.
 from collections.abc import Iterable
 from dataclasses import replace
 
+from shardmend.findings.action import Action
 from shardmend.findings.causes import reading, resuming
-from shardmend.findings.formatting import format_command, shorten
+from shardmend.findings.formatting import shorten
 from shardmend.logs import attempts, curves, endings, hangs, kills, speed
 from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.notices import TURNING_POINTS
@@ -168,7 +169,7 @@ def _unknown(error: Event) -> Verdict:
 def _wrong_weights(whole: ParsedRun, run: ParsedRun) -> Verdict | None:
     lost = curves.lost_weights(whole)
     if lost and (path := checkpoints.checkpoint_path(None, whole)):
-        lost = replace(lost, commands=(format_command("check", path),))
+        lost = replace(lost, actions=(Action("check", (path,)),))
     return _skipped_keys(run, lost) or lost
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardmend.findings.action import Action
 from shardmend.findings.finding import Rule
 from shardmend.logs.events import Event, Line
 
@@ -28,4 +29,7 @@ class Verdict:
     fix: str | None = None
     """Worked out for this log. Otherwise the rule's own is used."""
     alternatives: tuple[Alternative, ...] = ()
-    commands: tuple[str, ...] = ()
+    actions: tuple[Action, ...] = ()
+    """The commands to run next. Their paths are as the log printed them."""
+    world_size: int | None = None
+    """This run's number of ranks, where the error states it."""

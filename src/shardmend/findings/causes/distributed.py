@@ -8,6 +8,7 @@ PORT_IN_USE = rule(
     "The rendezvous port is taken, by another job or by what is left of an earlier one.",
     "Give the launcher another port (`--master_port`, or Accelerate's `--main_process_port`), or stop the leftover "
     "job.",
+    follow_up="env",
 )
 RENDEZVOUS_UNREACHABLE = rule(
     "rendezvous-unreachable",
@@ -15,6 +16,7 @@ RENDEZVOUS_UNREACHABLE = rule(
     "Some ranks cannot reach the first node, or never start, so the process group does not form.",
     "Check `MASTER_ADDR`, that its name resolves on every node, that the port is open, and that all nodes were "
     "started.",
+    same_fault_as=("launch-node-count",),
 )
 LAUNCHER_SSH = rule(
     "launcher-ssh",
@@ -28,6 +30,7 @@ GPU_COUNT_MISMATCH = rule(
     "error",
     "There are more ranks on a node than visible GPUs, or two ranks chose the same one.",
     "Start one rank for each visible GPU, and call `torch.cuda.set_device` with the local rank, not the global one.",
+    same_fault_as=("launch-gpu-count", "launch-task-count"),
 )
 NCCL_WRONG_INTERFACE = rule(
     "nccl-wrong-interface",
@@ -35,6 +38,7 @@ NCCL_WRONG_INTERFACE = rule(
     "NCCL or gloo uses a network interface that is absent, or that the other nodes cannot reach.",
     "Set `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` to an interface that `ip addr` shows on that node and that "
     "routes to the others.",
+    follow_up="env",
 )
 NCCL_P2P = rule(
     "nccl-p2p",
@@ -54,6 +58,7 @@ COLLECTIVE_MISMATCH = rule(
     "error",
     "The ranks did not issue the same collectives in the same order, so they wait for each other.",
     "Call saves, barriers, gathers and synchronised logging on every rank, with tensors of the same shape.",
+    same_fault_as=("script-collective-on-one-rank", "script-save-on-one-rank"),
 )
 UNEVEN_DATA = rule(
     "uneven-data",
@@ -67,6 +72,7 @@ SLOW_RANK_TIMEOUT = rule(
     "error",
     "One rank was busy for longer than the others were willing to wait.",
     "Do that work before the job, or raise the time-out (`ddp_timeout`, or `timeout=` of `init_process_group`).",
+    same_fault_as=("script-collective-on-one-rank", "script-save-on-one-rank"),
 )
 DDP_UNUSED_PARAMS = rule(
     "ddp-unused-params",

@@ -7,6 +7,7 @@ FP16_OVERFLOW_PERSISTENT = rule(
     "error",
     "Gradients overflow fp16 at every loss scale, so every step is skipped. An overflow now and then is healthy.",
     "Train in bf16, or in fp32. If it goes on, lower the learning rate.",
+    nonfinite_gradients=True,
 )
 FP16_FORWARD_NAN = rule(
     "fp16-forward-nan",
@@ -14,12 +15,14 @@ FP16_FORWARD_NAN = rule(
     "The forward pass overflows fp16 from the first step, as with models that were pretrained in bf16. The Trainer "
     "logs such a NaN loss as 0.0.",
     "Train in bf16 or fp32, and keep the softmax and the loss in fp32.",
+    corrupts_weights=True,
 )
 LOSS_DIVERGENCE = rule(
     "loss-divergence",
     "error",
     "The loss was falling, then the gradients exploded and it climbed.",
     "Go back to a checkpoint from before the climb, with a lower learning rate, a warm-up and gradient clipping.",
+    corrupts_weights=True,
 )
 LOSS_NOT_DECREASING = rule(
     "loss-not-decreasing",
@@ -41,6 +44,7 @@ NONFINITE_GRAD_NORM = rule(
     'an integer, and then fail with "Got Long". It is not a problem of types.',
     "Find the source of the bad gradients: upgrading only removes the crash. After a resume, check the weights, "
     "since `zero_to_fp32.py` of 0.16.0 wrote uninitialised memory.",
+    nonfinite_gradients=True,
 )
 IDS_CAST_TO_HALF = rule(
     "ids-cast-to-half",
@@ -49,6 +53,7 @@ IDS_CAST_TO_HALF = rule(
     "turns on, did that before 0.15.3.",
     "Set `fp16.auto_cast` to false, pass `input_ids=` by keyword, or upgrade to DeepSpeed 0.15.3 or later. You can "
     "keep fp16.",
+    same_fault_as=("auto-cast-halves-ids",),
 )
 DTYPE_MISMATCH = rule(
     "dtype-mismatch",
@@ -86,6 +91,7 @@ NAN_IN_DATA = rule(
     "error",
     "A steady run turned NaN in one step: a sample holds NaN or infinity, or its normalisation makes one.",
     "Find that step's batch, filter the sample, and guard divisions and logarithms in the preprocessing.",
+    corrupts_weights=True,
 )
 PAD_TOKEN_MISSING = rule(
     "pad-token-missing",

@@ -27,10 +27,13 @@ OPTIMIZER_STATE_MISMATCH = rule(
     "error",
     "The saved optimizer state does not fit the live parameters or their groups.",
     "Train the same parameters in the same groups as the run that saved it, and restore the state on every rank.",
+    same_fault_as=("script-optimizer-on-one-rank",),
 )
 WEIGHTS_NOT_RESTORED = rule(
     "ckpt-weights-not-restored",
     "error",
     "The resume ran, but the loss is back at its starting level or above: the weights are not the checkpoint's.",
     "Load with `strict=True`, and compare what was loaded with the checkpoint, for instance with `shardmend diff`.",
+    same_fault_as=("script-mismatch-ignored",),
+    corrupts_weights=True,
 )

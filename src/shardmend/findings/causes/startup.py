@@ -7,12 +7,14 @@ BATCH_SIZE_MISMATCH = rule(
     "error",
     "DeepSpeed's `train_batch_size` is not the micro batch times the accumulation steps times the number of ranks.",
     "Remove `train_batch_size`, and give only the micro batch and the accumulation steps.",
+    same_fault_as=("batch-mismatch", "batch-missing"),
 )
 FP16_BF16_BOTH = rule(
     "fp16-bf16-both",
     "error",
     "fp16 and bf16 are both switched on, often in two different places.",
     "Turn one off. Look in the DeepSpeed JSON, on the command line and in the launcher's config.",
+    same_fault_as=("fp16-and-bf16",),
 )
 OPTIMIZER_MISSING = rule(
     "optimizer-missing",
@@ -31,6 +33,7 @@ CONFIG_INVALID_FIELD = rule(
     "error",
     "A key of the DeepSpeed config is unknown to this release, or its value has the wrong type or range.",
     "Correct or remove the key that the error names.",
+    same_fault_as=("unknown-key-refused", "bad-value", "removed-key"),
 )
 CONFIG_UNREADABLE = rule(
     "config-unreadable",

@@ -6,8 +6,8 @@ import re
 from dataclasses import replace
 
 from shardmend.findings import catalogue
+from shardmend.findings.action import Action
 from shardmend.findings.causes import distributed, resuming
-from shardmend.findings.formatting import format_command
 from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Alternative, Verdict
@@ -46,21 +46,19 @@ def _is_shard(path: str) -> bool:
     return any(name in path for name in _SHARD_NAMES)
 
 
-def with_command(verdict: Verdict, event: Event, run: ParsedRun, ranks: str | None = None) -> Verdict:
+def with_command(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     path = checkpoint_path(event, run)
     if path is None:
         return verdict
     name = os.path.basename(path.rstrip("/")).partition(".")[0] or "checkpoint"
     if verdict.rule is resuming.WORLD_SIZE_CHANGED:
-        options = ["--ranks", ranks] if ranks else ["--to", "dcp"]
-        return replace(verdict, commands=(format_command("reshard", path, f"{name}-resharded", options=options),))
+        options = ("--to", "dcp") if verdict.world_size is None else ("--ranks", str(verdict.world_size))
+        return replace(verdict, actions=(Action("reshard", (path, f"{name}-resharded"), options),))
     if verdict.rule is resuming.KEY_PREFIX:
-        return replace(verdict, commands=(format_command("merge", path, f"{name}-merged"),))
+        return replace(verdict, actions=(Action("merge", (path, f"{name}-merged")),))
     if verdict.rule is catalogue.SHAPE_MISMATCH:
-        return replace(verdict, commands=(format_command("inspect", path),))
-    return replace(
-        verdict, commands=(format_command("repair", path, f"{name}-repaired"), format_command("check", path))
-    )
+        return replace(verdict, actions=(Action("inspect", (path,)),))
+    return replace(verdict, actions=(Action("repair", (path, f"{name}-repaired")), Action("check", (path,))))
 
 
 def _dimensions(text: str) -> list[int]:
@@ -140,8 +138,13 @@ def _in_optimizer(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | Non
 def _world_sizes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     if match := _WORLD_SIZES.search(event.text):
         fix = f"Resume on {match[1]} ranks, or reshard the checkpoint for {match[2]}."
-        verdict = replace(verdict, message=f"It was saved by {match[1]} ranks, and this run has {match[2]}.", fix=fix)
-    return with_command(verdict, event, run, match[2] if match else None)
+        verdict = replace(
+            verdict,
+            message=f"It was saved by {match[1]} ranks, and this run has {match[2]}.",
+            fix=fix,
+            world_size=int(match[2]),
+        )
+    return with_command(verdict, event, run)
 
 
 def _absent_file(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
+from shardmend.findings.action import Action
 from shardmend.findings.causes import environment
-from shardmend.findings.formatting import format_command
 from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
@@ -89,12 +89,12 @@ def _missing_module(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict | N
 def _full_disk(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     saves = [found.line for found in run.of_kind(Kind.BUSY) if says(found.text, "saving*checkpoint")][-1:]
     path = saves and re.search(r"(?<!\S)(\S{1,300}?)/(?:(?:tmp-)?checkpoint-|global_step|step[-_]?)\d", saves[0].text)
-    commands = (format_command("latest", path[1]),) if path else ()
+    actions = (Action("latest", (path[1],)),) if path else ()
     is_certain = says(event.text, "no space", "quota", "not enough")
     return replace(
         verdict,
         evidence=(*verdict.evidence, *saves),
-        commands=commands,
+        actions=actions,
         message="" if is_certain else f"{verdict.rule.explanation} `df` and `quota` tell it from a lost mount.",
     )
 

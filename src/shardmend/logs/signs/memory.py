@@ -72,6 +72,8 @@ class Usage(NamedTuple):
     unused: float | None
     """Reserved by torch, and not allocated."""
     processes: list[float]
+    gpu_indices: list[int]
+    """The GPUs that the error names."""
 
     @property
     def foreign(self) -> float:
@@ -91,8 +93,9 @@ def usage_in(text: str) -> Usage:
     if reserved is not None and allocated is not None:
         unused = reserved - allocated
     processes = [float(value) * _GIB[unit[0]] for value, unit in re.findall(rf"Process \d+ has {_SIZE}", text)]
+    gpus = [int(index) for index in re.findall(r"\bGPU (\d{1,2})\b", text)]
     request, capacity = size("ried to allocate {}"), size("total capaci?ty of {}", "{} total capacity")
-    return Usage(request, capacity, size("{} is free", "{} free"), allocated, unused, processes)
+    return Usage(request, capacity, size("{} is free", "{} free"), allocated, unused, processes, gpus)
 
 
 def _growth(run: ParsedRun, event: Event) -> tuple[Line, Line] | None:
