@@ -1,31 +1,45 @@
-"""What a format's module has to provide: `find(folder)`, which yields the parts that it recognises."""
+"""The interface of a format: a function `find(folder)` yields a `Part` for each set of files that it recognises."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
+from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.base import Entry, Storage, join
 
 MAX_RANKS = 65_536
+"""A file that claims more ranks than this is refused."""
+MAX_MISSING_FILES = 1000
+"""File names can imply any number of further files. At most this many missing ones are looked for and reported."""
 
 Kind = Literal["training", "export", "loose", "support"]
-"""training: the weights that a job resumes from. export: weights as `save_pretrained` writes them.
-loose: a file of weights whose name says nothing. support: optimizer, scheduler or random state."""
+"""What a part holds.
+
+- training: the weights that a job resumes from.
+- export: weights as `save_pretrained` writes them.
+- loose: a single file of weights, whose name does not say what it is for.
+- support: no weights, but the state of an optimizer, a scheduler or a random number generator.
+"""
 
 
 class Folder(NamedTuple):
+    """A folder, with its entries as they were when it was listed."""
+
     storage: Storage
     path: str
     entries: dict[str, Entry]
 
     def path_of(self, name: str) -> str:
+        """Return the path of an entry, which need not exist."""
         return join(self.path, name)
 
     def files(self) -> list[str]:
+        """Return the names of the files."""
         return [name for name, entry in self.entries.items() if not entry.is_folder]
 
     def folders(self) -> list[str]:
+        """Return the names of the subfolders."""
         return [name for name, entry in self.entries.items() if entry.is_folder]
 
     def broken_links(self) -> list[str]:
@@ -36,14 +50,17 @@ class Folder(NamedTuple):
             return []
 
     def child(self, name: str) -> "Folder":
+        """List a subfolder."""
         return list_folder(self.storage, self.path_of(name))
 
 
 def list_folder(storage: Storage, path: str) -> Folder:
+    """List the folder at `path`."""
     return Folder(storage, path, storage.listing(path))
 
 
 def describe_broken_link(storage: Storage, path: str) -> str:
+    """Return the end of a sentence that starts "This path is a", for one of `Folder.broken_links`."""
     target = storage.link_target(path)
     if target is None:
         return "pipe or a device."
@@ -59,18 +76,22 @@ def broken_link(storage: Storage, path: str, otherwise: str = "") -> UnreadableE
 
 
 class ReadOptions(NamedTuple):
+    """How much of a part to read, and what else its reader may consult."""
+
     optimizer: bool
-    """Whether to describe optimizer state as well. Leaving it out saves most of the metadata reads."""
+    """Whether to list the optimizer's tensors as well. Leaving them out saves most of the metadata reads."""
     every_key: bool = False
     """Whether to name all tensors of a nested state by their full path, instead of looking for the model."""
     neighbours: Callable[[], Iterable[Folder]] = tuple
-    """The folders of the parts of the run's other checkpoints, nearest first. They may lend a lost description."""
+    """Lists the folders of the parts of the run's other checkpoints, nearest first. They may replace lost metadata."""
     include_optimizer_state: bool = False
     """Whether the optimizer's state is wanted by parameter, with its settings and all else that a resume needs."""
+    read_manifest: Callable[[Storage, str], manifest.Manifest] = manifest.read_manifest
+    """Every weight file asks for the manifest beside it, so pass a cached function to parse that only once."""
 
 
 class Part(NamedTuple):
-    """Files that belong together. A checkpoint is all the parts in one folder."""
+    """Files of one format that belong together. A checkpoint is all the parts in one folder."""
 
     kind: Kind
     path: str
@@ -78,3 +99,4 @@ class Part(NamedTuple):
     names: frozenset[str]
     """The entries of the folder that it consists of."""
     read: Callable[[ReadOptions], MetadataBuilder]
+    """Reads the metadata. It reports damage as findings, and raises only for what cannot be read even if intact."""

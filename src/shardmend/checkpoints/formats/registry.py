@@ -1,36 +1,38 @@
-"""The formats, in order of precedence. Where a folder holds a model twice, the earlier format is the authority."""
+"""The list of the formats that can be read."""
 
-from shardmend.checkpoints.formats import (
-    deepspeed,
-    named_optimizer,
-    per_rank,
-    seal_folder,
-    torch_state,
-    transformers_folder,
-    unsupported,
-)
+from collections.abc import Callable, Iterable
+
+from shardmend.checkpoints.formats import named_optimizer, seal_folder, torch_state, transformers_folder, unsupported
 from shardmend.checkpoints.formats.dcp import reader as dcp_reader
 from shardmend.checkpoints.formats.dcp import safetensors_reader
+from shardmend.checkpoints.formats.deepspeed import reader as deepspeed_reader
 from shardmend.checkpoints.formats.part import Folder, Part
+from shardmend.checkpoints.formats.per_rank import reader as per_rank_reader
 
-_FINDERS = (
+FORMATS: list[Callable[[Folder], Iterable[Part]]] = [
     seal_folder.find,
     unsupported.find,
-    deepspeed.find,
-    per_rank.find,
+    deepspeed_reader.find,
+    per_rank_reader.find,
     named_optimizer.find,
     dcp_reader.find,
     safetensors_reader.find,
     torch_state.find_fsdp_full,
     transformers_folder.find,
     torch_state.find,
-)
+]
+"""Each format's `find` function. To add a format, insert its function here, or into this list at run time.
+
+The order matters. A file belongs to the first format that claims it, and if a folder holds a model twice, the earlier
+format has the primary copy. The last entry claims every remaining torch or safetensors file.
+"""
 
 
 def parts_in(folder: Folder) -> list[Part]:
-    """The parts of a folder. A file belongs to the first format that claims it."""
+    """Return the parts that the formats recognise in a folder."""
     parts: list[Part] = []
-    for find in _FINDERS:
+    for find in FORMATS:
         claimed = {name for part in parts for name in part.names}
-        parts += find(folder._replace(entries={n: entry for n, entry in folder.entries.items() if n not in claimed}))
+        unclaimed = {name: entry for name, entry in folder.entries.items() if name not in claimed}
+        parts += find(folder._replace(entries=unclaimed))
     return parts

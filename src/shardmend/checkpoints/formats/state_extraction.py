@@ -128,7 +128,7 @@ def _without(node: object, at: Path, taken: set[Path], above: set[Path]) -> dict
 def _search(file: str, node: object, at: Path) -> Iterator[tuple[list[Path], OptimizerState]]:
     entries = _entries(node)
     if "param_groups" in entries:
-        yield [at], optimizer_from(file, entries)
+        yield [at], parse_optimizer(file, entries)
         return
     matches = [match for key in entries if isinstance(key, str) and (match := _FLAT_KEY.fullmatch(key))]
     if any(match[1] == "param_groups" for match in matches):
@@ -142,7 +142,7 @@ def _key(value: object) -> ParamKey:
     return value if type(value) is int else checked.tensor_name(value)
 
 
-def optimizer_from(file: str, entries: Mapping[str, Any]) -> OptimizerState:
+def parse_optimizer(file: str, entries: Mapping[str, Any]) -> OptimizerState:
     """From what `OptimizerState.state_dict` returns."""
     optimizer, names = OptimizerState(file), dict[ParamKey, str]()
     for group in _entries(entries["param_groups"]).values():

@@ -22,7 +22,7 @@ from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.checkpoints.formats.part import Folder, Part, ReadOptions
 from shardmend.checkpoints.formats.state_extraction import extract_state, take_apart
 from shardmend.checkpoints.formats.unsupported import OTHER_FILES
-from shardmend.checkpoints.formats.weights_file import add_arrays, read_weights_file
+from shardmend.checkpoints.formats.weights_file import add_weights, read_weights_file
 from shardmend.checkpoints.metadata import CheckpointMetadata, Layout
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError, unsupported_layout_error
@@ -81,8 +81,8 @@ def _read_lone(storage: Storage, path: str, request: ReadOptions) -> MetadataBui
                 _describe(metadata, TorchOpener(storage).open(path), request)
         elif is_safetensors(head):
             metadata.layout = Layout("safetensors file", is_sharded=False)
-            arrays = read_weights_file(storage, path, metadata)
-            add_arrays(metadata, {bare: arrays[name] for name, bare in strip_wrapper_prefixes(arrays).items()})
+            arrays = read_weights_file(storage, path, request, metadata)
+            add_weights(metadata, {bare: arrays[name] for name, bare in strip_wrapper_prefixes(arrays).items()})
         elif any(head) and not path.endswith(FSDP_FULL):
             raise ShardmendError(
                 f"{path} is no checkpoint: it is neither a torch.save file nor a safetensors file.",
@@ -123,7 +123,7 @@ def _describe(metadata: MetadataBuilder, file: TorchFile, request: ReadOptions) 
                 file.path, f"a file with weights of the class {value.kind if value.name else '?'}"
             )
     arrays = {name: file.array(tensors[path]) for name, path in found.weights.items()}
-    add_arrays(metadata, arrays, {name for name, path in found.weights.items() if is_parameter(tensors[path])})
+    add_weights(metadata, arrays, {name for name, path in found.weights.items() if is_parameter(tensors[path])})
     metadata.has_optimizer = found.has_optimizer
     if request.optimizer:
         metadata.checksum_ranges = file.records()

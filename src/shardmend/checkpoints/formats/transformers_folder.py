@@ -9,9 +9,9 @@ from functools import partial
 
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.formats.builder import MetadataBuilder
-from shardmend.checkpoints.formats.model_files import index_bytes
-from shardmend.checkpoints.formats.part import Folder, Part, ReadOptions
-from shardmend.checkpoints.formats.weights_file import add_arrays, read_weights_file
+from shardmend.checkpoints.formats.model_files import render_index
+from shardmend.checkpoints.formats.part import MAX_MISSING_FILES, Folder, Part, ReadOptions
+from shardmend.checkpoints.formats.weights_file import add_weights, read_weights_file
 from shardmend.checkpoints.metadata import Layout
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError
@@ -24,93 +24,93 @@ from shardmend.tensors.chunks import StoredArray
 _STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.(safetensors|bin)")
 _INDEX = re.compile(r"(.+\.(?:safetensors|bin))\.index\.json")
-_MOST_LISTED = 1000
 
 
 def find(folder: Folder) -> Iterator[Part]:
-    shards: dict[str, list[str]] = defaultdict(list)
+    """Yield a part for each single file of weights, and for each set of shards."""
+    shards: dict[str, list[str]] = defaultdict(list)  # by the name that a single file would have
     for name in folder.files():
-        if (shard := _SHARD.fullmatch(name)) and not name.startswith("._"):
+        if name.startswith("._"):  # macOS keeps a file's attributes under this name
+            continue
+        if shard := _SHARD.fullmatch(name):
             shards[f"{shard[1]}.{shard[4]}"].append(name)
-        elif (index := _INDEX.fullmatch(name)) and not name.startswith("._"):
+        elif index := _INDEX.fullmatch(name):
             shards.setdefault(index[1], [])
-    singles = [f"{stem}.{suffix}" for stem in _STEMS for suffix in ("safetensors", "bin")]
-    singles.remove("model.bin")  # not a name that Transformers writes
-    for whole in [*singles, *sorted(shards.keys() - set(singles))]:
-        index_name, has_single = f"{whole}.index.json", whole in singles and whole in folder.files()
+    standard_names = [f"{stem}.{suffix}" for stem in _STEMS for suffix in ("safetensors", "bin")]
+    standard_names.remove("model.bin")  # not a name that Transformers writes
+    for name in [*standard_names, *sorted(shards.keys() - set(standard_names))]:
+        index_name = f"{name}.index.json"
+        has_single_file = name in standard_names and name in folder.files()
         # Saving one file deletes old shards and leaves their index. Saving shards leaves an old single file.
-        if whole in shards and (shards[whole] or not has_single):
-            path = folder.path_of(index_name if index_name in folder.entries else shards[whole][0])
-            read = partial(_read_sharded, folder, index_name, shards[whole])
-            yield Part("export", path, frozenset([index_name, *shards[whole]]), read)
-        if has_single:
-            read = partial(_read_single, folder, whole, bool(shards.get(whole)))
-            yield Part("export", folder.path_of(whole), frozenset([whole]), read)
+        if name in shards and (shards[name] or not has_single_file):
+            path = folder.path_of(index_name if index_name in folder.entries else shards[name][0])
+            read = partial(_read_sharded, folder, index_name, shards[name])
+            yield Part("export", path, frozenset([index_name, *shards[name]]), read)
+        if has_single_file:
+            read = partial(_read_single, folder, name, bool(shards.get(name)))
+            yield Part("export", folder.path_of(name), frozenset([name]), read)
 
 
-def _read_single(folder: Folder, name: str, beside_shards: bool, _: ReadOptions) -> MetadataBuilder:
+def _read_single(folder: Folder, name: str, is_beside_shards: bool, options: ReadOptions) -> MetadataBuilder:
     metadata = MetadataBuilder(Layout("Transformers folder", is_sharded=False), in_order=name.endswith(".bin"))
-    if beside_shards:
+    if is_beside_shards:
         message = (
-            "from_pretrained loads this file and ignores the shards beside it. The shards are taken as the newer, "
+            "from_pretrained loads this file and ignores the shards beside it. The shards are assumed to be newer, "
             "since saving one file would have deleted them."
         )
-        fix = "Move the older of the two elsewhere. To take this file instead, name it."
+        fix = "Move the older of the two elsewhere. To read this file instead, pass its path."
         metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(name), fix=fix))
-    _add(metadata, _read_shards(folder, [name], metadata).get(name, {}), [])
+    _add_without_wrappers(metadata, read_shards(folder, [name], options, metadata).get(name, {}), absent=[])
     return metadata
 
 
-def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: ReadOptions) -> MetadataBuilder:
-    metadata = MetadataBuilder(
-        Layout("Transformers folder, sharded", is_sharded=False), undated=True, in_order=".bin." in index_name
-    )
+def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], options: ReadOptions) -> MetadataBuilder:
+    layout = Layout("Transformers folder, sharded", is_sharded=False)
+    metadata = MetadataBuilder(layout, undated=True, in_order=".bin." in index_name)
     index = _read_index(folder, index_name, metadata)
-    names = sorted(set(index.values())) or numbered_shards(folder, on_disk)
-    held = _read_shards(folder, names, metadata)
-    metadata.names_complete = bool(index) or (bool(names) and metadata.names_complete)
-    if leftovers := [name for name in on_disk if name not in names]:
+    shard_names = sorted(set(index.values())) or expected_shards(folder, on_disk)
+    shards = read_shards(folder, shard_names, options, metadata)
+    metadata.names_complete = bool(index) or (bool(shard_names) and metadata.names_complete)
+    if leftovers := [name for name in on_disk if name not in shard_names]:
         message = f"The index does not list {format_names(leftovers)}."
         metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(leftovers[0])))
         metadata.corrections |= dict.fromkeys(map(folder.path_of, leftovers))
-    listed: dict[str, list[str]] = defaultdict(list)
+    listed: dict[str, list[str]] = defaultdict(list)  # the tensors that the index puts in each shard
     for tensor, name in index.items():
         listed[name].append(tensor)
-    metadata.findings = [
-        replace(found, tensors=tuple(listed.get(os.path.basename(found.file or ""), ())))
-        if found.severity == "error"
-        else found
-        for found in metadata.findings
-    ]
-    if not index and len(held) == len(names) > 0:
-        weight_map = {tensor: name for name, shard in held.items() for tensor in shard}
-        total_bytes = sum(array.span_bytes for shard in held.values() for array in shard.values())
-        metadata.corrections[folder.path_of(index_name)] = index_bytes(weight_map, total_bytes)
-    arrays = {tensor: array for shard in held.values() for tensor, array in shard.items()}
-    for name, shard in held.items():
+    for position, finding in enumerate(metadata.findings):
+        if finding.severity == "error":
+            tensors = listed.get(os.path.basename(finding.file or ""), ())
+            metadata.findings[position] = replace(finding, tensors=tuple(tensors))
+    if not index and len(shards) == len(shard_names) > 0:  # the index can be rebuilt
+        weight_map = {tensor: name for name, shard in shards.items() for tensor in shard}
+        total_bytes = sum(array.span_bytes for shard in shards.values() for array in shard.values())
+        metadata.corrections[folder.path_of(index_name)] = render_index(weight_map, total_bytes)
+    arrays = {tensor: array for shard in shards.values() for tensor, array in shard.items()}
+    for name, shard in shards.items():
         arrays |= {tensor: shard[tensor] for tensor in listed[name] if tensor in shard}
         if lacking := [tensor for tensor in listed[name] if tensor not in shard]:
-            message = (
-                f"The file lacks {format_count(len(lacking), 'tensor')} that the index puts in it: "
-                f"{format_names(lacking)}."
-            )
+            count = format_count(len(lacking), "tensor")
+            message = f"The file lacks {count} that the index puts in it: {format_names(lacking)}."
             rule = catalogue.MISPLACED if all(tensor in arrays for tensor in lacking) else catalogue.MIXED_STEPS
             metadata.findings.append(rule(message, folder.path_of(name), tensors=lacking))
-            for holder in (other for other, theirs in held.items() if theirs.keys() == set(listed[name])):
-                metadata.corrections[folder.path_of(name)] = folder.path_of(holder)
-    _add(metadata, arrays, [tensor for tensor in index if tensor not in arrays])
+            for other_name, other_shard in shards.items():
+                if other_shard.keys() == set(listed[name]):
+                    metadata.corrections[folder.path_of(name)] = folder.path_of(other_name)
+    _add_without_wrappers(metadata, arrays, absent=[tensor for tensor in index if tensor not in arrays])
     return metadata
 
 
-def _add(metadata: MetadataBuilder, arrays: dict[str, StoredArray], absent: list[str]) -> None:
-    bare = strip_wrapper_prefixes([*arrays, *absent])
-    if wrapped := [name for name in arrays if bare[name] != name]:
+def _add_without_wrappers(metadata: MetadataBuilder, arrays: dict[str, StoredArray], absent: list[str]) -> None:
+    unwrapped = strip_wrapper_prefixes([*arrays, *absent])
+    if wrapped := [name for name in arrays if unwrapped[name] != name]:
         metadata.wrapped_names[arrays[wrapped[0]].file] = wrapped[0]
-    add_arrays(metadata, {bare[name]: array for name, array in arrays.items()})
-    metadata.absent = [*metadata.absent, *(bare[name] for name in absent)]
+    add_weights(metadata, {unwrapped[name]: array for name, array in arrays.items()})
+    metadata.absent = metadata.absent + [unwrapped[name] for name in absent]
 
 
 def _read_index(folder: Folder, name: str, metadata: MetadataBuilder) -> dict[str, str]:
+    """Return each tensor's shard, or nothing if the index is missing or damaged."""
     path = folder.path_of(name)
     if name not in folder.entries:
         metadata.findings.append(catalogue.NO_INDEX("The index of the shards is missing.", path))
@@ -122,8 +122,8 @@ def _read_index(folder: Folder, name: str, metadata: MetadataBuilder) -> dict[st
             index = {checked.tensor_name(key): checked.expect(file, str, "a shard") for key, file in entries.items()}
             if not index:
                 raise ValueError("its weight_map is empty")
-    except DamagedFileError as fault:
-        metadata.findings.append(fault.finding)
+    except DamagedFileError as error:
+        metadata.findings.append(error.finding)
         return {}
     for file in set(index.values()):
         if not stays_inside(file):
@@ -131,28 +131,31 @@ def _read_index(folder: Folder, name: str, metadata: MetadataBuilder) -> dict[st
     return index
 
 
-def numbered_shards(folder: Folder, on_disk: list[str]) -> list[str]:
-    """All the shards that the names of those on disk imply."""
-    series = {(match[1], int(match[3]), match[4]) for match in map(_SHARD.fullmatch, on_disk) if match}
-    if len(series) > 1:
+def expected_shards(folder: Folder, on_disk: list[str]) -> list[str]:
+    """Return the names of all the shards that the names of those on disk imply."""
+    saves = {(match[1], int(match[3]), match[4]) for match in map(_SHARD.fullmatch, on_disk) if match}
+    if len(saves) > 1:
         raise ShardmendError(
             f"{folder.path} holds the shards of several saves, and no index that says which belong together.",
             "Move the shards of the older save elsewhere.",
         )
     return [
         f"{stem}-{number:05}-of-{total:05}.{suffix}"
-        for stem, total, suffix in series
-        for number in range(1, min(total, len(on_disk) + _MOST_LISTED) + 1)
+        for stem, total, suffix in saves
+        for number in range(1, min(total, len(on_disk) + MAX_MISSING_FILES) + 1)
     ]
 
 
-def _read_shards(folder: Folder, names: list[str], metadata: MetadataBuilder) -> dict[str, dict[str, StoredArray]]:
-    held = {}
+def read_shards(
+    folder: Folder, names: list[str], options: ReadOptions, metadata: MetadataBuilder
+) -> dict[str, dict[str, StoredArray]]:
+    """Return the arrays of each shard that can be read, and add findings for the others to `metadata`."""
+    shards = {}
     for name in names:
         metadata.files.append(folder.path_of(name))
         try:
-            held[name] = read_weights_file(folder.storage, folder.path_of(name), metadata)
-        except DamagedFileError as fault:
-            metadata.findings.append(fault.finding)
+            shards[name] = read_weights_file(folder.storage, folder.path_of(name), options, metadata)
+        except DamagedFileError as error:
+            metadata.findings.append(error.finding)
             metadata.names_complete = False
-    return held
+    return shards

@@ -13,7 +13,7 @@ from shardmend.checkpoints.containers.scalars import leading_bytes
 from shardmend.checkpoints.containers.torch_file import TorchFile
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.checkpoints.formats.deepspeed.partitions import Zero2Chunks
-from shardmend.checkpoints.formats.state_extraction import extract_state, optimizer_from
+from shardmend.checkpoints.formats.state_extraction import extract_state, parse_optimizer
 from shardmend.checkpoints.metadata import share_copies_with_ties
 from shardmend.findings import catalogue
 from shardmend.storage.base import Storage
@@ -36,7 +36,7 @@ def read_optimizer(metadata: MetadataBuilder, file: TorchFile) -> OptimizerState
     inner = saved.get("optimizer_state_dict", saved)
     if "param_groups" not in inner:  # BF16_Optimizer, of which only rank 0's part is saved
         return OptimizerState(file.path, obstacle="DeepSpeed saved only the first rank's part of it")
-    optimizer = optimizer_from(file.path, inner)
+    optimizer = parse_optimizer(file.path, inner)
     optimizer.is_flat = "fp32_groups_flat" in saved
     masters = [[flat] for flat in saved["fp32_groups_flat"]] if optimizer.is_flat else saved.get("fp32_groups", ())
     for group, held in zip(optimizer.groups, masters, strict=False):
