@@ -1,52 +1,154 @@
-"""The settings of a DeepSpeed config that decide how its optimizer's state is laid out."""
+"""Interpret a parsed DeepSpeed config the way DeepSpeed does.
+
+A setting without a value is in one of three states, which `lookup` keeps distinct:
+
+- None: the key is absent or null, so DeepSpeed's default applies.
+- "auto": the Trainer or Accelerate may fill it in. If neither does, DeepSpeed's default applies.
+- `COMPUTED`: the config is part of a Python script, and only running that would give the value.
+
+The last two are called deferred. A switch that is deferred counts as off, so ask `is_deferred` where that matters.
+"""
 
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
+from shardmend.frameworks.batch import Batch, PartialBatch
+from shardmend.frameworks.releases import parse_version
 from shardmend.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 Config = Mapping[str, object]
+OffloadTarget = Literal["optimizer", "param"]
 T = TypeVar("T")
 
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+OFFLOAD_DEVICES = ("cpu", "nvme")
+
+_TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
+_FALSE_WORDS = frozenset({"0", "off", "f", "false", "n", "no"})
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _SAVES_WHOLE_CONFIG = (0, 19, 5)
 """The oldest release that is known to leave the optimizer's keys in the config that it saves."""
 
 
-def section(config: object, name: str) -> dict[str, Any]:
-    section = config.get(name) if isinstance(config, dict) else None
-    return section if isinstance(section, dict) else {}
+class _Computed:
+    """The type of `COMPUTED`."""
 
 
-def _is_on(value: object) -> bool:
-    return value in (True, "true", "True")
+COMPUTED = _Computed()
 
 
-def zero(config: Config, key: str) -> object:
-    return section(config, "zero_optimization").get(key)
+class OpenBlock(dict[str, object]):
+    """A block to which a script may add keys, so that any key that it lacks is `COMPUTED`."""
+
+
+def lookup(config: object, path: str) -> object:
+    """Return the value at a dotted path such as "zero_optimization.stage", or None if it is absent."""
+    value = config
+    for key in path.split("."):
+        if isinstance(value, Mapping):
+            value = value.get(key, COMPUTED if isinstance(value, OpenBlock) else None)
+        elif value is not COMPUTED:
+            return None
+    return value
+
+
+def section(config: object, path: str) -> dict[str, Any]:
+    """Return the block at a dotted path, or an empty one if there is no block."""
+    block = lookup(config, path)
+    return block if isinstance(block, dict) else {}
+
+
+def is_deferred(value: object) -> bool:
+    """Return whether a value is only decided when the job starts."""
+    return value is COMPUTED or value == "auto"
+
+
+def as_boolean(value: object) -> bool | None:
+    """Return the boolean that pydantic and Accelerate's `str_to_bool` make of a value, or None if they refuse it."""
+    if isinstance(value, (int, float)):
+        return bool(value) if value in (0, 1) else None
+    if isinstance(value, str) and value.lower() in _TRUE_WORDS | _FALSE_WORDS:
+        return value.lower() in _TRUE_WORDS
+    return None
+
+
+def as_integer(value: object) -> int | None:
+    """Return the integer that pydantic makes of a value, or None if it refuses it."""
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*([+-]?\d{1,30}(?:_\d{3})*)(?:\.0+)?\s*", value)):
+        return int(match[1])
+    return int(value) if isinstance(value, int) or (isinstance(value, float) and value.is_integer()) else None
+
+
+def is_on(config: Config, path: str) -> bool:
+    """Return whether the switch at a dotted path is certainly on."""
+    return bool(as_boolean(lookup(config, path)))
+
+
+def zero_stage(config: Config) -> int | None:
+    """Return the ZeRO stage, or None if it is deferred or invalid."""
+    block, stage = lookup(config, "zero_optimization"), lookup(config, "zero_optimization.stage")
+    if isinstance(block, bool):  # a deprecated form, in which true means stage 1
+        return int(block)
+    number = 0 if stage is None else as_integer(stage)
+    return number if number in range(4) else None
+
+
+def precision_key(config: Config, name: str) -> str:
+    """Return the key of the "fp16" or "bf16" block. DeepSpeed reads the older "bfloat16" only if "bf16" is absent."""
+    return "bfloat16" if name == "bf16" and "bfloat16" in config and lookup(config, name) is None else name
+
+
+def is_precision_enabled(config: Config, name: str) -> bool:
+    """Return whether "fp16" or "bf16" is certainly enabled."""
+    return is_on(config, f"{precision_key(config, name)}.enabled")
+
+
+def is_precision_deferred(config: Config) -> bool:
+    """Return whether the config leaves fp16 or bf16 to be switched on when the job starts."""
+    return any(is_deferred(lookup(config, f"{precision_key(config, name)}.enabled")) for name in ("fp16", "bf16"))
 
 
 def precision(config: Config) -> DType:
-    if any(_is_on(section(config, name).get("enabled")) for name in ("bf16", "bfloat16")):
+    """Return the dtype of the model's weights, provided that nothing switches on a deferred precision."""
+    if is_precision_enabled(config, "bf16"):
         return BFLOAT16
-    return FLOAT16 if _is_on(section(config, "fp16").get("enabled")) else FLOAT32
+    return FLOAT16 if is_precision_enabled(config, "fp16") else FLOAT32
 
 
-def is_offloaded(config: Config, what: Literal["optimizer", "param"]) -> bool:
-    device = section(config.get("zero_optimization"), f"offload_{what}").get("device", "none")
-    return device != "none" or _is_on(zero(config, "cpu_offload" if what == "optimizer" else "cpu_offload_param"))
+def offload_setting(config: Config, target: OffloadTarget) -> tuple[str, str | None]:
+    """Return the path of the key that places the optimizer or the parameters, and the device that it names.
+
+    The device is "none" if there is no offload, and None if it is deferred.
+    """
+    deprecated = "zero_optimization.cpu_offload" if target == "optimizer" else "zero_optimization.cpu_offload_param"
+    if is_on(config, deprecated):
+        return deprecated, "cpu"
+    path = f"zero_optimization.offload_{target}.device"
+    device = lookup(config, path)
+    return path, None if is_deferred(device) else str(device or "none")
 
 
-def uses_bf16_optimizer(config: Config, stage: int) -> bool:
-    """Stage 1 has a second implementation, which neither reorders nor aligns the parameters."""
-    in_fp32 = section(config, "data_types").get("grad_accum_dtype") == "fp32"
-    return stage == 1 and precision(config) == BFLOAT16 and in_fp32 and not is_offloaded(config, "optimizer")
+def offload_device(config: Config, target: OffloadTarget) -> str | None:
+    """Return the device that the optimizer or the parameters are offloaded to: "none" for none, None if deferred."""
+    return offload_setting(config, target)[1]
 
 
-def keeps_whole_momentum(config: Config, stage: int) -> bool:
-    """Whether a rank keeps Muon's momentum for the whole of each matrix that it has a part of."""
-    return stage < 3 and not is_offloaded(config, "optimizer") and not uses_bf16_optimizer(config, stage)
+def is_offloaded(config: Config, target: OffloadTarget) -> bool:
+    """Return whether the config certainly asks to offload the optimizer or the parameters."""
+    return offload_device(config, target) in OFFLOAD_DEVICES
+
+
+def stated_batch(config: Config, ranks: int | None) -> PartialBatch:
+    """Return the batch sizes that the config states. Those that are absent, deferred or invalid are None."""
+    sizes = [as_integer(lookup(config, key)) for key in BATCH_KEYS]
+    samples, micro_batch, accumulation = (size if size and size > 0 else None for size in sizes)
+    return PartialBatch(samples, micro_batch, accumulation, ranks)
+
+
+def batch_settings(batch: Batch) -> dict[str, int]:
+    """Return the config entries that state a batch."""
+    return dict(zip(BATCH_KEYS, (batch.samples, batch.micro_batch, batch.accumulation), strict=True))
 
 
 def optimizer_type(config: Config) -> str | None:
@@ -56,44 +158,60 @@ def optimizer_type(config: Config) -> str | None:
 
 
 def adam_w_mode(config: Config) -> bool | None:
-    """Whether the config's optimizer is AdamW, as its "Adam" is by default. None if it builds no Adam."""
+    """Return whether the config's optimizer is AdamW, as its "Adam" is by default, or None if it builds no Adam."""
     kind = optimizer_type(config)
     if kind not in ("adam", "adamw"):
         return None
-    return kind == "adamw" or bool(section(section(config, "optimizer"), "params").get("adam_w_mode", True))
+    return kind == "adamw" or bool(section(config, "optimizer.params").get("adam_w_mode", True))
 
 
 def saved_adam_w_mode(config: Config, version: str) -> bool | None:
     """Return `adam_w_mode` for the config in a checkpoint, from which older releases have removed that key."""
-    is_stated = optimizer_type(config) == "adamw" or "adam_w_mode" in section(section(config, "optimizer"), "params")
-    return adam_w_mode(config) if is_stated or release(version) >= _SAVES_WHOLE_CONFIG else None
+    is_stated = optimizer_type(config) == "adamw" or "adam_w_mode" in section(config, "optimizer.params")
+    return adam_w_mode(config) if is_stated or parse_version(version) >= _SAVES_WHOLE_CONFIG else None
 
 
 def release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+    return parse_version(version)
+
+
+def uses_bf16_optimizer(config: Config, stage: int) -> bool:
+    """Return whether stage 1 runs as `BF16_Optimizer`, which neither reorders nor aligns the parameters."""
+    in_fp32 = lookup(config, "data_types.grad_accum_dtype") == "fp32"
+    return stage == 1 and precision(config) == BFLOAT16 and in_fp32 and not is_offloaded(config, "optimizer")
+
+
+def keeps_whole_momentum(config: Config, stage: int) -> bool:
+    """Return whether a rank keeps Muon's momentum for the whole of each matrix that it has a part of."""
+    return stage < 3 and not is_offloaded(config, "optimizer") and not uses_bf16_optimizer(config, stage)
 
 
 def is_aligned(config: Config, stage: int) -> bool:
-    return stage < 3 and _is_on(zero(config, "parameter_alignment")) and not uses_bf16_optimizer(config, stage)
+    """Return whether each parameter starts at an aligned offset in its group's flat tensor."""
+    is_requested = is_on(config, "zero_optimization.parameter_alignment")
+    return stage < 3 and is_requested and not uses_bf16_optimizer(config, stage)
 
 
 def is_round_robin(config: Config, stage: int) -> bool:
-    is_zero = zero(config, "stage") != 0 and not uses_bf16_optimizer(config, stage)
-    return stage < 3 and is_zero and _is_on(zero(config, "round_robin_gradients"))
+    """Return whether the parameters in a group's flat tensor are in the order of `round_robin`."""
+    uses_zero = lookup(config, "zero_optimization.stage") != 0 and not uses_bf16_optimizer(config, stage)
+    return stage < 3 and uses_zero and is_on(config, "zero_optimization.round_robin_gradients")
 
 
 def round_robin(members: list[T], world_size: int) -> list[T]:
-    """The order of a group's flat tensor: the parameters are dealt into one pile for each rank."""
-    return [member for pile in range(min(world_size, len(members))) for member in members[pile::world_size]]
+    """Return a group's parameters assigned to the ranks in turn: first all of rank 0's, then rank 1's, and so on."""
+    return [member for rank in range(min(world_size, len(members))) for member in members[rank::world_size]]
 
 
 def before_round_robin(members: list[T], world_size: int) -> list[T]:
-    places = round_robin(list(range(len(members))), world_size)
-    return [member for _, member in sorted(zip(places, members, strict=True), key=lambda pair: pair[0])]
+    """Return a group's parameters in their original order. This is the inverse of `round_robin`."""
+    positions = round_robin(list(range(len(members))), world_size)
+    return [member for _, member in sorted(zip(positions, members, strict=True), key=lambda pair: pair[0])]
 
 
 def sub_group_size(config: Config) -> float:
-    size = zero(config, "sub_group_size")
+    """Return the number of elements at which ZeRO-3 splits a parameter group into sub-groups."""
+    size = lookup(config, "zero_optimization.sub_group_size")
     try:
         return float(size) if isinstance(size, (int, float, str)) else _DEFAULT_SUB_GROUP_SIZE
     except (ValueError, OverflowError):
