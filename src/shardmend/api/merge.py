@@ -1,19 +1,17 @@
-"""`merge` and `repair`: their arguments, checked."""
+"""The public functions `merge` and `repair`."""
 
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
-from shardmend.checkpoints.export.adapter_config import NAME as ADAPTER_CONFIG
-from shardmend.checkpoints.export.adapter_config import AdapterOptions
-from shardmend.checkpoints.export.planning import ExportOptions
+from shardmend.checkpoints.export.adapter_config import ADAPTER_CONFIG, AdapterOptions
+from shardmend.checkpoints.export.planning import ExportOptions, Form
 from shardmend.checkpoints.loading.base_model import find_base
 from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, locate_checkpoint, open_storage
-from shardmend.checkpoints.merging import Conversion
-from shardmend.checkpoints.resharding.restore import restore_original, with_other_parts
+from shardmend.checkpoints.merging import Merger
+from shardmend.checkpoints.resharding.restore import load_all_parts, restore_original
 from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.checkpoints.writing.destination import Destination, refuse_overlap
@@ -23,8 +21,8 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import join
 from shardmend.tensors import dtypes
 
-_FORMS = ("auto", "state-dict", "adapter", "lora-merged")
 _SIZE = re.compile(r"(?i)\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(i?))?b?\s*")
+_MAX_LORA_ALPHA = 1e9
 
 
 def merge(
@@ -45,19 +43,19 @@ def merge(
     progress: Progress | None = None,
     ray: str | None = None,
 ) -> ExportResult:
-    """Write the checkpoint at `src` as one model in the new folder `dst`, whole or not at all.
+    """Write the checkpoint at `src` as one model in the new folder `dst`, completely or not at all.
 
-    The arguments are the options of `shardmend merge`. `progress` is called with the bytes done and the bytes
-    in all. Raises `DamagedCheckpointError` if the weights fail a test, and `ShardmendError` for any other refusal.
+    The arguments are the options of `shardmend merge`. `progress` is called with the bytes done and the total.
+    Raises `DamagedCheckpointError` if the weights fail a check, and `ShardmendError` for any other refusal.
     """
-    _choose(as_, *_FORMS)
+    _require_choice(as_, *get_args(Form))
     load_options = LoadOptions(
         optimizer=optimizer, include_optimizer_state=optimizer, key=key, progress=progress, accept=parse_accept(accept)
     )
-    adapter = _adapter_options(lora_alpha, adapter_config)
-    prepare = partial(_prepare, src, dst, dtype, as_, base, adapter, max_shard_size, overwrite=overwrite, sync=sync)
-    with on_cluster(ray), prepare(load_options, []) as conversion:
-        return conversion.merge()
+    options = _export_options(as_, dtype, max_shard_size, lora_alpha, adapter_config, with_optimizer=optimizer)
+    destination = Destination(open_storage(dst)[1], overwrite, sync)
+    with on_cluster(ray), _open_merger(src, destination, base, [], load_options, options) as merger:
+        return merger.merge()
 
 
 def repair(
@@ -82,20 +80,21 @@ def repair(
     progress: Progress | None = None,
     ray: str | None = None,
 ) -> ExportResult:
-    """As `merge`, from whatever survives. Raises `DamagedCheckpointError` if weights are lost, unless `allow_partial`.
+    """Recover a model from the damaged checkpoint at `src`, or with `as_="original"` the checkpoint itself.
 
-    Lost values are taken from `fill_from` and then from `base`, if those are given, and never made up.
+    The arguments are the options of `shardmend repair`. Lost values are taken from `fill_from` and then from `base`,
+    and are never made up. Raises `DamagedCheckpointError` if weights are still lost, unless `allow_partial` is set.
     """
-    _choose(as_, *_FORMS, "original")
-    if reset_moments and not (optimizer or as_ == "original"):
-        raise ShardmendError("--reset-moments is for an output with an optimizer: add --as original, or --optimizer.")
-    if as_ == "original" and (dtype or base or fill_from or allow_partial or key):
+    _require_choice(as_, *get_args(Form), "original")
+    is_original = as_ == "original"
+    if reset_moments and not (optimizer or is_original):
+        raise ShardmendError("--reset-moments needs an output with an optimizer. Add --as original or --optimizer.")
+    if is_original and (dtype or base or fill_from or allow_partial or key):
         raise ShardmendError(
-            "--as original gives back the files as they were, so it takes no --dtype, --base, --fill-from, "
+            "--as original restores the files as they were, so it takes no --dtype, --base, --fill-from, "
             "--allow-partial or --key."
         )
     fallbacks = [] if fill_from is None else [open_storage(fill_from)[1]]
-    is_original = as_ == "original"
     load_options = LoadOptions(
         optimizer=optimizer or is_original,
         include_optimizer_state=optimizer and not is_original,
@@ -104,26 +103,48 @@ def repair(
         framework_loader=is_original,
         accept=parse_accept(accept),
     )
-    adapter = _adapter_options(lora_alpha, adapter_config)
-    prepare = partial(_prepare, src, dst, dtype, as_, base, adapter, max_shard_size, overwrite=overwrite, sync=sync)
-    with on_cluster(ray), prepare(load_options, fallbacks, dry_run=dry_run) as conversion:
-        conversion.reset_moments = reset_moments
-        if is_original:
-            destination = Destination(conversion.destination, overwrite, sync, dry_run)
-            return restore_original(conversion.checkpoint, load_options, destination, reset=reset_moments)
-        base_model = conversion.options.base
+    form: Form = "auto" if as_ == "original" else as_
+    options = _export_options(form, dtype, max_shard_size, lora_alpha, adapter_config, with_optimizer=optimizer)
+    destination = Destination(open_storage(dst)[1], overwrite, sync, dry_run)
+    if is_original:
+        storage, path = open_storage(src)
+        with on_cluster(ray), closing(storage):
+            checkpoint = load_all_parts(storage, path, load_options)
+            refuse_overlap(checkpoint, path, destination.path, options.input_paths())
+            return restore_original(checkpoint, load_options, destination, reset_moments=reset_moments)
+    options = options._replace(reset_moments=reset_moments)
+    with on_cluster(ray), _open_merger(src, destination, base, fallbacks, load_options, options) as merger:
+        base_model = merger.options.base
         if base_model and base_model.shapes:
             fallbacks.append(base_model.folder.path)
-        return conversion.repair(fallbacks, allow_partial=allow_partial)
+        return merger.repair(fallbacks, allow_partial=allow_partial)
 
 
-def _choose(value: str | None, *choices: str | None) -> None:
+def _require_choice(value: str, *choices: str) -> None:
     if value not in choices:
-        raise ShardmendError(f"{value!r} is not one of {', '.join(filter(None, choices))}.")
+        raise ShardmendError(f"{value!r} is not one of {', '.join(choices)}.")
+
+
+def _export_options(
+    form: Form,
+    dtype: str | None,
+    max_shard_size: int | str,
+    lora_alpha: float | None,
+    adapter_config: PathLike | None,
+    *,
+    with_optimizer: bool,
+) -> ExportOptions:
+    adapter = _adapter_options(lora_alpha, adapter_config)
+    if dtype is not None:
+        _require_choice(dtype, *dtypes.BY_OPTION)
+    if form == "lora-merged" and with_optimizer:
+        raise ShardmendError("--optimizer does not go with --as lora-merged: its state belongs to the adapter.")
+    output_dtype = dtypes.BY_OPTION.get(dtype or "")
+    return ExportOptions(form, output_dtype, adapter=adapter, max_shard_bytes=_parse_size(max_shard_size))
 
 
 def _adapter_options(alpha: float | None, config: PathLike | None) -> AdapterOptions:
-    if alpha is not None and not 0 < alpha < 1e9:
+    if alpha is not None and not 0 < alpha < _MAX_LORA_ALPHA:
         raise ShardmendError(f"--lora-alpha has to be a positive number, not {alpha}.")
     if config is None:
         return AdapterOptions(None, alpha)
@@ -132,59 +153,34 @@ def _adapter_options(alpha: float | None, config: PathLike | None) -> AdapterOpt
     return AdapterOptions(join(path, ADAPTER_CONFIG) if entry and entry.is_folder else path, alpha)
 
 
-def _size_in_bytes(size: int | str) -> int:
-    """`5GB` is 5 * 10**9 and `5GiB` is 5 * 2**30, as in Transformers."""
-    match = _SIZE.fullmatch(str(size))
-    power = " kmgt".index((match[2] or " ").lower()) if match else 0
-    size_bytes = int(float(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0
-    if size_bytes < 1:
-        raise ShardmendError(f"{size!r} is not a shard size.", "Give a size such as 5GB or 500MiB.")
-    return size_bytes
+def _parse_size(size: int | str) -> int:
+    """Return a size in bytes. `5GB` is 5 * 10**9 and `5GiB` is 5 * 2**30, as in Transformers."""
+    if match := _SIZE.fullmatch(str(size)):
+        number, prefix, is_binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        if size_bytes := int(float(number) * (1024 if is_binary else 1000) ** power):
+            return size_bytes
+    raise ShardmendError(f"{size!r} is not a shard size.", "Give a size such as 5GB or 500MiB.")
 
 
 @contextmanager
-def _prepare(
+def _open_merger(
     src: PathLike,
-    dst: PathLike,
-    dtype: str | None,
-    as_: str,
+    destination: Destination,
     base: PathLike | None,
-    adapter: AdapterOptions,
-    max_shard_size: int | str,
-    load_options: LoadOptions,
     fallbacks: list[str],
-    *,
-    overwrite: bool,
-    sync: bool,
-    dry_run: bool = False,
-) -> Iterator[Conversion]:
-    """Everything that can be refused before any weight is read. The input is closed afterwards."""
-    _choose(dtype, None, *dtypes.BY_OPTION)
-    if as_ == "lora-merged" and load_options.include_optimizer_state:
-        raise ShardmendError("The optimizer's state is the adapter's, so it does not go with --as lora-merged.")
-    max_shard_bytes = _size_in_bytes(max_shard_size)
-    (storage, path), destination = open_storage(src), open_storage(dst)[1]
+    load_options: LoadOptions,
+    options: ExportOptions,
+) -> Iterator[Merger]:
+    """Load the source, and refuse all that can be refused before any weight is read. Close the source afterwards."""
+    storage, path = open_storage(src)
     with closing(storage):
-        base_model = None if base is None else find_base(base, storage)
-        load_options = load_options._replace(base_shapes=base_model.shapes if base_model else None)
+        if base is not None:
+            base_model = find_base(base, storage)
+            options = options._replace(base=base_model)
+            load_options = load_options._replace(base_shapes=base_model.shapes)
         checkpoint = load_checkpoint(storage, path, load_options)
-        if as_ == "original":
-            checkpoint = with_other_parts(storage, checkpoint, load_options)
-        others = [
-            *(locate_checkpoint(storage, fallback).path for fallback in fallbacks),
-            *fallbacks,
-            *filter(None, [adapter.config_path]),
-        ]
-        refuse_overlap(checkpoint, path, destination, others + ([base_model.folder.path] if base_model else []))
-        output = Destination(destination, overwrite, sync, dry_run)
-        if not (as_ == "original" and overwrite):  # that may also replace a copy of the files that it will write
-            output.refuse_occupied()
-        target = dtypes.BY_OPTION.get(dtype or "")
-        yield Conversion(
-            checkpoint,
-            load_options,
-            destination,
-            output.create_output,
-            ExportOptions(as_, target, base_model, adapter),
-            max_shard_bytes,
-        )
+        located = [locate_checkpoint(storage, fallback).path for fallback in fallbacks]
+        refuse_overlap(checkpoint, path, destination.path, [*located, *fallbacks, *options.input_paths()])
+        destination.refuse_occupied()
+        yield Merger(checkpoint, load_options, destination, options)

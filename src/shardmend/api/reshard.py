@@ -131,9 +131,7 @@ def reshard(
         if not optimizers[0].has_groups:
             param_groups.check_inferred_groups(training_state)
         _adapt(source, training_state, target, stated)
-        written = write_training_checkpoint(
-            checkpoint, training_state, target, destination, output.create_output, progress
-        )
+        written = write_training_checkpoint(checkpoint, training_state, target, output, progress)
     origin = written.source, written.layout, written.step, written.world_size
     made = written.files, written.size_bytes, written.labels
     resume = call_for_output(training_state, layout, destination)

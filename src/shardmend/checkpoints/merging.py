@@ -1,7 +1,7 @@
-"""From a checkpoint to one model. `merge` is this when it accepts no damage, and `repair` when it does.
+"""Writing a checkpoint as one model. `merge` does this and accepts no damage, and `repair` works around damage.
 
-Nothing is read twice in the hope of finding damage. The best cover is streamed at once, and if that shows more
-damage, the output is thrown away and the next best cover is streamed.
+The data is not read in advance to look for damage. The best read plans are streamed at once. If that pass finds more
+damage, the output is discarded and the next best plans are streamed.
 """
 
 from collections import Counter
@@ -12,11 +12,11 @@ from functools import partial
 
 from shardmend.checkpoints.checking.next_actions import build_report
 from shardmend.checkpoints.checking.verification import verify_checkpoint
+from shardmend.checkpoints.export.conversion import ExportPlan, convert_tensors
 from shardmend.checkpoints.export.lora import refuse_damaged_base
-from shardmend.checkpoints.export.model import Export
 from shardmend.checkpoints.export.optimizer_state import add_optimizer
 from shardmend.checkpoints.export.planning import ExportOptions, plan_export
-from shardmend.checkpoints.export.weight_writer import WeightWriter
+from shardmend.checkpoints.export.weight_files import WeightFiles
 from shardmend.checkpoints.formats import manifest, named_optimizer
 from shardmend.checkpoints.loading.fallbacks import with_fallback_weights, with_sibling_copies
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions
@@ -25,65 +25,68 @@ from shardmend.checkpoints.recovery.audit import verify_data
 from shardmend.checkpoints.recovery.damage import ReadPlan, plan_reads
 from shardmend.checkpoints.recovery.replicas import compare_copies
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings, has_lost_weights
-from shardmend.checkpoints.writing.result import ExportResult, borrowing, provenance
+from shardmend.checkpoints.transfer.executor import Executor
+from shardmend.checkpoints.writing.destination import Destination
+from shardmend.checkpoints.writing.result import ExportResult, describe_source, report_substitutions
+from shardmend.checkpoints.writing.writer import OutputWriter
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, only_errors, sort_by_severity
+from shardmend.findings.finding import only_errors, sort_by_severity
 from shardmend.findings.formatting import format_names
-from shardmend.storage.base import Output
+
+_ReadPlans = dict[str, ReadPlan]
 
 
 @dataclass
-class Conversion:
+class Merger:
+    """Writes one checkpoint as a model. `checkpoint` is replaced whenever more copies of its weights are found."""
+
     checkpoint: LoadedCheckpoint
     load_options: LoadOptions
-    destination: str
-    new_output: Callable[[], Output]
+    destination: Destination
     options: ExportOptions
-    max_shard_bytes: int
-    reset_moments: bool = False
 
     def __post_init__(self) -> None:
-        self._with_optimizer = self.checkpoint if self.load_options.include_optimizer_state else None
+        self._optimizer_source = self.checkpoint if self.load_options.include_optimizer_state else None
 
     def merge(self) -> ExportResult:
+        """Write the model, or raise `DamagedCheckpointError` if the checkpoint has any error."""
         base = self.options.base
         if base and base.shapes and self.options.form == "auto":
             self._add_frozen_weights([base.folder.path])
-        if not self._errors():
-            written = self._attempt(self._covers(), accept=lambda: not self._errors())
-            if written:
-                return written
-        raise self._refusal()
+        if self._is_undamaged() and (result := self._try_to_write(self._plan_reads(), self._is_undamaged)):
+            return result
+        raise self._damage_error()
 
     def repair(self, fallbacks: list[str], *, allow_partial: bool) -> ExportResult:
+        """Write the model from what is intact, and take lost values from `fallbacks`, in their order."""
         self._add_frozen_weights(fallbacks)
         if allow_partial:
             self._count_omitted_as_lost()
-        helpers = self._more_copies(fallbacks)
-        source, damage = self.checkpoint, self.checkpoint.damage
-        if self._with_optimizer:  # what stands in for lost moments is estimated from those that are sound
-            verify_data(source.storage, source.metadata, damage, self.load_options.progress)
-        compare_copies(source.storage, source.metadata, damage, thorough=True)
+        with_more_copies = self._find_more_copies(fallbacks)
+        checkpoint, damage = self.checkpoint, self.checkpoint.damage
+        if self._optimizer_source:  # lost moments are estimated from the intact ones, so those are verified first
+            verify_data(checkpoint.storage, checkpoint.metadata, damage, self.load_options.progress)
+        compare_copies(checkpoint.storage, checkpoint.metadata, damage, thorough=True)
         while True:
-            while has_lost_weights(self.checkpoint.metadata, damage) and (wider := next(helpers, None)):
-                self._use(wider)
-            read_plans = self._covers()
-            whole = {name: read_plan for name, read_plan in read_plans.items() if read_plan.label != "lost"}
-            if has_lost_weights(self.checkpoint.metadata, damage) and not (allow_partial and whole):
+            while has_lost_weights(self.checkpoint.metadata, damage) and (extended := next(with_more_copies, None)):
+                self._replace_checkpoint(extended)
+            read_plans = self._plan_reads()
+            complete = [read_plan for read_plan in read_plans.values() if read_plan.label != "lost"]
+            if has_lost_weights(self.checkpoint.metadata, damage) and not (allow_partial and complete):
                 if allow_partial:
-                    damage.findings.append(
-                        catalogue.NOT_INCLUDED("No tensor is whole, so there is nothing to write.", source.paths.path)
-                    )
-                raise self._refusal()
-            if written := self._attempt(read_plans, accept=partial(self._still_good, whole)):
-                return written
+                    message = "No tensor is intact, so there is nothing to write."
+                    damage.findings.append(catalogue.NOT_INCLUDED(message, checkpoint.paths.path))
+                raise self._damage_error()
+            if result := self._try_to_write(read_plans, partial(self._are_intact, complete)):
+                return result
 
     def _add_frozen_weights(self, paths: list[str]) -> None:
         """Take the weights that the save left out on purpose from the first of these models that has them."""
         for path in paths:
             if self.checkpoint.metadata.completeness.omitted:
-                self._use(with_fallback_weights(self.checkpoint, path, self.load_options, only_omitted=True))
+                extended = with_fallback_weights(self.checkpoint, path, self.load_options, only_omitted=True)
+                self._replace_checkpoint(extended)
 
     def _count_omitted_as_lost(self) -> None:
         metadata = self.checkpoint.metadata
@@ -92,126 +95,110 @@ class Conversion:
             finding = catalogue.MISSING_TENSORS(f"No file holds {format_names(omitted)}.", self.checkpoint.paths.path)
             findings = (*without_omission_warnings(metadata.findings), finding)
             metadata = replace(metadata, completeness=completeness, findings=findings)
-            self._use(replace(self.checkpoint, metadata=metadata))
+            self._replace_checkpoint(replace(self.checkpoint, metadata=metadata))
 
-    def _use(self, checkpoint: LoadedCheckpoint) -> None:
-        """Go on with a checkpoint that has more copies of the weights. It may have been read without its optimizer."""
-        if self._with_optimizer and checkpoint.metadata.training is self._with_optimizer.metadata.training:
-            self._with_optimizer = checkpoint
+    def _replace_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
+        """Continue with this checkpoint. If it was loaded without its optimizer, that comes from the earlier one."""
+        if self._optimizer_source and checkpoint.metadata.training is self._optimizer_source.metadata.training:
+            self._optimizer_source = checkpoint
         self.checkpoint = checkpoint
 
-    def _more_copies(self, fallbacks: list[str]) -> Iterator[LoadedCheckpoint]:
-        if wider := with_sibling_copies(self.checkpoint, self.load_options):
-            yield wider
+    def _find_more_copies(self, fallbacks: list[str]) -> Iterator[LoadedCheckpoint]:
+        if extended := with_sibling_copies(self.checkpoint, self.load_options):
+            yield extended
         for path in fallbacks:
             yield with_fallback_weights(self.checkpoint, path, self.load_options)
 
-    def _errors(self) -> list[Finding]:
-        return only_errors([*self.checkpoint.metadata.findings, *self.checkpoint.damage.findings])
+    def _plan_reads(self) -> _ReadPlans:
+        weights = self.checkpoint.metadata.weights
+        return {name: plan_reads(tensor, self.checkpoint.damage) for name, tensor in weights.items()}
 
-    def _covers(self) -> dict[str, ReadPlan]:
-        source, damage = self.checkpoint, self.checkpoint.damage
-        return {name: plan_reads(tensor, damage) for name, tensor in source.metadata.weights.items()}
+    def _is_undamaged(self) -> bool:
+        return not only_errors([*self.checkpoint.metadata.findings, *self.checkpoint.damage.findings])
 
-    def _still_good(self, read_plans: dict[str, ReadPlan]) -> bool:
-        return not any(
-            self.checkpoint.damage.touches(chunk.array)
-            for read_plan in read_plans.values()
-            for chunk in read_plan.chunks
-        )
+    def _are_intact(self, read_plans: list[ReadPlan]) -> bool:
+        chunks = (chunk for read_plan in read_plans for chunk in read_plan.chunks)
+        return not any(self.checkpoint.damage.touches(chunk.array) for chunk in chunks)
 
-    def _refusal(self) -> ShardmendError:
-        """Whether the weights survive depends on their other copies, so those are read too."""
+    def _damage_error(self) -> ShardmendError:
+        """Return the refusal with a full report. Whether the weights survive depends on their other copies too."""
         checkpoint = self.checkpoint
         if has_lost_weights(checkpoint.metadata, checkpoint.damage):
             checkpoint = with_sibling_copies(checkpoint, self.load_options) or checkpoint
-        was_read = not has_lost_weights(checkpoint.metadata, checkpoint.damage)
-        checkpoint = verify_checkpoint(checkpoint, self.load_options) if was_read else checkpoint
+        may_be_recoverable = not has_lost_weights(checkpoint.metadata, checkpoint.damage)
+        if may_be_recoverable:
+            checkpoint = verify_checkpoint(checkpoint, self.load_options)
         report = build_report(
             checkpoint,
-            was_read=was_read,
+            was_read=may_be_recoverable,
             key=self.load_options.key,
             base=self.options.base,
-            destination=self.destination,
+            destination=self.destination.path,
             only_weights=not self.load_options.optimizer,
         )
         return DamagedCheckpointError(report)
 
-    def _export(self, read_plans: dict[str, ReadPlan]) -> tuple[Export, list[str]]:
-        """What to write, and the names that are left out because they are lost. Adds covers for the export's own."""
-        source, damage = self.checkpoint, self.checkpoint.damage
-        export = plan_export(self.checkpoint, read_plans, self.options)
-        if self._with_optimizer:
-            add_optimizer(export, self._with_optimizer, self.options.base, reset=self.reset_moments)
-        read_plans |= {
-            key: plan_reads(tensor, damage) for key, tensor in export.tensors.items() if key not in read_plans
-        }
-        lost = [
-            name for names in export.stems.values() for name, own in names.items() if read_plans[own].label == "lost"
-        ]
-        for stem, names in export.stems.items():
-            export.stems[stem] = {name: own for name, own in names.items() if read_plans[own].label != "lost"}
-        return export, [*lost, *source.metadata.completeness.absent]
-
-    def _attempt(self, read_plans: dict[str, ReadPlan], accept: Callable[[], bool]) -> ExportResult | None:
-        source, damage = self.checkpoint, self.checkpoint.damage
-        metadata = source.metadata
-        export, lost = self._export(read_plans)
-        damage.findings += only_errors(export.findings)
-        if not accept():
+    def _try_to_write(self, read_plans: _ReadPlans, is_acceptable: Callable[[], bool]) -> ExportResult | None:
+        """Write the model in one pass. Return None, with nothing written, if the pass finds damage that matters."""
+        metadata, damage = self.checkpoint.metadata, self.checkpoint.damage
+        plan = plan_export(self.checkpoint, read_plans, self.options)
+        if self._optimizer_source:
+            add_optimizer(plan, self._optimizer_source, self.options.base, reset=self.options.reset_moments)
+        damage.findings += only_errors(plan.findings)
+        if not is_acceptable():
             return None
-        storage = export.storage or source.storage
-        writer = WeightWriter(
-            export, {**metadata.weights, **export.tensors}, read_plans, self.options.dtype, self.max_shard_bytes
-        )
-        with closing(self.new_output()) as output:
-            mended = writer.stream(
-                storage, output, damage, metadata.completeness.expected_names, self.load_options.progress
-            )
+        stored = {**metadata.weights, **plan.extra_tensors}
+        read_plans = read_plans | {key: plan_reads(tensor, damage) for key, tensor in plan.extra_tensors.items()}
+        converted = convert_tensors(plan, stored, read_plans, self.options.dtype)
+        storage = plan.storage or self.checkpoint.storage
+        weights = WeightFiles(converted, stored, storage, damage, self.options.max_shard_bytes)
+
+        def verify(executor: Executor) -> None:
+            weights.verify(executor, metadata.completeness.expected_names)
             compare_copies(storage, metadata, damage, thorough=False)
-            storage.assert_unchanged()
-            refuse_damaged_base(export.base_files, damage.findings)
-            if mended or not accept():
+
+        progress = self.load_options.progress
+        with closing(OutputWriter(self.destination, damage.mend(storage), weights.files, progress)) as writer:
+            writer.write(verify)
+            refuse_damaged_base(plan.base_files, damage.findings)
+            if weights.needs_another_pass or not is_acceptable():
                 return None
-            writer.refuse_overflow(self.options.dtype)
-            header_crcs, entries = writer.finish(output)
-            findings = sort_by_severity(
-                [*all_findings(metadata, damage), *borrowing(metadata, read_plans), *export.findings]
-            )
-            sizes = {file.name: file.size_bytes for file in writer.files}
-            sizes |= {name: len(data) for name, data in (writer.indexes | export.files).items()}
-            small = {
-                manifest.NAME: manifest.render(
-                    provenance(source),
-                    header_crcs,
-                    entries,
-                    lost,
-                    metadata.completeness.names_complete,
-                    findings,
-                    sizes,
-                )
-            }
-            # What makes the folder loadable comes last, for the places where files appear one by one.
-            small |= writer.indexes | export.files
-            for name, data in small.items():
-                output.put(name, data)
-            output.commit()
-        of_weights = [entry for entry in entries.values() if not entry.file.startswith(named_optimizer.STEM)]
-        labels = Counter(entry.label for entry in of_weights) + Counter(["lost"] * len(lost))
+            weights.refuse_overflow(self.options.dtype)
+            return self._commit(writer, plan, weights, read_plans)
+
+    def _commit(
+        self, writer: OutputWriter, plan: ExportPlan, weights: WeightFiles, read_plans: _ReadPlans
+    ) -> ExportResult:
+        metadata, completeness = self.checkpoint.metadata, self.checkpoint.metadata.completeness
+        substitutions = report_substitutions(metadata, read_plans)
+        findings = sort_by_severity([*all_findings(metadata, self.checkpoint.damage), *substitutions, *plan.findings])
+        entries, lost = weights.manifest_entries(), (*weights.lost, *completeness.absent)
+        small_files = weights.indexes | plan.small_files
+        weight_sizes = {name: file.size_bytes for name, file in weights.files.items()}
+        sizes = weight_sizes | {name: len(data) for name, data in small_files.items()}
+        source = describe_source(self.checkpoint)
+        record = manifest.render(
+            source, weights.header_crcs(), entries, lost, completeness.names_complete, findings, sizes
+        )
+        # The files that make the folder loadable come last, for destinations where files appear one by one.
+        small_files = {manifest.NAME: record} | small_files
+        writer.commit(small_files)
+        weight_entries = [entry for entry in entries.values() if not entry.file.startswith(named_optimizer.STEM)]
+        labels = Counter[str](entry.label for entry in weight_entries) + Counter(lost=len(lost))
         return ExportResult(
-            self.destination,
-            source.paths.path,
-            metadata.layout.label,
-            metadata.step,
-            metadata.world_size,
-            (*header_crcs, *reversed(small)),
-            sum(file.size_bytes for file in writer.files),
-            findings,
-            {str(label): count for label, count in labels.items()},
-            dict(Counter(entry.dtype.name for entry in of_weights)),
-            export.model_class,
-            tuple(lost),
-            metadata.completeness.names_complete,
-            len(entries) - len(of_weights),
-            tuple(metadata.completeness.omitted),
+            path=self.destination.path,
+            source=self.checkpoint.paths.path,
+            layout=metadata.layout.label,
+            step=metadata.step,
+            world_size=metadata.world_size,
+            files=(*weights.files, *reversed(small_files)),
+            size_bytes=sum(weight_sizes.values()),
+            findings=findings,
+            labels=dict(labels),
+            dtypes=dict(Counter(entry.dtype.name for entry in weight_entries)),
+            model_class=plan.model_class,
+            lost=lost,
+            lost_complete=completeness.names_complete,
+            optimizer_tensors=len(entries) - len(weight_entries),
+            omitted=completeness.omitted,
         )

@@ -1,11 +1,11 @@
-"""A PEFT adapter among a checkpoint's weights: its tensors under their saved names, and its config."""
+"""Finding a PEFT adapter among a checkpoint's weights, and reading or inferring its config."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from shardmend.checkpoints.export.config_matching import AS_STATE_DICT
+from shardmend.checkpoints.export.config_matching import STATE_DICT_HINT
 from shardmend.checkpoints.loading.auxiliary_files import side_folders
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings import catalogue
@@ -17,106 +17,102 @@ from shardmend.storage.base import join
 from shardmend.storage.text import read_json, read_option_json
 from shardmend.tensors.tensor import Tensor
 
-NAME = "adapter_config.json"
-PREFIX = PEFT_PREFIX
-_ROOT = re.compile(rf"(.*?({re.escape(PREFIX)})+)?", re.DOTALL)
-"""What stands before the base model's own names. A model that was wrapped twice has PEFT's prefix twice."""
-FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.weight)?", re.DOTALL)
-"""A saved name: the module, whether it is an embedding, and which of the two factors."""
-_SAVED_KINDS = re.compile(
+ADAPTER_CONFIG = "adapter_config.json"
+LORA_FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.weight)?", re.DOTALL)
+"""The saved name of one of LoRA's two factors."""
+_ROOT_PREFIX = re.compile(rf"(.*?({re.escape(PEFT_PREFIX)})+)?", re.DOTALL)
+"""The prefix before the base model's own names. A model that was wrapped twice has PEFT's prefix twice."""
+_ADAPTER_TENSOR = re.compile(
     r"(.+\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|ia3_l))(\.weight|\.bias)?", re.DOTALL
 )
 
 
 class AdapterOptions(NamedTuple):
+    """The values of `--adapter-config` and `--lora-alpha`."""
+
     config_path: str | None = None
     alpha: float | None = None
 
 
 class Adapter(NamedTuple):
+    """One adapter of a checkpoint, with its config."""
+
     names: dict[str, str]
-    """The checkpoint's name for each tensor, by the name that PEFT would save, less its prefix. The frozen too."""
-    replacing: set[str]
-    """Those that the names show to be of `modules_to_save`."""
+    """The stored name of each tensor, frozen ones included, by the name that PEFT would save without its prefix."""
+    modules_to_save: set[str]
+    """The keys of `names` whose stored names show that they belong to PEFT's `modules_to_save`."""
     config: dict[str, Any]
     findings: list[Finding]
 
 
-def _config_paths(checkpoint: LoadedCheckpoint) -> list[str]:
-    folders = side_folders(checkpoint.storage, checkpoint.paths)
-    paths = [
-        join(folder, name) for folder in folders for name in (NAME, f"lora_adapter/{NAME}")
-    ]  # the second is verl's
-    return [path for path in paths if checkpoint.storage.stat(path)]
-
-
-def has_adapter_config(checkpoint: LoadedCheckpoint) -> bool:
-    return bool(_config_paths(checkpoint))
-
-
 def adapter_config_of(checkpoint: LoadedCheckpoint) -> dict[str, Any] | None:
-    return next((read_json(checkpoint.storage, path) for path in _config_paths(checkpoint)), None)
+    """Read the adapter config that was saved with a checkpoint. Return None if there is none."""
+    for folder in side_folders(checkpoint.storage, checkpoint.paths):
+        for name in (ADAPTER_CONFIG, f"lora_adapter/{ADAPTER_CONFIG}"):  # the second is where verl saves it
+            if checkpoint.storage.stat(join(folder, name)):
+                return read_json(checkpoint.storage, join(folder, name))
+    return None
 
 
-def listed(config: Mapping[str, Any] | None, key: str) -> list[str]:
-    value = (config or {}).get(key)
-    return [str(item) for item in value] if isinstance(value, list) else []
-
-
-def live_names(names: Collection[str], config: Mapping[str, Any] | None) -> dict[str, str]:
-    """What the live model calls the tensors of a saved adapter. Names that are live already stay."""
-    live = {name: name for name in names}
+def live_adapter_names(names: Collection[str], config: Mapping[str, Any] | None) -> dict[str, str]:
+    """Return what the live model calls each tensor of a saved adapter. Names that are live already stay the same."""
+    live_names = {name: name for name in names}
     if not any(map(is_adapter_name, names)) or any(peft_saved_name(name)[1] for name in names):
-        return live
+        return live_names
+    listed = (config or {}).get("modules_to_save")
+    infixes = [f".{module}." for module in listed] if isinstance(listed, list) else []
     for name in names:
-        ends = (
-            name.find(f".{module}.") + len(module) + 1
-            for module in listed(config, "modules_to_save")
-            if f".{module}." in name
-        )
-        if match := _SAVED_KINDS.fullmatch(name):
-            live[name] = f"{match[1]}.default{match[2] or '.weight' * match[1].endswith('vector')}"
-        elif end := next(ends, 0):
-            live[name] = f"{name[:end]}.modules_to_save.default{name[end:]}"
-    return live
+        if match := _ADAPTER_TENSOR.fullmatch(name):
+            stem, suffix = match.groups("")
+            if not suffix and stem.endswith("vector"):
+                suffix = ".weight"
+            live_names[name] = f"{stem}.default{suffix}"
+        elif infix := next((infix for infix in infixes if infix in name), None):
+            live_names[name] = name.replace(infix, f"{infix}modules_to_save.default.", 1)
+    return live_names
 
 
 def find_adapter(checkpoint: LoadedCheckpoint, options: AdapterOptions) -> Adapter:
+    """Return the checkpoint's only or default adapter. Raises `ShardmendError` if it or its config is uncertain."""
     path, weights = checkpoint.paths.path, checkpoint.metadata.weights
     if not any(map(is_adapter_name, weights)):
-        raise ShardmendError(f"{path} holds no PEFT adapter.", "For its model, leave out --as.")
+        raise ShardmendError(f"{path} holds no PEFT adapter.", "To get its model, leave out --as.")
     saved = {name: peft_saved_name(name) for name in weights if ".original_module." not in name}
     frozen = checkpoint.metadata.training.frozen or frozenset()
     trained = {adapter for name, (_, adapter) in saved.items() if adapter and name not in frozen}
-    own, findings = _chosen(path, {adapter for _, adapter in saved.values() if adapter}, trained)
-    # A wrapper's attribute may stand before PEFT's prefix, and Transformers' own `add_adapter` uses none.
-    roots = {match[0] for match in map(_ROOT.match, filter(is_adapter_name, weights)) if match}
+    chosen, findings = _choose_adapter(path, {adapter for _, adapter in saved.values() if adapter}, trained)
+    # A wrapper's attribute may come before PEFT's prefix, and Transformers' own `add_adapter` uses no prefix.
+    roots = {match[0] for match in map(_ROOT_PREFIX.match, filter(is_adapter_name, weights)) if match}
     if len(roots) > 1:
         raise ShardmendError(
             f"{path} holds adapters of several models, under {format_names(sorted(roots))}.", "Choose one with --key."
         )
     root = roots.pop()
     names = {
-        short.removeprefix(root).replace(".modules_to_save.", "."): name
-        for name, (short, adapter) in saved.items()
-        if adapter in (None, own) and name.startswith(root)
+        saved_name.removeprefix(root).replace(".modules_to_save.", "."): name
+        for name, (saved_name, adapter) in saved.items()
+        if adapter in (None, chosen) and name.startswith(root)
     }
     if outside := [name for name in saved if not name.startswith(root) and _may_be_trained(name, checkpoint)]:
-        message = f"{format_names(outside)} lie outside the PEFT model, and are left out."
-        findings.append(catalogue.NOT_INCLUDED(message, path, fix=AS_STATE_DICT, severity="warning", heuristic=True))
-    replacing = {short for short, name in names.items() if ".modules_to_save." in name}
-    adapter = Adapter(names, replacing, {}, findings)
-    given = options.config_path
-    stated = read_option_json(checkpoint.storage, given, "--adapter-config") if given else adapter_config_of(checkpoint)
-    if stated is not None and "peft_type" not in stated:
-        raise ShardmendError(f"{given or NAME} is no PEFT config: it has no peft_type.")
-    if stated is not None and options.alpha not in (None, stated.get("lora_alpha")):
+        message = f"Tensors outside the PEFT model are left out: {format_names(outside)}."
+        findings.append(catalogue.NOT_INCLUDED(message, path, fix=STATE_DICT_HINT, severity="warning", heuristic=True))
+    modules_to_save = {name for name, stored_name in names.items() if ".modules_to_save." in stored_name}
+    adapter = Adapter(names, modules_to_save, {}, findings)
+    config = _read_config(checkpoint, options) or _infer_config(path, adapter, weights, options.alpha)
+    return adapter._replace(config=config)
+
+
+def _read_config(checkpoint: LoadedCheckpoint, options: AdapterOptions) -> dict[str, Any] | None:
+    path = options.config_path
+    config = read_option_json(checkpoint.storage, path, "--adapter-config") if path else adapter_config_of(checkpoint)
+    if config is not None and "peft_type" not in config:
+        raise ShardmendError(f"{path or ADAPTER_CONFIG} is not a PEFT config: it has no peft_type.")
+    if config is not None and options.alpha not in (None, config.get("lora_alpha")):
         raise ShardmendError(
-            f"--lora-alpha is {options.alpha:g}, and the adapter's config says otherwise.",
+            f"--lora-alpha is {options.alpha:g}, but the adapter's config has a different value.",
             "Leave it out, or name the right config with --adapter-config.",
         )
-    adapter.config.update(stated or _inferred(path, adapter, weights, options.alpha))
-    return adapter
+    return config
 
 
 def _may_be_trained(name: str, checkpoint: LoadedCheckpoint) -> bool:
@@ -125,47 +121,50 @@ def _may_be_trained(name: str, checkpoint: LoadedCheckpoint) -> bool:
     return not is_buffer and name not in (checkpoint.metadata.training.frozen or ())
 
 
-def _chosen(path: str, adapters: set[str], trained: set[str]) -> tuple[str | None, list[Finding]]:
+def _choose_adapter(path: str, adapters: set[str], trained: set[str]) -> tuple[str | None, list[Finding]]:
     if len(adapters) < 2:
         return next(iter(adapters), None), []
     if "default" not in adapters:
-        raise ShardmendError(
-            f"{path} holds several adapters, and none is the default: {format_names(sorted(adapters))}.", AS_STATE_DICT
-        )
-    message = f"The default adapter is taken, and {format_names(sorted(adapters - {'default'}))} left out."
+        message = f"{path} holds several adapters, and none is the default: {format_names(sorted(adapters))}."
+        raise ShardmendError(message, STATE_DICT_HINT)
+    message = f"Only the default adapter is written, and not {format_names(sorted(adapters - {'default'}))}."
     # TRL keeps a frozen copy of the adapter as its reference model.
     may_be_trained = bool(trained - {"default", "ref", "reference"})
-    finding = catalogue.NOT_INCLUDED(message, path, fix=AS_STATE_DICT, severity="warning", heuristic=may_be_trained)
+    finding = catalogue.NOT_INCLUDED(message, path, fix=STATE_DICT_HINT, severity="warning", heuristic=may_be_trained)
     return "default", [finding]
 
 
-def _inferred(path: str, adapter: Adapter, weights: Mapping[str, Tensor], alpha: float | None) -> dict[str, Any]:
-    """The names and shapes give all of a plain LoRA's config but its scale."""
-    firsts = [match for match in map(FACTOR.fullmatch, adapter.names) if match and match[3] == "A"]
-    ranks = {match[1]: (weights[adapter.names[match[0]]].shape or (0,))[0] for match in firsts}
-    if not ranks or alpha is None:
-        what = "LoRA's alpha, which scales the adapter" if ranks else "how its adapter was set up"
+def _infer_config(path: str, adapter: Adapter, weights: Mapping[str, Tensor], alpha: float | None) -> dict[str, Any]:
+    """Return the config of a plain LoRA. Its names and shapes give everything except alpha."""
+    ranks = {}
+    for name, stored_name in adapter.names.items():
+        if (match := LORA_FACTOR.fullmatch(name)) and match["side"] == "A":
+            shape = weights[stored_name].shape
+            ranks[match["module"]] = shape[0] if shape else 0
+    problem = f"{path} has no {ADAPTER_CONFIG}, and the weights do not show"
+    fix = f"the config with --adapter-config. {STATE_DICT_HINT}"
+    if not ranks:
+        raise ShardmendError(f"{problem} how its adapter was set up.", f"Name {fix}")
+    if alpha is None:
         raise ShardmendError(
-            f"{path} has no {NAME}, and the weights cannot tell {what}.",
-            f"{'Add --lora-alpha with the value that it was trained with, or name' if ranks else 'Name'} the config "
-            f"with --adapter-config. {AS_STATE_DICT}",
+            f"{problem} LoRA's alpha, which scales the adapter.",
+            f"Add --lora-alpha with the value that it was trained with, or name {fix}",
         )
-    rank = Counter(ranks.values()).most_common(1)[0][0]
-    replaced = {name.partition(".modules_to_save.")[0] for name in map(adapter.names.__getitem__, adapter.replacing)}
-    message = (
-        f"There is no {NAME}. The scale is taken as alpha / rank in every module, with the alpha of {alpha:g} that "
-        "you gave."
-    )
-    adapter.findings.append(
-        catalogue.ADJUSTED(message, path, fix="For rsLoRA or an alpha_pattern, use --adapter-config.")
-    )
-    return {
+    message = f"There is no {ADAPTER_CONFIG}. Every module is scaled by alpha / rank, with your alpha of {alpha:g}."
+    fix = "For rsLoRA or an alpha_pattern, use --adapter-config."
+    adapter.findings.append(catalogue.ADJUSTED(message, path, fix=fix))
+    usual_rank = Counter(ranks.values()).most_common(1)[0][0]
+    saved_modules = {adapter.names[name].partition(".modules_to_save.")[0] for name in adapter.modules_to_save}
+    config = {
         "peft_type": "LORA",
-        "r": rank,
+        "r": usual_rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "target_modules": sorted(ranks),
-        "rank_pattern": {f"^{re.escape(module)}": own for module, own in ranks.items() if own != rank},
-        "modules_to_save": sorted(module.rpartition(PREFIX)[2] for module in replaced) or None,
-        **({"use_dora": True} if any(name.endswith(".lora_magnitude_vector") for name in adapter.names) else {}),
-        **({"lora_bias": True} if any(name.endswith(".lora_B.bias") for name in adapter.names) else {}),
+        "rank_pattern": {f"^{re.escape(module)}": rank for module, rank in ranks.items() if rank != usual_rank},
+        "modules_to_save": sorted(module.rpartition(PEFT_PREFIX)[2] for module in saved_modules) or None,
     }
+    if any(name.endswith(".lora_magnitude_vector") for name in adapter.names):
+        config["use_dora"] = True
+    if any(name.endswith(".lora_B.bias") for name in adapter.names):
+        config["lora_bias"] = True
+    return config

@@ -1,17 +1,17 @@
 """`--as lora-merged`: the base model with `scale * B @ A` added to each matrix that the adapter changes.
 
-The checkpoint's own tensors take the base model's place wherever they differ from it: trained biases,
-`modules_to_save`, resized embeddings.
+The checkpoint's own tensors replace the base model's wherever they differ: trained biases, `modules_to_save` and
+resized embeddings.
 """
 
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from shardmend.checkpoints.export.adapter_config import FACTOR, Adapter, AdapterOptions, find_adapter
-from shardmend.checkpoints.export.lora_scale import scales_of
-from shardmend.checkpoints.export.model import Export, Update, as_transformers
-from shardmend.checkpoints.export.weight_writer import are_equal
+from shardmend.checkpoints.export.adapter_config import LORA_FACTOR, Adapter, AdapterOptions, find_adapter
+from shardmend.checkpoints.export.config_matching import LAYER_INDEX
+from shardmend.checkpoints.export.conversion import ExportPlan, LoraUpdate
+from shardmend.checkpoints.export.lora_scale import lora_scales
+from shardmend.checkpoints.export.model import are_equal, plan_transformers_model
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.recovery.damage import ReadPlan, plan_reads
@@ -29,253 +29,256 @@ from shardmend.models.wrappers import HEADS
 from shardmend.tensors.dtypes import DType
 from shardmend.tensors.tensor import Tensor
 
-_VARIANTS = (
+_VARIANT_SETTINGS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "target_parameters"),
     *("trainable_token_indices", "alora_invocation_tokens"),
 )
-_PLAIN_CONFIGS = ("eva_config", "runtime_config")
-"""Every other `*_config` sets up a variant, or a start that changes the base model."""
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
-_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "gpt-sw3")
-"""Their layers keep a matrix as inputs by outputs."""
-_BODIES = frozenset({"model", *(family.backbone for family in FAMILIES.values())})
-_IN_A_LAYER = re.compile(r"\.\d+\.")
-_WITH_PEFT = "`--as adapter` gives a folder that PEFT can merge with merge_and_unload()."
+_PLAIN_SUB_CONFIGS = ("eva_config", "runtime_config")
+"""Every other `*_config` sets up a variant of LoRA, or an initialization that changes the base model."""
+_PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
+_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "gpt-sw3")
+"""Their layers store a matrix as inputs by outputs."""
+_BACKBONE_NAMES = frozenset({"model", *(family.backbone for family in FAMILIES.values())})
+_PRETRAINING_HEADS = ("lm_head", "embed_out", "cls")
+_PEFT_HINT = "`--as adapter` gives a folder that PEFT can merge with merge_and_unload()."
 
 
-def refuse_damaged_base(files: Collection[str], findings: Iterable[Finding]) -> None:
-    if found := next((finding for finding in only_errors(findings) if finding.file in files), None):
-        raise ShardmendError(
-            f"The base model is damaged. {found.file}: {found.message}", "Fetch it again.", findings=[found]
-        )
+def refuse_damaged_base(base_files: Collection[str], findings: Iterable[Finding]) -> None:
+    """Raise `ShardmendError` if any of the findings is an error in one of the base model's files."""
+    for error in only_errors(findings):
+        if error.file in base_files:
+            message = f"The base model is damaged. {error.file}: {error.message}"
+            raise ShardmendError(message, "Download it again.", findings=[error])
 
 
-def as_merged(
+def plan_merged_lora(
     checkpoint: LoadedCheckpoint,
-    read_plans: dict[str, ReadPlan],
+    read_plans: Mapping[str, ReadPlan],
     options: AdapterOptions,
     base: BaseModel | None,
     dtype: DType | None,
-) -> Export:
+) -> ExportPlan:
+    """Return the plan that writes the base model with the checkpoint's adapter merged into it."""
     adapter = find_adapter(checkpoint, options)
     _refuse_variants(checkpoint.paths.path, adapter)
-    if lost := [
-        *checkpoint.metadata.completeness.absent,
-        *(name for name, read_plan in read_plans.items() if read_plan.label == "lost"),
-    ]:
+    lost = list(checkpoint.metadata.completeness.absent)
+    lost += [name for name, read_plan in read_plans.items() if read_plan.label == "lost"]
+    if lost:
         raise ShardmendError(f"{format_names(lost)} is lost, so no merged model would be the trained one.", exit_code=3)
-    merger = _Merger(checkpoint, read_plans, adapter, base)
-    merger.take_own_tensors()
-    merger.add_updates()
-    return merger.export(dtype)
+    return LoraMerger(checkpoint, read_plans, adapter, base).plan(dtype)
 
 
-def changed_from_base(
-    checkpoint: LoadedCheckpoint, read_plans: dict[str, ReadPlan], adapter: Adapter, base: BaseModel
-) -> set[str]:
-    """The checkpoint's names of the tensors that the base model has too, with other values."""
-    return _Merger(checkpoint, read_plans, adapter, base).changed()
+def without_base_layer(name: str) -> str:
+    """Return the name that a frozen tensor had before PEFT wrapped its layer."""
+    return name.replace(".base_layer.", ".")
 
 
 def _refuse_variants(path: str, adapter: Adapter) -> None:
     config = adapter.config
-    used = [key for key, value in config.items() if value and (key in _VARIANTS or key.endswith("_config"))]
-    used = [key for key in used if key not in _PLAIN_CONFIGS]
-    used += [f"peft_type {config['peft_type']}"] * (config["peft_type"] != "LORA")
-    used += [f"init_lora_weights {config.get('init_lora_weights')}"] * (
-        config.get("init_lora_weights") not in _PLAIN_STARTS
-    )
-    used += [
-        name for name in adapter.names if ("lora_" in name or "token_adapter" in name) and not FACTOR.fullmatch(name)
-    ][:1]
-    if used:
-        raise ShardmendError(
-            f"The adapter in {path} is not plain LoRA, and is not merged here: it has {format_names(used)}.", _WITH_PEFT
-        )
+    features = [
+        key
+        for key, value in config.items()
+        if value and (key in _VARIANT_SETTINGS or key.endswith("_config")) and key not in _PLAIN_SUB_CONFIGS
+    ]
+    if config["peft_type"] != "LORA":
+        features.append(f"peft_type {config['peft_type']}")
+    if config.get("init_lora_weights") not in _PLAIN_INITIALIZATIONS:
+        features.append(f"init_lora_weights {config['init_lora_weights']}")
+    for name in adapter.names:
+        if ("lora_" in name or "token_adapter" in name) and not LORA_FACTOR.fullmatch(name):
+            features.append(name)
+            break
+    if features:
+        message = f"The adapter in {path} is not plain LoRA, so it cannot be merged: it has {format_names(features)}."
+        raise ShardmendError(message, _PEFT_HINT)
 
 
-def _key(name: str) -> tuple[str, ...]:
-    """What stays of a name whether or not the model has a head, and however Transformers nests its body."""
-    return tuple(part for part in canonical_name(name).split(".") if part not in _BODIES)
+def _without_backbone(name: str) -> tuple[str, ...]:
+    """Return the parts of a name that are the same with or without a head, however Transformers nests the backbone."""
+    return tuple(part for part in canonical_name(name).split(".") if part not in _BACKBONE_NAMES)
 
 
-class _Merger:
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]
+
+
+class LoraMerger:
+    """Builds the merged model's weights from those of a base model and a checkpoint. Each instance is used once."""
+
     def __init__(
-        self, checkpoint: LoadedCheckpoint, read_plans: dict[str, ReadPlan], adapter: Adapter, base: BaseModel | None
+        self, checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan], adapter: Adapter, base: BaseModel | None
     ) -> None:
-        self._source, self._damage = checkpoint, checkpoint.damage
-        self._covers, self._adapter, self._base, self._path = read_plans, adapter, base, self._source.paths.path
-        self._own = self._source.metadata.weights
-        self._tensors: dict[str, Tensor] = {}
-        """The base model's, under keys that none of the checkpoint's has."""
-        self._names: dict[str, str] = {}
+        self._checkpoint, self._damage, self._path = checkpoint, checkpoint.damage, checkpoint.paths.path
+        self._adapter, self._base = adapter, base
+        self._tensors, self._read_plans = dict(checkpoint.metadata.weights), dict(read_plans)
+        """Both are by key. They gain the base model's tensors, under keys that no checkpoint has."""
+        self._keys: dict[str, str] = {}
         """For each name of the merged model, the key of its tensor."""
-        self._updates: dict[str, Update] = {}
+        self._updates: dict[str, LoraUpdate] = {}
         self._base_files: set[str] = set()
-        self._config: Config = self._source.config or {}
+        self._config: Config = checkpoint.config or {}
         if base and base.shapes:
-            self._read_base(base)
+            self._load_base(base)
         elif not any(name.endswith(".base_layer.weight") and ".0." in name for name in adapter.names):
-            stated = adapter.config.get("base_model_name_or_path")
-            raise ShardmendError(
-                f"{self._path} holds only the adapter"
-                + (f", and --base {base.folder.path} has no whole weights." if base else "."),
-                "Name the model that it was trained on with --base"
-                + (f". Its config says {shorten(stated)!r}." if isinstance(stated, str) and stated else "."),
-            )
-        keys = {_key(name): name for name in self._names}
-        self._by_key = keys if len(keys) == len(self._names) else {}
+            raise self._missing_base_error()
+        short_names = {_without_backbone(name): name for name in self._keys}
+        self._by_short_name = short_names if len(short_names) == len(self._keys) else {}
 
-    def _read_base(self, base: BaseModel) -> None:
-        found = load_checkpoint(self._source.storage, base.folder.path, LoadOptions(), self._damage)
-        self._base_files = {*found.metadata.files.paths}
-        refuse_damaged_base(self._base_files, [*found.metadata.findings, *self._damage.findings])
-        if any(map(is_adapter_name, found.metadata.weights)) or (found.config or {}).get("quantization_config"):
-            raise ShardmendError(
-                f"--base {base.folder.path} is an adapter, or is quantised.", "Name the model in its full precision."
-            )
-        self._source, self._config = replace(self._source, storage=found.storage), found.config or self._config
-        for name, tensor in found.metadata.weights.items():
-            self._set(name, tensor, "the base model")
+    def plan(self, dtype: DType | None) -> ExportPlan:
+        """Return the plan of the merged model."""
+        self._use_trained_tensors()
+        for module, scale in lora_scales(self._path, self._adapter, self._tensors).items():
+            self._add_update(module, scale)
+        weights = {name: self._tensors[key] for name, key in self._keys.items()}
+        plan = plan_transformers_model(
+            self._checkpoint, weights, dtype, self._base, self._are_equal, from_save_pretrained=False
+        )
+        for stem, names in plan.keys_by_stem.items():
+            plan.keys_by_stem[stem] = {name: self._keys[merged_name] for name, merged_name in names.items()}
+        plan.findings += self._adapter.findings
+        stored = self._checkpoint.metadata.weights
+        plan.extra_tensors = {key: tensor for key, tensor in self._tensors.items() if key not in stored}
+        plan.lora_updates, plan.base_files, plan.storage = self._updates, self._base_files, self._checkpoint.storage
+        return plan
 
-    def _set(self, name: str, tensor: Tensor, whose: str) -> None:
-        key = self._names[name] = f"{name} of {whose}"
-        self._tensors[key], self._covers[key] = tensor._replace(tied_to=None), plan_reads(tensor, self._damage)
+    def find_changed_weights(self) -> set[str]:
+        """Return the stored names of the checkpoint's tensors that the base model has too, with different values."""
+        intact = {name: key for name, key in self._adapter.names.items() if self._read_plans[key].label != "lost"}
+        keys = {without_base_layer(name): key for name, key in intact.items()}
+        shared = {name: key for name, key in keys.items() if self._merged_name(name) in self._keys}
+        return {key for name, key in shared.items() if self._use_if_changed(name, key)}
 
-    def _tensor(self, name: str) -> Tensor:
-        key = self._names[name]
-        return self._tensors.get(key) or self._own[key]
+    def _load_base(self, base: BaseModel) -> None:
+        model = load_checkpoint(self._checkpoint.storage, base.folder.path, LoadOptions(), self._damage)
+        self._base_files = set(model.metadata.files.paths)
+        refuse_damaged_base(self._base_files, [*model.metadata.findings, *self._damage.findings])
+        if any(map(is_adapter_name, model.metadata.weights)) or (model.config or {}).get("quantization_config"):
+            message = f"--base {base.folder.path} is an adapter, or is quantized."
+            raise ShardmendError(message, "Name the model in its full precision.")
+        self._checkpoint = replace(self._checkpoint, storage=model.storage)
+        self._config = model.config or self._config
+        for name, tensor in model.metadata.weights.items():
+            self._add_tensor(name, tensor, "the base model")
 
-    def _place_of(self, name: str) -> str:
-        return name if name in self._names else self._by_key.get(_key(name), name)
+    def _add_tensor(self, name: str, tensor: Tensor, owner: str) -> None:
+        key = self._keys[name] = f"{name} of {owner}"
+        self._tensors[key] = tensor._replace(tied_to=None)
+        self._read_plans[key] = plan_reads(tensor, self._damage)
 
-    def _untie(self, changed: Collection[str]) -> None:
-        """An adapter on one of two tied weights leaves the other as it was."""
-        embedding = input_embedding(self._names)
-        family = FAMILIES.get(str(self._config.get("model_type")))
-        head = self._place_of((family and family.head) or "lm_head.weight")
-        is_language_model = self._adapter.config.get("task_type") in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
-        if (
-            embedding
-            and ties_embeddings(self._config)
-            and head not in self._names
-            and is_language_model
-            and {embedding, head} & {*changed}
-        ):
-            self._names[head] = self._names[embedding]
-            self._by_key[_key(head)] = head
+    def _merged_name(self, name: str) -> str:
+        """Return the merged model's name for one of the adapter's. The base model may nest its backbone differently."""
+        return name if name in self._keys else self._by_short_name.get(_without_backbone(name), name)
 
-    def changed(self) -> set[str]:
-        whole = {name: key for name, key in self._adapter.names.items() if self._covers[key].label != "lost"}
-        plain = {name.replace(".base_layer.", "."): key for name, key in whole.items()}
-        return {key for name, key in plain.items() if self._place_of(name) in self._names and self._take(name, key)}
-
-    def take_own_tensors(self) -> None:
-        own = {
-            name: key
-            for name, key in self._adapter.names.items()
-            if not FACTOR.fullmatch(name) and not is_rebuilt_buffer(name)
-        }
-        frozen = {name.replace(".base_layer.", "."): key for name, key in own.items() if ".base_layer." in name}
-        rest = {name: key for name, key in own.items() if ".base_layer." not in name}
-        differing = [name for name, key in frozen.items() if self._take(name, key) and len(self._own[key].shape) > 1]
-        targets = [f"{match[1]}.weight" for match in map(FACTOR.fullmatch, self._adapter.names) if match]
-        self._untie([self._place_of(name) for name in [*targets, *rest]])
-        new_heads = {name.partition(".")[0] for name in rest if self._place_of(name) not in self._names} & HEADS - {
-            "lm_head"
-        }
-        for name, key in rest.items():
-            self._take(name, key)
-        if new_heads:  # a classifier has taken the place of the base model's head
-            self._names = {
-                n: key for n, key in self._names.items() if n.partition(".")[0] not in {"lm_head", "embed_out", "cls"}
-            }
-        if self._base_files and (in_layers := [name for name in differing if ".0." in name]):
-            message = f"Its frozen {format_names(in_layers, 2)} are not those of --base. The checkpoint's own are used."
+    def _use_trained_tensors(self) -> None:
+        frozen, others = {}, {}
+        for name, key in self._adapter.names.items():
+            if LORA_FACTOR.fullmatch(name) or is_rebuilt_buffer(name):
+                continue
+            if ".base_layer." in name:
+                frozen[without_base_layer(name)] = key
+            else:
+                others[name] = key
+        changed_matrices = []
+        for name, key in frozen.items():
+            if self._use_if_changed(name, key) and len(self._tensors[key].shape) > 1:
+                changed_matrices.append(name)
+        adapted = [f"{match['module']}.weight" for match in map(LORA_FACTOR.fullmatch, self._adapter.names) if match]
+        self._untie_head({self._merged_name(name) for name in [*adapted, *others]})
+        new_modules = {_top_module(name) for name in others if self._merged_name(name) not in self._keys}
+        for name, key in others.items():
+            self._use_if_changed(name, key)
+        if new_modules & (HEADS - {"lm_head"}):  # a classifier has replaced the base model's head
+            self._keys = {name: key for name, key in self._keys.items() if _top_module(name) not in _PRETRAINING_HEADS}
+        if self._base_files and (in_layers := [name for name in changed_matrices if ".0." in name]):
+            message = f"The frozen {format_names(in_layers, 2)} differ from those of --base. The checkpoint's are used."
             self._adapter.findings.append(catalogue.ADJUSTED(message, self._path, severity="warning"))
 
-    def _take(self, name: str, key: str) -> bool:
-        """Use the checkpoint's tensor, unless the base model's is the same or, from QLoRA, its original."""
-        place, tensor = self._place_of(name), self._own[key]
-        theirs = self._tensor(place) if place in self._names else None
-        if self._base_files and (
-            ".weight." in name or (theirs and theirs.dtype.castable and not tensor.dtype.castable)
-        ):
+    def _untie_head(self, changed: set[str]) -> None:
+        """Give a tied head its own tensor, since an adapter on one of two tied weights leaves the other unchanged."""
+        embedding = input_embedding(self._keys)
+        family = FAMILIES.get(str(self._config.get("model_type")))
+        head = self._merged_name((family and family.head) or "lm_head.weight")
+        is_language_model = self._adapter.config.get("task_type") in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
+        has_tied_head = is_language_model and ties_embeddings(self._config) and head not in self._keys
+        if embedding and has_tied_head and {embedding, head} & changed:
+            self._keys[head] = self._keys[embedding]
+            self._by_short_name[_without_backbone(head)] = head
+
+    def _use_if_changed(self, name: str, key: str) -> bool:
+        """Use the checkpoint's tensor, and return True, unless the base model's is the same or is QLoRA's original."""
+        merged_name, tensor = self._merged_name(name), self._tensors[key]
+        base_key = self._keys.get(merged_name, "")
+        base_tensor = self._tensors[base_key] if base_key else None
+        is_quantized = ".weight." in name or (base_tensor and base_tensor.dtype.castable and not tensor.dtype.castable)
+        if self._base_files and is_quantized:
             return False
-        if self._base_files and theirs is None and _IN_A_LAYER.search(name):
-            if tensor.role == "buffer" or key in (self._source.metadata.training.frozen or ()):
+        if self._base_files and base_tensor is None and LAYER_INDEX.search(name):
+            if tensor.role == "buffer" or key in (self._checkpoint.metadata.training.frozen or ()):
                 return False
-            # Transformers 5 renames and fuses some weights in memory. Added beside the base's own, it would be ignored.
-            raise self._another_base(f"it has no {shorten(name)}, or Transformers saves that under another name")
-        if theirs and theirs.shape == tensor.shape and theirs.dtype.castable:
-            pair = [
-                TensorSource(k, t.shape, t.dtype, self._covers[k].chunks)
-                for k, t in ((self._names[place], theirs), (key, tensor))
-            ]
-            if measure(self._damage.mend(self._source.storage), *pair).kind != "different":
+            # Transformers 5 renames and fuses some weights in memory. Written under that name, one would be ignored.
+            raise self._wrong_base_error(f"it has no {shorten(name)}, or Transformers saves that under another name")
+        if base_tensor and base_tensor.shape == tensor.shape and base_tensor.dtype.castable:
+            storage = self._damage.mend(self._checkpoint.storage)
+            if measure(storage, self._source(base_key), self._source(key)).kind != "different":
                 return False
-        self._names[place] = key
+        self._keys[merged_name] = key
         return True
 
-    def add_updates(self) -> None:
+    def _source(self, key: str) -> TensorSource:
+        return TensorSource(key, self._tensors[key].shape, self._tensors[key].dtype, self._read_plans[key].chunks)
+
+    def _add_update(self, module: str, scale: float) -> None:
         names = self._adapter.names
-        for module, scale in scales_of(self._path, self._adapter, self._own).items():
-            is_embedding = f"{module}.lora_embedding_A" in names or f"{module}.lora_embedding_B" in names
-            a, b = (
-                names.get(f"{module}.lora_embedding_{side}" if is_embedding else f"{module}.lora_{side}.weight")
-                for side in "AB"
-            )
-            place = self._place_of(f"{module}.weight")
-            if a is None or b is None:
-                raise ShardmendError(f"{self._path} holds only one of the two factors of {shorten(module)}.")
-            if place not in self._names:
-                raise self._another_base(f"it has no {shorten(place)}")
-            shapes = self._own[a].shape, self._own[b].shape
-            if any(len(shape) != 2 for shape in shapes) or not self._tensor(place).dtype.castable:
-                raise ShardmendError(
-                    f"{shorten(module)} is a convolution, or is quantised, and is not merged here.", _WITH_PEFT
-                )
-            is_transposed = is_embedding or self._is_transposed(place, (shapes[1][0], shapes[0][1]))
-            needed = (shapes[1][0], shapes[0][1])[:: -1 if is_transposed else 1]
-            if self._tensor(place).shape != needed:
-                raise self._another_base(
-                    f"its {shorten(place)} is {list(self._tensor(place).shape)}, not {list(needed)}"
-                )
-            self._set(place, self._tensor(place), "the merged model")
-            self._updates[self._names[place]] = Update(a, b, scale, is_transposed)
+        a, b = names.get(f"{module}.lora_embedding_A"), names.get(f"{module}.lora_embedding_B")
+        is_embedding = a is not None or b is not None
+        if not is_embedding:
+            a, b = names.get(f"{module}.lora_A.weight"), names.get(f"{module}.lora_B.weight")
+        if a is None or b is None:
+            raise ShardmendError(f"{self._path} holds only one of the two LoRA factors of {shorten(module)}.")
+        name = self._merged_name(f"{module}.weight")
+        if name not in self._keys:
+            raise self._wrong_base_error(f"it has no {shorten(name)}")
+        matrix, a_shape, b_shape = self._tensors[self._keys[name]], self._tensors[a].shape, self._tensors[b].shape
+        if len(a_shape) != 2 or len(b_shape) != 2 or not matrix.dtype.castable:
+            message = f"{shorten(module)} is a convolution or is quantized, so it cannot be merged."
+            raise ShardmendError(message, _PEFT_HINT)
+        outputs, inputs = b_shape[0], a_shape[1]
+        is_transposed = is_embedding or self._is_transposed(name, matrix, outputs, inputs)
+        expected_shape = (inputs, outputs) if is_transposed else (outputs, inputs)
+        if matrix.shape != expected_shape:
+            raise self._wrong_base_error(f"its {shorten(name)} is {list(matrix.shape)}, not {list(expected_shape)}")
+        self._add_tensor(name, matrix, "the merged model")
+        self._updates[self._keys[name]] = LoraUpdate(a, b, scale, is_transposed)
 
-    def _is_transposed(self, place: str, outputs_by_inputs: tuple[int, ...]) -> bool:
-        """PEFT overrules `fan_in_fan_out` by the layer's class, which the model's family tells."""
-        kind = self._config.get("model_type")
-        if place.partition(".")[0] in HEADS or (kind in FAMILIES and kind not in _WITH_CONV1D):
+    def _is_transposed(self, name: str, matrix: Tensor, outputs: int, inputs: int) -> bool:
+        """Return whether a matrix is inputs by outputs. PEFT overrules `fan_in_fan_out` by the layer's class."""
+        model_type = self._config.get("model_type")
+        if _top_module(name) in HEADS:
             return False
-        if kind in _WITH_CONV1D or outputs_by_inputs[0] == outputs_by_inputs[1]:
-            return kind in _WITH_CONV1D or bool(self._adapter.config.get("fan_in_fan_out"))
-        return self._tensor(place).shape != outputs_by_inputs
+        if model_type in _CONV1D_FAMILIES or model_type in FAMILIES:
+            return model_type in _CONV1D_FAMILIES
+        if outputs == inputs:
+            return bool(self._adapter.config.get("fan_in_fan_out"))
+        return matrix.shape != (outputs, inputs)
 
-    def _another_base(self, how: str) -> ShardmendError:
+    def _are_equal(self, first: str, second: str) -> bool:
+        keys = self._keys[first], self._keys[second]
+        if any(key in self._updates for key in keys):
+            return False
+        return are_equal(self._damage.mend(self._checkpoint.storage), self._tensors, self._read_plans, *keys)
+
+    def _missing_base_error(self) -> ShardmendError:
+        message, fix = f"{self._path} holds only the adapter", "Name the model that it was trained on with --base."
+        if self._base:
+            message += f", and --base {self._base.folder.path} has no complete weights"
+        base_name = self._adapter.config.get("base_model_name_or_path")
+        if base_name and isinstance(base_name, str):
+            fix += f" The adapter's config says {shorten(base_name)!r}."
+        return ShardmendError(f"{message}.", fix)
+
+    def _wrong_base_error(self, reason: str) -> ShardmendError:
         base = f"--base {self._base.folder.path}" if self._base else "The frozen model"
         return ShardmendError(
-            f"{base} is not the model that the adapter was trained on: {how}.",
-            f"Name that model with --base. {_WITH_PEFT}",
+            f"{base} is not the model that the adapter was trained on: {reason}.",
+            f"Name that model with --base. {_PEFT_HINT}",
         )
-
-    def export(self, dtype: DType | None) -> Export:
-        source, tensors = self._source, {**self._own, **self._tensors}
-        metadata = replace(source.metadata, weights={name: tensors[key] for name, key in self._names.items()})
-
-        def equal(first: str, second: str) -> bool:
-            keys = self._names[first], self._names[second]
-            return not self._updates.keys() & keys and are_equal(
-                self._damage.mend(source.storage), tensors, self._covers, *keys
-            )
-
-        paths = source.paths._replace(weights=[part._replace(kind="training") for part in source.paths.weights])
-        export = as_transformers(replace(source, metadata=metadata, paths=paths), dtype, self._base, equal)
-        export.stems = {
-            stem: {name: self._names[own] for name, own in names.items()} for stem, names in export.stems.items()
-        }
-        export.findings += self._adapter.findings
-        export.tensors, export.updates, export.base_files = self._tensors, self._updates, self._base_files
-        export.storage = source.storage
-        return export

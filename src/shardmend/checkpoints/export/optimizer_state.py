@@ -1,6 +1,6 @@
 """`--optimizer`: the state of each parameter, under the name that the parameter has in the output."""
 
-from shardmend.checkpoints.export.model import Export
+from shardmend.checkpoints.export.conversion import ExportPlan
 from shardmend.checkpoints.formats import named_optimizer
 from shardmend.checkpoints.formats.training_state import scalar
 from shardmend.checkpoints.loading.auxiliary_files import config_in
@@ -16,49 +16,53 @@ from shardmend.tensors.optimizer import OptimizerState, ParamGroup
 from shardmend.tensors.tensor import Tensor
 
 
-def whole_optimizers(
+def recover_optimizers(
     checkpoint: LoadedCheckpoint, base: BaseModel | None, *, reset: bool
 ) -> tuple[list[OptimizerState], list[Finding]]:
-    """The optimizers with no gap in their state, and what it took."""
+    """Return the optimizers with complete state, and findings on the moments that were reset to complete it."""
     damage = checkpoint.damage
-    found = config_in(base.folder.storage, base.folder.path) if base else None
-    optimizers = saved_optimizers(checkpoint, damage.mend(checkpoint.storage), found and found[0])
-    if (lost := lost_state(optimizers, damage)) and not reset:
+    base_config = config_in(base.folder.storage, base.folder.path) if base else None
+    optimizers = saved_optimizers(checkpoint, damage.mend(checkpoint.storage), base_config[0] if base_config else None)
+    lost = lost_state(optimizers, damage)
+    if not lost:
+        return optimizers, []
+    if not reset:
         raise ShardmendError(
-            f"The optimizer's state of {format_names(lost)} is lost in {checkpoint.paths.path}.",
-            "To go on with those moments reset, add --reset-moments.",
+            f"The optimizer state of {format_names(lost)} is lost in {checkpoint.paths.path}.",
+            "To continue with those moments reset, add --reset-moments.",
         )
-    return optimizers, [found for held in optimizers if lost for found in reset_lost(checkpoint.storage, held, damage)]
+    findings = [finding for optimizer in optimizers for finding in reset_lost(checkpoint.storage, optimizer, damage)]
+    return optimizers, findings
 
 
-def add_optimizer(export: Export, checkpoint: LoadedCheckpoint, base: BaseModel | None, *, reset: bool) -> None:
-    optimizers, findings = whole_optimizers(checkpoint, base, reset=reset)
+def add_optimizer(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseModel | None, *, reset: bool) -> None:
+    """Add the optimizer's tensors and the file with its parameter groups to a plan."""
+    optimizers, findings = recover_optimizers(checkpoint, base, reset=reset)
     weights, storage = checkpoint.metadata.weights, checkpoint.damage.mend(checkpoint.storage)
-    names = {own: name for stem in export.stems.values() for name, own in reversed(stem.items())}
-    names = {weights[own].tied_to or own: name for own, name in names.items() if own in weights} | names
-    entries: dict[str, str] = {}
+    output_names = {key: name for keys in plan.keys_by_stem.values() for name, key in reversed(keys.items())}
+    tied_names = {weights[key].tied_to or key: name for key, name in output_names.items() if key in weights}
+    output_names = tied_names | output_names
+    keys: dict[str, str] = {}
     numbers: dict[str, object] = {}
     groups = []
     for optimizer in optimizers:
         refuse_partition_state(optimizer, checkpoint.metadata)
-        for name, state in optimizer.state.items():
-            for key, value in state.items():
+        for parameter, state in optimizer.state.items():
+            for state_key, value in state.items():
                 assert isinstance(value, (Tensor, int, float))
-                entry = f"{names.get(str(name), name)}.{key}"
-                own = entries[entry] = f"{key} of {name}"
-                if isinstance(value, Tensor):
-                    export.tensors[own] = value
-                else:
-                    export.tensors[own], numbers[entry] = scalar(value), value
+                name = f"{output_names.get(str(parameter), parameter)}.{state_key}"
+                keys[name] = f"{state_key} of {parameter}"
+                if not isinstance(value, Tensor):
+                    numbers[name] = value
+                plan.extra_tensors[keys[name]] = value if isinstance(value, Tensor) else scalar(value)
         for settings, members in optimizer.groups:
-            renamed = [names.get(str(name), name) for name in members]
+            renamed = [output_names.get(str(member), member) for member in members]
             groups.append(ParamGroup(read_scalars(storage, optimizer.file, settings, settings), renamed))
-    export.stems[named_optimizer.STEM] = entries
-    export.files = {named_optimizer.GROUPS_FILE: named_optimizer.render_groups(groups, numbers)} | export.files
-    export.findings += findings
+    groups_file = named_optimizer.GROUPS_FILE
+    plan.keys_by_stem[named_optimizer.STEM] = keys
+    plan.small_files = {groups_file: named_optimizer.render_groups(groups, numbers)} | plan.small_files
+    plan.findings += findings
     omitted = {key for settings, _ in groups for key, value in settings.items() if not named_optimizer.is_plain(value)}
     if omitted:
-        message = (
-            f"JSON cannot hold the setting {format_names(sorted(omitted))}, so {named_optimizer.GROUPS_FILE} lacks it."
-        )
-        export.findings.append(catalogue.NOT_INCLUDED(message, checkpoint.paths.path, severity="warning"))
+        message = f"JSON cannot hold the setting {format_names(sorted(omitted))}, so {groups_file} lacks it."
+        plan.findings.append(catalogue.NOT_INCLUDED(message, checkpoint.paths.path, severity="warning"))

@@ -1,15 +1,16 @@
 """Choosing the form of an output, and refusing a model that may not be the trained one."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from shardmend.checkpoints.export.adapter import as_adapter
+from shardmend.checkpoints.export.adapter import plan_adapter
 from shardmend.checkpoints.export.adapter_config import AdapterOptions
-from shardmend.checkpoints.export.config_matching import AS_STATE_DICT
-from shardmend.checkpoints.export.lora import as_merged
-from shardmend.checkpoints.export.model import AreEqual, Export, add_auxiliary_files, as_state_dict, as_transformers
-from shardmend.checkpoints.export.weight_writer import are_equal
+from shardmend.checkpoints.export.config_matching import STATE_DICT_HINT
+from shardmend.checkpoints.export.conversion import ExportPlan
+from shardmend.checkpoints.export.lora import plan_merged_lora
+from shardmend.checkpoints.export.model import AreEqual, add_auxiliary_files, are_equal, plan_transformers_model
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.recovery.damage import ReadPlan, plan_reads
@@ -20,40 +21,48 @@ from shardmend.findings.finding import Finding
 from shardmend.models.names import is_adapter_name
 from shardmend.tensors.dtypes import DType
 
+Form = Literal["auto", "state-dict", "adapter", "lora-merged"]
+"""The values of `--as` that give a model."""
+
 
 class ExportOptions(NamedTuple):
-    form: str = "auto"
-    """As `--as` names it."""
+    """The options of `merge` and `repair` that decide what the output holds."""
+
+    form: Form = "auto"
     dtype: DType | None = None
     base: BaseModel | None = None
     adapter: AdapterOptions = AdapterOptions()
+    max_shard_bytes: int = 5 * 10**9
+    reset_moments: bool = False
+
+    def input_paths(self) -> list[str]:
+        """Return the paths that these options name as inputs."""
+        paths = [self.adapter.config_path, self.base.folder.path if self.base else None]
+        return [path for path in paths if path]
 
 
-def plan_export(checkpoint: LoadedCheckpoint, read_plans: dict[str, ReadPlan], options: ExportOptions) -> Export:
-    """Return what the output holds. Raises `ShardmendError` if it would not be the trained model."""
-    damage = checkpoint.damage
+def plan_export(checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan], options: ExportOptions) -> ExportPlan:
+    """Return what the output holds. Raises `ShardmendError` if it may not be the trained model."""
+    weights, damage = checkpoint.metadata.weights, checkpoint.damage
     if options.form == "state-dict":
-        return as_state_dict(checkpoint.metadata.weights)
-    equal = partial(are_equal, damage.mend(checkpoint.storage), checkpoint.metadata.weights, read_plans)
-    export = _plan_weights(checkpoint, read_plans, options, equal)
-    _refuse_doubts([*checkpoint.metadata.findings, *export.findings])
+        return ExportPlan({"model": {name: name for name in weights}})
+    equal = partial(are_equal, damage.mend(checkpoint.storage), weights, read_plans)
+    plan = _plan_weights(checkpoint, read_plans, options, equal)
+    _refuse_unaccepted_warnings([*checkpoint.metadata.findings, *plan.findings])
     base = None if _is_written_as_adapter(checkpoint, options) else options.base
-    add_auxiliary_files(
-        export, replace(checkpoint, storage=export.storage or checkpoint.storage), base, damage.accepted
-    )
-    return export
+    add_auxiliary_files(plan, replace(checkpoint, storage=plan.storage or checkpoint.storage), base)
+    return plan
 
 
 def can_export_model(checkpoint: LoadedCheckpoint, base: BaseModel | None) -> bool:
     """Return whether `--as auto` would take these weights, as far as the metadata shows."""
-    damage = checkpoint.damage
-    read_plans = {name: plan_reads(tensor, damage) for name, tensor in checkpoint.metadata.weights.items()}
+    read_plans = {name: plan_reads(tensor, checkpoint.damage) for name, tensor in checkpoint.metadata.weights.items()}
     findings = list(checkpoint.metadata.findings)
     if base and checkpoint.metadata.completeness.omitted:  # the base model supplies them
-        findings = [found for found in findings if found.id != catalogue.MISSING_TENSORS.id]
+        findings = [finding for finding in findings if finding.id != catalogue.MISSING_TENSORS.id]
     try:
-        export = _plan_weights(checkpoint, read_plans, ExportOptions(base=base), lambda _first, _second: True)
-        _refuse_doubts([*findings, *export.findings])
+        plan = _plan_weights(checkpoint, read_plans, ExportOptions(base=base), lambda _first, _second: True)
+        _refuse_unaccepted_warnings([*findings, *plan.findings])
     except ShardmendError:
         return False
     return True
@@ -65,26 +74,29 @@ def _is_written_as_adapter(checkpoint: LoadedCheckpoint, options: ExportOptions)
 
 
 def _plan_weights(
-    checkpoint: LoadedCheckpoint, read_plans: dict[str, ReadPlan], options: ExportOptions, equal: AreEqual
-) -> Export:
+    checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan], options: ExportOptions, equal: AreEqual
+) -> ExportPlan:
     if options.form == "lora-merged":
-        export = as_merged(checkpoint, read_plans, options.adapter, options.base, options.dtype)
+        plan = plan_merged_lora(checkpoint, read_plans, options.adapter, options.base, options.dtype)
     elif _is_written_as_adapter(checkpoint, options):
-        export = as_adapter(checkpoint, read_plans, options.adapter, options.base)
+        plan = plan_adapter(checkpoint, read_plans, options.adapter, options.base)
     else:
-        export = as_transformers(checkpoint, options.dtype, options.base, equal)
-    export.findings = [apply_accepted(finding, checkpoint.damage.accepted) for finding in export.findings]
-    return export
+        weights, is_export = checkpoint.metadata.weights, checkpoint.paths.is_export
+        plan = plan_transformers_model(
+            checkpoint, weights, options.dtype, options.base, equal, from_save_pretrained=is_export
+        )
+    plan.findings = [apply_accepted(finding, checkpoint.damage.accepted) for finding in plan.findings]
+    return plan
 
 
-def _refuse_doubts(findings: list[Finding]) -> None:
-    doubts = [finding for finding in unaccepted_heuristics(findings) if finding.severity == "warning"]
-    if not doubts:
+def _refuse_unaccepted_warnings(findings: list[Finding]) -> None:
+    warnings = [finding for finding in unaccepted_heuristics(findings) if finding.severity == "warning"]
+    if not warnings:
         return
-    first, options = doubts[0], " ".join(accept_options(finding.id for finding in doubts))
-    ways = dict.fromkeys(filter(None, [first.fix, AS_STATE_DICT, f"To write the model anyway, add {options}."]))
+    first, options = warnings[0], " ".join(accept_options(finding.id for finding in warnings))
+    fixes = dict.fromkeys(filter(None, [first.fix, STATE_DICT_HINT, f"To write the model anyway, add {options}."]))
     raise ShardmendError(
         f"The output may not be the trained model, so nothing was written. {first.file}: {first.message}",
-        " ".join(ways),
-        findings=doubts,
+        " ".join(fixes),
+        findings=warnings,
     )

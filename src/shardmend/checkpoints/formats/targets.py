@@ -1,6 +1,7 @@
-"""The layouts that can be written, by the names that `reshard --to` takes."""
+"""The layouts that a training checkpoint can be written in."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from shardmend.checkpoints.formats.dcp.writer import write_dcp
@@ -8,9 +9,24 @@ from shardmend.checkpoints.formats.deepspeed.writer import write_zero
 from shardmend.checkpoints.formats.torch_targets import write_torch
 from shardmend.checkpoints.formats.training_state import Files, TrainingState
 
-WRITERS: dict[str, Callable[[TrainingState, int], Files]] = {
-    **{f"zero{stage}": partial(write_zero, stage) for stage in (1, 2, 3)},
-    "dcp": write_dcp,
-    "torch": write_torch,
+
+@dataclass(frozen=True)
+class Target:
+    """A layout that shardmend can write."""
+
+    name: str
+    """The value of `reshard --to`."""
+    label: str
+    """The layout's name for people."""
+    lay_out: Callable[[TrainingState, int], Files]
+    """Returns the files that hold a training state, for a number of ranks."""
+    zero_stage: int | None = None
+
+
+DCP = Target("dcp", "DCP", write_dcp)
+TORCH = Target("torch", "torch files", write_torch)
+ZERO_BY_STAGE = {
+    stage: Target(f"zero{stage}", f"DeepSpeed ZeRO-{stage}", partial(write_zero, stage), stage) for stage in (1, 2, 3)
 }
-"""Each takes the number of ranks."""
+WRITERS = {target.name: target for target in (*ZERO_BY_STAGE.values(), DCP, TORCH)}
+"""Every target, by its name."""

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from shardmend.checkpoints.export.adapter_config import adapter_config_of, live_names
+from shardmend.checkpoints.export.adapter_config import adapter_config_of, live_adapter_names
 from shardmend.checkpoints.formats.training_state import TrainingState
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.optimizer import parameters_in_order, read_scalars
@@ -105,7 +105,7 @@ def _live_names(checkpoint: LoadedCheckpoint) -> dict[str, str]:
     weights = checkpoint.metadata.weights
     if checkpoint.metadata.training.engine:
         return {name: name for name in weights}
-    names = live_names(weights, adapter_config_of(checkpoint) if any(map(is_adapter_name, weights)) else None)
+    names = live_adapter_names(weights, adapter_config_of(checkpoint) if any(map(is_adapter_name, weights)) else None)
     # The Trainer saves no adapter config under FSDP. There the optimizer's names show which modules PEFT has copied.
     keys = [
         key for optimizer in checkpoint.metadata.training.optimizers for key in optimizer.state if isinstance(key, str)

@@ -13,7 +13,7 @@ from functools import partial
 
 from shardmend.checkpoints.checking.next_actions import build_report, can_rewrite_zero
 from shardmend.checkpoints.checking.verification import verify_checkpoint
-from shardmend.checkpoints.export.optimizer_state import whole_optimizers
+from shardmend.checkpoints.export.optimizer_state import recover_optimizers
 from shardmend.checkpoints.formats import deepspeed, manifest, seal_folder
 from shardmend.checkpoints.formats.part import list_folder
 from shardmend.checkpoints.loading.file_list import files_of, links_left_out
@@ -28,11 +28,11 @@ from shardmend.checkpoints.recovery.seal_verification import SealVerification
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings, has_lost_weights
 from shardmend.checkpoints.resharding.extraction import extract_training_state
 from shardmend.checkpoints.resharding.write import Target, write_training_checkpoint
-from shardmend.checkpoints.transfer.executor import Executor
 from shardmend.checkpoints.writing.destination import Destination
-from shardmend.checkpoints.writing.file_writer import copy_files
+from shardmend.checkpoints.writing.files import CopiedFile
 from shardmend.checkpoints.writing.overwrite import Contents
-from shardmend.checkpoints.writing.result import ExportResult, provenance
+from shardmend.checkpoints.writing.result import ExportResult, describe_source
+from shardmend.checkpoints.writing.writer import OutputWriter
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import accepted_ids
 from shardmend.findings.action import Action, Remedy
@@ -53,8 +53,9 @@ class _NotAsItWas(ShardmendError):
     """Every weight survives, but not every file."""
 
 
-def with_other_parts(storage: Storage, checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> LoadedCheckpoint:
+def load_all_parts(storage: Storage, path: str, load_options: LoadOptions) -> LoadedCheckpoint:
     """Widen one part of a checkpoint to all of it. The other parts are copied too, so they have to be checked."""
+    checkpoint = load_checkpoint(storage, path, load_options)
     paths = checkpoint.paths
     if not paths.weights or paths.weights[0].kind == "loose" or paths.path == paths.home:
         return checkpoint
@@ -66,14 +67,16 @@ def with_other_parts(storage: Storage, checkpoint: LoadedCheckpoint, load_option
 
 
 def restore_original(
-    checkpoint: LoadedCheckpoint, load_options: LoadOptions, destination: Destination, *, reset: bool
+    checkpoint: LoadedCheckpoint, load_options: LoadOptions, destination: Destination, *, reset_moments: bool
 ) -> ExportResult:
+    if not destination.overwrite:
+        destination.refuse_occupied()
     try:
         return _copy_remedied(checkpoint, load_options, destination)
     except _NotAsItWas as refusal:
         if not can_rewrite_zero(checkpoint) or has_lost_weights(checkpoint.metadata, checkpoint.damage):
             raise
-        return _write_anew(checkpoint, load_options, destination, refusal if not reset else None)
+        return _write_anew(checkpoint, load_options, destination, refusal if not reset_moments else None)
 
 
 def _write_anew(
@@ -90,7 +93,7 @@ def _write_anew(
             f"To resume with those moments reset, add --reset-moments. {refusal.fix}",
             findings=refusal.findings,
         )
-    optimizers, findings = whole_optimizers(checkpoint, None, reset=True)
+    optimizers, findings = recover_optimizers(checkpoint, None, reset=True)
     training_state = extract_training_state(checkpoint, damage.mend(checkpoint.storage), optimizers)
     training_state.findings += findings
     assert training_state.engine
@@ -102,9 +105,7 @@ def _write_anew(
         {},
         keeps_exports=True,
     )
-    return write_training_checkpoint(
-        checkpoint, training_state, target, destination.path, destination.create_output, load_options.progress
-    )
+    return write_training_checkpoint(checkpoint, training_state, target, destination, load_options.progress)
 
 
 def _copy_remedied(checkpoint: LoadedCheckpoint, load_options: LoadOptions, destination: Destination) -> ExportResult:
@@ -145,11 +146,11 @@ def _copy_remedied(checkpoint: LoadedCheckpoint, load_options: LoadOptions, dest
     sources = {name: sources[name] for name in sorted(sources, key=is_entry_point)}
     files = {name: size_bytes for name, (_, size_bytes) in sources.items()}
     unless_same = partial(_reason_to_keep, destination, storage, sources)
-    with closing(replace(destination, reason_to_keep=unless_same).create_output()) as output:
-        output.reserve(files)
-        copy_files(storage, Executor(storage, load_options.progress, sum(files.values())), output, sources)
-        storage.assert_unchanged()
-        output.commit()
+    copies = {name: CopiedFile(*source) for name, source in sources.items()}
+    guarded = replace(destination, reason_to_keep=unless_same)
+    with closing(OutputWriter(guarded, storage, copies, load_options.progress)) as writer:
+        writer.write()
+        writer.commit()
     facts = report.layout, report.step, report.world_size
     return ExportResult(
         destination.path,
@@ -171,7 +172,7 @@ def _manifest_of_accepted(
         return None
     if manifest.NAME in files:
         return manifest.with_findings(checkpoint.storage, checkpoint.paths.home, findings)
-    return manifest.render_resumable(provenance(checkpoint), {}, {}, findings, files)
+    return manifest.render_resumable(describe_source(checkpoint), {}, {}, findings, files)
 
 
 def _is_outdated_by_copy(

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
@@ -16,15 +15,18 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.run_settings import RANDOM_STATE
 from shardmend.checkpoints.loading.side_files import is_loaded_as_json, read_side_file
 from shardmend.checkpoints.recovery.damage import plan_reads
+from shardmend.checkpoints.recovery.records import verify
 from shardmend.checkpoints.recovery.verdict import all_findings
-from shardmend.checkpoints.transfer.executor import Progress
-from shardmend.checkpoints.writing.file_writer import Rewriter
-from shardmend.checkpoints.writing.result import ExportResult, borrowing, provenance
+from shardmend.checkpoints.transfer.executor import Executor, Progress
+from shardmend.checkpoints.writing.destination import Destination
+from shardmend.checkpoints.writing.files import ArchiveFile, CopiedFile, OutputFile, TensorSlicer
+from shardmend.checkpoints.writing.result import ExportResult, describe_source, report_substitutions
+from shardmend.checkpoints.writing.writer import OutputWriter, inconsistent_read_error
 from shardmend.findings import catalogue
 from shardmend.findings.finding import only_errors, sort_by_severity
 from shardmend.findings.formatting import format_names
 from shardmend.frameworks.batch import Batch
-from shardmend.storage.base import Output, Storage, join
+from shardmend.storage.base import Storage, join
 from shardmend.storage.text import read_small
 
 
@@ -42,14 +44,13 @@ def write_training_checkpoint(
     checkpoint: LoadedCheckpoint,
     training_state: TrainingState,
     target: Target,
-    destination: str,
-    new_output: Callable[[], Output],
+    destination: Destination,
     progress: Progress | None,
 ) -> ExportResult:
     damage = checkpoint.damage
     metadata = checkpoint.metadata
     try:
-        files = target.replaced | WRITERS[target.layout](training_state, target.ranks)
+        files = target.replaced | WRITERS[target.layout].lay_out(training_state, target.ranks)
     except ValueError as error:
         raise training_state.refusal(target.layout, f"in the state that the script saved, {error}") from None
     read_plans = {name: plan_reads(tensor, damage) for name, tensor in metadata.weights.items()}
@@ -67,24 +68,33 @@ def write_training_checkpoint(
     copies.pop(manifest.NAME, None)
     files |= _mend_side_files(checkpoint.storage, copies)
     copies = {name: held for name, held in copies.items() if name not in files}
-    sizes = Rewriter(checkpoint.storage, damage, files, copies).sizes
-    files = {
-        manifest.NAME: [manifest.render_resumable(provenance(checkpoint), labels, resume, findings, sizes)],
-        **files,
-    }
-    rewriter = Rewriter(checkpoint.storage, damage, files, copies)
-    with closing(new_output()) as output:
-        rewriter.write(output, progress)
-        output.commit()
+    slicer = TensorSlicer(damage)
+    output: dict[str, OutputFile] = {name: CopiedFile(*copy) for name, copy in copies.items()}
+    archives = {name: ArchiveFile(name, parts, slicer) for name, parts in files.items()}
+    sizes = {name: file.size_bytes for name, file in (output | archives).items()}
+    record = manifest.render_resumable(describe_source(checkpoint), labels, resume, findings, sizes)
+    output |= {manifest.NAME: ArchiveFile(manifest.NAME, [record], slicer), **archives}
+
+    def verify_again(executor: Executor) -> None:
+        known = len(damage.findings)
+        verify(executor, executor.records_read(), {}, damage)
+        if changed := damage.findings[known:]:
+            raise inconsistent_read_error(changed[0].file or "")
+
+    with closing(OutputWriter(destination, damage.mend(checkpoint.storage), output, progress)) as writer:
+        writer.write(verify_again)
+        writer.commit()
     return ExportResult(
-        destination,
+        destination.path,
         checkpoint.paths.path,
         metadata.layout.label,
         metadata.step,
         metadata.world_size,
-        tuple(reversed(rewriter.sizes)),
-        sum(rewriter.sizes.values()),
-        sort_by_severity([*all_findings(metadata, damage), *borrowing(metadata, read_plans), *training_state.findings]),
+        tuple(reversed(output)),
+        sum(file.size_bytes for file in output.values()),
+        sort_by_severity(
+            [*all_findings(metadata, damage), *report_substitutions(metadata, read_plans), *training_state.findings]
+        ),
         dict(Counter(map(str, labels.values()))),
         {},
     )

@@ -1,4 +1,4 @@
-"""Where an output goes: never onto the input, and never onto data that `--overwrite` may not replace."""
+"""Where an output may go: never onto the input, and never onto data that `--overwrite` may not replace."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.locate import parts_beside
-from shardmend.checkpoints.writing.overwrite import Contents, contents_of, reason_to_keep
+from shardmend.checkpoints.writing.overwrite import Contents, list_contents, reason_to_keep
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.anywhere import AnyStorage
 from shardmend.storage.base import (
@@ -28,6 +28,20 @@ from shardmend.storage.urls import is_url
 
 
 @dataclass(frozen=True)
+class _FolderState:
+    contents: Contents
+    manifest: bytes = b""
+    """It distinguishes two outputs whose files have the same sizes."""
+
+
+def _read_folder_state(storage: Storage, folder: str) -> _FolderState:
+    contents = list_contents(storage, folder)
+    if contents.get(manifest.NAME):
+        return _FolderState(contents, read_small(storage, join(folder, manifest.NAME)))
+    return _FolderState(contents)
+
+
+@dataclass(frozen=True)
 class Destination:
     """A folder that a command is to write, on a disk or in a bucket."""
 
@@ -36,29 +50,29 @@ class Destination:
     sync: bool
     dry_run: bool = False
     reason_to_keep: Callable[[Storage, str, Contents], str | None] = reason_to_keep
-    """Says why what the folder holds must not be replaced, or returns None if it may be."""
+    """Returns why the folder's contents must not be replaced, or None if they may be."""
 
     def refuse_occupied(self) -> None:
         """Refuse now what `create_output` would refuse."""
         with closing(AnyStorage()) as storage:
-            self._judge(storage)
+            self._require_replaceable(storage)
 
     def create_output(self) -> Output:
         """Start an output. Its commit fails if the folder has changed in the meantime."""
         with closing(AnyStorage()) as storage:
-            found = self._judge(storage)
+            state = self._require_replaceable(storage)
             if self.dry_run:
                 return NoOutput()
             output = storage.create_output(self.path, overwrite=self.overwrite, sync=self.sync)
-            return _GuardedOutput(output, self.path, found if self.overwrite else None)
+            return _GuardedOutput(output, self.path, state if self.overwrite else None)
 
-    def _judge(self, storage: Storage) -> "_Found":
+    def _require_replaceable(self, storage: Storage) -> _FolderState:
         """Return what the folder holds, or refuse if that has to be kept."""
         try:
             storage.refuse_occupied(self.path, overwrite=False)
         except DestinationOccupiedError as occupied:
-            found = _look_at(storage, self.path)
-            reason = self.reason_to_keep(storage, self.path, found.contents)
+            state = _read_folder_state(storage, self.path)
+            reason = self.reason_to_keep(storage, self.path, state.contents)
             if reason and self.overwrite:
                 raise ShardmendError(
                     f"{self.path} will not be replaced: {reason}.",
@@ -70,29 +84,15 @@ class Destination:
                 raise ShardmendError(
                     str(occupied), "Name a new folder, or add --overwrite to replace the model in this one."
                 ) from None
-            return found
-        return _Found({}, b"")
-
-
-@dataclass(frozen=True)
-class _Found:
-    contents: Contents
-    manifest: bytes
-    """It tells apart two outputs whose files have the same sizes."""
-
-
-def _look_at(storage: Storage, folder: str) -> _Found:
-    contents = contents_of(storage, folder)
-    if contents.get(manifest.NAME):
-        return _Found(contents, read_small(storage, join(folder, manifest.NAME)))
-    return _Found(contents, b"")
+            return state
+        return _FolderState({})
 
 
 class _GuardedOutput(Output):
-    """An output that replaces only what was `found` when it started. With None, it replaces nothing."""
+    """An output that replaces its folder only if that is still in the `expected` state. None replaces nothing."""
 
-    def __init__(self, output: Output, folder: str, found: _Found | None) -> None:
-        self._output, self._folder, self._found = output, folder, found
+    def __init__(self, output: Output, folder: str, expected: _FolderState | None) -> None:
+        self._output, self._folder, self._expected = output, folder, expected
 
     @property
     def part_bytes(self) -> int:
@@ -114,9 +114,9 @@ class _GuardedOutput(Output):
         self._output.put(name, data)
 
     def commit(self) -> None:
-        if self._found is not None:
-            with closing(AnyStorage()) as storage:  # a new one, since a storage remembers a bucket's listings
-                if _look_at(storage, self._folder) != self._found:
+        if self._expected is not None:
+            with closing(AnyStorage()) as storage:  # a new one, since a storage caches a bucket's listings
+                if _read_folder_state(storage, self._folder) != self._expected:
                     raise written_meanwhile(self._folder)
         COMMITTING.set()
         self._output.commit()
@@ -125,34 +125,39 @@ class _GuardedOutput(Output):
         self._output.close()
 
 
-def _routes(storage: Storage, path: str) -> set[str]:
-    """Where a path leads, and where each link on the way to it lies."""
-    routes = {storage.resolve(path)}
+def _target_and_links(storage: Storage, path: str) -> set[str]:
+    """Return where a path leads, and where each symbolic link on the way to it lies."""
+    locations = {storage.resolve(path)}
     head, name = os.path.split(path)
     while name and not is_url(path):
         entry = os.path.join(storage.resolve(head or "."), name)
         if name not in (".", "..") and storage.resolve(entry) != entry:
-            routes.add(entry)
+            locations.add(entry)
         head, name = os.path.split(head)
-    return routes
+    return locations
 
 
-def refuse_overlap(checkpoint: LoadedCheckpoint, typed: str, destination: str, other_inputs: list[str]) -> None:
+def refuse_overlap(checkpoint: LoadedCheckpoint, source: str, destination: str, other_inputs: list[str]) -> None:
+    """Refuse a destination that contains an input or lies inside one. `source` is the path that the user gave."""
     storage, paths = checkpoint.storage, checkpoint.paths
     target = storage.resolve(destination)
     parts = [part.path for part in [*paths.weights, *paths.support, *parts_beside(storage, paths.home)]]
-    inputs = [typed, paths.path, paths.home, *parts, *other_inputs, *filter(None, [checkpoint.config_path])]
-    routes = {path: _routes(storage, path) for path in inputs}
-    routes |= {file: {storage.resolve(file)} for file in checkpoint.metadata.files.paths}
-    for path, places in routes.items():
-        if any(is_within(place, target) for place in places):
+    inputs = [source, paths.path, paths.home, *parts, *other_inputs]
+    if checkpoint.config_path:
+        inputs.append(checkpoint.config_path)
+    locations = {path: _target_and_links(storage, path) for path in inputs}
+    locations |= {file: {storage.resolve(file)} for file in checkpoint.metadata.files.paths}
+    for path, path_locations in locations.items():
+        if any(is_within(location, target) for location in path_locations):
             raise ShardmendError(
                 f"The output {destination} is or holds the input {path}, and shardmend never changes its input.",
                 "Name a new folder.",
             )
-    # Beside a lone file is fine. Anywhere in a checkpoint of several files is not.
-    several = [paths.home] if paths.weights and len(paths.weights[0].names) > 1 else []
-    for path in [typed, paths.path, *parts, *several, *other_inputs]:
+    protected = [source, paths.path, *parts]
+    # An output may lie beside a single file, but nowhere in a checkpoint of several files.
+    if paths.weights and len(paths.weights[0].names) > 1:
+        protected.append(paths.home)
+    for path in [*protected, *other_inputs]:
         if is_within(target, storage.resolve(path)):
             raise ShardmendError(
                 f"The output {destination} is inside the input {path}, and shardmend never changes its input.",

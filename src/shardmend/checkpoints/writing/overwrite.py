@@ -18,23 +18,23 @@ _TRAINING_STATE = re.compile(
     r"latest|trainer_state\.json|training_args\.bin|\.metadata|.*\.distcp|.*_states\.pt|global_step\d+/.*"
     r"|(optimizer|scheduler|rng_state|random_states|pytorch_model_fsdp)(_\d+)?(\.(pt|pth|bin|pkl)|/.*)"
 )
-"""It only chooses the words of a refusal: any file that is not known to be replaceable is kept."""
+"""This only chooses the wording of a refusal: any file that is not known to be replaceable is kept."""
 SEAL_FILE = re.compile(r"seal-(\d+)\.json|parity-(\d+)")
 _FINDER_FILE = ".DS_Store"
-_MOST_ENTRIES = 200_000
-"""More than any output has, so that naming a data set or a home folder by mistake ends quickly."""
+_MAX_ENTRIES = 200_000
+"""No output has this many files. The limit ends the listing of a data set or a home folder quickly."""
 
 Contents = dict[str, int | None]
 """The size of each file below a folder. None stands for a link, a device or a folder that was not entered."""
 
 
-def contents_of(storage: Storage, folder: str) -> Contents:
-    """Return what replacing a folder would delete."""
+def list_contents(storage: Storage, folder: str) -> Contents:
+    """Return everything that replacing a folder would delete."""
     contents: Contents = {}
     if storage.stat(folder) is None:
         return contents
     for name, size_bytes in _walk(storage, folder, ""):
-        if len(contents) == _MOST_ENTRIES:
+        if len(contents) == _MAX_ENTRIES:
             return contents | {name: None}
         contents[name] = size_bytes
     return contents
@@ -60,21 +60,21 @@ def _walk(storage: Storage, folder: str, prefix: str) -> Iterator[tuple[str, int
 
 def reason_to_keep(storage: Storage, folder: str, contents: Contents) -> str | None:
     """Return why a folder with these contents must not be replaced, or None if it may be."""
-    recorded = _recorded_sizes(storage, folder) if contents.get(manifest.NAME) else None
-    foreign = [name for name, size_bytes in contents.items() if not _is_replaceable(name, size_bytes, recorded)]
-    shown = format_names(dict.fromkeys(name.partition("/")[0] for name in foreign))
-    if foreign and recorded is not None:
-        return f"it holds {shown}, which its {manifest.NAME} does not record as written by shardmend"
-    if any(_TRAINING_STATE.fullmatch(name) for name in foreign):
-        return f"it is a trainer's checkpoint, with {shown}"
-    if foreign:
-        return f"it holds other files than a model's: {shown}"
+    recorded = _read_recorded_sizes(storage, folder) if contents.get(manifest.NAME) else None
+    protected = [name for name, size_bytes in contents.items() if not _is_replaceable(name, size_bytes, recorded)]
+    names = format_names(dict.fromkeys(name.partition("/")[0] for name in protected))
+    if protected and recorded is not None:
+        return f"it holds {names}, which its {manifest.NAME} does not record as written by shardmend"
+    if any(_TRAINING_STATE.fullmatch(name) for name in protected):
+        return f"it is a trainer's checkpoint, with {names}"
+    if protected:
+        return f"it holds files that are not part of a model: {names}"
     if recorded is not None or not contents:
         return None
     if not any(WEIGHT_FILE.fullmatch(name) for name in contents):
         return f"it holds {format_names(contents)}, and no model"
     if step_order(os.path.basename(storage.resolve(folder))):
-        return "its name is that of a trainer's checkpoint, and shardmend did not write it"
+        return "it is named like a trainer's checkpoint, and shardmend did not write it"
     return None
 
 
@@ -93,8 +93,8 @@ def _is_replaceable(name: str, size_bytes: int | None, recorded: dict[str, objec
     return recorded.get(name) == size_bytes
 
 
-def _recorded_sizes(storage: Storage, folder: str) -> dict[str, object] | None:
-    """Return the file sizes in a folder's manifest, or None if that file is not a manifest of ours."""
+def _read_recorded_sizes(storage: Storage, folder: str) -> dict[str, object] | None:
+    """Return the file sizes in a folder's manifest, or None if shardmend did not write that file."""
     try:
         document = read_json(storage, join(folder, manifest.NAME))
     except DamagedFileError:

@@ -1,8 +1,8 @@
-"""The account of an output: what was written, and from what."""
+"""The report of an output: what was written, and where its values came from."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
@@ -13,11 +13,17 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_count, format_names
 
 _CHECKPOINT_NAME = re.compile(r"((checkpoint|ckpt|global_step|step|epoch|iter)[-_=]?\d+[-_]?)+(\.\w+)?")
+_ORIGIN_DESCRIPTIONS = {
+    "own": "which holds the same values",
+    "reduced": "which holds them at lower precision",
+    "other rank": "which another rank saved. Buffers may differ between ranks",
+    "fallback": "which is another checkpoint or the base model",
+}
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """What `merge` or `repair` wrote, and from what."""
+    """What `merge` or `repair` wrote. `layout`, `step` and `world_size` are those of the source."""
 
     path: str
     source: str
@@ -28,24 +34,26 @@ class ExportResult:
     size_bytes: int
     findings: tuple[Finding, ...]
     labels: dict[str, int]
-    """How many tensors have each label. shardmend.json has each tensor's."""
+    """How many tensors have each label. shardmend.json gives the label of each tensor."""
     dtypes: dict[str, int]
-    """How many tensors have each type."""
+    """How many tensors have each dtype."""
     model_class: str | None = None
-    """The Transformers class that loads it, where that is known."""
+    """The Transformers class that loads the output, if that is known."""
     lost: tuple[str, ...] = ()
     lost_complete: bool = True
+    """False if more weights may be lost than `lost` names."""
     optimizer_tensors: int = 0
     omitted: tuple[str, ...] = ()
     """The frozen weights that the checkpoint was saved without, and that the output lacks too."""
 
     def to_json(self) -> dict[str, object]:
+        """Return the object that `--json` prints."""
         lists = {"files": list(self.files), "lost": list(self.lost), "omitted": list(self.omitted)}
         return vars(self) | lists | {"findings": [finding.to_json() for finding in self.findings]}
 
 
-def public_name(path: str, *, is_file: bool = False) -> str:
-    """Return what may be published of a path: the usual names of a checkpoint's folders, and a file's own name.
+def publishable_path(path: str, *, is_file: bool = False) -> str:
+    """Return the parts of a path that may be published: the usual names of a checkpoint's folders, and a file's name.
 
     The other parts may name a person, a client or a bucket.
     """
@@ -56,10 +64,10 @@ def public_name(path: str, *, is_file: bool = False) -> str:
     return "/".join(parts)
 
 
-def provenance(checkpoint: LoadedCheckpoint) -> dict[str, object]:
-    """Return the manifest's account of the checkpoint that an output was made from."""
+def describe_source(checkpoint: LoadedCheckpoint) -> dict[str, object]:
+    """Return the manifest's entry for the checkpoint that an output was made from."""
     return {
-        "path": public_name(checkpoint.storage.resolve(checkpoint.paths.path)),
+        "path": publishable_path(checkpoint.storage.resolve(checkpoint.paths.path)),
         "layout": checkpoint.metadata.layout.label,
         "step": checkpoint.metadata.step,
         "world_size": checkpoint.metadata.world_size,
@@ -67,23 +75,19 @@ def provenance(checkpoint: LoadedCheckpoint) -> dict[str, object]:
     }
 
 
-def borrowing(metadata: CheckpointMetadata, read_plans: dict[str, ReadPlan]) -> Iterator[Finding]:
-    """How much came from where."""
-    stored = metadata.stored_weights()
+def report_substitutions(metadata: CheckpointMetadata, read_plans: Mapping[str, ReadPlan]) -> Iterator[Finding]:
+    """Yield a finding for each replica or fallback that supplied values in place of the primary copy."""
+    weights = metadata.stored_weights()
     elements: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for name in stored:
-        for copy, (region, array) in read_plans[name].borrowed if read_plans[name].label != "lost" else ():
-            file = array.file
-            kind: str = copy.origin if copy.origin != "own" or read_plans[name].label != "reduced" else "reduced"
-            elements[kind, metadata.files.fallbacks.get(file, file)][name] += region.numel
-    total = sum(tensor.numel for tensor in stored.values())
-    remarks = {
-        "own": "which holds the same values",
-        "reduced": "which holds them at lower precision",
-        "other rank": "another rank's. Buffers may differ between ranks",
-        "fallback": "which is another checkpoint or the base model",
-    }
-    for (kind, path), counts in elements.items():
+    for name in weights:
+        read_plan = read_plans[name]
+        if read_plan.label == "lost":
+            continue
+        for copy, (region, array) in read_plan.borrowed:
+            origin: str = "reduced" if copy.origin == "own" and read_plan.label == "reduced" else copy.origin
+            elements[origin, metadata.files.fallbacks.get(array.file, array.file)][name] += region.numel
+    total = sum(tensor.numel for tensor in weights.values())
+    for (origin, path), counts in elements.items():
         amount = f"{format_count(counts.total(), 'value')} ({100 * counts.total() / total:.3g}% of the model)"
-        message = f"{amount} in {format_names(counts, 2)} came from here, {remarks[kind]}."
-        yield catalogue.BORROWED(message, path, tensors=counts, severity="note" if kind == "own" else "warning")
+        message = f"{amount} in {format_names(counts, 2)} came from this source, {_ORIGIN_DESCRIPTIONS[origin]}."
+        yield catalogue.BORROWED(message, path, tensors=counts, severity="note" if origin == "own" else "warning")

@@ -1,0 +1,128 @@
+"""The files of an output, described so that the writer can stream them.
+
+Every file is data, which is streamed from the source, and framing: the headers and directories around the data.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from shardmend.checkpoints.containers.torch_writer import Archive, Stored
+from shardmend.checkpoints.recovery.damage import Damage, plan_reads
+from shardmend.checkpoints.transfer.plan import TensorSource, raw_bytes
+from shardmend.findings.errors import ShardmendError
+from shardmend.tensors.chunks import ChecksumRange, constant_array
+from shardmend.tensors.dtypes import UINT8
+from shardmend.tensors.geometry import single_chunk
+from shardmend.tensors.slicing import ChunkSlicer
+from shardmend.tensors.tensor import Tensor
+
+CrcLookup = Callable[[str], int]
+"""Returns the CRC-32 of the sources that have a key."""
+
+
+class OutputFile(ABC):
+    """A file to write. Its data and its framing together cover it exactly once."""
+
+    size_bytes: int
+
+    @abstractmethod
+    def data(self) -> Iterator[tuple[int, Iterable[TensorSource]]]:
+        """Yield the offset and the sources of each stretch of data, in order."""
+
+    def framing(self, crc_of: CrcLookup) -> Iterator[tuple[int, bytes]]:
+        """Yield the offset and the bytes of everything else, in order."""
+        return iter(())
+
+
+@dataclass
+class CopiedFile(OutputFile):
+    """A copy of the file at `path`."""
+
+    path: str
+    size_bytes: int
+
+    def data(self) -> Iterator[tuple[int, Iterable[TensorSource]]]:
+        yield 0, [raw_bytes(ChecksumRange(self.path, 0, self.size_bytes, None), 0, self.size_bytes)]
+
+
+@dataclass
+class SafetensorsFile(OutputFile):
+    """A header, and then tensors back to back."""
+
+    header: bytes
+    sources: Iterable[TensorSource]
+    """They are iterated once, as the writer reaches them."""
+    size_bytes: int
+
+    def data(self) -> Iterator[tuple[int, Iterable[TensorSource]]]:
+        yield len(self.header), self.sources
+
+    def framing(self, crc_of: CrcLookup) -> Iterator[tuple[int, bytes]]:
+        yield 0, self.header
+
+
+class TensorSlicer:
+    """Cuts the slices that a rank's file needs out of the source's tensors. It plans each tensor's reads once."""
+
+    def __init__(self, damage: Damage) -> None:
+        self._damage = damage
+        self._slicers: dict[int, ChunkSlicer] = {}
+
+    def sources(self, key: str, stored: Stored, rank: int) -> Iterator[TensorSource]:
+        """Yield the sources of one torch storage in a rank's file, with zeros for its padding."""
+        position_bytes = 0
+        for cut in stored.cuts(rank):
+            if cut.run.numel <= 0:
+                continue
+            if cut.tensor is None:
+                zeros = constant_array(UINT8, cut.run.numel * stored.dtype.itemsize)
+                yield TensorSource(key, zeros.shape, UINT8, single_chunk(zeros), position_bytes)
+                position_bytes += zeros.numel
+                continue
+            for shape, chunks in self._slicer_for(cut.tensor).blocks(cut.run):
+                source = TensorSource(key, shape, stored.dtype, chunks, position_bytes)
+                yield source
+                position_bytes += source.size_bytes
+
+    def _slicer_for(self, tensor: Tensor) -> ChunkSlicer:
+        if id(tensor) not in self._slicers:
+            read_plan = plan_reads(tensor, self._damage)
+            if read_plan.label == "lost":
+                raise ShardmendError("A tensor that the script saved beside the weights is lost.")
+            self._slicers[id(tensor)] = ChunkSlicer(tensor.shape, read_plan.chunks)
+        return self._slicers[id(tensor)]
+
+
+class ArchiveFile(OutputFile):
+    """Any number of `torch.save` archives and literal bytes, end to end. Its framing holds the CRCs of its data."""
+
+    def __init__(self, name: str, parts: list[Archive | bytes], slicer: TensorSlicer) -> None:
+        self._name, self._slicer = name, slicer
+        sizes = [len(part) if isinstance(part, bytes) else part.size_bytes() for part in parts]
+        self._parts_at = list(zip(accumulate(sizes, initial=0), parts, strict=False))
+        self.size_bytes = sum(sizes)
+
+    def storage_keys(self) -> Iterator[str]:
+        """Yield the key of each torch storage in the file."""
+        for start, part in self._parts_at:
+            if isinstance(part, Archive):
+                yield from self._keys_in(start, part)
+
+    def data(self) -> Iterator[tuple[int, Iterable[TensorSource]]]:
+        for start, part in self._parts_at:
+            if isinstance(part, Archive):
+                for key, (offset_bytes, stored) in zip(self._keys_in(start, part), part.places(), strict=True):
+                    yield start + offset_bytes, self._slicer.sources(key, stored, part.rank)
+
+    def framing(self, crc_of: CrcLookup) -> Iterator[tuple[int, bytes]]:
+        for start, part in self._parts_at:
+            if isinstance(part, bytes):
+                yield start, part
+            else:
+                crcs = [crc_of(key) for key in self._keys_in(start, part)]
+                yield from ((start + offset_bytes, data) for offset_bytes, data in part.frame(crcs))
+
+    def _keys_in(self, start: int, archive: Archive) -> Iterator[str]:
+        return (f"{start}.{index} of {self._name}" for index in range(len(archive.pickled.storages)))
