@@ -1,6 +1,6 @@
-"""`check`: test whether a checkpoint can be trusted."""
+"""`check` tests whether a checkpoint can be trusted."""
 
-from shardmend.checkpoints.checking.verification import check_checkpoint
+from shardmend.checkpoints.checking.verification import check_checkpoint, check_options
 from shardmend.checkpoints.loading.locate import PathLike
 from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.checkpoints.transfer.cluster import on_cluster
@@ -20,8 +20,9 @@ def check(
 ) -> CheckReport:
     """Test the checkpoint at `path`: its files, its structure and, unless `quick`, every checksum and value.
 
-    `accept` names the heuristic findings that do not count. Damage is reported, not raised.
+    `accept` names the heuristic findings that do not count as damage. Damage is reported, not raised.
     Raises `ShardmendError` if the path is unreadable or not understood.
     """
+    options = check_options(quick=quick, accept=accept, progress=progress)._replace(key=key)
     with on_cluster(ray):
-        return check_checkpoint(path, quick=quick, base=base, key=key, accept=accept, progress=progress)[1]
+        return check_checkpoint(path, options, base)

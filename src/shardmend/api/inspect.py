@@ -1,16 +1,18 @@
-"""`inspect`: what is in a checkpoint, from its metadata alone."""
+"""`inspect` summarises a checkpoint from its metadata alone."""
 
 from collections import Counter
 from contextlib import closing
 from typing import NamedTuple
 
-from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.findings.finding import Finding, sort_by_severity
 from shardmend.tensors.tensor import Tensor
 
 
 class CheckpointSummary(NamedTuple):
+    """Holds the result of `inspect`."""
+
     path: str
     layout: str
     step: int | None
@@ -18,17 +20,19 @@ class CheckpointSummary(NamedTuple):
     written_by: str | None
     model_type: str | None
     parameters: int
-    """Elements of all weights and buffers, those that the files record as tied counted once."""
+    """The number of elements in all weights and buffers. Those that the files record as tied count once."""
     weights_bytes: int
     dtypes: dict[str, int]
+    """The number of weights of each dtype."""
     has_optimizer: bool
     optimizer_bytes: int
     files: dict[str, int]
-    """The size of each file that is there."""
+    """The size in bytes of each file that exists."""
     tensors: dict[str, Tensor]
     findings: tuple[Finding, ...]
 
     def to_json(self) -> dict[str, object]:
+        """Return the fields of `inspect --json`."""
         tensors = {
             name: {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "tied_to": tensor.tied_to}
             for name, tensor in self.tensors.items()
@@ -37,25 +41,30 @@ class CheckpointSummary(NamedTuple):
 
 
 def inspect(path: PathLike, *, key: str | None = None) -> CheckpointSummary:
-    storage, typed = open_storage(path)
+    """Return a summary of the checkpoint at `path`, without reading any tensor data."""
+    storage, path = open_storage(path)
     with closing(storage):
-        checkpoint = load_checkpoint(storage, typed, LoadOptions(optimizer=True, quick=True, key=key))
-    paths, metadata, config = checkpoint.paths, checkpoint.metadata, checkpoint.config
-    stored = metadata.stored_weights().values()
-    model_type = (config or {}).get("model_type")
+        return summarize(load_checkpoint(storage, path, LoadOptions(optimizer=True, quick=True, key=key)))
+
+
+def summarize(checkpoint: LoadedCheckpoint) -> CheckpointSummary:
+    """Return the summary of a checkpoint that was loaded with its training state."""
+    metadata, training = checkpoint.metadata, checkpoint.metadata.training
+    weights = metadata.stored_weights().values()
+    model_type = (checkpoint.config or {}).get("model_type")
     return CheckpointSummary(
-        paths.path,
-        metadata.layout.label,
-        metadata.step,
-        metadata.world_size,
-        metadata.written_by,
-        model_type if isinstance(model_type, str) else None,
-        sum(tensor.numel for tensor in stored),
-        sum(tensor.size_bytes for tensor in stored),
-        dict(Counter(tensor.dtype.name for tensor in metadata.weights.values())),
-        metadata.training.has_optimizer or bool(metadata.training.optimizer_tensors),
-        sum(tensor.size_bytes for tensor in metadata.training.optimizer_tensors.values()),
-        {file: entry.size_bytes for file in metadata.files.paths if (entry := storage.stat(file))},
-        dict(metadata.weights),
-        sort_by_severity(metadata.findings),
+        path=checkpoint.paths.path,
+        layout=metadata.layout.label,
+        step=metadata.step,
+        world_size=metadata.world_size,
+        written_by=metadata.written_by,
+        model_type=model_type if isinstance(model_type, str) else None,
+        parameters=sum(tensor.numel for tensor in weights),
+        weights_bytes=sum(tensor.size_bytes for tensor in weights),
+        dtypes=dict(Counter(tensor.dtype.name for tensor in metadata.weights.values())),
+        has_optimizer=training.has_optimizer or bool(training.optimizer_tensors),
+        optimizer_bytes=sum(tensor.size_bytes for tensor in training.optimizer_tensors.values()),
+        files={file: entry.size_bytes for file in metadata.files.paths if (entry := checkpoint.raw_storage.stat(file))},
+        tensors=dict(metadata.weights),
+        findings=sort_by_severity(metadata.findings),
     )

@@ -35,7 +35,9 @@ class _Reader:
     def _prepare(self) -> None:
         """What opening left out, since it reads data."""
         if self._examined.seal_check:
-            self._examined = load_checkpoint(self._storage, self._examined.paths.path, self._look._replace(quick=False))
+            self._examined = load_checkpoint(
+                self._storage, self._examined.paths.path, self._look._replace(quick=False), earlier=self._examined
+            )
         source, damage = self._examined, self._examined.damage
         compare_copies(source.storage, source.metadata, damage, thorough=False)
         self._prepared = True

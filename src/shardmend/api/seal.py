@@ -9,8 +9,9 @@ from shardmend.checkpoints.checking.verification import verify_checkpoint
 from shardmend.checkpoints.formats import seal_folder
 from shardmend.checkpoints.loading.file_list import files_of, links_left_out
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
-from shardmend.checkpoints.loading.locate import PathLike, open_storage
-from shardmend.checkpoints.loading.neighbours import neighbours, numbered_level
+from shardmend.checkpoints.loading.locate import PathLike, locate_checkpoint, open_storage
+from shardmend.checkpoints.loading.neighbours import find_neighbours, find_numbered_path
+from shardmend.checkpoints.loading.seals import locate_with_seal
 from shardmend.checkpoints.recovery.seal_format import MAX_PARITY, read_seal
 from shardmend.checkpoints.recovery.sealing import write_seal
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError
@@ -69,9 +70,7 @@ def seal(
         optimizer=True, use_seal=not overwrite, progress=progress, framework_loader=True, accept=parse_accept(accept)
     )
     with closing(storage), on_cluster(ray):
-        named = load_checkpoint(
-            storage, typed, load_options._replace(optimizer=False, quick=True, framework_loader=False)
-        ).paths
+        named = locate_checkpoint(storage, typed) if overwrite else locate_with_seal(storage, typed)
         # A seal covers the whole checkpoint, whichever part of it was named.
         lone = not named.weights or named.weights[0].kind == "loose"
         checkpoint = verify_checkpoint(
@@ -131,6 +130,6 @@ def _place(storage: Storage, checkpoint: LoadedCheckpoint) -> tuple[str, str]:
     if paths.weights[0].kind == "loose":
         return paths.home, f"{paths.path}.{seal_folder.NAME}"
     # Where DeepSpeed keeps several tags in one folder, each is sealed by itself.
-    level = numbered_level(storage, paths)
-    root = level if level and is_folder(storage, level) and any(neighbours(storage, paths)) else paths.home
+    level = find_numbered_path(storage, paths)
+    root = level if level and is_folder(storage, level) and any(find_neighbours(storage, paths)) else paths.home
     return root, join(root, seal_folder.NAME)

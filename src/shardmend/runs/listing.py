@@ -1,106 +1,115 @@
-"""The checkpoints of a run, in the order in which `latest` tries them."""
+"""Lists the checkpoints of a run in the order in which a resume should try them."""
 
 import math
 import os
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from shardmend.checkpoints.formats.part import Folder, broken_link, list_folder
 from shardmend.checkpoints.formats.registry import parts_in
-from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import (
     AmbiguousCheckpointError,
     NoCheckpointError,
+    group_by_series,
+    list_or_empty,
     locate_checkpoint,
     parts_beside,
-    readable_folder,
+    parts_of_kind,
     refuse_newer_broken_link,
     series_of,
+    sort_newest_first,
     step_order,
 )
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Storage, is_folder
 from shardmend.storage.urls import is_url
 
+Loader = Callable[[str], LoadedCheckpoint]
 
-def newest_first(storage: Storage, path: str) -> list[str]:
+
+def newest_first(storage: Storage, path: str, load: Loader | None = None) -> list[str]:
+    """Return the checkpoints of the run at `path`, newest first, or none if the run has not saved yet.
+
+    Where their names give no order, each is loaded for its step, with `load` if that is given.
+    """
+    load = load or partial(load_checkpoint, storage, options=LoadOptions(quick=True))
     entry = storage.stat(path)
     if entry is None and is_url(path):  # a bucket has no folder until something is saved in it
         return []
     if entry is None and storage.link_target(path):
         raise broken_link(storage, path)
-    # Before its first start a job has no folder. If the one around it is missing too, a disk may not be mounted.
+    # Before its first start a job has no folder. If the parent is missing too, a disk may not be mounted.
     if entry is None and is_folder(storage, storage.parent(path)) and not storage.has_unfinished_output(path):
         return []
-    if entry and entry.is_folder and (numbered := _numbered(list_folder(storage, path))):
-        return numbered
+    if entry and entry.is_folder and (checkpoints := _list_series(list_folder(storage, path), load)):
+        return checkpoints
     try:
         paths = locate_checkpoint(storage, path)
     except NoCheckpointError:
         folder = list_folder(storage, path)
-        below = (
-            readable_folder(storage, folder.path_of(name))
-            for name in folder.folders()
-            if "ckpt" in name or "checkpoint" in name
-        )
-        return next(filter(None, map(_numbered, below)), [])
-    except AmbiguousCheckpointError as several:
-        return _by_recorded_step(storage, several)
-    run = next((folder for folder in paths.outer[:1] if folder != path and folder.startswith(path)), None)
-    return _numbered(list_folder(storage, run or paths.home)) or [paths.path]
+        subfolders = [folder.path_of(name) for name in folder.folders() if "ckpt" in name or "checkpoint" in name]
+        return next(filter(None, (_list_series(list_or_empty(storage, child), load) for child in subfolders)), [])
+    except AmbiguousCheckpointError as error:
+        return _resolve_ambiguity(error, load)
+    run = paths.home
+    if paths.outer and paths.outer[0] != path and paths.outer[0].startswith(path):
+        run = paths.outer[0]
+    return _list_series(list_folder(storage, run), load) or [paths.path]
 
 
-def _numbered(folder: Folder) -> list[str]:
-    """The folder's numbered checkpoints, with the empty ones, which a killed save leaves. Then any final save."""
-    parts = parts_in(folder)
-    loose = {name for part in parts if part.kind == "loose" for name in part.names}
-    names = [name for name, entry in folder.entries.items() if entry.is_folder or name in loose]
-    orders = {name: order for name in names if (order := step_order(name))}
-    tags = [part.path for part in parts if part.kind == "training" and part.path != folder.path]
-    if tags and "latest" in folder.entries:
-        every = [path for path in map(folder.path_of, folder.folders()) if _is_tag(folder.storage, path)]
-        if len(every) > 1 and not all(step_order(os.path.basename(path)) for path in every):
-            return _in_step_order(_recorded_steps(folder.storage, every))
-    if not orders or tags == [folder.path_of(name) for name in orders]:
+def _list_series(folder: Folder, load: Loader) -> list[str]:
+    """Return any final save, and then the folder's numbered checkpoints, even the empty ones that a kill leaves."""
+    storage, parts = folder.storage, parts_in(folder)
+    weight_files = [name for part in parts_of_kind(parts, "loose") for name in part.names]
+    numbered = sort_newest_first([*folder.folders(), *weight_files])
+    chosen_tags = [part.path for part in parts_of_kind(parts, "training") if part.path != folder.path]
+    if chosen_tags and "latest" in folder.entries:
+        all_tags = [path for path in map(folder.path_of, folder.folders()) if _is_tag(storage, path)]
+        if len(all_tags) > 1 and not all(step_order(os.path.basename(path)) for path in all_tags):
+            return _sort_by_step(_read_steps(all_tags, load))
+    if not numbered or chosen_tags == [folder.path_of(name) for name in reversed(numbered)]:
         return []
-    try:
-        if not tags:
-            locate_checkpoint(folder.storage, folder.path)
-    except AmbiguousCheckpointError as several:
-        return _by_recorded_step(folder.storage, several)
-    except NoCheckpointError:
-        pass
-    newest = max(orders, key=orders.__getitem__)
+    if not chosen_tags:
+        try:
+            locate_checkpoint(storage, folder.path)
+        except AmbiguousCheckpointError as error:
+            return _resolve_ambiguity(error, load)
+        except NoCheckpointError:
+            pass
     if "latest" not in folder.entries:
-        refuse_newer_broken_link(folder, newest)
-    # An older link stays in the list, so that whoever passes over it says so.
-    orders |= {name: order for name in folder.broken_links() if (order := step_order(name))}
-    series = [name for name in orders if series_of(name) == series_of(newest)]
-    paths = [folder.path_of(name) for name in sorted(series, key=orders.__getitem__, reverse=True)]
-    own = [folder.path] if any(part.kind == "export" for part in parts) and not tags else []
-    return [tag for tag in tags if tag not in paths] + own + paths
+        refuse_newer_broken_link(folder, numbered[0])
+    # An older broken link stays in the list, so that a caller who skips it says so.
+    series = group_by_series([*numbered, *folder.broken_links()])[series_of(numbered[0])]
+    paths = [folder.path_of(name) for name in series]
+    if not chosen_tags and parts_of_kind(parts, "export"):
+        return [folder.path, *paths]
+    return [tag for tag in chosen_tags if tag not in paths] + paths
 
 
 def _is_tag(storage: Storage, path: str) -> bool:
     return any(part.kind == "training" and part.path == path for part in parts_beside(storage, path))
 
 
-def _recorded_steps(storage: Storage, paths: list[str]) -> dict[str, int | None]:
+def _read_steps(paths: Iterable[str], load: Loader) -> dict[str, int | None]:
     steps: dict[str, int | None] = {}
     for path in paths:
         try:
-            steps[path] = load_checkpoint(storage, path, LoadOptions(quick=True)).metadata.step
+            steps[path] = load(path).metadata.step
         except ShardmendError:
             steps[path] = None
     return steps
 
 
-def _in_step_order(steps: dict[str, int | None]) -> list[str]:
-    """One that does not tell its step may be the newest, and damaged: it comes first, so that this is said."""
-    return sorted(steps, key=lambda path: math.inf if (step := steps[path]) is None else step, reverse=True)
+def _sort_by_step(steps: dict[str, int | None]) -> list[str]:
+    """Return the newest first. One without a step may be the newest and damaged, so it comes first and is reported."""
+    sort_keys = {path: math.inf if step is None else step for path, step in steps.items()}
+    return sorted(sort_keys, key=sort_keys.__getitem__, reverse=True)
 
 
-def _by_recorded_step(storage: Storage, several: AmbiguousCheckpointError) -> list[str]:
-    """Where the names do not give an order, as with `last.ckpt`, the checkpoints' own step counts may."""
-    steps = _recorded_steps(storage, several.paths)
+def _resolve_ambiguity(error: AmbiguousCheckpointError, load: Loader) -> list[str]:
+    """Order checkpoints such as `last.ckpt` by the steps that they record, or raise `error` if they record none."""
+    steps = _read_steps(error.paths, load)
     if not any(step is not None and step_order(os.path.basename(path)) for path, step in steps.items()):
-        raise several
-    return _in_step_order(steps)
+        raise error
+    return _sort_by_step(steps)

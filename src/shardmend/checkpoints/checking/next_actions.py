@@ -1,13 +1,16 @@
-"""What to type next."""
+"""Chooses the commands to suggest after a check."""
 
 import itertools
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 from shardmend.checkpoints.export.planning import can_export_model
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
-from shardmend.checkpoints.loading.neighbours import neighbours
+from shardmend.checkpoints.loading.locate import CheckpointPaths
+from shardmend.checkpoints.loading.neighbours import find_neighbours
 from shardmend.checkpoints.recovery.damage import plan_reads
 from shardmend.checkpoints.recovery.verdict import CheckReport, Status, verdict
 from shardmend.findings import catalogue
@@ -17,7 +20,14 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.storage.base import Storage, is_folder, is_within, join, working_directory
 
-_MOST_TRIED = 3
+MAX_OLDER_CHECKPOINTS = 3
+"""The advice considers this many older checkpoints, as a source of lost weights or to resume from."""
+
+
+def report_without_actions(checkpoint: LoadedCheckpoint, *, was_read: bool) -> CheckReport:
+    """Return the verdict on a checkpoint. `was_read` says whether its tensor data has been verified."""
+    path, is_sealed = checkpoint.paths.path, bool(checkpoint.seal_check)
+    return verdict(path, checkpoint.metadata, checkpoint.damage, sealed=is_sealed, was_read=was_read)
 
 
 def build_report(
@@ -28,18 +38,21 @@ def build_report(
     base: BaseModel | None = None,
     destination: str | None = None,
     only_weights: bool = False,
+    status_of: Callable[[str], Status] | None = None,
 ) -> CheckReport:
-    """Return the verdict on a checkpoint, with the commands to type next.
+    """Return the verdict on a checkpoint, with the commands to run next.
 
-    If `only_weights` were examined, nothing shows whether `repair --as original` would work, so it is not suggested.
+    If `only_weights` were checked, nothing shows whether `repair --as original` would work, so it is not suggested.
+    `status_of` gives the status of an older checkpoint. By default, that checkpoint's metadata is loaded for it.
     """
-    damage, seal_check = checkpoint.damage, checkpoint.seal_check
-    report = verdict(checkpoint.paths.path, checkpoint.metadata, damage, sealed=bool(seal_check), was_read=was_read)
+    storage = checkpoint.storage
+    report = report_without_actions(checkpoint, was_read=was_read)
     if report.status != "healthy":
-        checkpoint.storage.assert_unchanged()  # a checkpoint that the job is deleting or rewriting is not damaged
-    if destination and is_folder(checkpoint.storage, destination) and checkpoint.storage.listing(destination):
-        destination = None  # it would need --overwrite, and a repair should not replace a sound model
-    actions = _next_actions(checkpoint, report, key, base, destination, only_weights=only_weights)
+        storage.assert_unchanged()  # a checkpoint that the job is deleting or rewriting is not damaged
+    if destination and is_folder(storage, destination) and storage.listing(destination):
+        destination = None  # it would need --overwrite, and a repair should not replace a healthy model
+    status_of = status_of or cache(partial(_load_status, storage))
+    actions = _choose_actions(checkpoint, report, key, base, destination, status_of, only_weights=only_weights)
     findings = tuple(_with_next_action(finding, actions) for finding in report.findings)
     return replace(report, actions=tuple(actions), findings=findings)
 
@@ -55,16 +68,16 @@ def _with_next_action(finding: Finding, actions: list[Action]) -> Finding:
 
 def accepted_options(checkpoint: LoadedCheckpoint) -> list[str]:
     """Return the `--accept` options that a later command needs to reach the same verdict."""
-    findings = [*checkpoint.metadata.findings, *checkpoint.damage.findings]
-    return accept_options(accepted_ids(findings))
+    return accept_options(accepted_ids([*checkpoint.metadata.findings, *checkpoint.damage.findings]))
 
 
-def _next_actions(
+def _choose_actions(
     checkpoint: LoadedCheckpoint,
     report: CheckReport,
     key: str | None,
     base: BaseModel | None,
     destination: str | None,
+    status_of: Callable[[str], Status],
     *,
     only_weights: bool,
 ) -> list[Action]:
@@ -77,96 +90,96 @@ def _next_actions(
         export = [*export, "--base", base.folder.path]
 
     def output_action(command: str, suffix: str, remedy: Remedy | None, *options: str) -> Action:
-        output = destination or unused_output_path(storage, checkpoint, suffix)
+        output = destination or unused_output_path(storage, paths, suffix)
         return Action(command, (paths.path, output), options, remedy)
 
     if report.status == "healthy":
         return [output_action("merge", "merged", None, *export)]
-    statuses = {path: _glance(storage, path) for path in neighbours(storage, paths)[0][:_MOST_TRIED]}
-    older = [path for path, status in statuses.items() if status != "lost"]
-    fall_back = []
-    if "healthy" in statuses.values() and not report.resumable:
-        fall_back = [Action("latest", (storage.parent(older[0]),), tuple(accepted), Remedy.FALL_BACK)]
+    older = find_neighbours(storage, paths).older[:MAX_OLDER_CHECKPOINTS]
+
+    def fall_back_actions() -> list[Action]:
+        if report.resumable or not any(status_of(path) == "healthy" for path in older):
+            return []
+        return [Action("latest", (storage.parent(older[0]),), tuple(accepted), Remedy.FALL_BACK)]
 
     if report.status == "lost":
-        actions = fall_back
-        untried = [path for path in older if path not in metadata.files.fallbacks.values()]
-        if untried and metadata.weights:
-            actions.append(output_action("repair", "repaired", Remedy.FILL, *export, "--fill-from", untried[0]))
+        actions = fall_back_actions()
+        untried = (path for path in older if path not in metadata.files.fallbacks.values())
+        if metadata.weights and (fallback := next((path for path in untried if status_of(path) != "lost"), None)):
+            actions.append(output_action("repair", "repaired", Remedy.FILL, *export, "--fill-from", fallback))
         if len(report.lost) < len(metadata.weights) + len(metadata.completeness.absent):
             actions.append(output_action("repair", "partial", Remedy.PARTIAL, *export, "--allow-partial"))
         return actions
 
-    repair = output_action("repair", "repaired", Remedy.REPAIR, *export)
-    if only_weights or _has_unreadable_config(checkpoint):
-        return [repair] if destination else [repair, *fall_back]
-    restore = output_action("repair", "restored", Remedy.RESTORE, "--as", "original", *accepted)
-    if _is_restorable(checkpoint, report):
-        return [repair, restore] if destination else [restore, repair]
-    actions = [repair]
-    if can_rewrite_zero(checkpoint):
-        if any(
-            plan_reads(tensor, checkpoint.damage).label == "lost"
-            for tensor in metadata.training.optimizer_tensors.values()
-        ):
-            options = "--as", "original", "--reset-moments", *accepted
-            restore = output_action("repair", "restored", Remedy.RESTORE_AND_RESET, *options)
-        actions.append(restore)
-    return actions if destination else actions + fall_back
+    actions = [output_action("repair", "repaired", Remedy.REPAIR, *export)]
+    if not only_weights and not _has_unreadable_config(checkpoint):
+        restore = output_action("repair", "restored", Remedy.RESTORE, "--as", "original", *accepted)
+        if _is_restorable(checkpoint, report):
+            return [*actions, restore] if destination else [restore, *actions]
+        if can_rewrite_zero(checkpoint):
+            moments = metadata.training.optimizer_tensors.values()
+            if any(plan_reads(tensor, checkpoint.damage).label == "lost" for tensor in moments):
+                options = "--as", "original", "--reset-moments", *accepted
+                restore = output_action("repair", "restored", Remedy.RESTORE_AND_RESET, *options)
+            actions.append(restore)
+    return actions if destination else actions + fall_back_actions()
 
 
-def _glance(storage: Storage, path: str) -> Status:
-    """As far as its metadata shows."""
+def _load_status(storage: Storage, path: str) -> Status:
+    """Return the status of a checkpoint's weights, as far as its metadata shows."""
     try:
         with storage.browsing():
-            older = load_checkpoint(storage, path, LoadOptions(quick=True))
+            checkpoint = load_checkpoint(storage, path, LoadOptions(quick=True))
     except ShardmendError:
         return "lost"
-    return verdict(path, older.metadata, older.damage, sealed=False, was_read=False).status
+    return report_without_actions(checkpoint, was_read=False).status
 
 
 def can_rewrite_zero(checkpoint: LoadedCheckpoint) -> bool:
-    """Whether this is plain ZeRO with its counters, and all damage is in the files that its writer replaces."""
-    metadata, faulty = checkpoint.metadata, _faulty(checkpoint)
+    """Return whether this is plain ZeRO with intact counters, and all damage is in files that its writer replaces."""
+    metadata, files = checkpoint.metadata, checkpoint.metadata.files
+    damaged = {finding.file for finding in only_errors([*metadata.findings, *checkpoint.damage.findings])}
     is_zero = metadata.layout.zero_stage is not None and metadata.training.has_optimizer
-    has_counters = any(file.endswith("model_states.pt") and file not in faulty for file in metadata.files.ranks)
-    own = {*metadata.files.ranks, *metadata.files.spare, *metadata.files.corrections}
-    return is_zero and has_counters and faulty <= own and not metadata.files.fallbacks
+    has_counters = any(file.endswith("model_states.pt") and file not in damaged for file in files.ranks)
+    replaceable = {*files.ranks, *files.spare, *files.corrections}
+    return is_zero and has_counters and damaged <= replaceable and not files.fallbacks
 
 
 def _has_unreadable_config(checkpoint: LoadedCheckpoint) -> bool:
     """Return whether the checkpoint's own config is damaged, which not every command counts as an error."""
-    is_restored = checkpoint.config_path in checkpoint.metadata.files.corrections
-    return checkpoint.owns_config and checkpoint.config is None and not is_restored
-
-
-def _faulty(checkpoint: LoadedCheckpoint) -> set[str | None]:
-    return {found.file for found in only_errors([*checkpoint.metadata.findings, *checkpoint.damage.findings])}
+    is_corrected = checkpoint.config_path in checkpoint.metadata.files.corrections
+    return checkpoint.owns_config and checkpoint.config is None and not is_corrected
 
 
 def _is_restorable(checkpoint: LoadedCheckpoint, report: CheckReport) -> bool:
-    damage, seal_check = checkpoint.damage, checkpoint.seal_check
-    given_back = seal_check.mended.keys() - seal_check.beyond_repair.keys() if seal_check else set()
-    restored, ranks = checkpoint.metadata.files.corrections, checkpoint.metadata.files.ranks
-    # A rank's file can be put back in its place, but not made anew.
-    replaced = {*given_back, *({*restored, *damage.stale_files} - ranks.keys())}
-    remedies = {catalogue.MISPLACED.id: set(restored), catalogue.FLIPPED_BIT.id: {r.file for r in damage.mended}}
-    is_shard = {
-        path for path, content in restored.items() if isinstance(content, str) and not path.endswith(".metadata")
+    """Return whether copying the files, with the known corrections, would remove every error."""
+    damage, seal_check, files = checkpoint.damage, checkpoint.seal_check, checkpoint.metadata.files
+    misplaced_shards = {
+        path
+        for path, content in files.corrections.items()
+        if isinstance(content, str) and not path.endswith(".metadata")
+    }
+    # A rank's file can be moved back to its place, but cannot be regenerated.
+    fully_restored = {*files.corrections, *damage.stale_files} - files.ranks.keys() - misplaced_shards
+    if seal_check:
+        fully_restored |= seal_check.mended.keys() - seal_check.beyond_repair.keys()
+    restored_by_id = {
+        catalogue.MISPLACED.id: set(files.corrections),
+        catalogue.FLIPPED_BIT.id: {checksum_range.file for checksum_range in damage.mended},
     }
     return all(
-        found.file in given_back or found.file in replaced - is_shard or found.file in remedies.get(found.id, ())
-        for found in only_errors(report.findings)
+        error.file in fully_restored or error.file in restored_by_id.get(error.id, ())
+        for error in only_errors(report.findings)
     )
 
 
-def unused_output_path(storage: Storage, checkpoint: LoadedCheckpoint, suffix: str) -> str:
-    """A folder that does not exist and lies outside the run: in the working directory, if that will do."""
-    paths = checkpoint.paths
-    real, entry = storage.resolve(paths.path), storage.stat(paths.path)
-    name = os.path.basename(real) if entry and entry.is_folder else os.path.splitext(os.path.basename(real))[0]
-    run = storage.resolve((paths.outer or [paths.home])[0])
-    # Inside the run, it would be taken for one more checkpoint.
+def unused_output_path(storage: Storage, paths: CheckpointPaths, suffix: str) -> str:
+    """Return a path that does not exist and lies outside the run, in the working directory if possible."""
+    name = os.path.basename(storage.resolve(paths.path))
+    if not is_folder(storage, paths.path):
+        name = os.path.splitext(name)[0]
+    run = storage.resolve(paths.outer[0] if paths.outer else paths.home)
+    # Inside the run, the output would be mistaken for one more checkpoint.
     stem = join(os.path.dirname(run) if is_within(working_directory() or run, run) else ".", f"{name}-{suffix}")
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if storage.stat(name) is None)
+    candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for path in candidates if storage.stat(path) is None)

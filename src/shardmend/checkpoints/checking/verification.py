@@ -1,5 +1,6 @@
-"""Verifying one checkpoint: its metadata, and then its data."""
+"""Verifies one checkpoint: first its metadata, and then its data."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -20,66 +21,66 @@ from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_command, format_names
 
 
-def check_checkpoint(
-    path: PathLike,
-    *,
-    quick: bool = False,
-    base: PathLike | None = None,
-    key: str | None = None,
-    accept: Accept = (),
-    progress: Progress | None = None,
-) -> tuple[LoadedCheckpoint, CheckReport]:
-    """Load and verify the checkpoint at `path`. Return it with its report, so that no caller reads it again."""
-    storage, typed = open_storage(path)
+def check_options(*, quick: bool = False, accept: Accept = (), progress: Progress | None = None) -> LoadOptions:
+    """Return the options of a check, in which everything counts that would stop the framework from resuming."""
+    return LoadOptions(
+        optimizer=True, framework_loader=True, quick=quick, accept=parse_accept(accept), progress=progress
+    )
+
+
+def check_checkpoint(path: PathLike, options: LoadOptions, base: PathLike | None = None) -> CheckReport:
+    """Load and verify the checkpoint at `path`, and return the verdict with the commands to run next."""
+    storage, path = open_storage(path)
     with closing(storage):
-        base_model = None if base is None else find_base(base, storage)
-        load_options = LoadOptions(
-            optimizer=True,
-            quick=quick,
-            key=key,
-            base_shapes=base_model.shapes if base_model else None,
-            progress=progress,
-            framework_loader=True,
-            accept=parse_accept(accept),
-        )
-        checkpoint = verify_checkpoint(load_checkpoint(storage, typed, load_options), load_options)
-        storage.assert_unchanged()
-        checkpoint = replace(checkpoint, metadata=checkpoint.metadata.with_findings(*_unchecked(checkpoint, quick)))
-        return checkpoint, build_report(checkpoint, was_read=not quick, key=key, base=base_model)
+        base_model = None
+        if base is not None:
+            base_model = find_base(base, storage)
+            options = options._replace(base_shapes=base_model.shapes)
+        checkpoint = finish_check(load_checkpoint(storage, path, options), options)
+        return build_report(checkpoint, was_read=not options.quick, key=options.key, base=base_model)
 
 
-def verify_checkpoint(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> LoadedCheckpoint:
-    """Read all the data. If weights are lost, look for their other copies too."""
-    if load_options.quick:
+def finish_check(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint:
+    """Verify a loaded checkpoint's data, and add notes on what the check could not cover."""
+    checkpoint = verify_checkpoint(checkpoint, options)
+    checkpoint.storage.assert_unchanged()
+    notes = _unchecked_notes(checkpoint, quick=options.quick)
+    return replace(checkpoint, metadata=checkpoint.metadata.with_findings(*notes))
+
+
+def verify_checkpoint(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint:
+    """Read all the data, unless the check is quick. If weights are lost, look for other copies and read them too."""
+    if options.quick:
         return checkpoint
-    verify_data(checkpoint.storage, checkpoint.metadata, checkpoint.damage, load_options.progress)
-    if has_lost_weights(checkpoint.metadata, checkpoint.damage) and (
-        wider := with_sibling_copies(checkpoint, load_options)
-    ):
-        verify_data(wider.storage, wider.metadata, wider.damage, load_options.progress)
-        return wider
-    return checkpoint
+    verify_data(checkpoint.storage, checkpoint.metadata, checkpoint.damage, options.progress)
+    if not has_lost_weights(checkpoint.metadata, checkpoint.damage):
+        return checkpoint
+    extended = with_sibling_copies(checkpoint, options)
+    if extended is None:
+        return checkpoint
+    verify_data(extended.storage, extended.metadata, extended.damage, options.progress)
+    return extended
 
 
-def _unchecked(checkpoint: LoadedCheckpoint, quick: bool) -> Iterator[Finding]:
-    paths, metadata, damage = checkpoint.paths, checkpoint.metadata, checkpoint.damage
+def _unchecked_notes(checkpoint: LoadedCheckpoint, *, quick: bool) -> Iterator[Finding]:
+    path, metadata, damage = checkpoint.paths.path, checkpoint.metadata, checkpoint.damage
     if quick:
-        message = "No tensor data was read, so checksums, values and other copies are unchecked."
-        yield catalogue.UNCHECKED(message, paths.path, fix="Run it again without --quick.")
+        message = "No tensor data was read, so checksums, values and other copies were not checked."
+        yield catalogue.UNCHECKED(message, path, fix="Run the command again without --quick.")
         return
     fix = None
     if not only_errors(all_findings(metadata, damage)):
-        seal = format_command("seal", paths.path, options=accepted_options(checkpoint))
-        fix = f"While it is healthy, `{seal}` makes that provable."
-    records = (array.checksum_range for _, array in arrays_of(metadata.weights))
-    bare = [record.file for record in records if record.crc is None and record.cut_at is None]
-    if names := dict.fromkeys(file.rpartition("/")[2] for file in bare if file not in damage.sealed_files):
+        command = format_command("seal", path, options=accepted_options(checkpoint))
+        fix = f"To detect later changes, run `{command}` while the checkpoint is healthy."
+    ranges = (array.checksum_range for _, array in arrays_of(metadata.weights))
+    files = (stored.file for stored in ranges if stored.crc is None and stored.cut_at is None)
+    if names := dict.fromkeys(os.path.basename(file) for file in files if file not in damage.sealed_files):
         message = f"There are no checksums in {format_names(names, 2)}, so a changed byte there may go unnoticed."
-        yield catalogue.UNCHECKED(message, paths.path, fix=fix)
-    compared = comparing.comparable(metadata)
-    if metadata.files.undated and not compared and not checkpoint.seal_check:
-        message = "Its files do not say which step they are from, so one from another save would go unnoticed."
-        yield catalogue.UNCHECKED(message, paths.path, fix=fix)
-    if compared and not comparing.is_small(metadata):
-        message = "Copies of the weights that both have checksums were compared by samples of each file."
-        yield catalogue.UNCHECKED(message, paths.path)
+        yield catalogue.UNCHECKED(message, path, fix=fix)
+    has_comparable_copies = comparing.comparable(metadata)
+    if metadata.files.undated and not has_comparable_copies and not checkpoint.seal_check:
+        message = "The files do not say which step they are from, so one from another save would go unnoticed."
+        yield catalogue.UNCHECKED(message, path, fix=fix)
+    if has_comparable_copies and not comparing.is_small(metadata):
+        message = "Where two copies of the weights both have checksums, only samples of each file were compared."
+        yield catalogue.UNCHECKED(message, path)

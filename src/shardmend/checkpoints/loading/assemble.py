@@ -33,7 +33,7 @@ _FREE_BYTES = 256 << 20
 class AssembledCheckpoint(NamedTuple):
     storage: Storage
     paths: CheckpointPaths
-    metadata: MetadataBuilder
+    builder: MetadataBuilder
     config: Config | None
     config_path: str | None
     owns_config: bool

@@ -6,7 +6,14 @@ from dataclasses import replace
 from shardmend.checkpoints.formats.part import Part
 from shardmend.checkpoints.formats.trainer_state import trainer_step
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint, reload_checkpoint
-from shardmend.checkpoints.loading.locate import CheckpointPaths, parts_beside, readable_folder, step_order, true_parent
+from shardmend.checkpoints.loading.locate import (
+    CheckpointPaths,
+    list_or_empty,
+    parts_beside,
+    sort_newest_first,
+    step_order,
+    true_parent,
+)
 from shardmend.checkpoints.loading.shapes import without_omission_warnings
 from shardmend.checkpoints.metadata import CheckpointMetadata, share_copies_with_ties
 from shardmend.checkpoints.recovery.damage import plan_reads
@@ -40,9 +47,8 @@ def _candidates(storage: Storage, paths: CheckpointPaths) -> Iterator[tuple[list
     if own < {part.path for part in beside}:
         yield beside, paths.home
     if paths.is_export and not step_order(paths.home.rpartition("/")[2]):
-        for run in (readable_folder(storage, path) for path in (paths.home, true_parent(storage, paths.home))):
-            numbered = sorted(((order, name) for name in run.folders() if (order := step_order(name))), reverse=True)
-            for _, name in numbered[:_MOST_CANDIDATES]:
+        for run in (list_or_empty(storage, path) for path in (paths.home, true_parent(storage, paths.home))):
+            for name in sort_newest_first(run.folders()[::-1])[:_MOST_CANDIDATES]:
                 if parts := _weight_parts(storage, run.path_of(name)):
                     yield parts + paths.weights, run.path_of(name)
 

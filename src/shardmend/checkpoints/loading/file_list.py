@@ -11,7 +11,7 @@ from shardmend.checkpoints.formats import seal_folder
 from shardmend.checkpoints.loading.auxiliary_files import is_model_file
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.locate import step_order
-from shardmend.checkpoints.loading.neighbours import numbered_level
+from shardmend.checkpoints.loading.neighbours import find_numbered_path
 from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
@@ -55,7 +55,7 @@ class _Walk:
         if paths.weights and paths.weights[0].kind == "loose":
             names = [os.path.basename(file) for file in checkpoint.metadata.files.paths]
             return [*names, f"{os.path.basename(paths.path)}.{seal_folder.NAME}"]
-        all_its_own = root != paths.home or numbered_level(storage, paths) == root
+        all_its_own = root != paths.home or find_numbered_path(storage, paths) == root
         # Where the root is itself the tag, the tag's own folders lie in it, such as a universal checkpoint's `zero`.
         claimed = {name for part in paths.weights if part.path == root for name in part.names}
         names = []

@@ -1,4 +1,4 @@
-"""Whether the framework's own loader would take a checkpoint's files as they are.
+"""Tests whether the framework's own loader would accept a checkpoint's files as they are.
 
 shardmend reads more than that loader does: JSON with comments, and names with a wrapper's prefix. So these faults
 stop a resume or `from_pretrained`, but not `merge`, whose output no longer has them.
@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from shardmend.checkpoints.containers.torch_file import scan_for_code
 from shardmend.checkpoints.formats.part import Folder
-from shardmend.checkpoints.loading import auxiliary_files
 from shardmend.checkpoints.loading.assemble import AssembledCheckpoint
-from shardmend.checkpoints.loading.locate import readable_folder, step_order
-from shardmend.checkpoints.loading.side_files import is_loaded_as_json, json_fault, read_side_file
+from shardmend.checkpoints.loading.auxiliary_files import is_auxiliary_file
+from shardmend.checkpoints.loading.locate import CheckpointPaths, list_or_empty, step_order
+from shardmend.checkpoints.loading.side_files import NOT_PLAIN_UTF8, find_json_fault, is_loaded_as_json, read_side_file
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.finding import Finding, Severity, only_errors
@@ -22,150 +22,166 @@ from shardmend.findings.formatting import format_names, shorten
 from shardmend.models.fit import match_config, unloaded_names
 from shardmend.models.names import PEFT_PREFIX, is_adapter_name, peft_saved_name
 from shardmend.models.wrappers import training_wrapper
-from shardmend.storage.base import is_folder
+from shardmend.storage.base import Storage, is_folder
 from shardmend.storage.text import as_utf8, read_small
 
-_QUICK_BYTES = 1 << 20
+_MAX_QUICK_BYTES = 1 << 20
 """A quick check leaves larger tokenizer files unread."""
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
-_MOST_PLAIN_PICKLE_BYTES = 4 << 20
-_TAG_FILES = ("latest", "latest_universal")
+_MAX_PLAIN_PICKLE_BYTES = 4 << 20
+_LATEST_FILES = ("latest", "latest_universal")
 
 
-def add_loader_findings(source: AssembledCheckpoint, *, quick: bool) -> None:
-    """Add to the description what the framework's loader would refuse, ignore or run."""
-    if not _is_folder_of_its_own(source):
+def add_loader_findings(checkpoint: AssembledCheckpoint, *, quick: bool) -> None:
+    """Add a finding for everything that the framework's loader would refuse or ignore."""
+    paths = checkpoint.paths
+    if not _owns_folder(paths):
         return
-    home = readable_folder(source.storage, source.paths.home)
-    for name in home.files():
-        is_large = auxiliary_files.is_auxiliary_file(name) and home.entries[name].size_bytes > _QUICK_BYTES
-        if (is_loaded_as_json(name) or auxiliary_files.is_auxiliary_file(name)) and not (quick and is_large):
-            _judge_side_file(source, home.path_of(name))
-    for name in _TAG_FILES:
-        if name in home.entries and name in source.paths.weights[0].names:
-            _judge_tag_file(source, home.path_of(name))
-    if source.paths.is_export:
-        source.metadata.findings += _ignored_names(source)
-        _judge_unmatched_names(source)
+    folder = list_or_empty(checkpoint.storage, paths.home)
+    skipped = _large_files(folder) if quick else []
+    for name in folder.files():
+        if (is_loaded_as_json(name) or is_auxiliary_file(name)) and name not in skipped:
+            _check_side_file(checkpoint, folder.path_of(name))
+    for name in _LATEST_FILES:
+        if name in folder.entries and name in paths.weights[0].names:
+            _check_latest_file(checkpoint, folder.path_of(name))
+    if paths.is_export:
+        _check_wrapper_prefixes(checkpoint)
+        _check_names_against_config(checkpoint)
 
 
-def _is_folder_of_its_own(source: AssembledCheckpoint) -> bool:
-    """Nothing says that the files around a lone file of weights belong to it."""
-    return bool(source.paths.weights) and source.paths.weights[0].kind != "loose"
+def are_large_files_loadable(storage: Storage, paths: CheckpointPaths) -> bool:
+    """Return whether Transformers can read all the files that a quick check skips."""
+    if not _owns_folder(paths):
+        return True
+    folder = list_or_empty(storage, paths.home)
+    return all(_find_side_file_fault(storage, folder.path_of(name)) is None for name in _large_files(folder))
 
 
-def _judge_side_file(source: AssembledCheckpoint, path: str) -> None:
-    metadata, name = source.metadata, os.path.basename(path)
-    if any(found.file == path for found in only_errors(metadata.findings)):
+def _owns_folder(paths: CheckpointPaths) -> bool:
+    return bool(paths.weights) and not paths.is_standalone_file
+
+
+def _large_files(folder: Folder) -> list[str]:
+    names = filter(is_auxiliary_file, folder.files())
+    return [name for name in names if folder.entries[name].size_bytes > _MAX_QUICK_BYTES]
+
+
+def _find_side_file_fault(storage: Storage, path: str) -> tuple[Finding, bytes | None] | None:
+    """Return why Transformers cannot read a file, with the corrected content if there is one. None if it can."""
+    try:
+        data = read_small(storage, path)
+        reason = find_json_fault(path, data) if path.endswith(".json") else NOT_PLAIN_UTF8
+        corrected = read_side_file(storage, path) if reason else data
+    except DamagedFileError as error:
+        return catalogue.BAD_SIDE_FILE(error.finding.message, path), None
+    if corrected == data:
+        return None
+    fix = "Correct that and save the file as plain UTF-8, as `repair` does."
+    return catalogue.BAD_SIDE_FILE(f"Transformers cannot read the file: {reason}.", path, fix=fix), corrected
+
+
+def _check_side_file(checkpoint: AssembledCheckpoint, path: str) -> None:
+    builder, name = checkpoint.builder, os.path.basename(path)
+    if any(finding.file == path for finding in only_errors(builder.findings)):
+        return
+    fault = _find_side_file_fault(checkpoint.storage, path)
+    if fault is None:
+        return
+    finding, corrected = fault
+    if corrected is not None:
+        builder.corrections[path] = corrected
+    builder.findings = [other for other in builder.findings if (other.id, other.file) != (finding.id, path)]
+    builder.findings.append(finding)
+    if name != "trainer_state.json" and (is_auxiliary_file(name) or not checkpoint.paths.is_export):
+        builder.auxiliary_files.add(path)
+
+
+def _check_latest_file(checkpoint: AssembledCheckpoint, path: str) -> None:
+    """Report a byte order mark. DeepSpeed takes it for part of the tag, finds no such tag, and only logs a warning."""
+    builder = checkpoint.builder
+    if any(finding.file == path and finding.id == catalogue.BAD_LATEST.id for finding in builder.findings):
         return
     try:
-        data = read_small(source.storage, path)
-        reason = json_fault(path, data) if name.endswith(".json") else None
-        if name.endswith(".json") and reason is None:
-            return
-        readable = read_side_file(source.storage, path)
-    except DamagedFileError as fault:
-        finding = catalogue.BAD_SIDE_FILE(fault.finding.message, path)
-    else:
-        if readable == data:
-            return
-        message = f"Transformers cannot read it: {reason or 'it starts with a byte order mark, or is in UTF-16'}."
-        fix = "Correct that and save it as plain UTF-8, as `repair` does."
-        finding = catalogue.BAD_SIDE_FILE(message, path, fix=fix)
-        metadata.corrections[path] = readable
-    metadata.findings = [found for found in metadata.findings if (found.id, found.file) != (finding.id, path)]
-    metadata.findings.append(finding)
-    if name != "trainer_state.json" and (auxiliary_files.is_auxiliary_file(name) or not source.paths.is_export):
-        metadata.auxiliary_files.add(path)
-
-
-def _judge_tag_file(source: AssembledCheckpoint, path: str) -> None:
-    """DeepSpeed takes a byte order mark for a part of the tag's name, finds no such tag, and only logs a warning."""
-    metadata = source.metadata
-    if any(found.file == path for found in metadata.findings if found.id == catalogue.BAD_LATEST.id):
-        return
-    try:
-        data = read_small(source.storage, path)
+        data = read_small(checkpoint.storage, path)
     except DamagedFileError:
         return  # the other of the two files names the tag
     if as_utf8(data) != data:
-        message = "DeepSpeed cannot read it: it starts with a byte order mark, or is in UTF-16."
-        metadata.findings.append(catalogue.BAD_LATEST(message, path, fix="Save it as plain UTF-8."))
-        metadata.corrections[path] = as_utf8(data)
+        message = f"DeepSpeed cannot read the file: {NOT_PLAIN_UTF8}."
+        builder.findings.append(catalogue.BAD_LATEST(message, path, fix="Save the file as plain UTF-8."))
+        builder.corrections[path] = as_utf8(data)
 
 
-def code_in_other_pickles(source: AssembledCheckpoint) -> Iterator[Finding]:
+def scan_unread_pickles(checkpoint: AssembledCheckpoint) -> Iterator[Finding]:
     """Yield the certain findings of code in the files that no reader took. A script may load any file that it saved."""
-    if not _is_folder_of_its_own(source):
+    if not _owns_folder(checkpoint.paths):
         return
-    already_read = set(source.metadata.files)
-    for folder in _own_folders(source):
+    already_read = set(checkpoint.builder.files)
+    for folder in _folders_of_same_step(checkpoint.storage, checkpoint.paths):
         for path in map(folder.path_of, folder.files()):
             if path.endswith(_PICKLE_SUFFIXES) and path not in already_read:
                 with contextlib.suppress(ShardmendError):
-                    found = scan_for_code(source.storage, path, _MOST_PLAIN_PICKLE_BYTES)
-                    yield from (finding for finding in found if not finding.heuristic)
+                    findings = scan_for_code(checkpoint.storage, path, _MAX_PLAIN_PICKLE_BYTES)
+                    yield from (finding for finding in findings if not finding.heuristic)
 
 
-def _own_folders(source: AssembledCheckpoint) -> list[Folder]:
-    """Return the folders of the checkpoint's parts, and the others that belong to the same step."""
-    storage, paths = source.storage, source.paths
+def _folders_of_same_step(storage: Storage, paths: CheckpointPaths) -> list[Folder]:
     folders = [paths.home, *(part.path for part in paths.weights + paths.support)]
     if step_order(os.path.basename(paths.home)):
-        home = readable_folder(storage, paths.home)
-        folders += [home.path_of(name) for name in home.folders() if not step_order(name)]
+        folder = list_or_empty(storage, paths.home)
+        folders += [folder.path_of(name) for name in folder.folders() if not step_order(name)]
     elif paths.outer and step_order(os.path.basename(paths.outer[0])):
         # verl keeps the model in `global_step_8/actor`, and the data loader's state beside that folder.
         folders.append(paths.outer[0])
-    return [readable_folder(storage, path) for path in dict.fromkeys(folders) if is_folder(storage, path)]
+    return [list_or_empty(storage, path) for path in dict.fromkeys(folders) if is_folder(storage, path)]
 
 
-def _ignored_names(source: AssembledCheckpoint) -> Iterator[Finding]:
-    metadata, export = source.metadata, source.paths.weights[0]
-    is_adapter = os.path.basename(export.path).startswith("adapter_model")
-    if not is_adapter and not (source.config and source.owns_config):
+def _check_wrapper_prefixes(checkpoint: AssembledCheckpoint) -> None:
+    builder, file = checkpoint.builder, checkpoint.paths.weights[0].path
+    is_adapter = os.path.basename(file).startswith("adapter_model")
+    if not is_adapter and not (checkpoint.config and checkpoint.owns_config):
         return  # such a file is loaded by a script, perhaps into the same wrapper
-    if metadata.wrapped_names:
-        file, example = next(iter(metadata.wrapped_names.items()))
+    if builder.wrapped_names:
+        file, example = next(iter(builder.wrapped_names.items()))
     elif is_adapter:
-        file, example = export.path, next(filter(_is_ignored_by_peft, metadata.weights), "")
+        example = next(filter(_is_ignored_by_peft, builder.weights), "")
     else:
-        model = match_config(source.config or {}, metadata.weights)
-        wrapper = model.wrapper if model else training_wrapper(metadata.weights)
-        file, example = export.path, next((name for name in metadata.weights if name.startswith(wrapper)), "")
-        if not wrapper:
-            return
+        model = match_config(checkpoint.config or {}, builder.weights)
+        prefix = model.wrapper if model else training_wrapper(builder.weights)
+        example = next((name for name in builder.weights if prefix and name.startswith(prefix)), "")
     if example:
         loader = "PEFT" if is_adapter else "from_pretrained"
-        message = f"Its tensors have a wrapper's names, such as {shorten(example)}, which {loader} does not load."
-        yield catalogue.IGNORED_NAMES(message, file, heuristic=True)
+        message = f"The tensor names have a wrapper's prefix, as in {shorten(example)}, so {loader} does not load them."
+        builder.findings.append(catalogue.IGNORED_NAMES(message, file, heuristic=True))
 
 
 def _is_ignored_by_peft(name: str) -> bool:
-    """PEFT expects its prefix exactly once, at the start, and no other adapter's name."""
+    """Return whether PEFT skips a tensor. It expects its prefix once, at the start, and no other adapter's name."""
     if not is_adapter_name(name) or "prompt_embeddings" in name:
         return False
-    has_own_prefix = name.startswith(PEFT_PREFIX) and not name.startswith(PEFT_PREFIX * 2)
-    return not has_own_prefix or peft_saved_name(name)[1] not in (None, "default")
+    has_one_prefix = name.startswith(PEFT_PREFIX) and not name.startswith(PEFT_PREFIX * 2)
+    return not has_one_prefix or peft_saved_name(name)[1] not in (None, "default")
 
 
-def _judge_unmatched_names(source: AssembledCheckpoint) -> None:
+def _check_names_against_config(checkpoint: AssembledCheckpoint) -> None:
     """Report the tensors that `from_pretrained` would drop or initialise, because the config's model has others.
 
     Beside optimizer state this is only a warning. The Trainer resumes into the model that the script has built.
     """
-    metadata, config = source.metadata, source.config
-    model = match_config(config, metadata.weights) if config and source.owns_config else None
-    if config is None or model is None or config.get("quantization_config"):
+    builder, config = checkpoint.builder, checkpoint.config
+    if not config or not checkpoint.owns_config or config.get("quantization_config"):
         return
-    severity: Severity = "warning" if metadata.has_optimizer else "error"
-    mismatches = [found for found in metadata.findings if found.id == catalogue.SHAPE_MISMATCH.id]
+    model = match_config(config, builder.weights)
+    if model is None:
+        return
+    severity: Severity = "warning" if builder.has_optimizer else "error"
+    mismatches = [finding for finding in builder.findings if finding.id == catalogue.SHAPE_MISMATCH.id]
     for finding in mismatches:
         if finding.severity == "warning" and not finding.accepted:
-            index = metadata.findings.index(finding)
-            metadata.findings[index] = replace(finding, severity=severity, heuristic=True)
+            builder.findings[builder.findings.index(finding)] = replace(finding, severity=severity, heuristic=True)
     if not mismatches and (unloaded := unloaded_names(model)):
-        message = f"Its model has no {format_names(unloaded)}, so from_pretrained leaves those weights out."
-        metadata.findings.append(
-            catalogue.SHAPE_MISMATCH(message, source.config_path, tensors=unloaded, severity=severity, heuristic=True)
+        message = f"The config's model has no {format_names(unloaded)}, so from_pretrained leaves those weights out."
+        path = checkpoint.config_path
+        builder.findings.append(
+            catalogue.SHAPE_MISMATCH(message, path, tensors=unloaded, severity=severity, heuristic=True)
         )

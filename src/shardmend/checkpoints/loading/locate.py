@@ -1,9 +1,12 @@
-"""From whatever a person typed to one checkpoint: a run, a checkpoint in it, a folder inside that, or a file."""
+"""Finds one checkpoint from the path of a run, of a checkpoint, of a folder inside one, or of a file.
+
+This is also the only place that orders numbered checkpoints by name: see `sort_newest_first`.
+"""
 
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from shardmend.checkpoints.formats import manifest
@@ -26,16 +29,16 @@ PathLike = str | os.PathLike[str]
 
 MAX_DEPTH = 4
 MAX_FOLDERS = 2_000
-"""How far a path is searched, so that naming `/` by mistake ends quickly."""
+"""These two limit a search, so that naming `/` by mistake ends quickly."""
 
 _EPOCH = re.compile(r"(?i)epoch[-_=]?(\d{1,18})")
 _STEP = re.compile(
     r"(?i)(?:^(?=\d+(?:\.[a-z]+)?$)|(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?)(\d{1,18})(?=$|[-_.])"
 )
 _UNNUMBERED_NEWEST = re.compile(r"(?i)last|final|latest")
-_NO_CHECKPOINTS = (".tmp", "_universal", ".shardmend-seal")
+_IGNORED_SUFFIXES = (".tmp", "_universal", ".shardmend-seal")
 _LOG_SUFFIXES = (".log", ".out", ".err", ".txt", ".json")
-_SIDE_FILES = (
+_NAMES_FOR_WHOLE_FOLDER = (
     "latest",
     "config.json",
     "adapter_config.json",
@@ -50,35 +53,70 @@ _NEEDED_TO_LOAD = re.compile(
 
 
 class NoCheckpointError(ShardmendError):
-    """A folder in which nothing has been saved."""
+    """Nothing has been saved in the folder."""
 
 
 class AmbiguousCheckpointError(ShardmendError):
-    """A folder of checkpoints whose names give no order."""
+    """The folder holds several checkpoints, at `paths`, and their names give no order."""
 
     paths: list[str]
 
 
 class CheckpointPaths(NamedTuple):
+    """Says where the parts of one checkpoint are."""
+
     path: str
-    """The checkpoint, at the level that was meant."""
+    """The file or folder that stands for the checkpoint in messages and commands."""
     home: str
     """The folder that holds the checkpoint's config and state files."""
     weights: list[Part]
-    """The authority first."""
+    """The parts that hold weights, the primary copy first."""
     support: list[Part]
+    """The parts that hold optimizer, scheduler or random state."""
     outer: list[str]
-    """Folders around `home` that belong to the same run, nearest first."""
+    """The folders above the checkpoint's that belong to the same run, nearest first."""
     findings: list[Finding]
 
     @property
     def is_export(self) -> bool:
-        """Whether the main weights are a Transformers or PEFT model, as `save_pretrained` writes it."""
+        """Return whether the main weights are a Transformers or PEFT model, as `save_pretrained` writes it."""
         return bool(self.weights) and self.weights[0].kind == "export"
+
+    @property
+    def is_standalone_file(self) -> bool:
+        """Return whether the weights are one file with a name of its own, to which no file around it need belong."""
+        return bool(self.weights) and self.weights[0].kind == "loose"
+
+
+def step_order(name: str) -> tuple[int, int] | None:
+    """Return the epoch and step in the name of a numbered checkpoint, or None for any other name."""
+    epoch, step = _EPOCH.search(name), _STEP.search(name)
+    if not (epoch or step) or name.startswith(("tmp", ".")) or name.endswith(_IGNORED_SUFFIXES):
+        return None
+    return int(epoch[1]) if epoch else 0, int(step[1]) if step else 0
+
+
+def series_of(name: str) -> str:
+    """Return the name with `#` for each number, such as `checkpoint-#`. The saves of one series share it."""
+    return re.sub(r"\d+(\.\d+)?", "#", name)
+
+
+def sort_newest_first(names: Iterable[str]) -> list[str]:
+    """Return the names that are numbered like checkpoints, newest first. Equal steps keep their order."""
+    orders = {name: order for name in names if (order := step_order(name))}
+    return sorted(orders, key=orders.__getitem__, reverse=True)
+
+
+def group_by_series(names: Iterable[str]) -> dict[str, list[str]]:
+    """Return the numbered names by their series, each newest first. The series with the newest name comes first."""
+    series: dict[str, list[str]] = {}
+    for name in sort_newest_first(names):
+        series.setdefault(series_of(name), []).append(name)
+    return series
 
 
 def open_storage(typed: PathLike) -> tuple[Storage, str]:
-    """The place that holds a path, and the path in the spelling that is used from here on."""
+    """Return the storage that holds a path or URL, and the path in the normal form that all other code expects."""
     path = os.fspath(typed)
     if url := typed_url(path):
         return AnyStorage(), url
@@ -95,16 +133,78 @@ def open_storage(typed: PathLike) -> tuple[Storage, str]:
 
 
 def locate_checkpoint(storage: Storage, path: str) -> CheckpointPaths:
+    """Return the checkpoint that a path means, which for a run is its newest. No metadata is read."""
     entry = storage.stat(path)
     if entry is None:
         _refuse_unfinished_output(storage, path)
         if storage.link_target(path):
-            link = broken_link(storage, path)
-            raise ShardmendError(str(link), link.fix)
+            error = broken_link(storage, path)
+            raise ShardmendError(str(error), error.fix)
         raise ShardmendError(f"{path} does not exist{'' if is_url(path) else ', or is a device'}.")
     if not entry.is_folder:
-        return _from_file(storage, path)
+        return _locate_from_file(storage, path)
     return _Search().choose(list_folder(storage, hub_snapshot(storage, path) or path), [], [])
+
+
+def hub_snapshot(storage: Storage, folder: str) -> str | None:
+    """Return the folder of the current revision, if `folder` is a model's in a Hugging Face cache."""
+    if not (storage.stat(join(folder, "refs/main")) and storage.stat(join(folder, "snapshots"))):
+        return None
+    commit = read_text(storage, join(folder, "refs/main")).strip()
+    return join(folder, f"snapshots/{commit}") if stays_inside(commit) else None
+
+
+def parts_beside(storage: Storage, folder: str) -> list[Part]:
+    """Return the parts in a folder, or none if it cannot be read. This is for folders that the user did not name."""
+    try:
+        with storage.browsing():
+            return parts_in(list_folder(storage, folder))
+    except ShardmendError:
+        return []
+
+
+def list_or_empty(storage: Storage, path: str) -> Folder:
+    """List a folder that the user did not name. One that cannot be read counts as empty."""
+    try:
+        with storage.browsing():
+            return list_folder(storage, path)
+    except ShardmendError:
+        return Folder(storage, path, {})
+
+
+def true_parent(storage: Storage, folder: str) -> str:
+    """Return the parent of the folder itself, rather than the parent of a link to it."""
+    parent, real_parent = storage.parent(folder), storage.parent(storage.resolve(folder))
+    return parent if storage.resolve(parent) == real_parent else real_parent
+
+
+def parts_of_kind(parts: Iterable[Part], *kinds: str) -> list[Part]:
+    """Return the parts that are of any of these kinds."""
+    return [part for part in parts if part.kind in kinds]
+
+
+def refuse_newer_broken_link(folder: Folder, chosen: str | None) -> None:
+    """Refuse if a broken link may lead to a newer checkpoint than the entry `chosen`, or to the only one."""
+    chosen_order = step_order(chosen) if chosen else None
+    alternative = f"To use the older checkpoint, name {folder.path_of(chosen)}." if chosen else ""
+    for name in reversed(folder.broken_links()):
+        path = folder.path_of(name)
+        order = step_order(name)
+        if order is None and _UNNUMBERED_NEWEST.match(name):
+            order = step_order(os.path.basename(folder.storage.resolve(path))) or (sys.maxsize, 0)
+        if chosen is None:
+            is_newer = order is not None or bool(_MAY_HOLD_WEIGHTS.fullmatch(name))
+        else:
+            is_newer = order is not None and (chosen_order is None or order > chosen_order)
+        if is_newer and not name.endswith(_LOG_SUFFIXES):
+            raise broken_link(folder.storage, path, alternative)
+
+
+def broken_link_finding(folder: Folder, name: str) -> Finding:
+    """Return the finding for a file of the checkpoint that is a broken link."""
+    path = folder.path_of(name)
+    message = f"The file is a {describe_broken_link(folder.storage, path)}"
+    return catalogue.MISSING(message, path, fix=broken_link(folder.storage, path).fix)
 
 
 def _refuse_unfinished_output(storage: Storage, folder: str) -> None:
@@ -115,181 +215,103 @@ def _refuse_unfinished_output(storage: Storage, folder: str) -> None:
         )
 
 
-def refuse_newer_broken_link(folder: Folder, chosen: str | None) -> None:
-    """Refuse if a broken link may lead to a newer checkpoint than the entry `chosen`, or to the only one."""
-    order = step_order(chosen) if chosen else None
-    otherwise = f"To take the older checkpoint, name {folder.path_of(chosen)}." if chosen else ""
-    for name in reversed(folder.broken_links()):
-        path = folder.path_of(name)
-        own = step_order(name)
-        if own is None and _UNNUMBERED_NEWEST.match(name):
-            own = step_order(os.path.basename(folder.storage.resolve(path))) or (sys.maxsize, 0)
-        if chosen is None:
-            is_newer = own is not None or bool(_MAY_HOLD_WEIGHTS.fullmatch(name))
-        else:
-            is_newer = own is not None and (order is None or own > order)
-        if is_newer and not name.endswith(_LOG_SUFFIXES):
-            raise broken_link(folder.storage, path, otherwise)
-
-
-def _broken_side_files(folder: Folder) -> Iterator[Finding]:
-    for name in filter(_NEEDED_TO_LOAD.fullmatch, folder.broken_links()):
-        yield missing_behind_link(folder, name)
-
-
-def missing_behind_link(folder: Folder, name: str) -> Finding:
-    """Return the finding for a file of the checkpoint that is a broken link."""
-    path = folder.path_of(name)
-    message = f"It is a {describe_broken_link(folder.storage, path)}"
-    return catalogue.MISSING(message, path, fix=broken_link(folder.storage, path).fix)
-
-
-def hub_snapshot(storage: Storage, folder: str) -> str | None:
-    """The current snapshot, if this is a model's folder in a Hugging Face cache."""
-    if not (storage.stat(join(folder, "refs/main")) and storage.stat(join(folder, "snapshots"))):
-        return None
-    commit = read_text(storage, join(folder, "refs/main")).strip()
-    return join(folder, f"snapshots/{commit}") if stays_inside(commit) else None
-
-
-def step_order(name: str) -> tuple[int, int] | None:
-    """The epoch and step in the name of a numbered checkpoint."""
-    epoch, step = _EPOCH.search(name), _STEP.search(name)
-    if not (epoch or step) or name.startswith(("tmp", ".")) or name.endswith(_NO_CHECKPOINTS):
-        return None
-    return int(epoch[1]) if epoch else 0, int(step[1]) if step else 0
-
-
-def series_of(name: str) -> str:
-    return re.sub(r"\d+(\.\d+)?", "#", name)
-
-
-def _of_kind(parts: list[Part], *kinds: str) -> list[Part]:
-    return [part for part in parts if part.kind in kinds]
-
-
-def _from_file(storage: Storage, path: str) -> CheckpointPaths:
+def _locate_from_file(storage: Storage, path: str) -> CheckpointPaths:
     name = os.path.basename(path)
-    folder = readable_folder(storage, storage.parent(path))
+    folder = list_or_empty(storage, storage.parent(path))
     parts = parts_in(folder)
     part = next((part for part in parts if name in part.names), None)
-    if name in _SIDE_FILES or (part and part.kind == "support"):
+    if name in _NAMES_FOR_WHOLE_FOLDER or (part and part.kind == "support"):
         return _Search().choose(folder, [], [])
     if part is None or part.kind == "loose":
         target = storage.resolve(path)
         if os.path.dirname(target) != storage.resolve(folder.path):  # a link to one file of a checkpoint elsewhere
-            linked = _from_file(storage, target)
+            linked = _locate_from_file(storage, target)
             if linked.weights[0].kind != "loose":
                 return linked
         part = lone_file(folder, name)
-    support = _of_kind(parts, "support")
-    if part.kind == "loose" and len(_of_kind(parts, "loose", "export", "training")) > 1:
-        support = []  # nothing says which of the models it belongs to
-    return _located(folder, [part], support, [], [], part.path)
+    state_parts = parts_of_kind(parts, "support")
+    if part.kind == "loose" and len(parts_of_kind(parts, "loose", "export", "training")) > 1:
+        state_parts = []  # nothing says which of the models they belong to
+    return _complete(CheckpointPaths(part.path, folder.path, [part], state_parts, [], []), storage)
 
 
-def parts_beside(storage: Storage, folder: str) -> list[Part]:
-    """The parts in a folder that was not asked for, and so has no say if it cannot be read."""
-    try:
-        with storage.browsing():
-            return parts_in(list_folder(storage, folder))
-    except ShardmendError:
-        return []
-
-
-def readable_folder(storage: Storage, path: str) -> Folder:
-    try:
-        with storage.browsing():
-            return list_folder(storage, path)
-    except ShardmendError:
-        return Folder(storage, path, {})
-
-
-def _located(
-    folder: Folder, weights: list[Part], support: list[Part], outer: list[str], findings: list[Finding], path: str = ""
-) -> CheckpointPaths:
-    """If `folder` is only the tag or DCP folder inside a checkpoint, the rest of that checkpoint is around it."""
-    storage, home = folder.storage, folder.path
-    if not outer and weights and weights[0].kind == "training" and weights[0].path == folder.path:
-        around = readable_folder(storage, true_parent(storage, home))
-        name = os.path.basename(storage.resolve(home))
-        beside = parts_beside(storage, around.path)
-        if any(name in part.names and part.kind == "support" for part in beside):
-            return _Search().choose(around, [], findings)
-        if any(name in part.names for part in beside):
-            home, support = around.path, support + _of_kind(beside, "support")
-        elif "latest" in around.entries:
-            outer = [around.path]
-    if not outer and (step_order(os.path.basename(storage.resolve(home))) or home.endswith(".ckpt")):
-        outer = [true_parent(storage, home)]
-    _refuse_unfinished_output(storage, folder.path)
-    _refuse_unfinished_output(storage, home)
-    if not weights or weights[0].kind != "loose":
-        findings = [*findings, *_broken_side_files(Folder(storage, home, {}))]
-    return CheckpointPaths(path or folder.path, home, weights, support, outer, findings)
-
-
-def true_parent(storage: Storage, folder: str) -> str:
-    """The parent of the folder itself, rather than of a link to it."""
-    parent, real = storage.parent(folder), storage.parent(storage.resolve(folder))
-    return parent if storage.resolve(parent) == real else real
+def _complete(paths: CheckpointPaths, storage: Storage) -> CheckpointPaths:
+    """Add what lies around the folder, which may be only the DeepSpeed tag or DCP folder inside a checkpoint."""
+    folder = paths.home
+    if not paths.outer and paths.weights and paths.weights[0].kind == "training" and paths.weights[0].path == folder:
+        parent = list_or_empty(storage, true_parent(storage, folder))
+        name = os.path.basename(storage.resolve(folder))
+        siblings = parts_beside(storage, parent.path)
+        if any(name in part.names and part.kind == "support" for part in siblings):
+            return _Search().choose(parent, [], paths.findings)
+        if any(name in part.names for part in siblings):
+            paths = paths._replace(home=parent.path, support=paths.support + parts_of_kind(siblings, "support"))
+        elif "latest" in parent.entries:
+            paths = paths._replace(outer=[parent.path])
+    if not paths.outer and (step_order(os.path.basename(storage.resolve(paths.home))) or paths.home.endswith(".ckpt")):
+        paths = paths._replace(outer=[true_parent(storage, paths.home)])
+    _refuse_unfinished_output(storage, folder)
+    _refuse_unfinished_output(storage, paths.home)
+    if paths.is_standalone_file:
+        return paths
+    unlisted = Folder(storage, paths.home, {})
+    links = [broken_link_finding(unlisted, name) for name in unlisted.broken_links() if _NEEDED_TO_LOAD.fullmatch(name)]
+    return paths._replace(findings=paths.findings + links)
 
 
 class _Search:
+    """Descends from a folder to one checkpoint, within a budget of folders to list."""
+
     def __init__(self) -> None:
         self._folders_left = MAX_FOLDERS
 
-    def choose(self, folder: Folder, outer: list[str], findings: list[Finding]) -> CheckpointPaths:
-        _refuse_unfinished_output(folder.storage, folder.path)
+    def choose(self, folder: Folder, run_folders: list[str], findings: list[Finding]) -> CheckpointPaths:
+        """Return the checkpoint in or below `folder`. The other arguments come from the folders above it."""
+        storage = folder.storage
+        _refuse_unfinished_output(storage, folder.path)
         parts = parts_in(folder)
-        weights, loose, support = (
-            _of_kind(parts, *kinds) for kinds in (("training", "export"), ("loose",), ("support",))
-        )
-        claimed = {name for part in parts for name in part.names}
+        weights, state_parts = parts_of_kind(parts, "training", "export"), parts_of_kind(parts, "support")
+        weight_files = [name for part in parts_of_kind(parts, "loose") for name in part.names]
+        subfolders = _searchable_folders(folder, {name for part in parts for name in part.names})
+        paths = CheckpointPaths(folder.path, folder.path, weights, state_parts, run_folders, findings)
         if weights:
-            newest = self._newest_below(folder, claimed)
+            numbered = (name for name in sort_newest_first(subfolders[::-1]) if not name.startswith("global_step"))
+            newest = next((name for name in numbered if self._holds_checkpoint(folder, name, 1)), None)
             _refuse_link_newer_than_weights(folder, weights[0])
-            if newest and weights[0].kind == "export" and _is_older(folder, newest):
-                return self._descend(folder, newest, outer, [*findings, _chose(folder, newest, "the newest")])
-            findings = [*findings, *_others(folder, loose, claimed, newest)]
-            return _located(folder, weights, support, outer, findings)
+            if newest and paths.is_export and _is_model_older_than(folder, newest):
+                note = catalogue.CHOSEN(f"Using {newest}, the newest checkpoint.", folder.path)
+                return self._descend(folder, newest, run_folders, [*findings, note])
+            notes = _unread_weights_notes(folder, weight_files, subfolders, newest)
+            return _complete(paths._replace(findings=[*findings, *notes]), storage)
 
-        candidates = [name for part in loose for name in part.names]
-        candidates += [name for name in _visible(folder, claimed) if self._holds_any(folder, name, MAX_DEPTH)]
+        candidates = weight_files + [name for name in subfolders if self._holds_checkpoint(folder, name, MAX_DEPTH)]
         if not candidates:
-            numbered = step_order(os.path.basename(folder.path)) is not None
-            names = [os.path.basename(part.path) for part in support]
-            if not any(map(is_seal, names)):
-                refuse_newer_broken_link(folder, None)
-            if any(numbered or name.startswith("optim") or is_seal(name) for name in names):
-                return _located(folder, [], support, outer, findings)
-            raise _no_checkpoint(folder)
+            _refuse_unless_training_state(folder, state_parts)
+            return _complete(paths, storage)
         if manifest.NAME in folder.entries and all(name.startswith("optimizer") for name in candidates):
             raise ShardmendError(
                 f"{folder.path} is unfinished: it has the optimizer state that shardmend wrote, and no weights.",
                 "Run the command that wrote it again, with --overwrite.",
             )
-        name = _pick(folder, candidates)
+        name = _pick_newest(folder, candidates)
         refuse_newer_broken_link(folder, name)
         if len(candidates) > 1:
-            findings = [*findings, _chose(folder, name, f"the newest of {len(candidates)}")]
-        findings = [*findings, *_empty_newer(folder, name, candidates)]
+            state_parts = []  # nothing says which of the models they belong to
+            note = catalogue.CHOSEN(f"Using {name}, the newest of {len(candidates)} checkpoints.", folder.path)
+            findings = [*findings, note]
+        findings = [*findings, *_newer_empty_folder_warnings(folder, name, candidates)]
         if folder.entries[name].is_folder:
-            return self._descend(folder, name, outer, findings)
-        alone = len(candidates) == 1
-        return _located(folder, [lone_file(folder, name)], support * alone, outer, findings, folder.path_of(name))
+            return self._descend(folder, name, run_folders, findings)
+        weights = [lone_file(folder, name)]
+        paths = paths._replace(path=folder.path_of(name), weights=weights, support=state_parts, findings=findings)
+        return _complete(paths, storage)
 
-    def _descend(self, folder: Folder, name: str, outer: list[str], findings: list[Finding]) -> CheckpointPaths:
-        if len(outer) > MAX_DEPTH:
-            raise _no_checkpoint(folder)
-        return self.choose(folder.child(name), [folder.path, *outer], findings)
+    def _descend(self, folder: Folder, name: str, run_folders: list[str], findings: list[Finding]) -> CheckpointPaths:
+        if len(run_folders) > MAX_DEPTH:
+            raise _no_checkpoint_error(folder)
+        return self.choose(folder.child(name), [folder.path, *run_folders], findings)
 
-    def _newest_below(self, folder: Folder, claimed: set[str]) -> str | None:
-        numbered = [(order, name) for name in _visible(folder, claimed) if (order := step_order(name))]
-        numbered = [pair for pair in numbered if not pair[1].startswith("global_step")]
-        return next((name for _, name in sorted(numbered, reverse=True) if self._holds_any(folder, name, 1)), None)
-
-    def _holds_any(self, parent: Folder, name: str, depth: int) -> bool:
+    def _holds_checkpoint(self, parent: Folder, name: str, depth: int) -> bool:
         self._folders_left -= 1
         if self._folders_left < 0 and not step_order(name):
             return False
@@ -299,91 +321,101 @@ class _Search:
                 if parts_in(folder):
                     return True
         except ShardmendError:
-            # Never pass over the newest checkpoint because it cannot be read.
+            # Never skip the newest checkpoint because it cannot be read.
             return step_order(name) is not None
         links = folder.broken_links()
         if any(step_order(link) or (step_order(name) and _MAY_HOLD_WEIGHTS.fullmatch(link)) for link in links):
             return True
-        return depth > 1 and any(self._holds_any(folder, child, depth - 1) for child in _visible(folder, set()))
+        children = _searchable_folders(folder)
+        return depth > 1 and any(self._holds_checkpoint(folder, child, depth - 1) for child in children)
 
 
-def _visible(folder: Folder, claimed: set[str]) -> list[str]:
+def _searchable_folders(folder: Folder, claimed: Collection[str] = ()) -> list[str]:
     return [name for name in folder.folders() if name not in claimed and not name.startswith((".", "__"))]
 
 
-def _pick(folder: Folder, candidates: list[str]) -> str:
-    """The only candidate, or the newest of one numbered series."""
-    numbered = {name: order for name in candidates if (order := step_order(name))}
+def _refuse_unless_training_state(folder: Folder, state_parts: list[Part]) -> None:
+    """Refuse a folder without weights, unless what it holds shows that it was a checkpoint."""
+    names = [os.path.basename(part.path) for part in state_parts]
+    if any(map(is_seal, names)):
+        return
+    refuse_newer_broken_link(folder, None)
+    is_numbered = step_order(os.path.basename(folder.path)) is not None
+    if not any(is_numbered or name.startswith("optim") for name in names):
+        raise _no_checkpoint_error(folder)
+
+
+def _pick_newest(folder: Folder, candidates: list[str]) -> str:
+    """Return the only candidate, or the newest of one numbered series."""
+    numbered = [name for name in candidates if step_order(name)]
     by_target = {folder.storage.resolve(folder.path_of(name)): name for name in [*candidates, *numbered]}
-    if len(by_target) == 1:
-        return next(iter(by_target.values()))
-    series = set(map(series_of, numbered))
-    stems = tuple(stem for name in series if (stem := name.partition("#")[0]))
-    others = [name for name in by_target.values() if name not in numbered and not name.endswith(_NO_CHECKPOINTS)]
-    rivals = [
-        name
-        for name in others
-        if _UNNUMBERED_NEWEST.search(name) or (name.startswith(stems) and re.search(r"\d", name))
-    ]
-    newest = [name for name, order in numbered.items() if order == max(numbered.values())]
-    if len(series) == 1 and len(newest) == 1 and not rivals:
-        return newest[0]
     names = sorted(by_target.values())
-    several = AmbiguousCheckpointError(
+    if len(names) == 1:
+        return names[0]
+    series = group_by_series(numbered)
+    if len(series) == 1:
+        pattern, (newest, *older) = series.popitem()
+        prefix = pattern.partition("#")[0]
+        is_tied = bool(older) and step_order(older[0]) == step_order(newest)
+        may_be_newer = (
+            _UNNUMBERED_NEWEST.search(name) or (prefix and name.startswith(prefix) and re.search(r"\d", name))
+            for name in names
+            if name not in numbered and not name.endswith(_IGNORED_SUFFIXES)
+        )
+        if not is_tied and not any(may_be_newer):
+            return newest
+    error = AmbiguousCheckpointError(
         f"{folder.path} holds several checkpoints, and their names do not say which is the newest: "
         f"{format_names(names, 8)}.",
         f"Name the one that you mean, such as {folder.path_of(names[-1])}.",
     )
-    several.paths = [folder.path_of(name) for name in names]
-    raise several
+    error.paths = [folder.path_of(name) for name in names]
+    raise error
 
 
 def _refuse_link_newer_than_weights(folder: Folder, weights: Part) -> None:
-    """Refuse a broken link that would have been taken instead of the weights in this folder."""
+    """Refuse a broken link that would have been chosen instead of the weights in this folder."""
+    tag = os.path.basename(weights.path)
     if weights.kind == "export":
         for name in folder.broken_links():
-            if _is_older(folder, name):
+            if _is_model_older_than(folder, name):
                 raise broken_link(folder.storage, folder.path_of(name))
-    elif "latest" not in folder.entries and step_order(tag := os.path.basename(weights.path)) and tag in folder.entries:
+    elif "latest" not in folder.entries and step_order(tag) and tag in folder.entries:
         refuse_newer_broken_link(folder, tag)
 
 
-def _is_older(run: Folder, checkpoint: str) -> bool:
-    """Whether the model at the top of a run is from before its newest checkpoint, as after a resumed run."""
+def _is_model_older_than(run: Folder, checkpoint: str) -> bool:
+    """Return whether the model at the top of a run is from before a checkpoint, as it is after a resumed run."""
     step, order = trainer_step(run.storage, run.path), step_order(checkpoint)
     return step is not None and order is not None and step < order[1]
 
 
-def _chose(folder: Folder, name: str, why: str) -> Finding:
-    return catalogue.CHOSEN(f"Took {name}, {why}.", folder.path)
-
-
-def _others(folder: Folder, loose: list[Part], claimed: set[str], newest: str | None) -> Iterator[Finding]:
+def _unread_weights_notes(
+    folder: Folder, weight_files: list[str], subfolders: list[str], newest: str | None
+) -> Iterator[Finding]:
     if newest:
-        message = f"Took the model at the top of this folder. The newest checkpoint below it is {newest}."
-        yield catalogue.CHOSEN(message, folder.path, fix=f"To take that one, name {folder.path_of(newest)}.")
-    names = [name for part in loose for name in part.names]
-    names += [name for name in _visible(folder, claimed) if name.startswith("pytorch_model_fsdp_")]
-    if names:
+        message = f"Using the model at the top of this folder. The newest checkpoint below it is {newest}."
+        yield catalogue.CHOSEN(message, folder.path, fix=f"To use that one, name {folder.path_of(newest)}.")
+    if names := weight_files + [name for name in subfolders if name.startswith("pytorch_model_fsdp_")]:
         message = f"{format_names(names)} may hold other weights, and was not read."
-        yield catalogue.NOT_INCLUDED(message, folder.path, fix="To read one of them, name it.")
+        yield catalogue.NOT_INCLUDED(message, folder.path, fix="To read one of them, give its path.")
 
 
-def _empty_newer(folder: Folder, chosen: str, candidates: list[str]) -> Iterator[Finding]:
+def _newer_empty_folder_warnings(folder: Folder, chosen: str, candidates: list[str]) -> Iterator[Finding]:
     order = step_order(chosen)
-    for name in folder.folders() if order else ():
+    for name in folder.folders():
         if order and name not in candidates and (step_order(name) or order) > order:
-            message = f"{name} is newer than {chosen}, but holds no checkpoint files. Its save may have been cut off."
+            message = f"{name} is newer than {chosen}, but holds no checkpoint files. Its save may not have finished."
             yield catalogue.CHOSEN(message, folder.path_of(name), severity="warning")
 
 
-def _no_checkpoint(folder: Folder) -> ShardmendError:
+def _no_checkpoint_error(folder: Folder) -> ShardmendError:
     for name in folder.files():
         if kind := OTHER_FILES.get(os.path.splitext(name)[1]):
             return unsupported_layout_error(folder.path_of(name), kind)
-    holds = f"It holds only {format_names(folder.entries, 5)}." if folder.entries else "It is empty."
+    contents = f"holds only {format_names(folder.entries, 5)}" if folder.entries else "is empty"
     return NoCheckpointError(
-        f"There is no checkpoint in {folder.path}. {holds}",
+        f"There is no checkpoint in {folder.path}. The folder {contents}.",
         "Name a run's output folder, a checkpoint folder in it, or a .pt, .bin or .safetensors file. "
         "`doctor` reads logs and configs too.",
     )

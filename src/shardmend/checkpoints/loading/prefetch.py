@@ -14,7 +14,7 @@ from shardmend.checkpoints.containers.zip_archive import MAGIC, ZipArchive
 from shardmend.checkpoints.formats import state_tree
 from shardmend.checkpoints.formats.dcp.metadata_file import read_dcp_metadata
 from shardmend.checkpoints.formats.part import Folder, Part
-from shardmend.checkpoints.loading.locate import CheckpointPaths, readable_folder
+from shardmend.checkpoints.loading.locate import CheckpointPaths, list_or_empty
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Range, Storage, is_folder
 from shardmend.storage.urls import is_url
@@ -34,7 +34,7 @@ def prefetch_metadata(storage: Storage, paths: CheckpointPaths, *, optimizer: bo
     if not is_url(paths.home):
         return
     parts = [*paths.weights, *(paths.support if optimizer else ())]
-    home = readable_folder(storage, paths.home)
+    home = list_or_empty(storage, paths.home)
     files = {home.path_of(name): home.entries[name].size_bytes for name in home.files() if _READ_WHOLE.fullmatch(name)}
     _foresee(storage, files | dict(file for part in parts for file in _files_of(home, part)), optimizer=optimizer)
 
@@ -50,7 +50,7 @@ def _sizes(folder: Folder, names: Iterable[str]) -> Iterator[tuple[str, int]]:
 
 def _files_of(home: Folder, part: Part) -> Iterator[tuple[str, int]]:
     if part.path != home.path and is_folder(home.storage, part.path):
-        folder = readable_folder(home.storage, part.path)
+        folder = list_or_empty(home.storage, part.path)
         return _sizes(folder, folder.files())
     return _sizes(home, part.names.intersection(home.files()))
 

@@ -9,6 +9,8 @@ from shardmend.findings.errors import DamagedFileError
 from shardmend.storage.base import Storage
 from shardmend.storage.text import as_utf8, json_bytes, read_json, read_small, read_text
 
+NOT_PLAIN_UTF8 = "it starts with a byte order mark, or is in UTF-16"
+
 _JSON = re.compile(
     r"((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|.+\.(safetensors|bin)\.index\.json"
     r"|(trainer_state|tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer|chat_template)\.json"
@@ -27,7 +29,7 @@ def is_loaded_as_json(name: str) -> bool:
     return bool(_JSON.fullmatch(name))
 
 
-def json_fault(path: str, data: bytes) -> str | None:
+def find_json_fault(path: str, data: bytes) -> str | None:
     """Return why Transformers cannot use these bytes as the JSON file at `path`, or None if it can."""
     try:
         text = outline(data) if len(data) > _LARGE_JSON_BYTES else data.decode()
@@ -37,7 +39,7 @@ def json_fault(path: str, data: bytes) -> str | None:
         return "it is not UTF-8"
     except json.JSONDecodeError as error:
         if as_utf8(data) != data:
-            return "it starts with a byte order mark, or is in UTF-16"
+            return NOT_PLAIN_UTF8
         return f"line {error.lineno} is not valid JSON ({error.msg})"
     except (ValueError, RecursionError):
         return "it is not valid JSON"
@@ -55,7 +57,7 @@ def read_side_file(storage: Storage, path: str) -> bytes:
     """
     data = read_small(storage, path)
     if path.endswith(".json"):
-        if json_fault(path, data) is None:
+        if find_json_fault(path, data) is None:
             return data
         document = read_json(storage, path)
         if path.endswith(_INDEX):
