@@ -1,11 +1,15 @@
 """A job script can tell "no checkpoint yet" from "none is good", and never gets a bad one."""
 
+import os
 import shutil
 
 import pytest
 import torch
 
 import shardmend
+from shardmend.checkpoints.loading.locate import open_storage
+from shardmend.runs import listing
+from shardmend.runs.search import search_run
 
 from support import harm
 from support.oracle import DATA, truth_of
@@ -104,3 +108,14 @@ def test_a_checkpoint_that_cannot_be_judged_is_not_passed_over(copy_of, cli):
     run = copy_of("zero2").parent
     (run / "checkpoint-3/mp_rank_00").mkdir(parents=True)
     assert cli("latest", run)[:2] == (2, "")
+
+
+def test_every_search_orders_checkpoints_of_the_same_step_alike(tmp_path):
+    newest_first = [str(tmp_path / name) for name in ("step2-loss0.1", "step1-loss0.5", "step1-loss0.3")]
+    for path in newest_first:
+        os.mkdir(path)
+        torch.save({"layer.weight": torch.ones(2, 2)}, f"{path}/pytorch_model.bin")
+    storage, run = open_storage(tmp_path)
+    assert listing.newest_first(storage, run) == newest_first
+    assert search_run(run, lambda _: False).checkpoints == newest_first
+    assert search_run(newest_first[0], lambda _: False).older == newest_first[1:]

@@ -48,7 +48,7 @@ def _candidates(storage: Storage, paths: CheckpointPaths) -> Iterator[tuple[list
         yield beside, paths.home
     if paths.is_export and not step_order(paths.home.rpartition("/")[2]):
         for run in (list_or_empty(storage, path) for path in (paths.home, true_parent(storage, paths.home))):
-            for name in sort_newest_first(run.folders()[::-1])[:_MOST_CANDIDATES]:
+            for name in sort_newest_first(run.folders())[:_MOST_CANDIDATES]:
                 if parts := _weight_parts(storage, run.path_of(name)):
                     yield parts + paths.weights, run.path_of(name)
 

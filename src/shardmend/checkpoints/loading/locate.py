@@ -102,9 +102,9 @@ def series_of(name: str) -> str:
 
 
 def sort_newest_first(names: Iterable[str]) -> list[str]:
-    """Return the names that are numbered like checkpoints, newest first. Equal steps keep their order."""
-    orders = {name: order for name in names if (order := step_order(name))}
-    return sorted(orders, key=orders.__getitem__, reverse=True)
+    """Return the names that are numbered like checkpoints, newest first. Equal steps go by name, the last first."""
+    numbered = {(order, name) for name in names if (order := step_order(name))}
+    return [name for _, name in sorted(numbered, reverse=True)]
 
 
 def group_by_series(names: Iterable[str]) -> dict[str, list[str]]:
@@ -275,7 +275,7 @@ class _Search:
         subfolders = _searchable_folders(folder, {name for part in parts for name in part.names})
         paths = CheckpointPaths(folder.path, folder.path, weights, state_parts, run_folders, findings)
         if weights:
-            numbered = (name for name in sort_newest_first(subfolders[::-1]) if not name.startswith("global_step"))
+            numbered = (name for name in sort_newest_first(subfolders) if not name.startswith("global_step"))
             newest = next((name for name in numbered if self._holds_checkpoint(folder, name, 1)), None)
             _refuse_link_newer_than_weights(folder, weights[0])
             if newest and paths.is_export and _is_model_older_than(folder, newest):

@@ -52,7 +52,7 @@ def find_neighbours(storage: Storage, paths: CheckpointPaths) -> Neighbours:
     if path is None:
         return Neighbours([], [])
     name, run = os.path.basename(storage.resolve(path)), list_or_empty(storage, true_parent(storage, path))
-    series = [run.path_of(other) for other in group_by_series([*reversed(run.entries), name])[series_of(name)]]
+    series = [run.path_of(other) for other in group_by_series([*run.entries, name])[series_of(name)]]
     position = series.index(run.path_of(name))
     return Neighbours(older=series[position + 1 :], newer=series[:position][::-1])
 
