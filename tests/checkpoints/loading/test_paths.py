@@ -142,7 +142,7 @@ def test_latest_decides_between_tags(copy_of):
     ("make", "words"),
     [
         (lambda path: None, "does not exist"),
-        (lambda path: path.mkdir(), "It is empty"),
+        (lambda path: path.mkdir(), "The folder is empty"),
         (lambda path: path.symlink_to("nowhere"), "broken link"),
         (lambda path: path.symlink_to(path), "symbolic links"),
         (lambda path: os.mkfifo(path), "device"),
