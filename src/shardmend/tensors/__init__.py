@@ -1,1 +1,1 @@
-"""The description of a checkpoint and its geometry. No I/O and no format names."""
+"""Tensors, their chunks and the geometry of both. This package does no I/O and knows no checkpoint format."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 class ByteRanges:
-    """Ranges of bytes, by file. Ranges that touch or overlap are joined."""
+    """A set of byte ranges in each of several files. Ranges that touch or overlap are joined."""
 
     def __init__(self) -> None:
         self._edges: dict[str, array[int]] = {}
@@ -20,7 +20,11 @@ class ByteRanges:
             for start, stop in zip(edges[::2], edges[1::2], strict=True):
                 yield file, start, stop
 
+    def __contains__(self, file: str) -> bool:
+        return file in self._edges
+
     def add(self, file: str, start: int, stop: int) -> None:
+        """Add the bytes from `start` up to `stop`."""
         edges = self._edges.setdefault(file, array("Q"))
         low, high = bisect_left(edges, start), bisect_right(edges, stop)
         # An odd index lies inside a range, which then keeps its own edge on that side.
@@ -42,4 +46,5 @@ class ByteRanges:
             yield edges[index], edges[index + 1]
 
     def overlaps(self, file: str, start: int, stop: int) -> bool:
+        """Return whether any range shares a byte with the one from `start` to `stop`."""
         return file in self._edges and any(self.overlapping(file, start, stop))

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie: in which file, and in which part of the tensor."""
+"""Chunks: a region of a tensor, and the bytes of a file that store it."""
 
 from math import prod
 from typing import NamedTuple
@@ -9,6 +9,7 @@ Shape = tuple[int, ...]
 
 
 def row_major_strides(shape: Shape) -> Shape:
+    """Return the strides, in elements, of a contiguous tensor."""
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
@@ -16,47 +17,49 @@ def row_major_strides(shape: Shape) -> Shape:
 
 
 class ChecksumRange(NamedTuple):
-    """The bytes of a file that one checksum covers. `crc` is None where the file has none."""
+    """The bytes of a file that one CRC-32 covers, such as a zip record. `crc` is None if the file stores none."""
 
     file: str
     offset_bytes: int
     size_bytes: int
     crc: int | None
     cut_at: int | None = None
-    """In a damaged file: the offset from which on the record's bytes are not there."""
+    """In a truncated file, the offset at which the bytes of this range end."""
 
 
 class StoredArray(NamedTuple):
-    """Elements that lie in one record. `offset_bytes` counts from the start of the file."""
+    """An array inside one checksum range. `offset_bytes` counts from the start of the file."""
 
     checksum_range: ChecksumRange
     offset_bytes: int
     dtype: DType
     shape: Shape
     strides: Shape | None = None
-    """In elements. None if, and only if, the elements lie in row-major order with no gaps."""
+    """The strides in elements. They are None if, and only if, the array is contiguous."""
 
     @property
     def file(self) -> str:
+        """The path of the file that stores the array."""
         return self.checksum_range.file
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     @property
     def span_bytes(self) -> int:
-        """From the first element to the end of the last."""
+        """The number of bytes from the start of the first element to the end of the last."""
         if self.strides is None or not self.numel:
             return self.numel * self.dtype.itemsize
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
 
     def view(self, skip: int, shape: Shape, strides: Shape | None = None) -> "StoredArray":
-        """Another array in the same record, which starts `skip` elements later."""
+        """Return another array in the same checksum range, which starts `skip` elements later."""
         if strides is not None:
-            plain = zip(shape, strides, row_major_strides(shape), strict=True)
-            if 0 in shape or all(size == 1 or stride == expected for size, stride, expected in plain):
+            axes = zip(shape, strides, row_major_strides(shape), strict=True)
+            if 0 in shape or all(size == 1 or stride == expected for size, stride, expected in axes):
                 strides = None
         return StoredArray(
             self.checksum_range, self.offset_bytes + skip * self.dtype.itemsize, self.dtype, shape, strides
@@ -64,13 +67,13 @@ class StoredArray(NamedTuple):
 
 
 CONSTANT_FILE_PREFIX = "\0"
-"""Starts the name of a file that is nowhere. The rest is, in hex, the element that it repeats."""
+"""The start of the name of a virtual file that repeats one element. The rest of the name is that element, in hex."""
 
 
 def constant_array(dtype: DType, numel: int, element: bytes = b"\0") -> StoredArray:
-    return StoredArray(
-        ChecksumRange(CONSTANT_FILE_PREFIX + element.hex(), 0, numel * dtype.itemsize, None), 0, dtype, (numel,)
-    )
+    """Return an array in a virtual file, in which every element has the same bytes."""
+    whole_file = ChecksumRange(CONSTANT_FILE_PREFIX + element.hex(), 0, numel * dtype.itemsize, None)
+    return StoredArray(whole_file, 0, dtype, (numel,))
 
 
 class FlatRange(NamedTuple):
@@ -81,6 +84,7 @@ class FlatRange(NamedTuple):
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return self.stop - self.start
 
 
@@ -92,6 +96,7 @@ class Box(NamedTuple):
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return prod(self.sizes)
 
 
@@ -99,7 +104,10 @@ Region = FlatRange | Box
 
 
 class Chunk(NamedTuple):
-    """A region of a tensor and the array that holds it. A run's array has no gaps; a box's has the box's sizes."""
+    """A region of a tensor and the array that stores it.
+
+    The array of a `FlatRange` is contiguous. The array of a `Box` has the box's sizes as its shape.
+    """
 
     region: Region
     array: StoredArray

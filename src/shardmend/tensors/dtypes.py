@@ -4,17 +4,19 @@ from typing import NamedTuple
 
 
 class DType(NamedTuple):
+    """An element type."""
+
     name: str
-    """As torch, NumPy and ml_dtypes spell it."""
+    """The name in torch, NumPy and ml_dtypes."""
     code: str
-    """As safetensors spells it."""
+    """The name in a safetensors header."""
     itemsize: int
     non_finite_from: int = 0
-    """For a float: the lowest bit pattern, less the sign, that is infinite or NaN. Otherwise 0."""
+    """For a float, the lowest bit pattern without the sign that is infinite or NaN. For other types, 0."""
 
     @property
     def castable(self) -> bool:
-        """An 8-bit float means nothing without its scales, so it is copied as bytes, as integers are."""
+        """Whether this is a float of at least 16 bits. An 8-bit float needs its scales, so it is copied unchanged."""
         return self.non_finite_from > 0 and self.itemsize > 1
 
 

@@ -1,6 +1,6 @@
 """An optimizer's saved state: its parameter groups, and the state of each parameter.
 
-A value of type `object` is plain data, a `Tensor`, or the inert record of a pickled object. Writers copy it.
+A value of type `object` is plain data, a `Tensor`, or a pickled object that was parsed but not built. Writers copy it.
 """
 
 from collections.abc import Mapping
@@ -30,31 +30,35 @@ def as_number(value: object) -> float | None:
 
 
 class ParamGroup(NamedTuple):
+    """One entry of an optimizer's `param_groups`."""
+
     settings: dict[str, object]
     members: list[ParamKey]
-    """In the order in which the script gave them to the optimizer."""
+    """The parameters, in the order in which the script gave them to the optimizer."""
 
 
 @dataclass
 class OptimizerState:
+    """The contents of one optimizer's `state_dict`, joined across ranks."""
+
     file: str
     groups: list[ParamGroup] = field(default_factory=list)
     state: dict[ParamKey, dict[str, object]] = field(default_factory=dict)
     is_flat: bool = False
     """Whether its tensors are FSDP1's flat shards, joined, which have lost their shapes."""
     obstacle: str | None = None
-    """Why it cannot be taken out of the checkpoint, if it cannot."""
+    """The reason why the state cannot be extracted from the checkpoint, or None if it can."""
     has_groups: bool = True
     """False if the files give each parameter's settings, and do not say which parameters shared a group."""
     has_order: bool = True
     """False if the files do not give the order of the parameters within a group."""
 
     def renamed(self, names: Mapping[ParamKey, str]) -> "OptimizerState":
-        """Only the parameters that `names` has."""
+        """Return a copy that has only the parameters in `names`, under their new names."""
         groups = [
             ParamGroup(settings, [names[key] for key in members if key in names]) for settings, members in self.groups
         ]
         state: dict[ParamKey, dict[str, object]] = {
-            names[key]: held for key, held in self.state.items() if key in names
+            names[key]: values for key, values in self.state.items() if key in names
         }
         return replace(self, groups=groups, state=state)

@@ -1,14 +1,12 @@
-"""Any run of a tensor, out of the tensor's pieces, at a cost that does not grow with their number."""
+"""Cutting parts out of a tensor, as tensors of their own."""
 
-from abc import ABC, abstractmethod
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import starmap
 from math import prod
 from typing import NamedTuple
 
-from shardmend.tensors.chunks import Box, Chunk, FlatRange, Shape, StoredArray
+from shardmend.tensors.chunks import Box, Chunk, FlatRange, Shape
 from shardmend.tensors.geometry import as_boxes, boxes_of, place_chunk, select
+from shardmend.tensors.lazy_chunks import as_chunks
 from shardmend.tensors.tensor import Tensor
 
 
@@ -19,61 +17,39 @@ class FlatSlice(NamedTuple):
     run: FlatRange
 
 
-class LazyChunks(ABC):
-    """Pieces that are runs, made on demand."""
-
-    __slots__ = ()
-
-    @abstractmethod
-    def within(self, start: int, stop: int) -> Iterator[tuple[FlatRange, StoredArray]]:
-        """In order, what the pieces hold of these elements."""
-
-    def __iter__(self) -> Iterator[Chunk]:
-        return starmap(Chunk, self.within(0, 1 << 63))
-
-
-class _Runs(LazyChunks):
-    def __init__(self, runs: list[tuple[FlatRange, StoredArray]]) -> None:
-        self._runs = sorted(runs, key=lambda pair: pair[0])
-
-    def within(self, start: int, stop: int) -> Iterator[tuple[FlatRange, StoredArray]]:
-        for index in range(bisect_right(self._runs, start, key=lambda pair: pair[0].stop), len(self._runs)):
-            run, array = self._runs[index]
-            if run.start >= stop:
-                return
-            common = FlatRange(max(run.start, start), min(run.stop, stop))
-            yield common, array.view(common.start - run.start, (common.numel,))
-
-
 class ChunkSlicer:
-    def __init__(self, shape: Shape, chunks: Iterable[Chunk]) -> None:
-        self._shape, self._boxes = shape, list[tuple[Box, StoredArray]]()
-        self._rule = chunks if isinstance(chunks, LazyChunks) else None
-        if self._rule is None:
-            held = list(chunks)
-            runs = [(region, array) for region, array in held if isinstance(region, FlatRange)]
-            if len(runs) == len(held):
-                self._rule = _Runs(runs)
-            else:
-                self._boxes = list(as_boxes(shape, held))
+    """Cuts regions out of a tensor. The chunks that it returns are placed relative to the region."""
 
-    def blocks(self, run: FlatRange) -> Iterator[tuple[Shape, list[Chunk]]]:
-        """Small tensors, with their pieces, whose elements are the run's when they are laid end to end."""
-        if self._rule:
-            chunks = self._rule.within(*run)
-            yield (run.numel,), [Chunk(FlatRange(at[0] - run.start, at[1] - run.start), array) for at, array in chunks]
+    def __init__(self, shape: Shape, chunks: Iterable[Chunk]) -> None:
+        self._shape, self._chunks = shape, as_chunks(chunks)
+
+    def crop(self, box: Box) -> list[Chunk]:
+        """Return the chunks of the tensor of shape `box.sizes` that lies in the box."""
+        return self._relative_to(box, self._chunks.within(self._shape, box))
+
+    def blocks(self, flat_range: FlatRange) -> Iterator[tuple[Shape, list[Chunk]]]:
+        """Yield the shapes and chunks of a few tensors whose elements, laid end to end, are those of the range."""
+        chunks, start = list(self._chunks.within(self._shape, flat_range)), flat_range.start
+        shifted = [
+            Chunk(FlatRange(region.start - start, region.stop - start), array)
+            for region, array in chunks
+            if isinstance(region, FlatRange)
+        ]
+        if len(shifted) == len(chunks):
+            yield (flat_range.numel,), shifted
             return
-        for box in boxes_of(self._shape, run):
-            yield box.sizes, [place_chunk(box.sizes, offsets, array) for offsets, array in select(self._boxes, box)]
+        for box in boxes_of(self._shape, flat_range):
+            yield box.sizes, self._relative_to(box, chunks)
+
+    def _relative_to(self, box: Box, chunks: Iterable[Chunk]) -> list[Chunk]:
+        return [place_chunk(box.sizes, offsets, array) for offsets, array in select(as_boxes(self._shape, chunks), box)]
 
 
 def unflatten(flat: Tensor, start: int, shape: Shape) -> Tensor:
-    """The tensor of this shape that lies in a flat one."""
-    run = FlatRange(start, start + prod(shape))
-    copies = (
-        copy._replace(
-            chunks=[chunk for _, chunks in ChunkSlicer(flat.shape, copy.chunks).blocks(run) for chunk in chunks]
-        )
-        for copy in flat.copies
-    )
+    """Return the tensor of this shape that begins at element `start` of a one-dimensional tensor."""
+    flat_range = FlatRange(start, start + prod(shape))
+    copies = []
+    for copy in flat.copies:
+        blocks = ChunkSlicer(flat.shape, copy.chunks).blocks(flat_range)
+        copies.append(copy._replace(chunks=[chunk for _, chunks in blocks for chunk in chunks]))
     return Tensor(shape, tuple(copies), flat.role)

@@ -1,9 +1,13 @@
-"""The bytes that must not be used, and the best that can be made of a tensor without them."""
+"""The bytes that must not be used, and the plan for reading a tensor without them.
+
+Damage is judged in the coordinates in which a tensor is stored, before any conversion. A read plan refers to ranges
+of the tensor's copies and does not list their chunks, so its size depends on the damage and not on the ranks.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from copy import copy as shallow_copy
-from itertools import chain
+from math import prod
 from typing import NamedTuple
 
 from shardmend.findings.acceptance import apply_accepted
@@ -11,146 +15,187 @@ from shardmend.findings.finding import Finding
 from shardmend.storage.base import Storage
 from shardmend.storage.overlay import Overlay, file_from_storage
 from shardmend.tensors.byte_ranges import ByteRanges
-from shardmend.tensors.chunks import CONSTANT_FILE_PREFIX, ChecksumRange, Chunk, FlatRange, StoredArray
-from shardmend.tensors.geometry import cover_regions, full_region
+from shardmend.tensors.chunks import CONSTANT_FILE_PREFIX, ChecksumRange, Chunk, FlatRange, Region, Shape, StoredArray
+from shardmend.tensors.geometry import cover_regions, full_region, gaps_between, join_ranges
+from shardmend.tensors.lazy_chunks import UNBOUNDED, Chunks, ChunkSelection, ChunkUnion, FlatChunks, as_chunks
 from shardmend.tensors.tensor import Copy, Label, Tensor
-
-_ANY_SIZE = 1 << 63
 
 
 class Damage:
-    """What is known of the bytes, beyond what their description says. It only grows."""
+    """What reading a checkpoint's data has shown, beyond its metadata. Facts are added and never removed."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self.sealed_files: set[str] = set()
-        """Files that a seal vouches for, apart from their condemned ranges."""
+        """Files that match their seal, apart from any ranges that are marked corrupt."""
         self.rounded_files: set[str] = set()
         """Files whose values went through a narrower type than the one that they are stored in."""
         self.stale_files: set[str] = set()
-        """Spare copies that turned out to hold other weights."""
+        """Files with spare copies that turned out to hold other weights."""
         self.suspect_files: set[str] = set()
         """Files to distrust where copies disagree."""
         self.mended: dict[ChecksumRange, tuple[int, int]] = {}
-        """Records with one flipped bit: its offset in the file, and its mask."""
+        """For each checksum range with one flipped bit, the offset of that byte in the file, and the bit's mask."""
         self.compared = False
-        """Whether the copies have been compared thoroughly, so that samples would add nothing."""
+        """Whether the copies have been compared thoroughly, so that another comparison would add nothing."""
         self.accepted: frozenset[str] = frozenset()
         """The ids of the heuristic findings that do not count as damage."""
-        self._bad = ByteRanges()
+        self._corrupt = ByteRanges()
 
     def without_findings(self) -> "Damage":
-        """A view that shares all but the findings, for looking at files that are not the checkpoint's own."""
+        """Return a view that shares everything but the findings, for reading another checkpoint's files."""
         view = shallow_copy(self)
         view.findings, view.compared = [], False
         return view
 
     def mend(self, storage: Storage) -> Storage:
-        """The storage with every flipped bit put back."""
+        """Return a view of the storage in which every flipped bit is corrected."""
         flips: dict[str, dict[int, int]] = defaultdict(dict)
-        for record, (offset_bytes, mask) in self.mended.items():
-            flips[record.file][offset_bytes] = mask
+        for checksum_range, (offset_bytes, mask) in self.mended.items():
+            flips[checksum_range.file][offset_bytes] = mask
         files = {file: file_from_storage(storage, file, masks) for file, masks in flips.items()}
         return Overlay(storage, files) if files else storage
 
     def suspect(self, finding: Finding) -> bool:
-        """Record a heuristic finding. Returns whether it counts as damage, which it does unless it is accepted."""
+        """Add a heuristic finding. Return whether it counts as damage, which it does unless it is accepted."""
         self.findings.append(apply_accepted(finding, self.accepted))
         return not self.findings[-1].accepted
 
-    def mark_corrupt(self, file: str, offset_bytes: int = 0, size_bytes: int = _ANY_SIZE) -> None:
-        self._bad.add(file, offset_bytes, offset_bytes + size_bytes)
+    def mark_corrupt(self, file: str, offset_bytes: int = 0, size_bytes: int = UNBOUNDED) -> None:
+        """Mark a range of a file as corrupt, by default the whole file."""
+        self._corrupt.add(file, offset_bytes, offset_bytes + size_bytes)
 
     def mark_array_corrupt(self, array: StoredArray) -> None:
+        """Mark everything from the first byte of an array to its last as corrupt."""
         self.mark_corrupt(array.file, array.offset_bytes, array.span_bytes)
 
     def touches(self, array: StoredArray) -> bool:
-        file, _, _, _, cut_at = array.checksum_range
-        if cut_at is not None and array.offset_bytes + array.span_bytes > cut_at:
+        """Return whether any byte in the span of an array is corrupt or cut off."""
+        file, truncated_at = array.checksum_range.file, array.checksum_range.cut_at
+        if truncated_at is None and file not in self._corrupt:
+            return False
+        end = array.offset_bytes + array.span_bytes
+        if truncated_at is not None and end > truncated_at:
             return True
-        return self._bad.overlaps(file, array.offset_bytes, array.offset_bytes + array.span_bytes)
+        return self._corrupt.overlaps(file, array.offset_bytes, end)
 
     def good(self, chunks: Iterable[Chunk]) -> list[Chunk]:
-        """The pieces that nothing bad touches, and the good stretches of those that are runs."""
-        kept = []
+        """Return the intact chunks, and the intact parts of damaged flat ranges. A damaged box is dropped whole."""
+        intact = []
         for chunk in chunks:
             if not self.touches(chunk.array):
-                kept.append(chunk)
+                intact.append(chunk)
             elif isinstance(chunk.region, FlatRange):
-                kept += self._good_runs(chunk.region, chunk.array)
-        return kept
+                intact += self._intact_parts(chunk.region, chunk.array)
+        return intact
 
-    def _good_runs(self, run: FlatRange, array: StoredArray) -> Iterator[Chunk]:
-        begin, itemsize = array.offset_bytes, array.dtype.itemsize
-        end = min(
-            begin + array.span_bytes, _ANY_SIZE if array.checksum_range.cut_at is None else array.checksum_range.cut_at
-        )
-        edges = [0, *chain.from_iterable(self._bad.overlapping(array.file, begin, end)), _ANY_SIZE]
-        for low, high in zip(edges[0::2], edges[1::2], strict=True):
-            first, last = -(-(max(low, begin) - begin) // itemsize), (min(high, end) - begin) // itemsize
+    def _intact_parts(self, region: FlatRange, array: StoredArray) -> Iterator[Chunk]:
+        begin, end, itemsize = array.offset_bytes, array.offset_bytes + array.span_bytes, array.dtype.itemsize
+        if array.checksum_range.cut_at is not None:
+            end = min(end, array.checksum_range.cut_at)
+        for low, high in gaps_between(self._corrupt.overlapping(array.file, begin, end), begin, end):
+            first, last = -(-(low - begin) // itemsize), (high - begin) // itemsize
             if first < last:
-                yield Chunk(FlatRange(run.start + first, run.start + last), array.view(first, (last - first,)))
+                yield Chunk(FlatRange(region.start + first, region.start + last), array.view(first, (last - first,)))
 
-    def is_verified(self, record: ChecksumRange) -> bool:
-        """Whether a checksum covers these bytes. One that was spent on finding a flipped bit proves little."""
+    def is_verified(self, checksum_range: ChecksumRange) -> bool:
+        """Return whether a checksum covers these bytes. One that was used to locate a flipped bit proves little."""
         return (
-            record.file in self.sealed_files
-            or record.file.startswith(CONSTANT_FILE_PREFIX)
-            or (record.crc is not None and record not in self.mended)
+            checksum_range.file in self.sealed_files
+            or (checksum_range.crc is not None and checksum_range not in self.mended)
+            or checksum_range.file.startswith(CONSTANT_FILE_PREFIX)
         )
 
 
 class ReadPlan(NamedTuple):
+    """The chunks from which to read a tensor, and how far they can be trusted."""
+
     chunks: Iterable[Chunk]
-    """They cover the tensor exactly once, unless it is lost."""
+    """The chunks cover the tensor exactly once, unless it is lost. They may be lazy: see `as_chunks`."""
     label: Label
-    borrowed: tuple[tuple[Copy, Chunk], ...] = ()
-    """The pieces that are not the usual ones, each with its copy."""
+    borrowed_copies: tuple[Copy, ...] = ()
+    """The copies that stand in for the checkpoint's own primary copy, each with only the chunks that it supplies."""
+
+    @property
+    def borrowed(self) -> Iterator[tuple[Copy, Chunk]]:
+        """Each chunk of `borrowed_copies`, with its copy."""
+        return ((copy, chunk) for copy in self.borrowed_copies for chunk in copy.chunks)
 
     def borrowed_elements(self) -> Counter[str]:
-        """By file."""
+        """Return the number of borrowed elements by file. Those that were reset to a constant count under "reset"."""
         elements: Counter[str] = Counter()
         for _, (region, array) in self.borrowed:
             elements["reset" if array.file.startswith(CONSTANT_FILE_PREFIX) else array.file] += region.numel
         return elements
 
 
-def _numel(chunks: Iterable[Chunk]) -> int:
-    return sum(chunk.region.numel for chunk in chunks)
-
-
 def plan_reads(tensor: Tensor, damage: Damage) -> ReadPlan:
-    """The authority's good pieces and, for the rest, the other copies': the most precise first, fillers last."""
+    """Plan to read the intact parts of the primary copy, and the rest from the other copies.
+
+    The most precise replica is tried first, and fallbacks are tried last.
+    """
     primary, *others = tensor.copies
-    taken = damage.good(primary.chunks)
-    if _numel(taken) == tensor.numel:
-        unusual = tuple((primary, chunk) for chunk in taken if primary.origin != "own")
-        return ReadPlan(primary.chunks, _label(tensor, taken, [primary], damage), unusual)
-    _, wanted = cover_regions(tensor.shape, full_region(tensor.shape), taken)
-    borrowed = []
-    own = sorted((copy for copy in others if copy.origin != "fallback"), key=lambda copy: -copy.dtype.itemsize)
-    for copy in own + [copy for copy in others if copy.origin == "fallback"]:
-        chunks, wanted = cover_regions(tensor.shape, wanted, damage.good(copy.chunks))
-        taken += chunks
-        borrowed += [(copy, chunk) for chunk in chunks]
-    used = [copy for copy, _ in borrowed]
-    if len(taken) > len(borrowed):
-        used.append(primary)
-    label = "lost" if wanted else _label(tensor, taken, used, damage)
-    return ReadPlan(taken, label, tuple(borrowed))
+    intact, missing = _select_intact(tensor.shape, primary, full_region(tensor.shape), damage)
+    if not missing:
+        label = _choose_label(tensor, intact, [primary], damage)
+        return ReadPlan(primary.chunks, label, () if primary.origin == "own" else (primary,))
+    replicas = sorted((copy for copy in others if copy.origin != "fallback"), key=lambda copy: -copy.dtype.itemsize)
+    fallbacks = [copy for copy in others if copy.origin == "fallback"]
+    parts, borrowed = [intact], []
+    for copy in replicas + fallbacks:
+        supplied, missing = _select_intact(tensor.shape, copy, missing, damage)
+        if any(supplied.stored_arrays()):
+            parts.append(supplied)
+            borrowed.append(copy._replace(chunks=supplied))
+        if not missing:
+            break
+    chunks = ChunkUnion(tuple(parts))
+    used = [primary, *borrowed] if any(intact.stored_arrays()) else borrowed
+    return ReadPlan(chunks, "lost" if missing else _choose_label(tensor, chunks, used, damage), tuple(borrowed))
 
 
-def _label(tensor: Tensor, chunks: list[Chunk], copies: list[Copy], damage: Damage) -> Label:
+def _select_intact(shape: Shape, copy: Copy, wanted: list[Region], damage: Damage) -> tuple[Chunks, list[Region]]:
+    """Return the intact chunks that a copy has of the regions `wanted`, and the regions that it cannot supply."""
+    chunks = as_chunks(copy.chunks)
+    wanted_ranges = [region for region in wanted if isinstance(region, FlatRange)]
+    if isinstance(chunks, FlatChunks) and len(wanted_ranges) == len(wanted):
+        selected: list[FlatRange] = []
+        missing: list[Region] = []
+        for start, stop in sorted(wanted_ranges):
+            ranges = join_ranges(_intact_ranges(chunks, start, stop, damage))
+            selected += ranges
+            missing += gaps_between(ranges, start, stop)
+        return ChunkSelection(chunks, tuple(selected)), missing
+    # Boxes are always listed, so a list that shares their objects costs little.
+    intact = damage.good(chunks)
+    if wanted != full_region(shape):
+        intact, missing = cover_regions(shape, wanted, intact)
+    elif sum(chunk.region.numel for chunk in intact) == prod(shape):
+        missing = []
+    else:
+        _, missing = cover_regions(shape, wanted, intact)
+    return as_chunks(intact), missing
+
+
+def _intact_ranges(chunks: FlatChunks, start: int, stop: int, damage: Damage) -> Iterator[tuple[int, int]]:
+    for low, high, array, _ in chunks.extents(start, stop):
+        if damage.touches(array):
+            yield from (region for region, _ in damage.good(chunks.between(low, high)) if isinstance(region, FlatRange))
+        else:
+            yield low, high
+
+
+def _choose_label(tensor: Tensor, chunks: Chunks, copies: list[Copy], damage: Damage) -> Label:
     origins = {copy.origin for copy in copies}
     recorded = {copy.recorded_label for copy in copies}
     if "fallback" in origins or "filled" in recorded:
         return "filled"
     if "reduced" in recorded:
         return "reduced"
-    checked = "other rank" not in origins
-    for _, array in chunks:
-        narrower = array.dtype != tensor.dtype and array.dtype.itemsize <= tensor.dtype.itemsize
-        if narrower or array.file in damage.rounded_files:
+    dtype, is_verified = tensor.dtype, "other rank" not in origins
+    for array in chunks.stored_arrays():
+        is_narrower = array.dtype != dtype and array.dtype.itemsize <= dtype.itemsize
+        if is_narrower or array.file in damage.rounded_files:
             return "reduced"
-        checked = checked and damage.is_verified(array.checksum_range)
-    return "verified" if checked else "unchecked"
+        is_verified = is_verified and damage.is_verified(array.checksum_range)
+    return "verified" if is_verified else "unchecked"

@@ -1,4 +1,4 @@
-"""How ZeRO cuts a group of parameters across ranks. Pieces are made on demand, by rule."""
+"""How ZeRO partitions a group of parameters across ranks. Chunks are computed on demand from these formulas."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,97 +6,111 @@ from functools import cached_property
 from math import prod
 
 from shardmend.tensors.chunks import Chunk, FlatRange, Shape, StoredArray
-from shardmend.tensors.slicing import LazyChunks
+from shardmend.tensors.lazy_chunks import UNBOUNDED, Extent, FlatChunks
 
 Flats = Sequence[StoredArray | None]
-"""One flat tensor for each rank, or None where that rank's file is of no use."""
+"""One flat tensor for each rank, or None where that rank's file is missing or unusable."""
 
 _START_ALIGNMENT = 2
-"""Stages 1 and 2 pad a group so that every rank's part has an even length."""
+"""Stages 1 and 2 pad a group so that every rank's partition has an even length."""
 
 
 def share_of(numel: int, world_size: int) -> int:
+    """Return the length of each rank's partition of `numel` elements, rounded up."""
     return -(-numel // world_size)
 
 
 @dataclass(frozen=True, slots=True)
-class Zero2Chunks(LazyChunks):
-    """Stages 1 and 2: the group's parameters are joined, and the whole is cut into equal parts."""
+class Zero2Chunks(FlatChunks):
+    """A parameter's chunks in stages 1 and 2, which concatenate a group and cut the result into equal partitions."""
 
     flats: Flats
     part_numel: int
     start: int
-    numel: int
+    """The parameter's offset in the concatenated group."""
+    tensor_numel: int
 
     def involves(self, rank: int) -> bool:
-        return self.start < (rank + 1) * self.part_numel and rank * self.part_numel < self.start + self.numel
+        """Return whether a rank holds any of the parameter."""
+        return self.start < (rank + 1) * self.part_numel and rank * self.part_numel < self.start + self.tensor_numel
 
-    def within(self, start: int, stop: int) -> Iterator[tuple[FlatRange, StoredArray]]:
-        at, stop = self.start + start, self.start + min(stop, self.numel)
-        while at < stop:
-            rank, skip = divmod(at, self.part_numel)
-            count = min(self.part_numel - skip, stop - at)
+    def extents(self, start: int = 0, stop: int = UNBOUNDED) -> Iterator[Extent]:
+        stop = min(stop, self.tensor_numel)
+        while start < stop:
+            rank, index = divmod(self.start + start, self.part_numel)
+            end = min(start + self.part_numel - index, stop)
             if flat := self.flats[rank]:
-                yield FlatRange(at - self.start, at - self.start + count), flat.view(skip, (count,))
-            at += count
+                yield start, end, flat, index
+            start = end
 
 
 @dataclass(frozen=True, slots=True)
-class Zero3Chunks(LazyChunks):
-    """Stage 3: each parameter is padded and cut by itself, and a rank joins its shares. Padding is not zeroed."""
+class Zero3Chunks(FlatChunks):
+    """A parameter's chunks in stage 3, which pads and partitions each parameter separately.
+
+    A rank concatenates its partitions of all parameters. The padding is not zeroed.
+    """
 
     flats: Flats
     start: int
-    numel: int
+    """The offset of the parameter's partition in every rank's flat tensor."""
+    tensor_numel: int
 
     def involves(self, rank: int) -> bool:
-        return rank * share_of(self.numel, len(self.flats)) < self.numel
+        """Return whether a rank holds any of the parameter."""
+        return rank * share_of(self.tensor_numel, len(self.flats)) < self.tensor_numel
 
-    def within(self, start: int, stop: int) -> Iterator[tuple[FlatRange, StoredArray]]:
-        share, stop = share_of(self.numel, len(self.flats)), min(stop, self.numel)
+    def extents(self, start: int = 0, stop: int = UNBOUNDED) -> Iterator[Extent]:
+        part_numel, stop = share_of(self.tensor_numel, len(self.flats)), min(stop, self.tensor_numel)
         while start < stop:
-            rank, skip = divmod(start, share)
-            count = min(share - skip, stop - start)
+            rank, index = divmod(start, part_numel)
+            end = min(start + part_numel - index, stop)
             if flat := self.flats[rank]:
-                yield FlatRange(start, start + count), flat.view(self.start + skip, (count,))
-            start += count
+                yield start, end, flat, self.start + index
+            start = end
 
 
 class Group:
-    """One optimizer group (stages 1 and 2) or sub-group (stage 3)."""
+    """The layout of the flat tensors of one optimizer group (stages 1 and 2) or sub-group (stage 3)."""
 
     def __init__(self, shapes: dict[str, Shape], paddings: list[int] | None, stage: int, world_size: int) -> None:
-        self.shapes, self._dealt, self._world_size = shapes, stage == 3, world_size
+        self.shapes, self._is_stage3, self._world_size = shapes, stage == 3, world_size
         self.starts: dict[str, int] = {}
-        at = self.end = 0
+        offset = self.end = 0
         for (name, shape), padding in zip(shapes.items(), paddings or [0] * len(shapes), strict=True):
-            self.starts[name] = at
-            self.end = at + (share_of(prod(shape), world_size) if self._dealt else prod(shape))
-            at = self.end + padding
-        self.part_numel = at if self._dealt else share_of(at, _START_ALIGNMENT * world_size) * _START_ALIGNMENT
+            self.starts[name] = offset
+            self.end = offset + (share_of(prod(shape), world_size) if self._is_stage3 else prod(shape))
+            offset = self.end + padding
+        if self._is_stage3:
+            self.part_numel = offset
+        else:
+            self.part_numel = share_of(offset, _START_ALIGNMENT * world_size) * _START_ALIGNMENT
 
     def fits(self, rank: int, flat: StoredArray) -> bool:
-        """Whether `flat` is as long as this rank's part. Releases differ in how much of the end padding they trim."""
-        needed = self.part_numel if self._dealt else min(self.part_numel, self.end - rank * self.part_numel)
+        """Return whether `flat` is as long as a rank's partition. Releases trim more or less of the final padding."""
+        needed = self.part_numel if self._is_stage3 else min(self.part_numel, self.end - rank * self.part_numel)
         return needed <= flat.numel <= self.part_numel
 
     def chunks(self, name: str, flats: Flats) -> Zero2Chunks | Zero3Chunks:
+        """Return the chunks of a parameter, or of its optimizer state, in these flat tensors."""
         start, numel = self.starts[name], prod(self.shapes[name])
-        return Zero3Chunks(flats, start, numel) if self._dealt else Zero2Chunks(flats, self.part_numel, start, numel)
+        if self._is_stage3:
+            return Zero3Chunks(flats, start, numel)
+        return Zero2Chunks(flats, self.part_numel, start, numel)
 
     def overlap(self, name: str, rank: int) -> FlatRange:
-        """Stages 1 and 2: return the elements of a parameter that lie in a rank's part."""
+        """Return the elements of a parameter that lie in a rank's partition, in stages 1 and 2."""
         start, numel = rank * self.part_numel - self.starts[name], prod(self.shapes[name])
         return FlatRange(min(max(start, 0), numel), min(max(start + self.part_numel, 0), numel))
 
     def ranks_of(self, name: str) -> range:
-        """Stages 1 and 2: return the ranks whose parts hold any of a parameter."""
+        """Return the ranks whose partitions hold any of a parameter, in stages 1 and 2."""
         start, numel = self.starts[name], prod(self.shapes[name])
         return range(start // self.part_numel, share_of(start + numel, self.part_numel)) if numel else range(0)
 
     @cached_property
     def whole_parameters(self) -> list["Group"]:
-        """Stages 1 and 2: for each rank, every parameter of which it holds a part, whole and end to end.
+        """For each rank of stage 1 or 2, the layout of the whole parameters of which it holds a part.
 
         That is how a rank keeps Muon's momentum, since it orthogonalizes whole matrices.
         """
@@ -104,10 +118,10 @@ class Group:
         for name, shape in self.shapes.items():
             for rank in self.ranks_of(name):
                 shapes[rank][name] = shape
-        return [Group(held, None, 2, 1) for held in shapes]
+        return [Group(rank_shapes, paddings=None, stage=2, world_size=1) for rank_shapes in shapes]
 
     def fits_whole(self, rank: int, flat: StoredArray) -> bool:
-        """Whether `flat` is as long as this rank's `whole_parameters`."""
+        """Return whether `flat` is as long as this rank's `whole_parameters`."""
         return flat.numel == self.whole_parameters[rank].end
 
     def pieces_from_whole(self, name: str, flats: Flats) -> list[Chunk]:
@@ -115,6 +129,7 @@ class Group:
         chunks = []
         for rank in self.ranks_of(name):
             if flat := flats[rank]:
-                run = self.overlap(name, rank)
-                chunks.append(Chunk(run, flat.view(self.whole_parameters[rank].starts[name] + run.start, (run.numel,))))
+                region = self.overlap(name, rank)
+                index = self.whole_parameters[rank].starts[name] + region.start
+                chunks.append(Chunk(region, flat.view(index, (region.numel,))))
         return chunks
