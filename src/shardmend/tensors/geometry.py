@@ -155,6 +155,11 @@ def split_into_bands(shape: Shape, max_numel: int) -> Iterator[Box]:
             yield Box((*index, start, *(0,) * len(rest)), (*(1,) * axis, count, *rest))
 
 
+def first_band(array: StoredArray, max_numel: int) -> StoredArray:
+    """Return up to `max_numel` elements from the start of an array, as a sample of it."""
+    return crop(array, *next(split_into_bands(array.shape, max_numel)))
+
+
 def cover_regions(shape: Shape, wanted: list[Region], chunks: Iterable[Chunk]) -> tuple[list[Chunk], list[Region]]:
     """Cover the disjoint regions `wanted` with parts of the chunks. Return those parts, and the regions left over.
 
@@ -164,7 +169,6 @@ def cover_regions(shape: Shape, wanted: list[Region], chunks: Iterable[Chunk]) -
     ranges = [region for region in wanted if isinstance(region, FlatRange)]
     if len(ranges) == len(wanted) and all(isinstance(chunk.region, FlatRange) for chunk in offered):
         return _cover_ranges(sorted(ranges), offered)
-    return _cover_boxes(shape, [box for region in wanted for box in boxes_of(shape, region)], offered)
     return _cover_boxes(shape, [box for region in wanted for box in boxes_of(shape, region)], offered)
 
 

@@ -16,7 +16,7 @@ from shardmend.tensors.chunks import Box, ChecksumRange, Chunk, FlatRange, Regio
 from shardmend.tensors.geometry import bounding_range, intersect_chunks
 
 Extent = tuple[int, int, StoredArray, int]
-"""A chunk before its objects are made: its start and stop in the tensor, an array that holds it, and its index there."""
+"""A chunk in a cheaper form: its start and stop in the tensor, an array that holds it, and its index in that array."""
 
 UNBOUNDED = 1 << 63
 """An index beyond the end of any tensor or file."""

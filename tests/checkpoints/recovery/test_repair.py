@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import shardmend
-from shardmend.checkpoints.recovery.bit_flips import flipped_bit
+from shardmend.checkpoints.recovery.records import find_flipped_bit
 
 from support import harm
 from support.oracle import (
@@ -110,7 +110,7 @@ def test_one_broken_zip_header_costs_one_tensor(tmp_path):
 def test_any_flipped_bit_is_located(data, draw):
     offset, mask = draw.draw(st.integers(0, len(data) - 1)), 1 << draw.draw(st.integers(0, 7))
     changed = data[:offset] + bytes([data[offset] ^ mask]) + data[offset + 1 :]
-    assert flipped_bit(zlib.crc32(data) ^ zlib.crc32(changed), len(data)) == (offset, mask)
+    assert find_flipped_bit(zlib.crc32(data) ^ zlib.crc32(changed), len(data)) == (offset, mask)
 
 
 @pytest.mark.parametrize("case", ["zero3", "dcp"])

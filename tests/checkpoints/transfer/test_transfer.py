@@ -43,7 +43,7 @@ class Memory(LocalStorage):
 def _tiny_buffers():
     with pytest.MonkeyPatch.context() as patch:
         for module in (plan, worker):
-            patch.setattr(module, "CHUNK_BYTES", 32)
+            patch.setattr(module, "BUFFER_BYTES", 32)
             patch.setattr(module, "BAND_BYTES", 64)
         patch.setattr(plan, "TASK_BYTES", 128)
         patch.setattr(worker, "_SKIP_BYTES", 8)

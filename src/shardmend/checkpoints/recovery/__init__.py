@@ -1,1 +1,1 @@
-"""Finding damage, and what survives it."""
+"""Finding damage in a checkpoint's data, and working out what is still intact."""

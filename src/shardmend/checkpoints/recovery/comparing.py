@@ -1,71 +1,65 @@
-"""Comparing the copies of weights, wholly or by samples. What a difference means is for `witnesses` to say.
+"""Choosing which parts of a checkpoint's replicas to compare with the primary copies, and comparing them.
 
-A stale or misplaced file differs nearly everywhere, so between checksummed files a few samples are enough.
-Only a whole comparison finds local damage in a file without checksums.
+A stale or misplaced file differs nearly everywhere, so a few samples are enough between files that have checksums.
+Only a full comparison finds local damage in a file without checksums. `replicas` decides what a difference means.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.checkpoints.recovery.damage import Damage
-from shardmend.checkpoints.transfer.executor import Executor, produce
-from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
-from shardmend.checkpoints.transfer.values import Caster
+from shardmend.checkpoints.recovery.distance import Agreement, compare_replica
+from shardmend.checkpoints.transfer.executor import Executor
+from shardmend.checkpoints.transfer.plan import TensorSource, array_source, tasks_for
 from shardmend.models.names import is_parameter_name
 from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import StoredArray
-from shardmend.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from shardmend.tensors.geometry import as_boxes, crop, select, single_chunk, split_into_bands
+from shardmend.tensors.geometry import as_boxes, crop, first_band, select
 from shardmend.tensors.tensor import Tensor
 
-WHOLLY_UP_TO_ELEMENTS = 4_000_000
-"""A model this small is compared wholly in any case."""
-_SAMPLES_PER_PAIR = 12
-"""For each pair of files that hold the same weights."""
+_MAX_SMALL_MODEL_ELEMENTS = 4_000_000
+_SAMPLES_PER_FILE_PAIR = 12
 _SAMPLE_ELEMENTS = 2048
-_BAND_ELEMENTS = 1 << 18
-_BATCH = 1024
-
-Agreement = Literal["equal", "rounded", "not finite", "authority blank", "witness blank", "speck", "different"]
-"""blank: where they differ, that side is zero. speck: one or two elements differ."""
+_SAMPLES_PER_PASS = 1024
 
 
 class Sample(NamedTuple):
+    """The same elements of one weight, in its primary copy and in a replica."""
+
     name: str
     primary: StoredArray
     replica: StoredArray
 
 
-def compare(
+def compare_samples(
     storage: Storage, metadata: CheckpointMetadata, damage: Damage, *, thorough: bool
 ) -> dict[Sample, Agreement]:
-    """`thorough` compares wholly wherever one side has no checksum."""
+    """Compare the intact parts of the copies. With `thorough`, compare everything that lacks a checksum on one side."""
     outcomes: dict[Sample, Agreement] = {}
-    samples = _samples(metadata, damage, thorough)
-    while batch := list(islice(samples, _BATCH)):
+    samples = _choose_samples(metadata, damage, thorough)
+    while batch := list(islice(samples, _SAMPLES_PER_PASS)):
         executor = Executor(storage)
-        executor.run(tasks_for(None, 0, _sources(batch)), digest=True)
+        executor.run(tasks_for(None, 0, _in_narrower_type(batch)), digest=True)
         for index, sample in enumerate(batch):
-            same = executor.digest(f"{index}.0") == executor.digest(f"{index}.1")
-            outcomes[sample] = "equal" if same else _agreement(storage, sample)
+            if executor.digest(f"primary {index}") == executor.digest(f"replica {index}"):
+                outcomes[sample] = "equal"
+            else:
+                outcomes[sample] = compare_replica(storage, array_source(sample.primary), array_source(sample.replica))
     return outcomes
 
 
-def _sources(batch: list[Sample]) -> Iterator[TensorSource]:
-    for index, (_, *arrays) in enumerate(batch):
-        narrower = min((array.dtype for array in reversed(arrays)), key=lambda dtype: dtype.itemsize)
-        for side, array in enumerate(arrays):
-            yield TensorSource(f"{index}.{side}", array.shape, narrower, single_chunk(array))
+def _in_narrower_type(batch: list[Sample]) -> Iterator[TensorSource]:
+    for index, (_, primary, replica) in enumerate(batch):
+        dtype = primary.dtype if primary.dtype.itemsize < replica.dtype.itemsize else replica.dtype
+        yield array_source(primary, f"primary {index}", dtype)
+        yield array_source(replica, f"replica {index}", dtype)
 
 
 def comparable(metadata: CheckpointMetadata) -> dict[str, Tensor]:
-    """Buffers may differ between ranks, and so between copies."""
+    """Return the parameters that have replicas. Buffers are left out, because they may differ between ranks."""
     return {
         name: tensor
         for name, tensor in metadata.stored_weights().items()
@@ -76,68 +70,31 @@ def comparable(metadata: CheckpointMetadata) -> dict[str, Tensor]:
 
 
 def is_small(metadata: CheckpointMetadata) -> bool:
-    return sum(tensor.numel for tensor in comparable(metadata).values()) <= WHOLLY_UP_TO_ELEMENTS
+    """Return whether the replicas are so small that they are always compared in full."""
+    return sum(tensor.numel for tensor in comparable(metadata).values()) <= _MAX_SMALL_MODEL_ELEMENTS
 
 
-def _samples(metadata: CheckpointMetadata, damage: Damage, thorough: bool) -> Iterator[Sample]:
-    taken: Counter[tuple[str, str]] = Counter()
-    small = is_small(metadata)
+def _choose_samples(metadata: CheckpointMetadata, damage: Damage, thorough: bool) -> Iterator[Sample]:
+    counts: Counter[tuple[str, str]] = Counter()
+    is_small_model = is_small(metadata)
 
-    def wholly(*arrays: StoredArray) -> bool:
-        return small or (thorough and not all(damage.is_verified(array.checksum_range) for array in arrays))
+    def needs_all(*arrays: StoredArray) -> bool:
+        return is_small_model or (thorough and not all(damage.is_verified(array.checksum_range) for array in arrays))
+
+    def needs_sample(primary: StoredArray, replica: StoredArray) -> bool:
+        return counts[primary.file, replica.file] < _SAMPLES_PER_FILE_PAIR
 
     for name, tensor in comparable(metadata).items():
-        primary, *others = (damage.good(copy.chunks) for copy in tensor.copies if copy.origin != "fallback")
-        for theirs in others:
-            for chunk in primary:
-                mine = chunk.array.file
-                if all(taken[mine, a.file] >= _SAMPLES_PER_PAIR and not wholly(chunk.array, a) for _, a in theirs):
+        primary_chunks, *replicas = (damage.good(copy.chunks) for copy in tensor.copies if copy.origin != "fallback")
+        for replica_chunks in replicas:
+            for chunk in primary_chunks:
+                if not any(needs_sample(chunk.array, a) or needs_all(chunk.array, a) for _, a in replica_chunks):
                     continue
-                for box, array in as_boxes(tensor.shape, [chunk]):
-                    for offsets, other in select(as_boxes(tensor.shape, theirs), box):
-                        if wholly(array, other):
-                            yield Sample(name, crop(array, offsets, other.shape), other)
-                        elif taken[mine, other.file] < _SAMPLES_PER_PAIR:
-                            taken[mine, other.file] += 1
-                            window = next(split_into_bands(other.shape, _SAMPLE_ELEMENTS))
-                            yield Sample(name, crop(array, offsets, window.sizes), crop(other, *window))
-
-
-def rounded(values: NDArray[np.float32], *dtypes: DType) -> NDArray[np.float32]:
-    """The values after a trip through each type in turn."""
-    for dtype in dtypes:
-        if dtype.itemsize < 4:
-            narrow, wide, caster = np.empty(2 * len(values), np.uint8), np.empty_like(values), Caster()
-            caster.cast(values.view(np.uint8), FLOAT32, narrow, dtype, has_nan=True)
-            caster.cast(narrow, dtype, wide.view(np.uint8), FLOAT32)
-            values = wide
-    return values
-
-
-def _agreement(storage: Storage, sample: Sample) -> Agreement:
-    """Look at the values themselves, where their checksums differ."""
-    # An export of the 16-bit training weights may have been cast again before it was saved.
-    routes = [(sample.replica.dtype,), (BFLOAT16, sample.replica.dtype), (FLOAT16, sample.replica.dtype)]
-    counts, blank = np.zeros(len(routes), int), np.ones((len(routes), 2), bool)
-    for band in split_into_bands(sample.replica.shape, _BAND_ELEMENTS):
-        sources = [TensorSource("", band.sizes, FLOAT32, single_chunk(crop(array, *band))) for array in sample[1:]]
-        mine, theirs = np.frombuffer(produce(Executor(storage), sources), np.float32).reshape(2, -1)
-        if not (np.isfinite(mine).all() and np.isfinite(theirs).all()):
-            return "not finite"
-        theirs = (
-            rounded(theirs, sample.primary.dtype)
-            if sample.primary.dtype.itemsize < sample.replica.dtype.itemsize
-            else theirs
-        )
-        for index, route in enumerate(routes):
-            apart = rounded(mine, *route) != theirs
-            counts[index] += np.count_nonzero(apart)
-            blank[index] &= [not side[apart].any() for side in (mine, theirs)]
-        if counts.min() > 2 and not blank.any():
-            return "different"
-    best = int(counts.argmin())
-    if not counts[best]:
-        return "rounded" if best else "equal"
-    if blank[best].any():
-        return "authority blank" if blank[best, 0] else "witness blank"
-    return "speck" if counts[best] <= 2 and sample.replica.numel > 8 else "different"
+                for box, primary in as_boxes(tensor.shape, [chunk]):
+                    for offsets, replica in select(as_boxes(tensor.shape, replica_chunks), box):
+                        if needs_all(primary, replica):
+                            yield Sample(name, crop(primary, offsets, replica.shape), replica)
+                        elif needs_sample(primary, replica):
+                            counts[primary.file, replica.file] += 1
+                            band = first_band(replica, _SAMPLE_ELEMENTS)
+                            yield Sample(name, crop(primary, offsets, band.shape), band)

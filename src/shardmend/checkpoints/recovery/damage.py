@@ -144,13 +144,13 @@ def plan_reads(tensor: Tensor, damage: Damage) -> ReadPlan:
     parts, borrowed = [intact], []
     for copy in replicas + fallbacks:
         supplied, missing = _select_intact(tensor.shape, copy, missing, damage)
-        if any(supplied.stored_arrays()):
+        if supplied.numel:
             parts.append(supplied)
             borrowed.append(copy._replace(chunks=supplied))
         if not missing:
             break
     chunks = ChunkUnion(tuple(parts))
-    used = [primary, *borrowed] if any(intact.stored_arrays()) else borrowed
+    used = [primary, *borrowed] if intact.numel else borrowed
     return ReadPlan(chunks, "lost" if missing else _choose_label(tensor, chunks, used, damage), tuple(borrowed))
 
 

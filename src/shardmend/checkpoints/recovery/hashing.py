@@ -1,13 +1,12 @@
-"""Hashing files block by block, to hold them against a seal."""
+"""Hashing files block by block, to compare them with a seal."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
 from shardmend.checkpoints.recovery.seal_format import block_hash
-from shardmend.checkpoints.transfer.batching import by_size
 from shardmend.checkpoints.transfer.executor import Progress
-from shardmend.checkpoints.transfer.jobs import Job, run_job
+from shardmend.checkpoints.transfer.jobs import Job, batch_by_size, run_job
 from shardmend.checkpoints.transfer.worker import Sink
 from shardmend.storage.base import Range, Storage
 
@@ -21,16 +20,17 @@ class _Hasher:
     def __call__(self, task: Range) -> tuple[Range, str]:
         hashes, end = "", task.offset_bytes + task.size_bytes
         with self._storage.expecting([task]):
-            for at in range(task.offset_bytes, end, len(self._buffer)):
-                self._storage.read_into(task.path, at, self._buffer[: end - at])
-                hashes += block_hash(self._buffer[: end - at])
+            for offset_bytes in range(task.offset_bytes, end, len(self._buffer)):
+                block = self._buffer[: end - offset_bytes]
+                self._storage.read_into(task.path, offset_bytes, block)
+                hashes += block_hash(block)
         return task, hashes
 
 
 def hash_files(
     storage: Storage, sizes: Mapping[str, int], block_bytes: int, progress: Progress | None
 ) -> dict[str, str]:
-    """For each path, the hashes of the blocks in so many of its bytes."""
+    """Return the concatenated block hashes of each file. `sizes` says how many bytes of each to read."""
     step, total, done = _BLOCKS_PER_TASK * block_bytes, sum(sizes.values()), 0
     parts: dict[str, dict[int, str]] = defaultdict(dict)
 
@@ -44,7 +44,7 @@ def hash_files(
     run_job(
         Job(storage, partial(_Hasher, storage, block_bytes), 8 * block_bytes),
         (Range(path, at, min(step, size - at)) for path, size in sizes.items() for at in range(0, size, step)),
-        partial(by_size, lambda task: task.size_bytes),
+        partial(batch_by_size, lambda task: task.size_bytes),
         None,
         collect,
         lambda: progress(done, total) if progress else None,

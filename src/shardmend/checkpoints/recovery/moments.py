@@ -1,20 +1,18 @@
-"""Standing in for optimizer state that is lost.
+"""Replacing lost optimizer moments with safe values.
 
 Zeros are right for momentum, and wrong for a second moment: Adam divides by it, and its bias correction has long
 worn off, so the next steps would be about ten times too large. A second moment therefore starts at a few times
-the mean of what survives in the same kind of parameter. That errs towards small steps, and decays like any other.
+the mean of the intact values in the same kind of parameter. That errs towards small steps, and decays like any other.
 """
 
 import re
 import struct
 from collections.abc import Iterable
-from itertools import islice
 
 import numpy as np
 
 from shardmend.checkpoints.recovery.damage import Damage, plan_reads
-from shardmend.checkpoints.transfer.executor import Executor, produce
-from shardmend.checkpoints.transfer.plan import TensorSource
+from shardmend.checkpoints.transfer.executor import read_float32
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
@@ -22,22 +20,24 @@ from shardmend.findings.formatting import format_count, format_names
 from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import constant_array
 from shardmend.tensors.dtypes import FLOAT32
-from shardmend.tensors.geometry import crop, single_chunk, split_into_bands
+from shardmend.tensors.geometry import first_band, single_chunk
 from shardmend.tensors.optimizer import OptimizerState
 from shardmend.tensors.tensor import Copy, Tensor
 
-CAUTION = 4
-"""Times the mean. The elements of one tensor differ widely, and the largest should not take large steps."""
+_SAFETY_FACTOR = 4
+"""The multiple of the mean to use. A tensor's elements differ widely, and the largest should not take large steps."""
+_MAX_ESTIMATE = 1e38
+"""This still fits into float32."""
 
-_FROM_ZERO = frozenset({"exp_avg", "momentum_buffer", "grad_avg"})
-_ESTIMATED = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf", "sum"})
+_ZEROED_KEYS = frozenset({"exp_avg", "momentum_buffer", "grad_avg"})
+_ESTIMATED_KEYS = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf", "sum"})
 _SAMPLE_ELEMENTS = 1 << 16
-_SAMPLED_PIECES = 4
+_SAMPLED_CHUNKS = 4
 _NUMBER = re.compile(r"\d+")
 
 
 def lost_state(optimizers: Iterable[OptimizerState], damage: Damage) -> list[str]:
-    """The parameters that lack part of their state."""
+    """Return the names of the parameters that lack part of their state."""
     return [
         str(name)
         for optimizer in optimizers
@@ -47,49 +47,53 @@ def lost_state(optimizers: Iterable[OptimizerState], damage: Damage) -> list[str
 
 
 def reset_lost(storage: Storage, optimizer: OptimizerState, damage: Damage) -> list[Finding]:
-    """Give each tensor that has gaps a copy that fills them. The data has to be audited first."""
+    """Give each state tensor that has gaps a constant copy that fills them. The data has to be verified first."""
     tensors = {
-        (str(n), key): t for n, state in optimizer.state.items() for key, t in state.items() if isinstance(t, Tensor)
+        (str(name), key): value
+        for name, state in optimizer.state.items()
+        for key, value in state.items()
+        if isinstance(value, Tensor)
     }
-    lost = [place for place, tensor in tensors.items() if plan_reads(tensor, damage).label == "lost"]
-    means: dict[str, dict[str, float]] = {key: {} for _, key in lost if key in _ESTIMATED}
+    lost = [(name, key) for (name, key), tensor in tensors.items() if plan_reads(tensor, damage).label == "lost"]
+    # For each key, the largest mean among the parameters whose names differ only in their numbers.
+    means: dict[str, dict[str, float]] = {key: {} for _, key in lost if key in _ESTIMATED_KEYS}
     for (name, key), tensor in tensors.items():
-        if key in means and (mean := _mean(storage, tensor, damage)):
+        if key in means and (mean := _sample_mean(storage, tensor, damage)):
             kind = _NUMBER.sub("#", name)
             means[key][kind] = max(means[key].get(kind, 0), mean)
     counts: dict[str, int] = {}
     for name, key in lost:
-        tensor = tensors[name, key]
-        if key not in _FROM_ZERO and not means.get(key):
+        if key in _ZEROED_KEYS:
+            value = 0.0
+        elif means.get(key):
+            value = _SAFETY_FACTOR * (means[key].get(_NUMBER.sub("#", name)) or max(means[key].values()))
+        else:
             why = "none of it survives to estimate it by" if key in means else "no value is known to be safe for it"
             raise ShardmendError(
                 f"{key!r} of {name} is lost in {optimizer.file}, and {why}.",
                 "Write a model with `shardmend repair`, and start a new optimizer with a warm-up.",
             )
-        value = CAUTION * (means[key].get(_NUMBER.sub("#", name)) or max(means[key].values())) if key in means else 0
-        fallback = constant_array(FLOAT32, tensor.numel, struct.pack("<f", min(value, 1e38))).view(0, tensor.shape)
-        optimizer.state[name][key] = tensor = tensor._replace(
-            copies=(*tensor.copies, Copy(FLOAT32, single_chunk(fallback), "fallback"))
-        )
+        optimizer.state[name][key] = tensor = _with_constant_fallback(tensors[name, key], min(value, _MAX_ESTIMATE))
         counts[name] = max(counts.get(name, 0), plan_reads(tensor, damage).borrowed_elements().total())
     if not counts:
         return []
-    total = sum({name: tensor.numel for (name, _), tensor in tensors.items() if tensor.shape}.values())
-    amount = (
-        f"{format_count(sum(counts.values()), 'weight')} ({100 * sum(counts.values()) / max(total, 1):.3g}% of those "
-        "trained)"
+    reset = sum(counts.values())
+    trained = sum({name: tensor.numel for (name, _), tensor in tensors.items() if tensor.shape}.values())
+    message = (
+        f"The moments of {format_count(reset, 'weight')} ({100 * reset / max(trained, 1):.3g}% of those trained) are "
+        f"reset, in {format_names(counts, 2)}. These weights take smaller steps for a while."
     )
-    message = f"The moments of {amount} are reset, in {format_names(counts, 2)}. These take smaller steps for a while."
     return [catalogue.MOMENTS_RESET(message, tensors=counts)]
 
 
-def _mean(storage: Storage, tensor: Tensor, damage: Damage) -> float:
-    arrays = (chunk.array for chunk in islice(damage.good(tensor.copies[0].chunks), _SAMPLED_PIECES))
-    samples = [crop(array, *next(split_into_bands(array.shape, _SAMPLE_ELEMENTS))) for array in arrays]
-    if not samples or not tensor.dtype.castable:
+def _with_constant_fallback(tensor: Tensor, value: float) -> Tensor:
+    array = constant_array(FLOAT32, tensor.numel, struct.pack("<f", value)).view(0, tensor.shape)
+    return tensor._replace(copies=(*tensor.copies, Copy(FLOAT32, single_chunk(array), "fallback")))
+
+
+def _sample_mean(storage: Storage, tensor: Tensor, damage: Damage) -> float:
+    chunks = damage.good(tensor.copies[0].chunks)[:_SAMPLED_CHUNKS]
+    if not chunks or not tensor.dtype.castable:
         return 0
-    data = produce(
-        Executor(damage.mend(storage)),
-        [TensorSource("", array.shape, FLOAT32, single_chunk(array)) for array in samples],
-    )
-    return max(float(np.frombuffer(data, np.float32).mean(dtype=np.float64)), 0)
+    values = read_float32(damage.mend(storage), [first_band(array, _SAMPLE_ELEMENTS) for _, array in chunks])
+    return max(float(values.mean(dtype=np.float64)), 0)

@@ -17,13 +17,14 @@ SLICES_BYTES = 8 << 20
 _GROUP_BYTES = 64
 
 
-def padded(size_bytes: int) -> int:
+def padded_size(size_bytes: int) -> int:
+    """Round a size up to whole groups of 64 bytes."""
     return -(-size_bytes // _GROUP_BYTES) * _GROUP_BYTES
 
 
-def slices(stripe_bytes: int, members: int, parity: int) -> Iterator[tuple[int, int]]:
-    """The start and the length of each slice of a stripe."""
-    step = stripe_bytes if parity < 2 else padded(max(SLICES_BYTES // (members + parity), 1))
+def split_stripe(stripe_bytes: int, members: int, parity: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and the length of each slice of a stripe that has `members` blocks of data."""
+    step = stripe_bytes if parity < 2 else padded_size(max(SLICES_BYTES // (members + parity), 1))
     return ((start, min(step, stripe_bytes - start)) for start in range(0, stripe_bytes, step))
 
 
@@ -47,7 +48,7 @@ def _xor(shards: Iterable[bytes | memoryview], size_bytes: int) -> bytes:
 
 
 def encode(shards: Iterable[bytes | memoryview], size_bytes: int, parity: int) -> Sequence[bytes]:
-    """Shards may be shorter than `size_bytes`, and each may be overwritten once the next is taken."""
+    """Return the parity shards. A data shard may be shorter than `size_bytes`, and may share a buffer with the next."""
     if parity == 1:
         return [_xor(shards, size_bytes)]
     return list(_reed_solomon().encode([bytes(shard).ljust(size_bytes, b"\0") for shard in shards], parity))
@@ -56,7 +57,7 @@ def encode(shards: Iterable[bytes | memoryview], size_bytes: int, parity: int) -
 def decode(
     shards: Iterable[tuple[int, bytes]], parities: Mapping[int, bytes], missing: int, members: int, parity: int
 ) -> bytes:
-    """The shard at position `missing`, from the numbered shards and parities that survive."""
+    """Return the data shard at position `missing`, from the intact shards and parities, each with its position."""
     size_bytes = len(next(iter(parities.values())))
     if parity == 1:
         return _xor([_xor((shard for _, shard in shards), size_bytes), parities[0]], size_bytes)

@@ -1,4 +1,4 @@
-"""What a seal stores. docs/seals.md describes the format."""
+"""The stored format of a seal: copies of an index, which has a hash of every block of every file, and parity files."""
 
 import json
 import os
@@ -22,6 +22,8 @@ _CRC_DIGITS = 8
 
 @dataclass(frozen=True)
 class SealedFile:
+    """The size and the block hashes that a file had when it was sealed."""
+
     size_bytes: int
     hashes: str
     """XXH3-64 of each block, in hexadecimal."""
@@ -30,26 +32,32 @@ class SealedFile:
 
     @property
     def blocks(self) -> int:
+        """The number of blocks."""
         return len(self.hashes) // _HASH_DIGITS
 
     def hash_of(self, block: int) -> str:
+        """Return a block's hash, or "" for a block beyond the end."""
         return self.hashes[block * _HASH_DIGITS : (block + 1) * _HASH_DIGITS]
 
     def crc_of(self, block: int) -> int:
+        """Return a block's CRC-32, or 0 if none is stored."""
         return int(self.crcs[block * _CRC_DIGITS : (block + 1) * _CRC_DIGITS] or "0", 16)
 
 
 @dataclass(frozen=True)
 class Seal:
+    """The contents of a seal's index."""
+
     block_bytes: int
     files: dict[str, SealedFile]
-    """By their names from the folder around the seal's, in the order that the parity takes them."""
+    """The files in the order of the parity's stripes, by their paths relative to the parent of the seal's folder."""
     parity: list[SealedFile]
     accepted: tuple[str, ...] = ()
     """The ids of the heuristic findings that were overruled to seal these files."""
 
     @cached_property
     def text(self) -> bytes:
+        """The index as it is stored, with a hash of its own."""
         body: dict[str, object] = {
             "schema": SCHEMA,
             "block_bytes": self.block_bytes,
@@ -62,30 +70,35 @@ class Seal:
 
 
 def block_hash(data: bytes | memoryview) -> str:
+    """Return the XXH3-64 of the data, in hexadecimal."""
     return xxhash.xxh3_64(data).hexdigest()
 
 
 def block_bytes_for(largest_bytes: int) -> int:
-    """Small enough that one bad byte costs a small part of even a small file."""
+    """Return the block size for a seal. It is small enough that one bad byte costs little of even a small file."""
     return max(_MIN_BLOCK_BYTES, min(MAX_BLOCK_BYTES, 1 << max(largest_bytes.bit_length() - 7, 0)))
 
 
-def list_names(parity: int) -> list[str]:
-    """One copy of the list more than there may be lost files."""
+def index_names(parity: int) -> list[str]:
+    """Return the file names of the index's copies. There is one more copy than there may be lost files."""
     return [f"seal-{number}.json" for number in range(parity + 1)]
 
 
 def parity_names(parity: int) -> list[str]:
+    """Return the names of the parity files."""
     return [f"parity-{number}" for number in range(1, parity + 1)]
 
 
 def read_seal(storage: Storage, folder: str) -> Seal | None:
-    """The list that most intact copies hold. One may be left from an earlier seal, so the parity breaks a tie."""
+    """Return the seal that most intact copies of the index hold, or None if there is no such copy.
+
+    A copy may be left from an earlier seal, so the parity breaks a tie.
+    """
     present = storage.listing(folder)
     votes: Counter[bytes] = Counter()
     seals = {}
-    for name in (name for name in list_names(MAX_PARITY) if name in present):
-        if seal := _read_list(storage, join(folder, name)):
+    for name in (name for name in index_names(MAX_PARITY) if name in present):
+        if seal := _read_index(storage, join(folder, name)):
             seals[seal.text] = seal
             votes[seal.text] += 1
 
@@ -97,7 +110,7 @@ def read_seal(storage: Storage, folder: str) -> Seal | None:
     return max(seals.values(), key=lambda seal: (votes[seal.text], fits_parity(seal)), default=None)
 
 
-def _read_list(storage: Storage, path: str) -> Seal | None:
+def _read_index(storage: Storage, path: str) -> Seal | None:
     try:
         body = read_json(storage, path)
     except DamagedFileError:
@@ -105,14 +118,14 @@ def _read_list(storage: Storage, path: str) -> Seal | None:
     if body.pop("hash", None) != block_hash(json.dumps(body).encode()):
         return None
     if body.get("schema") != SCHEMA:
-        raise UnreadableError(f"{path} is a seal of a later release.", "Upgrade shardmend.")
+        raise UnreadableError(f"{path} is a seal from a later release of shardmend.", "Upgrade shardmend.")
     try:
-        return _parsed(body)
+        return _parse_index(body)
     except (KeyError, TypeError, ValueError):
-        raise ShardmendError(f"{path} is refused: it is no seal that shardmend wrote.") from None
+        raise ShardmendError(f"{path} is refused: it is not a valid seal.") from None
 
 
-def _parsed(body: dict[str, object]) -> Seal:
+def _parse_index(body: dict[str, object]) -> Seal:
     block_bytes, files, parity = body["block_bytes"], body["files"], body["parity"]
     if not (isinstance(block_bytes, int) and isinstance(files, dict) and isinstance(parity, list)):
         raise TypeError

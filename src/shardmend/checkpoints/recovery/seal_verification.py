@@ -1,20 +1,21 @@
-"""Holding files against their seal, and presenting them as they were sealed, as far as that can be done.
+"""Verifying files against their seal, and giving readers the files as they were sealed, as far as that is possible.
 
 Swapped files are found by their hashes, a flipped bit by its block's CRC, and any other block is rebuilt from
-its stripe when it is read. Whatever is put back has to match the sealed hash.
+its stripe when it is read. Whatever is restored has to match the sealed hash.
 """
 
 import os
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from isal.isal_zlib import crc32
 
 from shardmend.checkpoints.recovery import parity as coding
-from shardmend.checkpoints.recovery.bit_flips import flipped_bit
 from shardmend.checkpoints.recovery.hashing import hash_files
-from shardmend.checkpoints.recovery.seal_format import Seal, SealedFile, block_hash, list_names, parity_names
+from shardmend.checkpoints.recovery.records import find_flipped_bit
+from shardmend.checkpoints.recovery.seal_format import Seal, SealedFile, block_hash, index_names, parity_names
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
@@ -23,12 +24,13 @@ from shardmend.storage.base import Range, Storage, join
 from shardmend.storage.overlay import VirtualFile, file_from_bytes, file_from_storage
 from shardmend.storage.text import size_of
 
-_MOST_FLIPS = 16
-"""Blocks of one file to search for a flipped bit. A file with more bad ones has another kind of damage."""
+_MAX_FLIPPED_BITS = 16
+"""A file with more bad blocks than this has another kind of damage, and is not searched for flipped bits."""
+_CACHED_BLOCKS = 8
 
 
 class SealVerification:
-    """`hashed` is false to go by sizes alone, and read no data."""
+    """The comparison of a folder with its seal. With `hashed=False` it compares only sizes, and reads no data."""
 
     def __init__(self, storage: Storage, folder: str, seal: Seal, *, hashed: bool, progress: Progress | None) -> None:
         self._storage, self.seal, self._block_bytes = storage, seal, seal.block_bytes
@@ -41,42 +43,36 @@ class SealVerification:
             path: entry.size_bytes for path in self._files if (entry := storage.stat(path)) and not entry.is_folder
         }
         self._sources = {path: file_from_storage(storage, path) for path in self._sizes}
-        self._bad: dict[str, set[int]] = {}
-        self._block = lru_cache(maxsize=8)(self._rebuild)
+        """Where to read each file's intact blocks. That is another file if the two were swapped."""
+        self._bad_blocks: dict[str, set[int]] = {}
+        self._rebuilt_block = lru_cache(maxsize=_CACHED_BLOCKS)(self._rebuild)
         self.findings: list[Finding] = []
         self.mended: dict[str, VirtualFile] = {}
-        """The files that differ from the seal, as well as they can be given back."""
+        """The files that differ from the seal, restored as far as possible."""
         self.beyond_repair: dict[str, list[tuple[int, int]]] = {}
-        """The offset and size of each block that cannot."""
+        """For each file, the offset and the size of each block that cannot be restored."""
 
-        found = self._hash_all(progress) if hashed else {}
-        expected = {path: file.hashes for path, file in self._files.items()}
-        as_found = {
-            p: found.get(p, expected[p] if size == self._files[p].size_bytes else "") for p, size in self._sizes.items()
-        }
-        damaged = [
-            p
-            for p, file in self._files.items()
-            if (self._sizes.get(p), as_found.get(p)) != (file.size_bytes, file.hashes)
-        ]
-        holders = {(self._sizes[path], as_found[path]): path for path in damaged if path in self._sizes}
-        causes = {path: self._examine(path, SealedFile(0, as_found.get(path, "")), holders) for path in damaged}
-        losses = Counter(block for blocks in self._bad.values() for block in blocks)
-        self._hopeless = {block for block, count in losses.items() if count > len(seal.parity)}
+        hashes = self._hash_all(progress) if hashed else self._assume_hashes()
+        actual = {path: SealedFile(size_bytes, hashes[path]) for path, size_bytes in self._sizes.items()}
+        damaged = [path for path, file in self._files.items() if actual.get(path) != replace(file, crcs="")]
+        paths_by_content = {actual[path]: path for path in damaged if path in actual}
+        causes = {path: self._diagnose(path, actual.get(path, SealedFile(0, "")), paths_by_content) for path in damaged}
+        losses = Counter(block for blocks in self._bad_blocks.values() for block in blocks)
+        self._lost_stripes = {block for block, count in losses.items() if count > len(seal.parity)}
         for path, cause in causes.items():
-            self._present(path, cause)
-        self._check_lists(folder)
+            self._restore(path, cause)
+        self._check_index_copies(folder)
 
     def __getstate__(self) -> dict[str, object]:
-        """A cluster's workers rebuild the blocks that they read."""
-        return {name: value for name, value in vars(self).items() if name != "_block"}
+        """Leave out the cache. A cluster's workers rebuild the blocks that they read."""
+        return {name: value for name, value in vars(self).items() if name != "_rebuilt_block"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _block=lru_cache(maxsize=8)(self._rebuild))
+        vars(self).update(state, _rebuilt_block=lru_cache(maxsize=_CACHED_BLOCKS)(self._rebuild))
 
     def is_rewritten(self, path: str) -> bool:
-        """Whether the file is there, and most of it has changed: more than one accident would reach."""
-        changed = len(self._bad.get(path, ())) if path in self._sizes else 0
+        """Return whether the file exists and most of it has changed, which is more than one accident would do."""
+        changed = len(self._bad_blocks.get(path, ())) if path in self._sizes else 0
         return changed > 1 and 2 * changed > self._files[path].blocks
 
     def _hash_all(self, progress: Progress | None) -> dict[str, str]:
@@ -84,27 +80,38 @@ class SealVerification:
         sizes = {path: min(size_bytes, longest) for path, size_bytes in self._sizes.items()}
         return hash_files(self._storage, sizes, self._block_bytes, progress)
 
+    def _assume_hashes(self) -> dict[str, str]:
+        """Take each file that has its sealed size to be unchanged."""
+        sealed = self._files
+        return {
+            path: sealed[path].hashes if size == sealed[path].size_bytes else "" for path, size in self._sizes.items()
+        }
+
     def _length(self, path: str, block: int) -> int:
         return min(self._block_bytes, self._files[path].size_bytes - block * self._block_bytes)
 
-    def _examine(self, path: str, found: SealedFile, holders: dict[tuple[int, str], str]) -> Finding:
-        """Find a damaged file's bad blocks, or a better source for it, and say what happened to it."""
+    def _diagnose(self, path: str, actual: SealedFile, paths_by_content: dict[SealedFile, str]) -> Finding:
+        """Find a damaged file's bad blocks, or a better source for it, and return what happened to it."""
         file = self._files[path]
-        if holder := holders.get((file.size_bytes, file.hashes)):
-            self._sources[path] = file_from_storage(self._storage, holder)
-            return catalogue.MISPLACED(f"The file's sealed bytes are now in {os.path.basename(holder)}.", path)
-        bad = self._bad[path] = {block for block in range(file.blocks) if found.hash_of(block) != file.hash_of(block)}
+        if other_path := paths_by_content.get(replace(file, crcs="")):
+            self._sources[path] = file_from_storage(self._storage, other_path)
+            return catalogue.MISPLACED(f"The file's sealed bytes are now in {os.path.basename(other_path)}.", path)
+        bad = self._bad_blocks[path] = {
+            block for block in range(file.blocks) if actual.hash_of(block) != file.hash_of(block)
+        }
         try:
             size_bytes = size_of(self._storage, path)
         except DamagedFileError as fault:
             return fault.finding
         sizes = f"it has {size_bytes:,} bytes, and was sealed with {file.size_bytes:,}"
         if size_bytes < file.size_bytes:
-            return catalogue.TRUNCATED(f"The file is cut short, or another file: {sizes}.", path)
+            return catalogue.TRUNCATED(f"The file is truncated or replaced: {sizes}.", path)
         if size_bytes > file.size_bytes:
             return catalogue.CHANGED(f"The file has changed: {sizes}.", path)
         count = len(bad)
-        flips = dict(flip for block in sorted(bad) if count <= _MOST_FLIPS and (flip := self._flip(path, block)))
+        flips: dict[int, int] = {}
+        if count <= _MAX_FLIPPED_BITS:
+            flips = dict(filter(None, (self._find_flip(path, block) for block in sorted(bad))))
         self._sources[path] = file_from_storage(self._storage, path, flips)
         bad -= {offset_bytes // self._block_bytes for offset_bytes in flips}
         if not bad:
@@ -114,36 +121,36 @@ class SealVerification:
             f"{count:,} of the file's {file.blocks:,} blocks have changed since it was sealed.", path
         )
 
-    def _flip(self, path: str, block: int) -> tuple[int, int] | None:
+    def _find_flip(self, path: str, block: int) -> tuple[int, int] | None:
         data = bytearray(self._read(path, block, 0, self._block_bytes))
-        if flip := flipped_bit(crc32(data) ^ self._files[path].crc_of(block), len(data)):
+        if flip := find_flipped_bit(crc32(data) ^ self._files[path].crc_of(block), len(data)):
             data[flip[0]] ^= flip[1]
             if block_hash(bytes(data)) == self._files[path].hash_of(block):
                 return block * self._block_bytes + flip[0], flip[1]
         return None
 
-    def _present(self, path: str, cause: Finding) -> None:
-        bad = self._bad.get(path, set())
-        gone = sorted(bad & self._hopeless)
-        if not gone or len(gone) < len(bad):
+    def _restore(self, path: str, cause: Finding) -> None:
+        bad = self._bad_blocks.get(path, set())
+        lost = sorted(bad & self._lost_stripes)
+        if not lost or len(lost) < len(bad):
             source = self._sources[path].source if path in self._sources else None
             self.mended[path] = VirtualFile(self._files[path].size_bytes, partial(self._read_into, path), source)
-        if gone:
-            self.beyond_repair[path] = [(block * self._block_bytes, self._length(path, block)) for block in gone]
-        message = cause.message + ("" if gone else " The seal gives it back.")
+        if lost:
+            self.beyond_repair[path] = [(block * self._block_bytes, self._length(path, block)) for block in lost]
+        message = cause.message + ("" if lost else " The seal can restore the file.")
         rule = catalogue.BAD_SEAL if path in self.parity else catalogue.RULES[cause.id]
         self.findings.append(rule(message, path))
 
-    def _check_lists(self, folder: str) -> None:
+    def _check_index_copies(self, folder: str) -> None:
         text = self.seal.text
-        for path in (join(folder, name) for name in list_names(len(self.seal.parity))):
+        for path in (join(folder, name) for name in index_names(len(self.seal.parity))):
             entry = self._storage.stat(path)
             if entry != (False, len(text)) or self._storage.read(path, 0, len(text)) != text:
                 self.mended[path] = file_from_bytes(text)
-                self.findings.append(catalogue.BAD_SEAL("This copy of the seal's list is missing or damaged.", path))
+                self.findings.append(catalogue.BAD_SEAL("This copy of the seal's index is missing or damaged.", path))
 
     def _read(self, path: str, block: int, start: int, length: int) -> bytes:
-        """Part of a good block."""
+        """Read part of an intact block."""
         data = bytearray(max(min(length, self._length(path, block) - start), 0))
         self._sources[path].read_into(block * self._block_bytes + start, memoryview(data))
         return bytes(data)
@@ -153,43 +160,43 @@ class SealVerification:
         while done < len(buffer):
             block, skip = divmod(offset_bytes + done, self._block_bytes)
             part = buffer[done : done + self._block_bytes - skip]
-            if block not in self._bad.get(path, ()):
+            if block not in self._bad_blocks.get(path, ()):
                 self._sources[path].read_into(offset_bytes + done, part)
-            else:  # a block beyond repair is condemned, so its zeros are never used as values
-                whole = bytes(self._block_bytes) if block in self._hopeless else self._block(path, block)
+            else:  # A block beyond repair is marked corrupt, so its zeros are never used as values.
+                whole = bytes(self._block_bytes) if block in self._lost_stripes else self._rebuilt_block(path, block)
                 part[:] = whole[skip : skip + len(part)]
             done += len(part)
 
     def _rebuild(self, path: str, block: int) -> bytes:
         others = (source.source or other for other, source in self._sources.items() if other != path)
         with self._storage.expecting(Range(other, block * self._block_bytes, self._block_bytes) for other in others):
-            return self._decoded(path, block)
+            return self._decode(path, block)
 
-    def _decoded(self, path: str, block: int) -> bytes:
+    def _decode(self, path: str, block: int) -> bytes:
         members = [member for member, file in self.data.items() if block < file.blocks]
         parity, stripe_bytes = len(self.parity), self._length(next(iter(self.parity)), block)
         parts = []
-        for start, length in coding.slices(stripe_bytes, len(members), parity):
+        for start, length in coding.split_stripe(stripe_bytes, len(members), parity):
             if path in self.parity:
-                shards = (self._mended_slice(member, block, start, length) for member in members)
+                shards = (self._restored_slice(member, block, start, length) for member in members)
                 parts.append(coding.encode(shards, length, parity)[list(self.parity).index(path)])
             else:
-                good = partial(self._good_slices, block, start, length)
-                codes = dict(good(list(self.parity)))
-                parts.append(coding.decode(good(members), codes, members.index(path), len(members), parity))
+                intact = partial(self._intact_slices, block, start, length)
+                parities = dict(intact(list(self.parity)))
+                parts.append(coding.decode(intact(members), parities, members.index(path), len(members), parity))
         data = b"".join(parts)[: self._length(path, block)]
         if block_hash(data) != self._files[path].hash_of(block):
             raise DamagedFileError(
-                catalogue.CHANGED("The parity cannot rebuild this file: others have changed too.", path)
+                catalogue.CHANGED("The parity cannot rebuild this file, because other files have changed too.", path)
             )
         return data
 
-    def _good_slices(self, block: int, start: int, length: int, paths: list[str]) -> Iterator[tuple[int, bytes]]:
+    def _intact_slices(self, block: int, start: int, length: int, paths: list[str]) -> Iterator[tuple[int, bytes]]:
         for index, path in enumerate(paths):
-            if block not in self._bad.get(path, ()):
+            if block not in self._bad_blocks.get(path, ()):
                 yield index, self._read(path, block, start, length)
 
-    def _mended_slice(self, path: str, block: int, start: int, length: int) -> bytes:
-        if block in self._bad.get(path, ()):
-            return self._block(path, block)[start : start + length]
+    def _restored_slice(self, path: str, block: int, start: int, length: int) -> bytes:
+        if block in self._bad_blocks.get(path, ()):
+            return self._rebuilt_block(path, block)[start : start + length]
         return self._read(path, block, start, length)

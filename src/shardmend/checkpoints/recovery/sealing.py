@@ -8,15 +8,14 @@ import xxhash
 from isal.isal_zlib import crc32
 
 from shardmend.checkpoints.recovery import parity as coding
-from shardmend.checkpoints.recovery.seal_format import Seal, SealedFile, block_bytes_for, list_names, parity_names
-from shardmend.checkpoints.transfer.batching import by_size
+from shardmend.checkpoints.recovery.seal_format import Seal, SealedFile, block_bytes_for, index_names, parity_names
 from shardmend.checkpoints.transfer.executor import Progress
-from shardmend.checkpoints.transfer.jobs import Job, run_job
+from shardmend.checkpoints.transfer.jobs import Job, batch_by_size, run_job
 from shardmend.checkpoints.transfer.worker import Sink
 from shardmend.storage.base import Output, Range, Storage, join
 
 _REMOTE_STEP_BYTES = 4 << 20
-"""Of each file at a time, where every read is a request."""
+"""How much of each file one task reads from remote storage, where every read is a request."""
 
 
 class _Digest:
@@ -59,8 +58,8 @@ class _StripeWorker:
 
     def _slices(self, number: int) -> Iterator[tuple[int, int]]:
         begin = number * self._block_bytes
-        stripe_bytes = min(self._block_bytes, coding.padded(self._largest - begin))
-        for start, length in coding.slices(stripe_bytes, len(self._members(number)), len(self._parity_names)):
+        stripe_bytes = min(self._block_bytes, coding.padded_size(self._largest - begin))
+        for start, length in coding.split_stripe(stripe_bytes, len(self._members(number)), len(self._parity_names)):
             yield begin + start, length
 
     def _stripe(self, number: int) -> _Stripe:
@@ -69,7 +68,7 @@ class _StripeWorker:
         for offset_bytes, length in self._slices(number):
             shards = self._shards(digests, offset_bytes, length)
             coded = coding.encode(shards, length, len(parities)) if parities else ()
-            for _ in shards:  # without parity nothing has read them yet
+            for _ in shards:  # Without parity, nothing has read and hashed them yet.
                 pass
             for name, digest, data in zip(self._parity_names, parities, coded, strict=True):
                 digest.update(data)
@@ -96,38 +95,39 @@ def write_seal(
     progress: Progress | None,
     accepted: tuple[str, ...],
 ) -> Seal:
-    """Seal the files of these names and sizes below `root`. The caller commits the output."""
+    """Write a seal of the files with these names and sizes below `root`,. The caller commits the output."""
     largest, total = max(sizes.values()), sum(sizes.values())
     block_bytes = block_bytes_for(largest)
-    output.reserve(dict.fromkeys(parity_names(parity), coding.padded(largest)))
+    output.reserve(dict.fromkeys(parity_names(parity), coding.padded_size(largest)))
     # For each file, and then each parity: 8 bytes of hash and 4 of CRC for each block.
-    lengths = [*sizes.values(), *[coding.padded(largest)] * parity]
-    tables = [(bytearray(8 * -(-size // block_bytes)), bytearray(4 * -(-size // block_bytes))) for size in lengths]
+    lengths = [*sizes.values(), *[coding.padded_size(largest)] * parity]
+    hashes = [bytearray(8 * -(-size // block_bytes)) for size in lengths]
+    crcs = [bytearray(4 * -(-size // block_bytes)) for size in lengths]
     done = 0
 
     def collect(stripes: list[_Stripe]) -> None:
         nonlocal done
         for number, digests in stripes:
             for index, (digest, crc) in digests.items():
-                tables[index][0][8 * number : 8 * number + 8] = digest
-                tables[index][1][4 * number : 4 * number + 4] = crc
+                hashes[index][8 * number : 8 * number + 8] = digest
+                crcs[index][4 * number : 4 * number + 4] = crc
             done += block_bytes * (len(digests) - parity)
 
     paths = [(join(root, name), size_bytes) for name, size_bytes in sizes.items()]
     storage.pin(path for path, size_bytes in paths if size_bytes)
-    bytes_each = 3 * coding.SLICES_BYTES if parity > 1 else 8 * block_bytes
+    worker_bytes = 3 * coding.SLICES_BYTES if parity > 1 else 8 * block_bytes
     stripes, step = range(-(-largest // block_bytes)), _REMOTE_STEP_BYTES // block_bytes if storage.is_remote else 1
     run_job(
-        Job(storage, partial(_StripeWorker, storage, paths, parity), bytes_each),
+        Job(storage, partial(_StripeWorker, storage, paths, parity), worker_bytes),
         (stripes[first : first + step] for first in stripes[::step]),
-        partial(by_size, lambda _: step * block_bytes),
+        partial(batch_by_size, lambda _: step * block_bytes),
         output,
         collect,
         lambda: progress(min(done, total), total) if progress else None,
         total_bytes=largest,
     )
-    files = [SealedFile(size, hashes.hex(), crcs.hex()) for size, (hashes, crcs) in zip(lengths, tables, strict=True)]
+    files = [SealedFile(size, hashes[index].hex(), crcs[index].hex()) for index, size in enumerate(lengths)]
     seal = Seal(block_bytes, dict(zip(sizes, files, strict=False)), files[len(sizes) :], accepted)
-    for name in list_names(parity):
+    for name in index_names(parity):
         output.put(name, seal.text)
     return seal

@@ -1,4 +1,4 @@
-"""A checkpoint's status, from its description and its damage."""
+"""Deciding a checkpoint's status from its metadata and its damage."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ EXIT_CODES: dict[Status, int] = {"healthy": 0, "recoverable": 1, "lost": 3}
 
 @dataclass(frozen=True)
 class CheckReport:
-    """The answer of `check`."""
+    """The result of `check`."""
 
     path: str
     stored_as: Layout
@@ -29,15 +29,15 @@ class CheckReport:
     """Whether the framework would restore weights and optimizer state, correctly, from the files as they are."""
     lost: tuple[str, ...]
     lost_complete: bool
-    """False where the lost weights cannot all be named."""
+    """False if more weights may be lost than `lost` names."""
     labels: dict[str, int]
-    """How many weights have each label. Empty if no data was read."""
+    """The number of weights with each label. It is empty if no data was read."""
     sealed: bool
     findings: tuple[Finding, ...]
     actions: tuple[Action, ...] = ()
-    """What to run next, the most useful first."""
+    """The commands to run next, the most useful first."""
     complete: bool | None = None
-    """Whether it has every weight of its model. None without a known architecture or a base model to compare with."""
+    """Whether every weight of the model is there. None without a known architecture or base model to compare with."""
 
     @property
     def layout(self) -> str:
@@ -79,6 +79,7 @@ class DamagedCheckpointError(ShardmendError):
 
 
 def has_lost_weights(metadata: CheckpointMetadata, damage: Damage) -> bool:
+    """Return whether any weight is absent, or has elements that no intact copy holds."""
     read_plans = (plan_reads(tensor, damage) for tensor in metadata.weights.values())
     return (
         bool(metadata.completeness.absent)
@@ -88,23 +89,25 @@ def has_lost_weights(metadata: CheckpointMetadata, damage: Damage) -> bool:
 
 
 def all_findings(metadata: CheckpointMetadata, damage: Damage) -> tuple[Finding, ...]:
-    found = [*metadata.findings, *damage.findings]
-    return sort_by_severity(replace(finding, rank=metadata.files.ranks.get(finding.file or "")) for finding in found)
+    """Return the findings about the metadata and the data, the most severe first, each with its file's rank."""
+    findings = [*metadata.findings, *damage.findings]
+    return sort_by_severity(replace(finding, rank=metadata.files.ranks.get(finding.file or "")) for finding in findings)
 
 
 def verdict(path: str, metadata: CheckpointMetadata, damage: Damage, *, sealed: bool, was_read: bool) -> CheckReport:
+    """Return a checkpoint's report, without suggested commands. `was_read` says that its data has been verified."""
     labels: dict[str, Label] = {name: plan_reads(tensor, damage).label for name, tensor in metadata.weights.items()}
     labels |= dict.fromkeys(metadata.completeness.absent, "lost")
     lost = tuple(name for name, label in labels.items() if label == "lost")
     findings = all_findings(metadata, damage)
     errors = only_errors(findings)
-    status: Status = (
-        "lost" if lost or not metadata.completeness.names_complete else "recoverable" if errors else "healthy"
-    )
+    status: Status = "recoverable" if errors else "healthy"
+    if lost or not metadata.completeness.names_complete:
+        status = "lost"
     assert errors or status == "healthy", "a loss always has a finding"
-    unread = metadata.files.spare | metadata.files.auxiliary
+    not_read_on_resume = metadata.files.spare | metadata.files.auxiliary
     resumable = metadata.training.has_optimizer and all(
-        error.file in unread and error.id != catalogue.PICKLED_CODE.id for error in errors
+        error.file in not_read_on_resume and error.id != catalogue.PICKLED_CODE.id for error in errors
     )
     complete = None
     if status == "lost" or metadata.completeness.omitted:
@@ -112,16 +115,16 @@ def verdict(path: str, metadata: CheckpointMetadata, damage: Damage, *, sealed: 
     elif metadata.completeness.was_compared:
         complete = True
     return CheckReport(
-        path,
-        metadata.layout,
-        metadata.step,
-        metadata.world_size,
-        status,
-        resumable and status != "lost",
-        lost,
-        metadata.completeness.names_complete,
-        dict(Counter(labels.values())) if was_read else {},
-        sealed,
-        findings,
+        path=path,
+        stored_as=metadata.layout,
+        step=metadata.step,
+        world_size=metadata.world_size,
+        status=status,
+        resumable=resumable and status != "lost",
+        lost=lost,
+        lost_complete=metadata.completeness.names_complete,
+        labels=dict(Counter(labels.values())) if was_read else {},
+        sealed=sealed,
+        findings=findings,
         complete=complete,
     )

@@ -1,13 +1,14 @@
-"""Finding holes: runs of zeros where a write never reached the disk.
+"""Finding zero-filled ranges, which a write that never reached the disk leaves behind.
 
-Zeros are healthy as whole rows, as columns of padding, and scattered through a pruned matrix. A run is a hole if it
-begins or ends in the middle of a row, with ordinary values beside that edge and in the rows above and below. In a
-file without checksums, a run that covers exactly whole disk sectors inside a layer's matrix is one too. Other holes
-of whole rows show only by comparison with the rest of the model, which `zero_weights` makes.
+Zeros are healthy as whole rows, as columns of padding, and scattered through a pruned matrix. A run of zeros is damage
+if it begins or ends in the middle of a row, with ordinary values beside that edge and in the rows above and below. In
+a file without checksums, so is a run that covers exactly whole disk sectors inside a layer's matrix. Other ranges of
+whole rows show only by comparison with the rest of the model, which `zero_weights` makes.
 """
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +24,16 @@ from shardmend.tensors.byte_ranges import ByteRanges
 from shardmend.tensors.chunks import FlatRange, StoredArray
 from shardmend.tensors.tensor import Tensor
 
-_MIN_HOLE_BYTES = 4096
+_MIN_RANGE_BYTES = 4096
 _SECTOR_BYTES = 512
 _DENSE_ELEMENTS = 64
 """This many values beside an edge must have no zero among them."""
-_MOST_RUNS = 64
-"""The runs that are examined in one chunk of a tensor. Each costs a few small reads."""
+_MAX_RUNS_PER_CHUNK = 64
+"""Each run that is examined costs a few small reads."""
+_MIN_ROW_LENGTH = 8
+"""A shorter last axis, such as a convolution's, is not a row. All axes after the first count as one row then."""
+_MAX_PARTIAL_BYTES = 7
+"""One byte less than the widest element."""
 
 
 class _Rows(NamedTuple):
@@ -38,30 +43,26 @@ class _Rows(NamedTuple):
     row_length: int
     first_column: int
 
-    def column_of(self, index: int) -> int:
-        return (self.first_column + index) % self.row_length
-
 
 def find_zero_filled_ranges(storage: Storage, zeros: ByteRanges, tensors: Mapping[str, Tensor], damage: Damage) -> None:
-    """Add to `damage` those of the runs in `zeros` that are holes in the matrices among `tensors`."""
-    holes: dict[tuple[str, int, int], None] = {}
+    """Add to `damage` the runs in `zeros` that interrupt a trained matrix among `tensors`."""
+    ranges: dict[tuple[str, int, int], None] = {}
     for name, rows in _matrix_chunks(tensors, damage):
         array = rows.array
         runs = zeros.overlapping(array.file, array.offset_bytes, array.offset_bytes + array.span_bytes)
-        # A run counts whole elements, and a hole that is not aligned to them has one less.
-        shortest_bytes = _MIN_HOLE_BYTES - array.dtype.itemsize
+        # A run counts whole elements, and a range that is not aligned to them has one less.
+        shortest_bytes = _MIN_RANGE_BYTES - array.dtype.itemsize
         long_runs = ((start, stop) for start, stop in runs if stop - start >= shortest_bytes)
-        for start, stop in islice(long_runs, _MOST_RUNS):
+        for start, stop in islice(long_runs, _MAX_RUNS_PER_CHUNK):
             may_be_lost_write = not damage.is_verified(array.checksum_range) and not is_lookup_table_name(name)
             if (may_be_lost_write and _covers_sectors(array, start, stop)) or _cuts_a_row(storage, rows, start, stop):
-                holes[array.file, start, stop] = None
-    for file, first_zero, after_zeros in holes:
+                ranges[array.file, start, stop] = None
+    for file, first_zero, after_zeros in ranges:
         start, stop = _with_partial_elements(storage, file, first_zero, after_zeros)
-        victims = {name: None for name, array in arrays_of(tensors) if _overlaps(array, file, start, stop)}
-        message = (
-            f"{format_bytes(stop - start)} from byte {start:,} are all zeros, in the middle of {format_names(victims)}."
-        )
-        if damage.suspect(catalogue.HOLE(message, file, tensors=victims, heuristic=True)):
+        names = {name: None for name, array in arrays_of(tensors) if _overlaps(array, file, start, stop)}
+        size = format_bytes(stop - start)
+        message = f"{size} from byte {start:,} are all zeros, in the middle of {format_names(names)}."
+        if damage.suspect(catalogue.HOLE(message, file, tensors=names, heuristic=True)):
             damage.mark_corrupt(file, start, stop - start)
 
 
@@ -69,23 +70,25 @@ def _matrix_chunks(tensors: Mapping[str, Tensor], damage: Damage) -> Iterator[tu
     for name, tensor in tensors.items():
         if tensor.tied_to or not is_trained_matrix(name, tensor.shape, tensor.role):
             continue
+        row_length = tensor.shape[-1]
+        if row_length < _MIN_ROW_LENGTH:
+            row_length = prod(tensor.shape[1:])
         for copy in tensor.copies:
             for region, array in copy.chunks:
                 if array.strides is not None or damage.touches(array):
                     continue
                 if isinstance(region, FlatRange):
-                    row_length = tensor.numel // tensor.shape[0] if tensor.shape[-1] < 8 else tensor.shape[-1]
                     yield name, _Rows(array, row_length, region.start % row_length)
                 else:
                     yield name, _Rows(array, array.shape[-1], 0)
 
 
 def _with_partial_elements(storage: Storage, file: str, start: int, stop: int) -> tuple[int, int]:
-    """Widen a run of zero elements by the zero bytes beside it: a hole may begin or end inside an element."""
+    """Widen a run of zero elements by the zero bytes beside it: a lost write may begin or end inside an element."""
     entry = storage.stat(file)
-    before = storage.read(file, start - 7, 7)
-    after = storage.read(file, stop, min(entry.size_bytes - stop, 7)) if entry else b""
-    return start - 7 + len(before.rstrip(b"\0")), stop + len(after) - len(after.lstrip(b"\0"))
+    before = storage.read(file, start - _MAX_PARTIAL_BYTES, _MAX_PARTIAL_BYTES)
+    after = storage.read(file, stop, min(entry.size_bytes - stop, _MAX_PARTIAL_BYTES)) if entry else b""
+    return start - len(before) + len(before.rstrip(b"\0")), stop + len(after) - len(after.lstrip(b"\0"))
 
 
 def _overlaps(array: StoredArray, file: str, start: int, stop: int) -> bool:
@@ -102,7 +105,7 @@ def _cuts_a_row(storage: Storage, rows: _Rows, start_bytes: int, stop_bytes: int
     array, row_length = rows.array, rows.row_length
     start, stop = ((offset - array.offset_bytes) // array.dtype.itemsize for offset in (start_bytes, stop_bytes))
     for edge in (start, stop):
-        column = rows.column_of(edge)
+        column = (rows.first_column + edge) % row_length
         if column == 0 or not 0 < edge < array.numel:
             continue
         # The values just outside the run, and those above and below its first or last zeros.

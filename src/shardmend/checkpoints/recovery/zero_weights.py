@@ -6,7 +6,7 @@ tokens, pruned weights, and matrices that start at zero, such as `lora_B`. So on
 - A matrix is all zeros, although it is known to start at random, or most others like it hold values.
 - A weight's values form one block of at most half of its rows, or lie in one of its stored shards of columns.
 - Most matrices have exactly one block of zero rows: one rank's shard is missing.
-- A layer's matrix has one block of zero rows inside it, and no other matrix has that block: a hole.
+- A layer's matrix has one block of zero rows inside it, and no other matrix has that block: a write was lost.
 """
 
 import re
@@ -21,25 +21,25 @@ from shardmend.models.names import is_adapter_name, is_lookup_table_name, is_tra
 from shardmend.models.ties import is_embedding_name
 from shardmend.tensors.byte_ranges import ByteRanges
 from shardmend.tensors.chunks import Chunk, FlatRange
+from shardmend.tensors.geometry import gaps_between, join_ranges
 from shardmend.tensors.tensor import Tensor
 
 _NUMBER = re.compile(r"\d+")
-_FEWEST_ROWS = 4
-_FEWEST_MATRICES = 3
-"""Fewer than this are no majority."""
-_SHORTEST_BLOCK_IN_A_VECTOR = 4
-_FEWEST_VALUES_IN_A_HOLE = 1024
-_FEWEST_ROWS_IN_A_HOLE = 2
+_MIN_SHARDED_ROWS = 4
+_MIN_MATRICES_FOR_MAJORITY = 3
+_MIN_VECTOR_BLOCK = 4
+_MIN_LOST_VALUES = 1024
+_MIN_LOST_ROWS = 2
 
 
-class _Zeros(NamedTuple):
-    """Where one whole copy of a weight is zero."""
+class _CopyZeros(NamedTuple):
+    """One complete copy of a weight, and where it is zero."""
 
     name: str
     tensor: Tensor
     chunks: Iterable[Chunk]
     blocks: list[FlatRange]
-    """Runs of at least one row's length, in order."""
+    """The runs of zeros that are at least as long as a row, in order."""
 
     @property
     def is_all_zero(self) -> bool:
@@ -55,28 +55,28 @@ def find_zero_weights(
 ) -> None:
     """Add to `damage` the weights whose zeros are not plausible.
 
-    `copies` are the weights that were read from end to end, each with its pieces, and `zeros` is what that pass saw.
+    `copies` are the weights that were read from end to end, each with its chunks, and `zeros` is what that pass saw.
     `expected_names` are the weights of a known architecture.
     """
     if not zeros:
         return
-    checkpoint = [
-        _Zeros(name, weights[name], chunks, _zero_blocks(zeros, weights[name], chunks, damage))
+    examined = [
+        _CopyZeros(name, weights[name], chunks, _zero_blocks(zeros, weights[name], chunks, damage))
         for name, chunks in copies
         if _is_examined(name, weights[name])
     ]
-    matrices = [copy for copy in checkpoint if len(copy.tensor.shape) > 1 and not is_adapter_name(copy.name)]
+    matrices = [copy for copy in examined if len(copy.tensor.shape) > 1 and not is_adapter_name(copy.name)]
     _report(damage, zeros, _wrongly_all_zero(matrices, expected_names), "Every value of {} is zero.")
-    _report(damage, zeros, filter(_holds_one_shard, checkpoint), "Only one rank's rows of {} are not zero.")
+    _report(damage, zeros, filter(_holds_one_shard, examined), "Only one rank's rows of {} are not zero.")
     by_columns = (copy for copy in matrices if _holds_one_column_shard(zeros, copy, damage))
     _report(damage, zeros, by_columns, "Only one rank's shard of {} is not zero.")
-    gapped = [copy for copy in matrices if len(copy.blocks) == 1 and not copy.is_all_zero]
-    gapped = [copy for copy in gapped if not _holds_one_shard(copy)]
-    if _is_majority(gapped, matrices):
-        _report(damage, zeros, gapped, "One rank's rows of {} are zero.")
-    elif len({copy.name for copy in matrices}) >= _FEWEST_MATRICES:
-        for copy in _with_a_hole(gapped, matrices):
-            _report_hole(damage, copy)
+    with_one_block = [copy for copy in matrices if len(copy.blocks) == 1 and not copy.is_all_zero]
+    with_one_block = [copy for copy in with_one_block if not _holds_one_shard(copy)]
+    if _is_majority(with_one_block, matrices):
+        _report(damage, zeros, with_one_block, "One rank's rows of {} are zero.")
+    elif len({copy.name for copy in matrices}) >= _MIN_MATRICES_FOR_MAJORITY:
+        for copy in _with_unexplained_block(with_one_block, matrices):
+            _report_lost_rows(damage, copy)
 
 
 def _is_examined(name: str, tensor: Tensor) -> bool:
@@ -94,29 +94,23 @@ def _zero_blocks(zeros: ByteRanges, tensor: Tensor, chunks: Iterable[Chunk], dam
             return []
         begin, end, itemsize = array.offset_bytes, array.offset_bytes + array.span_bytes, array.dtype.itemsize
         overlapping = zeros.overlapping(array.file, begin, end)
-        found = [(max(start, begin), min(stop, end)) for start, stop in overlapping]
+        spans = [(max(start, begin), min(stop, end)) for start, stop in overlapping]
         if isinstance(region, FlatRange):
-            runs += [FlatRange(*(region.start + (offset - begin) // itemsize for offset in run)) for run in found]
-        elif found == [(begin, end)]:
+            runs += [FlatRange(*(region.start + (offset - begin) // itemsize for offset in span)) for span in spans]
+        elif spans == [(begin, end)]:
             runs.append(FlatRange(0, tensor.numel))
         else:
             return []
-    joined: list[FlatRange] = []
-    for run in sorted(runs):
-        if joined and run.start <= joined[-1].stop:
-            joined[-1] = FlatRange(joined[-1].start, max(run.stop, joined[-1].stop))
-        else:
-            joined.append(run)
-    shortest = tensor.numel // tensor.shape[0] if len(tensor.shape) > 1 else _SHORTEST_BLOCK_IN_A_VECTOR
-    return [run for run in joined if run.numel >= shortest]
+    shortest = tensor.numel // tensor.shape[0] if len(tensor.shape) > 1 else _MIN_VECTOR_BLOCK
+    return [run for run in join_ranges(sorted(runs)) if run.numel >= shortest]
 
 
-def _is_majority(part: Collection[_Zeros], whole: Collection[_Zeros]) -> bool:
+def _is_majority(part: Collection[_CopyZeros], whole: Collection[_CopyZeros]) -> bool:
     names, all_names = {copy.name for copy in part}, {copy.name for copy in whole}
-    return len(all_names) >= _FEWEST_MATRICES and 2 * len(names) > len(all_names)
+    return len(all_names) >= _MIN_MATRICES_FOR_MAJORITY and 2 * len(names) > len(all_names)
 
 
-def _wrongly_all_zero(matrices: list[_Zeros], expected_names: Collection[str]) -> Iterator[_Zeros]:
+def _wrongly_all_zero(matrices: list[_CopyZeros], expected_names: Collection[str]) -> Iterator[_CopyZeros]:
     all_zero = [copy for copy in matrices if copy.is_all_zero]
     is_mostly_zero = _is_majority(all_zero, matrices)
     # The same matrix in the other layers or experts shows whether such a matrix starts at zero.
@@ -132,25 +126,24 @@ def _wrongly_all_zero(matrices: list[_Zeros], expected_names: Collection[str]) -
             yield copy
 
 
-def _holds_one_shard(copy: _Zeros) -> bool:
+def _holds_one_shard(copy: _CopyZeros) -> bool:
     """Return whether the weight's values form one block that is no larger than one of two ranks' shards."""
     numel, rows = copy.tensor.numel, copy.tensor.shape[0]
-    edges = [0, *(edge for block in copy.blocks for edge in block), numel]
-    held = [FlatRange(start, stop) for start, stop in zip(edges[0::2], edges[1::2], strict=True) if start < stop]
-    if len(held) != 1 or rows < _FEWEST_ROWS:
+    nonzero = list(gaps_between(copy.blocks, 0, numel))
+    if len(nonzero) != 1 or rows < _MIN_SHARDED_ROWS:
         return False
     row_length = numel // rows
-    if held[0].numel > -(-rows // 2) * row_length:
+    if nonzero[0].numel > -(-rows // 2) * row_length:
         return False
     if not is_lookup_table_name(copy.name):
         return True
     # Any number of tokens may be unused, so a vocabulary has to be cut exactly where ranks would cut it.
-    ranks = round(numel / held[0].numel)
+    ranks = round(numel / nonzero[0].numel)
     shard_sizes = {-(-rows // ranks) * row_length, rows // ranks * row_length, -(-numel // ranks)}
-    return is_embedding_name(copy.name) and (held[0].numel in shard_sizes or held[0].start > row_length)
+    return is_embedding_name(copy.name) and (nonzero[0].numel in shard_sizes or nonzero[0].start > row_length)
 
 
-def _holds_one_column_shard(zeros: ByteRanges, copy: _Zeros, damage: Damage) -> bool:
+def _holds_one_column_shard(zeros: ByteRanges, copy: _CopyZeros, damage: Damage) -> bool:
     """Return whether a matrix is stored in shards of columns, of which all but one are zero."""
     shards = nonzero = 0
     for region, array in copy.chunks:
@@ -163,7 +156,7 @@ def _holds_one_column_shard(zeros: ByteRanges, copy: _Zeros, damage: Damage) -> 
     return shards > 1 and nonzero == 1
 
 
-def _with_a_hole(gapped: list[_Zeros], matrices: list[_Zeros]) -> Iterator[_Zeros]:
+def _with_unexplained_block(with_one_block: list[_CopyZeros], matrices: list[_CopyZeros]) -> Iterator[_CopyZeros]:
     """Yield the matrices whose one block of zeros is not explained by padding or pruning.
 
     Padding lies at an end, or recurs in every layer. A pruned head or neuron is zero in several matrices.
@@ -174,19 +167,19 @@ def _with_a_hole(gapped: list[_Zeros], matrices: list[_Zeros]) -> Iterator[_Zero
         for block in copy.blocks:
             names_by_block[block].add(copy.name)
             names_by_kind[_NUMBER.sub("#", copy.name)].add(copy.name)
-    for copy in gapped:
+    for copy in with_one_block:
         block, numel = copy.blocks[0], copy.tensor.numel
         is_inside = block.start > 0 and block.stop < numel
-        is_long = block.numel >= max(_FEWEST_VALUES_IN_A_HOLE, _FEWEST_ROWS_IN_A_HOLE * numel // copy.tensor.shape[0])
+        is_long = block.numel >= max(_MIN_LOST_VALUES, _MIN_LOST_ROWS * numel // copy.tensor.shape[0])
         is_alone = names_by_block[block] | names_by_kind[_NUMBER.sub("#", copy.name)] == {copy.name}
         if is_inside and is_long and is_alone and not is_lookup_table_name(copy.name):
             yield copy
 
 
-def _report_hole(damage: Damage, copy: _Zeros) -> None:
-    """Record the hole, and mark only its own bytes as damaged, so that a repair keeps the other rows."""
-    if any(found.id == catalogue.HOLE.id and copy.name in found.tensors for found in damage.findings):
-        return  # it cuts a row, and has been accepted
+def _report_lost_rows(damage: Damage, copy: _CopyZeros) -> None:
+    """Report a block of zero rows, and mark only its own bytes as corrupt, so that a repair keeps the other rows."""
+    if any(finding.id == catalogue.HOLE.id and copy.name in finding.tensors for finding in damage.findings):
+        return  # The block cuts a row, so `zero_ranges` has reported it, and it was accepted.
     block, row_length = copy.blocks[0], copy.tensor.numel // copy.tensor.shape[0]
     message = f"Rows {block.start // row_length:,} to {(block.stop - 1) // row_length:,} of {copy.name} are all zeros."
     for region, array in copy.chunks:
@@ -199,8 +192,8 @@ def _report_hole(damage: Damage, copy: _Zeros) -> None:
             damage.mark_corrupt(array.file, offset_bytes, (stop - start) * itemsize)
 
 
-def _report(damage: Damage, zeros: ByteRanges, copies: Iterable[_Zeros], template: str) -> None:
-    """Record one finding for each file that holds such zeros, and mark them as damaged unless it is accepted."""
+def _report(damage: Damage, zeros: ByteRanges, copies: Iterable[_CopyZeros], template: str) -> None:
+    """Add one finding for each file that holds such zeros, and mark them as corrupt unless it is accepted."""
     by_file: dict[str, list[tuple[str, Chunk]]] = defaultdict(list)
     for copy in copies:
         for chunk in copy.chunks:
@@ -209,8 +202,7 @@ def _report(damage: Damage, zeros: ByteRanges, copies: Iterable[_Zeros], templat
                 by_file[file].append((copy.name, chunk))
     for file, chunks in by_file.items():
         names = dict.fromkeys(name for name, _ in chunks)
-        if damage.suspect(
-            catalogue.ZERO_WEIGHTS(template.format(format_names(names)), file, tensors=names, heuristic=True)
-        ):
+        message = template.format(format_names(names))
+        if damage.suspect(catalogue.ZERO_WEIGHTS(message, file, tensors=names, heuristic=True)):
             for _, chunk in chunks:
                 damage.mark_array_corrupt(chunk.array)

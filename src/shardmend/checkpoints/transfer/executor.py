@@ -1,8 +1,11 @@
-"""Running tasks, on threads or on a cluster, and adding up what they report.
+"""The executor, through which all tensor data is read: it runs tasks and combines what they report.
 
-All tensor data is read through here. Each thread has fixed buffers, and a memory budget limits the threads.
-One record can span many tasks, so each task reports the CRCs of the ranges that it read. Combined, and with the
-gaps between them read too, they give the record's own CRC.
+One checksum range can span many tasks, so each task reports the CRCs of the spans that it read. When the gaps between
+those spans have been read too, the CRCs combine into that of the whole range. Data is therefore verified by the same
+read that copies it.
+
+Each thread has fixed buffers, and a budget limits the number of threads. Beyond that, the executor keeps 24 bytes
+for each span that it cannot join to the one before, whatever the size of the tensors.
 """
 
 from array import array
@@ -10,25 +13,28 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Generic, TypeVar
 
+import numpy as np
 from isal.isal_zlib import crc32_combine
+from numpy.typing import NDArray
 
-from shardmend.checkpoints.transfer.batching import of_tasks
-from shardmend.checkpoints.transfer.jobs import Job, run_job
-from shardmend.checkpoints.transfer.plan import Task, TensorSource, raw_bytes, tasks_for
+from shardmend.checkpoints.transfer.jobs import Job, batch_tasks, run_job
+from shardmend.checkpoints.transfer.plan import Task, TensorSource, array_source, raw_bytes, tasks_for
 from shardmend.checkpoints.transfer.values import Anomaly
-from shardmend.checkpoints.transfer.worker import WORKER_BYTES, Result, Sink, Span, Worker
+from shardmend.checkpoints.transfer.worker import WORKER_BYTES, Sink, Span, TaskResult, Worker
 from shardmend.storage.base import Output, Storage
 from shardmend.tensors.byte_ranges import ByteRanges
 from shardmend.tensors.chunks import ChecksumRange, StoredArray
+from shardmend.tensors.dtypes import FLOAT32
+from shardmend.tensors.geometry import gaps_between
 
 Progress = Callable[[int, int], None]
-"""Takes the bytes done and the bytes in all."""
+"""A callback that takes the number of bytes done and the total."""
 
 Key = TypeVar("Key", bound=Hashable)
 
 
-class _Spans(Generic[Key]):
-    """The CRCs of byte ranges, in arrays: 512 ranks give a range for each piece, and objects would not fit."""
+class _SpanTable(Generic[Key]):
+    """Spans by key, as flat arrays of offset, size and CRC. With one span for each chunk, objects would not fit."""
 
     def __init__(self) -> None:
         self.by_key: dict[Key, array[int]] = {}
@@ -44,7 +50,7 @@ class _Spans(Generic[Key]):
             flat.extend(span)
 
     def disjoint(self, key: Key) -> Iterator[Span]:
-        """The spans in order, less any that overlap an earlier one."""
+        """Yield the spans in order, without any that overlap an earlier one."""
         flat, end = self.by_key.get(key, ()), 0
         for span in sorted(map(Span, flat[0::3], flat[1::3], flat[2::3])):
             if span.offset_bytes >= end:
@@ -59,35 +65,36 @@ class _Spans(Generic[Key]):
 
 
 class Executor:
-    """One pass over a checkpoint: any number of `run` calls, then `failed_records`."""
+    """One pass over a checkpoint: any number of calls to `run` and `write`, and then `find_failed_checksums`."""
 
     def __init__(self, storage: Storage, progress: Progress | None = None, total_bytes: int = 0) -> None:
         self._storage, self._progress, self._total_bytes = storage, progress, total_bytes
         self._done_bytes = 0
-        self._read = _Spans[ChecksumRange]()
-        self._produced = _Spans[str]()
+        self._read = _SpanTable[ChecksumRange]()
+        self._produced = _SpanTable[str]()
         self.anomalies: dict[tuple[str, StoredArray, Anomaly], None] = {}
-        """Each source's key, piece and kind of odd value, once."""
+        """An ordered set of the anomalies that were seen, each with its source's key and its chunk's array."""
         self.zeros = ByteRanges()
         """The long runs of zero floats in what was read."""
 
     def run(self, tasks: Iterable[Task], sink: Sink | None = None, *, digest: bool = False) -> None:
-        """A `sink` is given the bytes in this process, so with one the tasks run here."""
+        """Run tasks that write no file. A `sink` gets the bytes in this process, so with one no cluster is used."""
         if sink:
-            self._job(digest).run_here(tasks, sink, 0, self._add, self._report)
+            self._job(digest).run_locally(tasks, sink, 0, self._collect, self._report)
         else:
             self.write(tasks, None, digest=digest)
 
     def write(self, tasks: Iterable[Task], output: Output | None, *, digest: bool = False) -> None:
-        """Where the output `needs_order`, the tasks have to cover each file from its first byte on."""
-        run_job(self._job(digest), tasks, of_tasks, output, self._add, self._report, total_bytes=self._total_bytes)
+        """Run tasks into an output. If it `needs_order`, the tasks have to cover each file from its first byte on."""
+        job = self._job(digest)
+        run_job(job, tasks, batch_tasks, output, self._collect, self._report, total_bytes=self._total_bytes)
 
-    def _job(self, digest: bool) -> Job[Task, Result]:
-        return Job(self._storage, partial(_new_worker, self._storage, digest), WORKER_BYTES)
+    def _job(self, digest: bool) -> Job[Task, TaskResult]:
+        return Job(self._storage, partial(Worker, self._storage, digest=digest), WORKER_BYTES)
 
-    def _add(self, result: Result) -> None:
-        for record, span in result.read:
-            self._read.add(record, span)
+    def _collect(self, result: TaskResult) -> None:
+        for checksum_range, span in result.read:
+            self._read.add(checksum_range, span)
         for key, span in result.produced:
             self._produced.add(key, span)
         self.anomalies.update(dict.fromkeys(result.anomalies))
@@ -100,63 +107,67 @@ class Executor:
             self._progress(min(self._done_bytes, self._total_bytes), self._total_bytes)
 
     def digest(self, key: str) -> int:
-        """The CRC-32 of a source as it was produced, in a run with `digest`."""
+        """Return the CRC-32 of the bytes that a source produced, in a run with `digest=True`."""
         return self._produced.crc(key)
 
     def take_digest(self, key: str) -> int:
-        """The same, after which the key may serve for another source."""
+        """Return a source's `digest` and forget it, so that the key can be used again."""
         crc = self.digest(key)
         self._produced.by_key.pop(key, None)
         return crc
 
     def records_read(self) -> list[ChecksumRange]:
-        """Those that have a checksum."""
+        """Return the ranges that have a CRC and of which anything was read."""
         return list(self._read.by_key)
 
-    def partly_read(self, records: Iterable[ChecksumRange]) -> dict[ChecksumRange, list[Span]]:
-        """What has been read of each record that still has gaps, for another executor to `adopt`."""
-        checked = (record for record in dict.fromkeys(records) if record.crc is not None)
-        return {record: list(self._read.disjoint(record)) for record in checked if self._gaps(record)}
+    def partly_read(self, checksum_ranges: Iterable[ChecksumRange]) -> dict[ChecksumRange, list[Span]]:
+        """Return the spans that were read of each range that still has gaps, for another executor's `add_spans`."""
+        return {each: list(self._read.disjoint(each)) for each in _with_crc(checksum_ranges) if self._gaps(each)}
 
-    def adopt(self, record: ChecksumRange, spans: Iterable[Span]) -> None:
-        """Take another executor's word for these ranges, so that they need not be read again."""
-        flat = self._read.by_key.setdefault(record, array("q"))
+    def adopt(self, checksum_range: ChecksumRange, spans: Iterable[Span]) -> None:
+        """Add spans that another executor has read, so that they need not be read again."""
+        flat = self._read.by_key.setdefault(checksum_range, array("q"))
         flat.extend(number for span in spans for number in span)
 
-    def failed_records(self, records: Iterable[ChecksumRange]) -> dict[ChecksumRange, int]:
-        """Read what has not been read of these records. Returns those that fail, with how their CRCs differ."""
-        checked = [record for record in dict.fromkeys(records) if record.crc is not None]
-        gaps = [(record, self._gaps(record)) for record in checked]
-        self.run(tasks_for(None, 0, (source for record, flat in gaps for source in _gap_sources(record, flat))))
-        return {record: wrong for record in checked if (wrong := self._read.crc(record) ^ (record.crc or 0))}
+    def failed_records(self, checksum_ranges: Iterable[ChecksumRange]) -> dict[ChecksumRange, int]:
+        """Read the rest of these ranges. Return those that fail, each with the XOR of its stored and its actual CRC."""
+        gaps = {each: self._gaps(each) for each in _with_crc(checksum_ranges)}
+        sources = (
+            raw_bytes(each, start, stop - start)
+            for each, edges in gaps.items()
+            for start, stop in zip(edges[0::2], edges[1::2], strict=True)
+        )
+        self.run(tasks_for(None, 0, sources))
+        return {each: difference for each in gaps if (difference := self._read.crc(each) ^ (each.crc or 0))}
 
-    def _gaps(self, record: ChecksumRange) -> "array[int]":
-        """The start and end of each unread range. Forgets overlapping spans, which must not displace these."""
-        spans, gaps, at = list(self._read.disjoint(record)), array("q"), record.offset_bytes
-        self._read.by_key.pop(record, None)
+    def _gaps(self, checksum_range: ChecksumRange) -> "array[int]":
+        """Return the start and end of each unread part. Overlapping spans are dropped, lest they displace these."""
+        spans, start = list(self._read.disjoint(checksum_range)), checksum_range.offset_bytes
+        self._read.by_key.pop(checksum_range, None)
         for span in spans:
-            self._read.add(record, span)
-        for start, size_bytes, _ in [*spans, Span(record.offset_bytes + record.size_bytes, 0, 0)]:
-            if start > at:
-                gaps.extend((at, start))
-            at = start + size_bytes
-        return gaps
+            self._read.add(checksum_range, span)
+        read = ((span.offset_bytes, span.offset_bytes + span.size_bytes) for span in spans)
+        return array(
+            "q", (edge for gap in gaps_between(read, start, start + checksum_range.size_bytes) for edge in gap)
+        )
 
 
-def _new_worker(storage: Storage, digest: bool, sink: Sink | None) -> Callable[[Task], Result]:
-    return Worker(storage, sink, digest=digest).run
-
-
-def _gap_sources(record: ChecksumRange, gaps: "array[int]") -> Iterator[TensorSource]:
-    return (raw_bytes(record, start, stop - start) for start, stop in zip(gaps[0::2], gaps[1::2], strict=True))
+def _with_crc(checksum_ranges: Iterable[ChecksumRange]) -> list[ChecksumRange]:
+    return [each for each in dict.fromkeys(checksum_ranges) if each.crc is not None]
 
 
 def produce(executor: Executor, sources: list[TensorSource]) -> bytearray:
-    """The bytes of sources of one element size, back to back in memory."""
+    """Read sources of one element size into memory, back to back."""
     data = bytearray(sum(source.size_bytes for source in sources))
 
-    def keep(_: str, offset_bytes: int, chunk: memoryview) -> None:
-        data[offset_bytes : offset_bytes + len(chunk)] = chunk
+    def store(_: str, offset_bytes: int, part: memoryview) -> None:
+        data[offset_bytes : offset_bytes + len(part)] = part
 
-    executor.run(tasks_for("", 0, sources), keep)
+    executor.run(tasks_for("", 0, sources), store)
     return data
+
+
+def read_float32(storage: Storage, arrays: Iterable[StoredArray]) -> NDArray[np.float32]:
+    """Read small arrays of floats into one flat array. Their checksums are not verified."""
+    sources = [array_source(each, dtype=FLOAT32) for each in arrays]
+    return np.frombuffer(produce(Executor(storage), sources), np.float32)

@@ -1,11 +1,13 @@
-"""Turning tensors into tasks. Pure: no I/O, and tasks are plain values that any worker could be sent.
+"""Turning tensors into tasks. This does no I/O, and tasks are plain values that can be sent to any worker.
 
-A task owns one contiguous range of one output file. Tasks are made lazily, so a plan of any size takes no
-more memory than one tensor's pieces.
+A task owns one contiguous range of one output file, and fills it with a list of moves. A tensor that is stored in
+flat ranges is streamed chunk by chunk. Any other tensor is gathered in bands of consecutive elements. Tasks are made
+lazily, so a plan of any size takes no more memory than the chunks of one tensor.
 """
 
 from collections.abc import Iterable, Iterator
 from math import prod
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +18,13 @@ from shardmend.tensors.chunks import Box, ChecksumRange, Chunk, FlatRange, Shape
 from shardmend.tensors.dtypes import FLOAT32, UINT8, DType
 from shardmend.tensors.geometry import as_boxes, select, single_chunk, split_into_bands
 
-CHUNK_BYTES = 1 << 20
-"""Read, checked, cast and written at a time. Smaller costs more calls; larger falls out of the CPU's cache."""
+BUFFER_BYTES = 1 << 20
+"""How much is read, tested, cast and written at a time. Less costs more calls, and more falls out of the CPU cache."""
 BAND_BYTES = 2 << 20
-"""Gathered at a time from column shards or strided views."""
+"""How much is gathered at a time from column shards or strided views."""
 TASK_BYTES = 16 << 20
-"""Long enough for the kernel's read-ahead, and short enough to keep every thread busy to the end."""
-TASK_MOVES = 1024
+"""The output of one task: long enough for the kernel to read ahead, and short enough to keep every thread busy."""
+_MAX_TASK_MOVES = 1024
 
 
 class LowRank(NamedTuple):
@@ -33,39 +35,41 @@ class LowRank(NamedTuple):
 
 
 class TensorSource(NamedTuple):
-    """A tensor to produce. Its pieces cover it exactly once."""
+    """A tensor to produce. Its chunks cover it exactly once, and are cast to `dtype`."""
 
     key: str
     shape: Shape
     dtype: DType
     chunks: Iterable[Chunk]
     position_bytes: int = 0
-    """Where it starts among the sources that share its key, and so one checksum."""
+    """The offset of this source among those that have the same key, and therefore share one CRC."""
     update: LowRank | None = None
 
     @property
     def size_bytes(self) -> int:
+        """The size of the output."""
         return prod(self.shape) * self.dtype.itemsize
 
 
 class Stream(NamedTuple):
-    """Move an array that has no gaps."""
+    """A move that copies a contiguous array."""
 
     key: str
     position_bytes: int
-    """Within the produced tensor."""
+    """The offset within the produced tensor."""
     dtype: DType
     array: StoredArray
-    chunk: StoredArray
-    """The whole piece that `array` is part of, which is what a bad value condemns."""
+    chunk_array: StoredArray
+    """The whole chunk that `array` is a part of. A bad value marks all of it as corrupt."""
 
     @property
     def size_bytes(self) -> int:
+        """The size of the output."""
         return self.array.numel * self.dtype.itemsize
 
 
 class Gather(NamedTuple):
-    """Put a band of a tensor together from several arrays, each at its offsets within the band."""
+    """A move that assembles a band of a tensor from several arrays, each at its offsets within the band."""
 
     key: str
     position_bytes: int
@@ -76,16 +80,18 @@ class Gather(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
+        """The size of the output."""
         return sum(array.numel for _, array in self.parts) * self.dtype.itemsize
 
 
 class Verbatim(NamedTuple):
-    """Write bytes that the plan itself holds, such as a header."""
+    """A move that writes bytes that the plan itself holds, such as a header."""
 
     data: bytes
 
     @property
     def size_bytes(self) -> int:
+        """The size of the output."""
         return len(self.data)
 
 
@@ -93,78 +99,87 @@ Move = Stream | Gather | Verbatim
 
 
 class Task(NamedTuple):
+    """The moves that fill one contiguous range of an output file."""
+
     file: str | None
-    """None to read and test only."""
+    """The output file, or None to only read and test the data."""
     offset_bytes: int
     moves: list[Move]
 
     @property
     def size_bytes(self) -> int:
+        """The size of the output."""
         return sum(move.size_bytes for move in self.moves)
 
 
-def ranges_of(task: Task) -> Iterator[Range]:
-    """What a task reads, in order. Of a strided view, that is everything from its first element to its last."""
+def input_ranges(task: Task) -> Iterator[Range]:
+    """Yield the ranges that a task reads, in order. Of a strided view, that is its whole span."""
     for move in task.moves:
-        parts = move.parts if isinstance(move, Gather) else [((), move.array)] if isinstance(move, Stream) else []
-        for _, array in parts:
-            yield Range(array.file, array.offset_bytes, array.span_bytes)
+        if isinstance(move, Stream):
+            yield Range(move.array.file, move.array.offset_bytes, move.array.span_bytes)
+        elif isinstance(move, Gather):
+            yield from (Range(array.file, array.offset_bytes, array.span_bytes) for _, array in move.parts)
 
 
 def tasks_for(file: str | None, offset_bytes: int, sources: Iterable[TensorSource | bytes]) -> Iterator[Task]:
-    """Produce the sources back to back, from `offset_bytes` on.
+    """Yield the tasks that write the sources back to back, from `offset_bytes` on.
 
     Tasks end at multiples of TASK_BYTES in the file wherever they can: aligned writes are a fifth faster.
     """
-    task, at = Task(file, offset_bytes, []), offset_bytes
+    task, end = Task(file, offset_bytes, []), offset_bytes
     for source in sources:
-        for move in _verbatim(source, at) if isinstance(source, bytes) else _moves(source, at):
+        moves = _verbatim_moves(source, end) if isinstance(source, bytes) else _tensor_moves(source, end)
+        for move in moves:
             task.moves.append(move)
-            at += move.size_bytes
-            if at // TASK_BYTES > task.offset_bytes // TASK_BYTES or len(task.moves) >= TASK_MOVES:
+            end += move.size_bytes
+            if end // TASK_BYTES > task.offset_bytes // TASK_BYTES or len(task.moves) >= _MAX_TASK_MOVES:
                 yield task
-                task = Task(file, at, [])
+                task = Task(file, end, [])
     if task.moves:
         yield task
 
 
-def _verbatim(data: bytes, offset_bytes: int) -> Iterator[Move]:
+def _verbatim_moves(data: bytes, offset_bytes: int) -> Iterator[Move]:
     for start in range(-(offset_bytes % TASK_BYTES), len(data), TASK_BYTES):
         if part := data[max(start, 0) : start + TASK_BYTES]:
             yield Verbatim(part)
 
 
-def _moves(source: TensorSource, offset_bytes: int) -> Iterator[Move]:
-    key, shape, dtype, _, base_bytes, update = source
-    chunks = list(source.chunks)
-    runs = [(region, array) for region, array in chunks if isinstance(region, FlatRange)]
-    if len(runs) == len(chunks) and update is None:
-        for run, array in sorted(runs, key=lambda pair: pair[0]):
-            done = 0
-            while done < run.numel:
-                position_bytes = (run.start + done) * dtype.itemsize
-                room_bytes = TASK_BYTES - (offset_bytes + position_bytes) % TASK_BYTES
-                count = min(run.numel - done, -(-room_bytes // dtype.itemsize))
-                yield Stream(key, base_bytes + position_bytes, dtype, array.view(done, (count,)), array)
-                done += count
+def _tensor_moves(source: TensorSource, offset_bytes: int) -> Iterator[Move]:
+    key, dtype, chunks = source.key, source.dtype, list(source.chunks)
+    flat_chunks = [(region, array) for region, array in chunks if isinstance(region, FlatRange)]
+    if len(flat_chunks) < len(chunks) or source.update:
+        yield from _gather_moves(source, list(as_boxes(source.shape, chunks)))
         return
-    boxes, position_bytes = list(as_boxes(shape, chunks)), base_bytes
+    for region, array in sorted(flat_chunks, key=itemgetter(0)):
+        done = 0
+        while done < region.numel:
+            position_bytes = (region.start + done) * dtype.itemsize
+            room_bytes = TASK_BYTES - (offset_bytes + position_bytes) % TASK_BYTES
+            count = min(region.numel - done, -(-room_bytes // dtype.itemsize))
+            yield Stream(key, source.position_bytes + position_bytes, dtype, array.view(done, (count,)), array)
+            done += count
+
+
+def _gather_moves(source: TensorSource, boxes: list[tuple[Box, StoredArray]]) -> Iterator[Move]:
+    dtype, update, position_bytes = source.dtype, source.update, source.position_bytes
     widest = max(dtype.itemsize, FLOAT32.itemsize if update else 0, *(array.dtype.itemsize for _, array in boxes))
-    for band in split_into_bands(shape, BAND_BYTES // widest):
-        own = _within(update, band) if update else None
-        yield Gather(key, position_bytes, dtype, band.sizes, list(select(boxes, band)), own)
+    for band in split_into_bands(source.shape, BAND_BYTES // widest):
+        band_update = _crop_update(update, band) if update else None
+        yield Gather(source.key, position_bytes, dtype, band.sizes, list(select(boxes, band)), band_update)
         position_bytes += band.numel * dtype.itemsize
 
 
-def _within(update: LowRank, band: Box) -> LowRank:
+def _crop_update(update: LowRank, band: Box) -> LowRank:
     rows, columns = (slice(offset, offset + size) for offset, size in zip(*band, strict=True))
     return LowRank(update.left[rows], update.right[:, columns])
 
 
-def as_stored(key: str, array: StoredArray) -> TensorSource:
-    return TensorSource(key, array.shape, array.dtype, single_chunk(array))
+def array_source(array: StoredArray, key: str = "", dtype: DType | None = None) -> TensorSource:
+    """Return a source that produces one array, by default in its stored type."""
+    return TensorSource(key, array.shape, dtype or array.dtype, single_chunk(array))
 
 
-def raw_bytes(record: ChecksumRange, offset_bytes: int, size_bytes: int) -> TensorSource:
-    """Part of a record that no tensor needs, and that has to be read for the record's checksum."""
-    return as_stored("", StoredArray(record, offset_bytes, UINT8, (size_bytes,)))
+def raw_bytes(checksum_range: ChecksumRange, offset_bytes: int, size_bytes: int) -> TensorSource:
+    """Return a source that produces part of a checksum range as plain bytes."""
+    return array_source(StoredArray(checksum_range, offset_bytes, UINT8, (size_bytes,)))

@@ -9,30 +9,30 @@ from typing import TypeVar
 from shardmend.storage.stopping import STOP
 
 MEMORY_BUDGET_BYTES = 80 << 20
-"""For the buffers of all threads together. It limits their number."""
+"""The budget for the buffers of all threads together. It limits the number of threads."""
 NETWORK_BUDGET_BYTES = 160 << 20
-"""The same, where threads also hold what they fetch from a bucket, or send to one."""
+"""The budget where threads also buffer what they fetch from a bucket, or send to one."""
 TICK_SECONDS = 0.1
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 
-def _thread_count(bytes_each: int, network_bytes_each: int) -> int:
-    if network_bytes_each:  # they mostly wait, so the cores are no limit
-        return max(2, NETWORK_BUDGET_BYTES // (bytes_each // 2 + network_bytes_each))
+def _thread_count(worker_bytes: int, network_bytes: int) -> int:
+    if network_bytes:  # These threads mostly wait, so the number of cores is no limit.
+        return max(2, NETWORK_BUDGET_BYTES // (worker_bytes // 2 + network_bytes))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(2, min(cores, MEMORY_BUDGET_BYTES // bytes_each))
+    return max(2, min(cores, MEMORY_BUDGET_BYTES // worker_bytes))
 
 
-def run_all(
+def run_on_threads(
     items: Iterable[Item],
     new_worker: Callable[[], Callable[[Item], Outcome]],
     collect: Callable[[Outcome], None],
     tick: Callable[[], None],
     *,
-    bytes_each: int,
-    network_bytes_each: int = 0,
+    worker_bytes: int,
+    network_bytes: int,
 ) -> None:
     """Give every item to a worker. The first failure, or Ctrl-C, stops all threads before it is raised.
 
@@ -48,10 +48,10 @@ def run_all(
             worker = new_worker()
             while not stop.is_set():
                 with lock:
-                    taken = list(islice(pending, 1))
-                if not taken:
+                    item = next(pending, None)
+                if item is None:
                     return
-                outcome = worker(taken[0])
+                outcome = worker(item)
                 with lock:
                     collect(outcome)
         except BaseException as failure:
@@ -62,9 +62,9 @@ def run_all(
         STOP.set(stop)
         work()
 
-    if len(ahead) == 1:  # not worth a thread
+    if len(ahead) == 1:  # One item is not worth a thread.
         work()
-    count = _thread_count(bytes_each, network_bytes_each) if len(ahead) > 1 else 0
+    count = _thread_count(worker_bytes, network_bytes) if len(ahead) > 1 else 0
     threads = [threading.Thread(target=work_until_stopped) for _ in range(count)]
     try:
         for thread in threads:

@@ -1,7 +1,7 @@
 """Testing and casting floats, on their bits.
 
 NumPy has no bfloat16 and converts to float16 one element at a time, so both are done here with integer
-operations over a chunk that stays in the cache. Both round to nearest, ties to even, as torch does.
+operations over a buffer that stays in the cache. Both round to nearest, ties to even, as torch does.
 """
 
 from typing import Any, Literal
@@ -33,22 +33,22 @@ _EXTRA_BITS = 13
 _maximum = np.maximum.reduce
 
 
-def largest_magnitude(raw: Bytes, itemsize: int) -> int:
-    """The largest bit pattern, less its sign. As signed integers the positive floats win; as unsigned, the negative."""
+def _largest_magnitude(raw: Bytes, itemsize: int) -> int:
+    """Return the largest bit pattern without its sign. Signed integers order positive floats, and unsigned negative."""
     sign = 1 << (8 * itemsize - 1)
     return max(int(_maximum(raw.view(_SIGNED[itemsize]))), int(_maximum(raw.view(UNSIGNED[itemsize]))) - sign)
 
 
-def is_below_two(raw: Bytes, itemsize: int) -> bool:
-    """True of most chunks, and told in one pass: no value has the top bit of its exponent set."""
+def _is_below_two(raw: Bytes, itemsize: int) -> bool:
+    """Return whether no value has the top bit of its exponent set. That takes one pass, and is true of most weights."""
     return not int(np.bitwise_or.reduce(raw.view(UNSIGNED[itemsize]))) >> (8 * itemsize - 2) & 1
 
 
-def unusual_values(raw: Bytes, dtype: DType) -> list[Anomaly]:
+def find_anomalies(raw: Bytes, dtype: DType) -> list[Anomaly]:
     """Return the kinds of value in `raw` that are not finite or, if all are finite, that are too large for a weight."""
-    if not dtype.non_finite_from or is_below_two(raw, dtype.itemsize):
+    if not dtype.non_finite_from or _is_below_two(raw, dtype.itemsize):
         return []
-    largest, sign = largest_magnitude(raw, dtype.itemsize), 1 << (8 * dtype.itemsize - 1)
+    largest, sign = _largest_magnitude(raw, dtype.itemsize), 1 << (8 * dtype.itemsize - 1)
     if largest < dtype.non_finite_from:
         if largest < _HUGE_BITS.get(dtype, sign):
             return []
@@ -61,11 +61,11 @@ def unusual_values(raw: Bytes, dtype: DType) -> list[Anomaly]:
     return [kind for kind, bits in patterns.items() if (raw.view(unsigned) == unsigned(bits)).any()]
 
 
-def zero_runs(raw: Bytes, itemsize: int) -> list[tuple[int, int]]:
+def find_zero_runs(raw: Bytes, itemsize: int) -> list[tuple[int, int]]:
     """Return the start and end, in bytes, of each long run of zero elements in `raw`.
 
     A run is long from 1/256 of `raw` on, and in any case from 2 KiB on. A run at either end is always returned,
-    because it may go on in the next chunk. Trained values are hardly ever zero, so a sample rules out most chunks.
+    because it may go on in the next buffer. Trained values are hardly ever zero, so a sample rules out most buffers.
     """
     elements = raw.view(UNSIGNED[itemsize])
     shortest = max(min(len(elements) // 256, _LONG_RUN_BYTES // itemsize), 1)
@@ -79,7 +79,7 @@ def zero_runs(raw: Bytes, itemsize: int) -> list[tuple[int, int]]:
 
 
 class Caster:
-    """Casts between float types, with scratch space of its own. One for each thread."""
+    """Casts between float types. Each thread needs its own, because it has scratch space."""
 
     def __init__(self) -> None:
         self._wide = np.empty(_CAST_ELEMENTS, np.uint32)
@@ -88,20 +88,20 @@ class Caster:
         self._second = np.empty(_CAST_ELEMENTS, np.uint32)
 
     def cast(self, raw: Bytes, source: DType, out: Bytes, target: DType, *, has_nan: bool = False) -> bool:
-        """Fill `out`. Returns whether a finite value became infinite."""
+        """Cast `raw` into `out`, and return whether a finite value became infinite."""
         for start in range(0, len(raw) // source.itemsize, _CAST_ELEMENTS):
             stop = start + _CAST_ELEMENTS
             # torch too goes through float32, even from float64.
-            bits = self._widened(raw[start * source.itemsize : stop * source.itemsize], source)
+            bits = self._widen(raw[start * source.itemsize : stop * source.itemsize], source)
             part = out[start * target.itemsize : stop * target.itemsize]
             self._narrow(bits, part, target)
             if has_nan and target == BFLOAT16:  # rounding may have carried a NaN's bits into the sign
                 part.view(np.uint16)[np.isnan(bits.view(np.float32))] = _BFLOAT16_NAN
-        if is_below_two(out, target.itemsize) or largest_magnitude(out, target.itemsize) < target.non_finite_from:
+        if _is_below_two(out, target.itemsize) or _largest_magnitude(out, target.itemsize) < target.non_finite_from:
             return False
         return _count_non_finite(out, target) > _count_non_finite(raw, source)
 
-    def _widened(self, raw: Bytes, source: DType) -> NDArray[np.uint32]:
+    def _widen(self, raw: Bytes, source: DType) -> NDArray[np.uint32]:
         if source == FLOAT32:
             return raw.view(np.uint32)
         bits = self._wide[: len(raw) // source.itemsize]
@@ -116,7 +116,7 @@ class Caster:
     def _narrow(self, bits: NDArray[np.uint32], out: Bytes, target: DType) -> None:
         if target == BFLOAT16:
             self._to_bfloat16(bits, out.view(np.uint16))
-        elif target == FLOAT16 and largest_magnitude(bits.view(np.uint8), 4) < _FLOAT16_OVERFLOW:
+        elif target == FLOAT16 and _largest_magnitude(bits.view(np.uint8), 4) < _FLOAT16_OVERFLOW:
             self._to_float16(bits, out.view(np.uint16))
         else:
             assert target in (FLOAT16, FLOAT32, FLOAT64)
@@ -124,7 +124,7 @@ class Caster:
                 np.copyto(out.view(target.name), bits.view(np.float32), casting="unsafe")
 
     def _to_bfloat16(self, bits: NDArray[np.uint32], out: NDArray[np.uint16]) -> None:
-        """Add just under half a unit, and one more if the kept part is odd."""
+        """Round by adding just under half a last place, and one more if the part that is kept is odd."""
         total = self._first[: len(bits)]
         np.right_shift(bits, np.uint32(16), out=total)
         np.bitwise_and(total, np.uint32(1), out=total)
@@ -134,7 +134,7 @@ class Caster:
         np.copyto(out, self._first.view(np.uint8)[2 : 2 + 4 * len(bits)].view(np.uint32), casting="unsafe")
 
     def _to_float16(self, bits: NDArray[np.uint32], out: NDArray[np.uint16]) -> None:
-        """Add a power of two whose last place is the float16's, and let the processor round. Finite results only."""
+        """Add a power of two whose last place is the float16's, so that the processor rounds. It must not overflow."""
         units, scale = self._first[: len(bits)], self._second[: len(bits)]
         np.bitwise_and(bits, np.uint32(0x7FFF_FFFF), out=units)
         np.bitwise_and(bits, np.uint32(_FLOAT32_EXPONENT), out=scale)

@@ -1,6 +1,6 @@
-"""The inner loop: read, checksum, test, cast and write one task, a chunk at a time, while it is in the cache.
+"""The inner loop: read, checksum, test, cast and write a task's data, one buffer at a time, while it is in the cache.
 
-A worker's memory is its few buffers, whatever the size of a tensor. A chunk that needs no cast is read straight
+A worker's memory is its few buffers, whatever the size of a tensor. Data that needs no cast is read straight
 into the buffer that is written, and one CRC serves for both sides. Every heavy call releases the GIL.
 """
 
@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from isal.isal_zlib import crc32
 
-from shardmend.checkpoints.transfer.plan import BAND_BYTES, CHUNK_BYTES, Gather, LowRank, Stream, Task, ranges_of
+from shardmend.checkpoints.transfer.plan import BAND_BYTES, BUFFER_BYTES, Gather, LowRank, Stream, Task, input_ranges
 from shardmend.checkpoints.transfer.values import (
     NON_FINITE_KINDS,
     UNSIGNED,
     Anomaly,
     Bytes,
     Caster,
-    unusual_values,
-    zero_runs,
+    find_anomalies,
+    find_zero_runs,
 )
 from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import CONSTANT_FILE_PREFIX, ChecksumRange, StoredArray, row_major_strides
@@ -28,48 +28,56 @@ from shardmend.tensors.dtypes import FLOAT32, DType
 from shardmend.tensors.geometry import crop
 
 Sink = Callable[[str, int, memoryview], None]
-"""Takes a file's name, an offset in it, and the bytes that go there."""
+"""A function that takes a file's name, an offset in it, and the bytes to write there."""
 
-WORKER_BYTES = 2 * CHUNK_BYTES + 3 * BAND_BYTES + (2 << 20)
-"""All of one worker's buffers, with its caster's."""
+WORKER_BYTES = 2 * BUFFER_BYTES + 3 * BAND_BYTES + (2 << 20)
+"""The size of all of one worker's buffers, including those of its `Caster`."""
 
 _SKIP_BYTES = 32 << 10
 """In a strided view, a gap up to this size is cheaper to read through than to skip with another call."""
 
 
 class Span(NamedTuple):
+    """A range of bytes and its CRC-32."""
+
     offset_bytes: int
     size_bytes: int
     crc: int
 
 
-class Result(NamedTuple):
+class TaskResult(NamedTuple):
+    """What a worker reports about one task."""
+
     read: list[tuple[ChecksumRange, Span]]
+    """The spans that were read, each with the checksum range that it lies in."""
     produced: list[tuple[str, Span]]
-    """For each source's key, spans of the tensor that was produced."""
+    """The spans of the tensors that were produced, each with its source's key."""
     anomalies: list[tuple[str, StoredArray, Anomaly]]
     zeros: list[tuple[str, int, int]]
     """The file, start and end of each long run of zero floats that was read."""
     size_bytes: int
 
 
-def _buffer(size_bytes: int) -> Bytes:
-    """Aligned to a page, which the kernel copies to and from fastest. Pages that are never touched cost nothing."""
+def _allocate(size_bytes: int) -> Bytes:
+    """Return a page-aligned buffer, which the kernel copies fastest. Pages that are never touched cost nothing."""
     return np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON), np.uint8)
 
 
 class Worker:
+    """Runs tasks on one thread. With `digest`, it also computes the CRCs of what it produces."""
+
     def __init__(self, storage: Storage, sink: Sink | None, *, digest: bool) -> None:
         self._storage, self._sink, self._digest = storage, sink, digest
-        self._out, self._strided = (_buffer(CHUNK_BYTES) for _ in range(2))
-        self._raw, self._converted, self._band = (_buffer(BAND_BYTES) for _ in range(3))
+        self._out, self._strided = (_allocate(BUFFER_BYTES) for _ in range(2))
+        self._raw, self._converted, self._band = (_allocate(BAND_BYTES) for _ in range(3))
         self._caster = Caster()
 
-    def run(self, task: Task) -> Result:
-        self._result = Result([], [], [], [], task.size_bytes)
+    def __call__(self, task: Task) -> TaskResult:
+        self._result = TaskResult(read=[], produced=[], anomalies=[], zeros=[], size_bytes=task.size_bytes)
         self._file = task.file
-        self._flushed = self._at = task.offset_bytes
-        with self._storage.expecting(ranges_of(task)):
+        # The output has been written up to the first of these offsets, and produced up to the second.
+        self._flushed = self._position = task.offset_bytes
+        with self._storage.expecting(input_ranges(task)):
             for move in task.moves:
                 if isinstance(move, Stream):
                     self._stream(move)
@@ -83,72 +91,72 @@ class Worker:
 
     def _read(self, file: str, offset_bytes: int, buffer: memoryview) -> None:
         if file.startswith(CONSTANT_FILE_PREFIX):
-            element = bytes.fromhex(file[1:])
+            element = bytes.fromhex(file.removeprefix(CONSTANT_FILE_PREFIX))
             buffer[:] = element * (len(buffer) // len(element))
         else:
             self._storage.read_into(file, offset_bytes, buffer)
 
     def _flush(self) -> None:
-        """The output buffer mirrors one aligned chunk of the file, so small tensors share a write."""
-        start = self._flushed % CHUNK_BYTES
-        self._write(self._out[start : start + self._at - self._flushed])
+        """Write out the output buffer. It mirrors one aligned range of the file, so small tensors share a write."""
+        start = self._flushed % BUFFER_BYTES
+        self._write(self._out[start : start + self._position - self._flushed])
 
     def _write(self, data: Bytes) -> None:
         if self._sink and self._file is not None and len(data):
             self._sink(self._file, self._flushed, data.data)
-        self._flushed = self._at = self._flushed + len(data)
+        self._flushed = self._position = self._flushed + len(data)
 
     def _stream(self, move: Stream) -> None:
         if self._file is None and not self._digest:
             self._scan(move)
             return
         array, target = move.array, move.dtype
-        source, record, numel = array.dtype, array.checksum_range, array.numel
+        source, checksum_range, numel = array.dtype, array.checksum_range, array.numel
         cast = source != target
         read_crc = produced_crc = done = 0
         while done < numel:
-            start = 0 if self._file is None else self._at % CHUNK_BYTES
-            count = min(numel - done, (CHUNK_BYTES - start) // target.itemsize, CHUNK_BYTES // source.itemsize)
+            start = 0 if self._file is None else self._position % BUFFER_BYTES
+            count = min(numel - done, (BUFFER_BYTES - start) // target.itemsize, BUFFER_BYTES // source.itemsize)
             assert count, "tensors in a file are aligned to their element size"
             out = self._out[start : start + count * target.itemsize]
             raw = self._raw[: count * source.itemsize] if cast else out
-            self._read(record.file, array.offset_bytes + done * source.itemsize, raw.data)
-            if record.crc is not None or (self._digest and not cast):
+            self._read(checksum_range.file, array.offset_bytes + done * source.itemsize, raw.data)
+            if checksum_range.crc is not None or (self._digest and not cast):
                 read_crc = crc32(raw.data, read_crc)
             self._note_zeros(array, array.offset_bytes + done * source.itemsize, raw)
-            self._test_and_cast(move.key, move.chunk, raw, out, target)
+            self._test_and_cast(move.key, move.chunk_array, raw, out, target)
             if self._digest and cast:
                 produced_crc = crc32(out.data, produced_crc)
             done += count
             if self._file is not None:
-                self._at += len(out)
-                if self._at % CHUNK_BYTES == 0:
+                self._position += len(out)
+                if self._position % BUFFER_BYTES == 0:
                     self._flush()
         self._note_read(array, read_crc)
         self._note_produced(move, produced_crc if cast else read_crc)
 
     def _scan(self, move: Stream) -> None:
-        """Read and test only. With no second buffer to keep in the cache, longer chunks save calls."""
+        """Read and test only. With no second buffer to keep in the cache, longer reads save calls."""
         array, crc = move.array, 0
         end = array.offset_bytes + array.span_bytes
-        for at in range(array.offset_bytes, end, BAND_BYTES):
-            raw = self._raw[: end - at]
-            self._read(array.file, at, raw.data)
+        for offset_bytes in range(array.offset_bytes, end, BAND_BYTES):
+            raw = self._raw[: end - offset_bytes]
+            self._read(array.file, offset_bytes, raw.data)
             if array.checksum_range.crc is not None:
                 crc = crc32(raw.data, crc)
-            self._note_zeros(array, at, raw)
-            self._test_and_cast(move.key, move.chunk, raw, raw, array.dtype)
+            self._note_zeros(array, offset_bytes, raw)
+            self._test_and_cast(move.key, move.chunk_array, raw, raw, array.dtype)
         self._note_read(array, crc)
 
-    def _test_and_cast(self, key: str, chunk: StoredArray, raw: Bytes, out: Bytes, target: DType) -> None:
-        kinds = unusual_values(raw, chunk.dtype)
-        if chunk.dtype != target and self._caster.cast(raw, chunk.dtype, out, target, has_nan="nan" in kinds):
+    def _test_and_cast(self, key: str, array: StoredArray, raw: Bytes, out: Bytes, target: DType) -> None:
+        kinds = find_anomalies(raw, array.dtype)
+        if array.dtype != target and self._caster.cast(raw, array.dtype, out, target, has_nan="nan" in kinds):
             kinds.append("overflow")
-        self._result.anomalies.extend((key, chunk, kind) for kind in kinds)
+        self._result.anomalies.extend((key, array, kind) for kind in kinds)
 
     def _note_zeros(self, array: StoredArray, offset_bytes: int, raw: Bytes) -> None:
         if array.dtype.castable:
-            for start, stop in zero_runs(raw, array.dtype.itemsize):
+            for start, stop in find_zero_runs(raw, array.dtype.itemsize):
                 self._result.zeros.append((array.file, offset_bytes + start, offset_bytes + stop))
 
     def _note_read(self, array: StoredArray, crc: int) -> None:
@@ -178,36 +186,36 @@ class Worker:
             window = tuple(slice(offset, offset + size) for offset, size in zip(offsets, array.shape, strict=True))
             band[window] = out.view(unsigned).reshape(array.shape)
         if move.update:
-            data = self._updated(move, move.update, data)
+            data = self._add_update(move, move.update, data)
         self._note_produced(move, crc32(data.data) if self._digest else 0)
         self._flush()
         self._write(data)
 
-    def _updated(self, move: Gather, update: LowRank, band: Bytes) -> Bytes:
-        """Add in float32, and round once."""
+    def _add_update(self, move: Gather, update: LowRank, band: Bytes) -> Bytes:
+        """Add a low-rank update to a band in float32, and round the sum once."""
         values, product = (data.view(np.float32).reshape(move.shape) for data in (band, self._raw[: len(band)]))
         with np.errstate(all="ignore"):
             values += np.matmul(update.left, update.right, out=product)
         out = band if move.dtype == FLOAT32 else self._converted[: values.size * move.dtype.itemsize]
-        is_finite = NON_FINITE_KINDS.isdisjoint(unusual_values(band, FLOAT32))
+        is_finite = NON_FINITE_KINDS.isdisjoint(find_anomalies(band, FLOAT32))
         if not is_finite or (out is not band and self._caster.cast(band, FLOAT32, out, move.dtype)):
             self._result.anomalies.append((move.key, move.parts[0][1], "overflow"))
         return out
 
     def _read_strided(self, array: StoredArray, into: Bytes) -> None:
-        """Fill `into` from a view with any strides. Its record's checksum is left to a plain read of the record."""
+        """Fill `into` from a view with any strides. Its checksum is verified later, by a plain read."""
         itemsize, strides = array.dtype.itemsize, array.strides or row_major_strides(array.shape)
-        axis = max(range(len(strides)), key=lambda axis: strides[axis] * (array.shape[axis] > 1))
+        steps = [stride * itemsize if size > 1 else 0 for stride, size in zip(strides, array.shape, strict=True)]
+        axis = steps.index(max(steps))
         length, stride_bytes = array.shape[axis], strides[axis] * itemsize
         slice_bytes = array.span_bytes - (length - 1) * stride_bytes
         sparse = length > 1 and stride_bytes - slice_bytes > _SKIP_BYTES
-        if array.span_bytes <= CHUNK_BYTES and not sparse:
+        if array.span_bytes <= BUFFER_BYTES and not sparse:
             span = self._strided[: array.span_bytes]
             self._read(array.file, array.offset_bytes, span.data)
-            steps = [stride * itemsize * (size > 1) for stride, size in zip(strides, array.shape, strict=True)]
             into[...] = np.ndarray(array.shape, into.dtype, span, strides=steps)
             return
-        step = 1 if sparse else max(1, (CHUNK_BYTES - slice_bytes) // stride_bytes + 1)
+        step = 1 if sparse else max(1, (BUFFER_BYTES - slice_bytes) // stride_bytes + 1)
         for start in range(0, length, step):
             count = min(step, length - start)
             offsets = tuple(start if index == axis else 0 for index in range(len(strides)))

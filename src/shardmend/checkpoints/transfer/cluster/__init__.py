@@ -10,12 +10,12 @@ from shardmend.findings.errors import ShardmendError
 
 @contextlib.contextmanager
 def on_cluster(address: str | None) -> Iterator[None]:
-    """Within this, every pass over tensor data runs on the cluster at `address`, if there is one."""
+    """Run every pass over tensor data inside this context on the cluster at `address`, unless that is None."""
     if address is None:
         yield
         return
     if address == "local":
-        # Read when Ray is imported. It then listens on loopback only, and does not look for this machine's address.
+        # Ray reads this on import. It then listens on loopback only, and does not look for this machine's address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         from shardmend.checkpoints.transfer.cluster.driver import RayCluster

@@ -20,13 +20,13 @@ from shardmend.findings.formatting import shorten
 
 _CONNECT_SECONDS = 10
 _STORE_BYTES = 256 << 20
-"""Only plans and checksums are kept there. By default Ray would set aside a third of the memory."""
+"""The size of Ray's object store, which holds only plans and checksums. The default is a third of the memory."""
 _THROWAWAY_TOKEN = os.urandom(32).hex()
 _HOST_AND_PORT = re.compile(r"(?:ray://)?(?:([\w.-]+)|\[([0-9a-fA-F:]+)\]):(\d{1,5})")
 
 
-def _ask_for(address: str) -> None:
-    """Ray would try a wrong address for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Refuse an address at which nothing answers. Ray would keep trying it for many minutes."""
     match = _HOST_AND_PORT.fullmatch(address)
     if match is None or int(match[3]) > 65535:
         raise UnreadableError("--ray takes HOST:PORT of a cluster's head, `auto` on one of its nodes, or `local`.")
@@ -47,12 +47,15 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 @contextlib.contextmanager
-def _own_signals() -> Iterator[None]:
-    """Ray's handler of SIGTERM would skip our clean-up."""
+def _keep_sigterm_handler() -> Iterator[None]:
+    """Restore the handler of SIGTERM afterwards, because Ray's would skip our clean-up."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -63,7 +66,7 @@ def _own_signals() -> Iterator[None]:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """What a signal's handler raises during one of Ray's calls comes out wrapped in a `SystemError`."""
+    """Unwrap the `SystemError` in which a call to Ray wraps whatever a signal handler raises."""
     try:
         yield
     except SystemError as error:
@@ -73,37 +76,45 @@ def interruptible() -> Iterator[None]:
         raise (cause or error) from None
 
 
-def _token() -> dict[str, str]:
-    """Newer releases of Ray want a token, and would leave one in the home folder. A process can only ever hold one."""
+def _token_variables() -> dict[str, str]:
+    """Return the variables that give Ray a token. Newer releases would otherwise leave one in the home folder.
+
+    A process can only ever use one token.
+    """
     if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
         return {}
-    own = os.path.expanduser("~/.ray/auth_token")
-    return {"RAY_AUTH_TOKEN_PATH": own} if os.path.isfile(own) else {"RAY_AUTH_TOKEN": _THROWAWAY_TOKEN}
+    path = os.path.expanduser("~/.ray/auth_token")
+    return {"RAY_AUTH_TOKEN_PATH": path} if os.path.isfile(path) else {"RAY_AUTH_TOKEN": _THROWAWAY_TOKEN}
 
 
-def _start_here(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
-    """Even with its statistics off, Ray asks the clouds' metadata addresses where it runs, unless a file in its
-    home folder says so. It gets such a home, and the workers get the real one back.
+def _start_local(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
+    """Start Ray on this machine, with a temporary home folder. The workers get the real one back.
+
+    Even with its statistics off, Ray asks the clouds' metadata services where it runs, unless a file in its home
+    folder says so.
     """
     home = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardmend-ray-"))
     with open(os.path.join(home, "ray_bootstrap_config.yaml"), "w") as file:
         file.write("provider: {type: local}\n")
     homes = {"HOME": home, REAL_HOME: os.path.expanduser("~"), "PYTHONUSERBASE": site.getuserbase()}
-    with _environment(homes | _token() | {"RAY_USAGE_STATS_ENABLED": "0"}):
+    with _environment(homes | _token_variables() | {"RAY_USAGE_STATS_ENABLED": "0"}):
         ray.init("local", include_dashboard=False, object_store_memory=_STORE_BYTES, **options)
 
 
 def connect(address: str, stack: contextlib.ExitStack) -> None:
-    """`stack` undoes it. A program that has joined a cluster itself stays in that one."""
+    """Join the cluster until `stack` is closed. A program that has already joined a cluster stays in that one."""
     if ray.is_initialized():
         return
     if address not in ("local", "auto"):
-        _ask_for(address)
+        _check_reachable(address)
     options = {"logging_level": logging.CRITICAL, "log_to_driver": False}
     try:
-        with _own_signals(), interruptible():
+        with _keep_sigterm_handler(), interruptible():
             try:
-                _start_here(stack, options) if address == "local" else ray.init(address, **options)
+                if address == "local":
+                    _start_local(stack, options)
+                else:
+                    ray.init(address, **options)
             finally:
                 stack.callback(ray.shutdown)
     except Exception as error:  # Ray has no closed set of errors

@@ -1,9 +1,9 @@
-"""Handing out a pass's batches to Ray, and collecting what comes back: checksums and receipts, never tensors.
+"""Sending the batches of a pass to Ray, and collecting checksums and ETags. No tensor data goes through the driver.
 
 A batch writes a range that no other does, into an output that only this process can commit. So Ray may run it again
 after a worker's death, and one that outlives the command finds nothing to write to.
 
-Every failure here is `UnreadableError`: it says nothing of the checkpoint, so `latest` must not pass over it.
+Every failure here is `UnreadableError`: it says nothing of the checkpoint, so `latest` must not skip it.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardmend._version import __version__
 from shardmend.checkpoints.transfer.cluster.connection import connect, interruptible
-from shardmend.checkpoints.transfer.cluster.node import Done, Order, Refused
+from shardmend.checkpoints.transfer.cluster.node import BatchError, BatchResult, JobSpec
 from shardmend.checkpoints.transfer.jobs import Batch, Item, Job, Outcome
 from shardmend.checkpoints.transfer.plan import TASK_BYTES
 from shardmend.checkpoints.transfer.threads import TICK_SECONDS
@@ -26,11 +26,13 @@ from shardmend.findings.errors import UnreadableError
 from shardmend.findings.formatting import format_names, shorten
 from shardmend.storage.base import Output
 
-_MOST_BATCH_BYTES = 256 << 20
-"""A second or so of work: Ray's cost for a task vanishes in it, and a worker's death loses little."""
+_MAX_BATCH_BYTES = 256 << 20
+"""About a second of work, so that Ray's overhead is negligible and a worker's death loses little."""
 _RETRIES = 5
 _CANCEL_SECONDS = 5
-_EVERYWHERE = "Every node needs the same version of shardmend, and the same paths or the same access to the bucket."
+_NODE_REQUIREMENTS = (
+    "Every node needs the same version of shardmend, and the same paths or the same access to the bucket."
+)
 
 
 class _Node(NamedTuple):
@@ -40,36 +42,37 @@ class _Node(NamedTuple):
 
 
 def _entry_point() -> Callable[[str, bytes, bytes | None], tuple[str, Any]]:
-    """A nested function is sent as code, so it also runs, and can say so, where shardmend is not installed."""
+    """Return the Ray task. A nested function is sent as code, so it can report that a node lacks shardmend."""
 
-    def shardmend_task(version: str, order: bytes, batch: bytes | None) -> tuple[str, Any]:
+    def shardmend_task(version: str, spec: bytes, batch: bytes | None) -> tuple[str, Any]:
         node_id = ray.get_runtime_context().get_node_id()
         try:
             import shardmend
 
             if shardmend.__version__ != version:
-                return node_id, f"It has shardmend {shardmend.__version__}, and this command is {version}."
+                return node_id, f"The node has shardmend {shardmend.__version__}, and the driver has {version}."
             from shardmend.checkpoints.transfer.cluster.node import serve
 
-            return node_id, serve(order, batch)
+            return node_id, serve(spec, batch)
         except ImportError as error:
-            return node_id, f"It cannot import {error.name}."
+            return node_id, f"The node cannot import {error.name}."
 
     return shardmend_task
 
 
 def _nodes() -> dict[str, _Node]:
-    """Those that may be given work, by their ids."""
-    return {
-        id_: _Node(id_, f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, id {id_[:8]})", cpus)
-        for node in ray.nodes()
-        for id_, cpus in [(node["NodeID"], int(node["Resources"].get("CPU", 0)))]
-        if node["Alive"] and cpus
-    }
+    """Return the nodes that can be given work, by id."""
+    nodes = {}
+    for node in ray.nodes():
+        node_id, cpus = node["NodeID"], int(node["Resources"].get("CPU", 0))
+        if node["Alive"] and cpus:
+            name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, id {node_id[:8]})"
+            nodes[node_id] = _Node(node_id, name, cpus)
+    return nodes
 
 
 class RayCluster:
-    """It connects at the first pass, so that what can be refused without a cluster is refused at once."""
+    """A `Cluster` on Ray. It connects at the first pass, so that errors that need no cluster are reported at once."""
 
     def __init__(self, address: str) -> None:
         self._address = address
@@ -88,7 +91,7 @@ class RayCluster:
         if self._task is None:
             connect(self._address, self._stack)
             self._task = ray.remote(max_retries=_RETRIES, scheduling_strategy="SPREAD")(_entry_point())
-        with _failures(), interruptible():
+        with _translate_ray_errors(), interruptible():
             nodes = list(_nodes().values())
             if not nodes:
                 raise UnreadableError(
@@ -97,9 +100,9 @@ class RayCluster:
             slots, part_bytes = sum(node.cpus for node in nodes), output.part_bytes if output else 0
             pending = batches(max(_batch_bytes(total_bytes, slots), part_bytes))
             if first := list(islice(pending, 1)):
-                order = ray.put(cloudpickle.dumps(Order(job, output.delegate() if output else None, part_bytes)))
-                self._call_roll(order, nodes)
-                with contextlib.closing(self._results(order, chain(first, pending), 2 * slots, tick)) as results:
+                spec = ray.put(cloudpickle.dumps(JobSpec(job, output.delegate() if output else None, part_bytes)))
+                self._check_nodes(spec, nodes)
+                with contextlib.closing(self._results(spec, chain(first, pending), 2 * slots, tick)) as results:
                     for done in results:
                         if output:
                             output.accept(done.receipts)
@@ -107,42 +110,44 @@ class RayCluster:
                             collect(outcome)
         tick()
 
-    def _call_roll(self, order: object, nodes: list[_Node]) -> None:
-        """Before any work, each node looks at its version, at every file that was read here, and at the output."""
+    def _check_nodes(self, spec: object, nodes: list[_Node]) -> None:
+        """Have each node test its version, every file that the driver has read, and the output, before any work."""
         places = (NodeAffinitySchedulingStrategy(node.id, soft=False) for node in nodes)
         calls = [
-            self._task.options(num_cpus=0, scheduling_strategy=at).remote(__version__, order, None) for at in places
+            self._task.options(num_cpus=0, scheduling_strategy=at).remote(__version__, spec, None) for at in places
         ]
-        unfit: dict[str, Refused] = {}
+        errors: dict[str, BatchError] = {}
         for node, call in zip(nodes, calls, strict=True):
             try:
                 answer = ray.get(call)[1]
             except TaskUnschedulableError:  # the node has left, and gets no work
                 continue
             except RayError as error:
-                answer = _reason(error)
-            if not isinstance(answer, Done):
-                unfit[node.name] = _refused(answer)
-        if unfit:
-            lead = f"The Ray node{'s' * (len(unfit) > 1)} {format_names(unfit)} cannot take part."
-            raise UnreadableError(f"{lead} {next(iter(unfit.values())).message}", _EVERYWHERE)
+                answer = _last_line(error)
+            if not isinstance(answer, BatchResult):
+                errors[node.name] = _as_error(answer)
+        if errors:
+            noun, reason = "nodes" if len(errors) > 1 else "node", next(iter(errors.values())).message
+            raise UnreadableError(
+                f"The Ray {noun} {format_names(errors)} cannot take part. {reason}", _NODE_REQUIREMENTS
+            )
 
     def _results(
-        self, order: object, batches: Iterator[Batch[Item]], most: int, tick: Callable[[], None]
-    ) -> Generator[Done, None, None]:
+        self, spec: object, batches: Iterator[Batch[Item]], max_running: int, tick: Callable[[], None]
+    ) -> Generator[BatchResult, None, None]:
         running: list[Any] = []
         try:
             while True:
-                more = islice(batches, most - len(running))
-                running += (self._task.remote(__version__, order, cloudpickle.dumps(batch)) for batch in more)
+                more = islice(batches, max_running - len(running))
+                running += (self._task.remote(__version__, spec, cloudpickle.dumps(batch)) for batch in more)
                 if not running:
                     return
                 ready, running = ray.wait(running, timeout=TICK_SECONDS)
                 for node_id, answer in ray.get(ready):
-                    if not isinstance(answer, Done):
-                        node, (message, fix) = _nodes().get(node_id), _refused(answer)
+                    if not isinstance(answer, BatchResult):
+                        node, (message, fix) = _nodes().get(node_id), _as_error(answer)
                         raise UnreadableError(
-                            f"On the Ray node {node.name if node else node_id}: {message}", fix or _EVERYWHERE
+                            f"On the Ray node {node.name if node else node_id}: {message}", fix or _NODE_REQUIREMENTS
                         )
                     yield answer
                 tick()
@@ -153,29 +158,30 @@ class RayCluster:
                 ray.wait(running, num_returns=len(running), timeout=_CANCEL_SECONDS)
 
     def close(self) -> None:
+        """Leave the cluster, and stop it if it was started here."""
         self._stack.close()
 
 
 @contextlib.contextmanager
-def _failures() -> Iterator[None]:
+def _translate_ray_errors() -> Iterator[None]:
     try:
         yield
     except RayError as error:
         raise UnreadableError(
-            f"Ray could not finish the work: {_reason(error)}", "See Ray's logs, and try again."
+            f"Ray could not finish the work: {_last_line(error)}", "See Ray's logs, and try again."
         ) from None
 
 
-def _reason(error: Exception) -> str:
-    """Ray's own text may be a worker's whole traceback."""
+def _last_line(error: Exception) -> str:
+    """Return the last line of an error, whose text may be a worker's whole traceback."""
     return shorten(str(error).strip().rpartition("\n")[2], 300)
 
 
-def _refused(answer: Refused | str) -> Refused:
-    return answer if isinstance(answer, Refused) else Refused(answer, None)
+def _as_error(answer: BatchError | str) -> BatchError:
+    return answer if isinstance(answer, BatchError) else BatchError(answer, None)
 
 
 def _batch_bytes(total_bytes: int, slots: int) -> int:
-    """A power of two that gives every CPU a few batches."""
+    """Return a power of two that gives every CPU a few batches."""
     share = 1 << max(total_bytes // (4 * slots), 1).bit_length() - 1
-    return min(max(share, TASK_BYTES), _MOST_BATCH_BYTES)
+    return min(max(share, TASK_BYTES), _MAX_BATCH_BYTES)

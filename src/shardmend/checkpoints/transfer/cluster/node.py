@@ -1,8 +1,7 @@
-"""What runs on a worker. Our refusals go back as values, so that Ray neither retries nor rewords them."""
+"""The code that runs on a Ray worker. It returns our errors as values, so that Ray does not retry or reword them."""
 
 import contextlib
 import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ray import cloudpickle
@@ -16,69 +15,73 @@ REAL_HOME = "SHARDMEND_REAL_HOME"
 """The variable that tells the workers of `--ray local` where the user's credentials are."""
 
 
-class Order(NamedTuple):
-    """What all batches of a pass share."""
+class JobSpec(NamedTuple):
+    """Everything that the batches of a pass share."""
 
     job: Job[Any, Any]
-    delegate: RemoteWriter | None
+    writer: RemoteWriter | None
     part_bytes: int
 
 
-class Done(NamedTuple):
+class BatchResult(NamedTuple):
+    """The outcome of each item of a batch, and what the driver needs to commit the parts that were written."""
+
     outcomes: list[Any]
     receipts: Receipts
 
 
-class Refused(NamedTuple):
+class BatchError(NamedTuple):
+    """The contents of a `ShardmendError` that a worker raised."""
+
     message: str
     fix: str | None
 
 
-_latest: dict[bytes, Order] = {}
+_cached_spec: dict[bytes, JobSpec] = {}
 """A worker gets many batches of one pass, and keeps its connections between them."""
 
 
-def _opened(pickled: bytes) -> Order:
-    """The driver pickled this. It holds shardmend's own values, and nothing that a checkpoint could choose."""
-    if pickled not in _latest:
-        _latest.clear()
-        order: Order = cloudpickle.loads(pickled)
-        order.job.storage.assert_unchanged()
-        if order.delegate:
-            order.delegate.probe()
-        _latest[pickled] = order
-    return _latest[pickled]
+def _load_spec(pickled: bytes) -> JobSpec:
+    """Unpickle a spec. The driver made it from shardmend's own values, and a checkpoint cannot choose any of them."""
+    if pickled not in _cached_spec:
+        _cached_spec.clear()
+        spec: JobSpec = cloudpickle.loads(pickled)
+        spec.job.storage.assert_unchanged()
+        if spec.writer:
+            spec.writer.probe()
+        _cached_spec[pickled] = spec
+    return _cached_spec[pickled]
 
 
-def serve(pickled_order: bytes, pickled_batch: bytes | None) -> Done | Refused:
-    """Without a batch, only see that the input and the output are here."""
+def serve(pickled_spec: bytes, pickled_batch: bytes | None) -> BatchResult | BatchError:
+    """Run a batch. Without one, only test that this node can reach the input and the output."""
     if home := os.environ.pop(REAL_HOME, None):
         os.environ["HOME"] = home
     try:
-        order = _opened(pickled_order)
-        with contextlib.closing(order.job.storage):
-            return _run(order, cloudpickle.loads(pickled_batch)) if pickled_batch else Done([], {})
+        spec = _load_spec(pickled_spec)
+        with contextlib.closing(spec.job.storage):
+            return _run(spec, cloudpickle.loads(pickled_batch)) if pickled_batch else BatchResult([], {})
     except ShardmendError as error:
-        _latest.clear()
-        return Refused(str(error), error.fix)
+        _cached_spec.clear()
+        return BatchError(str(error), error.fix)
 
 
-def _run(order: Order, batch: Batch[Any]) -> Done:
-    job, delegate, part_bytes = order
-    sink = _within(delegate.write, batch.owned) if delegate else None
+def _run(spec: JobSpec, batch: Batch[Any]) -> BatchResult:
+    job, writer, part_bytes = spec
+    sink = _clip(writer.write, batch.output_range) if writer else None
     outcomes: list[Any] = []
     try:
-        if batch.lead is not None:
-            job.new_worker(sink)(batch.lead)
-        job.run_here(batch.items, sink, part_bytes, outcomes.append, lambda: None)
+        if batch.overlap is not None:
+            job.new_worker(sink)(batch.overlap)
+        job.run_locally(batch.items, sink, part_bytes, outcomes.append, lambda: None)
     finally:
-        receipts = delegate.finish() if delegate else {}
-    return Done(outcomes, receipts)
+        receipts = writer.finish() if writer else {}
+    return BatchResult(outcomes, receipts)
 
 
-def _within(write: Callable[[str, int, memoryview], None], owned: tuple[int, int] | None) -> Sink:
+def _clip(write: Sink, output_range: tuple[int, int] | None) -> Sink:
     def sink(name: str, offset_bytes: int, data: memoryview) -> None:
-        start, stop = owned or (offset_bytes, offset_bytes + len(data))
+        start, stop = output_range or (offset_bytes, offset_bytes + len(data))
         if len(part := data[max(start - offset_bytes, 0) : max(stop - offset_bytes, 0)]):
             write(name, max(start, offset_bytes), part)
 
