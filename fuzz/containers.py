@@ -47,7 +47,7 @@ def fuzz_file(data):
     metadata = torch_state.lone_file(folder, "input").read(ReadOptions(optimizer=True))
     for tensor in [*metadata.weights.values(), *metadata.optimizer.values()]:
         for _, array in tensor.copies[0].chunks:
-            assert array.checksum_range.cut_at is not None or array.offset_bytes + array.span_bytes <= len(data)
+            assert array.checksum_range.truncated_at is not None or array.offset_bytes + array.span_bytes <= len(data)
 
 
 def fuzz_dcp(data):

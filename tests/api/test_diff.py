@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import DATA, truth_of
 
 
@@ -73,7 +73,7 @@ def test_an_export_of_flat_pieces_is_not_its_checkpoint():
 
 def test_damaged_bytes_are_not_compared_as_if_they_were_weights(copy_of, live):
     checkpoint = copy_of("dcp")
-    harm.zero_hole(harm.shards_of(checkpoint, "dcp")[0], truth_of(live / "dcp"))
+    faults.zero_range(faults.shards_of(checkpoint, "dcp")[0], truth_of(live / "dcp"))
     answer = shardmend.diff(checkpoint, checkpoint)
     assert (answer.verdict, len(answer.incomparable)) == ("different", 1)
 

@@ -17,7 +17,7 @@ from shardmend.cli import render
 from shardmend.cli.main import COMMANDS
 from shardmend.findings.formatting import shell_quote
 
-from support import harm
+from support import faults
 from support.oracle import assert_same, truth_of, written
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ def test_inspect(cli, live):
 def test_the_verdict_comes_first_and_fits_a_screen(cli, tmp_path):
     checkpoint = shutil.copytree(ROOT / "tests/data/ds-z3-bf16-w11/ckpt", tmp_path / "ckpt")
     for file in sorted(checkpoint.rglob("*optim_states.pt"))[1:]:
-        harm.delete(file)
+        faults.delete(file)
     lines = cli("check", checkpoint).out.splitlines()
     assert (lines[0].startswith("lost: "), len(lines) <= 24) == (True, True)
     findings = cli("check", checkpoint, "--json").json["findings"]
@@ -149,7 +149,7 @@ def test_an_answer_that_cannot_be_printed_is_a_failure(redirection, live):
 @pytest.mark.parametrize("redirection", [">/dev/full", "2>&-"])
 def test_a_bad_verdict_stands_without_streams(redirection, copy_of):
     checkpoint = copy_of("zero3")
-    harm.delete(harm.shards_of(checkpoint, "zero3")[0])
+    faults.delete(faults.shards_of(checkpoint, "zero3")[0])
     assert run_with(redirection, "check", checkpoint).returncode == 3
 
 

@@ -30,7 +30,7 @@ from dead_runs import (
     write,
 )
 
-from support.harm import patch
+from support.faults import patch
 
 pytestmark = pytest.mark.usefixtures("here")
 HEALTHY = steps([3.1, 2.7, 2.5, 2.4, 2.3, 2.2, 2.2, 2.1])

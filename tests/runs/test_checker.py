@@ -10,7 +10,7 @@ import shardmend
 from shardmend.checkpoints.loading import load
 from shardmend.runs.checker import RunChecker
 
-from support import harm
+from support import faults
 from support.oracle import DATA, truth_of
 
 
@@ -33,7 +33,7 @@ def test_both_checks_and_the_advice_share_one_load(is_sealed, copy_of, loads):
     older = newest.parent / "checkpoint-1"
     if is_sealed:
         shardmend.seal(older)
-    harm.delete(harm.shards_of(newest, "zero3")[1])
+    faults.delete(faults.shards_of(newest, "zero3")[1])
     expected = {
         (path, quick): shardmend.check(path, quick=quick) for path in (newest, older) for quick in (True, False)
     }
@@ -48,7 +48,7 @@ def test_both_checks_and_the_advice_share_one_load(is_sealed, copy_of, loads):
 def test_a_full_check_finds_what_only_the_seals_hashes_show(copy_of, live):
     checkpoint = copy_of("hf")
     shardmend.seal(checkpoint)
-    harm.flip_bit(harm.shards_of(checkpoint, "hf")[1], truth_of(live / "hf"))
+    faults.flip_bit(faults.shards_of(checkpoint, "hf")[1], truth_of(live / "hf"))
     checker = RunChecker()
     assert checker.check(str(checkpoint), quick=True).status == "healthy"
     assert checker.check(str(checkpoint), quick=False).status == "recoverable"
@@ -72,7 +72,7 @@ def test_optimizer_state_that_cannot_be_read_by_parameter_does_not_change_the_ve
 def test_the_advice_stops_at_the_first_healthy_older_checkpoint(copy_of, loads):
     newest = copy_of("zero3")
     shutil.copytree(newest.parent / "checkpoint-1", newest.parent / "checkpoint-0")
-    harm.delete(harm.shards_of(newest, "zero3")[1])
+    faults.delete(faults.shards_of(newest, "zero3")[1])
     shardmend.check(newest)
     assert loads == {newest.name: 1, "checkpoint-1": 1}
 
@@ -82,7 +82,7 @@ def test_seal_and_latest_load_each_checkpoint_once(copy_of, loads):
     shardmend.seal(newest)
     assert loads == {newest.name: 1}
     shutil.rmtree(newest / "shardmend-seal")
-    harm.delete(harm.shards_of(newest, "zero3")[1])
+    faults.delete(faults.shards_of(newest, "zero3")[1])
     loads.clear()
     shardmend.latest(newest.parent)
     assert loads == {newest.name: 1, "checkpoint-1": 1}

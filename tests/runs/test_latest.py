@@ -11,7 +11,7 @@ from shardmend.checkpoints.loading.locate import open_storage
 from shardmend.runs import listing
 from shardmend.runs.search import search_run
 
-from support import harm
+from support import faults
 from support.oracle import DATA, truth_of
 
 
@@ -21,11 +21,11 @@ def test_only_the_path_goes_to_stdout(copy_of, cli):
     assert shardmend.latest(checkpoint.parent.parent) == shardmend.latest(checkpoint) == str(checkpoint)
 
 
-@pytest.mark.parametrize("case", harm.SHARDS)
-@pytest.mark.parametrize("fault", [harm.delete, harm.truncate, harm.nan])
+@pytest.mark.parametrize("case", faults.SHARDS)
+@pytest.mark.parametrize("fault", [faults.delete, faults.truncate, faults.nan])
 def test_a_damaged_checkpoint_is_passed_over_with_the_reason(case, fault, copy_of, live, cli):
     checkpoint = copy_of(case)
-    victim = harm.shards_of(checkpoint, case)[1]
+    victim = faults.shards_of(checkpoint, case)[1]
     fault(victim, truth_of(live / case))
     answer = cli("latest", checkpoint.parent)
     assert (answer.out, victim.name in answer.err) == (f"{checkpoint.parent}/checkpoint-1\n", True)
@@ -46,7 +46,10 @@ def test_a_disk_that_is_not_mounted_is_not_a_fresh_start(cli, tmp_path):
 
 @pytest.mark.parametrize(
     "ruin",
-    [lambda folder: harm.empty(next(folder.rglob("*optim*"))), lambda folder: shutil.rmtree(folder) or folder.mkdir()],
+    [
+        lambda folder: faults.empty(next(folder.rglob("*optim*"))),
+        lambda folder: shutil.rmtree(folder) or folder.mkdir(),
+    ],
 )
 def test_none_is_good(ruin, copy_of, cli):
     run = copy_of("zero3").parent
@@ -67,7 +70,7 @@ def test_a_weights_only_checkpoint_yields_to_an_older_resumable_one(copy_of, cli
     assert (answer.out, "only weights" in answer.err) == (f"{run}/checkpoint-2\n", True)
 
 
-@pytest.mark.parametrize("fault", [harm.delete, harm.truncate])
+@pytest.mark.parametrize("fault", [faults.delete, faults.truncate])
 def test_a_trainer_checkpoint_is_unfinished_until_its_state_is_written(fault, tmp_path):
     for step in (3, 6):
         shutil.copytree(DATA / "ds-v0.16.0-trainer-z2-falcon-w2/ckpt/checkpoint-3", tmp_path / f"checkpoint-{step}")
@@ -100,7 +103,7 @@ def test_files_whose_names_give_no_order_go_by_their_own_steps(tmp_path):
     for name, step in {"epoch=0-step=5.ckpt": 5, "last.ckpt": 7}.items():
         torch.save({"state_dict": {"a.weight": torch.ones(2, 2)}, "global_step": step}, tmp_path / name)
     assert shardmend.latest(tmp_path) == str(tmp_path / "last.ckpt")
-    harm.truncate(tmp_path / "last.ckpt")
+    faults.truncate(tmp_path / "last.ckpt")
     assert shardmend.latest(tmp_path) == str(tmp_path / "epoch=0-step=5.ckpt")
 
 

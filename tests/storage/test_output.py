@@ -18,7 +18,7 @@ from shardmend.storage import local
 from shardmend.storage.base import Output, Storage
 from shardmend.storage.local_output import LocalOutput
 
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, contents, errors_of, fingerprint, truth_of, written
 
 STOP_IN_THE_MIDDLE = """
@@ -109,7 +109,7 @@ def operation_on(name, checkpoint, out):
     if name == "restore":
         shardmend.seal(checkpoint, parity=1)
     if name != "merge":
-        harm.delete(harm.shards_of(checkpoint, "zero2")[1])
+        faults.delete(faults.shards_of(checkpoint, "zero2")[1])
     return ["merge" if name == "merge" else "repair", checkpoint, out, *["--as=original"] * (name == "restore")], out
 
 

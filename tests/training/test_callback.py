@@ -18,7 +18,7 @@ from shardmend.training import ShardmendCallback, background_seal
 
 from conftest import LIVE, ON_LOOPBACK
 from live.common import llama
-from support import harm
+from support import faults
 from support.oracle import assert_same
 
 ROWS = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 39).view(6, 6)]
@@ -124,7 +124,7 @@ def test_a_file_that_is_finished_later_is_not_called_damaged(tmp_path, monkeypat
     def begin(step):
         if step == 2:
             whole.append(path.read_bytes())
-            harm.truncate(path)
+            faults.truncate(path)
 
     def finish(step):
         wait_for_the_seal()
@@ -138,7 +138,7 @@ def test_a_file_that_is_finished_later_is_not_called_damaged(tmp_path, monkeypat
 
 def test_a_damaged_save_is_reported_and_not_sealed(tmp_path, monkeypatch):
     monkeypatch.setattr(background_seal, "QUIET_SECONDS", 0)
-    spoil = on("on_save", lambda step: step == 6 and harm.truncate(tmp_path / "checkpoint-6/optimizer.pt"))
+    spoil = on("on_save", lambda step: step == 6 and faults.truncate(tmp_path / "checkpoint-6/optimizer.pt"))
     trainer_in(tmp_path, spoil, callback := ShardmendCallback(), save_total_limit=2).train()
     assert [found.id for found in callback.findings] == ["ckpt-truncated", "guard-save-limit"]
     assert not (tmp_path / "checkpoint-6/shardmend-seal").exists()

@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from support import harm
+from support import faults
 from support.oracle import assert_same, written
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -27,6 +27,6 @@ def test_the_plain_loop_goes_on_where_it_stopped(monkeypatch, tmp_path):
 def test_the_trainer_passes_over_a_damaged_checkpoint(monkeypatch, tmp_path):
     start(monkeypatch, "trainer.py", tmp_path)
     weights = copy.deepcopy(written(last := tmp_path / "checkpoint-30"))  # not a view of the file
-    harm.flip_bit(last / "model.safetensors", weights)
+    faults.flip_bit(last / "model.safetensors", weights)
     start(monkeypatch, "trainer.py", tmp_path)
     assert_same(written(last), weights)

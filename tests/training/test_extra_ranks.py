@@ -8,7 +8,7 @@ import torch
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import assert_same, written
 
 TABLE = torch.arange(35.0).view(5, 7)
@@ -65,7 +65,7 @@ def test_merge_takes_the_model_unless_it_is_pointed_at_the_average(run, tmp_path
     assert_same(written(tmp_path / "ema"), run[1]["then"]["ema"])
 
 
-@pytest.mark.parametrize("damage", [harm.delete, harm.truncate, harm.flip_bit])
+@pytest.mark.parametrize("damage", [faults.delete, faults.truncate, faults.flip_bit])
 def test_damage_to_the_extra_state_makes_the_checkpoint_unfit_to_resume(damage, run, tmp_path):
     checkpoint = shutil.copytree(run[0] / "checkpoint-2", tmp_path / "checkpoint-2")
     damage(checkpoint / "__extra/__0_0.distcp", run[1]["then"]["ema"])

@@ -18,7 +18,7 @@ from shardmend import ShardmendError
 from shardmend.training import loading, resume, save
 
 from live.common import llama
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, fingerprint, truth_of
 
 INPUTS = torch.randn(8, 3, 5, 5, generator=torch.Generator().manual_seed(0))
@@ -179,12 +179,12 @@ def test_a_run_means_its_newest_healthy_checkpoint_and_never_a_fresh_start(train
         resume(run, *fresh())
     assert resume(run, *fresh(), allow_none=True).path is None
     older, newer = (run / os.path.basename(save(run, *trained, step=step)) for step in (9, 10))
-    harm.flip_bit(newer / "__0_0.distcp", trained[0].state_dict())
+    faults.flip_bit(newer / "__0_0.distcp", trained[0].state_dict())
     resumed = resume(run, *fresh())
     assert (resumed.step, resumed.findings[0].file) == (9, str(newer))
     with pytest.raises(ShardmendError, match="is damaged, and nothing was changed"):
         resume(newer, *fresh())
-    harm.truncate(older / "__0_0.distcp")
+    faults.truncate(older / "__0_0.distcp")
     with pytest.raises(ShardmendError, match="none is healthy"):
         resume(run, *fresh(), allow_none=True)
 

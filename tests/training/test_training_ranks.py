@@ -7,7 +7,7 @@ import pytest
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import assert_continues, assert_same, fingerprint
 
 
@@ -123,7 +123,7 @@ def test_a_refusal_is_the_same_on_all_ranks_and_changes_nothing(fault, words, ze
 
 def test_a_bad_byte_that_one_rank_reads_stops_all(zero3, train, tmp_path):
     tag = shutil.copytree(zero3[0], tmp_path / "run") / "global_step2"
-    harm.zero_hole(victim := next(tag.glob("*rank_2_*optim_states.pt")), zero3[1]["weights"])
+    faults.zero_range(victim := next(tag.glob("*rank_2_*optim_states.pt")), zero3[1]["weights"])
     first, second = train(2, "loops.refused", load=tag, fault="damaged")
     assert first["error"] == second["error"]
     assert victim.name in first["error"]

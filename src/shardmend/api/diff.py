@@ -10,9 +10,9 @@ from shardmend.checkpoints.auxiliary_diff import compare_auxiliary_files
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.checkpoints.recovery.audit import verify_data
+from shardmend.checkpoints.recovery.checksums import verify_checksums
+from shardmend.checkpoints.recovery.comparator import Distance, measure_distance
 from shardmend.checkpoints.recovery.damage import plan_reads
-from shardmend.checkpoints.recovery.distance import Distance, measure
-from shardmend.checkpoints.recovery.records import verify
 from shardmend.checkpoints.recovery.replicas import compare_copies
 from shardmend.checkpoints.recovery.verdict import all_findings
 from shardmend.checkpoints.transfer.cluster import on_cluster
@@ -146,20 +146,20 @@ def _compare(
     """Checksums of both sides settle most tensors in one pass. If that pass finds damage, it is made again."""
     sides = (first, second)
     while True:
-        storage = first.damage.mend(second.damage.mend(second.storage))
+        storage = first.damage.patch(second.damage.patch(second.storage))
         sources = {name: both for name, names in pairs.items() if (both := _sources(sides, name, names, incomparable))}
         executor = Executor(storage, progress, sum(source.size_bytes for both in sources.values() for source in both))
         executor.run(tasks_for(None, 0, (source for both in sources.values() for source in both)), digest=True)
         known = sum(len(side.damage.findings) for side in sides)
         for index, side in enumerate(sides):
             records = (chunk.array.checksum_range for both in sources.values() for chunk in both[index].chunks)
-            verify(executor, records, side.metadata.weights, side.damage)
+            verify_checksums(executor, records, side.metadata.weights, side.damage)
         if known == sum(len(side.damage.findings) for side in sides):
             break
     return {
         name: Distance("equal")
         if a.dtype == b.dtype and executor.digest(a.key) == executor.digest(b.key)
-        else measure(storage, a, b)
+        else measure_distance(storage, a, b)
         for name, (a, b) in sources.items()
     }
 

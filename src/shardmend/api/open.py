@@ -13,9 +13,9 @@ from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.checkpoints.recovery.audit import analyze_pass
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.recovery.replicas import compare_copies
-from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, verdict
+from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, decide_verdict
 from shardmend.checkpoints.recovery.zero_weights import find_zero_weights
-from shardmend.checkpoints.transfer.executor import Executor, produce
+from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
 from shardmend.checkpoints.transfer.plan import TensorSource
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, sort_by_severity
@@ -54,8 +54,8 @@ class _Reader:
                 checkpoint.damage,
             )
             if (tensor := metadata.weights.get(name)) and _is_whole(tensor, damage):
-                executor, chunks = Executor(damage.mend(storage)), list(tensor.copies[0].chunks)
-                data = produce(executor, [TensorSource(name, tensor.shape, tensor.dtype, chunks)])
+                executor, chunks = Executor(damage.patch(storage)), list(tensor.copies[0].chunks)
+                data = read_into_memory(executor, [TensorSource(name, tensor.shape, tensor.dtype, chunks)])
                 records = {chunk.array.checksum_range for chunk in chunks}
                 own = {name: tensor._replace(tied_to=None)}
                 analyze_pass(storage, executor, own, records - self._verified, damage)
@@ -65,13 +65,15 @@ class _Reader:
                 if _is_whole(tensor, damage):
                     return data
         raise DamagedCheckpointError(
-            verdict(paths.path, metadata, damage, sealed=bool(checkpoint.seal_check), was_read=False)
+            decide_verdict(paths.path, metadata, damage, sealed=bool(checkpoint.seal_check), was_read=False)
         )
 
 
 def _is_whole(tensor: Tensor, damage: Damage) -> bool:
     chunks = [
-        chunk for chunk in damage.good(tensor.copies[0].chunks) if chunk.array.checksum_range not in damage.mended
+        chunk
+        for chunk in damage.intact_chunks(tensor.copies[0].chunks)
+        if chunk.array.checksum_range not in damage.flipped_bits
     ]
     return sum(chunk.region.numel for chunk in chunks) == tensor.numel
 

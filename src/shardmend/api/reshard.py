@@ -122,7 +122,7 @@ def reshard(
         checkpoint = verify_checkpoint(checkpoint, load_options)
         if only_errors(all_findings(checkpoint.metadata, damage)):
             raise DamagedCheckpointError(build_report(checkpoint, was_read=True, key=None))
-        training_state = extract_training_state(source, damage.mend(source.storage), optimizers)
+        training_state = extract_training_state(source, damage.patch(source.storage), optimizers)
         target, before = _target(source, training_state, layout, ranks)
         if to is None and not layout.startswith("zero"):
             _keep_own_names(source, training_state, layout)

@@ -158,7 +158,7 @@ class Merger:
             compare_copies(storage, metadata, damage, thorough=False)
 
         progress = self.load_options.progress
-        with closing(OutputWriter(self.destination, damage.mend(storage), weights.files, progress)) as writer:
+        with closing(OutputWriter(self.destination, damage.patch(storage), weights.files, progress)) as writer:
             writer.write(verify)
             refuse_damaged_base(plan.base_files, damage.findings)
             if weights.needs_another_pass or not is_acceptable():

@@ -71,7 +71,7 @@ FLIPPED_BIT = rule(
     "is done where other damage would look the same less than 1 time in 10,000, and the weights count as unchecked.",
     "Suspect the disk, the memory or the link that this file went through.",
 )
-HOLE = rule(
+ZERO_FILLED_RANGE = rule(
     "ckpt-zeroed-hole",
     "error",
     "4 KiB or more of zeros interrupt a dense matrix, as they do when a write never reached the disk. Padding, "

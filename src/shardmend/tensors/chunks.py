@@ -23,7 +23,7 @@ class ChecksumRange(NamedTuple):
     offset_bytes: int
     size_bytes: int
     crc: int | None
-    cut_at: int | None = None
+    truncated_at: int | None = None
     """In a truncated file, the offset at which the bytes of this range end."""
 
 

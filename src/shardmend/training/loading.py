@@ -14,7 +14,7 @@ import torch
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.recovery.audit import analyze_pass
 from shardmend.checkpoints.recovery.zero_weights import find_zero_weights
-from shardmend.checkpoints.transfer.executor import Executor, produce
+from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
 from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import only_errors
@@ -53,7 +53,7 @@ def _bands(executor: Executor, load: Load) -> Iterator[Any]:
     """This rank's region, in the live tensor's type, cut alike whatever the saved type."""
     box, dtype = live.region(load.into), load.saved.dtype
     for band in split_into_bands(box.sizes, HOST_BUFFER_BYTES // _WIDEST_BYTES):
-        data = produce(executor, [_source(load, _window(box, band), dtype)])
+        data = read_into_memory(executor, [_source(load, _window(box, band), dtype)])
         yield torch.frombuffer(data, dtype=getattr(torch, dtype.name)).to(load.into.dtype).view(torch.uint8)
 
 
@@ -81,7 +81,7 @@ class Loader:
         shared = sorted({record for theirs in partly for record in theirs})
         mine = shared[ranks.current_rank() :: ranks.world_size()]
         for record in mine:
-            self._executor.adopt(record, (span for theirs in partly for span in theirs.get(record, ())))
+            self._executor.add_spans(record, (span for theirs in partly for span in theirs.get(record, ())))
         whole = [record for record in self._records if record not in partly[ranks.current_rank()]]
         for their_zeros in ranks.gather(list(self._executor.zeros)):
             for file, start, stop in their_zeros:
@@ -117,7 +117,7 @@ class Loader:
     def _through_buffer(self, load: Load, box: Box, part: Any) -> None:
         dtype = load.saved.dtype
         for band in split_into_bands(box.sizes, HOST_BUFFER_BYTES // dtype.itemsize):
-            data = produce(self._executor, [self._noted(load, _window(box, band), dtype)])
+            data = read_into_memory(self._executor, [self._noted(load, _window(box, band), dtype)])
             host = torch.frombuffer(data, dtype=getattr(torch, dtype.name)).view(band.sizes).to(part.dtype)
             part[tuple(slice(start, start + size) for start, size in zip(*band, strict=True))] = host.to(part.device)
             if part.device.type == "xla":  # it would keep every band until its graph runs

@@ -16,9 +16,9 @@ import torch
 import xxhash
 
 from shardmend.checkpoints.containers.inert_pickle import MAX_DEPTH, Global, Instance, Members, Ordered, Size
+from shardmend.checkpoints.recovery.checksums import verify_checksums
 from shardmend.checkpoints.recovery.damage import Damage
-from shardmend.checkpoints.recovery.records import verify
-from shardmend.checkpoints.transfer.executor import Executor, produce
+from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
 from shardmend.checkpoints.transfer.plan import TensorSource
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Storage
@@ -184,8 +184,8 @@ class Reviver:
         if not tensor.numel:
             return torch.empty(tensor.shape, dtype=dtype)
         executor, damage = Executor(self._storage), Damage()
-        data = produce(executor, [TensorSource("", tensor.shape, tensor.dtype, chunks)])
-        verify(executor, (chunk.array.checksum_range for chunk in chunks), {}, damage)
+        data = read_into_memory(executor, [TensorSource("", tensor.shape, tensor.dtype, chunks)])
+        verify_checksums(executor, (chunk.array.checksum_range for chunk in chunks), {}, damage)
         if damage.findings:
             raise ShardmendError(
                 f"{damage.findings[0].file}: {damage.findings[0].message}", exit_code=1, findings=damage.findings

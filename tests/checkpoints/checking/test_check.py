@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, errors_of, fingerprint, truth_of, written
 
 
@@ -26,13 +26,13 @@ def assert_refused(cli, checkpoint, victim, rule, status):
 
 
 @pytest.mark.parametrize("position", [0, -1])
-@pytest.mark.parametrize(("case", "fault"), harm.DETECTABLE_FAULTS)
+@pytest.mark.parametrize(("case", "fault"), faults.DETECTABLE_FAULTS)
 def test_a_damaged_shard(case, fault, position, copy_of, live, cli):
     checkpoint = copy_of(case)
-    victim = harm.shards_of(checkpoint, case)[position]
+    victim = faults.shards_of(checkpoint, case)[position]
     fault(victim, truth_of(live / case))
     answer = assert_refused(
-        cli, checkpoint, victim, harm.FINDING_BY_FAULT[fault], "recoverable" if case == "zero2" else "lost"
+        cli, checkpoint, victim, faults.FINDING_BY_FAULT[fault], "recoverable" if case == "zero2" else "lost"
     )
     assert answer["resumable"] is False
 
@@ -40,22 +40,22 @@ def test_a_damaged_shard(case, fault, position, copy_of, live, cli):
 @pytest.mark.parametrize("case", ["zero2", "zero3", "hf"])
 def test_swapped_files(case, copy_of, cli):
     checkpoint = copy_of(case)
-    first, second, _ = harm.shards_of(checkpoint, case)
-    harm.swap(first, second)
+    first, second, _ = faults.shards_of(checkpoint, case)
+    faults.swap(first, second)
     assert_refused(cli, checkpoint, second, "ckpt-swapped-files", "recoverable")
 
 
 def test_a_stale_rank_without_a_step_count_is_found_by_its_16_bit_copy(copy_of, cli):
     checkpoint = copy_of("zero2-sgd")
-    victim = harm.shards_of(checkpoint, "zero2")[1]
-    harm.older_step(victim)
+    victim = faults.shards_of(checkpoint, "zero2")[1]
+    faults.older_step(victim)
     assert_refused(cli, checkpoint, victim, "ckpt-copies-disagree", "recoverable")
 
 
 def test_an_accepted_nan_in_a_buffer_survives_a_cast(copy_of, tmp_path):
     checkpoint = copy_of("zero1")
     payload = torch.tensor([0x7FFF_FFFF, 0], dtype=torch.int32).view(torch.float32)
-    harm.resave(
+    faults.resave(
         checkpoint / "global_step2/mp_rank_00_model_states.pt", lambda state: state["module"].update(window=payload)
     )
     assert shardmend.check(checkpoint).lost == ("window",)
@@ -69,7 +69,7 @@ def test_an_accepted_nan_in_a_buffer_survives_a_cast(copy_of, tmp_path):
 )
 def test_a_dcp_file_is_dated_by_the_optimizers_counts_in_it(case, name, status, copy_of, cli, tmp_path):
     checkpoint = copy_of(case)
-    harm.older_step(checkpoint / name)
+    faults.older_step(checkpoint / name)
     report = shardmend.check(checkpoint)
     assert (report.status, report.findings[0].id, report.findings[0].file) == (
         status,
@@ -93,16 +93,16 @@ def test_the_trainers_files_have_to_belong_together(step, has_scheduler, severit
 
 def test_a_changed_letter_in_dcp_metadata(tmp_path):
     metadata = shutil.copytree(DATA / "dcp-app-state/ckpt", tmp_path / "ckpt") / ".metadata"
-    harm.patch(metadata, metadata.read_bytes().index(b"embed.weight"), b"a")
+    faults.patch(metadata, metadata.read_bytes().index(b"embed.weight"), b"a")
     assert errors_of(shardmend.check(metadata.parent)) == {"ckpt-malformed"}
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_ranks_that_agree_with_a_stale_module_are_stale_too(count, copy_of):
     checkpoint = copy_of("zero2-sgd")
-    stale = [*harm.shards_of(checkpoint, "zero2")[:count], checkpoint / "global_step2/mp_rank_00_model_states.pt"]
+    stale = [*faults.shards_of(checkpoint, "zero2")[:count], checkpoint / "global_step2/mp_rank_00_model_states.pt"]
     for file in stale:
-        harm.older_step(file)
+        faults.older_step(file)
     report = shardmend.check(checkpoint)
     blamed = {found.file for found in report.findings if found.severity == "error"}
     assert (report.status, blamed) == ("lost", set(map(str, stale)))
@@ -110,16 +110,16 @@ def test_ranks_that_agree_with_a_stale_module_are_stale_too(count, copy_of):
 
 def test_an_absurd_header_length_is_damage_to_one_shard(copy_of, cli):
     checkpoint = copy_of("hf")
-    victim = harm.shards_of(checkpoint, "hf")[1]
-    harm.patch(victim, 6, b"\x01")
+    victim = faults.shards_of(checkpoint, "hf")[1]
+    faults.patch(victim, 6, b"\x01")
     assert_refused(cli, checkpoint, victim, "ckpt-malformed", "lost")
 
 
 def test_stale_ranks_do_not_win_by_their_number(copy_of):
     checkpoint = copy_of("zero3")
-    stale = harm.shards_of(checkpoint, "zero3")[:2]
+    stale = faults.shards_of(checkpoint, "zero3")[:2]
     for file in stale:
-        harm.older_step(file)
+        faults.older_step(file)
     assert [finding.file for finding in shardmend.check(checkpoint).findings] == list(map(str, stale))
 
 
@@ -154,14 +154,14 @@ def test_a_nan_in_the_moments_stops_a_resume_but_not_a_merge(case, copy_of, live
     checkpoint = copy_of(case)
     if case == "dcp":
         victim = checkpoint / "optimizer_0/__1_0.distcp"
-        harm.store(
+        faults.patch_with_checksum(
             victim,
             victim.read_bytes().rindex(b"PK\x07\x08", 0, victim.read_bytes().rindex(b"/version", 0, -600)) - 4,
             struct.pack("<f", torch.nan),
         )
     else:
-        victim = harm.shards_of(checkpoint, case)[1]
-        harm.resave(
+        victim = faults.shards_of(checkpoint, case)[1]
+        faults.resave(
             victim,
             lambda state: state["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]["exp_avg"].fill_(torch.nan),
         )
@@ -174,8 +174,8 @@ def test_a_nan_in_the_moments_stops_a_resume_but_not_a_merge(case, copy_of, live
 def test_padding_is_never_judged(copy_of):
     checkpoint = copy_of("zero3-odd")
     # The last rank's share of the one-element parameter, which leads its group, is all padding.
-    harm.resave(
-        harm.shards_of(checkpoint, "zero3")[2],
+    faults.resave(
+        faults.shards_of(checkpoint, "zero3")[2],
         lambda state: state["optimizer_state_dict"]["fp32_flat_groups"][1].data[:1].fill_(torch.nan),
     )
     assert shardmend.check(checkpoint).findings == ()
@@ -184,7 +184,7 @@ def test_padding_is_never_judged(copy_of):
 @pytest.mark.parametrize(("case", "old", "new"), [("zero3", "rank_2_", "rank_3_"), ("dcp", "__2_", "__3_")])
 def test_leftovers_are_only_a_warning(case, old, new, copy_of):
     checkpoint = copy_of(case)
-    last = harm.shards_of(checkpoint, case)[-1]
+    last = faults.shards_of(checkpoint, case)[-1]
     shutil.copy(last, last.with_name(last.name.replace(old, new)))
     report = shardmend.check(checkpoint)
     assert (report.status, report.resumable) == ("healthy", True)
@@ -233,17 +233,17 @@ def test_a_tensor_that_the_config_needs_and_no_file_holds(live, tmp_path):
 
 def test_quick_reads_no_data_and_says_so(copy_of, live):
     checkpoint = copy_of("zero3")
-    harm.zero_hole(harm.shards_of(checkpoint, "zero3")[0], truth_of(live / "zero3"))
+    faults.zero_range(faults.shards_of(checkpoint, "zero3")[0], truth_of(live / "zero3"))
     report = shardmend.check(checkpoint, quick=True)
     assert (report.status, [finding.id for finding in report.findings]) == ("healthy", ["ckpt-unchecked"])
 
 
-@pytest.mark.parametrize("fault", [harm.zero_hole, harm.nan, harm.delete])
+@pytest.mark.parametrize("fault", [faults.zero_range, faults.nan, faults.delete])
 def test_reading_a_damaged_weight_raises_and_the_others_still_read(fault, copy_of, live):
     checkpoint, truth = copy_of("dcp"), truth_of(live / "dcp")
-    fault(harm.shards_of(checkpoint, "dcp")[0], truth)
+    fault(faults.shards_of(checkpoint, "dcp")[0], truth)
     weights, lost = shardmend.open(checkpoint).weights, shardmend.check(checkpoint).lost
-    assert len(lost) == (len(truth) if fault is harm.delete else 1)
+    assert len(lost) == (len(truth) if fault is faults.delete else 1)
     for name, weight in weights.items():
         if name in lost:
             with pytest.raises(shardmend.DamagedCheckpointError):

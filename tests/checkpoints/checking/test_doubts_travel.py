@@ -11,7 +11,7 @@ import torch
 import shardmend
 
 from live.common import llama
-from support import harm
+from support import faults
 from support.oracle import DATA, labels_of, truth_of
 from support.saved_models import accepted_in, follow_advice, manifest_of, save_llama
 
@@ -19,7 +19,7 @@ from support.saved_models import accepted_in, follow_advice, manifest_of, save_l
 @pytest.mark.parametrize(("case", "label"), [("zero2", "reduced"), ("zero3", "filled")])
 def test_labels_survive_a_merge_and_a_cast(case, label, copy_of, here):
     checkpoint = copy_of(case)
-    harm.shards_of(checkpoint, case)[1].unlink()
+    faults.shards_of(checkpoint, case)[1].unlink()
     shardmend.repair(checkpoint, "repaired", fill_from=checkpoint.with_name("checkpoint-1"))
     labels = labels_of(here / "repaired")
     assert label in labels.values()
@@ -32,7 +32,7 @@ def test_labels_survive_a_merge_and_a_cast(case, label, copy_of, here):
 @pytest.mark.parametrize("layout", ["zero3", "dcp", "torch"])
 def test_labels_and_reset_moments_survive_a_reshard(layout, copy_of, here):
     checkpoint = copy_of("zero2")
-    harm.shards_of(checkpoint, "zero2")[1].unlink()
+    faults.shards_of(checkpoint, "zero2")[1].unlink()
     shardmend.repair(checkpoint, "restored", as_="original", reset_moments=True)
     labels = labels_of(here / "restored")
     assert "reduced" in labels.values()
@@ -45,7 +45,7 @@ def test_labels_and_reset_moments_survive_a_reshard(layout, copy_of, here):
 def test_labels_end_when_a_job_saves_another_step_into_the_folder(copy_of, here):
     checkpoint = copy_of("zero2")
     older = checkpoint.with_name("checkpoint-1")
-    harm.shards_of(checkpoint, "zero2")[1].unlink()
+    faults.shards_of(checkpoint, "zero2")[1].unlink()
     shardmend.repair(checkpoint, "restored", as_="original", reset_moments=True)
     shutil.copytree(older, "restored", dirs_exist_ok=True)
     assert shardmend.check("restored").labels.keys() == {"verified"}
@@ -59,7 +59,7 @@ def test_a_stored_manifest_with_findings_is_read():
 
 def test_latest_shows_the_warnings_of_the_checkpoint_that_it_prints(copy_of, cli):
     checkpoint = copy_of("zero3")
-    last = harm.shards_of(checkpoint, "zero3")[-1]
+    last = faults.shards_of(checkpoint, "zero3")[-1]
     shutil.copy(last, last.with_name(last.name.replace("rank_2_", "rank_3_")))
     answer = cli("latest", checkpoint.parent)
     assert answer.out == f"{checkpoint}\n"
@@ -70,8 +70,8 @@ def test_latest_shows_the_warnings_of_the_checkpoint_that_it_prints(copy_of, cli
 
 
 DAMAGE_BESIDE_THE_WEIGHTS = {
-    "a truncated optimizer": lambda checkpoint: harm.truncate(checkpoint / "optimizer_0/__1_0.distcp"),
-    "a missing optimizer file": lambda checkpoint: harm.delete(checkpoint / "optimizer_0/__1_0.distcp"),
+    "a truncated optimizer": lambda checkpoint: faults.truncate(checkpoint / "optimizer_0/__1_0.distcp"),
+    "a missing optimizer file": lambda checkpoint: faults.delete(checkpoint / "optimizer_0/__1_0.distcp"),
     "a truncated tokenizer": lambda checkpoint: (checkpoint / "tokenizer.json").write_text('{"model": {'),
 }
 
@@ -92,14 +92,14 @@ def test_diff_reports_nan_that_both_sides_hold(tmp_path):
     assert shardmend.diff(folder, copy).damaged == (str(folder), str(copy))
 
 
-FAULTS = [harm.delete, harm.truncate, harm.nan, harm.older_step]
+FAULTS = [faults.delete, faults.truncate, faults.nan, faults.older_step]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("case", ["zero1", "zero2-nofrozen", "zero3-odd", "zero3-lora-nofrozen", "dcp-tied", "hf"])
 def test_no_advice_is_refused(case, fault, copy_of, live, cli, here):
     checkpoint = copy_of(case)
-    fault(harm.shards_of(checkpoint, case.replace("zero1", "zero2"))[1], truth_of(live / case))
+    fault(faults.shards_of(checkpoint, case.replace("zero1", "zero2"))[1], truth_of(live / case))
     assert follow_advice(cli, "check", checkpoint)
 
 
@@ -108,9 +108,9 @@ def test_no_advice_is_refused(case, fault, copy_of, live, cli, here):
 def test_no_advice_after_a_refusal_is_refused(case, verb, copy_of, cli, here):
     checkpoint = copy_of(case)
     shardmend.merge(checkpoint, "earlier")
-    harm.delete(harm.shards_of(checkpoint, case)[1])
+    faults.delete(faults.shards_of(checkpoint, case)[1])
     if (case, verb) == ("zero2", "repair"):
-        harm.delete(checkpoint / "global_step2/mp_rank_00_model_states.pt")
+        faults.delete(checkpoint / "global_step2/mp_rank_00_model_states.pt")
     for destination in (["new"], ["earlier", "--overwrite"]):
         for command in cli(verb, checkpoint, *destination, "--json").json["commands"]:
             assert cli(*shlex.split(command)[1:]).code == (3 if "--allow-partial" in command else 0), command
@@ -119,22 +119,22 @@ def test_no_advice_after_a_refusal_is_refused(case, verb, copy_of, cli, here):
 
 def test_reshard_does_not_suggest_restoring_a_checkpoint_whose_config_is_broken(copy_of, cli, here):
     checkpoint = copy_of("zero2")
-    harm.delete(harm.shards_of(checkpoint, "zero2")[1])
-    harm.truncate(checkpoint / "config.json")
+    faults.delete(faults.shards_of(checkpoint, "zero2")[1])
+    faults.truncate(checkpoint / "config.json")
     assert follow_advice(cli, "reshard", checkpoint, "out", "--ranks", 2)
 
 
 def test_latest_does_not_suggest_checking_an_empty_folder(copy_of, cli):
     run = copy_of("zero3").parent
     for shard in run.rglob("*rank_1_*_optim_states.pt"):
-        harm.delete(shard)
+        faults.delete(shard)
     (run / "checkpoint-3").mkdir()
     assert cli("latest", run, "--json").json["fix"].endswith(f"shardmend check {run / 'checkpoint-2'}")
 
 
 def test_a_damaged_manifest_does_not_hide_a_repair(copy_of, here):
     shardmend.merge(copy_of("hf"), "model")
-    harm.truncate(here / "model/shardmend.json")
+    faults.truncate(here / "model/shardmend.json")
     for result in (shardmend.check("model"), shardmend.merge("model", "again")):
         assert [found.file for found in result.findings if found.severity == "warning"] == ["model/shardmend.json"]
 
@@ -150,7 +150,7 @@ def test_no_output_holds_a_private_path(live, tmp_path):
     shardmend.merge(run, tmp_path / "alice/acme-model")
     shardmend.merge(tmp_path / "alice/acme-model", tmp_path / "out/merged")
     shardmend.reshard(run / "checkpoint-1", tmp_path / "out/resharded", ranks=2)
-    harm.shards_of(run / "checkpoint-2", "zero3")[1].unlink()
+    faults.shards_of(run / "checkpoint-2", "zero3")[1].unlink()
     shardmend.repair(run, tmp_path / "out/repaired", fill_from=run / "checkpoint-1")
     for private in ("alice", "acme", str(tmp_path)):
         assert files_that_hold(tmp_path / "out", private) == []

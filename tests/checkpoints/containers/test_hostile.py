@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import shardmend
 from shardmend.checkpoints.containers.inert_pickle import unpickle
 
-from support import harm
+from support import faults
 from support.oracle import DATA
 
 
@@ -124,13 +124,13 @@ def assert_cheap_refusal(cli, source, out):
 
 
 def test_the_handmade_pickle_is_sound_until_it_lies(tmp_path):
-    file = harm.zip_of(tmp_path / "in.pt", tensor_pickle(4, [2, 2], [2, 1]), k=struct.pack("<4f", 1, 2, 3, 4))
+    file = faults.write_zip(tmp_path / "in.pt", tensor_pickle(4, [2, 2], [2, 1]), k=struct.pack("<4f", 1, 2, 3, 4))
     assert shardmend.open(file).weights["w"].read().tolist() == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_pickle_that(name, cli, tmp_path):
-    assert_cheap_refusal(cli, harm.zip_of(tmp_path / "in.pt", PICKLES[name], k=bytes(16)), tmp_path / "out")
+    assert_cheap_refusal(cli, faults.write_zip(tmp_path / "in.pt", PICKLES[name], k=bytes(16)), tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", HEADERS)
@@ -175,7 +175,7 @@ def victims(tmp_path_factory):
     try:
         zero = shutil.copytree(DATA / "ds-v0.9.2-z3-fp16-w2/ckpt", folder / "zero")
         for file in zero.rglob("*.pt"):
-            harm.resave(file)
+            faults.resave(file)
     finally:
         torch.serialization.set_crc32_options(True)
     dcp = shutil.copytree(DATA / "dcp-fsdp1-sharded-torch23/ckpt", folder / "dcp")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import shardmend
 
 from live.common import PROBE, llama
-from support import harm
+from support import faults
 from support.oracle import load_strictly, written
 
 
@@ -188,7 +188,7 @@ def change_config(**changes):
         (lambda folder: (folder / "base/model.safetensors").unlink(), "has no whole weights"),
         (lambda folder: gpt2().save_pretrained(folder / "base"), "it has no model.layers.0"),
         (lambda folder: llama(head_dim=4).save_pretrained(folder / "base"), "is [8, 12], not [12, 12]"),
-        (lambda folder: harm.nan(folder / "base/model.safetensors", llama().state_dict()), "base model is damaged"),
+        (lambda folder: faults.nan(folder / "base/model.safetensors", llama().state_dict()), "base model is damaged"),
         (change_config(r=4), "the rank 4"),
         (change_config(lora_alpha=None), "no number"),
         (change_config(init_lora_weights="pissa"), "pissa"),

@@ -12,7 +12,7 @@ import shardmend
 from shardmend.models.order import in_module_order
 
 from live.common import llama
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, errors_of, moments_in
 
 OPTIMIZERS = {
@@ -121,7 +121,7 @@ def test_stored_checkpoints_give_the_live_moments(case, tmp_path):
     true = load_file(DATA / case / "optimizer-truth.safetensors")
     assert_same(moments_in(tmp_path / "out"), {name: t for name, t in true.items() if not name.endswith(".step")})
     assert errors_of(shardmend.check(tmp_path / "out")) == set()
-    harm.delete(min((tmp_path / "out").glob("optimizer-*")))
+    faults.delete(min((tmp_path / "out").glob("optimizer-*")))
     assert errors_of(shardmend.check(tmp_path / "out")) == {"ckpt-missing-shards"}
 
 
@@ -139,7 +139,7 @@ def test_damaged_moments_are_refused_and_reset_only_on_request(tmp_path, cli):
     optimizer = stepped(torch.optim.Adam(model.parameters()))
     source, true = save_as_trainer(tmp_path, model, optimizer), truth(model, optimizer)
     victim = "model.layers.1.mlp.up_proj.weight.exp_avg_sq"
-    harm.zero_hole(source / "optimizer.pt", {victim: true[victim]})
+    faults.zero_range(source / "optimizer.pt", {victim: true[victim]})
     assert cli("merge", source, tmp_path / "out", "--optimizer").code == 1
     assert "--reset-moments" in cli("repair", source, tmp_path / "out", "--optimizer").err
     assert cli("repair", source, tmp_path / "out", "--optimizer", "--reset-moments").code == 0

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, contents, errors_of, labels_of, moments_in, truth_of, written
 
 PATTERNS = (
@@ -61,7 +61,7 @@ def test_no_lost_or_damaged_file_goes_unnoticed_or_gives_wrong_weights(case, tmp
     files = [path for path in files if path.name != "fp32.pt" or (path.parent / "exp_avg.pt").exists()]
     files = [path for path in files if path.name != "layer_02-model_states.pt"]
     for number, path in enumerate(random.Random(case).sample(files, min(len(files), 8))):
-        for damage in (harm.delete, harm.truncate):
+        for damage in (faults.delete, faults.truncate):
             data, out = path.read_bytes(), tmp_path / f"{number}-{damage.__name__}"
             damage(path)
             try:
@@ -91,7 +91,7 @@ def test_a_seal_gives_back_a_lost_file(case, tmp_path):
     source = copied(case, tmp_path)
     shardmend.seal(source, parity=1)
     before = contents(source)
-    harm.delete(
+    faults.delete(
         max(
             (path for path in source.rglob("*") if path.suffix in (".pt", ".bin")),
             key=lambda path: (path.stat().st_size, path),
@@ -115,7 +115,7 @@ def test_a_seal_gives_back_a_lost_file(case, tmp_path):
 def test_swapped_files_are_put_back(case, first, second, tmp_path):
     source = copied(case, tmp_path)
     before = contents(source)
-    harm.swap(next(source.glob(first)), next(source.glob(second)))
+    faults.swap(next(source.glob(first)), next(source.glob(second)))
     assert errors_of(shardmend.check(source)) == {"ckpt-swapped-files"}
     shardmend.repair(source, tmp_path / "model", as_="state-dict")
     assert_same(written(tmp_path / "model"), truth_of(DATA / case))
@@ -126,7 +126,9 @@ def test_swapped_files_are_put_back(case, first, second, tmp_path):
 def test_a_stale_rank_of_a_pipeline_is_outvoted_by_the_layers_files(tmp_path):
     source = copied("ds-pipeline-z1-w4", tmp_path)
     stale = next(source.glob("*/*rank_1_mp_rank_00_optim*"))
-    harm.resave(stale, lambda state: state["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].data.mul_(1.5))
+    faults.resave(
+        stale, lambda state: state["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].data.mul_(1.5)
+    )
     assert {found.file for found in shardmend.check(source).findings if found.severity == "error"} == {str(stale)}
     shardmend.repair(source, tmp_path / "out", as_="state-dict")
     assert_true_or_rounded(tmp_path / "out", truth_of(DATA / "ds-pipeline-z1-w4"))
@@ -145,7 +147,7 @@ def test_named_pieces_are_joined_and_a_lost_last_rank_shows(tmp_path):
     assert errors_of(shardmend.check(source)) == {"ckpt-flat-pieces"}
     shardmend.repair(source, tmp_path / "out", as_="state-dict")
     assert_same(written(tmp_path / "out"), truth)
-    harm.delete(source / "model_rank2.pt")
+    faults.delete(source / "model_rank2.pt")
     partial = shardmend.repair(source, tmp_path / "partial", as_="state-dict", allow_partial=True)
     assert "lm_head.weight" in partial.lost
     assert_same(written(tmp_path / "partial"), {name: truth[name] for name in truth if name not in partial.lost})
@@ -169,7 +171,7 @@ def test_a_verl_run_is_found_from_its_top_and_a_replica_stands_in(train, tmp_pat
     shardmend.merge(tmp_path / "run", tmp_path / "model")
     assert (tmp_path / "model/config.json").exists()
     for stem in ("model", "optim"):
-        harm.delete(actor / f"{stem}_world_size_4_rank_1.pt")
+        faults.delete(actor / f"{stem}_world_size_4_rank_1.pt")
     assert set(shardmend.repair(actor, tmp_path / "out", as_="state-dict", optimizer=True).labels) == {"verified"}
     assert_same(written(tmp_path / "out"), run["weights"])
     assert_same(moments_in(tmp_path / "out"), run["moments"])
@@ -184,7 +186,7 @@ def test_whole_copies_are_one_model_and_slices_are_refused(tmp_path, cli):
     assert_same(written(tmp_path / "out"), weights)
     torch.save({"a.weight": torch.rand(3, 4)}, tmp_path / "in/consolidated.01.pth")
     assert "do not say how they join" in cli("check", tmp_path / "in").err
-    harm.empty(tmp_path / "in/consolidated.01.pth")
+    faults.empty(tmp_path / "in/consolidated.01.pth")
     assert "do not say how they join" in cli("check", tmp_path / "in").err
     for rank in range(2):
         save_file(weights, tmp_path / f"model_rank{rank}.safetensors")
@@ -192,7 +194,7 @@ def test_whole_copies_are_one_model_and_slices_are_refused(tmp_path, cli):
 
 
 def edit_model_states(change):
-    return lambda source: [harm.resave(path, change) for path in source.glob("*/mp_rank_*")]
+    return lambda source: [faults.resave(path, change) for path in source.glob("*/mp_rank_*")]
 
 
 def edit_config(**changes):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import assert_same, errors_of, truth_of, written
 from support.saved_models import accepted_in, follow_advice
 
@@ -19,8 +19,8 @@ from support.saved_models import accepted_in, follow_advice
 def stale_zero3(copy_of):
     """A ZeRO-3 checkpoint whose optimizer files, which hold its weights, are all from the step before."""
     checkpoint = copy_of("zero3")
-    for file in harm.shards_of(checkpoint, "zero3"):
-        harm.older_step(file)
+    for file in faults.shards_of(checkpoint, "zero3"):
+        faults.older_step(file)
     return checkpoint
 
 
@@ -74,7 +74,7 @@ def test_an_export_that_differs_supplies_the_weights(stale_zero3, live, tmp_path
 def test_a_whole_tag_from_another_step(case, evidence, copy_of, cli, tmp_path):
     checkpoint = copy_of(case)
     for file in (checkpoint / "global_step2").iterdir():
-        harm.older_step(file)
+        faults.older_step(file)
     if evidence == "trainer_state.json":
         shutil.rmtree(checkpoint.with_name("checkpoint-1"))
         (checkpoint / "trainer_state.json").write_text(json.dumps({"global_step": 2}))

@@ -24,7 +24,7 @@ from safetensors.torch import load_file, save_file
 import shardmend
 
 from live.common import PROBE, llama
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, errors_of, load_strictly, written
 from support.saved_models import follow_advice, save_llama
 
@@ -239,7 +239,7 @@ def test_doctor_reads_the_latest_file_that_several_tags_share(copy_of, cli):
     shutil.copytree(checkpoint.with_name("checkpoint-1") / "global_step1", checkpoint / "global_step1")
     run = checkpoint.rename(checkpoint.parent.with_name("saves"))
     assert cli("doctor", run).code == 0
-    harm.empty(run / "latest")
+    faults.empty(run / "latest")
     answer = cli("doctor", run)
     assert answer.code == 1
     assert "ckpt-bad-latest" in answer.out
@@ -247,7 +247,7 @@ def test_doctor_reads_the_latest_file_that_several_tags_share(copy_of, cli):
 
 def test_a_truncated_config_is_not_replaced_by_the_bases(copy_of, cli, here):
     checkpoint, base = copy_of("zero2"), save_llama(here / "base")
-    harm.truncate(checkpoint / "config.json")
+    faults.truncate(checkpoint / "config.json")
     assert cli("merge", checkpoint, "out", "--base", base).code == 2
     assert cli("merge", checkpoint, "out", "--base", base, "--accept", "ckpt-bad-side-file").code == 0
     follow_advice(cli, "check", checkpoint)

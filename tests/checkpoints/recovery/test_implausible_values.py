@@ -14,7 +14,7 @@ from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import open_storage
 
 from live.common import llama
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, errors_of, truth_of, written
 from support.saved_models import accepted_in, follow_advice, manifest_of, save_llama
 
@@ -84,7 +84,7 @@ def test_a_rank_that_saved_zeros_under_valid_checksums(case, status, copy_of):
             flat.data.zero_()
 
     checkpoint = copy_of(case)
-    harm.resave(harm.shards_of(checkpoint, case)[1], zero_weights)
+    faults.resave(faults.shards_of(checkpoint, case)[1], zero_weights)
     report = shardmend.check(checkpoint)
     assert report.status == status
     assert not report.resumable
@@ -92,9 +92,9 @@ def test_a_rank_that_saved_zeros_under_valid_checksums(case, status, copy_of):
 
 def test_only_one_ranks_columns_of_a_tensor_parallel_matrix(tmp_path, cli):
     name, folder = "blocks.0.down.weight", shutil.copytree(DATA / "dcp-fsdp2-tp-2x2/ckpt", tmp_path / "in")
-    weights = load_checkpoint(*open_storage(folder), LoadOptions()).source.metadata.weights
+    weights = load_checkpoint(*open_storage(folder), LoadOptions()).metadata.weights
     for _, array in list(weights[name].copies[0].chunks)[1:]:
-        harm.store(Path(array.file), array.offset_bytes, bytes(array.span_bytes))
+        faults.patch_with_checksum(Path(array.file), array.offset_bytes, bytes(array.span_bytes))
     report = shardmend.check(folder)
     assert errors_of(report) == {"ckpt-zero-weights"}
     assert report.lost == (name,)
@@ -131,7 +131,7 @@ def test_a_zeroed_hole_is_filled_to_the_last_byte(start, size, lost, tmp_path):
     state = {f"{name}.weight": torch.randn(100, 100) for name in "abc"}
     save_file(state, tmp_path / "intact.safetensors")
     holed = shutil.copy(tmp_path / "intact.safetensors", tmp_path / "holed.safetensors")
-    harm.patch(holed, start, bytes(size))
+    faults.patch(holed, start, bytes(size))
     report = shardmend.check(holed)
     assert errors_of(report) == {"ckpt-zeroed-hole"}
     assert report.lost == lost
@@ -242,7 +242,7 @@ def test_an_accepted_finding_travels_with_the_model(tmp_path, cli, here):
 
 def test_a_proven_fault_cannot_be_accepted(copy_of, live, tmp_path, cli):
     checkpoint = copy_of("zero3")
-    harm.nan(harm.shards_of(checkpoint, "zero3")[0], truth_of(live / "zero3"))
+    faults.nan(faults.shards_of(checkpoint, "zero3")[0], truth_of(live / "zero3"))
     answer = cli("merge", checkpoint, tmp_path / "out", "--accept", "ckpt-non-finite")
     assert answer.code == 3
     assert "--accept" not in answer.err

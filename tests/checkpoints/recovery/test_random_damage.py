@@ -9,7 +9,7 @@ import pytest
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import assert_true_to_labels, fingerprint, labels_of, truth_of, written
 
 SEEDS = int(os.environ.get("DAMAGE_SEEDS", "15"))
@@ -26,16 +26,16 @@ def inflict(chance, checkpoint, truth, *, dated, sealed):
     kin = [
         other for other in files if other != victim and (other.parent, other.suffix) == (victim.parent, victim.suffix)
     ]
-    faults = [harm.delete, harm.empty, harm.lfs_pointer, lambda path: path.write_bytes(path.read_bytes()[:at])]
+    choices = [faults.delete, faults.empty, faults.lfs_pointer, lambda path: path.write_bytes(path.read_bytes()[:at])]
     if sealed or victim.suffix in (".pt", ".distcp"):
-        faults.append(lambda path: harm.patch(path, at, bytes([path.read_bytes()[at] ^ 1 << chance.randrange(8)])))
-        faults.append(lambda path: harm.patch(path, at, bytes(min(chance.randrange(1, 600), size - at))))
-        faults.append(lambda path: harm.patch(path, at, chance.randbytes(min(40, size - at))))
+        choices.append(lambda path: faults.patch(path, at, bytes([path.read_bytes()[at] ^ 1 << chance.randrange(8)])))
+        choices.append(lambda path: faults.patch(path, at, bytes(min(chance.randrange(1, 600), size - at))))
+        choices.append(lambda path: faults.patch(path, at, chance.randbytes(min(40, size - at))))
     if (dated or sealed) and victim.parent.name != "shardmend-seal":
-        faults += [harm.older_step, lambda path: harm.swap(path, chance.choice(kin or [path]))]
-    faults.append(lambda path: harm.nan(path, truth))
+        choices += [faults.older_step, lambda path: faults.swap(path, chance.choice(kin or [path]))]
+    choices.append(lambda path: faults.nan(path, truth))
     with contextlib.suppress(AssertionError, ValueError, FileNotFoundError):  # no place for a NaN, or no older file
-        chance.choice(faults)(victim)
+        chance.choice(choices)(victim)
 
 
 def judge(checkpoint, out, truth, seed):

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import shardmend
-from shardmend.checkpoints.recovery.records import find_flipped_bit
+from shardmend.checkpoints.recovery.checksums import find_flipped_bit
 
-from support import harm
+from support import faults
 from support.oracle import (
     DATA,
     assert_same,
@@ -30,7 +30,15 @@ from support.oracle import (
     written,
 )
 
-FAULTS = [harm.delete, harm.empty, harm.truncate, harm.lfs_pointer, harm.zero_hole, harm.nan, harm.older_step]
+FAULTS = [
+    faults.delete,
+    faults.empty,
+    faults.truncate,
+    faults.lfs_pointer,
+    faults.zero_range,
+    faults.nan,
+    faults.older_step,
+]
 
 
 @pytest.fixture
@@ -47,7 +55,7 @@ def older_weights(checkpoint, tmp_path):
 @pytest.mark.parametrize(("case", "labels"), [("zero2", {"verified", "reduced"}), ("zero2-fp32-tied", {"verified"})])
 def test_a_zero2_rank_comes_from_the_module(case, labels, fault, copy_of, live, out):
     checkpoint, truth = copy_of(case), truth_of(live / case)
-    fault(harm.shards_of(checkpoint, case)[1], truth)
+    fault(faults.shards_of(checkpoint, case)[1], truth)
     result = shardmend.repair(checkpoint, out, as_="state-dict")
     assert set(assert_true_to_labels(out, truth).values()) == labels
     assert result.labels == shardmend.check(checkpoint).labels
@@ -56,7 +64,7 @@ def test_a_zero2_rank_comes_from_the_module(case, labels, fault, copy_of, live, 
 @pytest.mark.parametrize("case", ["zero2", "zero3", "hf"])
 def test_swapped_files_are_put_back(case, copy_of, live, out, tmp_path):
     checkpoint = copy_of(case)
-    harm.swap(*harm.shards_of(checkpoint, case)[:2])
+    faults.swap(*faults.shards_of(checkpoint, case)[:2])
     shardmend.repair(checkpoint, out)
     assert_same(written(out), truth_of(live / case))
     shardmend.repair(checkpoint, tmp_path / "restored", as_="original")
@@ -66,7 +74,7 @@ def test_swapped_files_are_put_back(case, copy_of, live, out, tmp_path):
 def test_swapped_dcp_files_are_told_by_their_sizes(tmp_path, out):
     case = DATA / "dcp-fsdp2-tp-2x2"
     checkpoint = shutil.copytree(case / "ckpt", tmp_path / "ckpt")
-    harm.swap(checkpoint / "__0_0.distcp", checkpoint / "__3_0.distcp")
+    faults.swap(checkpoint / "__0_0.distcp", checkpoint / "__3_0.distcp")
     shardmend.repair(checkpoint, out)
     assert_same(written(out), truth_of(case))
 
@@ -102,7 +110,7 @@ def test_a_file_cut_anywhere_gives_the_tensors_before_the_cut(form, tmp_path, ou
 
 def test_one_broken_zip_header_costs_one_tensor(tmp_path):
     torch.save({"a.weight": torch.ones(9, 9), "b.weight": torch.ones(9, 9)}, tmp_path / "in.pt")
-    harm.patch(tmp_path / "in.pt", (tmp_path / "in.pt").read_bytes().index(b"in/data/1") - 30, bytes(8))
+    faults.patch(tmp_path / "in.pt", (tmp_path / "in.pt").read_bytes().index(b"in/data/1") - 30, bytes(8))
     assert shardmend.check(tmp_path / "in.pt").lost == ("b.weight",)
 
 
@@ -116,7 +124,7 @@ def test_any_flipped_bit_is_located(data, draw):
 @pytest.mark.parametrize("case", ["zero3", "dcp"])
 def test_a_flipped_bit_is_put_back_and_the_odds_are_stated(case, copy_of, live, out, tmp_path):
     checkpoint, truth = copy_of(case), truth_of(live / case)
-    harm.flip_bit(harm.shards_of(checkpoint, case)[1], truth)
+    faults.flip_bit(faults.shards_of(checkpoint, case)[1], truth)
     result = shardmend.repair(checkpoint, out)
     assert_same(written(out), truth)
     assert ("unchecked" in result.labels, "1 time in" in result.findings[0].message) == (True, True)
@@ -127,7 +135,7 @@ def test_a_flipped_bit_is_put_back_and_the_odds_are_stated(case, copy_of, live, 
 def test_in_a_large_record_a_flipped_bit_is_not_guessed(tmp_path):
     state = {"a.weight": torch.randn(200, 200)}
     torch.save(state, tmp_path / "in.pt")
-    harm.flip_bit(tmp_path / "in.pt", state)
+    faults.flip_bit(tmp_path / "in.pt", state)
     assert shardmend.check(tmp_path / "in.pt").status == "lost"
 
 
@@ -188,7 +196,7 @@ def test_another_ranks_buffers_are_not_called_verified(tmp_path, out):
 
 def test_a_tied_weight_is_its_twins_copy(copy_of, live, out):
     checkpoint, truth = copy_of("dcp-tied"), truth_of(live / "dcp-tied")
-    harm.zero_hole(harm.shards_of(checkpoint, "dcp")[1], {"": truth["lm_head.weight"]})
+    faults.zero_range(faults.shards_of(checkpoint, "dcp")[1], {"": truth["lm_head.weight"]})
     assert shardmend.check(checkpoint).status == "recoverable"
     shardmend.repair(checkpoint, out, as_="state-dict")
     assert_same(written(out), truth)
@@ -248,9 +256,9 @@ def test_placeholders_alone_do_not_say_which_step_they_are_of(folder, best, stat
 @pytest.mark.parametrize("mischief", ["empty config", "swapped and cut", "neighbour lacks it too"])
 def test_no_command_is_suggested_that_cannot_work(mischief, copy_of, cli, tmp_path, monkeypatch):
     checkpoint = copy_of("zero3" if "neighbour" in mischief else "zero2")
-    shards = harm.shards_of(checkpoint, "zero2")
-    harm.swap(*shards[:2])
-    harm.empty(checkpoint / "config.json") if "config" in mischief else harm.truncate(shards[1])
+    shards = faults.shards_of(checkpoint, "zero2")
+    faults.swap(*shards[:2])
+    faults.empty(checkpoint / "config.json") if "config" in mischief else faults.truncate(shards[1])
     for file in checkpoint.parent.glob("checkpoint-1/*/*rank_0*optim*"):
         file.unlink()
     monkeypatch.chdir(tmp_path)
@@ -290,7 +298,7 @@ def test_the_base_gives_the_shapes_of_an_unknown_family_and_fills_the_rest(tmp_p
 def test_fill_from_takes_only_what_is_lost_and_says_how_much(case, copy_of, live, out, tmp_path):
     checkpoint, truth = copy_of(case), truth_of(live / case)
     older = older_weights(checkpoint, tmp_path)
-    harm.delete(harm.shards_of(checkpoint, case)[1])
+    faults.delete(faults.shards_of(checkpoint, case)[1])
     with pytest.raises(shardmend.DamagedCheckpointError):
         shardmend.repair(checkpoint, out)
     result = shardmend.repair(checkpoint, out, fill_from=checkpoint.parent / "checkpoint-1")
@@ -307,8 +315,8 @@ def test_fill_from_takes_only_what_is_lost_and_says_how_much(case, copy_of, live
 def test_a_filler_is_tested_too(copy_of, live, out, tmp_path):
     checkpoint = copy_of("zero3")
     older, fallback = older_weights(checkpoint, tmp_path), checkpoint.parent / "checkpoint-1"
-    harm.delete(harm.shards_of(checkpoint, "zero3")[1])
-    harm.zero_hole(next(fallback.glob("*/*rank_1*optim*")), older)
+    faults.delete(faults.shards_of(checkpoint, "zero3")[1])
+    faults.zero_range(next(fallback.glob("*/*rank_1*optim*")), older)
     with pytest.raises(shardmend.DamagedCheckpointError):
         shardmend.repair(checkpoint, out, fill_from=fallback)
     with pytest.raises(shardmend.ShardmendError, match="another model"):
@@ -319,7 +327,7 @@ def test_a_filler_is_tested_too(copy_of, live, out, tmp_path):
 
 def test_a_dry_run_answers_as_the_real_one_and_writes_nothing(copy_of, live, cli, tmp_path, out):
     checkpoint = copy_of("zero2")
-    harm.nan(harm.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
+    faults.nan(faults.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
     before = fingerprint(tmp_path)
     dry = cli("repair", checkpoint, out, "--dry-run", "--json")
     assert (dry.code, fingerprint(tmp_path)) == (0, before)
@@ -329,7 +337,7 @@ def test_a_dry_run_answers_as_the_real_one_and_writes_nothing(copy_of, live, cli
 @pytest.mark.parametrize("text", ["global_step9", "\0" * 12, ""])
 def test_original_leaves_out_leftovers_and_mends_latest(text, copy_of, live, out):
     checkpoint = copy_of("zero3")
-    last = harm.shards_of(checkpoint, "zero3")[-1]
+    last = faults.shards_of(checkpoint, "zero3")[-1]
     shutil.copy(last, last.with_name(last.name.replace("rank_2", "rank_3")))
     (checkpoint / "latest").write_text(text)
     assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-latest"}
@@ -348,7 +356,7 @@ def test_an_old_single_file_beside_newer_shards(copy_of, live, out, tmp_path):
 
 def test_original_is_refused_where_a_file_cannot_be_restored(copy_of, cli, out):
     checkpoint = copy_of("zero2")
-    harm.delete(harm.shards_of(checkpoint, "zero2")[1])
+    faults.delete(faults.shards_of(checkpoint, "zero2")[1])
     answer = cli("repair", checkpoint, out, "--as", "original")
     assert (answer.code, "rank_1" in answer.err, "shardmend repair" in answer.err, out.exists()) == (
         2,
@@ -360,13 +368,13 @@ def test_original_is_refused_where_a_file_cannot_be_restored(copy_of, cli, out):
 
 def test_when_all_optimizer_files_are_older_the_module_is_taken(copy_of, live, out):
     checkpoint = copy_of("zero2")
-    for file in harm.shards_of(checkpoint, "zero2"):
-        harm.older_step(file)
+    for file in faults.shards_of(checkpoint, "zero2"):
+        faults.older_step(file)
     shardmend.repair(checkpoint, out)
     assert set(assert_true_to_labels(out, truth_of(live / "zero2")).values()) == {"reduced"}
 
 
-@pytest.mark.parametrize("fault", [harm.zero_hole, harm.flip_bit])
+@pytest.mark.parametrize("fault", [faults.zero_range, faults.flip_bit])
 def test_local_damage_is_laid_to_the_copy_without_checksums(fault, copy_of, live, out):
     checkpoint, truth = copy_of("dcp"), truth_of(live / "dcp")
     save_file(truth, checkpoint / "model.safetensors")
@@ -379,7 +387,7 @@ def test_local_damage_is_laid_to_the_copy_without_checksums(fault, copy_of, live
 
 def test_a_clamped_scalar_is_only_a_warning(copy_of):
     checkpoint = copy_of("zero1")
-    harm.resave(
+    faults.resave(
         checkpoint / "global_step2/mp_rank_00_model_states.pt", lambda state: state["module"]["scale"].fill_(0.5)
     )
     report = shardmend.check(checkpoint)
@@ -387,11 +395,12 @@ def test_a_clamped_scalar_is_only_a_warning(copy_of):
 
 
 @pytest.mark.parametrize(
-    ("case", "fault"), [("zero2", harm.delete), ("zero3", harm.delete), ("dcp", harm.flip_bit), ("hf", harm.truncate)]
+    ("case", "fault"),
+    [("zero2", faults.delete), ("zero3", faults.delete), ("dcp", faults.flip_bit), ("hf", faults.truncate)],
 )
 def test_every_suggested_command_works(case, fault, copy_of, live, cli, tmp_path, monkeypatch):
     checkpoint = copy_of(case)
-    victim = harm.shards_of(checkpoint, case)[1]
+    victim = faults.shards_of(checkpoint, case)[1]
     fault(victim, truth_of(live / case))
     monkeypatch.chdir(tmp_path)
     answer = cli("check", "run", "--json").json

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import shardmend
 from shardmend.checkpoints.recovery import parity
 
-from support import harm
+from support import faults
 from support.oracle import (
     DATA,
     assert_same,
@@ -30,11 +30,11 @@ def files_in(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("case", harm.SHARDS)
+@pytest.mark.parametrize("case", faults.SHARDS)
 def test_sealing_only_adds_files_and_says_what_they_cost(case, copy_of, cli):
     checkpoint = copy_of(case)
     before = fingerprint(checkpoint)
-    answer = cli("seal", harm.shards_of(checkpoint, case)[0], "--parity", 1, "--json")
+    answer = cli("seal", faults.shards_of(checkpoint, case)[0], "--parity", 1, "--json")
     assert fingerprint(checkpoint).items() > before.items()
     assert answer.json["seal_bytes"] == sum(path.stat().st_size for path in files_in(checkpoint) if path not in before)
     report = shardmend.check(checkpoint)
@@ -66,9 +66,9 @@ def test_any_k_files_come_back_byte_for_byte(case, count, copy_of, tmp_path, mon
     choices = list(itertools.combinations(saved, count))
     for victims in chance.sample(choices, min(len(choices), 45)):
         for victim in victims:
-            chance.choice([harm.delete, harm.empty, harm.truncate, lambda path: harm.patch(path, 3, b"garbage")])(
-                victim
-            )
+            chance.choice(
+                [faults.delete, faults.empty, faults.truncate, lambda path: faults.patch(path, 3, b"garbage")]
+            )(victim)
         shardmend.repair(checkpoint, tmp_path / "out", as_="original", overwrite=True, sync=False)
         assert contents(tmp_path / "out") == original, victims
         for victim in victims:
@@ -78,7 +78,7 @@ def test_any_k_files_come_back_byte_for_byte(case, count, copy_of, tmp_path, mon
 def test_one_file_too_many_is_lost(copy_of, cli, tmp_path):
     checkpoint = copy_of("zero3")
     shardmend.seal(checkpoint, parity=1)
-    for shard in harm.shards_of(checkpoint, "zero3")[:2]:
+    for shard in faults.shards_of(checkpoint, "zero3")[:2]:
         shard.unlink()
     assert [
         cli(*words).code
@@ -87,11 +87,11 @@ def test_one_file_too_many_is_lost(copy_of, cli, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["dcp", "hf"])
-@pytest.mark.parametrize("fault", [harm.older_step, harm.zero_hole])
+@pytest.mark.parametrize("fault", [faults.older_step, faults.zero_range])
 def test_without_parity_damage_is_proved_and_the_rest_is_kept(case, fault, copy_of, live, tmp_path):
     checkpoint, truth = copy_of(case), truth_of(live / case)
     shardmend.seal(checkpoint)
-    victim = harm.shards_of(checkpoint, case)[1]
+    victim = faults.shards_of(checkpoint, case)[1]
     fault(victim, truth)
     report = shardmend.check(checkpoint)
     assert (report.status, report.findings[0].id, report.findings[0].file) == (
@@ -108,9 +108,9 @@ def test_without_parity_damage_is_proved_and_the_rest_is_kept(case, fault, copy_
 def test_swaps_and_flipped_bits_need_no_parity(case, copy_of, live, tmp_path):
     checkpoint, truth = copy_of(case), truth_of(live / case)
     shardmend.seal(checkpoint)
-    original, shards = contents(checkpoint), harm.shards_of(checkpoint, case)
-    harm.swap(*shards[:2])
-    harm.flip_bit(shards[2], truth)
+    original, shards = contents(checkpoint), faults.shards_of(checkpoint, case)
+    faults.swap(*shards[:2])
+    faults.flip_bit(shards[2], truth)
     shardmend.repair(checkpoint, tmp_path / "out", as_="original")
     assert contents(tmp_path / "out") == original
 
@@ -120,14 +120,16 @@ def test_a_bad_block_does_not_condemn_its_whole_record(tmp_path):
     state = {f"{index}.weight": tensor for index, tensor in enumerate(flat)}
     torch.save(state, tmp_path / "in.pt")
     shardmend.seal(tmp_path / "in.pt")
-    harm.zero_hole(tmp_path / "in.pt", {"": flat[4, 25:]})
+    faults.zero_range(tmp_path / "in.pt", {"": flat[4, 25:]})
     assert shardmend.check(tmp_path / "in.pt").lost == ("4.weight",)
 
 
 def test_a_changed_header_is_not_believed(tmp_path):
     save_file({"a.weight": torch.randn(50, 50), "b.weight": torch.randn(50, 50)}, tmp_path / "model.safetensors")
     shardmend.seal(tmp_path)
-    harm.patch(tmp_path / "model.safetensors", (tmp_path / "model.safetensors").read_bytes().index(b"b.weight"), b"xy")
+    faults.patch(
+        tmp_path / "model.safetensors", (tmp_path / "model.safetensors").read_bytes().index(b"b.weight"), b"xy"
+    )
     report = shardmend.check(tmp_path)
     assert (report.status, report.labels) == ("lost", {})
 
@@ -158,7 +160,7 @@ def test_a_models_own_folders_are_covered(copy_of, tmp_path):
 
 def test_a_damaged_checkpoint_is_not_sealed(copy_of, live, cli):
     checkpoint = copy_of("zero2")
-    harm.nan(harm.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
+    faults.nan(faults.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
     before = fingerprint(checkpoint)
     assert (cli("seal", checkpoint).code, fingerprint(checkpoint)) == (1, before)
 
@@ -185,7 +187,7 @@ def saved_again_after_sealing(case, copy_of, live):
     return older
 
 
-@pytest.mark.parametrize("case", [case for case in harm.SHARDS if case != "hf"])
+@pytest.mark.parametrize("case", [case for case in faults.SHARDS if case != "hf"])
 def test_a_step_that_is_saved_again_outdates_its_seal(case, copy_of, live):
     report = shardmend.check(saved_again_after_sealing(case, copy_of, live))
     assert (report.status, report.sealed, report.findings[0].id) == ("healthy", False, "ckpt-bad-seal")
@@ -208,7 +210,7 @@ def test_a_list_from_another_seal_is_outvoted(count, copy_of):
     checkpoint = copy_of("hf")
     for folder in checkpoint.parent.iterdir():
         shardmend.seal(folder, parity=count)
-    harm.older_step(checkpoint / "shardmend-seal/seal-0.json")
+    faults.older_step(checkpoint / "shardmend-seal/seal-0.json")
     report = shardmend.check(checkpoint)
     assert (report.status, [found.id for found in report.findings]) == ("healthy", ["ckpt-bad-seal"])
 
@@ -230,7 +232,7 @@ def test_each_tag_of_a_deepspeed_folder_has_its_own_seal(copy_of, live, tmp_path
 def test_reading_a_sealed_weight_tests_the_seal(copy_of, live):
     checkpoint = copy_of("dcp")
     shardmend.seal(checkpoint)
-    harm.older_step(harm.shards_of(checkpoint, "dcp")[1])
+    faults.older_step(faults.shards_of(checkpoint, "dcp")[1])
     with pytest.raises(shardmend.DamagedCheckpointError):
         shardmend.open(checkpoint).weights["lm_head.weight"].read()
 

@@ -16,7 +16,7 @@ from shardmend import training
 from shardmend.models import fp32_modules
 from shardmend.models.weight_decay import LAYER_NORM_FAMILIES, is_decayed
 
-from support import harm
+from support import faults
 from support.oracle import DATA
 
 
@@ -43,7 +43,7 @@ def saved_run(folder, build, change=lambda state: None, **others):
         torch.save(state, folder / name)
     for name, state in others.items():
         torch.save(state, folder / f"{name}.pt")
-    harm.resave(folder / "optimizer.pt", change)
+    faults.resave(folder / "optimizer.pt", change)
     return train(model, optimizer)
 
 

@@ -6,13 +6,13 @@ import pytest
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_continues, contents
 
 STATES_OF_LATEST = {
     "right": None,
-    "missing": harm.delete,
-    "empty": harm.empty,
+    "missing": faults.delete,
+    "empty": faults.empty,
     "naming nothing": lambda latest: latest.write_text("gone"),
     "with a byte order mark": lambda latest: latest.write_text(latest.read_text(), "utf-8-sig"),
 }
@@ -53,7 +53,7 @@ def a_tag_named_latest(folder):
 
 
 def a_tag_that_has_to_be_written_anew(folder):
-    harm.truncate(next(folder.glob("*/*rank_1_*model_states.pt")))
+    faults.truncate(next(folder.glob("*/*rank_1_*model_states.pt")))
     return an_older_tag(folder)
 
 

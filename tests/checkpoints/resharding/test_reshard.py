@@ -23,7 +23,7 @@ from shardmend.checkpoints.containers import torch_writer
 from shardmend.checkpoints.formats.dcp import writer
 from shardmend.frameworks.batch import Batch
 
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, fingerprint, moments_in, truth_of, written
 
 LAYOUTS = ["zero1", "zero2", "zero3", "dcp", "torch"]
@@ -221,7 +221,7 @@ def test_many_ranks_need_few_open_files(tmp_path):
 
 def test_a_damaged_source_is_refused(copy_of, live, tmp_path, cli):
     checkpoint = copy_of("zero2")
-    harm.zero_hole(harm.shards_of(checkpoint, "zero2")[1], truth_of(live / "zero2"))
+    faults.zero_range(faults.shards_of(checkpoint, "zero2")[1], truth_of(live / "zero2"))
     answer = cli("reshard", checkpoint, tmp_path / "out", "--ranks", 2)
     assert (answer.code, "ckpt-bad-checksum" in answer.err, (tmp_path / "out").exists()) == (1, True, False)
 
@@ -253,7 +253,7 @@ def unequal_steps(state):
 def test_what_cannot_be_expressed_is_refused_with_nothing_written(source, options, words, tmp_path, cli):
     if callable(source):
         made(tmp_path / "in", [(2, 3), (3,), (4,)])
-        harm.resave(tmp_path / "in/state.pt", source)
+        faults.resave(tmp_path / "in/state.pt", source)
     else:
         shutil.copytree(DATA / source / "ckpt", tmp_path / "in")
     before = fingerprint(tmp_path)
@@ -279,7 +279,7 @@ def in_files(folder, optimizer_name="optimizer.pt", weights_name="model.pt", ste
 
 def test_adam_from_an_old_release_does_not_become_adamw(tmp_path):
     optimizer = in_files(tmp_path / "in")
-    harm.resave(tmp_path / "in/optimizer.pt", lambda state: state["param_groups"][0].pop("decoupled_weight_decay"))
+    faults.resave(tmp_path / "in/optimizer.pt", lambda state: state["param_groups"][0].pop("decoupled_weight_decay"))
     shardmend.reshard(tmp_path / "in", tmp_path / "out")
     optimizer.load_state_dict(torch.load(tmp_path / "out/optimizer.pt"))
     assert optimizer.param_groups[0]["decoupled_weight_decay"] is False
@@ -329,7 +329,7 @@ def test_another_precision_gets_its_own_scaler(case, precision, scale, tmp_path)
 
 def test_a_scheduler_under_another_key_and_frozen_experts_reach_deepspeed(tmp_path):
     made(tmp_path / "in", [(2, 3), (3,)], scheduler={"last_epoch": 1})
-    harm.resave(
+    faults.resave(
         tmp_path / "in/state.pt", lambda state: state["model"].update({"layers.0.experts": torch.ones(2, 2, 2)})
     )
     done = shardmend.reshard(tmp_path / "in", tmp_path / "out", to="zero3", ranks=1)

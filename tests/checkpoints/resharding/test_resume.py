@@ -9,7 +9,7 @@ import transformers
 import shardmend
 
 from live.common import llama
-from support import harm
+from support import faults
 from support.oracle import assert_continues, assert_same, fingerprint, labels_of
 
 BF16 = {"bf16": {"enabled": True}}
@@ -117,7 +117,7 @@ def test_the_trainer_resumes_on_fewer_ranks_with_the_batch_that_is_printed(
 def test_zero2_that_lost_a_rank_resumes_once_its_moments_are_reset(train, tmp_path, cli):
     job = {"stage": 2, "config": BF16, "until": 10}
     run = train(3, "zero", save=tmp_path / "run", **job)
-    harm.delete(next(tmp_path.glob("run/*/*rank_1_*optim_states.pt")))
+    faults.delete(next(tmp_path.glob("run/*/*rank_1_*optim_states.pt")))
     assert "--as original --reset-moments" in cli("check", tmp_path / "run").out
     refused = cli("repair", tmp_path / "run", tmp_path / "out", "--as", "original")
     assert (refused.code, "--reset-moments" in refused.err, (tmp_path / "out").exists()) == (2, True, False)
@@ -140,7 +140,7 @@ def test_zero2_that_lost_a_rank_resumes_once_its_moments_are_reset(train, tmp_pa
 
 def test_zero3_that_lost_a_ranks_model_states_resumes_exactly(train, tmp_path):
     run = train(3, "zero", stage=3, save=tmp_path / "run")
-    harm.truncate(next(tmp_path.glob("run/*/*rank_1_*model_states.pt")))
+    faults.truncate(next(tmp_path.glob("run/*/*rank_1_*model_states.pt")))
     shardmend.repair(tmp_path / "run", tmp_path / "out", as_="original")
     assert_continues(train(3, "zero", stage=3, load=tmp_path / "out"), run, 0)
 

@@ -10,7 +10,7 @@ import torch
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import assert_same, written
 
 WITHOUT_FROZEN = {"frozen": True, "save": {"exclude_frozen_parameters": True}}
@@ -183,7 +183,7 @@ def test_a_prefix_may_also_be_added_or_replaced_in_the_state_dict(stage, prefix,
 
     folder, runs = saved
     for path in shutil.copytree(folder / f"stage {stage} wrapped", tmp_path / "run").rglob("*model_states.pt"):
-        harm.resave(path, rename)
+        faults.resave(path, rename)
     shardmend.merge(tmp_path / "run", tmp_path / "out", as_="state-dict")
     live = runs[f"stage {stage} wrapped"]["saved"]
     assert_same(written(tmp_path / "out"), {name.replace("pretrained_model.", prefix): t for name, t in live.items()})
@@ -218,7 +218,7 @@ def test_a_stand_in_that_is_no_trained_weights_second_name_is_still_lost(saved, 
         state["module"]["other.down.weight"] = torch.empty(0)
 
     for path in shutil.copytree(saved[0] / "stage 3 wrapped", tmp_path / "run").rglob("*model_states.pt"):
-        harm.resave(path, add)
+        faults.resave(path, add)
     assert list(shardmend.check(tmp_path / "run").lost) == ["other.down.weight"]
 
 

@@ -103,7 +103,7 @@ def test_any_cover_from_any_two_copies_gives_the_tensor(data, shape, target):
     executor = Executor(storage)
     executor.run(plan.tasks_for("out", 8, [plan.TensorSource("t", shape, target, taken + rest)]), sink, digest=True)
     assert (out[8:], executor.digest("t")) == (expected, zlib.crc32(expected))
-    assert executor.failed_records(chunk.array.checksum_range for chunk in taken + rest) == {}
+    assert executor.find_failed_checksums(chunk.array.checksum_range for chunk in taken + rest) == {}
 
 
 @given(st.data(), shapes)
@@ -116,7 +116,7 @@ def test_a_changed_byte_anywhere_in_a_record_fails_it(data, shape):
     storage.files[victim.file] = bytes(changed)
     executor, source = Executor(storage), plan.TensorSource("t", shape, dtypes.FLOAT32, chunks)
     executor.run(plan.tasks_for(None, 0, [source, source]))  # twice, as for a tied weight
-    assert list(executor.failed_records(chunk.array.checksum_range for chunk in chunks)) == [victim]
+    assert list(executor.find_failed_checksums(chunk.array.checksum_range for chunk in chunks)) == [victim]
 
 
 @given(shapes, st.integers(1, 60))

@@ -8,7 +8,7 @@ import transformers
 
 import shardmend
 
-from support import harm
+from support import faults
 from support.oracle import DATA, assert_same, contents, fingerprint, truth_of, written
 
 WRITERS = {
@@ -185,7 +185,7 @@ def test_a_restored_checkpoint_is_replaced_only_by_the_same_bytes(live, cli, tmp
     words = ["repair", live / "zero2/run", tmp_path / "out", "--as=original", "--overwrite"]
     assert cli(*words).code == 0
     assert cli(*words).code == 0
-    harm.patch(harm.shards_of(tmp_path / "out", "zero2")[0], 2000, b"a later save")
+    faults.patch(faults.shards_of(tmp_path / "out", "zero2")[0], 2000, b"a later save")
     assert cli(*words).code == 2
 
 

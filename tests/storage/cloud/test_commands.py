@@ -15,22 +15,22 @@ from cloud.services import ON_BOTH_SERVERS, files_in
 from shardmend import training
 from shardmend.storage.remote.parts import part_bytes_for
 
-from support import harm
+from support import faults
 from support.oracle import truth_of
 
 
-@pytest.mark.parametrize(("case", "fault"), harm.DETECTABLE_FAULTS)
+@pytest.mark.parametrize(("case", "fault"), faults.DETECTABLE_FAULTS)
 @ON_BOTH_SERVERS
 def test_the_damage_table(case, fault, copy_of, live, bucket, cli):
     checkpoint = copy_of(case)
-    victim = harm.shards_of(checkpoint, case)[-1]
+    victim = faults.shards_of(checkpoint, case)[-1]
     fault(victim, truth_of(live / case))
     url, status = bucket.upload(checkpoint, "checkpoint-2"), "recoverable" if case == "zero2" else "lost"
     checked, merged = cli("check", url, "--json"), cli("merge", url, f"{bucket.url}/out", "--json")
     for answer in (checked, merged):
         assert (answer.code, answer.json["status"]) == ({"recoverable": 1, "lost": 3}[status], status)
         found = {(finding["id"], finding["file"]) for finding in answer.json["findings"]}
-        assert (harm.FINDING_BY_FAULT[fault], f"{url}/{victim.relative_to(checkpoint)}") in found
+        assert (faults.FINDING_BY_FAULT[fault], f"{url}/{victim.relative_to(checkpoint)}") in found
     assert checked.json["lost"] == list(shardmend.check(checkpoint).lost)
     assert ([r for r in bucket.service.log if r.shows_an_object], bucket.open_uploads()) == ([], [])
 
@@ -81,7 +81,7 @@ def test_a_seal_in_a_bucket_gives_back_a_lost_file(copy_of, bucket, cli):
     url = bucket.upload(checkpoint, "checkpoint-2")
     assert [cli("seal", path, "--parity=2").code for path in (checkpoint, url, url)] == [0, 0, 0]
     assert bucket.files("checkpoint-2") == files_in(checkpoint)
-    for victim in harm.shards_of(checkpoint, "zero3")[:2]:
+    for victim in faults.shards_of(checkpoint, "zero3")[:2]:
         bucket.service.client.delete_object(Bucket=bucket.name, Key=str(victim.relative_to(checkpoint.parent)))
     assert cli("repair", url, f"{bucket.url}/out", "--as=original").code == 0
     assert bucket.files("out") == files_in(checkpoint)
@@ -92,7 +92,7 @@ def test_one_command_may_use_several_places(copy_of, live, bucket, cli, tmp_path
     checkpoint = copy_of("zero3")
     url = bucket.upload(checkpoint, "whole")
     assert cli("diff", checkpoint, url, "--json").json["verdict"] == "equal"
-    harm.delete(harm.shards_of(checkpoint, "zero3")[0])
+    faults.delete(faults.shards_of(checkpoint, "zero3")[0])
     assert cli("repair", checkpoint, tmp_path / "out", "--fill-from", url).code == 0
     name, truth = next(iter(truth_of(live / "zero3").items()))
     assert (shardmend.open(url).weights[name].read() == truth.numpy()).all()
@@ -101,7 +101,7 @@ def test_one_command_may_use_several_places(copy_of, live, bucket, cli, tmp_path
 @ON_BOTH_SERVERS
 def test_doctor_judges_the_checkpoints_of_a_bucket(copy_of, bucket, cli):
     checkpoint = copy_of("zero2")
-    harm.delete(harm.shards_of(checkpoint, "zero2")[0])
+    faults.delete(faults.shards_of(checkpoint, "zero2")[0])
     url = bucket.upload(checkpoint.parent, "run")
     answer = cli("doctor", url)
     assert (answer.code, "ckpt-missing-shards" in answer.out, f"{url}/checkpoint-2" in answer.out) == (1, True, True)
@@ -144,7 +144,7 @@ def test_what_needs_a_file_system_never_takes_a_url_for_a_folder(live, cli, tmp_
 @ON_BOTH_SERVERS
 def test_latest_and_the_next_command_keep_the_url(copy_of, bucket, cli):
     checkpoint = copy_of("zero2")
-    harm.delete(harm.shards_of(checkpoint, "zero2")[0])
+    faults.delete(faults.shards_of(checkpoint, "zero2")[0])
     url = bucket.upload(checkpoint.parent, "my runs/a")
     for marker in ("my runs/a/", "my runs/a/checkpoint-2/", "my runs/a/checkpoint-2_$folder$"):
         bucket.put(marker, b"")

@@ -23,7 +23,7 @@ from cloud.services import Bucket, error, files_in
 from shardmend.storage.local import LocalStorage
 from shardmend.storage.local_output import LocalOutput
 
-from support import harm
+from support import faults
 from support.oracle import truth_of
 
 NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
@@ -85,10 +85,10 @@ def test_the_output_is_the_local_one(case, words, live, on_ray, bucket, cli, tmp
     assert files_in(tmp_path / "here") == files_in(tmp_path / "there") == bucket.files("out")
 
 
-@pytest.mark.parametrize("fault", [harm.delete, harm.flip_bit])
+@pytest.mark.parametrize("fault", [faults.delete, faults.flip_bit])
 def test_damage_is_judged_and_repaired_as_on_one_machine(fault, copy_of, live, on_ray, cli, tmp_path):
     checkpoint = copy_of("zero2")
-    fault(harm.shards_of(checkpoint, "zero2")[-1], truth_of(live / "zero2"))
+    fault(faults.shards_of(checkpoint, "zero2")[-1], truth_of(live / "zero2"))
     for words in (["check", checkpoint], ["latest", checkpoint.parent], ["diff", checkpoint, live / "zero2/run"]):
         assert cli(*words, "--json", on_ray) == cli(*words, "--json")
     assert cli("merge", checkpoint, tmp_path / "there", on_ray).code == 1

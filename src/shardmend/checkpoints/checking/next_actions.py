@@ -12,7 +12,7 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, lo
 from shardmend.checkpoints.loading.locate import CheckpointPaths
 from shardmend.checkpoints.loading.neighbours import find_neighbours
 from shardmend.checkpoints.recovery.damage import plan_reads
-from shardmend.checkpoints.recovery.verdict import CheckReport, Status, verdict
+from shardmend.checkpoints.recovery.verdict import CheckReport, Status, decide_verdict
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.action import Action, Remedy
@@ -27,7 +27,7 @@ MAX_OLDER_CHECKPOINTS = 3
 def report_without_actions(checkpoint: LoadedCheckpoint, *, was_read: bool) -> CheckReport:
     """Return the verdict on a checkpoint. `was_read` says whether its tensor data has been verified."""
     path, is_sealed = checkpoint.paths.path, bool(checkpoint.seal_check)
-    return verdict(path, checkpoint.metadata, checkpoint.damage, sealed=is_sealed, was_read=was_read)
+    return decide_verdict(path, checkpoint.metadata, checkpoint.damage, sealed=is_sealed, was_read=was_read)
 
 
 def build_report(
@@ -162,10 +162,10 @@ def _is_restorable(checkpoint: LoadedCheckpoint, report: CheckReport) -> bool:
     # A rank's file can be moved back to its place, but cannot be regenerated.
     fully_restored = {*files.corrections, *damage.stale_files} - files.ranks.keys() - misplaced_shards
     if seal_check:
-        fully_restored |= seal_check.mended.keys() - seal_check.beyond_repair.keys()
+        fully_restored |= seal_check.restored_files.keys() - seal_check.beyond_repair.keys()
     restored_by_id = {
         catalogue.MISPLACED.id: set(files.corrections),
-        catalogue.FLIPPED_BIT.id: {checksum_range.file for checksum_range in damage.mended},
+        catalogue.FLIPPED_BIT.id: {checksum_range.file for checksum_range in damage.flipped_bits},
     }
     return all(
         error.file in fully_restored or error.file in restored_by_id.get(error.id, ())

@@ -10,9 +10,9 @@ from shardmend.checkpoints.loading.base_model import find_base
 from shardmend.checkpoints.loading.fallbacks import with_sibling_copies
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
-from shardmend.checkpoints.recovery import comparing
+from shardmend.checkpoints.recovery import replica_samples
 from shardmend.checkpoints.recovery.audit import verify_data
-from shardmend.checkpoints.recovery.records import arrays_of
+from shardmend.checkpoints.recovery.checksums import arrays_of
 from shardmend.checkpoints.recovery.verdict import CheckReport, all_findings, has_lost_weights
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue
@@ -73,14 +73,14 @@ def _unchecked_notes(checkpoint: LoadedCheckpoint, *, quick: bool) -> Iterator[F
         command = format_command("seal", path, options=accepted_options(checkpoint))
         fix = f"To detect later changes, run `{command}` while the checkpoint is healthy."
     ranges = (array.checksum_range for _, array in arrays_of(metadata.weights))
-    files = (stored.file for stored in ranges if stored.crc is None and stored.cut_at is None)
+    files = (stored.file for stored in ranges if stored.crc is None and stored.truncated_at is None)
     if names := dict.fromkeys(os.path.basename(file) for file in files if file not in damage.sealed_files):
         message = f"There are no checksums in {format_names(names, 2)}, so a changed byte there may go unnoticed."
         yield catalogue.UNCHECKED(message, path, fix=fix)
-    has_comparable_copies = comparing.comparable(metadata)
+    has_comparable_copies = replica_samples.replicated_parameters(metadata)
     if metadata.files.undated and not has_comparable_copies and not checkpoint.seal_check:
         message = "The files do not say which step they are from, so one from another save would go unnoticed."
         yield catalogue.UNCHECKED(message, path, fix=fix)
-    if has_comparable_copies and not comparing.is_small(metadata):
+    if has_comparable_copies and not replica_samples.is_always_compared_in_full(metadata):
         message = "Where two copies of the weights both have checksums, only samples of each file were compared."
         yield catalogue.UNCHECKED(message, path)

@@ -82,7 +82,7 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
         findings.append(catalogue.MALFORMED(message, path))
     for name, array in arrays.items():
         if array.offset_bytes + array.span_bytes > size_bytes:
-            arrays[name] = array._replace(checksum_range=array.checksum_range._replace(cut_at=size_bytes))
+            arrays[name] = array._replace(checksum_range=array.checksum_range._replace(truncated_at=size_bytes))
     return SafetensorsFile(arrays, metadata, crc32(raw), findings)
 
 

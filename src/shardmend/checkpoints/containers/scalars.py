@@ -16,7 +16,7 @@ _LEADING = 16
 def read_scalar(storage: Storage, array: StoredArray) -> float:
     """NaN if it is damaged, or no single number."""
     record = array.checksum_range
-    if array.numel != 1 or array.dtype.name not in _FORMATS or record.cut_at is not None:
+    if array.numel != 1 or array.dtype.name not in _FORMATS or record.truncated_at is not None:
         return math.nan
     data = storage.read(record.file, array.offset_bytes, array.dtype.itemsize)
     if record.size_bytes == len(data) and record.crc not in (None, crc32(data)):
@@ -27,7 +27,7 @@ def read_scalar(storage: Storage, array: StoredArray) -> float:
 
 def leading_bytes(storage: Storage, array: StoredArray, dtype: DType) -> bytes | None:
     """The first elements, as `dtype` holds them: a mark by which a master and its 16-bit copy know each other."""
-    if array.strides is not None or array.checksum_range.cut_at is not None:
+    if array.strides is not None or array.checksum_range.truncated_at is not None:
         return None
     count = min(array.numel, _LEADING)
     data = storage.read(array.file, array.offset_bytes, count * array.dtype.itemsize)

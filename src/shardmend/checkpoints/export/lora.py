@@ -14,8 +14,8 @@ from shardmend.checkpoints.export.lora_scale import lora_scales
 from shardmend.checkpoints.export.model import are_equal, plan_transformers_model
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
+from shardmend.checkpoints.recovery.comparator import measure_distance
 from shardmend.checkpoints.recovery.damage import ReadPlan, plan_reads
-from shardmend.checkpoints.recovery.distance import measure
 from shardmend.checkpoints.transfer.plan import TensorSource
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
@@ -218,8 +218,8 @@ class LoraMerger:
             # Transformers 5 renames and fuses some weights in memory. Written under that name, one would be ignored.
             raise self._wrong_base_error(f"it has no {shorten(name)}, or Transformers saves that under another name")
         if base_tensor and base_tensor.shape == tensor.shape and base_tensor.dtype.castable:
-            storage = self._damage.mend(self._checkpoint.storage)
-            if measure(storage, self._source(base_key), self._source(key)).kind != "different":
+            storage = self._damage.patch(self._checkpoint.storage)
+            if measure_distance(storage, self._source(base_key), self._source(key)).kind != "different":
                 return False
         self._keys[merged_name] = key
         return True
@@ -265,7 +265,7 @@ class LoraMerger:
         keys = self._keys[first], self._keys[second]
         if any(key in self._updates for key in keys):
             return False
-        return are_equal(self._damage.mend(self._checkpoint.storage), self._tensors, self._read_plans, *keys)
+        return are_equal(self._damage.patch(self._checkpoint.storage), self._tensors, self._read_plans, *keys)
 
     def _missing_base_error(self) -> ShardmendError:
         message, fix = f"{self._path} holds only the adapter", "Name the model that it was trained on with --base."

@@ -7,7 +7,7 @@ from shardmend.checkpoints.loading.auxiliary_files import config_in
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.optimizer import read_scalars, refuse_partition_state, saved_optimizers
-from shardmend.checkpoints.recovery.moments import lost_state, reset_lost
+from shardmend.checkpoints.recovery.moments import parameters_with_lost_state, reset_lost_moments
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
@@ -22,8 +22,8 @@ def recover_optimizers(
     """Return the optimizers with complete state, and findings on the moments that were reset to complete it."""
     damage = checkpoint.damage
     base_config = config_in(base.folder.storage, base.folder.path) if base else None
-    optimizers = saved_optimizers(checkpoint, damage.mend(checkpoint.storage), base_config[0] if base_config else None)
-    lost = lost_state(optimizers, damage)
+    optimizers = saved_optimizers(checkpoint, damage.patch(checkpoint.storage), base_config[0] if base_config else None)
+    lost = parameters_with_lost_state(optimizers, damage)
     if not lost:
         return optimizers, []
     if not reset:
@@ -31,14 +31,16 @@ def recover_optimizers(
             f"The optimizer state of {format_names(lost)} is lost in {checkpoint.paths.path}.",
             "To continue with those moments reset, add --reset-moments.",
         )
-    findings = [finding for optimizer in optimizers for finding in reset_lost(checkpoint.storage, optimizer, damage)]
+    findings = [
+        finding for optimizer in optimizers for finding in reset_lost_moments(checkpoint.storage, optimizer, damage)
+    ]
     return optimizers, findings
 
 
 def add_optimizer(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseModel | None, *, reset: bool) -> None:
     """Add the optimizer's tensors and the file with its parameter groups to a plan."""
     optimizers, findings = recover_optimizers(checkpoint, base, reset=reset)
-    weights, storage = checkpoint.metadata.weights, checkpoint.damage.mend(checkpoint.storage)
+    weights, storage = checkpoint.metadata.weights, checkpoint.damage.patch(checkpoint.storage)
     output_names = {key: name for keys in plan.keys_by_stem.values() for name, key in reversed(keys.items())}
     tied_names = {weights[key].tied_to or key: name for key, name in output_names.items() if key in weights}
     output_names = tied_names | output_names

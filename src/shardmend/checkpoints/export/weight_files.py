@@ -13,7 +13,7 @@ from shardmend.checkpoints.recovery.audit import analyze_pass
 from shardmend.checkpoints.recovery.bad_values import may_be_infinite
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.recovery.zero_weights import find_zero_weights
-from shardmend.checkpoints.transfer.executor import Executor, produce
+from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
 from shardmend.checkpoints.transfer.plan import LowRank, TensorSource, tasks_for
 from shardmend.checkpoints.writing.files import SafetensorsFile
 from shardmend.checkpoints.writing.result import publishable_path
@@ -42,7 +42,7 @@ class WeightFiles:
         self.lost: list[str] = []
         self.needs_another_pass = False
         """True if a flipped bit was found and patched, so that the bytes which were written are wrong."""
-        load_source = partial(_with_lora_update, damage.mend(storage))
+        load_source = partial(_with_lora_update, damage.patch(storage))
         for stem, tensors in converted.items():
             self.lost += [name for name, tensor in tensors.items() if tensor.label == "lost"]
             intact = {name: tensor.source for name, tensor in tensors.items() if tensor.label != "lost"}
@@ -110,7 +110,9 @@ def _with_lora_update(storage: Storage, tensor: OutputTensor) -> TensorSource:
     if tensor.update is None:
         return tensor.source
     a, b = (
-        np.frombuffer(produce(Executor(storage), [factor._replace(dtype=FLOAT32)]), np.float32).reshape(factor.shape)
+        np.frombuffer(read_into_memory(Executor(storage), [factor._replace(dtype=FLOAT32)]), np.float32).reshape(
+            factor.shape
+        )
         for factor in tensor.factors
     )
     with np.errstate(all="ignore"):

@@ -61,7 +61,7 @@ def _read_safetensors(
     crcs = file_manifest.apply_to_weight_file(file_name, file.header_crc, metadata)
     arrays = {}
     for name, array in file.arrays.items():
-        crc = None if array.checksum_range.cut_at else crcs.get(name)
+        crc = None if array.checksum_range.truncated_at else crcs.get(name)
         arrays[name] = array._replace(checksum_range=array.checksum_range._replace(crc=crc))
     # `safetensors.torch.save_model` drops all but one of a set of tied names, and notes which one it kept.
     dropped = {name: kept for name, kept in file.metadata.items() if kept in arrays and name not in arrays}
@@ -73,6 +73,8 @@ def add_weights(metadata: MetadataBuilder, arrays: Mapping[str, StoredArray], pa
     """Add each array as a weight. Names for the very same bytes are tied to the first of them."""
     first_names: dict[StoredArray, str] = {}
     for name, array in arrays.items():
-        first = first_names.setdefault(array, name) if array.numel and array.checksum_range.cut_at is None else name
+        first = (
+            first_names.setdefault(array, name) if array.numel and array.checksum_range.truncated_at is None else name
+        )
         tensor = unsharded_tensor(array, "parameter" if name in parameters else "unknown")
         metadata.weights[name] = tensor._replace(tied_to=None if first == name else first)

@@ -17,7 +17,7 @@ from shardmend.checkpoints.loading.locate import (
 from shardmend.checkpoints.loading.shapes import without_omission_warnings
 from shardmend.checkpoints.metadata import CheckpointMetadata, share_copies_with_ties
 from shardmend.checkpoints.recovery.damage import plan_reads
-from shardmend.checkpoints.recovery.replicas import agree, compare_copies
+from shardmend.checkpoints.recovery.replicas import agreeing_samples, compare_copies
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.finding import only_errors
@@ -62,7 +62,7 @@ def _with_other_parts(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -
             wider = reload_checkpoint(both, load_options._replace(optimizer=False))
         except ShardmendError:
             continue
-        samples = agree(wider.storage, wider.metadata, damage)
+        samples = agreeing_samples(wider.storage, wider.metadata, damage)
         if samples is None or not metadata.weights.keys() & wider.metadata.weights.keys():
             continue
         matrices = [
@@ -112,7 +112,7 @@ def _with_tied_copies(checkpoint: LoadedCheckpoint) -> LoadedCheckpoint | None:
             both = CheckpointMetadata(
                 metadata.layout, {name: Tensor(first.shape, (first.copies[0], second.copies[0]), "parameter")}
             )
-            if first.copies != second.copies and agree(storage, both, damage):
+            if first.copies != second.copies and agreeing_samples(storage, both, damage):
                 weights[name] = first._replace(copies=first.copies + second.copies)
                 weights[other] = second._replace(copies=second.copies + first.copies)
                 paired = True

@@ -201,7 +201,7 @@ def _read_through_seal(
 ) -> AssembledCheckpoint:
     """Read the metadata from the files as the seal restores them."""
     options = _with_accepted_by_seal(options, seal_check)
-    view = Overlay(storage, seal_check.mended)
+    view = Overlay(storage, seal_check.restored_files)
     assembled = _read_metadata(view, locate_checkpoint(view, path), options)
     if untrusted := seals.find_untrusted_metadata(assembled.builder, seal_check):
         # As empty files they are still found, and contribute no names or shapes.

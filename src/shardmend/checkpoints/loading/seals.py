@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardmend.checkpoints.formats import seal_folder
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.checkpoints.loading.locate import CheckpointPaths, locate_checkpoint, parts_of_kind
-from shardmend.checkpoints.recovery.records import arrays_of
+from shardmend.checkpoints.recovery.checksums import arrays_of
 from shardmend.checkpoints.recovery.seal_format import Seal, read_seal
 from shardmend.checkpoints.recovery.seal_verification import SealVerification
 from shardmend.findings import catalogue
@@ -58,7 +58,7 @@ def locate_with_seal(storage: Storage, path: str) -> CheckpointPaths:
     if found is None:
         return paths or locate_checkpoint(storage, path)
     seal_check = SealVerification(storage, found.folder, found.seal, hashed=False, progress=None)
-    return locate_checkpoint(Overlay(storage, seal_check.mended), found.checkpoint_path)
+    return locate_checkpoint(Overlay(storage, seal_check.restored_files), found.checkpoint_path)
 
 
 def _possible_seal_folders(storage: Storage, paths: CheckpointPaths) -> list[str]:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.checkpoints.recovery.bad_values import report_bad_values
+from shardmend.checkpoints.recovery.checksums import arrays_of, verify_checksums
 from shardmend.checkpoints.recovery.damage import Damage
-from shardmend.checkpoints.recovery.records import arrays_of, verify
 from shardmend.checkpoints.recovery.replicas import compare_copies
 from shardmend.checkpoints.recovery.zero_ranges import find_zero_filled_ranges
 from shardmend.checkpoints.recovery.zero_weights import find_zero_weights
@@ -33,7 +33,7 @@ def verify_data(
             pending.setdefault(array.checksum_range, set()).add(array.dtype)
     is_first_pass = True
     while pending:
-        executor = Executor(damage.mend(storage), progress, sum(each.size_bytes for each in pending))
+        executor = Executor(damage.patch(storage), progress, sum(each.size_bytes for each in pending))
         uncleared = pending.keys() - _scan_whole_ranges(executor, pending)
         if any(pending[each] for each in uncleared):
             arrays = arrays_of(tensors, damage)
@@ -62,7 +62,7 @@ def _scan_whole_ranges(executor: Executor, dtypes: Mapping[ChecksumRange, set[DT
     arrays = [
         StoredArray(each, each.offset_bytes, dtype, (each.size_bytes // dtype.itemsize,))
         for each, range_dtypes in dtypes.items()
-        if each.crc is not None and each.cut_at is None and len(range_dtypes) == 1
+        if each.crc is not None and each.truncated_at is None and len(range_dtypes) == 1
         for dtype in range_dtypes
     ]
     executor.run(tasks_for(None, 0, map(array_source, arrays)))
@@ -82,14 +82,14 @@ def analyze_pass(
 
     Return the checksum ranges in which a flipped bit was found. They have to be read again.
     """
-    patched = verify(executor, checksum_ranges, tensors, damage)
+    patched = verify_checksums(executor, checksum_ranges, tensors, damage)
     # In a range that fails its checksum, an anomaly is the same fault again.
     anomalies = [
         (name, array, kind)
         for name, array, kind in executor.anomalies
         if not damage.touches(array) and array.checksum_range not in patched
     ]
-    report_bad_values(damage.mend(storage), anomalies, tensors, damage)
+    report_bad_values(damage.patch(storage), anomalies, tensors, damage)
     if executor.zeros:
-        find_zero_filled_ranges(damage.mend(storage), executor.zeros, tensors, damage)
+        find_zero_filled_ranges(damage.patch(storage), executor.zeros, tensors, damage)
     return patched

@@ -54,7 +54,7 @@ def report_bad_values(
     for file, arrays in sorted(huge.items()):
         names = sorted({name for name, _ in arrays})
         message = f"The file holds values far too large for a trained weight in {format_names(names)}."
-        if damage.suspect(catalogue.HUGE_VALUES(message, file, tensors=names, heuristic=True)):
+        if damage.add_heuristic_finding(catalogue.HUGE_VALUES(message, file, tensors=names, heuristic=True)):
             for _, array in arrays:
                 damage.mark_array_corrupt(array)
 
@@ -108,6 +108,8 @@ def _report_non_finite(
     if assessment == "probably intended":
         message += " That is normal for a mask, a limit or a statistic that has no value yet."
         damage.findings.append(catalogue.NON_FINITE(message, file, tensors=names, severity="warning"))
-    elif damage.suspect(catalogue.NON_FINITE(message, file, tensors=names, heuristic=assessment != "damage")):
+    elif damage.add_heuristic_finding(
+        catalogue.NON_FINITE(message, file, tensors=names, heuristic=assessment != "damage")
+    ):
         for _, array, _ in anomalies:
             damage.mark_array_corrupt(array)

@@ -34,7 +34,7 @@ class Damage:
         """Files with spare copies that turned out to hold other weights."""
         self.suspect_files: set[str] = set()
         """Files to distrust where copies disagree."""
-        self.mended: dict[ChecksumRange, tuple[int, int]] = {}
+        self.flipped_bits: dict[ChecksumRange, tuple[int, int]] = {}
         """For each checksum range with one flipped bit, the offset of that byte in the file, and the bit's mask."""
         self.compared = False
         """Whether the copies have been compared thoroughly, so that another comparison would add nothing."""
@@ -48,15 +48,15 @@ class Damage:
         view.findings, view.compared = [], False
         return view
 
-    def mend(self, storage: Storage) -> Storage:
+    def patch(self, storage: Storage) -> Storage:
         """Return a view of the storage in which every flipped bit is corrected."""
         flips: dict[str, dict[int, int]] = defaultdict(dict)
-        for checksum_range, (offset_bytes, mask) in self.mended.items():
+        for checksum_range, (offset_bytes, mask) in self.flipped_bits.items():
             flips[checksum_range.file][offset_bytes] = mask
         files = {file: file_from_storage(storage, file, masks) for file, masks in flips.items()}
         return Overlay(storage, files) if files else storage
 
-    def suspect(self, finding: Finding) -> bool:
+    def add_heuristic_finding(self, finding: Finding) -> bool:
         """Add a heuristic finding. Return whether it counts as damage, which it does unless it is accepted."""
         self.findings.append(apply_accepted(finding, self.accepted))
         return not self.findings[-1].accepted
@@ -71,7 +71,7 @@ class Damage:
 
     def touches(self, array: StoredArray) -> bool:
         """Return whether any byte in the span of an array is corrupt or cut off."""
-        file, truncated_at = array.checksum_range.file, array.checksum_range.cut_at
+        file, truncated_at = array.checksum_range.file, array.checksum_range.truncated_at
         if truncated_at is None and file not in self._corrupt:
             return False
         end = array.offset_bytes + array.span_bytes
@@ -79,7 +79,7 @@ class Damage:
             return True
         return self._corrupt.overlaps(file, array.offset_bytes, end)
 
-    def good(self, chunks: Iterable[Chunk]) -> list[Chunk]:
+    def intact_chunks(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         """Return the intact chunks, and the intact parts of damaged flat ranges. A damaged box is dropped whole."""
         intact = []
         for chunk in chunks:
@@ -91,8 +91,8 @@ class Damage:
 
     def _intact_parts(self, region: FlatRange, array: StoredArray) -> Iterator[Chunk]:
         begin, end, itemsize = array.offset_bytes, array.offset_bytes + array.span_bytes, array.dtype.itemsize
-        if array.checksum_range.cut_at is not None:
-            end = min(end, array.checksum_range.cut_at)
+        if array.checksum_range.truncated_at is not None:
+            end = min(end, array.checksum_range.truncated_at)
         for low, high in gaps_between(self._corrupt.overlapping(array.file, begin, end), begin, end):
             first, last = -(-(low - begin) // itemsize), (high - begin) // itemsize
             if first < last:
@@ -102,7 +102,7 @@ class Damage:
         """Return whether a checksum covers these bytes. One that was used to locate a flipped bit proves little."""
         return (
             checksum_range.file in self.sealed_files
-            or (checksum_range.crc is not None and checksum_range not in self.mended)
+            or (checksum_range.crc is not None and checksum_range not in self.flipped_bits)
             or checksum_range.file.startswith(CONSTANT_FILE_PREFIX)
         )
 
@@ -167,7 +167,7 @@ def _select_intact(shape: Shape, copy: Copy, wanted: list[Region], damage: Damag
             missing += gaps_between(ranges, start, stop)
         return ChunkSelection(chunks, tuple(selected)), missing
     # Boxes are always listed, so a list that shares their objects costs little.
-    intact = damage.good(chunks)
+    intact = damage.intact_chunks(chunks)
     if wanted != full_region(shape):
         intact, missing = cover_regions(shape, wanted, intact)
     elif sum(chunk.region.numel for chunk in intact) == prod(shape):
@@ -180,7 +180,9 @@ def _select_intact(shape: Shape, copy: Copy, wanted: list[Region], damage: Damag
 def _intact_ranges(chunks: FlatChunks, start: int, stop: int, damage: Damage) -> Iterator[tuple[int, int]]:
     for low, high, array, _ in chunks.extents(start, stop):
         if damage.touches(array):
-            yield from (region for region, _ in damage.good(chunks.between(low, high)) if isinstance(region, FlatRange))
+            yield from (
+                region for region, _ in damage.intact_chunks(chunks.between(low, high)) if isinstance(region, FlatRange)
+            )
         else:
             yield low, high
 

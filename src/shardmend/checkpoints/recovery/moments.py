@@ -36,7 +36,7 @@ _SAMPLED_CHUNKS = 4
 _NUMBER = re.compile(r"\d+")
 
 
-def lost_state(optimizers: Iterable[OptimizerState], damage: Damage) -> list[str]:
+def parameters_with_lost_state(optimizers: Iterable[OptimizerState], damage: Damage) -> list[str]:
     """Return the names of the parameters that lack part of their state."""
     return [
         str(name)
@@ -46,7 +46,7 @@ def lost_state(optimizers: Iterable[OptimizerState], damage: Damage) -> list[str
     ]
 
 
-def reset_lost(storage: Storage, optimizer: OptimizerState, damage: Damage) -> list[Finding]:
+def reset_lost_moments(storage: Storage, optimizer: OptimizerState, damage: Damage) -> list[Finding]:
     """Give each state tensor that has gaps a constant copy that fills them. The data has to be verified first."""
     tensors = {
         (str(name), key): value
@@ -92,8 +92,8 @@ def _with_constant_fallback(tensor: Tensor, value: float) -> Tensor:
 
 
 def _sample_mean(storage: Storage, tensor: Tensor, damage: Damage) -> float:
-    chunks = damage.good(tensor.copies[0].chunks)[:_SAMPLED_CHUNKS]
+    chunks = damage.intact_chunks(tensor.copies[0].chunks)[:_SAMPLED_CHUNKS]
     if not chunks or not tensor.dtype.castable:
         return 0
-    values = read_float32(damage.mend(storage), [first_band(array, _SAMPLE_ELEMENTS) for _, array in chunks])
+    values = read_float32(damage.patch(storage), [first_band(array, _SAMPLE_ELEMENTS) for _, array in chunks])
     return max(float(values.mean(dtype=np.float64)), 0)

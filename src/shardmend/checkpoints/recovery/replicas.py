@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from shardmend.checkpoints.metadata import CheckpointMetadata
-from shardmend.checkpoints.recovery.comparing import Sample, compare_samples
+from shardmend.checkpoints.recovery.checksums import verify_checksums
+from shardmend.checkpoints.recovery.comparator import Agreement
 from shardmend.checkpoints.recovery.damage import Damage
-from shardmend.checkpoints.recovery.distance import Agreement
-from shardmend.checkpoints.recovery.records import verify
+from shardmend.checkpoints.recovery.replica_samples import Sample, compare_samples
 from shardmend.checkpoints.transfer.executor import Executor
 from shardmend.findings import catalogue
 from shardmend.findings.formatting import format_names
@@ -55,21 +55,21 @@ def compare_copies(storage: Storage, metadata: CheckpointMetadata, damage: Damag
         _resolve_disagreements(replica_file, by_primary_file, metadata, damage)
 
 
-def agree(storage: Storage, metadata: CheckpointMetadata, damage: Damage) -> list[Sample] | None:
+def agreeing_samples(storage: Storage, metadata: CheckpointMetadata, damage: Damage) -> list[Sample] | None:
     """Return the samples that were compared if all copies agree wherever they are intact, and None otherwise."""
-    outcomes = compare_samples(damage.mend(storage), metadata, damage, thorough=True)
+    outcomes = compare_samples(damage.patch(storage), metadata, damage, thorough=True)
     return None if _differing(outcomes) else list(outcomes)
 
 
 def _compare_verified(storage: Storage, metadata: CheckpointMetadata, damage: Damage, thorough: bool) -> _Outcomes:
     """Compare the copies, without bytes that fail their own checksum: those are no evidence against another copy."""
     while True:
-        compared = compare_samples(damage.mend(storage), metadata, damage, thorough=thorough)
+        compared = compare_samples(damage.patch(storage), metadata, damage, thorough=thorough)
         # A NaN is no evidence either. It is reported wherever it is read.
         outcomes: _Outcomes = {sample: outcome for sample, outcome in compared.items() if outcome != "not finite"}
         ranges = [array.checksum_range for _, primary, replica in _differing(outcomes) for array in (primary, replica)]
         finding_count = len(damage.findings)
-        verify(Executor(damage.mend(storage)), ranges, metadata.weights, damage)
+        verify_checksums(Executor(damage.patch(storage)), ranges, metadata.weights, damage)
         if len(damage.findings) == finding_count:
             return outcomes
 

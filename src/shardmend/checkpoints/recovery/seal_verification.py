@@ -13,8 +13,8 @@ from functools import lru_cache, partial
 from isal.isal_zlib import crc32
 
 from shardmend.checkpoints.recovery import parity as coding
+from shardmend.checkpoints.recovery.checksums import find_flipped_bit
 from shardmend.checkpoints.recovery.hashing import hash_files
-from shardmend.checkpoints.recovery.records import find_flipped_bit
 from shardmend.checkpoints.recovery.seal_format import Seal, SealedFile, block_hash, index_names, parity_names
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue
@@ -47,7 +47,7 @@ class SealVerification:
         self._bad_blocks: dict[str, set[int]] = {}
         self._rebuilt_block = lru_cache(maxsize=_CACHED_BLOCKS)(self._rebuild)
         self.findings: list[Finding] = []
-        self.mended: dict[str, VirtualFile] = {}
+        self.restored_files: dict[str, VirtualFile] = {}
         """The files that differ from the seal, restored as far as possible."""
         self.beyond_repair: dict[str, list[tuple[int, int]]] = {}
         """For each file, the offset and the size of each block that cannot be restored."""
@@ -134,7 +134,9 @@ class SealVerification:
         lost = sorted(bad & self._lost_stripes)
         if not lost or len(lost) < len(bad):
             source = self._sources[path].source if path in self._sources else None
-            self.mended[path] = VirtualFile(self._files[path].size_bytes, partial(self._read_into, path), source)
+            self.restored_files[path] = VirtualFile(
+                self._files[path].size_bytes, partial(self._read_into, path), source
+            )
         if lost:
             self.beyond_repair[path] = [(block * self._block_bytes, self._length(path, block)) for block in lost]
         message = cause.message + ("" if lost else " The seal can restore the file.")
@@ -146,7 +148,7 @@ class SealVerification:
         for path in (join(folder, name) for name in index_names(len(self.seal.parity))):
             entry = self._storage.stat(path)
             if entry != (False, len(text)) or self._storage.read(path, 0, len(text)) != text:
-                self.mended[path] = file_from_bytes(text)
+                self.restored_files[path] = file_from_bytes(text)
                 self.findings.append(catalogue.BAD_SEAL("This copy of the seal's index is missing or damaged.", path))
 
     def _read(self, path: str, block: int, start: int, length: int) -> bytes:

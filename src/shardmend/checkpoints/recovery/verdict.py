@@ -94,7 +94,9 @@ def all_findings(metadata: CheckpointMetadata, damage: Damage) -> tuple[Finding,
     return sort_by_severity(replace(finding, rank=metadata.files.ranks.get(finding.file or "")) for finding in findings)
 
 
-def verdict(path: str, metadata: CheckpointMetadata, damage: Damage, *, sealed: bool, was_read: bool) -> CheckReport:
+def decide_verdict(
+    path: str, metadata: CheckpointMetadata, damage: Damage, *, sealed: bool, was_read: bool
+) -> CheckReport:
     """Return a checkpoint's report, without suggested commands. `was_read` says that its data has been verified."""
     labels: dict[str, Label] = {name: plan_reads(tensor, damage).label for name, tensor in metadata.weights.items()}
     labels |= dict.fromkeys(metadata.completeness.absent, "lost")

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmend.checkpoints.recovery.checksums import arrays_of
 from shardmend.checkpoints.recovery.damage import Damage
-from shardmend.checkpoints.recovery.records import arrays_of
 from shardmend.checkpoints.transfer.values import UNSIGNED
 from shardmend.findings import catalogue
 from shardmend.findings.formatting import format_bytes, format_names
@@ -62,7 +62,7 @@ def find_zero_filled_ranges(storage: Storage, zeros: ByteRanges, tensors: Mappin
         names = {name: None for name, array in arrays_of(tensors) if _overlaps(array, file, start, stop)}
         size = format_bytes(stop - start)
         message = f"{size} from byte {start:,} are all zeros, in the middle of {format_names(names)}."
-        if damage.suspect(catalogue.HOLE(message, file, tensors=names, heuristic=True)):
+        if damage.add_heuristic_finding(catalogue.ZERO_FILLED_RANGE(message, file, tensors=names, heuristic=True)):
             damage.mark_corrupt(file, start, stop - start)
 
 

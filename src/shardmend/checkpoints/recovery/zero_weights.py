@@ -178,7 +178,9 @@ def _with_unexplained_block(with_one_block: list[_CopyZeros], matrices: list[_Co
 
 def _report_lost_rows(damage: Damage, copy: _CopyZeros) -> None:
     """Report a block of zero rows, and mark only its own bytes as corrupt, so that a repair keeps the other rows."""
-    if any(finding.id == catalogue.HOLE.id and copy.name in finding.tensors for finding in damage.findings):
+    if any(
+        finding.id == catalogue.ZERO_FILLED_RANGE.id and copy.name in finding.tensors for finding in damage.findings
+    ):
         return  # The block cuts a row, so `zero_ranges` has reported it, and it was accepted.
     block, row_length = copy.blocks[0], copy.tensor.numel // copy.tensor.shape[0]
     message = f"Rows {block.start // row_length:,} to {(block.stop - 1) // row_length:,} of {copy.name} are all zeros."
@@ -186,8 +188,8 @@ def _report_lost_rows(damage: Damage, copy: _CopyZeros) -> None:
         if not isinstance(region, FlatRange):
             continue
         start, stop, itemsize = max(region.start, block.start), min(region.stop, block.stop), array.dtype.itemsize
-        finding = catalogue.HOLE(message, array.file, tensors=[copy.name], heuristic=True)
-        if start < stop and damage.suspect(finding):
+        finding = catalogue.ZERO_FILLED_RANGE(message, array.file, tensors=[copy.name], heuristic=True)
+        if start < stop and damage.add_heuristic_finding(finding):
             offset_bytes = array.offset_bytes + (start - region.start) * itemsize
             damage.mark_corrupt(array.file, offset_bytes, (stop - start) * itemsize)
 
@@ -203,6 +205,6 @@ def _report(damage: Damage, zeros: ByteRanges, copies: Iterable[_CopyZeros], tem
     for file, chunks in by_file.items():
         names = dict.fromkeys(name for name, _ in chunks)
         message = template.format(format_names(names))
-        if damage.suspect(catalogue.ZERO_WEIGHTS(message, file, tensors=names, heuristic=True)):
+        if damage.add_heuristic_finding(catalogue.ZERO_WEIGHTS(message, file, tensors=names, heuristic=True)):
             for _, chunk in chunks:
                 damage.mark_array_corrupt(chunk.array)

@@ -22,7 +22,7 @@ from shardmend.checkpoints.loading.locate import parts_beside
 from shardmend.checkpoints.loading.run_settings import batch_of
 from shardmend.checkpoints.recovery.audit import verify_data
 from shardmend.checkpoints.recovery.hashing import hash_files
-from shardmend.checkpoints.recovery.moments import lost_state
+from shardmend.checkpoints.recovery.moments import parameters_with_lost_state
 from shardmend.checkpoints.recovery.seal_format import MAX_BLOCK_BYTES
 from shardmend.checkpoints.recovery.seal_verification import SealVerification
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings, has_lost_weights
@@ -87,14 +87,14 @@ def _write_anew(
     # Only the training state is taken from this second reading. The first has the findings of a seal.
     checkpoint = replace(checkpoint, metadata=replace(checkpoint.metadata, training=reloaded.metadata.training))
     damage = checkpoint.damage
-    if refusal and (lost := lost_state(checkpoint.metadata.training.optimizers, damage)):
+    if refusal and (lost := parameters_with_lost_state(checkpoint.metadata.training.optimizers, damage)):
         raise ShardmendError(
             f"{refusal} The optimizer's state of {format_names(lost, 2)} is lost with it.",
             f"To resume with those moments reset, add --reset-moments. {refusal.fix}",
             findings=refusal.findings,
         )
     optimizers, findings = recover_optimizers(checkpoint, None, reset=True)
-    training_state = extract_training_state(checkpoint, damage.mend(checkpoint.storage), optimizers)
+    training_state = extract_training_state(checkpoint, damage.patch(checkpoint.storage), optimizers)
     training_state.findings += findings
     assert training_state.engine
     target = Target(
@@ -123,7 +123,7 @@ def _copy_remedied(checkpoint: LoadedCheckpoint, load_options: LoadOptions, dest
         view = load_checkpoint(_remedied(view), checkpoint.paths.path, load_options._replace(use_seal=False))
         verify_data(view.storage, view.metadata, view.damage, load_options.progress)
         findings += view.damage.findings
-        if not (view.damage.mended or view.damage.stale_files or view.metadata.files.corrections):
+        if not (view.damage.flipped_bits or view.damage.stale_files or view.metadata.files.corrections):
             break
     view.damage.sealed_files |= checkpoint.damage.sealed_files - replaced
     report = build_report(view, was_read=True, key=None)
@@ -238,7 +238,7 @@ def _reason_to_keep(
 
 
 def _remedied(checkpoint: LoadedCheckpoint) -> Storage:
-    storage = checkpoint.damage.mend(checkpoint.storage)
+    storage = checkpoint.damage.patch(checkpoint.storage)
     files: dict[str, VirtualFile | None] = dict.fromkeys(
         checkpoint.damage.stale_files - checkpoint.metadata.files.ranks.keys()
     )

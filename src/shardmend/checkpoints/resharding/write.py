@@ -14,8 +14,8 @@ from shardmend.checkpoints.loading.file_list import files_of, links_left_out
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.run_settings import RANDOM_STATE
 from shardmend.checkpoints.loading.side_files import is_loaded_as_json, read_side_file
+from shardmend.checkpoints.recovery.checksums import verify_checksums
 from shardmend.checkpoints.recovery.damage import plan_reads
-from shardmend.checkpoints.recovery.records import verify
 from shardmend.checkpoints.recovery.verdict import all_findings
 from shardmend.checkpoints.transfer.executor import Executor, Progress
 from shardmend.checkpoints.writing.destination import Destination
@@ -77,11 +77,11 @@ def write_training_checkpoint(
 
     def verify_again(executor: Executor) -> None:
         known = len(damage.findings)
-        verify(executor, executor.records_read(), {}, damage)
+        verify_checksums(executor, executor.checksum_ranges_read(), {}, damage)
         if changed := damage.findings[known:]:
             raise inconsistent_read_error(changed[0].file or "")
 
-    with closing(OutputWriter(destination, damage.mend(checkpoint.storage), output, progress)) as writer:
+    with closing(OutputWriter(destination, damage.patch(checkpoint.storage), output, progress)) as writer:
         writer.write(verify_again)
         writer.commit()
     return ExportResult(

@@ -116,7 +116,7 @@ class Executor:
         self._produced.by_key.pop(key, None)
         return crc
 
-    def records_read(self) -> list[ChecksumRange]:
+    def checksum_ranges_read(self) -> list[ChecksumRange]:
         """Return the ranges that have a CRC and of which anything was read."""
         return list(self._read.by_key)
 
@@ -124,12 +124,12 @@ class Executor:
         """Return the spans that were read of each range that still has gaps, for another executor's `add_spans`."""
         return {each: list(self._read.disjoint(each)) for each in _with_crc(checksum_ranges) if self._gaps(each)}
 
-    def adopt(self, checksum_range: ChecksumRange, spans: Iterable[Span]) -> None:
+    def add_spans(self, checksum_range: ChecksumRange, spans: Iterable[Span]) -> None:
         """Add spans that another executor has read, so that they need not be read again."""
         flat = self._read.by_key.setdefault(checksum_range, array("q"))
         flat.extend(number for span in spans for number in span)
 
-    def failed_records(self, checksum_ranges: Iterable[ChecksumRange]) -> dict[ChecksumRange, int]:
+    def find_failed_checksums(self, checksum_ranges: Iterable[ChecksumRange]) -> dict[ChecksumRange, int]:
         """Read the rest of these ranges. Return those that fail, each with the XOR of its stored and its actual CRC."""
         gaps = {each: self._gaps(each) for each in _with_crc(checksum_ranges)}
         sources = (
@@ -156,7 +156,7 @@ def _with_crc(checksum_ranges: Iterable[ChecksumRange]) -> list[ChecksumRange]:
     return [each for each in dict.fromkeys(checksum_ranges) if each.crc is not None]
 
 
-def produce(executor: Executor, sources: list[TensorSource]) -> bytearray:
+def read_into_memory(executor: Executor, sources: list[TensorSource]) -> bytearray:
     """Read sources of one element size into memory, back to back."""
     data = bytearray(sum(source.size_bytes for source in sources))
 
@@ -170,4 +170,4 @@ def produce(executor: Executor, sources: list[TensorSource]) -> bytearray:
 def read_float32(storage: Storage, arrays: Iterable[StoredArray]) -> NDArray[np.float32]:
     """Read small arrays of floats into one flat array. Their checksums are not verified."""
     sources = [array_source(each, dtype=FLOAT32) for each in arrays]
-    return np.frombuffer(produce(Executor(storage), sources), np.float32)
+    return np.frombuffer(read_into_memory(Executor(storage), sources), np.float32)

@@ -15,7 +15,7 @@ _START_ALIGNMENT = 2
 """Stages 1 and 2 pad a group so that every rank's partition has an even length."""
 
 
-def share_of(numel: int, world_size: int) -> int:
+def partition_numel(numel: int, world_size: int) -> int:
     """Return the length of each rank's partition of `numel` elements, rounded up."""
     return -(-numel // world_size)
 
@@ -58,10 +58,10 @@ class Zero3Chunks(FlatChunks):
 
     def involves(self, rank: int) -> bool:
         """Return whether a rank holds any of the parameter."""
-        return rank * share_of(self.tensor_numel, len(self.flats)) < self.tensor_numel
+        return rank * partition_numel(self.tensor_numel, len(self.flats)) < self.tensor_numel
 
     def extents(self, start: int = 0, stop: int = UNBOUNDED) -> Iterator[Extent]:
-        part_numel, stop = share_of(self.tensor_numel, len(self.flats)), min(stop, self.tensor_numel)
+        part_numel, stop = partition_numel(self.tensor_numel, len(self.flats)), min(stop, self.tensor_numel)
         while start < stop:
             rank, index = divmod(start, part_numel)
             end = min(start + part_numel - index, stop)
@@ -79,12 +79,12 @@ class Group:
         offset = self.end = 0
         for (name, shape), padding in zip(shapes.items(), paddings or [0] * len(shapes), strict=True):
             self.starts[name] = offset
-            self.end = offset + (share_of(prod(shape), world_size) if self._is_stage3 else prod(shape))
+            self.end = offset + (partition_numel(prod(shape), world_size) if self._is_stage3 else prod(shape))
             offset = self.end + padding
         if self._is_stage3:
             self.part_numel = offset
         else:
-            self.part_numel = share_of(offset, _START_ALIGNMENT * world_size) * _START_ALIGNMENT
+            self.part_numel = partition_numel(offset, _START_ALIGNMENT * world_size) * _START_ALIGNMENT
 
     def fits(self, rank: int, flat: StoredArray) -> bool:
         """Return whether `flat` is as long as a rank's partition. Releases trim more or less of the final padding."""
@@ -106,7 +106,7 @@ class Group:
     def ranks_of(self, name: str) -> range:
         """Return the ranks whose partitions hold any of a parameter, in stages 1 and 2."""
         start, numel = self.starts[name], prod(self.shapes[name])
-        return range(start // self.part_numel, share_of(start + numel, self.part_numel)) if numel else range(0)
+        return range(start // self.part_numel, partition_numel(start + numel, self.part_numel)) if numel else range(0)
 
     @cached_property
     def whole_parameters(self) -> list["Group"]:
@@ -124,7 +124,7 @@ class Group:
         """Return whether `flat` is as long as this rank's `whole_parameters`."""
         return flat.numel == self.whole_parameters[rank].end
 
-    def pieces_from_whole(self, name: str, flats: Flats) -> list[Chunk]:
+    def chunks_from_whole(self, name: str, flats: Flats) -> list[Chunk]:
         """Return each rank's own part of a parameter, from flat tensors laid out as `whole_parameters`."""
         chunks = []
         for rank in self.ranks_of(name):

@@ -15,7 +15,7 @@ from shardmend.checkpoints.containers.torch_writer import Archive, Pickled, Stor
 from shardmend.checkpoints.formats.deepspeed import scaler
 from shardmend.checkpoints.formats.deepspeed.engine import LAYOUT_KEYS
 from shardmend.checkpoints.formats.deepspeed.names import has_unpaired_keys
-from shardmend.checkpoints.formats.deepspeed.partitions import Group, share_of
+from shardmend.checkpoints.formats.deepspeed.partitions import Group, partition_numel
 from shardmend.checkpoints.formats.training_state import Files, TrainingState, as_saved, torch_file
 from shardmend.findings import catalogue
 from shardmend.findings.formatting import format_names
@@ -133,7 +133,7 @@ class _Writer:
     def _sub_groups(self, names: list[str]) -> list[list[str]]:
         limit, shares = (
             deepspeed_config.sub_group_size(self._config),
-            [share_of(self._weights[n].numel, self._ranks) for n in names],
+            [partition_numel(self._weights[n].numel, self._ranks) for n in names],
         )
         if sum(shares) <= limit:
             return [names]
@@ -241,7 +241,7 @@ class _Writer:
         }
 
     def _dealt(self, tensors: list[Tensor], dtype: DType) -> Stored:
-        numel = sum(share_of(tensor.numel, self._ranks) for tensor in tensors)
+        numel = sum(partition_numel(tensor.numel, self._ranks) for tensor in tensors)
         return Stored(dtype, (numel,), partial(_dealt_cuts, tensors, self._ranks))
 
     def _state_dtype(self, tensors: list[Tensor]) -> DType:
@@ -333,7 +333,7 @@ def _shared_state(state: dict[str, object]) -> dict[str, object]:
 def _dealt_cuts(tensors: list[Tensor], ranks: int, rank: int) -> Iterator[FlatSlice]:
     for tensor in tensors:
         numel = tensor.numel
-        share = share_of(numel, ranks)
+        share = partition_numel(numel, ranks)
         run = FlatRange(min(rank * share, numel), min((rank + 1) * share, numel))
         yield FlatSlice(tensor, run)
         yield FlatSlice(None, FlatRange(run.numel, share))

@@ -14,7 +14,7 @@ from shardmend.checkpoints.formats.deepspeed.consistency import judge_model_stat
 from shardmend.checkpoints.formats.deepspeed.engine import add_training_state
 from shardmend.checkpoints.formats.deepspeed.files import Model
 from shardmend.checkpoints.formats.deepspeed.names import state_dict_names
-from shardmend.checkpoints.formats.deepspeed.partitions import Flats, Zero2Chunks, Zero3Chunks, share_of
+from shardmend.checkpoints.formats.deepspeed.partitions import Flats, Zero2Chunks, Zero3Chunks, partition_numel
 from shardmend.checkpoints.formats.deepspeed.ranks import Ranks, TagFiles, gather, version_of
 from shardmend.checkpoints.formats.deepspeed.shares import Share, shares_of
 from shardmend.checkpoints.formats.part import ReadOptions
@@ -192,7 +192,7 @@ def _trained(
             fits = group.fits
             chunks: Callable[[str, Flats], Iterable[Chunk]] = group.chunks
             if _holds_whole_matrices(ranks, share, flats):
-                fits, chunks = group.fits_whole, group.pieces_from_whole
+                fits, chunks = group.fits_whole, group.chunks_from_whole
             fitting = [flat if flat and fits(part, flat) else None for part, flat in enumerate(flats)]
             for name, shape in group.shapes.items() if any(fitting) or not any(flats) else ():
                 metadata.optimizer_tensors[f"{name}.{key}"] = Tensor(
@@ -213,7 +213,7 @@ def _frozen_shares(ranks: Ranks, model: Model, bare: dict[str, str]) -> dict[str
     for rank, states in list(ranks.model_states.items()):
         arrays = {bare.get(name, name): array for name, array in states.fragments.items()}
         if arrays.keys() == model.frozen.keys() and all(
-            array.strides is None and array.numel == share_of(prod(model.frozen[name]), ranks.world_size)
+            array.strides is None and array.numel == partition_numel(prod(model.frozen[name]), ranks.world_size)
             for name, array in arrays.items()
         ):
             shares[rank] = arrays

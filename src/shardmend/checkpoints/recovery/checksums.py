@@ -28,11 +28,11 @@ def arrays_of(tensors: Mapping[str, Tensor], damage: Damage | None = None) -> It
     for name, tensor in tensors.items():
         if tensor.tied_to is None:
             for copy in tensor.copies:
-                for chunk in damage.good(copy.chunks) if damage else copy.chunks:
+                for chunk in damage.intact_chunks(copy.chunks) if damage else copy.chunks:
                     yield name, chunk.array
 
 
-def verify(
+def verify_checksums(
     executor: Executor, checksum_ranges: Iterable[ChecksumRange], tensors: Mapping[str, Tensor], damage: Damage
 ) -> list[ChecksumRange]:
     """Finish the checksums of a pass, and mark the ranges that fail as corrupt unless one flipped bit explains them.
@@ -40,7 +40,7 @@ def verify(
     Return the ranges with a flipped bit. They have to be read again, through `damage.patch`.
     """
     # A seal's blocks are smaller than these ranges, and have been verified already.
-    failed = executor.failed_records(each for each in checksum_ranges if each.file not in damage.sealed_files)
+    failed = executor.find_failed_checksums(each for each in checksum_ranges if each.file not in damage.sealed_files)
     # Changed data leaves a difference of a single bit 1 time in 2**27, so then the stored checksum is what changed.
     for checksum_range in [each for each, difference in failed.items() if difference.bit_count() == 1]:
         del failed[checksum_range]
@@ -75,13 +75,13 @@ def verify(
 def _patch_bit(checksum_range: ChecksumRange, difference: int, names: Iterable[str], damage: Damage) -> bool:
     """Record the flipped bit that explains a wrong CRC, if that is safe. Return whether there is one."""
     chance = 8 * checksum_range.size_bytes / 2**32
-    if chance > _MAX_FALSE_MATCH_CHANCE or checksum_range in damage.mended:
+    if chance > _MAX_FALSE_MATCH_CHANCE or checksum_range in damage.flipped_bits:
         return False
     flip = find_flipped_bit(difference, checksum_range.size_bytes)
     if flip is None:
         return False
     offset_bytes, mask = checksum_range.offset_bytes + flip[0], flip[1]
-    damage.mended[checksum_range] = offset_bytes, mask
+    damage.flipped_bits[checksum_range] = offset_bytes, mask
     message = (
         f"One bit of byte {offset_bytes:,} is flipped, and the checksum shows which. Other damage would look like "
         f"this 1 time in {1 / chance:,.0f}."

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from shardmend.checkpoints.metadata import CheckpointMetadata
+from shardmend.checkpoints.recovery.comparator import Agreement, compare_replica
 from shardmend.checkpoints.recovery.damage import Damage
-from shardmend.checkpoints.recovery.distance import Agreement, compare_replica
 from shardmend.checkpoints.transfer.executor import Executor
 from shardmend.checkpoints.transfer.plan import TensorSource, array_source, tasks_for
 from shardmend.models.names import is_parameter_name
@@ -58,7 +58,7 @@ def _in_narrower_type(batch: list[Sample]) -> Iterator[TensorSource]:
         yield array_source(replica, f"replica {index}", dtype)
 
 
-def comparable(metadata: CheckpointMetadata) -> dict[str, Tensor]:
+def replicated_parameters(metadata: CheckpointMetadata) -> dict[str, Tensor]:
     """Return the parameters that have replicas. Buffers are left out, because they may differ between ranks."""
     return {
         name: tensor
@@ -69,14 +69,14 @@ def comparable(metadata: CheckpointMetadata) -> dict[str, Tensor]:
     }
 
 
-def is_small(metadata: CheckpointMetadata) -> bool:
+def is_always_compared_in_full(metadata: CheckpointMetadata) -> bool:
     """Return whether the replicas are so small that they are always compared in full."""
-    return sum(tensor.numel for tensor in comparable(metadata).values()) <= _MAX_SMALL_MODEL_ELEMENTS
+    return sum(tensor.numel for tensor in replicated_parameters(metadata).values()) <= _MAX_SMALL_MODEL_ELEMENTS
 
 
 def _choose_samples(metadata: CheckpointMetadata, damage: Damage, thorough: bool) -> Iterator[Sample]:
     counts: Counter[tuple[str, str]] = Counter()
-    is_small_model = is_small(metadata)
+    is_small_model = is_always_compared_in_full(metadata)
 
     def needs_all(*arrays: StoredArray) -> bool:
         return is_small_model or (thorough and not all(damage.is_verified(array.checksum_range) for array in arrays))
@@ -84,8 +84,10 @@ def _choose_samples(metadata: CheckpointMetadata, damage: Damage, thorough: bool
     def needs_sample(primary: StoredArray, replica: StoredArray) -> bool:
         return counts[primary.file, replica.file] < _SAMPLES_PER_FILE_PAIR
 
-    for name, tensor in comparable(metadata).items():
-        primary_chunks, *replicas = (damage.good(copy.chunks) for copy in tensor.copies if copy.origin != "fallback")
+    for name, tensor in replicated_parameters(metadata).items():
+        primary_chunks, *replicas = (
+            damage.intact_chunks(copy.chunks) for copy in tensor.copies if copy.origin != "fallback"
+        )
         for replica_chunks in replicas:
             for chunk in primary_chunks:
                 if not any(needs_sample(chunk.array, a) or needs_all(chunk.array, a) for _, a in replica_chunks):

@@ -38,7 +38,7 @@ def lfs_pointer(path, _=None):
     path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n")
 
 
-def zero_hole(path, truth):
+def zero_range(path, truth):
     patch(path, weight_at(path.read_bytes(), truth), bytes(16))
 
 
@@ -47,7 +47,7 @@ def flip_bit(path, truth):
     patch(path, at, bytes([path.read_bytes()[at] ^ 0x10]))
 
 
-def store(path, offset, new):
+def patch_with_checksum(path, offset, new):
     """Change bytes as a diverged run would have saved them: under a checksum that agrees."""
     data = path.read_bytes()
     header, descriptor = data.rfind(b"PK\x03\x04", 0, offset), data.find(b"PK\x07\x08", offset)
@@ -60,11 +60,11 @@ def store(path, offset, new):
 
 
 def nan(path, truth):
-    store(path, weight_at(path.read_bytes(), truth), struct.pack("<f", float("nan")))
+    patch_with_checksum(path, weight_at(path.read_bytes(), truth), struct.pack("<f", float("nan")))
 
 
 def infinity(path, truth):
-    store(path, weight_at(path.read_bytes(), truth), struct.pack("<f", float("-inf")))
+    patch_with_checksum(path, weight_at(path.read_bytes(), truth), struct.pack("<f", float("-inf")))
 
 
 def older_step(path, _=None):
@@ -87,7 +87,7 @@ def resave(path, change=lambda state: None):
         torch.save(state, stream)
 
 
-def zip_of(path, pickle, **storages):
+def write_zip(path, pickle, **storages):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("x/data.pkl", pickle)
         for key, data in storages.items():
@@ -112,12 +112,12 @@ FINDING_BY_FAULT = {
     empty: "ckpt-truncated",
     truncate: "ckpt-truncated",
     lfs_pointer: "ckpt-lfs-pointer",
-    zero_hole: "ckpt-bad-checksum",
+    zero_range: "ckpt-bad-checksum",
     nan: "ckpt-non-finite",
     infinity: "ckpt-non-finite",
     older_step: "ckpt-mixed-steps",
 }
-_NO_EVIDENCE = {("hf", zero_hole), ("hf", older_step), ("dcp", older_step)}
+_NO_EVIDENCE = {("hf", zero_range), ("hf", older_step), ("dcp", older_step)}
 DETECTABLE_FAULTS = [
     (case, fault) for case in SHARDS for fault in FINDING_BY_FAULT if (case, fault) not in _NO_EVIDENCE
 ]

@@ -1,8 +1,8 @@
 """The comparator: whether two tensors of one shape are equal, equal after rounding, or different.
 
 Checksums prove most pairs equal without a look at the values. The others are read one band at a time, so memory does
-not depend on their size. `_rounding_mismatches` is the one definition of "equal after rounding". `measure` applies it
-to two models, either of which may be the more precise, and `compare_replica` to the copies in one checkpoint.
+not depend on their size. `_rounding_mismatches` is the one definition of "equal after rounding". `measure_distance`
+applies it to two models, and `compare_replica` to the copies in one checkpoint.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmend.checkpoints.transfer.executor import Executor, produce
+from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
 from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
 from shardmend.checkpoints.transfer.values import Caster
 from shardmend.storage.base import Storage
@@ -56,7 +56,7 @@ def are_identical(storage: Storage, first: TensorSource, second: TensorSource) -
     return executor.digest("first") == executor.digest("second")
 
 
-def measure(storage: Storage, first: TensorSource, second: TensorSource) -> Distance:
+def measure_distance(storage: Storage, first: TensorSource, second: TensorSource) -> Distance:
     """Return the distance between two tensors, either of which may be the other after rounding."""
     dtypes = first.dtype, second.dtype
     # Each is a way to explain all differences so far: a side that is the more precise, and a type that it went through.
@@ -143,5 +143,5 @@ def _read_bands(storage: Storage, source: TensorSource) -> Iterator[NDArray[Any]
     dtype = FLOAT32 if source.dtype in (BFLOAT16, FLOAT16) else source.dtype
     slicer = ChunkSlicer(source.shape, source.chunks)
     for band in split_into_bands(source.shape, _BAND_ELEMENTS):
-        data = produce(Executor(storage), [TensorSource("", band.sizes, dtype, slicer.crop(band))])
+        data = read_into_memory(Executor(storage), [TensorSource("", band.sizes, dtype, slicer.crop(band))])
         yield np.frombuffer(data, "uint8" if dtype.name.startswith("float8") else dtype.name)
