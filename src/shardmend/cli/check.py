@@ -3,16 +3,17 @@ import click
 from shardmend.api.check import check
 from shardmend.checkpoints.recovery.verdict import EXIT_CODES
 from shardmend.cli import render
+from shardmend.cli.options import accept_option, base_option, json_option, key_option, ray_option
 
 
 @click.command("check")
 @click.argument("path")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the files and their structure.")
-@render.base_option
-@render.key_option
-@render.accept_option
-@render.ray_option
-@render.json_option
+@base_option
+@key_option
+@accept_option
+@ray_option
+@json_option
 def command(
     path: str, quick: bool, base: str | None, key: str | None, accept: tuple[str, ...], ray: str | None, as_json: bool
 ) -> int:

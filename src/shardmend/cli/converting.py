@@ -8,6 +8,7 @@ import click
 
 from shardmend.checkpoints.writing.result import ExportResult
 from shardmend.cli import render
+from shardmend.cli.options import accept_option, base_option, json_option, key_option, no_sync_option, ray_option
 from shardmend.findings import formatting
 from shardmend.storage.urls import is_url
 
@@ -36,7 +37,7 @@ def options(*forms: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
         click.option(
             "--as", "as_", type=click.Choice(forms), default="auto", help=" ".join(map(_FORMS.__getitem__, forms))
         ),
-        render.base_option,
+        base_option,
         click.option(
             "--optimizer", is_flag=True, help="Also write the optimizer's state, by parameter, in full shapes."
         ),
@@ -44,15 +45,15 @@ def options(*forms: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
             "--lora-alpha", type=float, metavar="ALPHA", help="LoRA's alpha, if there is no adapter_config.json."
         ),
         click.option("--adapter-config", metavar="FILE", help="The adapter's config, if the checkpoint has none."),
-        render.key_option,
-        render.accept_option,
+        key_option,
+        accept_option,
         click.option(
             "--max-shard-size", metavar="SIZE", default="5GB", show_default=True, help="The largest output file."
         ),
         overwrite_option,
-        render.no_sync_option,
-        render.ray_option,
-        render.json_option,
+        no_sync_option,
+        ray_option,
+        json_option,
     ]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., int]:

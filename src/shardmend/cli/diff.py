@@ -4,6 +4,7 @@ import click
 
 from shardmend.api.diff import diff
 from shardmend.cli import render
+from shardmend.cli.options import accept_option, json_option, ray_option
 from shardmend.findings import formatting
 from shardmend.findings.finding import only_errors
 
@@ -14,9 +15,9 @@ _SHOWN = 8
 @click.argument("a")
 @click.argument("b")
 @click.option("--key", metavar="KEY", help="Take A's tensors under this key or attribute, where it has several models.")
-@render.accept_option
-@render.ray_option
-@render.json_option
+@accept_option
+@ray_option
+@json_option
 def command(a: str, b: str, key: str | None, accept: tuple[str, ...], ray: str | None, as_json: bool) -> int:
     """Compare the models in A and B, whatever their layouts: weights, config, tokenizer and chat template.
 

@@ -1,6 +1,7 @@
 import click
 
 from shardmend.cli import render
+from shardmend.cli.options import accept_option, json_option
 from shardmend.doctor.diagnosis import diagnose_run
 from shardmend.doctor.screen import paragraphs
 from shardmend.doctor.story import EXIT_CODES
@@ -9,8 +10,8 @@ from shardmend.doctor.story import EXIT_CODES
 @click.command("doctor")
 @click.argument("paths", nargs=-1, metavar="[RUN] [LOG_OR_CONFIG...]")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the checkpoints' files and structure.")
-@render.accept_option
-@render.json_option
+@accept_option
+@json_option
 def command(paths: tuple[str, ...], quick: bool, accept: tuple[str, ...], as_json: bool) -> int:
     """Find the logs, configs and checkpoints under RUN, and say what happened, what is safe and what to type.
 

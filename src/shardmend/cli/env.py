@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from shardmend.cli import render
+from shardmend.cli.options import json_option
 from shardmend.findings import formatting
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
@@ -29,7 +30,7 @@ from shardmend.storage.urls import refuse_url
     metavar="SECONDS",
     help="How long to wait for torch, for the driver, and for the other ranks.",
 )
-@render.json_option
+@json_option
 def command(python: str | None, pasted: str | None, collective: bool, timeout: int, as_json: bool) -> int:
     """Check this machine: versions, GPUs, memory, disks and the network. torch is imported only in a child process.
 

@@ -4,6 +4,7 @@ import sys
 import click
 
 from shardmend.cli import render
+from shardmend.cli.options import json_option
 from shardmend.explain.answer import Answer, Likely, all_ids, explain, symptom_json
 from shardmend.explain.symptoms.table import AREAS, SYMPTOMS
 from shardmend.findings import formatting
@@ -22,7 +23,7 @@ def _ids(context: click.Context, _parameter: click.Parameter, begun: str) -> lis
 # "exit code -9" has no option in it.
 @click.command("explain", context_settings={"ignore_unknown_options": True})
 @click.argument("typed", nargs=-1, metavar="[ID_OR_WORDS]...", shell_complete=_ids)
-@render.json_option
+@json_option
 def command(typed: tuple[str, ...], as_json: bool) -> int:
     """Explain a finding's id, an error line, or a symptom in plain English. `-` is stdin. Alone, it lists the symptoms.
 

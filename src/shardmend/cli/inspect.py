@@ -2,14 +2,15 @@ import click
 
 from shardmend.api.inspect import inspect
 from shardmend.cli import render
+from shardmend.cli.options import json_option, key_option
 from shardmend.findings import formatting
 
 
 @click.command("inspect")
 @click.argument("path")
 @click.option("--tensors", is_flag=True, help="List every tensor.")
-@render.key_option
-@render.json_option
+@key_option
+@json_option
 def command(path: str, tensors: bool, key: str | None, as_json: bool) -> int:
     """Say what is in a checkpoint. Reads metadata only.
 

@@ -5,6 +5,7 @@ import click
 
 from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.cli import render
+from shardmend.cli.options import accept_option, json_option, ray_option
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.runs.selection import find_latest
@@ -14,9 +15,9 @@ from shardmend.runs.selection import find_latest
 @click.argument("run")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the files and their structure.")
 @click.option("--allow-none", is_flag=True, help="If the run has no checkpoint yet, print nothing and exit 0.")
-@render.accept_option
-@render.ray_option
-@render.json_option
+@accept_option
+@ray_option
+@json_option
 def command(run: str, quick: bool, allow_none: bool, accept: tuple[str, ...], ray: str | None, as_json: bool) -> int:
     """Print the path of the newest healthy checkpoint of RUN, a resumable one first.
 

@@ -5,6 +5,7 @@ from typing import Literal
 import click
 
 from shardmend.cli import render
+from shardmend.cli.options import json_option
 from shardmend.findings import formatting
 from shardmend.findings.finding import only_errors
 from shardmend.preflight.configs.deepspeed.job import Release, dotted
@@ -31,7 +32,7 @@ _SHOWN_CONFIGS = 2
 @click.option("--fix", is_flag=True, help="Apply the safe fixes to the files that are named.")
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
 @click.option("--skip-unknown", is_flag=True, help="Pass over files of other kinds, and judge each file on its own.")
-@render.json_option
+@json_option
 def command(
     files: tuple[str, ...],
     world_size: int | None,

@@ -1,6 +1,7 @@
 import click
 
 from shardmend.cli import render
+from shardmend.cli.options import json_option
 from shardmend.findings.causes import reading
 from shardmend.findings.formatting import format_count, shorten
 from shardmend.logs.collectives import ranks_in_words
@@ -14,7 +15,7 @@ _MOST_FRAMES = 8
 
 @click.command("logs")
 @click.argument("paths", nargs=-1, required=True, metavar="FILE_OR_DIR...")
-@render.json_option
+@json_option
 def command(paths: tuple[str, ...], as_json: bool) -> int:
     """Read a run's logs, and name the error that began its failure, the rank and the fix.
 

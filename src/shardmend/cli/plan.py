@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from shardmend.cli import render
+from shardmend.cli.options import json_option
 from shardmend.findings import formatting
 from shardmend.preflight.memory.deepspeed_config import DeepSpeedConfig
 from shardmend.preflight.memory.estimate import GIB, Estimate
@@ -56,7 +57,7 @@ def _count(names: str, most: int, text: str, **others: Any) -> Callable[[Callabl
 @click.option("--offload", type=click.Choice(["none", "optimizer", "all"]), help="What ZeRO keeps in the host's RAM.")
 @click.option("--config", metavar="FILE", help="Take the stage, offload, buckets and batch from a DeepSpeed config.")
 @click.option("--write", metavar="FILE", help="Write the chosen config: .json for ZeRO, .yaml for Accelerate.")
-@render.json_option
+@json_option
 def command(model: str, config: str | None, write: str | None, as_json: bool, **asked: Any) -> int:
     """Estimate the memory of training MODEL: a config.json, a model's folder, a checkpoint or a cached model's name.
 

@@ -1,6 +1,7 @@
 import click
 
 from shardmend.cli import render
+from shardmend.cli.options import accept_option, json_option
 from shardmend.doctor.diagnosis import diagnose_run
 from shardmend.doctor.report.destination import refuse_occupied
 from shardmend.doctor.report.dossier import READ_IT_FIRST, build_redacted_report
@@ -15,8 +16,8 @@ from shardmend.preflight.memory.written import write_whole
 @click.option("-o", "--output", metavar="FILE", help="Write it here: a page with pictures if FILE ends in .html.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it is an earlier report.")
 @click.option("--quick", is_flag=True, help="Read no tensor data: test only the checkpoints' files and structure.")
-@render.accept_option
-@render.json_option
+@accept_option
+@json_option
 def command(
     paths: tuple[str, ...], output: str | None, overwrite: bool, quick: bool, accept: tuple[str, ...], as_json: bool
 ) -> int:

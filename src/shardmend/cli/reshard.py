@@ -6,6 +6,7 @@ import click
 from shardmend.api.reshard import ReshardResult, reshard
 from shardmend.checkpoints.formats.targets import WRITERS
 from shardmend.cli import converting, render
+from shardmend.cli.options import accept_option, base_option, json_option, no_sync_option, ray_option
 from shardmend.findings import formatting
 from shardmend.frameworks.batch import Batch
 
@@ -18,12 +19,12 @@ from shardmend.frameworks.batch import Batch
 )
 @click.option("--to", type=click.Choice(list(WRITERS)), help="The layout to write. By default, the source's own.")
 @click.option("--config", metavar="FILE", help="The DeepSpeed config to resume with, if it is not the source's.")
-@render.base_option
-@render.accept_option
+@base_option
+@accept_option
 @converting.overwrite_option
-@render.no_sync_option
-@render.ray_option
-@render.json_option
+@no_sync_option
+@ray_option
+@json_option
 def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) -> int:
     """Check SRC, then write it to the new folder DST with its optimizer, to resume from in the stock framework.
 

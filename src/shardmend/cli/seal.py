@@ -4,6 +4,7 @@ import click
 
 from shardmend.api.seal import seal
 from shardmend.cli import render
+from shardmend.cli.options import accept_option, json_option, no_sync_option, ray_option
 from shardmend.findings import formatting
 
 
@@ -17,10 +18,10 @@ from shardmend.findings import formatting
     "present seal, or 0.",
 )
 @click.option("--overwrite", is_flag=True, help="Disregard a seal that no longer fits, after a change that you meant.")
-@render.accept_option
-@render.no_sync_option
-@render.ray_option
-@render.json_option
+@accept_option
+@no_sync_option
+@ray_option
+@json_option
 def command(path: str, no_sync: bool, as_json: bool, **options: Any) -> int:
     """Check a checkpoint, then add block hashes and parity to it, in a folder that the frameworks ignore.
 
