@@ -22,10 +22,10 @@ from shardmend.findings import catalogue
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, only_errors, sort_by_severity
 from shardmend.findings.formatting import format_count, format_names
-from shardmend.models.fit import is_rebuilt_buffer
+from shardmend.models.config_match import is_rebuilt_buffer
 from shardmend.models.names import canonical_name
 from shardmend.models.ties import tied_names, ties_embeddings
-from shardmend.models.wrappers import splits
+from shardmend.models.wrappers import prefix_splits
 
 Verdict = Literal["equal", "equal after rounding", "different"]
 _PREFIXES_TRIED = 5
@@ -108,7 +108,7 @@ def _stripped(checkpoint: LoadedCheckpoint) -> Iterator[dict[str, str]]:
         for name in [*checkpoint.metadata.weights, *checkpoint.metadata.completeness.absent]
         if not is_rebuilt_buffer(name)
     ]
-    for prefix, _ in islice(splits(names[len(names) // 2] if names else ""), _PREFIXES_TRIED):
+    for prefix, _ in islice(prefix_splits(names[len(names) // 2] if names else ""), _PREFIXES_TRIED):
         bare = {canonical_name(name.removeprefix(prefix)): name for name in names}
         if len(bare) == len(names):
             yield bare

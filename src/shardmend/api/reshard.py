@@ -12,12 +12,12 @@ from shardmend.checkpoints.formats.targets import WRITERS
 from shardmend.checkpoints.formats.torch_state import FSDP_FULL
 from shardmend.checkpoints.formats.torch_targets import scheduler_file
 from shardmend.checkpoints.formats.training_state import Files, TrainingState, torch_file
-from shardmend.checkpoints.loading.auxiliary_files import config_in
+from shardmend.checkpoints.loading.auxiliary_files import read_model_config
 from shardmend.checkpoints.loading.base_model import find_base
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.checkpoints.loading.optimizer import parameters_in_order, refuse_partition_state, saved_optimizers
-from shardmend.checkpoints.loading.run_settings import batch_of, ranks_of, training_arguments
+from shardmend.checkpoints.loading.run_settings import count_data_ranks, read_batch, read_training_arguments
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings
 from shardmend.checkpoints.resharding import param_groups
 from shardmend.checkpoints.resharding.extraction import extract_training_state, optimizer_steps, saved_step
@@ -114,7 +114,7 @@ def reshard(
         output.refuse_occupied()
         source = checkpoint
         damage = checkpoint.damage
-        if base_model and not source.config and (found := config_in(storage, base_model.folder.path)):
+        if base_model and not source.config and (found := read_model_config(storage, base_model.folder.path)):
             source = replace(source, config=found[0])
         if not only_errors(all_findings(source.metadata, damage)):  # refuse what can be refused before reading it all
             layout, optimizers = _layout(source, to, stated), saved_optimizers(source, source.storage)
@@ -196,7 +196,7 @@ def _layout(checkpoint: LoadedCheckpoint, to: str | None, stated: dict[str, obje
 def _target(
     checkpoint: LoadedCheckpoint, training_state: TrainingState, layout: str, ranks: int | None
 ) -> tuple[Target, Batch | None]:
-    own, before = ranks_of(checkpoint), batch_of(checkpoint)
+    own, before = count_data_ranks(checkpoint), read_batch(checkpoint)
     if ranks is None and own is None and layout.startswith("zero"):
         raise ShardmendError(f"{training_state.path} does not say how many ranks it had.", "Add --ranks.")
     ranks = ranks or own or 1
@@ -234,7 +234,7 @@ def _adapt(
 ) -> None:
     """Make the snapshot that of the job that will resume."""
     saved_scheduler = training_state.extras.get("lr_scheduler")
-    param_groups.follow_accelerate(training_state, ranks_of(checkpoint), target.ranks)
+    param_groups.follow_accelerate(training_state, count_data_ranks(checkpoint), target.ranks)
     if not target.layout.startswith("zero"):
         _adapt_to_torch(checkpoint, training_state, target.layout)
         return
@@ -292,7 +292,9 @@ def _adapt_to_zero(checkpoint: LoadedCheckpoint, training_state: TrainingState, 
         param_groups.enter_deepspeed_scheduler(training_state)
     if engine is None or bool(before.get("optimizer")) != bool(training_state.config.get("optimizer")):
         param_groups.tell_how_deepspeed_loads(training_state)
-    training_state.kept_in_fp32 = kept_in_fp32(training_state, stage, checkpoint.config, training_arguments(checkpoint))
+    training_state.kept_in_fp32 = kept_in_fp32(
+        training_state, stage, checkpoint.config, read_training_arguments(checkpoint)
+    )
     if saved_step(checkpoint, training_state.state) is None:
         message = "It does not record its step, and its optimizer counts none. DeepSpeed's global_steps starts from 0."
         training_state.findings.append(catalogue.RESUME_SETTING(message, training_state.path))

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from shardmend.checkpoints.checking.next_actions import build_report
 from shardmend.checkpoints.checking.verification import verify_checkpoint
 from shardmend.checkpoints.formats import seal_folder
-from shardmend.checkpoints.loading.file_list import files_of, links_left_out
+from shardmend.checkpoints.loading.file_list import external_link_warnings, list_checkpoint_files
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, locate_checkpoint, open_storage
-from shardmend.checkpoints.loading.neighbours import find_neighbours, find_numbered_path
 from shardmend.checkpoints.loading.seals import locate_with_seal
+from shardmend.checkpoints.loading.series import find_numbered_path, find_other_checkpoints
 from shardmend.checkpoints.recovery.seal_format import MAX_PARITY, read_seal
 from shardmend.checkpoints.recovery.sealing import write_seal
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError
@@ -88,12 +88,12 @@ def seal(
             parity = len(checkpoint.seal_check.parity) if checkpoint.seal_check else _parity_in(storage, folder)
         sizes = {
             name: size_bytes
-            for name, size_bytes in files_of(storage, checkpoint, root).items()
+            for name, size_bytes in list_checkpoint_files(storage, checkpoint, root).items()
             if not _REWRITTEN.fullmatch(name) and not seal_folder.is_seal(name.rpartition("/")[0])
             if join(root, name) not in checkpoint.metadata.files.corrections
         }
         accepted = tuple(accepted_ids(report.findings))
-        left_out = links_left_out(storage, checkpoint, root)
+        left_out = external_link_warnings(storage, checkpoint, root)
         with keeping_mtime(root) as put_back_mtime, closing(destination.create_output()) as output:
             put_back_mtime()  # a live job may rotate its checkpoints while the seal is written
             made = write_seal(storage, root, sizes, output, parity, progress, accepted)
@@ -131,5 +131,5 @@ def _place(storage: Storage, checkpoint: LoadedCheckpoint) -> tuple[str, str]:
         return paths.home, f"{paths.path}.{seal_folder.NAME}"
     # Where DeepSpeed keeps several tags in one folder, each is sealed by itself.
     level = find_numbered_path(storage, paths)
-    root = level if level and is_folder(storage, level) and any(find_neighbours(storage, paths)) else paths.home
+    root = level if level and is_folder(storage, level) and any(find_other_checkpoints(storage, paths)) else paths.home
     return root, join(root, seal_folder.NAME)

@@ -46,9 +46,12 @@ def compare_auxiliary_files(first: LoadedCheckpoint, second: LoadedCheckpoint) -
 def _companions_of(checkpoint: LoadedCheckpoint) -> dict[str, object]:
     folders = [
         list_folder(checkpoint.storage, path)
-        for path in auxiliary_files.side_folders(checkpoint.storage, checkpoint.paths)
+        for path in auxiliary_files.auxiliary_folders(checkpoint.storage, checkpoint.paths)
     ]
-    parsed = {name: _parsed(name, data) for name, data in auxiliary_files.collect(folders, None, "", []).items()}
+    parsed = {
+        name: _parsed(name, data)
+        for name, data in auxiliary_files.collect_auxiliary_files(folders, None, "", []).items()
+    }
     templates = {name: text for name, text in parsed.items() if "chat_template" in name}
     settings = parsed.get("tokenizer_config.json")
     # Transformers has kept the template in three places over time.

@@ -38,7 +38,7 @@ def command(run: str, quick: bool, allow_none: bool, accept: tuple[str, ...], ra
         )
 
     with render.progress_bar("Checking") as progress, on_cluster(ray):
-        found = find_latest(run, quick=quick, accept=accept, progress=progress, tell=tell)
+        found = find_latest(run, quick=quick, accept=accept, progress=progress, on_warning=tell)
     if found.path is None and not allow_none:
         raise ShardmendError(f"{run} has no checkpoint yet.", "In a job script, add --allow-none.", exit_code=1)
     if as_json:

@@ -14,7 +14,7 @@ from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.torch_file import TorchOpener
 from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import open_storage
-from shardmend.checkpoints.loading.run_settings import batch_of
+from shardmend.checkpoints.loading.run_settings import read_batch
 from shardmend.checkpoints.resharding.resume_call import ResumeCall, call_for_checkpoint
 from shardmend.doctor.texts import head_of
 from shardmend.findings.errors import ShardmendError
@@ -74,7 +74,7 @@ def details_of(path: str) -> Details | None:
             metadata.written_by,
             source.config_path if source.config else None,
             metadata.training.engine.config if metadata.training.engine else None,
-            batch_of(source),
+            read_batch(source),
             _training_arguments(storage, join(home, "training_args.bin")),
             call_for_checkpoint(source),
         )

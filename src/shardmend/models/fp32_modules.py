@@ -19,7 +19,7 @@ def _table() -> dict[str, dict[str, list[str]]]:
     return table
 
 
-def matching(patterns: Collection[str], names: Collection[str]) -> set[str]:
+def matching_names(patterns: Collection[str], names: Collection[str]) -> set[str]:
     """Return the names that any pattern matches. As in Transformers, a dot stands for any one character."""
     globs = [f"*{pattern.replace('.', '?')}*" for pattern in patterns]
     return {name for name in names if any(fnmatchcase(name, glob) for glob in globs)}

@@ -28,7 +28,7 @@ from shardmend.checkpoints.loading.locate import (
     parts_of_kind,
     step_order,
 )
-from shardmend.checkpoints.loading.neighbours import find_neighbours
+from shardmend.checkpoints.loading.series import find_other_checkpoints
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
@@ -115,7 +115,7 @@ def _check_shared_latest_file(storage: Storage, checkpoints: list[str]) -> list[
 
 def _find_older(storage: Storage, path: str) -> list[str]:
     try:
-        return find_neighbours(storage, locate_checkpoint(storage, path)).older
+        return find_other_checkpoints(storage, locate_checkpoint(storage, path)).older
     except ShardmendError:
         return []
 

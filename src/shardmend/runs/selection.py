@@ -34,7 +34,7 @@ def find_latest(
     quick: bool,
     progress: Progress | None,
     accept: Accept = (),
-    tell: Callable[[Finding], None] = lambda _: None,
+    on_warning: Callable[[Finding], None] = lambda _: None,
 ) -> Latest:
     """Return the newest healthy checkpoint, and prefer a resumable one to a newer one that holds only weights.
 
@@ -50,12 +50,12 @@ def find_latest(
 
     def warn(finding: Finding) -> None:
         warnings.append(finding)
-        tell(finding)
+        on_warning(finding)
 
     def choose(path: str, report: CheckReport) -> Latest:
         for finding in report.findings:
             if finding.severity == "warning":
-                tell(finding)
+                on_warning(finding)
         return Latest(path, report.resumable, (*warnings, *report.findings))
 
     for path in candidates:

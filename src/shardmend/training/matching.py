@@ -10,7 +10,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Rule
 from shardmend.findings.formatting import format_names
-from shardmend.models.fit import is_rebuilt_buffer
+from shardmend.models.config_match import is_rebuilt_buffer
 from shardmend.models.names import canonical_name, is_adapter_name, strip_wrapper_prefixes
 from shardmend.tensors.tensor import Tensor
 from shardmend.training import live

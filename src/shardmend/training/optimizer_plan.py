@@ -9,7 +9,7 @@ import torch
 
 from shardmend.checkpoints.formats.optimizer_kinds import KIND_SETTINGS
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
-from shardmend.checkpoints.loading.optimizer import named_optimizers, with_numbers
+from shardmend.checkpoints.loading.optimizer import named_optimizers, read_numbers
 from shardmend.findings.causes import resuming
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_count, format_names
@@ -144,7 +144,7 @@ class OptimizerPlan:
         return max(saved, key=lambda own: sum(name in names for group in own.groups for name in group.members))
 
     def _count_of(self, state: dict[str, object]) -> float:
-        count = with_numbers(self._source.storage, self._source.paths.path, state, ["step"])["step"]
+        count = read_numbers(self._source.storage, self._source.paths.path, state, ["step"])["step"]
         if not isinstance(count, (int, float)):
             raise self._refusal("its step is not one number", [])
         return count

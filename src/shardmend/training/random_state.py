@@ -9,7 +9,7 @@ import torch
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.torch_file import TorchOpener
 from shardmend.checkpoints.formats.state_extraction import extract_state
-from shardmend.checkpoints.loading.run_settings import RANDOM_STATE
+from shardmend.frameworks.trainer import RNG_STATE_FILE
 from shardmend.storage.base import Storage, join
 from shardmend.training import ranks
 from shardmend.training.values import Reviver
@@ -39,7 +39,7 @@ def capture() -> dict[str, Any]:
 
 def read(storage: Storage, folder: str) -> dict[str, Any] | None:
     """This rank's, if the folder has one for each rank and no more."""
-    names = list(filter(RANDOM_STATE.fullmatch, storage.listing(folder)))
+    names = list(filter(RNG_STATE_FILE.fullmatch, storage.listing(folder)))
     own = [
         name
         for name in (file_name(), f"rng_state_{ranks.current_rank()}.pth", f"random_states_{ranks.current_rank()}.pkl")

@@ -243,8 +243,11 @@ def test_the_parameters_kept_in_fp32_are_those_that_deepspeed_keeps(model_type, 
     names, pattern = list(model.state_dict()), keep_in_fp32_pattern(model, "auto", dtype)
     kept = {name for name in names if pattern and pattern.search(name)}
     is_fp16 = dtype == torch.float16
-    assert fp32_modules.matching(fp32_modules.family_patterns(model.config.to_dict(), is_fp16=is_fp16), names) == kept
-    assert fp32_modules.matching(fp32_modules.possible_patterns(names, is_fp16=is_fp16), names) >= kept
+    assert (
+        fp32_modules.matching_names(fp32_modules.family_patterns(model.config.to_dict(), is_fp16=is_fp16), names)
+        == kept
+    )
+    assert fp32_modules.matching_names(fp32_modules.possible_patterns(names, is_fp16=is_fp16), names) >= kept
 
 
 def test_the_table_of_fp32_modules_is_current():

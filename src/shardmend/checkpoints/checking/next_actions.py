@@ -10,7 +10,7 @@ from shardmend.checkpoints.export.planning import can_export_model
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import CheckpointPaths
-from shardmend.checkpoints.loading.neighbours import find_neighbours
+from shardmend.checkpoints.loading.series import find_other_checkpoints
 from shardmend.checkpoints.recovery.damage import plan_reads
 from shardmend.checkpoints.recovery.verdict import CheckReport, Status, decide_verdict
 from shardmend.findings import catalogue
@@ -95,7 +95,7 @@ def _choose_actions(
 
     if report.status == "healthy":
         return [output_action("merge", "merged", None, *export)]
-    older = find_neighbours(storage, paths).older[:MAX_OLDER_CHECKPOINTS]
+    older = find_other_checkpoints(storage, paths).older[:MAX_OLDER_CHECKPOINTS]
 
     def fall_back_actions() -> list[Action]:
         if report.resumable or not any(status_of(path) == "healthy" for path in older):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from shardmend.checkpoints.export.config_matching import STATE_DICT_HINT
-from shardmend.checkpoints.loading.auxiliary_files import side_folders
+from shardmend.checkpoints.loading.auxiliary_files import auxiliary_folders
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
@@ -47,7 +47,7 @@ class Adapter(NamedTuple):
 
 def adapter_config_of(checkpoint: LoadedCheckpoint) -> dict[str, Any] | None:
     """Read the adapter config that was saved with a checkpoint. Return None if there is none."""
-    for folder in side_folders(checkpoint.storage, checkpoint.paths):
+    for folder in auxiliary_folders(checkpoint.storage, checkpoint.paths):
         for name in (ADAPTER_CONFIG, f"lora_adapter/{ADAPTER_CONFIG}"):  # the second is where verl saves it
             if checkpoint.storage.stat(join(folder, name)):
                 return read_json(checkpoint.storage, join(folder, name))

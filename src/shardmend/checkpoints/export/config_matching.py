@@ -5,21 +5,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmend.checkpoints.loading.shapes import differences
+from shardmend.checkpoints.loading.shapes import describe_differences
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.models import wrappers
-from shardmend.models.families import parameters_from_config
-from shardmend.models.fit import (
+from shardmend.models.config_match import (
     ConfigMatch,
+    find_body_prefixes,
+    ignored_weights,
     is_language_model,
     is_rebuilt_buffer,
     match_config,
-    roots_of,
-    unloaded_names,
 )
+from shardmend.models.families import parameters_from_config
 from shardmend.models.names import is_parameter_name
 from shardmend.models.ties import input_embedding, ties_embeddings
 from shardmend.tensors.chunks import Shape
@@ -103,10 +103,12 @@ class ConfigMatcher:
         if model := match_config(self.config, self.weights):
             return model.wrapper
         if self.saved_together:
-            return wrappers.training_wrapper(self.weights)
+            return wrappers.training_wrapper_prefix(self.weights)
         if not (self.config or self.is_wrapped):
             return ""
-        prefixes = roots_of(self.config, self.weights) or [match.wrapper for match in self._base_matches(self.weights)]
+        prefixes = find_body_prefixes(self.config, self.weights) or [
+            match.wrapper for match in self._base_matches(self.weights)
+        ]
         if len(prefixes) > 1:
             listed = format_names([repr(prefix) for prefix in prefixes])
             raise ShardmendError(
@@ -116,7 +118,7 @@ class ConfigMatcher:
         if prefixes and not parameters_from_config(self.config):
             return prefixes[0]
         matrices = [name for name, each in self.weights.items() if len(each.shape) > 1 and is_parameter_name(name, 2)]
-        return wrappers.usual_wrapper(matrices, is_wrapped=self.is_wrapped)
+        return wrappers.guess_wrapper_prefix(matrices, is_wrapped=self.is_wrapped)
 
     def _remove_wrapper_prefix(self) -> None:
         prefix = self._find_wrapper_prefix()
@@ -159,7 +161,7 @@ class ConfigMatcher:
         if model.missing == [model.embedding] and model.head in self.names and ties_embeddings(self.config):
             self.names[model.embedding] = self.names.pop(str(model.head))
             model = match_config(self.config, self.names) or model
-        if wrong_shapes := differences(model, self.tensors):
+        if wrong_shapes := describe_differences(model, self.tensors):
             raise self._mismatch_error(format_names(wrong_shapes.values(), 2))
         if model.missing and not self.is_partial:
             raise self._mismatch_error(f"the checkpoint has no {format_names(model.missing)}")
@@ -167,7 +169,7 @@ class ConfigMatcher:
             self._note_adjustment(f"Constants that Transformers rebuilds are left out: {format_names(rebuilt, 2)}.")
             self.names = {name: stored_name for name, stored_name in self.names.items() if name not in rebuilt}
         model_type, is_quantized = self.config["model_type"], self.config.get("quantization_config")
-        for unexpected, changes_model in [(unloaded_names(model), not is_quantized), (model.beside, False)]:
+        for unexpected, changes_model in [(ignored_weights(model), not is_quantized), (model.extra_modules, False)]:
             if unexpected:
                 message = f"A stock {model_type} model has no {format_names(unexpected)}, and will not load them."
                 self._warn_of_mismatch(message, changes_model=changes_model)

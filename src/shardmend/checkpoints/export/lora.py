@@ -21,11 +21,11 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_names, shorten
+from shardmend.models.config_match import is_rebuilt_buffer
 from shardmend.models.families import FAMILIES, Config
-from shardmend.models.fit import is_rebuilt_buffer
 from shardmend.models.names import canonical_name, is_adapter_name
 from shardmend.models.ties import input_embedding, ties_embeddings
-from shardmend.models.wrappers import HEADS
+from shardmend.models.wrappers import HEAD_MODULES
 from shardmend.tensors.dtypes import DType
 from shardmend.tensors.tensor import Tensor
 
@@ -187,7 +187,7 @@ class LoraMerger:
         new_modules = {_top_module(name) for name in others if self._merged_name(name) not in self._keys}
         for name, key in others.items():
             self._use_if_changed(name, key)
-        if new_modules & (HEADS - {"lm_head"}):  # a classifier has replaced the base model's head
+        if new_modules & (HEAD_MODULES - {"lm_head"}):  # a classifier has replaced the base model's head
             self._keys = {name: key for name, key in self._keys.items() if _top_module(name) not in _PRETRAINING_HEADS}
         if self._base_files and (in_layers := [name for name in changed_matrices if ".0." in name]):
             message = f"The frozen {format_names(in_layers, 2)} differ from those of --base. The checkpoint's are used."
@@ -253,7 +253,7 @@ class LoraMerger:
     def _is_transposed(self, name: str, matrix: Tensor, outputs: int, inputs: int) -> bool:
         """Return whether a matrix is inputs by outputs. PEFT overrules `fan_in_fan_out` by the layer's class."""
         model_type = self._config.get("model_type")
-        if _top_module(name) in HEADS:
+        if _top_module(name) in HEAD_MODULES:
             return False
         if model_type in _CONV1D_FAMILIES or model_type in FAMILIES:
             return model_type in _CONV1D_FAMILIES

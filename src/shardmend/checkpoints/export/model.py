@@ -18,8 +18,8 @@ from shardmend.findings.acceptance import apply_accepted
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_names
+from shardmend.models.config_match import match_config
 from shardmend.models.families import Config
-from shardmend.models.fit import match_config
 from shardmend.models.ties import tied_names, ties_embeddings
 from shardmend.storage.base import Storage
 from shardmend.storage.text import json_bytes
@@ -72,10 +72,10 @@ def plan_transformers_model(
 def add_auxiliary_files(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseModel | None) -> None:
     """Add the tokenizer, the generation config and the model's custom code to a plan."""
     storage, accepted = checkpoint.storage, checkpoint.damage.accepted
-    folders = [list_folder(storage, folder) for folder in auxiliary_files.side_folders(storage, checkpoint.paths)]
+    folders = [list_folder(storage, folder) for folder in auxiliary_files.auxiliary_folders(storage, checkpoint.paths)]
     findings: list[Finding] = []
     substitute = catalogue.BAD_SIDE_FILE.id in accepted
-    files = auxiliary_files.collect(
+    files = auxiliary_files.collect_auxiliary_files(
         folders, base.folder if base else None, plan.config_path, findings, substitute=substitute
     )
     plan.small_files = files | plan.small_files
@@ -117,7 +117,7 @@ def _candidate_configs(checkpoint: LoadedCheckpoint, base: BaseModel | None) -> 
     nearest = (checkpoint.config, path) if checkpoint.config and path else None
     if nearest and checkpoint.owns_config:
         yield nearest
-    if base and (base_config := auxiliary_files.config_in(base.folder.storage, base.folder.path)):
+    if base and (base_config := auxiliary_files.read_model_config(base.folder.storage, base.folder.path)):
         yield base_config
     elif base and not nearest:
         raise ShardmendError(f"Neither the checkpoint nor --base {base.folder.path} has a Transformers config.json.")

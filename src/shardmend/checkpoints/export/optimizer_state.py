@@ -3,7 +3,7 @@
 from shardmend.checkpoints.export.conversion import ExportPlan
 from shardmend.checkpoints.formats import named_optimizer
 from shardmend.checkpoints.formats.training_state import scalar
-from shardmend.checkpoints.loading.auxiliary_files import config_in
+from shardmend.checkpoints.loading.auxiliary_files import read_model_config
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.optimizer import read_scalars, refuse_partition_state, saved_optimizers
@@ -21,7 +21,7 @@ def recover_optimizers(
 ) -> tuple[list[OptimizerState], list[Finding]]:
     """Return the optimizers with complete state, and findings on the moments that were reset to complete it."""
     damage = checkpoint.damage
-    base_config = config_in(base.folder.storage, base.folder.path) if base else None
+    base_config = read_model_config(base.folder.storage, base.folder.path) if base else None
     optimizers = saved_optimizers(checkpoint, damage.patch(checkpoint.storage), base_config[0] if base_config else None)
     lost = parameters_with_lost_state(optimizers, damage)
     if not lost:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from shardmend.checkpoints.formats.part import Folder
+from shardmend.checkpoints.loading.auxiliary_reader import read_auxiliary_file
 from shardmend.checkpoints.loading.locate import CheckpointPaths
-from shardmend.checkpoints.loading.side_files import read_side_file
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding
@@ -34,13 +34,13 @@ _SETTINGS = re.compile(
 )
 
 
-def side_folders(storage: Storage, paths: CheckpointPaths) -> list[str]:
+def auxiliary_folders(storage: Storage, paths: CheckpointPaths) -> list[str]:
     """Where the checkpoint's own companions may be, nearest first."""
     folders = [paths.path, paths.home, join(paths.home, "huggingface"), *paths.outer]
     return [folder for folder in dict.fromkeys(folders) if is_folder(storage, folder)]
 
 
-def config_in(storage: Storage, folder: str) -> tuple[Config, str] | None:
+def read_model_config(storage: Storage, folder: str) -> tuple[Config, str] | None:
     """A folder's Transformers config and its path. Other tools use the name `config.json` too."""
     path = join(folder, "config.json")
     if storage.stat(path) is None:
@@ -50,7 +50,9 @@ def config_in(storage: Storage, folder: str) -> tuple[Config, str] | None:
 
 
 def find_config(storage: Storage, paths: CheckpointPaths) -> tuple[Config, str] | None:
-    return next(filter(None, (config_in(storage, folder) for folder in side_folders(storage, paths))), None)
+    return next(
+        filter(None, (read_model_config(storage, folder) for folder in auxiliary_folders(storage, paths))), None
+    )
 
 
 def is_auxiliary_file(name: str) -> bool:
@@ -63,7 +65,7 @@ def is_model_file(name: str) -> bool:
     return bool(WEIGHT_FILE.fullmatch(name) or _SETTINGS.fullmatch(name)) or ("/" not in name and has_tokenizer([name]))
 
 
-def collect(
+def collect_auxiliary_files(
     own: list[Folder], base: Folder | None, config_path: str, findings: list[Finding], *, substitute: bool = False
 ) -> dict[str, bytes]:
     """Return the companions other than the config, each group from the first folder that has it.
@@ -122,7 +124,7 @@ def _code(folder: Folder, config: bytes, findings: list[Finding]) -> dict[str, b
 def _read_all(folder: Folder, names: list[str], findings: list[Finding]) -> dict[str, bytes]:
     """Return all of the files, or none if one is damaged."""
     try:
-        return {name: read_side_file(folder.storage, folder.path_of(name)) for name in names}
+        return {name: read_auxiliary_file(folder.storage, folder.path_of(name)) for name in names}
     except DamagedFileError as fault:
         fix = "Copy the file again. `repair` leaves it out, and --accept takes that of --base or the run's folder."
         findings.append(catalogue.BAD_SIDE_FILE(fault.finding.message, fault.finding.file, fix=fix, heuristic=True))

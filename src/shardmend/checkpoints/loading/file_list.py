@@ -11,7 +11,7 @@ from shardmend.checkpoints.formats import seal_folder
 from shardmend.checkpoints.loading.auxiliary_files import is_model_file
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.locate import step_order
-from shardmend.checkpoints.loading.neighbours import find_numbered_path
+from shardmend.checkpoints.loading.series import find_numbered_path
 from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
@@ -23,12 +23,12 @@ _STATE_FILES = re.compile(r"latest(_universal)?|(trainer_state|shardmend)\.json|
 _MAX_DEPTH = 6
 
 
-def files_of(storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> dict[str, int]:
+def list_checkpoint_files(storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> dict[str, int]:
     """Return the sizes of the checkpoint's files, by their names from `root`."""
     return _Walk(storage, checkpoint, root).files
 
 
-def links_left_out(storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> list[Finding]:
+def external_link_warnings(storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> list[Finding]:
     """Return a warning that names the links which `files_of` does not follow, if there are any."""
     links = _Walk(storage, checkpoint, root).links
     if not links:

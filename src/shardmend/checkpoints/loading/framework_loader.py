@@ -11,17 +11,22 @@ from dataclasses import replace
 
 from shardmend.checkpoints.containers.torch_file import scan_for_code
 from shardmend.checkpoints.formats.part import Folder
-from shardmend.checkpoints.loading.assemble import AssembledCheckpoint
 from shardmend.checkpoints.loading.auxiliary_files import is_auxiliary_file
+from shardmend.checkpoints.loading.auxiliary_reader import (
+    NOT_PLAIN_UTF8,
+    find_json_fault,
+    is_loaded_as_json,
+    read_auxiliary_file,
+)
 from shardmend.checkpoints.loading.locate import CheckpointPaths, list_or_empty, step_order
-from shardmend.checkpoints.loading.side_files import NOT_PLAIN_UTF8, find_json_fault, is_loaded_as_json, read_side_file
+from shardmend.checkpoints.loading.parts import CheckpointDraft
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.finding import Finding, Severity, only_errors
 from shardmend.findings.formatting import format_names, shorten
-from shardmend.models.fit import match_config, unloaded_names
+from shardmend.models.config_match import ignored_weights, match_config
 from shardmend.models.names import PEFT_PREFIX, is_adapter_name, peft_saved_name
-from shardmend.models.wrappers import training_wrapper
+from shardmend.models.wrappers import training_wrapper_prefix
 from shardmend.storage.base import Storage, is_folder
 from shardmend.storage.text import as_utf8, read_small
 
@@ -32,7 +37,7 @@ _MAX_PLAIN_PICKLE_BYTES = 4 << 20
 _LATEST_FILES = ("latest", "latest_universal")
 
 
-def add_loader_findings(checkpoint: AssembledCheckpoint, *, quick: bool) -> None:
+def add_loader_findings(checkpoint: CheckpointDraft, *, quick: bool) -> None:
     """Add a finding for everything that the framework's loader would refuse or ignore."""
     paths = checkpoint.paths
     if not _owns_folder(paths):
@@ -72,7 +77,7 @@ def _find_side_file_fault(storage: Storage, path: str) -> tuple[Finding, bytes |
     try:
         data = read_small(storage, path)
         reason = find_json_fault(path, data) if path.endswith(".json") else NOT_PLAIN_UTF8
-        corrected = read_side_file(storage, path) if reason else data
+        corrected = read_auxiliary_file(storage, path) if reason else data
     except DamagedFileError as error:
         return catalogue.BAD_SIDE_FILE(error.finding.message, path), None
     if corrected == data:
@@ -81,7 +86,7 @@ def _find_side_file_fault(storage: Storage, path: str) -> tuple[Finding, bytes |
     return catalogue.BAD_SIDE_FILE(f"Transformers cannot read the file: {reason}.", path, fix=fix), corrected
 
 
-def _check_side_file(checkpoint: AssembledCheckpoint, path: str) -> None:
+def _check_side_file(checkpoint: CheckpointDraft, path: str) -> None:
     builder, name = checkpoint.builder, os.path.basename(path)
     if any(finding.file == path for finding in only_errors(builder.findings)):
         return
@@ -97,7 +102,7 @@ def _check_side_file(checkpoint: AssembledCheckpoint, path: str) -> None:
         builder.auxiliary_files.add(path)
 
 
-def _check_latest_file(checkpoint: AssembledCheckpoint, path: str) -> None:
+def _check_latest_file(checkpoint: CheckpointDraft, path: str) -> None:
     """Report a byte order mark. DeepSpeed takes it for part of the tag, finds no such tag, and only logs a warning."""
     builder = checkpoint.builder
     if any(finding.file == path and finding.id == catalogue.BAD_LATEST.id for finding in builder.findings):
@@ -112,7 +117,7 @@ def _check_latest_file(checkpoint: AssembledCheckpoint, path: str) -> None:
         builder.corrections[path] = as_utf8(data)
 
 
-def scan_unread_pickles(checkpoint: AssembledCheckpoint) -> Iterator[Finding]:
+def scan_unread_pickles(checkpoint: CheckpointDraft) -> Iterator[Finding]:
     """Yield the certain findings of code in the files that no reader took. A script may load any file that it saved."""
     if not _owns_folder(checkpoint.paths):
         return
@@ -136,7 +141,7 @@ def _folders_of_same_step(storage: Storage, paths: CheckpointPaths) -> list[Fold
     return [list_or_empty(storage, path) for path in dict.fromkeys(folders) if is_folder(storage, path)]
 
 
-def _check_wrapper_prefixes(checkpoint: AssembledCheckpoint) -> None:
+def _check_wrapper_prefixes(checkpoint: CheckpointDraft) -> None:
     builder, file = checkpoint.builder, checkpoint.paths.weights[0].path
     is_adapter = os.path.basename(file).startswith("adapter_model")
     if not is_adapter and not (checkpoint.config and checkpoint.owns_config):
@@ -147,7 +152,7 @@ def _check_wrapper_prefixes(checkpoint: AssembledCheckpoint) -> None:
         example = next(filter(_is_ignored_by_peft, builder.weights), "")
     else:
         model = match_config(checkpoint.config or {}, builder.weights)
-        prefix = model.wrapper if model else training_wrapper(builder.weights)
+        prefix = model.wrapper if model else training_wrapper_prefix(builder.weights)
         example = next((name for name in builder.weights if prefix and name.startswith(prefix)), "")
     if example:
         loader = "PEFT" if is_adapter else "from_pretrained"
@@ -163,7 +168,7 @@ def _is_ignored_by_peft(name: str) -> bool:
     return not has_one_prefix or peft_saved_name(name)[1] not in (None, "default")
 
 
-def _check_names_against_config(checkpoint: AssembledCheckpoint) -> None:
+def _check_names_against_config(checkpoint: CheckpointDraft) -> None:
     """Report the tensors that `from_pretrained` would drop or initialise, because the config's model has others.
 
     Beside optimizer state this is only a warning. The Trainer resumes into the model that the script has built.
@@ -179,7 +184,7 @@ def _check_names_against_config(checkpoint: AssembledCheckpoint) -> None:
     for finding in mismatches:
         if finding.severity == "warning" and not finding.accepted:
             builder.findings[builder.findings.index(finding)] = replace(finding, severity=severity, heuristic=True)
-    if not mismatches and (unloaded := unloaded_names(model)):
+    if not mismatches and (unloaded := ignored_weights(model)):
         message = f"The config's model has no {format_names(unloaded)}, so from_pretrained leaves those weights out."
         path = checkpoint.config_path
         builder.findings.append(

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.part import ReadOptions
 from shardmend.checkpoints.loading import seals
-from shardmend.checkpoints.loading.assemble import AssembledCheckpoint, assemble
 from shardmend.checkpoints.loading.framework_loader import (
     add_loader_findings,
     are_large_files_loadable,
     scan_unread_pickles,
 )
 from shardmend.checkpoints.loading.locate import CheckpointPaths, list_or_empty, locate_checkpoint
-from shardmend.checkpoints.loading.neighbours import check_save_finished, list_neighbour_parts
+from shardmend.checkpoints.loading.parts import CheckpointDraft, read_parts
 from shardmend.checkpoints.loading.prefetch import prefetch_metadata
+from shardmend.checkpoints.loading.series import check_save_finished, list_nearby_parts
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.recovery.seal_verification import SealVerification
@@ -145,7 +145,7 @@ def _can_reuse(
 
 
 def _freeze(
-    assembled: AssembledCheckpoint, raw_storage: Storage, damage: Damage, seal_check: SealVerification | None
+    assembled: CheckpointDraft, raw_storage: Storage, damage: Damage, seal_check: SealVerification | None
 ) -> LoadedCheckpoint:
     return LoadedCheckpoint(
         storage=assembled.storage,
@@ -160,15 +160,15 @@ def _freeze(
     )
 
 
-def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOptions) -> AssembledCheckpoint:
+def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOptions) -> CheckpointDraft:
     read_options = ReadOptions(
         optimizer=options.optimizer,
         every_key=options.key is not None,
-        neighbours=lambda: list_neighbour_parts(storage, paths),
+        neighbours=lambda: list_nearby_parts(storage, paths),
         include_optimizer_state=options.include_optimizer_state and options.optimizer,
     )
     prefetch_metadata(storage, paths, optimizer=options.optimizer)
-    assembled = assemble(storage, paths, read_options, options.key, options.base_shapes or {})
+    assembled = read_parts(storage, paths, read_options, options.key, options.base_shapes or {})
     builder = assembled.builder
     builder.findings += _check_manifest(storage, paths)
     if options.optimizer:
@@ -185,7 +185,7 @@ def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOption
 
 def _read_if_saved_again(
     storage: Storage, paths: CheckpointPaths, seal_check: SealVerification, options: LoadOptions
-) -> AssembledCheckpoint | None:
+) -> CheckpointDraft | None:
     """Return the checkpoint as it is now, if a resumed job has saved its step again since it was sealed."""
     rewritten = seals.find_rewritten_files(storage, seal_check)
     if len(rewritten) < 2:
@@ -198,7 +198,7 @@ def _read_if_saved_again(
 
 def _read_through_seal(
     storage: Storage, path: str, seal_check: SealVerification, options: LoadOptions
-) -> AssembledCheckpoint:
+) -> CheckpointDraft:
     """Read the metadata from the files as the seal restores them."""
     options = _with_accepted_by_seal(options, seal_check)
     view = Overlay(storage, seal_check.restored_files)

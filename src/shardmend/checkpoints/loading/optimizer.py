@@ -13,11 +13,11 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_names, shorten
+from shardmend.models.config_match import is_rebuilt_buffer
 from shardmend.models.families import Config
-from shardmend.models.fit import is_rebuilt_buffer
 from shardmend.models.names import canonical_name, is_adapter_name, is_buffer_name, strip_wrapper_prefixes
 from shardmend.models.order import in_module_order
-from shardmend.models.wrappers import splits
+from shardmend.models.wrappers import prefix_splits
 from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import Shape
 from shardmend.tensors.optimizer import OptimizerState, ParamGroup, ParamKey, Scalar
@@ -66,7 +66,7 @@ def named_optimizers(
     for optimizer in optimizers:
         refuse_partition_state(optimizer, checkpoint.metadata)
         optimizer.groups = [
-            ParamGroup(with_numbers(storage, optimizer.file, held, held), members) for held, members in optimizer.groups
+            ParamGroup(read_numbers(storage, optimizer.file, held, held), members) for held, members in optimizer.groups
         ]
     return optimizers
 
@@ -90,7 +90,7 @@ def read_scalars(storage: Storage, path: str, entries: Mapping[str, object], key
     return read
 
 
-def with_numbers(storage: Storage, path: str, entries: Mapping[str, object], keys: Iterable[str]) -> dict[str, object]:
+def read_numbers(storage: Storage, path: str, entries: Mapping[str, object], keys: Iterable[str]) -> dict[str, object]:
     """Return `entries` with a number in place of each tensor of one element under these keys."""
     read = read_scalars(storage, path, entries, keys)
     return {key: value.value if isinstance(value, Scalar) else value for key, value in read.items()}
@@ -100,7 +100,7 @@ def _grouped_by_settings(storage: Storage, optimizer: OptimizerState) -> list[Pa
     """Join the parameters whose settings are all equal."""
     groups: dict[str, ParamGroup] = {}
     for settings, members in optimizer.groups:
-        values = with_numbers(storage, optimizer.file, settings, settings)
+        values = read_numbers(storage, optimizer.file, settings, settings)
         groups.setdefault(repr(sorted(values.items())), ParamGroup(settings, [])).members.extend(members)
     return list(groups.values())
 
@@ -182,7 +182,7 @@ def _by_name(optimizer: OptimizerState, weights: Mapping[str, Tensor], keys: lis
 
     # `--key` takes an attribute's name off the weights.
     prefix = min(
-        (prefix for key in keys[:1] for prefix, _ in islice(splits(bare[key]), _PREFIXES_TRIED)),
+        (prefix for key in keys[:1] for prefix, _ in islice(prefix_splits(bare[key]), _PREFIXES_TRIED)),
         key=lambda p: len(unfit(p)),
         default="",
     )

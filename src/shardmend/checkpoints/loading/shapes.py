@@ -8,8 +8,8 @@ from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_count, format_names
+from shardmend.models.config_match import ConfigMatch, is_rebuilt_buffer
 from shardmend.models.families import Config
-from shardmend.models.fit import ConfigMatch, is_rebuilt_buffer
 from shardmend.models.ties import is_embedding_name
 from shardmend.models.wrappers import match_base
 from shardmend.tensors.chunks import Shape
@@ -70,15 +70,15 @@ def _is_flat(name: str, numel: int, known: Shape | None) -> bool:
     return len(known) > 1 and 0 < numel <= prod(known)
 
 
-def differences(model: ConfigMatch, weights: Mapping[str, Tensor]) -> dict[str, str]:
+def describe_differences(model: ConfigMatch, weights: Mapping[str, Tensor]) -> dict[str, str]:
     """How the weights differ from the config's model, other than by being absent."""
     found = {
         name: f"{name} is {list(weights[name].shape)}, not {list(shape)}"
         for name, shape in model.shapes.items()
         if name in weights and weights[name].shape != shape
     }
-    if model.surplus_layers or (model.missing and model.foreign):
-        found |= {name: f"it has no {name}" for name in model.foreign[:1]}
+    if model.has_extra_layers or (model.missing and model.unexpected):
+        found |= {name: f"it has no {name}" for name in model.unexpected[:1]}
         found |= {name: f"it needs {name}" for name in model.missing[:1]}
     return found
 
@@ -87,7 +87,7 @@ def judge_against_config(
     metadata: MetadataBuilder, path: str, config_path: str, model: ConfigMatch, *, is_export: bool
 ) -> None:
     metadata.expected_names, metadata.was_compared = frozenset(model.shapes), True
-    found = differences(model, metadata.weights)
+    found = describe_differences(model, metadata.weights)
     missing = [name for name in model.missing if name not in metadata.absent]
     is_by_design = metadata.omits_frozen or metadata.may_omit_frozen
     if found and metadata.shapes_inferred:

@@ -8,8 +8,8 @@ from shardmend.checkpoints.formats.training_state import TrainingState
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.optimizer import parameters_in_order, read_scalars
 from shardmend.findings.errors import ShardmendError
+from shardmend.models.config_match import is_rebuilt_buffer, match_config
 from shardmend.models.families import is_from_transformers_5
-from shardmend.models.fit import is_rebuilt_buffer, match_config
 from shardmend.models.names import (
     canonical_name,
     is_adapter_name,

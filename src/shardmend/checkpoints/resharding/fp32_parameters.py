@@ -82,6 +82,7 @@ def _precision(training_state: TrainingState, arguments: Mapping[str, object]) -
 def _trained(training_state: TrainingState, patterns: list[str]) -> list[str]:
     """Return the trained parameters that a pattern matches under any of their names."""
     matched = {
-        training_state.weights[name].tied_to or name for name in fp32_modules.matching(patterns, training_state.weights)
+        training_state.weights[name].tied_to or name
+        for name in fp32_modules.matching_names(patterns, training_state.weights)
     }
     return [str(name) for group in training_state.groups for name in group.members if name in matched]

@@ -16,10 +16,10 @@ from shardmend.checkpoints.checking.verification import verify_checkpoint
 from shardmend.checkpoints.export.optimizer_state import recover_optimizers
 from shardmend.checkpoints.formats import deepspeed, manifest, seal_folder
 from shardmend.checkpoints.formats.part import list_folder
-from shardmend.checkpoints.loading.file_list import files_of, links_left_out
+from shardmend.checkpoints.loading.file_list import external_link_warnings, list_checkpoint_files
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint, reload_checkpoint
 from shardmend.checkpoints.loading.locate import parts_beside
-from shardmend.checkpoints.loading.run_settings import batch_of
+from shardmend.checkpoints.loading.run_settings import read_batch
 from shardmend.checkpoints.recovery.audit import verify_data
 from shardmend.checkpoints.recovery.hashing import hash_files
 from shardmend.checkpoints.recovery.moments import parameters_with_lost_state
@@ -100,7 +100,7 @@ def _write_anew(
     target = Target(
         f"zero{training_state.engine.stage}",
         training_state.engine.data_ranks,
-        batch_of(checkpoint),
+        read_batch(checkpoint),
         True,
         {},
         keeps_exports=True,
@@ -131,8 +131,8 @@ def _copy_remedied(checkpoint: LoadedCheckpoint, load_options: LoadOptions, dest
         raise _refusal(checkpoint, load_options, only_errors(report.findings))
 
     storage, root = view.storage, view.paths.home
-    files = files_of(storage, view, root)
-    findings += links_left_out(storage, view, root)
+    files = list_checkpoint_files(storage, view, root)
+    findings += external_link_warnings(storage, view, root)
     if record := _manifest_of_accepted(view, report.findings, files):
         storage = Overlay(storage, {join(root, manifest.NAME): file_from_bytes(record)})
         files[manifest.NAME] = len(record)

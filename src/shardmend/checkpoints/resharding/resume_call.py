@@ -12,7 +12,7 @@ from shardmend.checkpoints.formats.torch_targets import extras_of
 from shardmend.checkpoints.formats.training_state import TrainingState
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.locate import true_parent
-from shardmend.checkpoints.loading.run_settings import reshard_record
+from shardmend.checkpoints.loading.run_settings import read_reshard_record
 from shardmend.checkpoints.metadata import DeepSpeedState
 from shardmend.checkpoints.resharding.extraction import loop_of
 from shardmend.checkpoints.resharding.param_groups import TORCH_OPTIMIZERS
@@ -114,7 +114,7 @@ class ResumeCall:
 
 def noted_optimizer_class(checkpoint: LoadedCheckpoint) -> str | None:
     """Return the optimizer that the Trainer has to be given, if `reshard` wrote this checkpoint for one."""
-    noted = reshard_record(checkpoint).get("optimizer_class")
+    noted = read_reshard_record(checkpoint).get("optimizer_class")
     return next((name for name in TORCH_OPTIMIZERS.values() if name == noted), None)
 
 
@@ -149,7 +149,7 @@ def call_for_checkpoint(checkpoint: LoadedCheckpoint) -> ResumeCall | None:
 def _has_saved_names(checkpoint: LoadedCheckpoint) -> bool:
     """Return whether the weights may have the names that `save_pretrained` gives them, in place of the live ones."""
     weights = checkpoint.metadata.weights
-    if not checkpoint.paths.is_export or any(map(is_adapter_name, weights)) or reshard_record(checkpoint):
+    if not checkpoint.paths.is_export or any(map(is_adapter_name, weights)) or read_reshard_record(checkpoint):
         return False
     return may_be_renamed(checkpoint.config or {}, weights)
 
@@ -184,7 +184,7 @@ def _deepspeed_call(checkpoint: LoadedCheckpoint, engine: DeepSpeedState) -> Res
     if LIGHTNING_KEY in metadata.training.extras and is_latest:
         return ResumeCall("lightning", folder, remark=remark)
     option = None if engine.is_universal else _model_option(engine, engine.stage)
-    has_scheduler = metadata.training.extras.get("lr_scheduler") is not None or not reshard_record(checkpoint)
+    has_scheduler = metadata.training.extras.get("lr_scheduler") is not None or not read_reshard_record(checkpoint)
     call = ResumeCall("deepspeed", folder, model_option=option, has_scheduler=has_scheduler, remark=remark)
     if loop == "accelerate" and tag == "pytorch_model":
         return replace(call, loader="accelerate")

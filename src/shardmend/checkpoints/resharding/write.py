@@ -10,10 +10,9 @@ from shardmend.checkpoints.formats.targets import WRITERS
 from shardmend.checkpoints.formats.torch_state import is_carried
 from shardmend.checkpoints.formats.training_state import Files, TrainingState
 from shardmend.checkpoints.loading.auxiliary_files import is_auxiliary_file
-from shardmend.checkpoints.loading.file_list import files_of, links_left_out
+from shardmend.checkpoints.loading.auxiliary_reader import is_loaded_as_json, read_auxiliary_file
+from shardmend.checkpoints.loading.file_list import external_link_warnings, list_checkpoint_files
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
-from shardmend.checkpoints.loading.run_settings import RANDOM_STATE
-from shardmend.checkpoints.loading.side_files import is_loaded_as_json, read_side_file
 from shardmend.checkpoints.recovery.checksums import verify_checksums
 from shardmend.checkpoints.recovery.damage import plan_reads
 from shardmend.checkpoints.recovery.verdict import all_findings
@@ -26,6 +25,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.finding import only_errors, sort_by_severity
 from shardmend.findings.formatting import format_names
 from shardmend.frameworks.batch import Batch
+from shardmend.frameworks.trainer import RNG_STATE_FILE
 from shardmend.storage.base import Storage, join
 from shardmend.storage.text import read_small
 
@@ -108,7 +108,7 @@ def _mend_side_files(storage: Storage, copies: dict[str, tuple[str, int]]) -> Fi
     mended = Files()
     for name, (path, _) in copies.items():
         if is_loaded_as_json(name) or is_auxiliary_file(name):
-            readable = read_side_file(storage, path)
+            readable = read_auxiliary_file(storage, path)
             if readable != read_small(storage, path):
                 mended[name] = [readable]
     return mended
@@ -121,8 +121,8 @@ def _side_files(
     damage = checkpoint.damage
     storage, paths, metadata = checkpoint.storage, checkpoint.paths, checkpoint.metadata
     home, is_zero = paths.home, target.layout.startswith("zero")
-    names = files_of(storage, checkpoint, home)
-    training_state.findings += links_left_out(storage, checkpoint, home)
+    names = list_checkpoint_files(storage, checkpoint, home)
+    training_state.findings += external_link_warnings(storage, checkpoint, home)
     if checkpoint.config_path and checkpoint.owns_config and (entry := storage.stat(checkpoint.config_path)):
         names[os.path.relpath(checkpoint.config_path, home)] = entry.size_bytes
     kept = {part.path for part in paths.support if not is_carried(os.path.basename(part.path))}
@@ -142,7 +142,7 @@ def _side_files(
         folders = [join(home, name[:end]) for end, char in enumerate(name) if char == "/"]
         if path in taken or taken.intersection(folders) or path in flawed or any(map(seal_folder.is_seal, folders)):
             continue
-        if RANDOM_STATE.fullmatch(name) and not target.keeps_ranks:
+        if RNG_STATE_FILE.fullmatch(name) and not target.keeps_ranks:
             random_states.append(name)
         elif is_zero or name != "zero_to_fp32.py":
             copies[name] = path, size_bytes

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from shardmend.checkpoints.loading.auxiliary_files import config_in, find_config
+from shardmend.checkpoints.loading.auxiliary_files import find_config, read_model_config
 from shardmend.checkpoints.loading.base_model import find_base
 from shardmend.checkpoints.loading.locate import PathLike, hub_snapshot, locate_checkpoint, open_storage
 from shardmend.findings.errors import DamagedFileError, ShardmendError
@@ -36,7 +36,7 @@ def model_config(typed: PathLike) -> tuple[Config, str]:
             path = _cached(storage, path)
         elif not entry.is_folder and not path.endswith((".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt")):
             return read_config(path), path
-        found = config_in(storage, hub_snapshot(storage, path) or path) or _of_checkpoint(storage, path)
+        found = read_model_config(storage, hub_snapshot(storage, path) or path) or _of_checkpoint(storage, path)
     if found is None:
         raise ShardmendError(
             f"{path} has no config.json, and weights alone do not tell what the forward pass keeps.",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from shardmend.checkpoints.formats.deepspeed.files import Model
 from shardmend.checkpoints.metadata import DeepSpeedState
 from shardmend.models.names import strip_wrapper_prefixes
-from shardmend.models.wrappers import splits
+from shardmend.models.wrappers import prefix_splits
 
 _Score = tuple[int, ...]
 _MOST_CANDIDATES = 16
@@ -73,7 +73,7 @@ def _match_but_for_one_part(
 
 
 def _without_one_inner_part(name: str) -> list[str]:
-    return [prefix + rest.partition(".")[2] for prefix, rest in splits(name) if prefix and "." in rest]
+    return [prefix + rest.partition(".")[2] for prefix, rest in prefix_splits(name) if prefix and "." in rest]
 
 
 def _match_in_one_module(
@@ -97,9 +97,9 @@ def _match(names: Collection[str], keys: Collection[str], fits: Callable[[str, s
     """
     by_ending = defaultdict(list)
     for key in keys:
-        for _, ending in splits(key):
+        for _, ending in prefix_splits(key):
             by_ending[ending].append(key)
-    endings = {name: next((ending for _, ending in splits(name) if ending in by_ending), "") for name in names}
+    endings = {name: next((ending for _, ending in prefix_splits(name) if ending in by_ending), "") for name in names}
     changes: dict[str, dict[str, tuple[str, str]]] = {}
     for name, ending in endings.items():
         if len(by_ending[ending]) <= _MOST_CANDIDATES:
@@ -115,7 +115,7 @@ def _match(names: Collection[str], keys: Collection[str], fits: Callable[[str, s
 
 
 def _shared_beginning(name: str, key: str) -> int:
-    return max(len(prefix) for prefix, _ in splits(name) if key.startswith(prefix))
+    return max(len(prefix) for prefix, _ in prefix_splits(name) if key.startswith(prefix))
 
 
 def _only_best(scores: Mapping[str, _Score]) -> str | None:

@@ -31,7 +31,7 @@ _NEEDED_TO_RESUME = re.compile(
 _MAX_NEIGHBOURS = 8
 
 
-class Neighbours(NamedTuple):
+class OtherCheckpoints(NamedTuple):
     """Holds the paths of the other checkpoints in a series, each list nearest first."""
 
     older: list[str]
@@ -46,20 +46,20 @@ def find_numbered_path(storage: Storage, paths: CheckpointPaths) -> str | None:
     return next((path for path in candidates if step_order(os.path.basename(storage.resolve(path)))), None)
 
 
-def find_neighbours(storage: Storage, paths: CheckpointPaths) -> Neighbours:
+def find_other_checkpoints(storage: Storage, paths: CheckpointPaths) -> OtherCheckpoints:
     """Return the run's older and newer checkpoints."""
     path = find_numbered_path(storage, paths)
     if path is None:
-        return Neighbours([], [])
+        return OtherCheckpoints([], [])
     name, run = os.path.basename(storage.resolve(path)), list_or_empty(storage, true_parent(storage, path))
     series = [run.path_of(other) for other in group_by_series([*run.entries, name])[series_of(name)]]
     position = series.index(run.path_of(name))
-    return Neighbours(older=series[position + 1 :], newer=series[:position][::-1])
+    return OtherCheckpoints(older=series[position + 1 :], newer=series[:position][::-1])
 
 
-def list_neighbour_parts(storage: Storage, paths: CheckpointPaths) -> Iterator[Folder]:
+def list_nearby_parts(storage: Storage, paths: CheckpointPaths) -> Iterator[Folder]:
     """Yield the folders of the nearest checkpoints' parts, from which a reader may recover lost metadata."""
-    older, newer = find_neighbours(storage, paths)
+    older, newer = find_other_checkpoints(storage, paths)
     for path in [*older[:_MAX_NEIGHBOURS], *newer[:_MAX_NEIGHBOURS]]:
         for part in parts_beside(storage, path):
             if is_folder(storage, part.path):
@@ -87,7 +87,7 @@ def check_save_finished(storage: Storage, paths: CheckpointPaths) -> list[Findin
             return [catalogue.MISSING(message, join(paths.home, "scheduler.pt"))]
         return []
     expected = [_TRAINER_STATE] if "training_args.bin" in names else []
-    if older := find_neighbours(storage, paths).older:
+    if older := find_other_checkpoints(storage, paths).older:
         expected += filter(_SAVED_LAST.fullmatch, list_or_empty(storage, older[0]).entries)
     if missing := [name for name in dict.fromkeys(expected) if name not in names]:
         message = f"The save did not finish: the checkpoint has no {format_names(missing)}."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardmend.models.families import Config, parameters_from_config
 from shardmend.models.names import is_adapter_name
 from shardmend.models.ties import ties_embeddings
-from shardmend.models.wrappers import HEADS, leading, splits
+from shardmend.models.wrappers import HEAD_MODULES, dominant_prefixes, prefix_splits
 from shardmend.tensors.chunks import Shape
 
 _REBUILT = (".position_ids", ".rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
@@ -23,28 +23,30 @@ class ConfigMatch(NamedTuple):
     shapes: dict[str, Shape]
     """What the config asks of each name that is there or should be."""
     missing: list[str]
-    foreign: list[str]
+    unexpected: list[str]
     """Tensors that the config's model does not have."""
-    beside: list[str]
+    extra_modules: list[str]
     """Tensors beside the body that are none of Transformers' heads."""
     embedding: str
     head: str | None
     """The output embedding's name, there or not. None for a bare body."""
-    surplus_layers: bool
+    has_extra_layers: bool
     """Whether some of `foreign` are layers beyond the number that the config gives."""
 
 
-def roots_of(config: Config, names: Collection[str]) -> list[str]:
+def find_body_prefixes(config: Config, names: Collection[str]) -> list[str]:
     """Each prefix under which a good part of the config's model lies."""
     blueprint = parameters_from_config(config)
     if blueprint is None or any(map(is_adapter_name, names)):
         return []
-    return leading(Counter(prefix for name in names for prefix, rest in splits(name) if rest in blueprint.body))
+    return dominant_prefixes(
+        Counter(prefix for name in names for prefix, rest in prefix_splits(name) if rest in blueprint.body)
+    )
 
 
 def match_config(config: Config, names: Collection[str]) -> ConfigMatch | None:
     """None if the family is unknown, or if the names hold its model not exactly once."""
-    blueprint, roots = parameters_from_config(config), roots_of(config, names)
+    blueprint, roots = parameters_from_config(config), find_body_prefixes(config, names)
     if blueprint is None or len(roots) != 1:
         return None
     root = wrapper = roots[0]
@@ -78,7 +80,7 @@ def match_config(config: Config, names: Collection[str]) -> ConfigMatch | None:
             foreign += [name for name in outside if not name.endswith("lm_head.bias")]
     patterns = {_NUMBER.sub("#", name) for name in shapes}
     surplus_layers = any(_NUMBER.sub("#", name) in patterns for name in foreign)
-    beside = [name for name in outside if name.removeprefix(wrapper).partition(".")[0] not in HEADS]
+    beside = [name for name in outside if name.removeprefix(wrapper).partition(".")[0] not in HEAD_MODULES]
     return ConfigMatch(wrapper, shapes, missing, foreign, beside, embedding, head, surplus_layers)
 
 
@@ -88,9 +90,9 @@ def _spelling(name: str, names: Collection[str]) -> str:
     return old if old in names else name
 
 
-def unloaded_names(model: ConfigMatch) -> list[str]:
+def ignored_weights(model: ConfigMatch) -> list[str]:
     """Return the tensors inside the model's body that its stock class does not have."""
-    return [name for name in model.foreign if ".crossattention." not in name and ".ln_cross_attn." not in name]
+    return [name for name in model.unexpected if ".crossattention." not in name and ".ln_cross_attn." not in name]
 
 
 def is_language_model(config: Config) -> bool:

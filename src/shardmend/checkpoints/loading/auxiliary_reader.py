@@ -50,7 +50,7 @@ def find_json_fault(path: str, data: bytes) -> str | None:
     return None
 
 
-def read_side_file(storage: Storage, path: str) -> bytes:
+def read_auxiliary_file(storage: Storage, path: str) -> bytes:
     """Return a file's content in a form that Transformers reads: its own bytes, wherever they will do.
 
     Raises `DamagedFileError` if the file is missing, cut short or broken.

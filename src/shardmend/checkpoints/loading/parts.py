@@ -16,10 +16,10 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError, over_limit_error
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_bytes, format_names, shorten
+from shardmend.models.config_match import match_config
 from shardmend.models.families import Config
-from shardmend.models.fit import match_config
 from shardmend.models.names import canonical_name, strip_wrapper_prefixes
-from shardmend.models.wrappers import match_base, splits
+from shardmend.models.wrappers import match_base, prefix_splits
 from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import Shape
 from shardmend.tensors.dtypes import FLOAT32
@@ -30,7 +30,7 @@ MAX_EXPANSION = 64
 _FREE_BYTES = 256 << 20
 
 
-class AssembledCheckpoint(NamedTuple):
+class CheckpointDraft(NamedTuple):
     storage: Storage
     paths: CheckpointPaths
     builder: MetadataBuilder
@@ -40,9 +40,9 @@ class AssembledCheckpoint(NamedTuple):
     """False for a config from a folder around the checkpoint, which may be another model's."""
 
 
-def assemble(
+def read_parts(
     storage: Storage, paths: CheckpointPaths, request: ReadOptions, key: str | None, base_shapes: Mapping[str, Shape]
-) -> AssembledCheckpoint:
+) -> CheckpointDraft:
     parts = _read_weights(paths, request, key)
     findings = list(paths.findings)
     try:
@@ -75,7 +75,7 @@ def assemble(
     if metadata.step is None:
         metadata.step = step
     _bound_size(storage, paths.path, metadata)
-    return AssembledCheckpoint(storage, paths, metadata, config, config_path, owns_config)
+    return CheckpointDraft(storage, paths, metadata, config, config_path, owns_config)
 
 
 def _let_second_copy_decide(metadata: MetadataBuilder) -> None:
@@ -129,7 +129,9 @@ def _widest(metadata: MetadataBuilder) -> int:
 
 def _keep_key(metadata: MetadataBuilder, key: str, path: str, *, required: bool) -> None:
     names, end = [*metadata.weights, *metadata.absent], f".{key.removesuffix('.')}."
-    prefixes = dict.fromkeys(prefix for name in names for prefix, _ in splits(name) if f".{prefix}".endswith(end))
+    prefixes = dict.fromkeys(
+        prefix for name in names for prefix, _ in prefix_splits(name) if f".{prefix}".endswith(end)
+    )
     prefixes = {end[1:]: None} if end[1:] in prefixes else prefixes
     if required and names and len(prefixes) != 1:
         keys = [prefix[:-1] for prefix in prefixes] or dict.fromkeys(name.partition(".")[0] for name in names)
