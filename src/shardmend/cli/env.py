@@ -12,9 +12,9 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.machines import TORCH_MISSING
 from shardmend.preflight.environment.collective import Meeting, meet
+from shardmend.preflight.environment.examine import DEFAULT_SECONDS, Survey, survey
 from shardmend.preflight.environment.facts import ABSENT, Gpus, Host, Software, gib
-from shardmend.preflight.environment.pasted import MAX_PASTED_BYTES, judge_pasted
-from shardmend.preflight.environment.survey import DEFAULT_SECONDS, Survey, survey
+from shardmend.preflight.environment.pasted import MAX_PASTED_BYTES, check_pasted_report
 from shardmend.storage.urls import refuse_url
 
 
@@ -74,7 +74,7 @@ def _from(path: str) -> Survey:
             data = file.read(MAX_PASTED_BYTES + 1)
     except OSError as error:
         raise ShardmendError(f"Cannot read {path}: {error.strerror}.") from None
-    return judge_pasted(data, "stdin" if path == "-" else path)
+    return check_pasted_report(data, "stdin" if path == "-" else path)
 
 
 def _verdict(page: render.Page, subject: str, findings: Sequence[Finding], good: str = "ready") -> None:

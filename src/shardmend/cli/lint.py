@@ -8,7 +8,8 @@ from shardmend.cli import render
 from shardmend.cli.options import json_option
 from shardmend.findings import formatting
 from shardmend.findings.finding import only_errors
-from shardmend.preflight.configs.deepspeed.job import Release, dotted
+from shardmend.frameworks.releases import format_version
+from shardmend.preflight.configs.deepspeed.job import Release
 from shardmend.preflight.configs.fixing import Change, plan_fixes
 from shardmend.preflight.configs.lint import lint
 from shardmend.preflight.configs.report import LintOptions, LintReport
@@ -78,13 +79,13 @@ def command(
 
 def _release(version: str | None, python: str | None) -> Release:
     if version:
-        return Release.named(version, "as given")
+        return Release.parse(version, "as given")
     if not python:
         return Release.here()
     from shardmend.preflight.environment.interpreter import installed_packages
 
     found = installed_packages(python).get("deepspeed")
-    return Release.named(found, f"installed for {python}") if found else Release.newest()
+    return Release.parse(found, f"installed for {python}") if found else Release.newest()
 
 
 def _repeated() -> list[str]:
@@ -122,11 +123,11 @@ def _details(page: render.Page, report: LintReport) -> None:
             page.line(f"{each.file}:")
         for name, text in each.settings.items():
             page.row(name, text)
-        if each.route:
-            other = "none" if each.route == "trainer" else "hf"
-            page.row("read by", _ROUTES[each.route] + f" (assumed; if not, add --trainer {other})" * each.assumed)
+        if each.integration:
+            other = "none" if each.integration == "trainer" else "hf"
+            page.row("read by", _ROUTES[each.integration] + f" (assumed; if not, add --trainer {other})" * each.assumed)
     if report.resolved and not shown:
         page.row("configs", f"{len(report.resolved)}; --json shows what each resolves to")
-    if any(each.route for each in report.resolved):
-        page.row("deepspeed", f"{dotted(report.release.version)} ({report.release.origin})")
+    if any(each.integration for each in report.resolved):
+        page.row("deepspeed", f"{format_version(report.release.version)} ({report.release.origin})")
     page.findings(replace(each, file=f"{each.file}:{each.line}") if each.line else each for each in report.findings)

@@ -7,13 +7,13 @@ import click
 from shardmend.cli import render
 from shardmend.cli.options import json_option
 from shardmend.findings import formatting
-from shardmend.preflight.memory.deepspeed_config import DeepSpeedConfig
+from shardmend.preflight.memory.config_writer import config_suffix, plan_flags, write_config
+from shardmend.preflight.memory.deepspeed_setup import DeepSpeedConfig
 from shardmend.preflight.memory.estimate import GIB, Estimate
-from shardmend.preflight.memory.locate import model_config, read_config
-from shardmend.preflight.memory.model import model_of
+from shardmend.preflight.memory.locate import find_model_config, read_config
+from shardmend.preflight.memory.model import build_model
 from shardmend.preflight.memory.plan import MAX_MICRO_BATCH, Option, Plan, PlanRequest, plan
 from shardmend.preflight.memory.setup import GPUS_PER_NODE, Setup
-from shardmend.preflight.memory.written import flags_for, suffix_for, write_config
 
 _BAR_COLUMNS = 64
 _ALLOWANCES = {
@@ -68,7 +68,7 @@ def command(model: str, config: str | None, write: str | None, as_json: bool, **
       2  the input is unreadable or not understood
     """
     deepspeed = DeepSpeedConfig(read_config(config), config) if config else None
-    result = plan(model_of(*model_config(model)), PlanRequest(deepspeed=deepspeed, **asked))
+    result = plan(build_model(*find_model_config(model)), PlanRequest(deepspeed=deepspeed, **asked))
     written = write if result.fits else None
     if written:
         write_config(result.chosen.estimate.setup, written)
@@ -130,7 +130,7 @@ def _summary(page: render.Page, result: Plan) -> None:
 def _options(page: render.Page, title: str, options: tuple[Option, ...], asked: Setup) -> None:
     if not options:
         return
-    names = [option.estimate.setup.label_beside(asked) for option in options]
+    names = [option.estimate.setup.label_with_changes(asked) for option in options]
     width = max(len(title) - 2, *map(len, names))
     page.line()
     page.line(f"{title:<{width + 2}} {'GPU':>10} {'host':>12}  largest micro batch")
@@ -150,5 +150,8 @@ def _closing(page: render.Page, result: Plan, model: str, config: str | None, wr
         duties += ["gradient checkpointing"] * setup.checkpointing + ["LoRA"] * bool(setup.lora_rank)
         page.row("your code", f"has to set {', '.join(duties)}")
     elif result.remedies or result.ranked:
-        flags = [*flags_for(setup, result.gpu_bytes, config), f"--write=planned-{setup.strategy}{suffix_for(setup)}"]
+        flags = [
+            *plan_flags(setup, result.gpu_bytes, config),
+            f"--write=planned-{setup.strategy}{config_suffix(setup)}",
+        ]
         page.next(formatting.format_command("plan", model, options=flags))

@@ -8,7 +8,7 @@ from shardmend.doctor.report.dossier import READ_IT_FIRST, build_redacted_report
 from shardmend.doctor.report.markdown import to_markdown
 from shardmend.doctor.report.page import to_page
 from shardmend.findings.formatting import format_bytes
-from shardmend.preflight.memory.written import write_whole
+from shardmend.preflight.memory.config_writer import write_atomically
 
 
 @click.command("report")
@@ -41,7 +41,7 @@ def command(
     if output:
         linked = story.evidence.linted.report.files if story.evidence.linted else ()
         refuse_occupied(output, [*paths, *linked, *story.reports], overwrite=overwrite)
-        write_whole(output, text)
+        write_atomically(output, text)
     if as_json:
         own_fields = {"replaced": dossier.replaced, "left_out": dossier.left_out, "markdown": None if output else text}
         render.print_json(dossier.fields | own_fields)

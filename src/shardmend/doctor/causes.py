@@ -8,7 +8,7 @@ from shardmend.checkpoints.loading.locate import step_order
 from shardmend.doctor.last_attempt import modified
 from shardmend.doctor.story import RunDiagnosis
 from shardmend.doctor.texts import logs_beside
-from shardmend.findings import configs, runs, scripts
+from shardmend.findings import runs, shared_causes
 from shardmend.findings.causes import numerics, reading, resuming
 from shardmend.findings.finding import Finding
 from shardmend.logs import attempts, curves
@@ -170,9 +170,9 @@ def _join(story: RunDiagnosis, cause: Finding, source: Finding) -> None:
     """The log's own fix has the run's numbers. The config's is better where it knows how the config is read."""
     verdict = story.failure.verdict if story.failure else None
     fix = cause.fix if verdict and verdict.fix else source.fix
-    if source.id == scripts.OPTIMIZER_ON_ONE_RANK.id:
+    if source.id == shared_causes.OPTIMIZER_ON_ONE_RANK.id:
         fix = _ON_EVERY_RANK
-    elif source.id == configs.AUTO_CAST.id:
+    elif source.id == shared_causes.AUTO_CAST.id:
         if source.severity == "note" and story.evidence.linted and story.evidence.linted.is_dated:
             return  # this release, or the Trainer, does not cast ids: it is not the config's doing
         fix = _without_auto_cast(source)
@@ -194,11 +194,11 @@ def _without_auto_cast(source: Finding) -> str:
 def _in_this_run(story: RunDiagnosis, finding: Finding) -> Finding:
     """`lint` says what may happen. The run says whether it did."""
     log, linted = story.evidence.log, story.evidence.linted
-    if finding.id == scripts.OPTIMIZER_ON_ONE_RANK.id:
+    if finding.id == shared_causes.OPTIMIZER_ON_ONE_RANK.id:
         has_resumed = log and log.run.of_kind(Kind.RESUME)
         return replace(finding, fix=_ON_EVERY_RANK, severity="error" if has_resumed else finding.severity)
     is_named = finding.file in story.evidence.texts.named
-    if finding.id == configs.AUTO_CAST.id and not (log and log.run.has_trained):
+    if finding.id == shared_causes.AUTO_CAST.id and not (log and log.run.has_trained):
         is_open = linted and not linted.is_dated and not story.evidence.saves.checkpoints
         return replace(finding, fix=_without_auto_cast(finding), severity="warning" if is_open else finding.severity)
     if finding.severity == "error" and log and log.run.has_trained and not is_named:

@@ -10,13 +10,13 @@ from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_command, format_count, format_names
 from shardmend.logs.signs.memory import Usage, usage_in
-from shardmend.preflight.memory.deepspeed_config import DeepSpeedConfig
+from shardmend.preflight.memory.config_writer import config_suffix, plan_flags
+from shardmend.preflight.memory.deepspeed_setup import DeepSpeedConfig
 from shardmend.preflight.memory.estimate import GIB, estimate
-from shardmend.preflight.memory.locate import model_config, read_config
-from shardmend.preflight.memory.model import Model, model_of
+from shardmend.preflight.memory.locate import find_model_config, read_config
+from shardmend.preflight.memory.model import Model, build_model
 from shardmend.preflight.memory.plan import Plan, PlanRequest, plan
 from shardmend.preflight.memory.setup import Setup, Strategy
-from shardmend.preflight.memory.written import flags_for, suffix_for
 
 _SETTINGS_DECIDE = ("oom-activations", "oom-model-states", "oom-comm-buffers", "oom-zero3-gather")
 """The other causes, such as a leak or another job on the card, are not cured by a smaller setup."""
@@ -55,14 +55,14 @@ def add_settings_that_fit(story: RunDiagnosis) -> None:
         story.amend(cause, add=f"{reckoned} {doubt}")
         return
     options = [
-        f"{one.estimate.setup.label_beside(asked)} ({one.estimate.needed_bytes / GIB:,.1f} GiB)"
+        f"{one.estimate.setup.label_with_changes(asked)} ({one.estimate.needed_bytes / GIB:,.1f} GiB)"
         for one in result.remedies[:_SHOWN]
     ]
     story.amend(cause, add=reckoned, fix=f"Each of these fits: {'; '.join(options)}.")
     setup = _with_the_same_batch(result)
-    names = (f"planned-{setup.strategy}{f'-{n}' * (n > 1)}{suffix_for(setup)}" for n in itertools.count(1))
+    names = (f"planned-{setup.strategy}{f'-{n}' * (n > 1)}{config_suffix(setup)}" for n in itertools.count(1))
     flags = [
-        *flags_for(setup, result.gpu_bytes, config_path),
+        *plan_flags(setup, result.gpu_bytes, config_path),
         f"--write={next(itertools.filterfalse(os.path.lexists, names))}",
     ]
     purpose = f"a config that fits: {setup.label}, micro batch {setup.micro_batch}, accumulation {setup.accumulation}"
@@ -87,16 +87,18 @@ def _model(story: RunDiagnosis) -> tuple[Model, str]:
     base = evidence.recorded.setting("model_name_or_path")
     for path in filter(None, [*named, own, base * ("://" not in base), *evidence.texts.models[:1]]):
         try:
-            config = model_config(path)
+            config = find_model_config(path)
         except ShardmendError:
             continue
-        return model_of(*config), path
+        return build_model(*config), path
     raise ShardmendError("the model's config.json was not found. Name it after the run.")
 
 
 def _deepspeed(story: RunDiagnosis) -> tuple[DeepSpeedConfig | None, str | None]:
     linted = story.evidence.linted
-    files = [each.file for each in linted.report.resolved if each.route] if linted and story.evidence.configs else []
+    files = (
+        [each.file for each in linted.report.resolved if each.integration] if linted and story.evidence.configs else []
+    )
     for path in (file for file in files if file.endswith(".json")):
         with contextlib.suppress(ShardmendError):
             config = DeepSpeedConfig(read_config(path), path)

@@ -12,10 +12,10 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_command, format_names
 from shardmend.findings.runs import UNCHECKED
+from shardmend.frameworks.releases import AUTO_CAST_FIXED, NEWEST_DEEPSPEED, format_version
 from shardmend.logs.events import ParsedRun
-from shardmend.preflight.configs.deepspeed.job import NEWEST, Release, dotted
-from shardmend.preflight.configs.deepspeed.precision import AUTO_CAST_MENDED
-from shardmend.preflight.configs.kinds import Kind, kind_of
+from shardmend.preflight.configs.deepspeed.job import Release
+from shardmend.preflight.configs.kinds import Kind, detect_kind
 from shardmend.preflight.configs.lint import lint
 from shardmend.preflight.configs.reading.source import read_source
 from shardmend.preflight.configs.report import LintOptions, LintReport
@@ -40,7 +40,7 @@ def choose_configs(texts: RunFiles, run: ParsedRun | None, recorded: Recorded) -
     """Those of the job, with their kinds; and those of which nothing says whether it used them."""
     by_kind: dict[Kind, list[str]] = defaultdict(list)
     for path in {os.path.realpath(path): path for path in texts.configs}.values():
-        by_kind[kind_of(read_source(path), cautious=False)].append(path)
+        by_kind[detect_kind(read_source(path), require_content=False)].append(path)
     said = [recorded.launch.value if recorded.launch else "", recorded.setting("deepspeed")]
     said += {frame.file for event in (run.events if run else ()) for frame in event.stack if frame.package is None}
     used: dict[str, Kind] = {}
@@ -59,11 +59,11 @@ def choose_configs(texts: RunFiles, run: ParsedRun | None, recorded: Recorded) -
 
 def _release(recorded: Recorded, cause: str | None) -> Release:
     if version := recorded.versions.get("deepspeed"):
-        return Release.named(version.value, "as the run recorded")
+        return Release.parse(version.value, "as the run recorded")
     if cause == "ids-cast-to-half":
-        major, minor, patch = AUTO_CAST_MENDED
+        major, minor, patch = AUTO_CAST_FIXED
         return Release((major, minor, patch - 1), "the newest that fails as the log does")
-    return Release(NEWEST, "the newest known")
+    return Release(NEWEST_DEEPSPEED, "the newest known")
 
 
 def lint_job(
@@ -85,16 +85,18 @@ def lint_job(
     except ShardmendError as error:
         notes.append(UNCHECKED(f"The configs: {error}", severity="warning"))
         return None
-    if not version and any(each.route for each in report.resolved):
+    if not version and any(each.integration for each in report.resolved):
         notes.append(
-            UNCHECKED(f"The run's DeepSpeed release is not recorded, so {dotted(release.version)} is assumed.")
+            UNCHECKED(f"The run's DeepSpeed release is not recorded, so {format_version(release.version)} is assumed.")
         )
     findings = [
         replace(found, severity="warning") if found.severity == "error" and not is_job else found
         for found in report.findings
     ]
     fixable = [issue.source.path for issue in report.issues if issue.edits]
-    options = [f"--deepspeed-version={dotted(release.version)}"] * any(each.route for each in report.resolved)
+    options = [f"--deepspeed-version={format_version(release.version)}"] * any(
+        each.integration for each in report.resolved
+    )
     options += [f"--world-size={ranks}"] * bool(ranks) + ["--skip-unknown"] * (not is_job) + ["--fix"] * bool(fixable)
     return Linted(
         report, findings, format_command("lint", *dict.fromkeys([*paths, *fixable]), options=options), bool(version)

@@ -20,11 +20,11 @@ from shardmend.doctor.texts import head_of
 from shardmend.findings.errors import ShardmendError
 from shardmend.frameworks.batch import Batch
 from shardmend.logs.events import Kind, ParsedRun
-from shardmend.preflight.configs.launch.checks import shape_of
-from shardmend.preflight.configs.launch.launches import launches_in
-from shardmend.preflight.configs.launch.shell import UNKNOWN, commands_in
+from shardmend.preflight.configs.launch.checks import process_layout
+from shardmend.preflight.configs.launch.launches import find_launches
+from shardmend.preflight.configs.launch.shell import UNKNOWN, parse_commands
 from shardmend.preflight.configs.reading.source import read_source
-from shardmend.preflight.environment.pasted import judge_pasted
+from shardmend.preflight.environment.pasted import check_pasted_report
 from shardmend.storage.base import Storage, join
 
 _HEAD_BYTES = 256 << 10
@@ -141,14 +141,18 @@ class Recorded:
 
     def add_listing(self, path: str) -> None:
         with contextlib.suppress(ShardmendError):
-            _add(self.versions, judge_pasted(head_of(path, _HEAD_BYTES).encode(), path).software.packages.items(), path)
+            _add(
+                self.versions,
+                check_pasted_report(head_of(path, _HEAD_BYTES).encode(), path).software.packages.items(),
+                path,
+            )
 
     def add_script(self, path: str) -> None:
         with contextlib.suppress(ShardmendError):
             source = read_source(path)
-            launches = list(launches_in(source, commands_in(source)))
+            launches = list(find_launches(source, parse_commands(source)))
             if len(launches) == 1:
-                ranks = shape_of(launches[0]).world_size
+                ranks = process_layout(launches[0]).world_size
                 _add(self.settings, [("launched_ranks", str(ranks))] if ranks else [], path)
                 self._add_launch(" ".join(launches[0].command.words).replace(UNKNOWN, "$..."), path)
 

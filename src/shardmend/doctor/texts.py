@@ -11,7 +11,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.runs import UNCHECKED
 from shardmend.logs import sources
-from shardmend.preflight.configs.kinds import kind_of
+from shardmend.preflight.configs.kinds import detect_kind
 from shardmend.preflight.configs.reading.source import read_source
 from shardmend.storage.base import join
 
@@ -204,7 +204,7 @@ def _is_named_config(path: str) -> bool:
     if _LOG.fullmatch(name) or _SIGN_OF_A_LOG.search(head) or "Error" in head:
         return False
     try:
-        return bool(kind_of(read_source(path), cautious=True))
+        return bool(detect_kind(read_source(path), require_content=True))
     except ShardmendError:
         return False
 
@@ -212,7 +212,7 @@ def _is_named_config(path: str) -> bool:
 def _is_the_jobs(path: str) -> bool:
     try:
         source = read_source(path)
-        kind = kind_of(source, cautious=True)
+        kind = detect_kind(source, require_content=True)
     except ShardmendError:
         return False
     sign = {"python": _TRAINS, "shell": _LAUNCHES}.get(kind)

@@ -8,11 +8,12 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import Any
 
-from shardmend import findings
 from shardmend.findings.finding import Finding, Rule, Severity
 from shardmend.findings.formatting import format_names
 
 RULES: dict[str, Rule] = {}
+_RULE_PACKAGES = ("shardmend.findings", "shardmend.preflight.configs", "shardmend.preflight.environment")
+"""The packages whose modules register rules. `lint` and `env` keep each rule beside its check."""
 
 
 def rule(rule_id: str, severity: Severity, explanation: str, fix: str | None = None, **fields: Any) -> Rule:
@@ -25,8 +26,9 @@ def rule(rule_id: str, severity: Severity, explanation: str, fix: str | None = N
 
 def all_rules() -> dict[str, Rule]:
     """The rules of every subject, by id."""
-    for module in pkgutil.walk_packages(findings.__path__, f"{findings.__name__}."):
-        import_module(module.name)
+    for package in _RULE_PACKAGES:
+        for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
+            import_module(module.name)
     return RULES
 
 

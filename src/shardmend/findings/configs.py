@@ -61,13 +61,6 @@ AUTO_DROPPED = rule(
     "Write the value.",
 )
 FP16_AND_BF16 = rule("fp16-and-bf16", "error", "Both fp16 and bf16 are enabled.", "Keep one: bf16, if the GPU has it.")
-AUTO_CAST = rule(
-    "auto-cast-halves-ids",
-    "warning",
-    "In DeepSpeed 0.7.0 to 0.15.2, `fp16.auto_cast` turns every positional tensor argument into half floats, token "
-    "ids too. Accelerate switches it on in the fp16 block that it makes, and ignores `auto_cast` in its YAML.",
-    "Pass the ids by keyword, as model(input_ids=ids), or use DeepSpeed 0.15.3 or later.",
-)
 UNKNOWN_KEY_IGNORED = rule(
     "unknown-key-ignored",
     "warning",

@@ -15,12 +15,6 @@ SAVE_ON_ONE_RANK = rule(
     "never written.",
     "Make the call on every rank.",
 )
-OPTIMIZER_ON_ONE_RANK = rule(
-    "script-optimizer-on-one-rank",
-    "warning",
-    "Only the main rank restores the optimizer. Nothing raises, and the replicas drift apart from the first step.",
-    "Load the optimizer's state on every rank.",
-)
 LOSS_KEEPS_GRAPH = rule(
     "script-loss-keeps-graph",
     "warning",

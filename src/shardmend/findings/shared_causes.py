@@ -9,6 +9,19 @@ AUTO_UNRESOLVED = rule(
     "`TypeError`, at times only at the first step. The Trainer and Accelerate say `not found in kwargs`.",
     "Write the value. With the Trainer, build `TrainingArguments` before you load the model.",
 )
+AUTO_CAST = rule(
+    "auto-cast-halves-ids",
+    "warning",
+    "In DeepSpeed 0.7.0 to 0.15.2, `fp16.auto_cast` turns every positional tensor argument into half floats, token "
+    "ids too. Accelerate switches it on in the fp16 block that it makes, and ignores `auto_cast` in its YAML.",
+    "Pass the ids by keyword, as model(input_ids=ids), or use DeepSpeed 0.15.3 or later.",
+)
+OPTIMIZER_ON_ONE_RANK = rule(
+    "script-optimizer-on-one-rank",
+    "warning",
+    "Only the main rank restores the optimizer. Nothing raises, and the replicas drift apart from the first step.",
+    "Load the optimizer's state on every rank.",
+)
 OFFLOAD_CLIENT_OPTIMIZER = rule(
     "offload-client-optimizer",
     "error",

@@ -16,8 +16,7 @@ from shardmend.findings.causes import distributed, environment
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.preflight.environment.facts import ABSENT, Software
-from shardmend.preflight.environment.software_rules import judge_software
-from shardmend.preflight.environment.toolchain import add_toolchain
+from shardmend.preflight.environment.software import add_toolchain, check_software
 from shardmend.training import fault, live, random_state
 from shardmend.training.fault import TrainingFault
 
@@ -62,7 +61,7 @@ def _toolkit_findings() -> Iterator[Finding]:
         software = Software(sys.version.split()[0], packages)
         software.torch_cuda = torch.version.cuda or ABSENT
         add_toolchain(software, sys.executable, os.environ, "/")
-        yield from judge_software(software, skips_cuda_check=os.environ.get("DS_SKIP_CUDA_CHECK") == "1")
+        yield from check_software(software, skips_cuda_check=os.environ.get("DS_SKIP_CUDA_CHECK") == "1")
 
 
 @dataclass(frozen=True)

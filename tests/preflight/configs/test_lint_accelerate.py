@@ -25,7 +25,7 @@ def findings(tmp_path):
     def of(text, trainer="hf", version="0.20.3", name="run.yaml"):
         (tmp_path / "ds.json").write_text(json.dumps(JSON))
         (tmp_path / name).write_text(text)
-        return lint([str(tmp_path / name)], LintOptions(trainer, None, Release.named(version, "given"))).findings
+        return lint([str(tmp_path / name)], LintOptions(trainer, None, Release.parse(version, "given"))).findings
 
     return of
 

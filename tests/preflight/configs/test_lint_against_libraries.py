@@ -13,14 +13,15 @@ from pathlib import Path
 import pytest
 
 from shardmend.findings.finding import only_errors
+from shardmend.frameworks.releases import NEWEST_DEEPSPEED
 from shardmend.preflight.configs.accelerate import keys as accelerate_keys
 from shardmend.preflight.configs.deepspeed import keys, optimizer, scheduler
-from shardmend.preflight.configs.deepspeed.job import NEWEST, Release
+from shardmend.preflight.configs.deepspeed.job import Release
 from shardmend.preflight.configs.lint import lint
-from shardmend.preflight.configs.reading.source import decoded
+from shardmend.preflight.configs.reading.source import decode_source
 from shardmend.preflight.configs.report import LintOptions
+from shardmend.preflight.memory.config_writer import config_suffix, write_config
 from shardmend.preflight.memory.setup import Setup
-from shardmend.preflight.memory.written import suffix_for, write_config
 
 CASES = int(os.environ.get("LINT_CASES", "48"))
 ADAM = {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True}}  # DeepSpeed's own would have to be compiled
@@ -157,7 +158,7 @@ def our_report(path, route, world_size):
     if route != "accelerate":
         return lint([path], options)
     link = f"distributed_type: DEEPSPEED\ndeepspeed_config:\n  deepspeed_config_file: {path}\n"
-    return lint(["link.yaml"], options, [decoded("link.yaml", link.encode())])
+    return lint(["link.yaml"], options, [decode_source("link.yaml", link.encode())])
 
 
 def agrees(report, verdict):
@@ -176,7 +177,7 @@ def planned(tmp_path_factory):
     cases = []
     for strategy in ("ddp", "zero1", "zero2", "zero3", "fsdp2"):
         setup = Setup(strategy, 4, 2, 128, accumulation=2)
-        path = str(tmp_path_factory.mktemp("planned") / f"config{suffix_for(setup)}")
+        path = str(tmp_path_factory.mktemp("planned") / f"config{config_suffix(setup)}")
         write_config(setup, path)
         cases.append((path, "trainer" if setup.zero_stage else "launch", 4))
     return cases
@@ -205,11 +206,11 @@ def test_a_planned_offload_is_one_that_deepspeed_reads(tmp_path):
 
 
 def current(table):
-    return {name for name, key in table.items() if key.since <= NEWEST < key.removed}
+    return {name for name, key in table.items() if key.since <= NEWEST_DEEPSPEED < key.removed}
 
 
 def test_the_tables_are_of_the_installed_deepspeed():
-    assert Release.here().version == NEWEST
+    assert Release.here().version == NEWEST_DEEPSPEED
 
 
 def test_validated_blocks_have_deepspeeds_keys():
@@ -274,7 +275,7 @@ def test_optimizers_and_schedulers_have_the_libraries_parameters():
     from deepspeed.ops import adagrad, adam, lamb, lion
     from deepspeed.runtime import config, lr_schedules
 
-    assert {name for name, (_, removed) in optimizer.OWN_TYPES.items() if removed > NEWEST} == {
+    assert {name for name, (_, removed) in optimizer.OWN_TYPES.items() if removed > NEWEST_DEEPSPEED} == {
         *config.DEEPSPEED_OPTIMIZERS
     }
     assert optimizer.TORCH_PARAMETERS.keys() == {name for name in dir(torch.optim) if name[0].isupper()} - {

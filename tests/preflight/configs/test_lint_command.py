@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from shardmend.findings.errors import ShardmendError
 from shardmend.preflight.configs import fixing
 from shardmend.preflight.configs.lint import lint
-from shardmend.preflight.configs.reading.source import decoded
+from shardmend.preflight.configs.reading.source import decode_source
 from shardmend.preflight.configs.report import LintOptions
 
 BROKEN = (
@@ -74,7 +74,7 @@ def test_fix_leaves_a_dashed_list_and_a_block_alone(cli, write, setting):
 
 def test_a_fix_that_would_break_the_syntax_is_not_written(cli, write, monkeypatch):
     path = write("run.yaml", YAML)
-    monkeypatch.setattr(fixing, "edited", lambda source, _: decoded(source.path, b"distributed_type: ["))
+    monkeypatch.setattr(fixing, "edited", lambda source, _: decode_source(source.path, b"distributed_type: ["))
     assert (cli("lint", path, "--fix").code, path.read_bytes()) == (2, YAML.encode())
 
 
@@ -248,7 +248,7 @@ def test_a_mangled_file_is_judged_or_refused_and_its_fixes_converge(name, traine
     tokens = re.findall(r'"\w*"|\w+|\W', SAMPLES[name])
     for _ in range(data.draw(st.integers(1, 3))):
         tokens[data.draw(st.integers(0, len(tokens) - 1))] = data.draw(st.sampled_from(["", *PIECES]))
-    source = decoded(name, "".join(tokens).encode())
+    source = decode_source(name, "".join(tokens).encode())
     try:
         for _ in range(8):
             edits = [edit for issue in lint([name], LintOptions(trainer), [source]).issues for edit in issue.edits]

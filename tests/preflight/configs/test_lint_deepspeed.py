@@ -6,20 +6,20 @@ import pytest
 
 from shardmend.preflight.configs.deepspeed.job import Release
 from shardmend.preflight.configs.lint import lint
-from shardmend.preflight.configs.reading.source import decoded
+from shardmend.preflight.configs.reading.source import decode_source
 from shardmend.preflight.configs.report import LintOptions
 
 SOUND = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
-LINK = decoded("link.yaml", b"distributed_type: DEEPSPEED\n")
+LINK = decode_source("link.yaml", b"distributed_type: DEEPSPEED\n")
 MICRO, STEPS, TRAIN = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
 GATHER = "stage3_gather_16bit_weights_on_model_save"
 CPU, NVME = {"device": "cpu"}, {"device": "nvme"}
 
 
 def report_on(text, route="raw", version="0.20.3", world_size=4):
-    options = LintOptions("hf" if route == "trainer" else "none", world_size, Release.named(version, "given"))
+    options = LintOptions("hf" if route == "trainer" else "none", world_size, Release.parse(version, "given"))
     paths = ["link.yaml"] * (route == "accelerate") + ["ds.json"]
-    return lint(paths, options, [LINK, decoded("ds.json", text.encode())])
+    return lint(paths, options, [LINK, decode_source("ds.json", text.encode())])
 
 
 def changed(change):

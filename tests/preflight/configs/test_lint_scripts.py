@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shardmend.preflight.configs.lint import lint
-from shardmend.preflight.configs.reading.source import decoded
+from shardmend.preflight.configs.reading.source import decode_source
 from shardmend.preflight.configs.report import LintOptions
 
 HEAD = """import deepspeed, torch, torch.distributed as dist, torch.nn.functional as F
@@ -18,7 +18,7 @@ ENGINE = "engine, *_ = deepspeed.initialize(model=model)\n"
 
 
 def findings(name, text):
-    return lint([name], LintOptions(), [decoded(name, text.encode())]).findings
+    return lint([name], LintOptions(), [decode_source(name, text.encode())]).findings
 
 
 def ids(name, text):
@@ -248,7 +248,7 @@ def test_a_launch_is_held_against_the_configs_that_it_names(tmp_path, line, expe
 )
 def test_lightning_completes_its_config(script, expected, precision):
     files = {"ds.json": '{"zero_optimization": {"stage": 2}}', "train.py": script}
-    report = lint(list(files), LintOptions(), [decoded(name, text.encode()) for name, text in files.items()])
+    report = lint(list(files), LintOptions(), [decode_source(name, text.encode()) for name, text in files.items()])
     assert [finding.id for finding in report.findings] == expected
     assert report.resolved[0].settings["precision"] == precision
 

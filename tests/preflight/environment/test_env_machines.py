@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardmend.preflight.environment import host
-from shardmend.preflight.environment.survey import survey
+from shardmend.preflight.environment.examine import survey
 
 GIB = 1 << 30
 DiskUsage = namedtuple("DiskUsage", "total used free")

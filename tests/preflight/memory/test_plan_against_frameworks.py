@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from shardmend.preflight.memory.architectures import ARCHITECTURES
 from shardmend.preflight.memory.estimate import WORKSPACE_BYTES, estimate
-from shardmend.preflight.memory.model import model_of
+from shardmend.preflight.memory.model import build_model
 from shardmend.preflight.memory.setup import Setup, Tuning
 from shardmend.preflight.memory.step import Step
-from shardmend.preflight.memory.styles import STYLES
 
 SMALL = {"vocab_size": 2000, "hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "pad_token_id": 0}
 GATED = SMALL | {"intermediate_size": 352, "num_key_value_heads": 2}
@@ -61,7 +61,8 @@ def test_the_peak_is_that_of_real_steps(tmp_path):
     done = subprocess.run([sys.executable, script, "cases", "peaks"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     errors = {
-        f"{config['model_type']} {setup}": (estimate(model_of(config, ""), setup).peak.total - WORKSPACE_BYTES) / peak
+        f"{config['model_type']} {setup}": (estimate(build_model(config, ""), setup).peak.total - WORKSPACE_BYTES)
+        / peak
         - 1
         for (config, setup), peak in zip(cases, json.loads((tmp_path / "peaks").read_text()), strict=True)
     }
@@ -80,13 +81,13 @@ def numel(parameters):
     return sum(parameter.numel() for parameter in parameters)
 
 
-@pytest.mark.parametrize("kind", STYLES)
+@pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_parameters_are_counted_exactly_from_a_bare_and_from_a_saved_config(kind):
     bare = {"model_type": kind, "num_hidden_layers": 2}
     model = built(bare)
     saved = json.loads(model.config.to_json_string())
-    assert [model_of(config, "").parameters for config in (bare, saved)] == [numel(model.parameters())] * 2
-    assert len(model_of({"model_type": kind}, "").layers) == type(model.config)().num_hidden_layers
+    assert [build_model(config, "").parameters for config in (bare, saved)] == [numel(model.parameters())] * 2
+    assert len(build_model({"model_type": kind}, "").layers) == type(model.config)().num_hidden_layers
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_parameters_are_counted_exactly_from_a_bare_and_from_a_saved_config(kind
 def test_variants_and_their_adapters_are_counted_exactly(config):
     import peft
 
-    ours, real = model_of(config, ""), built(config)
+    ours, real = build_model(config, ""), built(config)
     assert ours.parameters == numel(real.parameters())
     if "word_embed_proj_dim" not in config:  # two small projections outside the layers get adapters too
         adapted = peft.get_peft_model(real, peft.LoraConfig(r=4, target_modules="all-linear"))

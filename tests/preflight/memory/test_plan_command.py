@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardmend.preflight.memory.architectures import ARCHITECTURES
 from shardmend.preflight.memory.estimate import GIB, estimate
-from shardmend.preflight.memory.model import model_of
+from shardmend.preflight.memory.model import build_model
 from shardmend.preflight.memory.setup import Setup
-from shardmend.preflight.memory.styles import STYLES
 
 RUN = Path(__file__).parents[3] / "examples/zero2-run"
 LLAMA_7B = {"model_type": "llama"}
@@ -180,7 +180,7 @@ def test_bad_input_is_refused(plan, options, config, cause):
 
 
 @given(
-    st.sampled_from(list(STYLES)),
+    st.sampled_from(list(ARCHITECTURES)),
     st.sampled_from(["ddp", "zero1", "zero2", "zero3", "fsdp2"]),
     st.integers(1, 100),
     st.integers(1, 8),
@@ -190,7 +190,7 @@ def test_bad_input_is_refused(plan, options, config, cause):
 )
 def test_a_larger_batch_never_needs_less(kind, strategy, gpus, batch, length, checkpointing, rank):
     """The search for the largest micro batch rests on this."""
-    model = model_of({"model_type": kind}, "")
+    model = build_model({"model_type": kind}, "")
     small, large = (
         estimate(model, Setup(strategy, gpus, size, length, checkpointing, rank)) for size in (batch, batch + 1)
     )

@@ -13,7 +13,7 @@ from shardmend.doctor.report.omissions import OMITTED, Omissions
 from shardmend.doctor.report.secrets import is_secret_name
 from shardmend.preflight.configs.kinds import is_json
 from shardmend.preflight.configs.reading.json_tree import parse_json
-from shardmend.preflight.configs.reading.source import BOM, SourceFile, Unparsable, Unrecognised
+from shardmend.preflight.configs.reading.source import BOM, ParseError, SourceFile, UnrecognisedFileError
 from shardmend.preflight.configs.reading.tree import Node
 from shardmend.preflight.configs.reading.yaml_tree import parse_yaml
 
@@ -29,7 +29,7 @@ def config_excerpt(source: SourceFile, omissions: Omissions) -> str:
     is_yaml = not is_json(source) and not source.text.removeprefix(BOM).lstrip().startswith(("{", "/"))
     try:
         root, _ = parse_yaml(source) if is_yaml else parse_json(source, strict=False)
-    except (Unparsable, Unrecognised):
+    except (ParseError, UnrecognisedFileError):
         return NOT_PARSED
     if is_yaml:
         return str(yaml.safe_dump(_Settings(omissions).filtered("", _as_data(root)), sort_keys=False)).strip()

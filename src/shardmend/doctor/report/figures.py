@@ -177,8 +177,7 @@ def _bars(story: RunDiagnosis) -> list[Bar]:
     for option in [plan.chosen, *plan.remedies[:1]]:
         estimate, asked = option.estimate, plan.chosen.estimate.setup
         parts = [*estimate.peak.parts.items(), ("allowance", sum(estimate.allowance.values()))]
-        title = (
-            f"Estimate, {'as it ran' if option is plan.chosen else 'as advised'}: {estimate.setup.label_beside(asked)}"
-        )
+        label = estimate.setup.label_with_changes(asked)
+        title = f"Estimate, {'as it ran' if option is plan.chosen else 'as advised'}: {label}"
         bars.append(Bar(title, [(name, size / GIB) for name, size in parts], usage.capacity))
     return bars

@@ -8,7 +8,7 @@ from shardmend.doctor.report.harmless import is_harmless, is_ordinary_name, is_s
 from shardmend.doctor.report.omissions import OMITTED, Omissions
 from shardmend.doctor.report.secrets import is_secret_name
 from shardmend.findings.formatting import format_count
-from shardmend.preflight.configs.launch.shell import statements_in
+from shardmend.preflight.configs.launch.shell import split_statements
 from shardmend.preflight.configs.reading.source import BOM, SourceFile
 
 _LAUNCHER = re.compile(
@@ -40,7 +40,7 @@ def script_excerpt(source: SourceFile, omissions: Omissions) -> str:
             options = _arguments(_WORD.findall(directive[2]), omissions, aliases=_SCHEDULER_NAMES)
             shown.append((number, f"{directive[1]} {options}"))
     left_out = 0
-    for number, words in statements_in(SourceFile(source.path, text)):
+    for number, words in split_statements(SourceFile(source.path, text)):
         if statement := _statement(words, omissions):
             shown.append((number, statement))
         else:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardmend.findings import configs as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.preflight.configs.lint import lint
-from shardmend.preflight.configs.reading.source import Edit, SourceFile, decoded, read_source
+from shardmend.preflight.configs.reading.source import Edit, SourceFile, decode_source, read_source
 from shardmend.preflight.configs.report import LintOptions, LintReport
 
 _MAX_ROUNDS = 100
@@ -73,7 +73,7 @@ def edited(source: SourceFile, edits: Iterable[Edit]) -> SourceFile:
     for edit in sorted(set(edits), reverse=True):
         if edit.end <= limit:
             text, limit = text[: edit.start] + edit.text + text[edit.end :], edit.start
-    return decoded(source.path, text.encode(errors="surrogateescape"))
+    return decode_source(source.path, text.encode(errors="surrogateescape"))
 
 
 def _unparsable(report: LintReport) -> set[str]:

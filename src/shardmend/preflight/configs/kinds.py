@@ -4,7 +4,7 @@ import os
 import re
 from typing import Literal
 
-from shardmend.preflight.configs.reading.source import BOM, SourceFile, Unrecognised
+from shardmend.preflight.configs.reading.source import BOM, SourceFile, UnrecognisedFileError
 
 Kind = Literal["python", "shell", "accelerate", "deepspeed"]
 
@@ -22,8 +22,8 @@ _SIGNS: dict[Kind, str] = {
 }
 
 
-def unrecognised(source: SourceFile) -> Unrecognised:
-    return Unrecognised(
+def unrecognised(source: SourceFile) -> UnrecognisedFileError:
+    return UnrecognisedFileError(
         f"{source.path} is no DeepSpeed or Accelerate config, Python script, notebook or launch script.",
         "To pass over such files, add --skip-unknown.",
     )
@@ -34,13 +34,13 @@ def is_json(source: SourceFile) -> bool:
     return source.path.endswith(".json")
 
 
-def kind_of(source: SourceFile, *, cautious: bool) -> Kind:
-    """With `cautious`, a name is not enough to make a file a config."""
+def detect_kind(source: SourceFile, *, require_content: bool) -> Kind:
+    """With `require_content`, a name is not enough to make a file a config."""
     text = source.text.removeprefix(BOM)
     kind = _BY_SUFFIX.get(os.path.splitext(source.path)[1].lower())
     if kind == "deepspeed" and re.search(r'"distributed_type"\s*:', text):
         return "accelerate"
-    if kind and (not cautious or kind in ("python", "shell") or re.search(_SIGNS[kind], text)):
+    if kind and (not require_content or kind in ("python", "shell") or re.search(_SIGNS[kind], text)):
         return kind
     if not kind and text.lstrip().startswith("{"):
         return "deepspeed"

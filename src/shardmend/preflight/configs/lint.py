@@ -15,12 +15,12 @@ from shardmend.preflight.configs.accelerate.values import whole
 from shardmend.preflight.configs.deepspeed.checks import check_deepspeed, is_deepspeed_config
 from shardmend.preflight.configs.deepspeed.job import Job, Route
 from shardmend.preflight.configs.deepspeed.resolved import resolved
-from shardmend.preflight.configs.kinds import Kind, is_json, kind_of, unrecognised
+from shardmend.preflight.configs.kinds import Kind, detect_kind, is_json, unrecognised
 from shardmend.preflight.configs.launch import checks as launch_checks
-from shardmend.preflight.configs.launch.launches import Launch, launches_in
-from shardmend.preflight.configs.launch.shell import UNKNOWN, commands_in
+from shardmend.preflight.configs.launch.launches import Launch, find_launches
+from shardmend.preflight.configs.launch.shell import UNKNOWN, parse_commands
 from shardmend.preflight.configs.reading.json_tree import parse_json
-from shardmend.preflight.configs.reading.source import Issue, SourceFile, Unparsable, Unrecognised, read_source
+from shardmend.preflight.configs.reading.source import Issue, ParseError, SourceFile, UnrecognisedFileError, read_source
 from shardmend.preflight.configs.reading.tree import Node, repeated_keys
 from shardmend.preflight.configs.reading.yaml_tree import parse_yaml
 from shardmend.preflight.configs.report import LintOptions, LintReport, Resolved
@@ -61,7 +61,7 @@ class _Linter:
         for path in paths:
             with self._skipping():
                 source = self._read(path)
-                files.append((kind_of(source, cautious=self._options.skip_unknown), source))
+                files.append((detect_kind(source, require_content=self._options.skip_unknown), source))
         # Each kind of file may say something about the kinds after it.
         steps: dict[Kind, Callable[[SourceFile, _Context], object]] = {
             "python": self._python,
@@ -81,7 +81,7 @@ class _Linter:
         return LintReport(tuple(self._issues), self._options.release, tuple(dict.fromkeys(issues)), tuple(settings))
 
     def _skipping(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.suppress(Unrecognised) if self._options.skip_unknown else contextlib.nullcontext()
+        return contextlib.suppress(UnrecognisedFileError) if self._options.skip_unknown else contextlib.nullcontext()
 
     def _agreed(self) -> _Context:
         """What the files so far say, as far as they do not contradict each other."""
@@ -108,7 +108,7 @@ class _Linter:
                 short = os.path.normpath(candidate)
                 try:
                     return self._read(short if os.path.realpath(short) == os.path.realpath(candidate) else candidate)
-                except Unrecognised as error:  # a job needs this one, so it is never passed over
+                except UnrecognisedFileError as error:  # a job needs this one, so it is never passed over
                     raise ShardmendError(f"{error} {source.path} names it as a config.") from None
         return None
 
@@ -133,7 +133,7 @@ class _Linter:
         route, assumed = self._route(context, bool(sign.search(source.text)))
         try:
             config, issues = parse_json(source, strict=route != "raw")
-        except Unparsable as error:
+        except ParseError as error:
             self._add(source, [error.issue])
             return None
         if not (config.is_block if is_linked else is_deepspeed_config(config)):
@@ -159,7 +159,7 @@ class _Linter:
     def _yaml(self, source: SourceFile, context: _Context) -> Node | None:
         try:
             config, issues = parse_json(source, strict=True) if is_json(source) else parse_yaml(source)
-        except Unparsable as error:
+        except ParseError as error:
             self._add(source, [error.issue])
             return None
         if not launcher.is_accelerate_config(config):
@@ -211,8 +211,8 @@ class _Linter:
         self._add(source, deepspeed_section.check_section(config, stage))
 
     def _shell(self, source: SourceFile, context: _Context) -> None:
-        commands = commands_in(source)
-        launches = list(launches_in(source, commands))
+        commands = parse_commands(source)
+        launches = list(find_launches(source, commands))
         self._add(source, launch_checks.check_text(source, commands, launches))
         if not launches and not self._options.skip_unknown:
             message = "It has no torchrun, deepspeed or accelerate launch line."
@@ -226,10 +226,12 @@ class _Linter:
             )
 
     def _launch(self, launch: Launch, context: _Context) -> None:
-        shape = launch_checks.shape_of(launch)
+        shape = launch_checks.process_layout(launch)
         linked = self._named(launch, launch.flags.get("config_file"))
         if linked and (config := self._yaml(linked, context)):
-            shape = launch_checks.shape_of(launch, whole(config["num_processes"]), whole(config["num_machines"]) or 1)
+            shape = launch_checks.process_layout(
+                launch, whole(config["num_processes"]), whole(config["num_machines"]) or 1
+            )
         self._add(launch.source, launch_checks.check_launch(launch, shape))
         flags = launch.script_flags
         # `--deepspeed FILE` is the Trainer's flag. Scripts that call DeepSpeed themselves have `--deepspeed_config`.

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardmend.findings.finding import Finding, sort_by_severity
-from shardmend.preflight.configs.deepspeed.job import Release, Route, dotted
+from shardmend.frameworks.releases import format_version
+from shardmend.preflight.configs.deepspeed.job import Release, Route
 from shardmend.preflight.configs.reading.source import Issue
 
 
@@ -22,7 +23,7 @@ class Resolved(NamedTuple):
     """What one config will come to."""
 
     file: str
-    route: Route | None
+    integration: Route | None
     """How a DeepSpeed config reaches DeepSpeed."""
     assumed: bool
     """Neither an option nor a file said whether the Trainer is used."""
@@ -44,7 +45,10 @@ class LintReport(NamedTuple):
         fixable = {issue.finding for issue in self.issues if issue.edits}
         return {
             "files": list(self.files),
-            "deepspeed_version": dotted(self.release.version),
-            "resolved": [each._asdict() for each in self.resolved],
+            "deepspeed_version": format_version(self.release.version),
+            "resolved": [
+                {"file": each.file, "route": each.integration, "assumed": each.assumed, "settings": each.settings}
+                for each in self.resolved
+            ],
             "findings": [finding.to_json() | {"fixable": finding in fixable} for finding in self.findings],
         }

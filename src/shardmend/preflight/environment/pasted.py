@@ -7,10 +7,10 @@ from shardmend.findings import machines as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, sort_by_severity
 from shardmend.findings.formatting import format_bytes, shorten
+from shardmend.preflight.environment.examine import Survey
 from shardmend.preflight.environment.facts import ABSENT, LIBRARIES, Host, Software, numbers
 from shardmend.preflight.environment.host_rules import judge_shared_memory
-from shardmend.preflight.environment.software_rules import judge_software
-from shardmend.preflight.environment.survey import Survey
+from shardmend.preflight.environment.software import check_software
 from shardmend.storage.text import as_utf8
 
 MAX_PASTED_BYTES = 1 << 20
@@ -84,7 +84,7 @@ def _operations(text: str, software: Software) -> Iterator[Finding]:
         yield rules.HARMLESS("[NO] under `installed` is normal: DeepSpeed builds an operation when it is first used.")
 
 
-def judge_pasted(data: bytes, name: str) -> Survey:
+def check_pasted_report(data: bytes, name: str) -> Survey:
     if len(data) > MAX_PASTED_BYTES:
         raise ShardmendError(f"{name} is more than {format_bytes(MAX_PASTED_BYTES)}, which is too long for a listing.")
     text = as_utf8(data).decode(errors="replace").replace("\xa0", " ").replace("\u2026", "...")
@@ -97,7 +97,7 @@ def judge_pasted(data: bytes, name: str) -> Survey:
         )
     if shm := re.match(r"([\d,]{1,12}(?:\.\d+)?) ([KMGT]B)", _field(text, r"shared memory \(/dev/shm\) size") or ""):
         host.shm_bytes = int(float(shm[1].replace(",", "") or 0) * _UNITS[shm[2]])
-    findings = [*judge_software(software), *judge_shared_memory(host), *_operations(text, software), *_warnings(text)]
+    findings = [*check_software(software), *judge_shared_memory(host), *_operations(text, software), *_warnings(text)]
     if software.torch_cuda == ABSENT:
         fix = "To train on a GPU, install a CUDA build of torch."
         findings.append(rules.NO_GPU("This torch is built for the CPU only.", fix=fix, severity="warning"))

@@ -27,7 +27,7 @@ def read_config(typed: PathLike) -> Config:
             raise ShardmendError(str(fault), "Name a config in JSON.") from None
 
 
-def model_config(typed: PathLike) -> tuple[Config, str]:
+def find_model_config(typed: PathLike) -> tuple[Config, str]:
     """The config, and its path."""
     storage, path = open_storage(typed)
     with closing(storage):

@@ -11,13 +11,13 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import shorten
 from shardmend.models.families import Config, parameters_from_config
 from shardmend.models.ties import ties_embeddings
-from shardmend.preflight.memory.styles import OTHER_NAMES, STYLES, Style
+from shardmend.preflight.memory.architectures import ARCHITECTURES, OTHER_NAMES, Style
 from shardmend.preflight.memory.variants import Shapes
 from shardmend.tensors.chunks import Shape
 
 _LAYER = re.compile(r"(?:\w+\.)?(?:layers?|h)\.(\d+)\.(.+)")
 _ESSENTIAL = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
-_COUNTS = {key for style in STYLES.values() for key, value in style.defaults.items() if type(value) is int}
+_COUNTS = {key for style in ARCHITECTURES.values() for key, value in style.defaults.items() if type(value) is int}
 _MAX_COUNT = 10**8
 _FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "olmo3": 4}
 _LAST_NORM_VECTORS = {"olmo": 0, "stablelm": 2, "starcoder2": 2}
@@ -181,7 +181,7 @@ def _build(config: Config, style: Style, path: str, doubt: str | None) -> Model:
     return Model(kind, config, style, first, layers, head, is_tied, doubt)
 
 
-def model_of(config: Config, path: str) -> Model:
+def build_model(config: Config, path: str) -> Model:
     """`path` is for messages."""
     if config.get("quantization_config"):
         raise ShardmendError(f"{path} is of a quantised model, whose memory is not known.", "Name the unquantised one.")
@@ -194,9 +194,9 @@ def model_of(config: Config, path: str) -> Model:
     kind = str(config.get("model_type") or "no model_type")
     given = _usual_names(config) | {"model_type": kind}
     _check_counts(given, path)
-    if kind not in STYLES:
+    if kind not in ARCHITECTURES:
         return _like_llama(given, path)
-    style = STYLES[kind]
+    style = ARCHITECTURES[kind]
     full = _usual_names(dict(style.defaults)) | given
     if "num_experts" not in style.defaults:  # a dense model ignores the key
         full.pop("num_experts", None)
@@ -221,4 +221,4 @@ def _like_llama(config: dict[str, Any], path: str) -> Model:
     config["intermediate_size"] = config.get("intermediate_size") or 8 * config["hidden_size"] // 3
     config["num_experts_per_tok"] = config.get("num_experts_per_tok") or 2
     doubt = f"The architecture {kind} is not known. It is counted as a Llama of the same sizes, parameters included."
-    return _build(config, STYLES["llama"], path, doubt)
+    return _build(config, ARCHITECTURES["llama"], path, doubt)

@@ -9,7 +9,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, sort_by_severity
 from shardmend.findings.formatting import format_count
 from shardmend.preflight.memory.activations import eager_scores_bytes
-from shardmend.preflight.memory.deepspeed_config import DeepSpeedConfig
+from shardmend.preflight.memory.deepspeed_setup import DeepSpeedConfig
 from shardmend.preflight.memory.estimate import GIB, Estimate, estimate
 from shardmend.preflight.memory.model import Model
 from shardmend.preflight.memory.setup import Offload, Setup, Strategy

@@ -59,7 +59,7 @@ class Setup:
         offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", all offloaded"}[self.offload]
         return self.strategy + offload + ", checkpointing" * self.checkpointing
 
-    def label_beside(self, asked: "Setup") -> str:
+    def label_with_changes(self, asked: "Setup") -> str:
         """The label, and whatever else differs from the setup that was asked for."""
         changes = {
             f"micro batch {self.micro_batch}": self.micro_batch != asked.micro_batch,

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 
 from shardmend.findings import configs as rules
+from shardmend.frameworks.releases import NEWEST_DEEPSPEED, format_version
 from shardmend.preflight.configs.deepspeed.batch import check_batch
-from shardmend.preflight.configs.deepspeed.job import NEWEST, OLDEST, Job, dotted
+from shardmend.preflight.configs.deepspeed.job import OLDEST, Job
 from shardmend.preflight.configs.deepspeed.keys import TOP
 from shardmend.preflight.configs.deepspeed.optimizer import check_optimizer
 from shardmend.preflight.configs.deepspeed.precision import check_precision
@@ -29,9 +30,10 @@ def is_deepspeed_config(root: Node) -> bool:
 def check_deepspeed(job: Job) -> Iterator[Issue]:
     for check in (check_structure, check_batch, check_precision, check_zero, check_optimizer, check_scheduler):
         yield from check(job)
-    if not OLDEST <= job.version <= NEWEST:
+    if not OLDEST <= job.version <= NEWEST_DEEPSPEED:
         message = (
-            f"The rules follow DeepSpeed {dotted(OLDEST)} to {dotted(NEWEST)}. What {dotted(job.version)} does "
+            f"The rules follow DeepSpeed {format_version(OLDEST)} to {format_version(NEWEST_DEEPSPEED)}. "
+            f"What {format_version(job.version)} does "
             "differently is not known."
         )
         yield job.config.issue(rules.UNCHECKED, message)

@@ -11,7 +11,7 @@ from shardmend.preflight.configs.reading.tree import Node
 Route = Literal["raw", "accelerate", "trainer"]
 Version = tuple[int, ...]
 
-NEWEST: Version = (0, 20, 3)
+NEWEST_DEEPSPEED: Version = (0, 20, 3)
 OLDEST: Version = (0, 7, 0)
 """The releases between these two are the ones whose source the tables follow."""
 
@@ -19,7 +19,7 @@ _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
 _FALSE_WORDS = frozenset({"0", "off", "f", "false", "n", "no"})
 
 
-def dotted(version: Version) -> str:
+def format_version(version: Version) -> str:
     return ".".join(map(str, version))
 
 
@@ -28,7 +28,7 @@ class Release(NamedTuple):
     origin: str
 
     @classmethod
-    def named(cls, text: str, origin: str) -> "Release":
+    def parse(cls, text: str, origin: str) -> "Release":
         match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", text.strip())
         if not match:
             raise ShardmendError(f"{text!r} is not a DeepSpeed version.", "Give one such as 0.16.4.")
@@ -36,12 +36,12 @@ class Release(NamedTuple):
 
     @classmethod
     def newest(cls) -> "Release":
-        return cls(NEWEST, "the newest known; none is installed")
+        return cls(NEWEST_DEEPSPEED, "the newest known; none is installed")
 
     @classmethod
     def here(cls) -> "Release":
         try:
-            return cls.named(metadata.version("deepspeed"), "installed here")
+            return cls.parse(metadata.version("deepspeed"), "installed here")
         except metadata.PackageNotFoundError:
             return cls.newest()
 

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 
 from shardmend.findings import configs as rules
 from shardmend.findings.finding import Rule
-from shardmend.preflight.configs.deepspeed.job import Job, Version, dotted
+from shardmend.frameworks.releases import format_version
+from shardmend.preflight.configs.deepspeed.job import Job, Version
 from shardmend.preflight.configs.deepspeed.keys import ALWAYS, NEVER, OTHER_NAMES
 from shardmend.preflight.configs.deepspeed.structure import raw_auto, unquoted
 from shardmend.preflight.configs.reading.source import Issue
@@ -88,7 +89,11 @@ def check_optimizer(job: Job) -> Iterator[Issue]:
 
 def _unknown_type(kind: Node, since: Version, removed: Version) -> Issue:
     if since != NEVER:
-        when = f"came with DeepSpeed {dotted(since)}" if removed == NEVER else f"was removed in {dotted(removed)}"
+        when = (
+            f"came with DeepSpeed {format_version(since)}"
+            if removed == NEVER
+            else f"was removed in {format_version(removed)}"
+        )
         return kind.issue(rules.OPTIMIZER_INVALID, f"The optimizer {kind.shown} {when}.")
     meant = nearest(str(kind.value), [*TORCH_PARAMETERS, "Lamb", "Lion"])
     fix = f'Did you mean "{meant}"? For any other, delete the block and build the optimizer in code.' if meant else None

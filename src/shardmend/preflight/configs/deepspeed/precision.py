@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from shardmend.findings import configs as rules
+from shardmend.findings import shared_causes
 from shardmend.preflight.configs.deepspeed.job import Job, Route, Version, as_boolean, as_whole
 from shardmend.preflight.configs.reading.source import Issue
 from shardmend.preflight.configs.reading.tree import Node
 
-AUTO_CAST_MENDED = (0, 15, 3)
+AUTO_CAST_FIXED = (0, 15, 3)
 
 
 def check_precision(job: Job) -> Iterator[Issue]:
@@ -40,7 +41,9 @@ def _dynamic_scale(job: Job, fp16: Node) -> Iterator[Issue]:
 
 def auto_cast(node: Node, cause: str, route: Route, version: Version, fix: str | None = None) -> Issue:
     """The Trainer passes its inputs by keyword, which spares them."""
-    is_affected = version < AUTO_CAST_MENDED
+    is_affected = version < AUTO_CAST_FIXED
     who = "This DeepSpeed" if is_affected else "DeepSpeed 0.7.0 to 0.15.2, though not this release,"
     message = f"{cause} {who} then turns token ids that are passed by position into half floats."
-    return node.issue(rules.AUTO_CAST, message, fix, severity=None if is_affected and route != "trainer" else "note")
+    return node.issue(
+        shared_causes.AUTO_CAST, message, fix, severity=None if is_affected and route != "trainer" else "note"
+    )

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from shardmend.findings import configs as rules
 from shardmend.findings.shared_causes import AUTO_UNRESOLVED
+from shardmend.frameworks.releases import format_version
 from shardmend.preflight.configs.deepspeed import keys
-from shardmend.preflight.configs.deepspeed.job import Job, as_boolean, as_whole, dotted
+from shardmend.preflight.configs.deepspeed.job import Job, as_boolean, as_whole
 from shardmend.preflight.configs.deepspeed.keys import Key
 from shardmend.preflight.configs.reading.source import Issue
 from shardmend.preflight.configs.reading.tree import COMPUTED, Node, nearest
@@ -55,7 +56,9 @@ def _block(job: Job, block: Node, table: Mapping[str, Key], *, validated: bool) 
             if validated or not _COMMENT.fullmatch(node.key):
                 yield _unknown(job, node, table, validated=validated)
         elif key.removed <= job.version:
-            yield node.issue(rules.REMOVED_KEY, f"{node.name} is refused since DeepSpeed {dotted(key.removed)}.")
+            yield node.issue(
+                rules.REMOVED_KEY, f"{node.name} is refused since DeepSpeed {format_version(key.removed)}."
+            )
         elif node.is_block and key.keys is not None:
             yield from _block(job, node, key.keys, validated=key.validated <= job.version)
         elif issue := _value(job, node, key, validated=validated):
@@ -66,7 +69,7 @@ def _unknown(job: Job, node: Node, table: Mapping[str, Key], *, validated: bool)
     rule = rules.UNKNOWN_KEY_REFUSED if validated else rules.UNKNOWN_KEY_IGNORED
     outcome = "refuses it" if validated else "ignores it without a word"
     if node.key in table:
-        message = f"{node.name} came with DeepSpeed {dotted(table[node.key].since)}. This release {outcome}."
+        message = f"{node.name} came with DeepSpeed {format_version(table[node.key].since)}. This release {outcome}."
         return node.issue(rule, message, "Delete it, or upgrade DeepSpeed.")
     home = _HOMES.get(node.key)
     if node.path[0] in ("optimizer", "scheduler") and home is None and node.key not in keys.OTHER_NAMES:

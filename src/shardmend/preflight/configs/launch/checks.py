@@ -35,7 +35,7 @@ class Shape(NamedTuple):
         return self.nodes * self.per_node if self.nodes and self.per_node else None
 
 
-def shape_of(launch: Launch, processes: int | None = None, machines: int | None = None) -> Shape:
+def process_layout(launch: Launch, processes: int | None = None, machines: int | None = None) -> Shape:
     """`processes` and `machines` are those of an Accelerate config, which flags override."""
 
     def figure(default: int | None, *names: str) -> int | None:

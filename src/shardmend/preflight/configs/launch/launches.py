@@ -62,7 +62,7 @@ def _launcher_at(words: list[str], index: int) -> tuple[str, int] | None:
     return ("deepspeed", index + 1) if word == "deepspeed" and (index == 0 or words[0] == "srun") else None
 
 
-def launches_in(source: SourceFile, commands: list[Command]) -> Iterator[Launch]:
+def find_launches(source: SourceFile, commands: list[Command]) -> Iterator[Launch]:
     for command in commands:
         words = command.words
         found = next(((at, found) for at in range(len(words)) if (found := _launcher_at(words, at))), None)

@@ -37,7 +37,7 @@ class Command(NamedTuple):
     """CUDA_VISIBLE_DEVICES, as the script sets it for this command."""
 
 
-def statements_in(source: SourceFile) -> Iterator[tuple[int, list[str]]]:
+def split_statements(source: SourceFile) -> Iterator[tuple[int, list[str]]]:
     """Yield each statement's line and its words as they are written, without comments and here-documents."""
     words: list[str] = []
     start = 0
@@ -63,11 +63,11 @@ def _expand(word: str, variables: dict[str, str]) -> str:
     return expanded if len(expanded) <= _MAX_VALUE_CHARS else UNKNOWN
 
 
-def commands_in(source: SourceFile) -> list[Command]:
+def parse_commands(source: SourceFile) -> list[Command]:
     assignments = Counter(re.findall(r"(?m)(?<![\w-])(\w+)\+?=", re.sub(r"(?m)^[ \t]*#.*", "", source.text)))
     variables: dict[str, str] = {}
     commands = []
-    for line, words in statements_in(source):
+    for line, words in split_statements(source):
         own = {}
         while words and (words[0] in _KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
             if assignment := _ASSIGNMENT.fullmatch(words.pop(0)):

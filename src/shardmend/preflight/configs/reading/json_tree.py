@@ -9,7 +9,7 @@ from typing import Any
 from hjson import HjsonDecodeError, HjsonDecoder, decoder
 
 from shardmend.findings import configs as rules
-from shardmend.preflight.configs.reading.source import BOM, Edit, Issue, SourceFile, Unparsable, too_complex
+from shardmend.preflight.configs.reading.source import BOM, Edit, Issue, ParseError, SourceFile, too_complex
 from shardmend.preflight.configs.reading.tree import MAX_DEPTH, MAX_NODES, Node, repeated_keys
 
 _TEXT = r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)"""
@@ -58,7 +58,7 @@ def _decode(source: SourceFile, text: str) -> object:
         cause = cause.replace("%r", repr(text[offset : offset + 1]))
     except (IndexError, OverflowError, ValueError):
         offset, cause = len(text.rstrip()), "a comment or a string is never closed, or a number is too large"
-    raise Unparsable(source, rules.JSON_SYNTAX, source.line_at(offset), f"The file is not JSON: {cause}.")
+    raise ParseError(source, rules.JSON_SYNTAX, source.line_at(offset), f"The file is not JSON: {cause}.")
 
 
 def _tree(source: SourceFile, path: tuple[str, ...], block: _Block, *, strict: bool) -> list[Node]:

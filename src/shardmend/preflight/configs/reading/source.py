@@ -36,7 +36,7 @@ class Issue(NamedTuple):
     """Only where there is one thing that the author can have meant."""
 
 
-class Unparsable(Exception):
+class ParseError(Exception):
     """The file has a syntax error, and nothing more can be said about it."""
 
     def __init__(self, source: "SourceFile", rule: Rule, line: int, message: str) -> None:
@@ -47,7 +47,7 @@ class Unparsable(Exception):
         self.issue = source.issue(rule, line, message, fix)
 
 
-class Unrecognised(ShardmendError):
+class UnrecognisedFileError(ShardmendError):
     """The file is of no kind that `lint` knows, or past a limit that files of those kinds stay within."""
 
 
@@ -94,7 +94,7 @@ class SourceFile:
 
 
 def too_complex(path: str, what: str) -> ShardmendError:
-    return Unrecognised(f"{path} is refused: {what}.", "No real config or script needs that.")
+    return UnrecognisedFileError(f"{path} is refused: {what}.", "No real config or script needs that.")
 
 
 def read_source(path: str) -> SourceFile:
@@ -108,16 +108,18 @@ def read_source(path: str) -> SourceFile:
         limit = next((size for suffix, size in _MAX_BYTES.items() if path.endswith(suffix)), MAX_CONFIG_BYTES)
         if entry.size_bytes > limit:
             size = format_bytes(entry.size_bytes)
-            raise Unrecognised(f"{path} is {size}, and the limit for its kind of file is {format_bytes(limit)}.")
-        return decoded(path, storage.read(path, 0, entry.size_bytes))
+            raise UnrecognisedFileError(
+                f"{path} is {size}, and the limit for its kind of file is {format_bytes(limit)}."
+            )
+        return decode_source(path, storage.read(path, 0, entry.size_bytes))
 
 
-def decoded(path: str, data: bytes) -> SourceFile:
+def decode_source(path: str, data: bytes) -> SourceFile:
     text = (as_utf8(data) if b"\0" in data else data).decode(errors="surrogateescape")
     if not text.strip(BOM + " \t\r\n"):
-        raise Unrecognised(f"{path} is empty.")
+        raise UnrecognisedFileError(f"{path} is empty.")
     # Any bytes decode as UTF-16, but not to mostly ASCII.
     odd = re.findall("[^\t-~]" if b"\0" in data else "[\x01-\x08\udc80-\udcff]", text[:4096])
     if "\0" in text or len(odd) > min(len(text), 4096) // 3:
-        raise Unrecognised(f"{path} is binary data, not a config or a script.")
+        raise UnrecognisedFileError(f"{path} is binary data, not a config or a script.")
     return SourceFile(path, text, data)

@@ -41,8 +41,8 @@ class Node:
         """Whether the key is certainly there."""
         return self.present
 
-    def __getitem__(self, dotted: str) -> "Node":
-        key, _, rest = dotted.partition(".")
+    def __getitem__(self, format_version: str) -> "Node":
+        key, _, rest = format_version.partition(".")
         found = next((entry for entry in reversed(self.entries or ()) if entry.key == key), None)
         if found is None:
             value = COMPUTED if self.is_open or self.value is COMPUTED else None

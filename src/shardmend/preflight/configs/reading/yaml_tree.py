@@ -5,7 +5,7 @@ import re
 import yaml
 
 from shardmend.findings import configs as rules
-from shardmend.preflight.configs.reading.source import Issue, SourceFile, Unparsable, too_complex
+from shardmend.preflight.configs.reading.source import Issue, ParseError, SourceFile, too_complex
 from shardmend.preflight.configs.reading.tree import MAX_DEPTH, MAX_NODES, MAX_NUMBER, Node, repeated_keys
 
 _MERGE = "tag:yaml.org,2002:merge"
@@ -65,6 +65,6 @@ def parse_yaml(source: SourceFile) -> tuple[Node, list[Issue]]:
         mark = getattr(error, "problem_mark", None)
         line = source.line_at(mark.index if mark else getattr(error, "position", 0))
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise Unparsable(source, rules.YAML_SYNTAX, line, f"The file is not YAML: {cause}.") from None
+        raise ParseError(source, rules.YAML_SYNTAX, line, f"The file is not YAML: {cause}.") from None
     repeats = repeated_keys(root, rules.DUPLICATE_KEY, "Only this one counts.")
     return root, [*source.encoding_issues(rules.YAML_SYNTAX), *repeats]

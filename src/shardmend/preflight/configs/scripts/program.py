@@ -10,7 +10,7 @@ from functools import cached_property
 
 from shardmend.findings import configs as rules
 from shardmend.findings.finding import Rule
-from shardmend.preflight.configs.reading.source import BOM, Issue, SourceFile, Unrecognised, too_complex
+from shardmend.preflight.configs.reading.source import BOM, Issue, SourceFile, UnrecognisedFileError, too_complex
 
 _CELL_LINES = 100_000
 """A notebook's cells are numbered into the line: cell 3 begins at line 300,001."""
@@ -33,7 +33,7 @@ def _cells(source: SourceFile) -> Iterator[tuple[int, str]]:
             if cell["cell_type"] == "code":
                 yield number, "".join(cell["source"])
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise Unrecognised(f"{source.path} is not a Jupyter notebook of format 4.") from None
+        raise UnrecognisedFileError(f"{source.path} is not a Jupyter notebook of format 4.") from None
 
 
 class Program:
@@ -49,7 +49,7 @@ class Program:
         try:
             return _parse(self.source.path, self.source.text)
         except SyntaxError as error:
-            raise Unrecognised(
+            raise UnrecognisedFileError(
                 f"{self.source.path}, line {error.lineno}, is not Python that this interpreter reads: {error.msg}."
             ) from None
 
@@ -90,7 +90,7 @@ class Program:
         return names
 
     def name_of(self, node: ast.AST) -> str:
-        """The dotted name, with imports resolved: `dist.barrier` is `torch.distributed.barrier`."""
+        """The format_version name, with imports resolved: `dist.barrier` is `torch.distributed.barrier`."""
         attributes: list[str] = []
         while isinstance(node, ast.Attribute):
             attributes.insert(0, node.attr)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from shardmend.findings import scripts as rules
+from shardmend.findings import shared_causes
 from shardmend.findings.finding import Rule
 from shardmend.preflight.configs.reading.source import Issue
 from shardmend.preflight.configs.scripts.program import Program
@@ -83,7 +84,7 @@ def _rule_for(program: Program, name: str, engines: set[str], wrapped: set[str])
     if _COLLECTIVE.search(name):
         return rules.COLLECTIVE_ON_ONE_RANK
     if _OPTIMIZER_LOAD.search(name):
-        return rules.OPTIMIZER_ON_ONE_RANK
+        return shared_causes.OPTIMIZER_ON_ONE_RANK
     is_save = (
         _ALWAYS_SHARDED.search(name)
         or (method == "save_checkpoint" and owner in engines)
@@ -100,7 +101,7 @@ def _is_matched(program: Program, call: ast.Call, rule: Rule) -> bool:
         other_name = program.name_of(other.func)
         if other_name == name and rank_guard(program, other) is False:
             return True
-        if rule is rules.OPTIMIZER_ON_ONE_RANK and re.search("broadcast|scatter", other_name):
+        if rule is shared_causes.OPTIMIZER_ON_ONE_RANK and re.search("broadcast|scatter", other_name):
             return True
     return False
 
@@ -116,7 +117,7 @@ def check_ranks(program: Program) -> Iterator[Issue]:
     outcomes = {
         rules.COLLECTIVE_ON_ONE_RANK: "waits for all ranks, and only the main rank calls it. The job hangs.",
         rules.SAVE_ON_ONE_RANK: "needs every rank's shard, and only the main rank calls it. The job hangs.",
-        rules.OPTIMIZER_ON_ONE_RANK: "runs on the main rank alone. The others start afresh, and the replicas drift.",
+        shared_causes.OPTIMIZER_ON_ONE_RANK: "runs on the main rank alone, so the replicas drift apart.",
     }
     for call in program.calls:
         name = program.name_of(call.func)

@@ -12,8 +12,7 @@ from shardmend.preflight.environment.gpus import judge_gpus, list_gpus
 from shardmend.preflight.environment.host import examine_host
 from shardmend.preflight.environment.host_rules import judge_host
 from shardmend.preflight.environment.interpreter import ask, describe_python, find_python
-from shardmend.preflight.environment.software_rules import judge_software
-from shardmend.preflight.environment.toolchain import add_toolchain
+from shardmend.preflight.environment.software import add_toolchain, check_software
 
 DEFAULT_SECONDS = 60
 
@@ -51,7 +50,7 @@ def survey(
     gpus, host = list_gpus(variables, seconds), examine_host(variables, root)
     findings = [
         *_add_torch(software, gpus, python, variables, seconds),
-        *judge_software(software, skips_cuda_check=variables.get("DS_SKIP_CUDA_CHECK") == "1"),
+        *check_software(software, skips_cuda_check=variables.get("DS_SKIP_CUDA_CHECK") == "1"),
         *judge_gpus(gpus, software, is_outside_slurm_job=host.is_outside_slurm_job),
         *judge_host(host, variables, len(gpus.usable or ())),
     ]

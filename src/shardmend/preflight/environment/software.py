@@ -1,9 +1,13 @@
 """The rules about versions, which hold for a machine and for a pasted report alike."""
 
-from collections.abc import Iterator
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
 
 from shardmend.findings import machines as rules
 from shardmend.findings.finding import Finding
+from shardmend.preflight.environment.child import run
 from shardmend.preflight.environment.facts import ABSENT, Software, numbers
 
 _LOSE_DATA = {
@@ -18,7 +22,7 @@ _LOSE_DATA = {
 }
 
 
-def judge_software(software: Software, *, skips_cuda_check: bool = False) -> Iterator[Finding]:
+def check_software(software: Software, *, skips_cuda_check: bool = False) -> Iterator[Finding]:
     for (name, release), (fault, fix) in _LOSE_DATA.items():
         version = software.packages.get(name, "")
         if numbers(version)[: len(release)] == release:
@@ -51,3 +55,26 @@ def _build_tools(software: Software) -> Iterator[Finding]:
             yield rules.BUILD_TOOL_MISSING(f"There is no {name}, so DeepSpeed cannot build its optimizers.", fix=fix)
     if software.has_libaio is False:
         yield rules.HARMLESS("DeepSpeed warns that libaio is missing. Only NVMe offload needs it (libaio-dev).")
+
+
+_TOOL_SECONDS = 20
+
+
+def _version(tool: str | None, pattern: str, variables: Mapping[str, str]) -> str:
+    outcome = run([tool, "--version"], variables, _TOOL_SECONDS) if tool else None
+    match = re.search(pattern, outcome.out) if outcome and outcome.code == 0 else None
+    return match[1] if match else ABSENT
+
+
+def add_toolchain(software: Software, python: str, variables: Mapping[str, str], root: str) -> None:
+    # The environment is examined as if it had been activated.
+    path = os.pathsep.join([os.path.dirname(python), variables.get("PATH", "")])
+    home = variables.get("CUDA_HOME") or variables.get("CUDA_PATH")
+    usual = os.path.join(root, "usr/local/cuda/bin")
+    nvcc = shutil.which("nvcc", path=os.path.join(home, "bin") if home else os.pathsep.join([path, usual]))
+    software.nvcc = _version(nvcc, r"release (\d+\.\d+)", variables)
+    compiler = shutil.which((variables.get("CXX", "").split() or ["c++"])[-1], path=path)
+    software.compiler = _version(compiler, r"(\d+\.\d+\.\d+)", variables)
+    software.ninja = _version(shutil.which("ninja", path=path), r"(\d+\.\d+(?:\.\d+)?)", variables)
+    prefixes = (os.path.join(root, "usr"), os.path.join(root, "usr/local"), os.path.dirname(os.path.dirname(python)))
+    software.has_libaio = any(os.path.exists(os.path.join(prefix, "include/libaio.h")) for prefix in prefixes)

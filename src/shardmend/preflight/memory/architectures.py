@@ -44,7 +44,7 @@ _OLMOE = _sizes(50304, 2048, 2048, 16, 16, num_experts=64, num_experts_per_tok=8
 _QWEN2_MOE = {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
 _QWEN3_MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
-STYLES = {
+ARCHITECTURES = {
     "llama": Style("llama", _sizes(32000, 4096, 11008, 32, 32)),
     "granite": Style("llama", _sizes(32000, 4096, 11008, 32, 32)),
     "smollm3": Style("llama", _sizes(128256, 2048, 11008, 36, 16, num_key_value_heads=4, tie_word_embeddings=True)),

@@ -31,9 +31,9 @@ class DeepSpeedConfig:
     def __init__(self, config: Mapping[str, Any], path: str) -> None:
         self._config, self._path = config, path
 
-    def _get(self, dotted: str) -> Any:
+    def _get(self, format_version: str) -> Any:
         value: Any = self._config
-        for key in dotted.split("."):
+        for key in format_version.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None
         return value
 
@@ -42,16 +42,16 @@ class DeepSpeedConfig:
             f"{self._path}: {cause}.", f"See what is wrong with it: {format_command('lint', self._path)}"
         )
 
-    def _count(self, dotted: str, least: int = 1) -> int | None:
-        value = self._get(dotted)
+    def _count(self, format_version: str, least: int = 1) -> int | None:
+        value = self._get(format_version)
         if value is None or value == "auto":
             return None
         if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 1e18:
-            raise self._refusal(f"{dotted} is {shorten(repr(value), 40)}, which is not a size")
+            raise self._refusal(f"{format_version} is {shorten(repr(value), 40)}, which is not a size")
         return int(value)
 
-    def _is_on(self, dotted: str) -> bool:
-        return str(self._get(dotted)).lower() in ("true", "1", "auto")
+    def _is_on(self, format_version: str) -> bool:
+        return str(self._get(format_version)).lower() in ("true", "1", "auto")
 
     def _device(self, what: str) -> str:
         legacy = "cpu_offload" if what == "optimizer" else "cpu_offload_param"

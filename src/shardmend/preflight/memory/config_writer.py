@@ -53,7 +53,7 @@ def _accelerate(setup: Setup) -> str:
     return "\n".join(lines) + "\n" + _FSDP2 * (setup.strategy == "fsdp2")
 
 
-def flags_for(setup: Setup, gpu_bytes: int, config: str | None) -> list[str]:
+def plan_flags(setup: Setup, gpu_bytes: int, config: str | None) -> list[str]:
     """The flags of `plan` that ask for exactly this setup, whatever the config says."""
     config = config if setup.zero_stage else None
     optional = {
@@ -69,25 +69,25 @@ def flags_for(setup: Setup, gpu_bytes: int, config: str | None) -> list[str]:
     return flags + [flag for flag, applies in optional.items() if applies]
 
 
-def suffix_for(setup: Setup) -> str:
+def config_suffix(setup: Setup) -> str:
     return ".json" if setup.zero_stage else ".yaml"
 
 
 def write_config(setup: Setup, path: str) -> None:
     """The file appears whole or not at all, and never in place of another."""
     text = _deepspeed(setup) if setup.zero_stage else _accelerate(setup)
-    if not path.replace(".yml", ".yaml").endswith(suffix_for(setup)):
+    if not path.replace(".yml", ".yaml").endswith(config_suffix(setup)):
         kind = "DeepSpeed's JSON" if setup.zero_stage else "Accelerate's YAML"
         raise ShardmendError(
-            f"The config for {setup.strategy} is {kind}.", f"Name a file that ends in {suffix_for(setup)}."
+            f"The config for {setup.strategy} is {kind}.", f"Name a file that ends in {config_suffix(setup)}."
         )
     refuse_url(path, "Name a file on this machine.")
     if os.path.lexists(path):
         raise ShardmendError(f"{path} exists.", "Name a new file.")
-    write_whole(path, text)
+    write_atomically(path, text)
 
 
-def write_whole(path: str, text: str) -> None:
+def write_atomically(path: str, text: str) -> None:
     """The file appears whole, or not at all."""
     partial = f"{path}.{os.urandom(4).hex()}.partial"
     try:
