@@ -4,10 +4,9 @@ from shardmend.cli import render
 from shardmend.cli.options import json_option
 from shardmend.findings.causes import reading
 from shardmend.findings.formatting import format_count, shorten
-from shardmend.logs.collectives import ranks_in_words
 from shardmend.logs.diagnosis import Diagnosis, cause_id, diagnose
-from shardmend.logs.events import Event, Frame, Line
-from shardmend.logs.verdict import Verdict
+from shardmend.logs.parse.events import Event, Frame, Line
+from shardmend.logs.verdict import Verdict, format_ranks
 
 _QUOTE_WIDTH = 220
 _MOST_FRAMES = 8
@@ -67,7 +66,7 @@ def _place(diagnosis: Diagnosis, verdict: Verdict) -> str:
     step = "" if verdict.step is None else f", from step {verdict.step}"
     if diagnosis.rank is None:
         return (f", on {diagnosis.host}" if host else "") + step
-    return f", on rank {diagnosis.rank}{host}" + (f", then {ranks_in_words(others)}" if others else "") + step
+    return f", on rank {diagnosis.rank}{host}" + (f", then {format_ranks(others)}" if others else "") + step
 
 
 def _quote(line: Line) -> str:

@@ -13,7 +13,7 @@ from shardmend.findings.causes import numerics, reading, resuming
 from shardmend.findings.finding import Finding
 from shardmend.logs import attempts, curves
 from shardmend.logs.diagnosis import Diagnosis
-from shardmend.logs.events import Kind, ParsedRun
+from shardmend.logs.parse.events import Kind, ParsedRun
 from shardmend.logs.verdict import Verdict
 
 _SPOILS_WEIGHTS = (
@@ -112,7 +112,7 @@ def _add_bad_numbers(story: RunDiagnosis) -> None:
     story.bad_numbers = verdict = logged or kept
     if verdict is None:
         return
-    known = curves.points(history.run) if history else []
+    known = curves.loss_curve(history.run) if history else []
     steps = [
         _first_bad_step(read.run, one, known) for read, one in ((history, kept), (failure, logged)) if read and one
     ]
@@ -128,14 +128,14 @@ def _began_badly(story: RunDiagnosis) -> bool:
     failure = story.failure
     if failure is None or not (story.bad_numbers or failure.cause in _OF_GRADIENTS):
         return False
-    sound = [point for point in curves.points(attempts.last_attempt(failure.run)) if not point.is_dead]
+    sound = [point for point in curves.loss_curve(attempts.last_attempt(failure.run)) if not point.is_invalid]
     is_at_once = len(sound) <= (0 if story.bad_numbers else _STEPS_ON_GARBAGE)
     return is_at_once or failure.cause == resuming.WEIGHTS_NOT_RESTORED.id
 
 
 def _first_bad_step(run: ParsedRun, verdict: Verdict, history: list[curves.Point]) -> int | None:
     """None also where the log counts its steps anew in each epoch, as a checkpoint does not."""
-    curve = curves.points(run)
+    curve = curves.loss_curve(run)
     bad = next((point for point in curve if point.line == verdict.evidence[0]), None)
     starts_anew = any(
         (one.step or 0) > (other.step or 0) and one.epoch != other.epoch for one, other in pairwise(curve)

@@ -16,10 +16,10 @@ from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.findings.runs import UNCHECKED
-from shardmend.logs import events
+from shardmend.logs.detect.checkpoint_errors import find_checkpoint_path
 from shardmend.logs.diagnosis import Diagnosis, diagnose
-from shardmend.logs.signs.checkpoints import checkpoint_path
-from shardmend.logs.sources import STDIN, natural
+from shardmend.logs.parse import events
+from shardmend.logs.parse.sources import STDIN, natural_sort_key
 from shardmend.preflight.configs.kinds import Kind
 from shardmend.storage.base import join
 
@@ -125,7 +125,7 @@ def _holds_only_echoes(log: Diagnosis | None) -> bool:
     """Then the first error is in the log of a node that ended earlier."""
     if log is None or log.verdict is None or log.verdict.rule is not reading.UNKNOWN:
         return False
-    echoes = log.run.of_kind(events.Kind.ECHO, events.Kind.TIMEOUT)
+    echoes = log.run.of_kind(events.Kind.SECONDARY, events.Kind.TIMEOUT)
     return bool(echoes) and (log.verdict.event is None or log.verdict.event in echoes)
 
 
@@ -142,7 +142,7 @@ def _diagnosis(paths: list[str], notes: list[Finding], *, is_named: bool) -> Dia
 def _read_history(texts: RunFiles, notes: list[Finding]) -> Diagnosis | None:
     """Each state repeats the history before it, so the longest is the last. A killed save may have cut that short."""
     named = [path for path in texts.states if path in texts.named]
-    states = sorted(named or texts.states, key=lambda path: (_size_bytes(path), natural(path)), reverse=True)
+    states = sorted(named or texts.states, key=lambda path: (_size_bytes(path), natural_sort_key(path)), reverse=True)
     for path in states[:3]:
         history = _diagnosis([path], notes, is_named=bool(named))
         if history and history.run.has_trained:
@@ -159,7 +159,7 @@ def _size_bytes(path: str) -> int:
 
 
 def _named_in(log: Diagnosis | None) -> str | None:
-    return checkpoint_path(log.verdict.event if log.verdict else None, log.run) if log else None
+    return find_checkpoint_path(log.verdict.event if log.verdict else None, log.run) if log else None
 
 
 def _beside_the_log(log: Diagnosis | None) -> str | None:

@@ -107,8 +107,8 @@ def _is_late(story: RunDiagnosis, report: CheckReport) -> bool:
     if story.bad_numbers is None:
         return False
     log, history = story.evidence.log, story.evidence.history
-    step, bad, known = step_of(report), story.first_bad_step, curves.points(history.run) if history else []
-    logged = [at for point in (curves.points(log.run) if log else ()) if (at := step_at(point, known))]
+    step, bad, known = step_of(report), story.first_bad_step, curves.loss_curve(history.run) if history else []
+    logged = [at for point in (curves.loss_curve(log.run) if log else ()) if (at := step_at(point, known))]
     if story.began_badly:
         # What the attempt started from is older than its fault, whatever the two count. NaN is for `check` to find.
         is_of_this_attempt = step is not None and bad is not None and bad <= step <= max(logged, default=0)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_command, format_count, format_names
-from shardmend.logs.signs.memory import Usage, usage_in
+from shardmend.logs.detect.out_of_memory import GpuMemory, parse_gpu_memory
 from shardmend.preflight.memory.config_writer import config_suffix, plan_flags
 from shardmend.preflight.memory.deepspeed_setup import DeepSpeedConfig
 from shardmend.preflight.memory.estimate import GIB, estimate
@@ -26,11 +26,11 @@ _STAGES: dict[str, Strategy] = {"1": "zero1", "2": "zero2", "3": "zero3"}
 _SHOWN = 3
 
 
-def usage_of(story: RunDiagnosis) -> Usage | None:
+def usage_of(story: RunDiagnosis) -> GpuMemory | None:
     """What the out-of-memory error says of the card."""
     verdict = story.failure.verdict if story.failure else None
-    usage = usage_in(verdict.event.text) if verdict and verdict.event else None
-    return usage if usage and usage.capacity and 1 <= usage.capacity <= 4096 else None
+    usage = parse_gpu_memory(verdict.event.text) if verdict and verdict.event else None
+    return usage if usage and usage.capacity_gib and 1 <= usage.capacity_gib <= 4096 else None
 
 
 def add_settings_that_fit(story: RunDiagnosis) -> None:
@@ -38,10 +38,10 @@ def add_settings_that_fit(story: RunDiagnosis) -> None:
     if cause is None or cause.id not in _SETTINGS_DECIDE:
         return
     try:
-        if usage is None or usage.capacity is None:
+        if usage is None or usage.capacity_gib is None:
             raise ShardmendError("the error does not give the size of the card.")
         model, model_path = _model(story)
-        request, config_path, assumed = _request(story, int(usage.capacity * 1024) << 20)
+        request, config_path, assumed = _request(story, int(usage.capacity_gib * 1024) << 20)
         story.plan = result = _as_it_failed(model, request, assumed, is_of_states=cause.id == "oom-model-states")
     except ShardmendError as error:
         story.skip(f"Which settings would fit: {error}")
@@ -139,7 +139,7 @@ def _fewest_gpus(story: RunDiagnosis) -> int:
     """By the highest rank that wrote, and the card that the error names."""
     log, verdict = story.evidence.log, story.failure.verdict if story.failure else None
     cards = re.findall(r"\bGPU (\d{1,2})\b", verdict.event.text) if verdict and verdict.event else []
-    return 1 + max([*(log.run.last_lines if log else ()), *map(int, cards)], default=0)
+    return 1 + max([*(log.run.last_line_by_rank if log else ()), *map(int, cards)], default=0)
 
 
 def _strategy(story: RunDiagnosis) -> Strategy | None:

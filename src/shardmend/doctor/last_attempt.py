@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 
 from shardmend.checkpoints.loading.locate import series_of
-from shardmend.logs.sources import natural
+from shardmend.logs.parse.sources import natural_sort_key
 
 _TOGETHER_SECONDS = 90
 """Launchers give their ranks 30 seconds to end, and schedulers as much again."""
@@ -60,5 +60,7 @@ def _of_last_attempt(logs: list[str]) -> list[str]:
     ends = {family: max(modified(path) or 0 for path in paths) for family, paths in families.items()}
     since = max(ends.values()) - _TOGETHER_SECONDS
     # Copying a folder gives every file the same time, and then only the names are left to go by.
-    tries = {_COUNTS_ATTEMPTS.sub("#", name): name for name in sorted(ends, key=natural) if ends[name] >= since}
+    tries = {
+        _COUNTS_ATTEMPTS.sub("#", name): name for name in sorted(ends, key=natural_sort_key) if ends[name] >= since
+    }
     return [path for family in tries.values() for path in families[family]]

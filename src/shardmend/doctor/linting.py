@@ -13,7 +13,7 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_command, format_names
 from shardmend.findings.runs import UNCHECKED
 from shardmend.frameworks.releases import AUTO_CAST_FIXED, NEWEST_DEEPSPEED, format_version
-from shardmend.logs.events import ParsedRun
+from shardmend.logs.parse.events import ParsedRun
 from shardmend.preflight.configs.deepspeed.job import Release
 from shardmend.preflight.configs.kinds import Kind, detect_kind
 from shardmend.preflight.configs.lint import lint

@@ -11,7 +11,7 @@ from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.causes import environment
 from shardmend.findings.finding import Rule, only_errors
 from shardmend.findings.formatting import format_command
-from shardmend.logs.sources import STDIN
+from shardmend.logs.parse.sources import STDIN
 
 _OF_THE_MACHINE = {rule.id for rule in vars(environment).values() if isinstance(rule, Rule)}
 _OF_THE_MACHINE |= {"shm-too-small", "oom-gpu-occupied", "port-in-use", "nccl-wrong-interface"}

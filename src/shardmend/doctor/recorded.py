@@ -19,7 +19,7 @@ from shardmend.checkpoints.resharding.resume_call import ResumeCall, call_for_ch
 from shardmend.doctor.texts import head_of
 from shardmend.findings.errors import ShardmendError
 from shardmend.frameworks.batch import Batch
-from shardmend.logs.events import Kind, ParsedRun
+from shardmend.logs.parse.events import Kind, ParsedRun
 from shardmend.preflight.configs.launch.checks import process_layout
 from shardmend.preflight.configs.launch.launches import find_launches
 from shardmend.preflight.configs.launch.shell import UNKNOWN, parse_commands

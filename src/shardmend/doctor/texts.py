@@ -10,7 +10,7 @@ from itertools import islice
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.runs import UNCHECKED
-from shardmend.logs import sources
+from shardmend.logs.parse import sources
 from shardmend.preflight.configs.kinds import detect_kind
 from shardmend.preflight.configs.reading.source import read_source
 from shardmend.storage.base import join
@@ -97,7 +97,7 @@ class RunFiles:
         """Sort one folder's files, and return the folders in it that may hold more."""
         try:
             with os.scandir(folder) as scan:
-                entries = sorted(islice(scan, MAX_ENTRIES + 1), key=lambda entry: sources.natural(entry.name))
+                entries = sorted(islice(scan, MAX_ENTRIES + 1), key=lambda entry: sources.natural_sort_key(entry.name))
         except OSError as error:
             self.notes.append(UNCHECKED(f"It cannot be listed: {error.strerror}.", folder))
             return []
@@ -109,12 +109,12 @@ class RunFiles:
         if depth and not {"pyvenv.cfg", "conda-meta"}.isdisjoint(names):
             return []
         folders = [name for name in names if os.path.isdir(join(folder, name))]
-        files = sources.last_job_among(folder, sorted(set(names) - set(folders)), self.notes)
-        for name in sorted(files, key=sources.natural):
+        files = sources.keep_last_job(folder, sorted(set(names) - set(folders)), self.notes)
+        for name in sorted(files, key=sources.natural_sort_key):
             self._sort(join(folder, name), name, depth)
         if "wandb" in folders:
             self._add_tracker(join(folder, "wandb"))
-        folders = sources.last_attempt_among(folder, folders, self.notes)
+        folders = sources.keep_last_attempt(folder, folders, self.notes)
         return [join(folder, name) for name in folders if not is_passed_over(join(folder, name))]
 
     def _sort(self, path: str, name: str, depth: int) -> None:
@@ -186,7 +186,7 @@ def _looks_like_a_log(path: str) -> bool:
 def head_of(path: str, most_bytes: int = _HEAD_BYTES) -> str:
     """The start of a regular file as text, unpacked. Empty if it cannot be read."""
     head = bytearray()
-    for chunk in sources.pieces_of(sources.Source(path, False), []) if os.path.isfile(path) else ():
+    for chunk in sources.read_chunks(sources.Source(path, False), []) if os.path.isfile(path) else ():
         if len(head := head + chunk) >= most_bytes:
             break
     return head.decode(sources.encoding_of(bytes(head)) or "latin-1", "replace")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardmend.logs.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
 
 _STEPS_THAT_PROVE_LIFE = 3
 """Buffered output lets a step or two appear after the error that ended a run."""
@@ -14,7 +14,7 @@ _STEPS_PAST_ANY_BUFFER = 200
 _AGENT_FAILED = re.compile(r"(?: (\d{1,20}) \S{1,99}\] )?failed \(exitcode")
 _LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError", "SignalException")
 _ENDINGS = frozenset({Kind.EXCEPTION, Kind.TIMEOUT, Kind.FINISH, Kind.STOP})
-_TROUBLE = (Kind.EXCEPTION, Kind.MESSAGE, Kind.NATIVE, Kind.ECHO, Kind.TIMEOUT, Kind.STOP, Kind.EXIT)
+_TROUBLE = (Kind.EXCEPTION, Kind.MESSAGE, Kind.NATIVE, Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP, Kind.EXIT)
 
 
 class Timeline:
@@ -30,7 +30,9 @@ class Timeline:
             if last.get(line.file) != mark:
                 self._steps[line.file].append(line)
             last[line.file] = mark
-        self._finishes = [end for end in run.of_kind(Kind.FINISH, Kind.FAREWELL) if end.line.file not in run.posts]
+        self._finishes = [
+            end for end in run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE) if end.line.file not in run.posts
+        ]
         self._deaths = [event.line for event in run.of_kind(Kind.EXIT) if event.code]
 
     def steps_after(self, line: Line, most: int = _STEPS_THAT_PROVE_LIFE) -> list[Line]:
@@ -117,7 +119,7 @@ def _begins_anew(event: Event, death: Event, timeline: Timeline) -> bool:
 def _has_own_story(events: list[Event], start: int, timeline: Timeline) -> bool:
     """An attempt in which nothing happened, or only echoes, is the teardown of the one before."""
     later = [event for event in events if event.line.order > start]
-    own = [event for event in later if Kind.ECHO not in event.kinds]
+    own = [event for event in later if Kind.SECONDARY not in event.kinds]
     if any(event.kinds & _ENDINGS or (event.code or 0) in (-7, -9, -11) for event in own):
         return True
     begin = events[0].line._replace(order=start)
@@ -125,7 +127,9 @@ def _has_own_story(events: list[Event], start: int, timeline: Timeline) -> bool:
     if not steps or any(event.code or event.name for event in later):
         return timeline.went_far_after(begin)
     # Steps that all come after a failure, with no word of a new start, may be stdout pasted below stderr.
-    is_announced = any(event.kinds & {Kind.START, Kind.RESTART, Kind.RESUME, Kind.FAREWELL} for event in later)
+    is_announced = any(
+        event.kinds & {Kind.START, Kind.RESTART, Kind.RESUME, Kind.COMPLETION_MESSAGE} for event in later
+    )
     return is_announced or timeline.steps_after(begin._replace(order=-1))[0] != steps[0]
 
 
@@ -155,7 +159,7 @@ def _before(run: ParsedRun, reply: Line) -> ParsedRun:
     return run.only(lambda line: line.file != reply.file or line.order < reply.order)
 
 
-def without_outlived(run: ParsedRun) -> ParsedRun:
+def without_survived_errors(run: ParsedRun) -> ParsedRun:
     timeline = Timeline(run)
     kept = [event for event in run.events if event.kinds.isdisjoint(_TROUBLE) or not timeline.outlived(event)]
     return replace(run, events=kept)

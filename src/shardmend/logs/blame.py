@@ -3,7 +3,7 @@
 import re
 
 from shardmend.findings.causes import environment, reading
-from shardmend.logs.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import shape
 
@@ -17,11 +17,11 @@ def rank_of(verdict: Verdict, run: ParsedRun) -> int | None:
         return verdict.rank
     if Kind.TIMEOUT in event.kinds or (verdict.rule is environment.EXTERNAL_KILL and not event.code):
         return None  # those that wait are not to blame, and a stop is for the whole job
-    if Kind.ECHO in event.kinds and verdict.rule is reading.UNKNOWN:
+    if Kind.SECONDARY in event.kinds and verdict.rule is reading.UNKNOWN:
         return None
     if event.name.endswith("ChildFailedError"):  # in a paste on one line, it follows some rank's prefix
         return _from_the_launcher(event, run)
-    lines = [event.line] if Kind.ECHO not in event.kinds else [*verdict.evidence, event.line]
+    lines = [event.line] if Kind.SECONDARY not in event.kinds else [*verdict.evidence, event.line]
     ranks = (_global_rank(line, run) for line in lines)
     rank = next((rank for rank in ranks if rank is not None), None)
     return _from_the_launcher(event, run) if rank is None else rank
@@ -30,7 +30,7 @@ def rank_of(verdict: Verdict, run: ParsedRun) -> int | None:
 def _global_rank(line: Line, run: ParsedRun) -> int | None:
     if line.rank is not None or line.local_rank is None:
         return line.rank
-    known = [*(event.line for event in run.events), *run.last_lines.values()]
+    known = [*(event.line for event in run.events), *run.last_line_by_rank.values()]
     twins = {
         other.rank
         for other in known
@@ -55,7 +55,7 @@ def _from_the_launcher(error: Event, run: ParsedRun) -> int | None:
     wanted = [event for event in exits if event.code == -9] if Kind.EXCEPTION not in error.kinds else []
     ranks = {_global_rank(event.line, run) for event in (wanted or exits)[:_MOST_EXITS]} - {None}
     is_echoed = any(
-        event.frames and Kind.ECHO in event.kinds and "Child" not in event.name and "Process" not in event.name
+        event.frames and Kind.SECONDARY in event.kinds and "Child" not in event.name and "Process" not in event.name
         for event in run.events
     )
     return ranks.pop() if len(ranks) == 1 and (wanted or not is_echoed) else None

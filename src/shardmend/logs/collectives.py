@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardmend.findings.causes import distributed
-from shardmend.findings.formatting import format_names
-from shardmend.logs.events import Collective, Kind, Line, ParsedRun
-from shardmend.logs.verdict import Verdict
+from shardmend.logs.parse.events import Collective, Kind, Line, ParsedRun
+from shardmend.logs.verdict import Verdict, format_ranks
 
 _WATCHDOG = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,12}), )?OpType=(\w{1,40})(?:, NumelIn=(\d{1,15}))?")
 _GROUP = re.compile(r"PG (?:ID \d{1,6} PG GUID )?(\w{1,40})")
@@ -66,11 +65,6 @@ def _call(part: Collective) -> str:
     return part.operation if _SIZES_MAY_DIFFER.search(part.operation) else f"{part.operation} {part.sizes}".strip()
 
 
-def ranks_in_words(ranks: Iterable[int]) -> str:
-    names = [str(rank) for rank in sorted(ranks)]
-    return f"rank{'s' * (len(names) > 1)} {format_names(names, 6)}"
-
-
 def first_difference(collectives: Iterable[Collective]) -> Verdict | None:
     for parts in _lined_up(collectives):
         calls = Counter(map(_call, parts)).most_common()
@@ -80,8 +74,8 @@ def first_difference(collectives: Iterable[Collective]) -> Verdict | None:
         odd = [part for part in parts if _call(part) == calls[-1][0]]
         which = f"collective {usual[0].sequence}" if usual[0].sequence else "the same collective"
         message = (
-            f"At {which}, {ranks_in_words(part.rank for part in odd)} called {calls[-1][0]}, and "
-            f"{ranks_in_words(part.rank for part in usual)} called {calls[0][0]}."
+            f"At {which}, {format_ranks(part.rank for part in odd)} called {calls[-1][0]}, and "
+            f"{format_ranks(part.rank for part in usual)} called {calls[0][0]}."
         )
         rank = odd[0].rank if len(odd) == 1 < len(usual) else None
         return Verdict(distributed.COLLECTIVE_MISMATCH, message, (odd[0].line, usual[0].line), rank=rank)
@@ -90,7 +84,7 @@ def first_difference(collectives: Iterable[Collective]) -> Verdict | None:
 
 def world(run: ParsedRun) -> set[int]:
     """The ranks that the job is known to have."""
-    seen = [*run.last_lines, *(dump.rank for dump in run.dumps)]
+    seen = [*run.last_line_by_rank, *(dump.rank for dump in run.dumps)]
     seen += [event.line.rank for event in run.events if event.line.rank is not None]
     seen += [rank for dump in run.dumps for ranks in dump.members.values() for rank in ranks]
     return set(range(min(max(max(seen, default=-1) + 1, int(run.number("world_size") or 0)), 1 << 20)))

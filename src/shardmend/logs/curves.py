@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from shardmend.findings.causes import numerics, reading, resuming
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, Kind, Line, ParsedRun, Sample
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun, Sample
 from shardmend.logs.verdict import Alternative, Verdict
 
 _SETTLING_STEPS = 40
@@ -34,16 +34,18 @@ class Point(NamedTuple):
     line: Line
     step: int | None
     loss: float
-    norm: float | None
+    grad_norm: float | None
     rate: float | None
     epoch: float | None
     odd_rank: int | None
     """The one rank whose loss is not finite, where the others' is."""
 
     @property
-    def is_dead(self) -> bool:
+    def is_invalid(self) -> bool:
         """The Trainer logs a NaN loss as 0.0."""
-        return not math.isfinite(self.loss) or (self.loss == 0 and self.norm is not None and not self.norm > 0)
+        return not math.isfinite(self.loss) or (
+            self.loss == 0 and self.grad_norm is not None and not self.grad_norm > 0
+        )
 
     @property
     def when(self) -> str:
@@ -69,7 +71,7 @@ def _point(samples: list[Sample]) -> Point:
     return Point(first.line, first.step, loss, norm, rate, epoch, odd_rank)
 
 
-def points(run: ParsedRun) -> list[Point]:
+def loss_curve(run: ParsedRun) -> list[Point]:
     """Ranks that log to files of their own are merged by step. Of other files, the one that says most is taken."""
     files = [list(group) for _, group in groupby(run.samples("loss"), lambda sample: sample.line.file)]
     samples = max(reversed(files), key=len, default=[])
@@ -84,7 +86,7 @@ def points(run: ParsedRun) -> list[Point]:
 
 
 def _finite(run: ParsedRun) -> list[Point]:
-    return [point for point in points(run) if not point.is_dead]
+    return [point for point in loss_curve(run) if not point.is_invalid]
 
 
 def _precision(run: ParsedRun) -> str:
@@ -98,18 +100,18 @@ def _level(curve: Sequence[Point]) -> float:
 
 def non_finite(run: ParsedRun) -> Verdict | None:
     """The loss died, and stayed dead."""
-    curve = points(run)
-    has_norms = any(point.norm is not None for point in curve)
+    curve = loss_curve(run)
+    has_norms = any(point.grad_norm is not None for point in curve)
     alive = len(curve)
-    while alive and (curve[alive - 1].is_dead or (not has_norms and curve[alive - 1].loss == 0)):
+    while alive and (curve[alive - 1].is_invalid or (not has_norms and curve[alive - 1].loss == 0)):
         alive -= 1
     if alive == len(curve):
         return None
-    before, dead = [point for point in curve[:alive] if not point.is_dead], curve[alive:]
-    is_zero = before and all(point.loss == 0 and not point.norm for point in dead)
+    before, dead = [point for point in curve[:alive] if not point.is_invalid], curve[alive:]
+    is_zero = before and all(point.loss == 0 and not point.grad_norm for point in dead)
     if is_zero and (len(dead) < 3 or min(point.loss for point in before[-3:]) < 0.05):
         return None  # a small problem may be learned to the last digit
-    if all(point.norm == 0 for point in dead):
+    if all(point.grad_norm == 0 for point in dead):
         return _verdict(
             numerics.LABELS_ALL_MASKED, f"The loss and its gradient are empty from {dead[0].when}.", dead[0]
         )
@@ -124,7 +126,7 @@ def _verdict(rule: Rule, message: str, bad: Point, *more: Line) -> Verdict:
 
 def _dead_from_the_start(run: ParsedRun, dead: list[Point]) -> Verdict | None:
     first, is_fp16 = dead[0], _precision(run) == "fp16" or bool(run.of_kind(Kind.OVERFLOW))
-    if first.loss == 0 and first.norm is None and len(dead) < 3:
+    if first.loss == 0 and first.grad_norm is None and len(dead) < 3:
         return None
     message = f"The loss is {first.loss:g} from {first.when}, the first that was logged."
     masked = Alternative(numerics.LABELS_ALL_MASKED, _PRINT_LABELS)
@@ -132,15 +134,15 @@ def _dead_from_the_start(run: ParsedRun, dead: list[Point]) -> Verdict | None:
         return _verdict(numerics.LABELS_ALL_MASKED, f"{message} No label is left.", first, hints[0].line)
     if hints := run.of_kind(Kind.BAD_INPUT):
         return _verdict(numerics.NAN_IN_DATA, f"{message} The input is suspect.", first, hints[0].line)
-    if is_fp16 or (_precision(run) != "bf16" and first.norm is not None):
+    if is_fp16 or (_precision(run) != "bf16" and first.grad_norm is not None):
         echo = [run.settings["precision"].line] if "precision" in run.settings else []
         unsure = Alternative(numerics.NAN_IN_DATA, "The log does not show fp16. If it is off, test the inputs.")
-        others = (masked,) * (first.norm is None) + (unsure,) * (not is_fp16)
+        others = (masked,) * (first.grad_norm is None) + (unsure,) * (not is_fp16)
         verdict = _verdict(
             numerics.FP16_FORWARD_NAN, f"{message} {numerics.FP16_FORWARD_NAN.explanation}", first, *echo
         )
         return replace(verdict, alternatives=others)
-    if first.loss == 0 and first.norm is None:
+    if first.loss == 0 and first.grad_norm is None:
         other = Alternative(numerics.FP16_FORWARD_NAN, "Log the gradient norm: NaN means this, and 0 masked labels.")
         return replace(_verdict(numerics.LABELS_ALL_MASKED, message, first), alternatives=(other,))
     others = (masked, Alternative(numerics.NAN_IN_DATA, "Test one batch's floats, and the weights, with `isfinite`."))
@@ -152,18 +154,18 @@ def _climb(curve: list[Point], dead: Point | None) -> Verdict | None:
     width = min(5, max(1, len(curve) // 4))
     low = min(range(len(curve) - width + 1), key=lambda at: _level(curve[at : at + width]))
     floor = _level(curve[low : low + width])
-    norms = [point.norm for point in curve[: low + width] if point.norm and math.isfinite(point.norm)]
+    norms = [point.grad_norm for point in curve[: low + width] if point.grad_norm and math.isfinite(point.grad_norm)]
     usual_norm = statistics.median(norms[-20:]) if norms else math.inf
     recent = [point.loss for point in curve[max(0, low - 20) : low + width]]
     noise = statistics.median(abs(loss - statistics.median(recent)) for loss in recent) if len(recent) > 8 else 0
     ceiling = floor + max(0.15 * abs(floor), min(4 * noise, abs(floor)))
     start = len(curve)
     while start > low + 1 and (
-        curve[start - 1].loss > ceiling or 4 * usual_norm < (curve[start - 1].norm or 0) < math.inf
+        curve[start - 1].loss > ceiling or 4 * usual_norm < (curve[start - 1].grad_norm or 0) < math.inf
     ):
         start -= 1
     rise = curve[start:]
-    if not rise or (len(rise) == 1 and rise[0].loss < 2 * floor and (rise[0].norm or 0) < 10 * usual_norm):
+    if not rise or (len(rise) == 1 and rise[0].loss < 2 * floor and (rise[0].grad_norm or 0) < 10 * usual_norm):
         return None
     end = f", and is {dead.loss:g} at {dead.when}" if dead else ""
     peak = max(point.loss for point in rise)
@@ -223,8 +225,8 @@ def divergence(run: ParsedRun) -> Verdict | None:
 def endless_overflow(run: ParsedRun) -> Verdict | None:
     if lines := _scale_at_minimum(run) or _all_skipped(run) or _only_overflows(run):
         return Verdict(numerics.FP16_OVERFLOW_PERSISTENT, "", lines)
-    curve = points(run)
-    finite = [at for at, point in enumerate(curve) if point.norm is None or math.isfinite(point.norm)]
+    curve = loss_curve(run)
+    finite = [at for at, point in enumerate(curve) if point.grad_norm is None or math.isfinite(point.grad_norm)]
     bad = curve[finite[-1] + 1 :] if finite else curve
     if len(bad) < 5 or _span(bad) < _SETTLING_STEPS:
         return None
@@ -297,7 +299,7 @@ def _why_flat(run: ParsedRun, curve: list[Point], level: float) -> str:
     is_settling = _precision(run) == "fp16" and _span(curve) <= _SETTLING_STEPS  # the schedule waits for that
     if len(rates) > 2 and not any(rates[1:]) and not is_settling:
         return "The learning rate is 0."
-    if all(point.norm == 0 for point in curve):
+    if all(point.grad_norm == 0 for point in curve):
         return "The gradient norm is 0."
     if not _is_long(curve) or statistics.pstdev(point.loss for point in curve[1:]) > 0.025 * level:
         return ""  # a healthy loss passes through ln(3) and ln(5) too

@@ -11,13 +11,13 @@ from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import Finding, Rule
 from shardmend.findings.formatting import format_count, format_names, shorten
 from shardmend.logs import attempts, blame, curves
-from shardmend.logs.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.detect.checkpoint_errors import find_checkpoint_path
+from shardmend.logs.detect.out_of_memory import GpuMemory, parse_gpu_memory
 from shardmend.logs.judge import judge
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.sources import find_sources
 from shardmend.logs.reader import Reader
-from shardmend.logs.signs.checkpoints import checkpoint_path
-from shardmend.logs.signs.memory import Usage, usage_in
 from shardmend.logs.signs.table import recognised
-from shardmend.logs.sources import find_sources
 from shardmend.logs.verdict import Verdict
 
 _MOST_EVIDENCE = 5
@@ -59,12 +59,12 @@ class Diagnosis:
     @cached_property
     def loss_curve(self) -> list[curves.Point]:
         """Return the loss at each logged step of all attempts."""
-        return curves.points(self.run)
+        return curves.loss_curve(self.run)
 
     @cached_property
     def last_attempt_curve(self) -> list[curves.Point]:
         """Return the loss at each logged step of the last attempt."""
-        return curves.points(self.last_attempt)
+        return curves.loss_curve(self.last_attempt)
 
     @cached_property
     def loss_fault(self) -> Verdict | None:
@@ -94,15 +94,15 @@ class Diagnosis:
     @cached_property
     def checkpoint_path(self) -> str | None:
         """Return the checkpoint that the error names or that the run last loaded, as the log printed it."""
-        return checkpoint_path(self.verdict.event if self.verdict else None, self.run)
+        return find_checkpoint_path(self.verdict.event if self.verdict else None, self.run)
 
     @property
-    def gpu_memory(self) -> Usage | None:
+    def gpu_memory(self) -> GpuMemory | None:
         """Return what the first error says about GPU memory, or None if it gives no plausible capacity."""
         if self.verdict is None or self.verdict.event is None:
             return None
-        usage = usage_in(self.verdict.event.text)
-        return usage if usage.capacity and 1 <= usage.capacity <= _MAX_GPU_GIB else None
+        usage = parse_gpu_memory(self.verdict.event.text)
+        return usage if usage.capacity_gib and 1 <= usage.capacity_gib <= _MAX_GPU_GIB else None
 
     @property
     def world_size_in_file_name(self) -> int | None:
@@ -138,7 +138,7 @@ def diagnose(paths: Sequence[str]) -> Diagnosis:
     whole = _read(paths, notes)
     for story in [*attempts.openings(whole), whole]:
         attempt = attempts.last_attempt(story)
-        live = attempts.without_outlived(attempt)
+        live = attempts.without_survived_errors(attempt)
         verdict = judge(story, attempt, live)
         if verdict and verdict.rule is not reading.UNKNOWN:
             break
@@ -177,7 +177,7 @@ def _no_sign_of_life(run: ParsedRun, notes: list[Finding]) -> Verdict | None:
     """Health needs evidence too: a step, a finish, or collectives that agree, in an input that was read whole."""
     is_alive = (
         run.dumps
-        or run.of_kind(Kind.FINISH, Kind.FAREWELL)
+        or run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE)
         or run.has_trained
         or any(run.samples("step_seconds", "forward_seconds"))
         or any(event.code == 0 for event in run.events)
@@ -221,7 +221,7 @@ def _survived(whole: ParsedRun, attempt: ParsedRun, live: ParsedRun, verdict: Ve
 
 
 def _open_end(run: ParsedRun) -> Iterator[Finding]:
-    if run.ends and not (run.of_kind(Kind.FINISH, Kind.FAREWELL) or run.has_full_bar):
+    if run.ends and not (run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE) or run.has_full_bar):
         yield reading.UNCHECKED(
             "The log does not say that training finished: the job may still run, or its end is elsewhere."
         )

@@ -4,7 +4,7 @@ import re
 
 from shardmend.findings.causes import reading
 from shardmend.logs import curves
-from shardmend.logs.events import Kind, Line, ParsedRun
+from shardmend.logs.parse.events import Kind, Line, ParsedRun
 from shardmend.logs.signs.paraphrases import paraphrased
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import says
@@ -31,7 +31,7 @@ def last_words(run: ParsedRun) -> Verdict | None:
             return line.order >= steps[line.file].order
         return run.ends[line.file].number - line.number < _LAST_LINES
 
-    finishes = (end.line for end in run.of_kind(Kind.FINISH, Kind.FAREWELL))
+    finishes = (end.line for end in run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE))
     if run.has_full_bar or any(line.file not in steps or is_last(line) for line in finishes):
         return None
     for event in run.of_kind(Kind.ALARM, Kind.NON_FINITE):

@@ -3,7 +3,7 @@
 import re
 
 from shardmend.findings.formatting import shorten
-from shardmend.logs.events import Fact, Line, ParsedRun
+from shardmend.logs.parse.events import Fact, Line, ParsedRun
 
 _PACKAGES = "torch_xla|pytorch|torch|deepspeed|transformers|accelerate|peft|trl|lightning|flash.attn|nccl|cuda|python"
 _VERSION = re.compile(

@@ -7,9 +7,9 @@ from dataclasses import replace
 from shardmend.findings.causes import distributed, environment, reading
 from shardmend.findings.formatting import shell_quote
 from shardmend.logs import collectives
-from shardmend.logs.collectives import Absence, ranks_in_words
-from shardmend.logs.events import Event, Kind, Line, ParsedRun
-from shardmend.logs.verdict import Alternative, Verdict
+from shardmend.logs.collectives import Absence
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.verdict import Alternative, Verdict, format_ranks
 
 _RECORD = "Set `TORCH_FR_BUFFER_SIZE=2000` and `TORCH_NCCL_DUMP_ON_TIMEOUT=1`, and give the dumps to this command."
 _STACK = "During a hang, `py-spy dump` shows where a rank is."
@@ -22,7 +22,7 @@ _LINES_OF_SET_UP = 12
 def stale_lock(run: ParsedRun) -> Verdict | None:
     """torch names the extensions' folder, then either builds, or waits in silence for whoever holds the lock."""
     marks = run.of_kind(Kind.BUILD_WAIT, Kind.BUILD, Kind.STACK)
-    if not marks or Kind.BUILD in marks[-1].kinds or run.of_kind(Kind.FINISH, Kind.FAREWELL):
+    if not marks or Kind.BUILD in marks[-1].kinds or run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE):
         return None
     last = marks[-1].line
     if any(sample.line.order > last.order or sample.line.file != last.file for sample in run.samples("loss")):
@@ -35,7 +35,7 @@ def stale_lock(run: ParsedRun) -> Verdict | None:
 def silent_start(run: ParsedRun) -> Verdict | None:
     """NCCL set up peer-to-peer channels, and nothing but NCCL has spoken since."""
     channels = run.of_kind(Kind.P2P)
-    if not channels or run.has_trained or run.of_kind(Kind.FINISH, Kind.FAREWELL):
+    if not channels or run.has_trained or run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE):
         return None
     last = channels[-1].line
     end = next((stop.line for stop in run.of_kind(Kind.STOP) if stop.line.file == last.file), None)
@@ -67,7 +67,7 @@ def _absence_in_errors(run: ParsedRun, timeouts: list[Event]) -> Absence:
         if named := re.search(r"Ranks? ([\d, ]{1,200}) failed to pass monitoredBarrier", event.text):
             return Absence([], [int(rank) for rank in re.findall(r"\d{1,6}", named[1])], [])
     ranks = {event.line.rank for event in timeouts}
-    lost = {event.line.rank for event in run.of_kind(Kind.ECHO)}
+    lost = {event.line.rank for event in run.of_kind(Kind.SECONDARY)}
     absent = collectives.world(run) - ranks
     return Absence([], sorted(absent - lost or absent) if ranks - {None} else [], [])
 
@@ -75,11 +75,11 @@ def _absence_in_errors(run: ParsedRun, timeouts: list[Event]) -> Absence:
 def _waited(absence: Absence) -> str:
     waited = "Ranks timed out waiting"
     if absence.waiting:
-        part, ranks = absence.waiting[0], ranks_in_words(part.rank for part in absence.waiting)
+        part, ranks = absence.waiting[0], format_ranks(part.rank for part in absence.waiting)
         waited = f"{ranks.capitalize()} waited in collective {part.sequence} ({part.operation})"
     if not absence.absent:
         return f"{waited}."
-    who = ranks_in_words(absence.absent)
+    who = format_ranks(absence.absent)
     return (
         f"{waited}, which {who} never reached." if absence.evidence else f"{waited}. There is no sign of {who} there."
     )
@@ -105,7 +105,7 @@ def _batch_counts(run: ParsedRun) -> list[Line]:
 def _ran_out(run: ParsedRun, absence: Absence, evidence: tuple[Line, ...], differs: Verdict | None) -> Verdict | None:
     """A rank that is out of data goes on to another collective, or to none."""
     steps = {sample.line.rank: sample.line.order for sample in run.samples("loss")}
-    ends = [event.line for event in run.of_kind(Kind.DATA_END, Kind.FINISH, Kind.FAREWELL)]
+    ends = [event.line for event in run.of_kind(Kind.DATA_END, Kind.FINISH, Kind.COMPLETION_MESSAGE)]
     ends = [line for line in ends if line.order >= steps.get(line.rank, steps.get(None, 0))]
     suspects = [line.rank for line in differs.evidence] if differs else absence.absent
     ended = {line.rank for line in ends} - {None}
@@ -129,7 +129,7 @@ def _different_calls(run: ParsedRun, timeouts: list[Event]) -> Verdict | None:
     """Each rank's traceback shows the collective that it was in. DDP's own is in the backward pass."""
     calls = {
         event.line.rank: ("backward" if frame.is_in("torch/autograd") else frame.function, event.line)
-        for event in ([*run.of_kind(Kind.ECHO), *timeouts] if timeouts else [])
+        for event in ([*run.of_kind(Kind.SECONDARY), *timeouts] if timeouts else [])
         for frame in event.origin.frames[-1:]
         if frame.is_in("distributed_c10d.py", "torch/autograd") and event.line.rank is not None
     }
@@ -177,14 +177,14 @@ def _broken_link(run: ParsedRun, absence: Absence, evidence: tuple[Line, ...]) -
 
 def _undecided(run: ParsedRun, absence: Absence, evidence: tuple[Line, ...]) -> Verdict:
     rank = _only(absence.absent)
-    last_words = absence.evidence[:1] or ([run.last_lines[rank]] if rank in run.last_lines else [])
+    last_words = absence.evidence[:1] or ([run.last_line_by_rank[rank]] if rank in run.last_line_by_rank else [])
     if rank is not None or absence.evidence or (run.dumps and 0 < len(absence.absent) < len(absence.waiting)):
         return Verdict(
             distributed.SLOW_RANK_TIMEOUT,
             f"{_waited(absence)} The input does not show why.",
             (*evidence, *last_words),
             rank=rank,
-            fix=f"Read the logs of {ranks_in_words(absence.absent)}. {_STACK} If it was only slow, raise the time-out.",
+            fix=f"Read the logs of {format_ranks(absence.absent)}. {_STACK} If it was only slow, raise the time-out.",
             alternatives=(
                 Alternative(distributed.UNEVEN_DATA, "Compare the ranks' numbers of batches."),
                 Alternative(distributed.COLLECTIVE_MISMATCH, "Look for a collective that this rank's branch skips."),

@@ -11,9 +11,9 @@ from shardmend.findings.action import Action
 from shardmend.findings.causes import reading, resuming
 from shardmend.findings.formatting import shorten
 from shardmend.logs import attempts, curves, endings, hangs, kills, speed
-from shardmend.logs.events import Event, Kind, ParsedRun
+from shardmend.logs.detect import checkpoint_errors as checkpoints
 from shardmend.logs.notices import TURNING_POINTS
-from shardmend.logs.signs import checkpoints
+from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.paraphrases import paraphrased
 from shardmend.logs.signs.table import VAGUE, explained, recognised
 from shardmend.logs.verdict import Verdict
@@ -69,7 +69,7 @@ def _distinct(events: Iterable[Event]) -> list[Event]:
 
 
 def _is_own(error: Event) -> bool:
-    return error.kinds.isdisjoint((Kind.ECHO, Kind.TIMEOUT, Kind.STOP))
+    return error.kinds.isdisjoint((Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP))
 
 
 def _is_vague(error: Event | None) -> bool:
@@ -95,7 +95,7 @@ def _crash(run: ParsedRun, attempt: ParsedRun) -> Verdict | None:
         vague.append(error)
     if verdict := _by_message(run):
         return _raised_as(verdict, vague)
-    others = run.of_kind(Kind.ECHO, Kind.TIMEOUT, Kind.STOP)[:8]
+    others = run.of_kind(Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP)[:8]
     return _by_warning([*vague, *others], attempt) or _by_vague(vague, run)
 
 
@@ -126,7 +126,7 @@ def _by_last_warning(run: ParsedRun) -> Verdict | None:
     has_failed = any(
         event.code or event.name or Kind.TIMEOUT in event.kinds for event in run.events if not event.is_ignored
     )
-    has_failed = has_failed or not (run.of_kind(Kind.FINISH, Kind.FAREWELL) or run.has_trained)
+    has_failed = has_failed or not (run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE) or run.has_trained)
     lines = _distinct(event for event in run.events if Kind.MESSAGE in event.kinds or event.is_ignored)
     verdict = _first(recognised(event, run) for event in lines) if has_failed else None
     return verdict and _raised_as(verdict, [error for error in run.of_kind(Kind.EXCEPTION) if not error.is_ignored])
@@ -154,7 +154,7 @@ def _by_vague(errors: list[Event], run: ParsedRun) -> Verdict | None:
 
 def _unknown(error: Event) -> Verdict:
     last = error.telling[-1]
-    is_wrapper = says(last.line.text, *VAGUE, *TURNING_POINTS[Kind.ECHO], "Caught ")
+    is_wrapper = says(last.line.text, *VAGUE, *TURNING_POINTS[Kind.SECONDARY], "Caught ")
     root = error.origin if is_wrapper else last
     if not root.name and root.frames:
         return Verdict(reading.UNKNOWN, "The log ends inside a traceback, before its error.", (root.line,), error)
@@ -168,7 +168,7 @@ def _unknown(error: Event) -> Verdict:
 
 def _wrong_weights(whole: ParsedRun, run: ParsedRun) -> Verdict | None:
     lost = curves.lost_weights(whole)
-    if lost and (path := checkpoints.checkpoint_path(None, whole)):
+    if lost and (path := checkpoints.find_checkpoint_path(None, whole)):
         lost = replace(lost, actions=(Action("check", (path,)),))
     return _skipped_keys(run, lost) or lost
 
@@ -185,8 +185,8 @@ def _skipped_keys(run: ParsedRun, lost: Verdict | None) -> Verdict | None:
 
 def _unexplained(run: ParsedRun, attempt: ParsedRun) -> Verdict | None:
     exits = [event for event in run.of_kind(Kind.EXIT) if event.code]
-    traces = [event for event in run.of_kind(Kind.ECHO, Kind.NATIVE) if not _is_warning(event)]
-    if natives := [event for event in traces if Kind.ECHO not in event.kinds]:
+    traces = [event for event in run.of_kind(Kind.SECONDARY, Kind.NATIVE) if not _is_warning(event)]
+    if natives := [event for event in traces if Kind.SECONDARY not in event.kinds]:
         return _unknown(natives[0])
     if not (exits or traces):
         return None

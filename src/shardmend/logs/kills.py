@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from shardmend.findings.causes import environment, memory, reading
-from shardmend.logs.events import Event, Kind, Line, ParsedRun
-from shardmend.logs.exits import signal_name
-from shardmend.logs.signs.memory import host_memory
+from shardmend.logs.detect.out_of_memory import host_memory
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.exits import signal_name
 from shardmend.logs.verdict import Alternative, Verdict
 from shardmend.logs.wording import says
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from shardmend.logs.events import Line
+from shardmend.logs.parse.events import Line
 
 EXCEPTION_NAME = (
     r"(?:[A-Za-z_]\w{0,40}\.){0,8}(?:[A-Z_]\w{0,60}?(?:Error|Exception|Interrupt|NotFound)"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from shardmend.findings.formatting import shorten
-from shardmend.logs.events import Line, Sample
+from shardmend.logs.parse.events import Line, Sample
 
 NAMES = {
     "total_loss": r"(?<!val )(?<!test )(?<!valid )total loss",

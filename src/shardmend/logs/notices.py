@@ -2,7 +2,7 @@
 
 import re
 
-from shardmend.logs.events import Kind
+from shardmend.logs.parse.events import Kind
 
 _GLOG_FATAL = re.compile(r"\[?F\d{4,8} \d\d:\d\d:|[-\d]{10} [\d:.]{8,15}: F \S{1,200}:\d")
 
@@ -25,7 +25,7 @@ TURNING_POINTS: dict[Kind, tuple[str, ...]] = {
         "Timeout waiting for key",
         "Timed out initializing process group in store based barrier",
     ),
-    Kind.ECHO: (
+    Kind.SECONDARY: (
         "ChildFailedError",
         "Killing subprocess",
         "exited with non-zero status",
@@ -157,7 +157,7 @@ TURNING_POINTS: dict[Kind, tuple[str, ...]] = {
         "worker group successfully finished",
         "`Trainer.fit` stopped",
     ),
-    Kind.FAREWELL: (
+    Kind.COMPLETION_MESSAGE: (
         *(f"{what} {how}" for what in ("training", "run", "job") for how in ("complete", "finished", "done", "ended")),
         "finished training",
         "done training",

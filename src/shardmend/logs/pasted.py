@@ -7,11 +7,11 @@ from typing import NamedTuple
 from shardmend.findings.causes import reading
 from shardmend.findings.finding import Rule
 from shardmend.logs import attempts
-from shardmend.logs.events import Event, Frame, Kind, Line, ParsedRun
 from shardmend.logs.judge import judge
+from shardmend.logs.parse.events import Event, Frame, Kind, Line, ParsedRun
+from shardmend.logs.parse.sources import Source
 from shardmend.logs.reader import Reader
 from shardmend.logs.signs.table import signs_worded, verdict_of
-from shardmend.logs.sources import Source
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import says
 
@@ -42,7 +42,7 @@ class Pasted(NamedTuple):
 def read_pasted(text: str) -> Pasted:
     run = Reader([Source("the text", True, text.encode("utf-8", "replace"))], []).read()
     attempt = attempts.last_attempt(run)
-    verdict = judge(run, attempt, attempts.without_outlived(attempt)) if run.files else None
+    verdict = judge(run, attempt, attempts.without_survived_errors(attempt)) if run.files else None
     if verdict and verdict.rule is not reading.UNKNOWN:
         others = (Reading(rule, test) for rule, test in verdict.alternatives if rule is not reading.UNKNOWN)
         doubt = next((test for rule, test in verdict.alternatives if rule is reading.UNKNOWN), None)
@@ -57,7 +57,7 @@ def read_pasted(text: str) -> Pasted:
 
 
 def _is_echo(events: Iterable[Event]) -> bool:
-    return any((event.code or 0) > 0 or Kind.ECHO in event.kinds for event in events)
+    return any((event.code or 0) > 0 or Kind.SECONDARY in event.kinds for event in events)
 
 
 def _worked_out(verdict: Verdict) -> Rule:

@@ -13,13 +13,14 @@ from shardmend.checkpoints.containers.inert_pickle import BadPickle, PickleLimit
 from shardmend.findings.causes import reading
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_bytes
-from shardmend.logs import exits, metrics, notices, records, skim
-from shardmend.logs.events import Event, Kind, Line, ParsedRun
+from shardmend.logs import metrics, notices, records, skim
 from shardmend.logs.facts import note_facts
 from shardmend.logs.lines import LineParser
+from shardmend.logs.parse import exits
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.sources import Source, as_utf8, encoding_of, read_chunks
+from shardmend.logs.parse.tracebacks import MAX_LINE_WIDTH, Assembler
 from shardmend.logs.signs.table import SIGNS
-from shardmend.logs.sources import Source, as_utf8, encoding_of, pieces_of
-from shardmend.logs.tracebacks import MAX_LINE_WIDTH, Assembler
 from shardmend.logs.wording import Index, anchor, says, shape
 
 MAX_EVENTS = 8000
@@ -31,7 +32,7 @@ _SEARCHED = {
 }
 _OPENINGS = ("error:", "exception:", "exception ignored", "exception in", "-- process ")
 """An error without a traceback, or what introduces one."""
-_OF_EXCEPTIONS = frozenset({Kind.ECHO, Kind.TIMEOUT, Kind.STOP, Kind.NON_FINITE, Kind.COLLECTIVE})
+_OF_EXCEPTIONS = frozenset({Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP, Kind.NON_FINITE, Kind.COLLECTIVE})
 _MOST_REPLIES = 12
 _REPLY = re.compile(
     r"(?i)\b(?:repl(?:y|ied|ies)|comment(?:ed|s)?|answers?|wrote|(?:same|similar) (?:here|issue|problem|error))\b"
@@ -80,7 +81,7 @@ class Reader:
         return self._run
 
     def _read_source(self, source: Source) -> None:
-        pieces = pieces_of(source, self._notes)
+        pieces = read_chunks(source, self._notes)
         head = next(pieces, b"")
         whole: Iterator[bytes] = itertools.chain([head], pieces)
         if not head.strip() and len(head) < 1024:
@@ -194,8 +195,8 @@ class _TextParser:
             found.setdefault(kind, 0)
         if Kind.EXIT in found and (event := self._exits.parse(line)):
             self._add(event)
-        if Kind.FAREWELL in found and not _is_farewell(line.text, found[Kind.FAREWELL]):
-            del found[Kind.FAREWELL]
+        if Kind.COMPLETION_MESSAGE in found and not _is_farewell(line.text, found[Kind.COMPLETION_MESSAGE]):
+            del found[Kind.COMPLETION_MESSAGE]
         kinds = frozenset(found) - {Kind.EXIT}
         if kinds and not _is_harmless(line, found.get(Kind.MESSAGE)):
             self._add(Event(_around(line, found.get(Kind.MESSAGE, min(found.values()))), kinds))
@@ -210,9 +211,9 @@ class _TextParser:
         if line.is_record or line.rank is not None or line.time:
             run.records[line.file] += 1
         if line.rank is not None and line.rank < _MOST_RANKS:
-            run.last_lines[line.rank] = line
+            run.last_line_by_rank[line.rank] = line
         if line.host and len(run.hosts) < _MOST_RANKS:
-            run.hosts.setdefault(line.host, set()).update([line.rank] if line.rank in run.last_lines else [])
+            run.hosts.setdefault(line.host, set()).update([line.rank] if line.rank in run.last_line_by_rank else [])
 
     def _note_markdown(self, line: Line) -> None:
         is_fence = line.text.lstrip().startswith("```")
@@ -227,9 +228,9 @@ class _TextParser:
         first = event.origin
         event.kinds |= _OF_EXCEPTIONS.intersection(kind for kind, _ in _index().find(first.text))
         if not event.name and event.passes_through("torch/distributed/run.py", "commands/launch.py"):
-            event.kinds |= {Kind.ECHO}
+            event.kinds |= {Kind.SECONDARY}
         if first.passes_through(*_DOWNLOADERS):
-            event.kinds -= {Kind.ECHO}
+            event.kinds -= {Kind.SECONDARY}
         if Kind.EXIT in dict(_index().find(event.line.text)) and (ended := self._exits.parse(event.line)):
             self._add(ended)
         self._add(event)

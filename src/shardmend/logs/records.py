@@ -9,8 +9,8 @@ from typing import Any
 
 from shardmend.findings.formatting import shorten
 from shardmend.logs import metrics
-from shardmend.logs.events import Collective, Dump, Event, Kind, Line, ParsedRun
 from shardmend.logs.lines import rank_in_name
+from shardmend.logs.parse.events import Collective, Dump, Event, Kind, Line, ParsedRun
 
 MAX_RECORD_BYTES = 64 << 20
 """A dump of the default 2,000 collectives with their stacks is under 20 MB, and so are 100,000 logged steps."""

@@ -3,7 +3,7 @@
 import statistics
 
 from shardmend.findings.causes import memory, speed
-from shardmend.logs.events import Line, ParsedRun
+from shardmend.logs.parse.events import Line, ParsedRun
 from shardmend.logs.verdict import Alternative, Verdict
 
 _MOST_OF_A_STEP = 0.5

@@ -13,8 +13,8 @@ from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.finding import only_errors
 from shardmend.logs import attempts, curves
 from shardmend.logs.diagnosis import Diagnosis
-from shardmend.logs.events import Event, Kind
-from shardmend.logs.exits import signal_name
+from shardmend.logs.parse.events import Event, Kind
+from shardmend.logs.parse.exits import signal_name
 from shardmend.preflight.memory.estimate import GIB
 
 _MOST_MAPS = 3
@@ -82,8 +82,8 @@ def figures_of(story: RunDiagnosis) -> Figures:
 def _curve(story: RunDiagnosis) -> Curve | None:
     """The log goes on after the last save, and the Trainer's state has the steps: each adds what the other lacks."""
     log, history = story.evidence.log, story.evidence.history
-    logged = curves.points(attempts.last_attempt(log.run)) if log else []
-    kept = [point for point in curves.points(history.run) if point.step is not None] if history else []
+    logged = curves.loss_curve(attempts.last_attempt(log.run)) if log else []
+    kept = [point for point in curves.loss_curve(history.run) if point.step is not None] if history else []
     logged = [point._replace(step=step_at(point, kept)) for point in logged]
     steps = [point.step for point in logged if point.step is not None]
     if len(steps) > len(logged) / 2:  # a progress bar gives no step to the loss that is printed last
@@ -94,8 +94,10 @@ def _curve(story: RunDiagnosis) -> Curve | None:
     )
     if len(points) < 2:
         return None
-    losses = [math.nan if point.is_dead else point.loss for point in points]
-    norms = [point.norm if point.norm is None or math.isfinite(point.norm) else math.nan for point in points]
+    losses = [math.nan if point.is_invalid else point.loss for point in points]
+    norms = [
+        point.grad_norm if point.grad_norm is None or math.isfinite(point.grad_norm) else math.nan for point in points
+    ]
     if has_steps or kept:
         x = [float(point.step or 0) for point in points]
         return Curve("step", x, losses, norms, story.first_bad_step, _marks(story))
@@ -137,7 +139,7 @@ def _ending(event: Event) -> str:
     if Kind.TIMEOUT in event.kinds:
         return "timed out, waiting for the others"
     if event.name:
-        return event.name.rpartition(".")[2] + ", after another rank's end" * (Kind.ECHO in event.kinds)
+        return event.name.rpartition(".")[2] + ", after another rank's end" * (Kind.SECONDARY in event.kinds)
     return f"ended by {signal_name(event.code or 0)}" if (event.code or 0) < 0 else f"exit status {event.code}"
 
 
@@ -145,7 +147,7 @@ def _turns(failure: Diagnosis) -> list[Turn]:
     """The blamed rank comes first. The others go by their clocks if all have one, and else by their lines."""
     events = [
         event
-        for event in attempts.without_outlived(attempts.last_attempt(failure.run)).events
+        for event in attempts.without_survived_errors(attempts.last_attempt(failure.run)).events
         if (event.name or event.code or Kind.TIMEOUT in event.kinds) and not event.is_ignored
     ]
     own = failure.verdict.event if failure.verdict else None
@@ -166,18 +168,22 @@ def _turns(failure: Diagnosis) -> list[Turn]:
 
 def _bars(story: RunDiagnosis) -> list[Bar]:
     bars, usage, plan = [], usage_of(story), story.plan
-    if usage and usage.capacity and usage.allocated is not None:
-        held = [("tensors", usage.allocated), ("reserved, unused", usage.unused or 0)]
-        held += [("outside torch", max(usage.foreign, 0) * usage.capacity), ("free", usage.free or 0)]
+    if usage and usage.capacity_gib and usage.allocated_gib is not None:
+        held = [("tensors", usage.allocated_gib), ("reserved, unused", usage.unused_gib or 0)]
+        held += [("outside torch", max(usage.foreign_share, 0) * usage.capacity_gib), ("free", usage.free_gib or 0)]
         bars.append(
-            Bar("What the error reports, with its request", [*held, ("asked for", usage.request or 0)], usage.capacity)
+            Bar(
+                "What the error reports, with its request",
+                [*held, ("asked for", usage.request_gib or 0)],
+                usage.capacity_gib,
+            )
         )
-    if plan is None or usage is None or usage.capacity is None:
+    if plan is None or usage is None or usage.capacity_gib is None:
         return bars
     for option in [plan.chosen, *plan.remedies[:1]]:
         estimate, asked = option.estimate, plan.chosen.estimate.setup
         parts = [*estimate.peak.parts.items(), ("allowance", sum(estimate.allowance.values()))]
         label = estimate.setup.label_with_changes(asked)
         title = f"Estimate, {'as it ran' if option is plan.chosen else 'as advised'}: {label}"
-        bars.append(Bar(title, [(name, size / GIB) for name, size in parts], usage.capacity))
+        bars.append(Bar(title, [(name, size / GIB) for name, size in parts], usage.capacity_gib))
     return bars

@@ -8,7 +8,7 @@ from html import escape
 from itertools import groupby
 
 from shardmend.doctor.report.figures import Bar, Cell, Curve, FileMap, Turn
-from shardmend.logs.collectives import ranks_in_words
+from shardmend.logs.verdict import format_ranks
 
 _HEIGHT = 150
 _LOG_SCALE_ABOVE = 20
@@ -118,7 +118,7 @@ def turns_picture(turns: Sequence[Turn]) -> str:
         when = f"<small>+{turn.seconds:,.1f} s</small>" if turn.seconds else ""
         style, role = ("cause", " <em>(the cause)</em>") if turn.is_cause else ("follower", "")
         items.append(
-            f'<li class="{style}"><b>{ranks_in_words(sorted(turn.ranks))}</b>: {escape(turn.what)}{role} {when}</li>'
+            f'<li class="{style}"><b>{format_ranks(sorted(turn.ranks))}</b>: {escape(turn.what)}{role} {when}</li>'
         )
     return f'<ol class="turns">{"".join(items)}</ol>'
 

@@ -13,7 +13,7 @@ from shardmend.doctor.report.scripts import command_excerpt, statement_excerpt
 from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import shorten
-from shardmend.logs.events import Event, Line
+from shardmend.logs.parse.events import Event, Line
 
 _STRING = r"""(?P<quote>"{3}|'{3}|["'])(?P<text>(?:\\.|[^\n])*?)(?:(?P=quote)|$)"""
 """A line may have been clipped, so a string need not be closed."""
@@ -128,7 +128,7 @@ def _without_strings(event: Event | None, omissions: Omissions) -> Event | None:
     if event is None:
         return None
     frames = tuple(frame._replace(code=code_excerpt(frame.code, omissions)) for frame in event.frames)
-    return replace(event, frames=frames, earlier=_without_strings(event.earlier, omissions))
+    return replace(event, frames=frames, context=_without_strings(event.context, omissions))
 
 
 def _config_quotes(message: str, omissions: Omissions) -> dict[str, str]:

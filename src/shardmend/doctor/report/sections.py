@@ -16,8 +16,8 @@ from shardmend.doctor.screen import summary_of
 from shardmend.doctor.story import RunDiagnosis
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_bytes, format_count, format_names
-from shardmend.logs import tracebacks
-from shardmend.logs.events import Event
+from shardmend.logs.parse import tracebacks
+from shardmend.logs.parse.events import Event
 from shardmend.preflight.configs.reading.source import read_source
 from shardmend.storage.local import LocalStorage
 from shardmend.storage.text import read_json
@@ -60,7 +60,7 @@ def _launch(story: RunDiagnosis, omissions: Omissions) -> Section:
 def _versions(story: RunDiagnosis) -> str:
     recorded, usage = story.evidence.recorded, usage_of(story)
     rows = {name: fact.value for name, fact in [*sorted(recorded.versions.items()), *recorded.hardware.items()]}
-    rows |= {"gpu memory": f"{usage.capacity:.1f} GiB"} if usage else {}
+    rows |= {"gpu memory": f"{usage.capacity_gib:.1f} GiB"} if usage else {}
     rows |= (
         {"ranks": str(ranks)} if (ranks := recorded.count("world_size", "dist_world_size", "launched_ranks")) else {}
     )
@@ -91,7 +91,7 @@ def _traceback(error: Event, omissions: Omissions) -> str:
     for link in error.chain:
         lines = ["Traceback (most recent call last):"] * bool(link.frames)
         for at, frame in enumerate(link.frames):
-            if len(link.frames) == tracebacks.MOST_FRAMES and at == tracebacks.MOST_FRAMES // 3:
+            if len(link.frames) == tracebacks.MAX_FRAMES and at == tracebacks.MAX_FRAMES // 3:
                 lines.append("  [frames may be left out here]")
             place = "" if frame.line is None else f", line {frame.line}"
             lines.append(f'  File "{frame.file}"{place}, in {frame.function}')

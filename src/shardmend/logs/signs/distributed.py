@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from shardmend.findings.causes import distributed
 from shardmend.logs import collectives
-from shardmend.logs.events import Event, Kind, ParsedRun
 from shardmend.logs.notices import NO_ANSWER
+from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import says

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardmend.findings.action import Action
 from shardmend.findings.causes import environment
-from shardmend.logs.events import Event, Kind, ParsedRun
+from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import says

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardmend.findings.causes import numerics, reading
 from shardmend.logs import curves
-from shardmend.logs.events import Event, Kind, ParsedRun
+from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Alternative, Verdict
 

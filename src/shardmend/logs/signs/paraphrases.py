@@ -9,8 +9,8 @@ import re
 from shardmend.findings import catalogue, shared_causes
 from shardmend.findings.causes import distributed, environment, numerics, reading, resuming, startup
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, ParsedRun
-from shardmend.logs.signs.checkpoints import with_command
+from shardmend.logs.detect.checkpoint_errors import with_command
+from shardmend.logs.parse.events import Event, ParsedRun
 from shardmend.logs.verdict import Alternative, Verdict
 
 _WIDTH = 600

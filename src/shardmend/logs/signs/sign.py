@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, ParsedRun
+from shardmend.logs.parse.events import Event, ParsedRun
 from shardmend.logs.verdict import Verdict
 
 Refinement = Callable[[Verdict, Event, ParsedRun], Verdict | None]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardmend.findings import shared_causes
 from shardmend.findings.causes import startup
 from shardmend.findings.formatting import format_count, format_names
-from shardmend.logs.events import Event, ParsedRun
+from shardmend.logs.parse.events import Event, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
 
@@ -23,7 +23,7 @@ def _batch_sizes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
         f"{format_count(ranks, 'rank')} is {micro * steps * ranks}."
     )
     fix = shared_causes.batch_size_fix(total, micro, steps, ranks)
-    launched = max(int(run.number("world_size") or 0), max(run.last_lines, default=0) + 1)
+    launched = max(int(run.number("world_size") or 0), max(run.last_line_by_rank, default=0) + 1)
     if ranks == 1 and launched > 1:
         fix = f"The job has {launched} ranks and DeepSpeed saw 1: set up the process group before the config is read."
     return replace(verdict, message=message, fix=fix)
@@ -33,7 +33,7 @@ def _mismatched_keys(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:
     keys = dict.fromkeys(re.findall(r"\bds ([\w.]{1,80})=", event.text))
     if not keys:
         return verdict
-    rows = [line for line in event.more if " vs hf " in line.text]
+    rows = [line for line in event.continuation if " vs hf " in line.text]
     fix = f'In the DeepSpeed JSON, set {format_names(keys, 8)} to "auto".'
     return replace(verdict, evidence=(*verdict.evidence, *rows), fix=fix)
 

@@ -2,8 +2,10 @@
 
 from functools import cache
 
-from shardmend.logs.events import Event, ParsedRun
-from shardmend.logs.signs import checkpoints, distributed, environment, memory, numerics, startup
+from shardmend.logs.detect import checkpoint_errors as checkpoints
+from shardmend.logs.detect import out_of_memory as memory
+from shardmend.logs.parse.events import Event, ParsedRun
+from shardmend.logs.signs import distributed, environment, numerics, startup
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Verdict
 from shardmend.logs.wording import Index, position, says

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardmend.findings.formatting import shorten
-from shardmend.logs.events import Event, Frame, Kind, Line
 from shardmend.logs.lines import EXCEPTION_NAME
+from shardmend.logs.parse.events import Event, Frame, Kind, Line
 from shardmend.logs.wording import says
 
 MAX_LINE_WIDTH = 1500
-MOST_FRAMES = 120
+MAX_FRAMES = 120
 _MOST_CHAINED = 8
 _MOST_STREAMS = 20_000
 _MOST_MESSAGE_LINES = 40
@@ -56,7 +56,7 @@ class _Stream:
     is_ignored: bool = False
     error: Event | None = None
     """The exception whose message may go on."""
-    earlier: Event | None = None
+    context: Event | None = None
     """The exception that the next one is chained to."""
     flush_left: int = 0
     frame_indent: int = 0
@@ -110,9 +110,9 @@ class Assembler:
         for key in keys:
             stream = self._streams.pop(key)
             if stream.open_tracebacks and stream.frames and not stream.error:  # the log was cut off
-                stream.error = Event(stream.last, _EXCEPTION, "", (), tuple(stream.frames), stream.earlier)
+                stream.error = Event(stream.last, _EXCEPTION, "", (), tuple(stream.frames), stream.context)
                 stream.error.is_ignored = stream.is_ignored
-            if event := stream.error or stream.earlier:
+            if event := stream.error or stream.context:
                 self._emit(event)
 
     def _end_message(self, stream: _Stream) -> None:
@@ -130,11 +130,11 @@ class Assembler:
     def _begin(self, line: Line, stream: _Stream | None, before: Line | None) -> None:
         stream = self._stream_for(line, stream)
         if stream.error and (line.text.startswith("Original") or stream.error.lines[-1].text.endswith("Original")):
-            stream.earlier, stream.error, stream.frames = stream.error, None, []  # a loader's worker raised it
+            stream.context, stream.error, stream.frames = stream.error, None, []  # a loader's worker raised it
         self._end_message(stream)
         if not stream.open_tracebacks:
             stream.frames = []
-            stream.is_ignored = stream.earlier.is_ignored if stream.earlier else _went_on(before, line)
+            stream.is_ignored = stream.context.is_ignored if stream.context else _went_on(before, line)
         stream.open_tracebacks += 1
         is_introduced = before is not None and before.text.startswith(_INTRODUCTIONS)
         stream.rank = before.rank if before and is_introduced else line.rank
@@ -142,8 +142,8 @@ class Assembler:
     def _add_frame(self, line: Line, stream: _Stream | None, frame: Frame) -> None:
         stream = self._stream_for(line, stream)
         self._end_message(stream)
-        if len(stream.frames) == MOST_FRAMES:
-            del stream.frames[MOST_FRAMES // 3]
+        if len(stream.frames) == MAX_FRAMES:
+            del stream.frames[MAX_FRAMES // 3]
         if not stream.frames and frame.function in _NOT_THE_MAIN_PROGRAM:
             stream.is_ignored = True
         stream.frames.append(frame)
@@ -151,36 +151,36 @@ class Assembler:
 
     def _raise(self, line: Line, stream: _Stream | None, name: str, before: Line | None) -> None:
         stream = self._stream_for(line, stream)
-        if stream.error and not stream.error.more and stream.error.line.text == line.text:
+        if stream.error and not stream.error.continuation and stream.error.line.text == line.text:
             stream.error.repeats += 1  # ranks without prefixes, whose further lines are still to come
             stream.open_tracebacks = max(0, stream.open_tracebacks - 1)
             return
         if stream.error and _is_detail(stream.error, line):
-            stream.error.more += (_short(line),)
+            stream.error.continuation += (_short(line),)
             return
         self._end_message(stream)
-        earlier = stream.earlier if stream.earlier and len(stream.earlier.chain) < _MOST_CHAINED else None
+        earlier = stream.context if stream.context and len(stream.context.chain) < _MOST_CHAINED else None
         is_ignored = stream.is_ignored or (not stream.frames and _went_on(before, line, same_line=True))
         line = line._replace(rank=stream.rank) if line.rank is None and stream.frames else line
         stream.error = Event(_short(line), _EXCEPTION, name, (), tuple(stream.frames), earlier, is_ignored)
-        stream.earlier, stream.flush_left = None, 0
+        stream.context, stream.flush_left = None, 0
         stream.open_tracebacks = max(0, stream.open_tracebacks - 1)
 
     def _go_on(self, line: Line, stream: _Stream) -> bool:
         text = line.text
         if stream.error and text.lstrip().startswith(_CHAINED):
-            stream.earlier, stream.error, stream.frames = stream.error, None, []
+            stream.context, stream.error, stream.frames = stream.error, None, []
             return True
         if stream.error:
             is_item = _indent(text) > _indent(stream.error.line.text) or text.startswith(("-", "size mismatch"))
             stream.flush_left += not is_item
-            is_full = stream.flush_left > _MOST_FLUSH_LEFT or len(stream.error.more) >= _MOST_MESSAGE_LINES
+            is_full = stream.flush_left > _MOST_FLUSH_LEFT or len(stream.error.continuation) >= _MOST_MESSAGE_LINES
             if is_full or line.is_record or _MESSAGE_END.match(text.lstrip()):
                 self._end_message(stream)
                 if not stream.open_tracebacks:
                     del self._streams[stream.key]
             else:
-                stream.error.more += (_short(line),)
+                stream.error.continuation += (_short(line),)
                 stream.last = line
             return False
         return bool(stream.frames) and self._add_code(line, stream)
@@ -238,7 +238,7 @@ def _error_name(line: Line, stream: _Stream | None) -> str | None:
 
 def _is_detail(error: Event, line: Line) -> bool:
     """Whether what looks like a new exception is quoted by the message before it."""
-    if len(error.more) >= _MOST_MESSAGE_LINES or "ChildFailed" in error.name:
+    if len(error.continuation) >= _MOST_MESSAGE_LINES or "ChildFailed" in error.name:
         return False
     return _indent(line.text) > _indent(error.line.text) + 1 and not line.text.lstrip().startswith(error.name)
 

@@ -63,7 +63,7 @@ class Kind(Enum):
     """A line outside any traceback that has the wording of a cause."""
     NATIVE = auto()
     """A fatal error of native code or of a logger, whatever it says."""
-    ECHO = auto()
+    SECONDARY = auto()
     """What is printed because something else has failed."""
     TIMEOUT = auto()
     EXIT = auto()
@@ -72,7 +72,7 @@ class Kind(Enum):
     START = auto()
     RESTART = auto()
     FINISH = auto()
-    FAREWELL = auto()
+    COMPLETION_MESSAGE = auto()
     """A script's own word that it has finished. A shell script says that after a crash as well."""
     RESUME = auto()
     LOAD = auto()
@@ -102,10 +102,10 @@ class Event:
     kinds: frozenset[Kind]
     name: str = ""
     """An exception's type."""
-    more: tuple[Line, ...] = ()
+    continuation: tuple[Line, ...] = ()
     """The further lines of its message."""
     frames: tuple[Frame, ...] = ()
-    earlier: "Event | None" = None
+    context: "Event | None" = None
     """The exception that it was raised from, or while handling."""
     is_ignored: bool = False
     """Python or a logger printed it and went on: it is from a destructor, a thread or a warning."""
@@ -116,12 +116,12 @@ class Event:
 
     @property
     def lines(self) -> tuple[Line, ...]:
-        return (self.line, *self.more)
+        return (self.line, *self.continuation)
 
     @property
     def chain(self) -> list["Event"]:
         """The exceptions that led to this one, the first one first, and then itself."""
-        return [*self.earlier.chain, self] if self.earlier else [self]
+        return [*self.context.chain, self] if self.context else [self]
 
     @property
     def origin(self) -> "Event":
@@ -131,7 +131,7 @@ class Event:
     @property
     def telling(self) -> list["Event"]:
         """The part of the chain that tells of the failure: after what was dealt with, and before the teardown."""
-        if self.earlier is None:
+        if self.context is None:
             return [self]
         chain = self.chain
         pairs = list(enumerate(pairwise(chain)))
@@ -250,7 +250,7 @@ class ParsedRun:
     versions: dict[str, Fact] = field(default_factory=dict)
     settings: dict[str, Fact] = field(default_factory=dict)
     dumps: list[Dump] = field(default_factory=list)
-    last_lines: dict[int, Line] = field(default_factory=dict)
+    last_line_by_rank: dict[int, Line] = field(default_factory=dict)
     """The last thing that each rank said."""
     ends: dict[str, Line] = field(default_factory=dict)
     """The last line of each file."""
@@ -279,7 +279,7 @@ class ParsedRun:
             self,
             events=[event for event in self.events if is_kept(event.line)],
             series={name: [one for one in samples if is_kept(one.line)] for name, samples in self.series.items()},
-            last_lines={rank: line for rank, line in self.last_lines.items() if is_kept(line)},
+            last_line_by_rank={rank: line for rank, line in self.last_line_by_rank.items() if is_kept(line)},
         )
 
     def of_kind(self, *kinds: Kind) -> list[Event]:

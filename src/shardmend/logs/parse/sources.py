@@ -87,28 +87,28 @@ def _files_under(top: str, notes: list[Finding]) -> list[str]:
             folders.clear()
             continue
         real = {
-            os.path.realpath(os.path.join(folder, name)): name for name in last_attempt_among(folder, folders, notes)
+            os.path.realpath(os.path.join(folder, name)): name for name in keep_last_attempt(folder, folders, notes)
         }
         folders[:] = [name for path, name in real.items() if path not in seen and not name.startswith((".", "__"))]
         seen.update(real)
-        logs = [name for name in last_job_among(folder, names, notes) if name[0] != "." and not _NOT_LOGS.search(name)]
+        logs = [name for name in keep_last_job(folder, names, notes) if name[0] != "." and not _NOT_LOGS.search(name)]
         files += filter(os.path.isfile, (os.path.join(folder, name) for name in logs))
-    return _with_last_state(sorted(files, key=natural))
+    return _with_last_state(sorted(files, key=natural_sort_key))
 
 
-def natural(path: str) -> list[str]:
+def natural_sort_key(path: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", path)]
 
 
-def last_attempt_among(folder: str, names: list[str], notes: list[Finding]) -> list[str]:
+def keep_last_attempt(folder: str, names: list[str], notes: list[Finding]) -> list[str]:
     """torchrun keeps the logs of each restart in a folder of its own."""
-    older = sorted(filter(_ATTEMPT.fullmatch, names), key=natural)[:-1]
+    older = sorted(filter(_ATTEMPT.fullmatch, names), key=natural_sort_key)[:-1]
     if older:
         notes.append(reading.UNCHECKED(f"Only the last attempt was read, not {format_names(older)}.", folder))
     return sorted(set(names) - set(older))
 
 
-def last_job_among(folder: str, names: list[str], notes: list[Finding]) -> list[str]:
+def keep_last_job(folder: str, names: list[str], notes: list[Finding]) -> list[str]:
     """SLURM names its files for the job, and people keep those of many jobs together."""
     jobs = {
         name: int(match[2])
@@ -129,7 +129,7 @@ def _with_last_state(files: list[str]) -> list[str]:
     return [file for file in files if file == newest or file not in states]
 
 
-def pieces_of(source: Source, notes: list[Finding]) -> Iterator[bytes]:
+def read_chunks(source: Source, notes: list[Finding]) -> Iterator[bytes]:
     """The unpacked bytes. An archive that is cut short or damaged gives what it can, and a note."""
     if source.data is not None:
         yield source.data

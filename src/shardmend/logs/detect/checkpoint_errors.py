@@ -8,7 +8,7 @@ from dataclasses import replace
 from shardmend.findings import catalogue
 from shardmend.findings.action import Action
 from shardmend.findings.causes import distributed, resuming
-from shardmend.logs.events import Event, Kind, ParsedRun
+from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Alternative, Verdict
 
@@ -29,7 +29,7 @@ _OPTIMIZERS = ("torch/optim/", "exp_avg", "momentum_buffer")
 _LOADERS = ("torch/serialization", "safetensors", "distributed/checkpoint", "load_checkpoint", "load_state_dict")
 
 
-def checkpoint_path(event: Event | None, run: ParsedRun) -> str | None:
+def find_checkpoint_path(event: Event | None, run: ParsedRun) -> str | None:
     """The checkpoint that the error names, or else the last that the log says was loaded."""
     for found in filter(None, [event, *reversed(run.of_kind(Kind.RESUME, Kind.LOAD, Kind.KEYS_MISSED)[-20:])]):
         paths: list[str] = _PATH.findall(found.text[:3000])
@@ -47,7 +47,7 @@ def _is_shard(path: str) -> bool:
 
 
 def with_command(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
-    path = checkpoint_path(event, run)
+    path = find_checkpoint_path(event, run)
     if path is None:
         return verdict
     name = os.path.basename(path.rstrip("/")).partition(".")[0] or "checkpoint"

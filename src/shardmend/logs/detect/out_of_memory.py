@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardmend.findings.causes import memory
 from shardmend.findings.finding import Rule
-from shardmend.logs.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
 from shardmend.logs.signs.sign import Sign
 from shardmend.logs.verdict import Alternative, Verdict
 from shardmend.logs.wording import says
@@ -62,28 +62,28 @@ _TELL_APART = {
 }
 
 
-class Usage(NamedTuple):
+class GpuMemory(NamedTuple):
     """What the error says of the card, in GiB."""
 
-    request: float | None
-    capacity: float | None
-    free: float | None
-    allocated: float | None
-    unused: float | None
+    request_gib: float | None
+    capacity_gib: float | None
+    free_gib: float | None
+    allocated_gib: float | None
+    unused_gib: float | None
     """Reserved by torch, and not allocated."""
     processes: list[float]
     gpu_indices: list[int]
     """The GPUs that the error names."""
 
     @property
-    def foreign(self) -> float:
+    def foreign_share(self) -> float:
         """The share of the card that torch's allocator in this process does not hold."""
-        if not self.capacity or self.free is None or self.allocated is None:
+        if not self.capacity_gib or self.free_gib is None or self.allocated_gib is None:
             return 0
-        return 1 - (self.free + self.allocated + (self.unused or 0)) / self.capacity
+        return 1 - (self.free_gib + self.allocated_gib + (self.unused_gib or 0)) / self.capacity_gib
 
 
-def usage_in(text: str) -> Usage:
+def parse_gpu_memory(text: str) -> GpuMemory:
     def size(*patterns: str) -> float | None:
         match = next(filter(None, (re.search(pattern.format(_SIZE), text) for pattern in patterns)), None)
         return float(match[1]) * _GIB[match[2][0]] if match else None
@@ -95,7 +95,7 @@ def usage_in(text: str) -> Usage:
     processes = [float(value) * _GIB[unit[0]] for value, unit in re.findall(rf"Process \d+ has {_SIZE}", text)]
     gpus = [int(index) for index in re.findall(r"\bGPU (\d{1,2})\b", text)]
     request, capacity = size("ried to allocate {}"), size("total capaci?ty of {}", "{} total capacity")
-    return Usage(request, capacity, size("{} is free", "{} free"), allocated, unused, processes, gpus)
+    return GpuMemory(request, capacity, size("{} is free", "{} free"), allocated, unused, processes, gpus)
 
 
 def _growth(run: ParsedRun, event: Event) -> tuple[Line, Line] | None:
@@ -114,11 +114,11 @@ def _growth(run: ParsedRun, event: Event) -> tuple[Line, Line] | None:
     return (samples[0].line, samples[-1].line) if is_steady else None
 
 
-def _is_bucket(event: Event, usage: Usage, run: ParsedRun) -> bool:
+def _is_bucket(event: Event, usage: GpuMemory, run: ParsedRun) -> bool:
     if any(frame.is_in(*_BUCKETS) for frame in event.frames[-2:]):
         return True
     sizes = [size * width / 2**30 for size in [run.number("reduce_bucket_size") or 5e8] for width in (2, 4)]
-    is_that_size = any(abs(size / (usage.request or 1e9) - 1) < 0.005 for size in sizes)
+    is_that_size = any(abs(size / (usage.request_gib or 1e9) - 1) < 0.005 for size in sizes)
     return is_that_size and any(frame.is_in("deepspeed/runtime/zero") for frame in event.frames[-1:])
 
 
@@ -143,17 +143,21 @@ def _joins_predictions(event: Event, phase: Rule | None) -> bool:
     return is_joining and event.passes_through(" in eval", " in valid", " in predict", " in test")
 
 
-def _causes(event: Event, usage: Usage, run: ParsedRun) -> Iterator[Rule]:
+def _causes(event: Event, usage: GpuMemory, run: ParsedRun) -> Iterator[Rule]:
     """Every cause that fits, the likeliest first."""
     phase = _phase(event)
     is_reading = event.passes_through(*_LOADING) and phase is not memory.OOM_ACTIVATIONS
-    if is_reading and not (usage.foreign > 0.5 and len(usage.processes) == 1):
+    if is_reading and not (usage.foreign_share > 0.5 and len(usage.processes) == 1):
         yield memory.OOM_CHECKPOINT_LOAD
-    if usage.foreign > 0.35 or _has_no_context(event, phase, run):
+    if usage.foreign_share > 0.35 or _has_no_context(event, phase, run):
         yield memory.OOM_GPU_OCCUPIED
     if event.passes_through("nested_concat", "pad_and_concatenate") or _joins_predictions(event, phase):
         yield memory.OOM_EVAL_ACCUMULATION
-    if usage.capacity and usage.unused and usage.unused > max(_LARGE_SHARE * usage.capacity, usage.request or 0):
+    if (
+        usage.capacity_gib
+        and usage.unused_gib
+        and usage.unused_gib > max(_LARGE_SHARE * usage.capacity_gib, usage.request_gib or 0)
+    ):
         yield memory.OOM_FRAGMENTATION
     if _growth(run, event):
         yield memory.OOM_LEAK
@@ -166,18 +170,21 @@ def _causes(event: Event, usage: Usage, run: ParsedRun) -> Iterator[Rule]:
     elif is_reading:
         yield memory.OOM_CHECKPOINT_LOAD
     else:
-        is_large = usage.request and usage.capacity and usage.request > 0.05 * usage.capacity
+        is_large = usage.request_gib and usage.capacity_gib and usage.request_gib > 0.05 * usage.capacity_gib
         pair = [memory.OOM_ACTIVATIONS, memory.OOM_MODEL_STATES]
-        yield from pair if is_large or run.has_trained or usage.request is None else reversed(pair)
+        yield from pair if is_large or run.has_trained or usage.request_gib is None else reversed(pair)
 
 
-def _numbers(usage: Usage) -> str:
-    if usage.request is None or usage.capacity is None or usage.allocated is None:
+def _numbers(usage: GpuMemory) -> str:
+    if usage.request_gib is None or usage.capacity_gib is None or usage.allocated_gib is None:
         return ""
-    others = f", and other processes {usage.foreign * usage.capacity:.1f}" if usage.foreign > 0.2 else ""
+    others = (
+        f", and other processes {usage.foreign_share * usage.capacity_gib:.1f}" if usage.foreign_share > 0.2 else ""
+    )
     return (
-        f" It asked for {usage.request:.3g} GiB of a card of {usage.capacity:.1f}; tensors held {usage.allocated:.1f}, "
-        f"unused reserves {usage.unused or 0:.1f}{others}."
+        f" It asked for {usage.request_gib:.3g} GiB of a card of {usage.capacity_gib:.1f}; "
+        f"tensors held {usage.allocated_gib:.1f}, "
+        f"unused reserves {usage.unused_gib or 0:.1f}{others}."
     )
 
 
@@ -199,9 +206,9 @@ def _fix(rule: Rule, run: ParsedRun) -> str | None:
 
 
 def _out_of_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
-    usage = usage_in(event.text)
+    usage = parse_gpu_memory(event.text)
     rule, *others = _causes(event, usage, run)
-    is_open = rule in _TELL_APART and not (rule is memory.OOM_GPU_OCCUPIED and usage.capacity)
+    is_open = rule in _TELL_APART and not (rule is memory.OOM_GPU_OCCUPIED and usage.capacity_gib)
     if rule is memory.OOM_ACTIVATIONS and _is_first_small_request(usage, run):
         others.append(memory.OOM_MODEL_STATES)
     rivals = [other for other in dict.fromkeys(others) if is_open and other in _TELL_APART]
@@ -215,8 +222,8 @@ def _out_of_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     )
 
 
-def _is_first_small_request(usage: Usage, run: ParsedRun) -> bool:
-    return not run.has_trained and (usage.request or 0) < 0.01 * (usage.capacity or 0)
+def _is_first_small_request(usage: GpuMemory, run: ParsedRun) -> bool:
+    return not run.has_trained and (usage.request_gib or 0) < 0.01 * (usage.capacity_gib or 0)
 
 
 def _on_tpu(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:

@@ -2,7 +2,7 @@
 
 import re
 
-from shardmend.logs.events import Event, Kind, Line
+from shardmend.logs.parse.events import Event, Kind, Line
 
 SIGNALS = {
     "sighup": 1,
