@@ -25,7 +25,7 @@ SAVED = {
     "CRLF": LOG.replace("\n", "\r\n").encode(),
     "BOM": LOG.encode("utf-8-sig"),
     "UTF-16": LOG.encode("utf-16"),
-    "UTF-16 without a mark": LOG.encode("utf-16-be"),
+    "big-endian UTF-16": f"\ufeff{LOG}".encode("utf-16-be"),
     "invalid bytes": LOG.encode().replace(b"step", b"\xff\xc3step"),
     "zeros from NFS": bytes(5000) + LOG.encode(),
     "colours": prefixed("\x1b[31m", LOG.replace("Error", "\x1b[1mError\x1b[0m")).encode(),
@@ -77,6 +77,16 @@ PASTED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_a_log_is_read_however_it_was_saved(tmp_path, how):
     assert read(tmp_path, SAVED[how]).to_json() == read(tmp_path, LOG).to_json()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_an_unsupported_encoding_is_named_and_the_run_is_not_called_healthy(tmp_path, cli, encoding):
+    diagnosis = write_all(tmp_path, {"job.out": steps(), "job.err": LOG.encode(encoding)})
+    assert diagnosis.cause == "unknown"
+    assert "UTF-16 without a byte-order mark" in diagnosis.notes[0].message
+    result = cli("logs", tmp_path / "job.err")
+    assert result.code == 2
+    assert "UTF-16 without a byte-order mark" in result.err
 
 
 @pytest.mark.parametrize("how", PASTED)

@@ -7,6 +7,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
 
+import webencodings
+
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.runs import UNCHECKED
@@ -189,7 +191,7 @@ def head_of(path: str, most_bytes: int = _HEAD_BYTES) -> str:
     for chunk in sources.read_chunks(sources.Source(path, False), []) if os.path.isfile(path) else ():
         if len(head := head + chunk) >= most_bytes:
             break
-    return head.decode(sources.encoding_of(bytes(head)) or "latin-1", "replace")
+    return str(webencodings.decode(bytes(head), "utf-8")[0])
 
 
 def _is_model_config(path: str) -> bool:

@@ -18,12 +18,15 @@ from shardmend.logs.facts import note_facts
 from shardmend.logs.lines import LineParser
 from shardmend.logs.parse import exits
 from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
-from shardmend.logs.parse.sources import Source, as_utf8, encoding_of, read_chunks
+from shardmend.logs.parse.sources import Source, read_chunks, to_utf8
 from shardmend.logs.parse.tracebacks import MAX_LINE_WIDTH, Assembler
 from shardmend.logs.signs.table import SIGNS
 from shardmend.logs.wording import Index, anchor, says, shape
 
 MAX_EVENTS = 8000
+_SNIFFED_CHARS = 4096
+_BINARY_CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+_MAX_CONTROL_SHARE, _MIN_ALLOWED_CONTROLS = 0.05, 8
 _MOST_RANKS = 100_000
 _SEARCHED = {
     **notices.TURNING_POINTS,
@@ -88,10 +91,9 @@ class Reader:
             raise _Unusable("is empty")
         if head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5":
             return self._read_pickle(source, head, whole)
-        if (encoding := encoding_of(head)) is None:
-            raise _Unusable("is not text")
-        whole = as_utf8(whole, encoding)
-        if head.decode(encoding, "replace").lstrip().startswith(('{"', "{\n", "{\r", "{ ")):
+        text, whole = to_utf8(head, pieces)
+        self._require_text(source, text[:_SNIFFED_CHARS])
+        if text.lstrip().startswith(('{"', "{\n", "{\r", "{ ")):
             data, is_whole = _at_most(whole)
             if is_whole and self._read_json(source, data):
                 return None
@@ -101,6 +103,22 @@ class Reader:
         if source.path.endswith((".json", ".jsonl")) and not (source.is_named or _IS_LOG.search(source.path)):
             raise _Unusable("is data")
         return self._read_text(source, whole)
+
+    def _require_text(self, source: Source, head: str) -> None:
+        head = re.sub(r"\0{16,}", "", head)  # NFS and log rotation leave runs of zeros in text files
+        allowed = max(_MIN_ALLOWED_CONTROLS, _MAX_CONTROL_SHARE * len(head))
+        controls = len(_BINARY_CONTROL.findall(head))
+        if controls <= allowed:
+            return
+        if controls - head.count("\0") + head.count("\ufffd") > allowed:
+            raise _Unusable("is not text")
+        reason = (
+            "has zero bytes between its characters, so it is probably UTF-32, or UTF-16 without a byte-order mark. "
+            "Convert it to UTF-8, for example with `iconv -f UTF-16LE -t UTF-8`"
+        )
+        if not source.is_named:
+            self._notes.append(reading.UNCHECKED(f"The file {reason}.", source.name, severity="warning"))
+        raise _Unusable(reason)
 
     def _read_pickle(self, source: Source, head: bytes, pieces: Iterator[bytes]) -> None:
         if not any(key in head for key in (b"pg_config", b"entries", b"profiling_name")):

@@ -1,12 +1,13 @@
-"""From what the user typed to streams of UTF-8: files, folders, pipes and stdin, packed or not.
+"""Finds the log files among the user's paths, and reads each as a stream of UTF-8.
 
-Logs are read front to back and may still be growing, so this does not go through `Storage`.
+A log is read front to back and may be a pipe or still be growing, so this does not go through `Storage`.
 """
 
 import bz2
 import codecs
 import contextlib
 import gzip
+import itertools
 import lzma
 import os
 import re
@@ -15,6 +16,8 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from io import BufferedIOBase
 from typing import NamedTuple, cast
+
+import webencodings
 
 from shardmend.findings.causes import reading
 from shardmend.findings.errors import ShardmendError, UnreadableError
@@ -25,155 +28,137 @@ from shardmend.storage.urls import refuse_url
 STDIN = "-"
 MAX_ENTRIES = 200_000
 """Files and folders under one folder. A job of 16,000 ranks with a log and a dump for each has a quarter of this."""
-_HEAD_BYTES = 4096
-_READ_BYTES = 32 << 10
+_CHUNK_BYTES = 32 << 10
 _NOT_LOGS = re.compile(
-    r"\.(pt|pth|bin|ckpt|safetensors|distcp|np[yz]|arrow|parquet|h5|onnx|gguf|model|metadata|py|pyc|sh|sbatch|slurm"
+    r"^\.|\.(pt|pth|bin|ckpt|safetensors|distcp|np[yz]|arrow|parquet|h5|onnx|gguf|model|metadata|py|pyc|sh|sbatch|slurm"
     r"|ya?ml|toml|cfg|ini|jinja|csv|tsv|md|html|ipynb|so|o|cu|cpp|h|png|jpe?g|pdf|zip|tar|wandb)$"
     r"|^(latest|merges\.txt|vocab\.\w+|requirements.*|events\.out\.tfevents.*|random_states_.*|.*\.index\.json)$"
     r"|^(\w*config|tokenizer\w*|special_tokens_map|added_tokens|shardmend)\.json$"
 )
-_ATTEMPT = re.compile(r"attempt_(\d{1,9})")
-_JOB = re.compile(r"(slurm-|.*?\D(?=[1-9]\d{4})|(?=[1-9]\d{4}))(\d{1,12})\.(?:out|err)(?:\.gz)?")
-_UNPACKERS: dict[bytes, Callable[..., object]] = {
+_ATTEMPT_FOLDER = re.compile(r"attempt_(\d{1,9})")
+_JOB_FILE = re.compile(r"(?P<stem>slurm-|.*?\D(?=[1-9]\d{4})|(?=[1-9]\d{4}))(?P<job>\d{1,12})\.(?:out|err)(?:\.gz)?")
+_STEM_OF_OTHER_NUMBER = re.compile(r"(?i)(rank|node|worker|gpu|task|host|\d_)\W?$")
+_DECOMPRESSORS: dict[bytes, Callable[..., object]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Source(NamedTuple):
+    """Identifies one input: a file, standard input or pasted text."""
+
     path: str
     is_named: bool
-    """Whether the user asked for this very file, and so has to hear if it cannot be used."""
+    """Whether the user named this file, rather than its folder, and so must be told if it cannot be used."""
     data: bytes | None = None
-    """The log itself, where it was pasted and is no file."""
+    """The text itself, if it was pasted."""
 
     @property
     def name(self) -> str:
+        """Return the name to use in messages."""
         return "stdin" if self.path == STDIN else self.path
 
 
 def find_sources(paths: Sequence[str], notes: list[Finding]) -> list[Source]:
-    found: dict[str, Source] = {}
+    """Return each named file and the possible logs under each named folder, without duplicates."""
+    by_real_path: dict[str, Source] = {}
     for path in paths:
         refuse_url(path, "Download the log, or pipe it to `shardmend logs -`.")
         if path != STDIN and os.path.isdir(path):
-            sources = [Source(file, False) for file in _files_under(path, notes)]
+            sources = [Source(file, is_named=False) for file in _files_under(path, notes)]
         else:
-            sources = [Source(path, True)]
+            sources = [Source(path, is_named=True)]
         for source in sources:
-            found.setdefault(os.path.realpath(source.path), source)
-    return list(found.values())
+            by_real_path.setdefault(os.path.realpath(source.path), source)
+    return list(by_real_path.values())
 
 
 def _files_under(top: str, notes: list[Finding]) -> list[str]:
-    def note(error: OSError) -> None:
-        notes.append(reading.UNCHECKED(f"Cannot read it: {error.strerror}.", error.filename))
+    def note_error(error: OSError) -> None:
+        notes.append(reading.UNCHECKED(f"The folder cannot be read: {error.strerror}.", error.filename))
 
     files: list[str] = []
-    seen, entries = {os.path.realpath(top)}, 0
-    for folder, folders, names in os.walk(top, onerror=note, followlinks=True):
-        if (entries := entries + len(folders) + len(names)) > MAX_ENTRIES:
+    visited, entry_count = {os.path.realpath(top)}, 0
+    for folder, subfolders, names in os.walk(top, onerror=note_error, followlinks=True):
+        entry_count += len(subfolders) + len(names)
+        if entry_count > MAX_ENTRIES:
             raise ShardmendError(f"{top} holds more than {MAX_ENTRIES:,} files.", "Name the logs, or their folder.")
         if "pyvenv.cfg" in names:
-            folders.clear()
+            subfolders.clear()
             continue
-        real = {
-            os.path.realpath(os.path.join(folder, name)): name for name in keep_last_attempt(folder, folders, notes)
-        }
-        folders[:] = [name for path, name in real.items() if path not in seen and not name.startswith((".", "__"))]
-        seen.update(real)
-        logs = [name for name in keep_last_job(folder, names, notes) if name[0] != "." and not _NOT_LOGS.search(name)]
+        current = keep_last_attempt(folder, subfolders, notes)
+        real = {os.path.realpath(os.path.join(folder, name)): name for name in current}
+        subfolders[:] = [
+            name for path, name in real.items() if path not in visited and not name.startswith((".", "__"))
+        ]
+        visited.update(real)
+        logs = [name for name in keep_last_job(folder, names, notes) if not _NOT_LOGS.search(name)]
         files += filter(os.path.isfile, (os.path.join(folder, name) for name in logs))
-    return _with_last_state(sorted(files, key=natural_sort_key))
+    files.sort(key=natural_sort_key)
+    # Each checkpoint's Trainer state repeats the history of the earlier ones, so the largest is enough.
+    states = [file for file in files if os.path.basename(file) == "trainer_state.json"]
+    largest_state = max(reversed(states), key=os.path.getsize, default=None)
+    return [file for file in files if file == largest_state or file not in states]
 
 
 def natural_sort_key(path: str) -> list[str]:
+    """Return a key that sorts `rank2` before `rank10`."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", path)]
 
 
 def keep_last_attempt(folder: str, names: list[str], notes: list[Finding]) -> list[str]:
-    """torchrun keeps the logs of each restart in a folder of its own."""
-    older = sorted(filter(_ATTEMPT.fullmatch, names), key=natural_sort_key)[:-1]
+    """Drop all but the last of the `attempt_N` folders that torchrun makes for each restart."""
+    older = sorted(filter(_ATTEMPT_FOLDER.fullmatch, names), key=natural_sort_key)[:-1]
     if older:
         notes.append(reading.UNCHECKED(f"Only the last attempt was read, not {format_names(older)}.", folder))
     return sorted(set(names) - set(older))
 
 
 def keep_last_job(folder: str, names: list[str], notes: list[Finding]) -> list[str]:
-    """SLURM names its files for the job, and people keep those of many jobs together."""
-    jobs = {
-        name: int(match[2])
-        for name in names
-        if (match := _JOB.fullmatch(name)) and not re.search(r"(?i)(rank|node|worker|gpu|task|host|\d_)\W?$", match[1])
-    }
-    newest = max(jobs.values(), default=0)
-    older = sorted(name for name, job in jobs.items() if job < newest)
+    """Drop the files of all but the newest SLURM job. People keep the logs of many jobs in one folder."""
+    matches = filter(None, map(_JOB_FILE.fullmatch, names))
+    job_ids = {match[0]: int(match["job"]) for match in matches if not _STEM_OF_OTHER_NUMBER.search(match["stem"])}
+    newest = max(job_ids.values(), default=0)
+    older = sorted(name for name, job_id in job_ids.items() if job_id < newest)
     if older:
         notes.append(reading.UNCHECKED(f"Only job {newest} was read, not {format_names(older)}.", folder))
     return sorted(set(names) - set(older))
 
 
-def _with_last_state(files: list[str]) -> list[str]:
-    """Each checkpoint repeats the history of those before it. The final state lies above them."""
-    states = [file for file in files if os.path.basename(file) == "trainer_state.json"]
-    newest = max(reversed(states), key=os.path.getsize, default=None)
-    return [file for file in files if file == newest or file not in states]
-
-
 def read_chunks(source: Source, notes: list[Finding]) -> Iterator[bytes]:
-    """The unpacked bytes. An archive that is cut short or damaged gives what it can, and a note."""
+    """Yield the decompressed bytes of a source. A damaged archive yields what it can, and adds a warning."""
     if source.data is not None:
         yield source.data
         return
     try:
         with contextlib.ExitStack() as stack:
             raw = sys.stdin.buffer if source.path == STDIN else stack.enter_context(open(source.path, "rb"))
-            stream = cast(BufferedIOBase, raw)
-            magic = raw.peek(8) if hasattr(raw, "peek") else b""
-            unpack = next((unpack for mark, unpack in _UNPACKERS.items() if magic.startswith(mark)), None)
-            if unpack:
-                yield from _unpacked(cast(BufferedIOBase, unpack(stream)), source, notes)
-            else:
-                yield from iter(lambda: stream.read(_READ_BYTES), b"")
+            head = raw.peek(8) if hasattr(raw, "peek") else b""
+            for magic, decompress in _DECOMPRESSORS.items():
+                if head.startswith(magic):
+                    yield from _read_archive(cast(BufferedIOBase, decompress(raw)), source, notes)
+                    return
+            yield from iter(lambda: raw.read(_CHUNK_BYTES), b"")
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         if source.is_named:
             raise UnreadableError(f"Cannot read {source.name}: {reason}.") from None
-        notes.append(reading.UNCHECKED(f"Cannot read it: {reason}.", source.name, severity="warning"))
+        notes.append(reading.UNCHECKED(f"The file cannot be read: {reason}.", source.name, severity="warning"))
 
 
-def _unpacked(stream: BufferedIOBase, source: Source, notes: list[Finding]) -> Iterator[bytes]:
+def _read_archive(stream: BufferedIOBase, source: Source, notes: list[Finding]) -> Iterator[bytes]:
     try:
-        yield from iter(lambda: stream.read1(_READ_BYTES), b"")
+        yield from iter(lambda: stream.read1(_CHUNK_BYTES), b"")
     except (EOFError, OSError, zlib.error, lzma.LZMAError):
-        message = "The archive is cut short or damaged, so the end of the log was not seen."
+        message = "The archive is cut short or damaged, so the end of the log was not read."
         notes.append(reading.UNCHECKED(message, source.name, severity="warning"))
 
 
-def encoding_of(head: bytes) -> str | None:
-    """None for what is not text."""
-    head = head[:_HEAD_BYTES]
-    if marked := next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 3 and min(even, odd) < len(head) / 20:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    # A run of zeros is what NFS and log rotation leave in a text file.
-    text = re.sub(rb"\0{16,}", b"", head)
-    controls = len(text) - len(text.translate(None, bytes([*range(7), *range(14, 27), *range(28, 32)])))
-    return None if controls > max(8, len(text) / 20) else "utf-8"
-
-
-def as_utf8(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    if encoding == "utf-8":
-        return pieces
-    return (text.encode() for text in codecs.iterdecode(pieces, encoding, "replace"))
+def to_utf8(head: bytes, rest: Iterator[bytes]) -> tuple[str, Iterator[bytes]]:
+    """Return the text of the first chunk, and the whole stream as UTF-8 without a byte-order mark."""
+    decoder = webencodings.IncrementalDecoder("utf-8")
+    text = decoder.decode(head)
+    if decoder.encoding in (None, webencodings.UTF8):
+        return text, itertools.chain([head.removeprefix(codecs.BOM_UTF8)], rest)
+    return text, (part.encode() for part in itertools.chain([text], map(decoder.decode, rest)))
