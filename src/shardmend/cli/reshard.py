@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from shardmend.api.reshard import ReshardResult, reshard
-from shardmend.checkpoints.formats.targets import WRITERS
+from shardmend.checkpoints.resharding.reshard import TARGETS
 from shardmend.cli import converting, render
 from shardmend.cli.options import accept_option, base_option, json_option, no_sync_option, ray_option
 from shardmend.findings import formatting
@@ -17,7 +17,7 @@ from shardmend.frameworks.batch import Batch
 @click.option(
     "--ranks", "--gpus", type=int, metavar="N", help="The number of GPUs to resume on. By default, as many as before."
 )
-@click.option("--to", type=click.Choice(list(WRITERS)), help="The layout to write. By default, the source's own.")
+@click.option("--to", type=click.Choice(list(TARGETS)), help="The layout to write. By default, the source's own.")
 @click.option("--config", metavar="FILE", help="The DeepSpeed config to resume with, if it is not the source's.")
 @base_option
 @accept_option

@@ -1,8 +1,7 @@
-"""`repair --as original`: the checkpoint's own files, put right.
+"""`repair --as original`: a copy of the checkpoint's own files, with their damage corrected.
 
-Every remedy is laid over the input, and that view is checked like any checkpoint. It is copied only if it is
-healthy, so no remedy has to prove itself. Where that is not enough, a ZeRO checkpoint is written anew from what
-survives, for the same stage and ranks.
+All corrections are laid over the input as a view, which is checked like any checkpoint and copied only if it is
+healthy. If it is not, a ZeRO checkpoint is rewritten from what is intact, for the same stage and ranks.
 """
 
 import os
@@ -17,20 +16,23 @@ from shardmend.checkpoints.export.optimizer_state import recover_optimizers
 from shardmend.checkpoints.formats import deepspeed, manifest, seal_folder
 from shardmend.checkpoints.formats.part import list_folder
 from shardmend.checkpoints.loading.file_list import external_link_warnings, list_checkpoint_files
-from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint, reload_checkpoint
-from shardmend.checkpoints.loading.locate import parts_beside
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
+from shardmend.checkpoints.loading.locate import CheckpointPaths, locate_checkpoint, parts_beside
 from shardmend.checkpoints.loading.run_settings import read_batch
 from shardmend.checkpoints.recovery.audit import verify_data
+from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.recovery.hashing import hash_files
 from shardmend.checkpoints.recovery.moments import parameters_with_lost_state
 from shardmend.checkpoints.recovery.seal_format import MAX_BLOCK_BYTES
 from shardmend.checkpoints.recovery.seal_verification import SealVerification
-from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings, has_lost_weights
+from shardmend.checkpoints.recovery.verdict import CheckReport, DamagedCheckpointError, all_findings, has_lost_weights
 from shardmend.checkpoints.resharding.extraction import extract_training_state
-from shardmend.checkpoints.resharding.write import Target, write_training_checkpoint
+from shardmend.checkpoints.resharding.resume_call import names_tag
+from shardmend.checkpoints.resharding.write import OutputLayout, write_training_checkpoint
+from shardmend.checkpoints.resharding.zero_target import ZeroTarget
 from shardmend.checkpoints.writing.destination import Destination
 from shardmend.checkpoints.writing.files import CopiedFile
-from shardmend.checkpoints.writing.overwrite import Contents
+from shardmend.checkpoints.writing.overwrite import Contents, reason_to_keep
 from shardmend.checkpoints.writing.result import ExportResult, describe_source
 from shardmend.checkpoints.writing.writer import OutputWriter
 from shardmend.findings import catalogue
@@ -39,229 +41,202 @@ from shardmend.findings.action import Action, Remedy
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors, sort_by_severity
 from shardmend.findings.formatting import format_names
-from shardmend.storage.base import Storage, join
+from shardmend.storage.base import Storage, is_folder, join
 from shardmend.storage.local_commit import is_entry_point
 from shardmend.storage.overlay import Overlay, VirtualFile, file_from_bytes, file_from_storage
 
-_MOST_ROUNDS = 3
+_MAX_CORRECTION_ROUNDS = 3
 
-_Sources = dict[str, tuple[str, int]]
-"""For each name in the output, the path and size of the file that is copied there."""
-
-
-class _NotAsItWas(ShardmendError):
-    """Every weight survives, but not every file."""
+_Copies = dict[str, CopiedFile]
 
 
-def load_all_parts(storage: Storage, path: str, load_options: LoadOptions) -> LoadedCheckpoint:
-    """Widen one part of a checkpoint to all of it. The other parts are copied too, so they have to be checked."""
-    checkpoint = load_checkpoint(storage, path, load_options)
-    paths = checkpoint.paths
-    if not paths.weights or paths.weights[0].kind == "loose" or paths.path == paths.home:
-        return checkpoint
-    parts = [part for part in parts_beside(storage, paths.home) if part.kind in ("training", "export")]
-    if len(parts) < 2:
-        return checkpoint
-    whole = load_checkpoint(storage, paths.home, load_options)
-    return whole if whole.paths.home == paths.home else checkpoint
+def load_all_parts(storage: Storage, path: str, options: LoadOptions) -> LoadedCheckpoint:
+    """Load the whole checkpoint even if `path` names one part of it, since the other parts are copied too."""
+    # Only a seal can say what a missing file was part of.
+    paths = locate_checkpoint(storage, path) if storage.stat(path) else load_checkpoint(storage, path, options).paths
+    if paths.weights and paths.weights[0].kind != "loose" and paths.path != paths.home:
+        parts = [part for part in parts_beside(storage, paths.home) if part.kind in ("training", "export")]
+        if len(parts) > 1 and (whole := locate_checkpoint(storage, paths.home)).home == paths.home:
+            path, paths = paths.home, whole
+    may_be_rewritten = _latest_file_name(storage, paths) is not None
+    return load_checkpoint(storage, path, options._replace(include_optimizer_state=may_be_rewritten))
 
 
 def restore_original(
-    checkpoint: LoadedCheckpoint, load_options: LoadOptions, destination: Destination, *, reset_moments: bool
+    checkpoint: LoadedCheckpoint, options: LoadOptions, destination: Destination, *, reset_moments: bool
 ) -> ExportResult:
-    if not destination.overwrite:
+    """Write a healthy copy of a checkpoint from `load_all_parts`. Lost moments are refused unless `reset_moments`."""
+    if not destination.overwrite:  # what may be overwritten is known only once the output's files are
         destination.refuse_occupied()
-    try:
-        return _copy_remedied(checkpoint, load_options, destination)
-    except _NotAsItWas as refusal:
-        if not can_rewrite_zero(checkpoint) or has_lost_weights(checkpoint.metadata, checkpoint.damage):
-            raise
-        return _write_anew(checkpoint, load_options, destination, refusal if not reset_moments else None)
-
-
-def _write_anew(
-    checkpoint: LoadedCheckpoint, load_options: LoadOptions, destination: Destination, refusal: ShardmendError | None
-) -> ExportResult:
-    """`refusal` is raised if moments are lost. Without one, they are reset."""
-    reloaded = reload_checkpoint(checkpoint, load_options._replace(include_optimizer_state=True))
-    # Only the training state is taken from this second reading. The first has the findings of a seal.
-    checkpoint = replace(checkpoint, metadata=replace(checkpoint.metadata, training=reloaded.metadata.training))
-    damage = checkpoint.damage
-    if refusal and (lost := parameters_with_lost_state(checkpoint.metadata.training.optimizers, damage)):
+    seal_check, findings = checkpoint.seal_check, list(all_findings(checkpoint.metadata, checkpoint.damage))
+    # Only the seal knows that these are damaged. An index can be rebuilt, but then the seal no longer matches.
+    beyond_seal = seal_check.beyond_repair.keys() - seal_check.parity.keys() if seal_check else set()
+    obstacles = [finding for finding in findings if finding.file in beyond_seal]
+    if beyond_seal <= checkpoint.metadata.files.corrections.keys():
+        view, corrected = _correct(checkpoint, options)
+        view.damage.sealed_files |= checkpoint.damage.sealed_files - beyond_seal
+        report = build_report(view, was_read=True, key=None)
+        if report.status == "healthy":
+            return _copy(replace(view, seal_check=seal_check), report, findings + corrected, options, destination)
+        obstacles = only_errors(report.findings)
+    error = _cannot_restore_error(checkpoint, options, obstacles)
+    engine = checkpoint.metadata.training.engine
+    if engine is None or not can_rewrite_zero(checkpoint) or has_lost_weights(checkpoint.metadata, checkpoint.damage):
+        raise error
+    lost = parameters_with_lost_state(checkpoint.metadata.training.optimizers, checkpoint.damage)
+    if lost and not reset_moments:
         raise ShardmendError(
-            f"{refusal} The optimizer's state of {format_names(lost, 2)} is lost with it.",
-            f"To resume with those moments reset, add --reset-moments. {refusal.fix}",
-            findings=refusal.findings,
+            f"{error} The optimizer state of {format_names(lost, 2)} is lost.",
+            f"To resume with those moments reset, add --reset-moments. {error.fix}",
+            findings=error.findings,
         )
-    optimizers, findings = recover_optimizers(checkpoint, None, reset=True)
-    training_state = extract_training_state(checkpoint, damage.patch(checkpoint.storage), optimizers)
-    training_state.findings += findings
-    assert training_state.engine
-    target = Target(
-        f"zero{training_state.engine.stage}",
-        training_state.engine.data_ranks,
-        read_batch(checkpoint),
-        True,
-        {},
-        keeps_exports=True,
+    optimizers, resets = recover_optimizers(checkpoint, None, reset=True)
+    training = replace(extract_training_state(checkpoint, optimizers), findings=resets)
+    layout = OutputLayout(ZeroTarget(engine.stage), engine.data_ranks, read_batch(checkpoint), {}, keeps_exports=True)
+    return write_training_checkpoint(checkpoint, training, layout, destination, options.progress)
+
+
+def _cannot_restore_error(checkpoint: LoadedCheckpoint, options: LoadOptions, causes: list[Finding]) -> ShardmendError:
+    report = build_report(verify_checkpoint(checkpoint, options), was_read=True, key=None)
+    if report.status == "lost":
+        return DamagedCheckpointError(report)
+    others = (action for action in report.actions if action.remedy not in (Remedy.RESTORE, Remedy.RESTORE_AND_RESET))
+    return ShardmendError(
+        f"{report.path} cannot be restored in its original format. {causes[0].file}: {causes[0].message}",
+        f"All its weights can be recovered. For a model, run: {next(others, Action('check', (report.path,)))}",
+        findings=causes,
     )
-    return write_training_checkpoint(checkpoint, training_state, target, destination, load_options.progress)
 
 
-def _copy_remedied(checkpoint: LoadedCheckpoint, load_options: LoadOptions, destination: Destination) -> ExportResult:
-    seal_check = checkpoint.seal_check
-    findings = list(all_findings(checkpoint.metadata, checkpoint.damage))
-    # Only the seal knows of these. A lost description can be replaced, but then the seal no longer fits.
-    replaced = seal_check.beyond_repair.keys() - seal_check.parity.keys() if seal_check else set()
-    if not replaced <= checkpoint.metadata.files.corrections.keys():
-        raise _refusal(checkpoint, load_options, [found for found in findings if found.file in replaced])
-    view = checkpoint
-    load_options = load_options._replace(
-        accept=frozenset(checkpoint.damage.accepted)
-    )  # with those that the seal recorded
-    for _ in range(_MOST_ROUNDS):
-        view = load_checkpoint(_remedied(view), checkpoint.paths.path, load_options._replace(use_seal=False))
-        verify_data(view.storage, view.metadata, view.damage, load_options.progress)
+def _correct(checkpoint: LoadedCheckpoint, options: LoadOptions) -> tuple[LoadedCheckpoint, list[Finding]]:
+    """Return a verified view of the checkpoint with all corrections applied, and what verifying found on the way."""
+    options = options._replace(accept=checkpoint.damage.accepted, use_seal=False)
+    view, findings = checkpoint, []
+    for _ in range(_MAX_CORRECTION_ROUNDS):
+        is_changed_by_seal = view.seal_check is not None and bool(view.seal_check.findings)
+        if _has_corrections(view) or view.metadata.files.stale or is_changed_by_seal:
+            view = load_checkpoint(_corrected_storage(view), checkpoint.paths.path, options)
+        else:  # the files are the same, and so is their metadata
+            view = replace(view, damage=Damage(), seal_check=None)
+            view.damage.accepted = options.accept
+        verify_data(view.storage, view.metadata, view.damage, options.progress)
         findings += view.damage.findings
-        if not (view.damage.flipped_bits or view.damage.stale_files or view.metadata.files.corrections):
+        if not _has_corrections(view):
             break
-    view.damage.sealed_files |= checkpoint.damage.sealed_files - replaced
-    report = build_report(view, was_read=True, key=None)
-    if report.status != "healthy":
-        raise _refusal(checkpoint, load_options, only_errors(report.findings))
+    return view, findings
 
-    storage, root = view.storage, view.paths.home
-    files = list_checkpoint_files(storage, view, root)
-    findings += external_link_warnings(storage, view, root)
-    if record := _manifest_of_accepted(view, report.findings, files):
-        storage = Overlay(storage, {join(root, manifest.NAME): file_from_bytes(record)})
-        files[manifest.NAME] = len(record)
-    if seal_check and _is_outdated_by_copy(storage, seal_check, root, files, is_manifest_new=bool(record)):
-        files = {name: size for name, size in files.items() if not seal_folder.is_seal(name.rpartition("/")[0])}
-    folders = [name for name, entry in storage.listing(root).items() if entry.is_folder and not name.startswith(".")]
-    if others := [name for name in folders if not any(file.startswith(f"{name}/") for file in files)]:
-        findings.append(catalogue.NOT_INCLUDED(f"These folders were not copied: {format_names(others)}.", root))
-    sources = {name: (join(root, name), size_bytes) for name, size_bytes in files.items()}
-    storage, sources = _in_loadable_layout(replace(view, storage=storage), sources)
-    sources = {name: sources[name] for name in sorted(sources, key=is_entry_point)}
-    files = {name: size_bytes for name, (_, size_bytes) in sources.items()}
-    unless_same = partial(_reason_to_keep, destination, storage, sources)
-    copies = {name: CopiedFile(*source) for name, source in sources.items()}
-    guarded = replace(destination, reason_to_keep=unless_same)
-    with closing(OutputWriter(guarded, storage, copies, load_options.progress)) as writer:
+
+def _has_corrections(checkpoint: LoadedCheckpoint) -> bool:
+    return bool(
+        checkpoint.damage.flipped_bits or checkpoint.damage.stale_files or checkpoint.metadata.files.corrections
+    )
+
+
+def _corrected_storage(checkpoint: LoadedCheckpoint) -> Storage:
+    storage, files = checkpoint.damage.patch(checkpoint.storage), checkpoint.metadata.files
+    changes: dict[str, VirtualFile | None] = dict.fromkeys(checkpoint.damage.stale_files - files.ranks.keys())
+    for path, correction in files.corrections.items():
+        if isinstance(correction, bytes):
+            changes[path] = file_from_bytes(correction)
+        else:
+            changes[path] = file_from_storage(storage, correction) if correction else None
+    return Overlay(storage, changes)
+
+
+def _copy(
+    view: LoadedCheckpoint, report: CheckReport, findings: list[Finding], options: LoadOptions, destination: Destination
+) -> ExportResult:
+    storage, home = view.storage, view.paths.home
+    sizes, findings = list_checkpoint_files(storage, view, home), findings + external_link_warnings(storage, view, home)
+    unchanged = set(sizes)
+    if record := _manifest_with_accepted(view, report.findings, sizes):
+        storage = Overlay(storage, {join(home, manifest.NAME): file_from_bytes(record)})
+        sizes[manifest.NAME] = len(record)
+        unchanged.discard(manifest.NAME)
+    if view.seal_check and not _matches_seal(storage, view.seal_check, [join(home, name) for name in unchanged]):
+        sizes = {name: size for name, size in sizes.items() if not seal_folder.is_seal(name.rpartition("/")[0])}
+    folders = [name for name, entry in storage.listing(home).items() if entry.is_folder and not name.startswith(".")]
+    if skipped := [folder for folder in folders if not any(name.startswith(f"{folder}/") for name in sizes)]:
+        findings.append(catalogue.NOT_INCLUDED(f"These folders were not copied: {format_names(skipped)}.", home))
+    copies = {name: CopiedFile(join(home, name), size_bytes) for name, size_bytes in sizes.items()}
+    storage, copies = _with_tag_and_latest(replace(view, storage=storage), copies)
+    copies = {name: copies[name] for name in sorted(copies, key=is_entry_point)}
+    destination = replace(destination, reason_to_keep=partial(_reason_to_keep_unless_identical, storage, copies))
+    with closing(OutputWriter(destination, storage, copies, options.progress)) as writer:
         writer.write()
         writer.commit()
-    facts = report.layout, report.step, report.world_size
     return ExportResult(
-        destination.path,
-        checkpoint.paths.path,
-        *facts,
-        tuple(files),
-        sum(files.values()),
-        sort_by_severity(findings),
-        report.labels,
-        {},
+        path=destination.path,
+        source=report.path,
+        layout=report.layout,
+        step=report.step,
+        world_size=report.world_size,
+        files=tuple(copies),
+        size_bytes=sum(file.size_bytes for file in copies.values()),
+        findings=sort_by_severity(findings),
+        labels=report.labels,
+        dtypes={},
     )
 
 
-def _manifest_of_accepted(
-    checkpoint: LoadedCheckpoint, findings: Collection[Finding], files: dict[str, int]
+def _manifest_with_accepted(
+    view: LoadedCheckpoint, findings: Collection[Finding], sizes: dict[str, int]
 ) -> bytes | None:
     """Return a manifest that records the accepted findings, or None if there is nothing new to record."""
     if not accepted_ids(findings):
         return None
-    if manifest.NAME in files:
-        return manifest.with_findings(checkpoint.storage, checkpoint.paths.home, findings)
-    return manifest.render_resumable(describe_source(checkpoint), {}, {}, findings, files)
+    if manifest.NAME in sizes:
+        return manifest.with_findings(view.storage, view.paths.home, findings)
+    return manifest.render_resumable(describe_source(view), {}, {}, findings, sizes)
 
 
-def _is_outdated_by_copy(
-    storage: Storage, seal_check: SealVerification, root: str, names: Collection[str], *, is_manifest_new: bool
-) -> bool:
-    """Return whether a copy of these files would not match the seal, which then must not be copied with them."""
-    unchanged = [name for name in names if not (is_manifest_new and name == manifest.NAME)]
-    copied = {storage.resolve(join(root, name)) for name in unchanged}
-    return bool(seal_check.beyond_repair) or not copied.issuperset(map(storage.resolve, seal_check.data))
+def _matches_seal(storage: Storage, seal_check: SealVerification, unchanged_paths: list[str]) -> bool:
+    copied = set(map(storage.resolve, unchanged_paths))
+    return not seal_check.beyond_repair and copied.issuperset(map(storage.resolve, seal_check.data))
 
 
-def _in_loadable_layout(checkpoint: LoadedCheckpoint, sources: _Sources) -> tuple[Storage, _Sources]:
-    """Give a DeepSpeed checkpoint its tag folder and a `latest` that names it, whichever level was named.
-
-    Without either, `load_checkpoint` only logs a warning, and the job starts from scratch.
-    """
-    storage, home, weights = checkpoint.storage, checkpoint.paths.home, checkpoint.paths.weights[0]
-    entry = storage.stat(weights.path)
-    latest = deepspeed.latest_file_for(list_folder(storage, weights.path)) if entry and entry.is_folder else None
-    if latest is None:
-        return storage, sources
-    tag = _tag_name(checkpoint)
-    if weights.path == home:
-        sources = {f"{tag}/{name}": file for name, file in sources.items()}
-        if checkpoint.config and checkpoint.config_path and (config := storage.stat(checkpoint.config_path)):
-            sources["config.json"] = checkpoint.config_path, config.size_bytes
-    text = os.fsencode(tag)
-    if latest in sources:
-        path, size_bytes = sources[latest]
-        if storage.read(path, 0, size_bytes).strip().rstrip(b"/") == text:
-            return storage, sources
-    path = join(home, latest)
-    return Overlay(storage, {path: file_from_bytes(text)}), sources | {latest: (path, len(text))}
-
-
-def _tag_name(checkpoint: LoadedCheckpoint) -> str:
-    """Return the tag folder's name in the output: its own, if `latest` can name that."""
-    storage, home, path = checkpoint.storage, checkpoint.paths.home, checkpoint.paths.weights[0].path
-    if path != home and path.startswith(join(home, "")):
-        return path.removeprefix(join(home, ""))
-    name = os.path.basename(storage.resolve(path))
-    if path == home and (name != name.strip() or name in ("latest", "latest_universal", "config.json")):
-        return f"global_step{checkpoint.metadata.step or 0}"
-    return name
-
-
-def _reason_to_keep(
-    destination: Destination, input_storage: Storage, sources: _Sources, storage: Storage, folder: str, found: Contents
-) -> str | None:
-    """Apply the destination's rule, but let a folder be replaced by the very same files.
-
-    A restored checkpoint bears no mark of shardmend, so only its bytes show that it is an earlier output.
-    """
-    reason = destination.reason_to_keep(storage, folder, found)
-    if reason is None or not all(name in sources and sources[name][1] == found[name] for name in found):
-        return reason
-    sizes = {join(folder, name): sources[name][1] for name in found}
-    old = hash_files(storage, sizes, MAX_BLOCK_BYTES, None)
-    new = hash_files(input_storage, dict(sources[name] for name in found), MAX_BLOCK_BYTES, None)
-    if all(old[join(folder, name)] == new[sources[name][0]] for name in found):
+def _latest_file_name(storage: Storage, paths: CheckpointPaths) -> str | None:
+    """Return the name of the file that should point to a DeepSpeed checkpoint's tag, or None for other formats."""
+    if not paths.weights or not is_folder(storage, paths.weights[0].path):
         return None
-    return reason
+    return deepspeed.latest_file_for(list_folder(storage, paths.weights[0].path))
 
 
-def _remedied(checkpoint: LoadedCheckpoint) -> Storage:
-    storage = checkpoint.damage.patch(checkpoint.storage)
-    files: dict[str, VirtualFile | None] = dict.fromkeys(
-        checkpoint.damage.stale_files - checkpoint.metadata.files.ranks.keys()
-    )
-    for path, content in checkpoint.metadata.files.corrections.items():
-        files[path] = (
-            file_from_bytes(content)
-            if isinstance(content, bytes)
-            else file_from_storage(storage, content)
-            if content
-            else None
-        )
-    return Overlay(storage, files)
+def _with_tag_and_latest(view: LoadedCheckpoint, copies: _Copies) -> tuple[Storage, _Copies]:
+    """Give a DeepSpeed checkpoint its tag folder and a `latest` that names it, whichever level the user named.
+
+    Without either, DeepSpeed only logs a warning, and the job starts from scratch.
+    """
+    storage, home, latest = view.storage, view.paths.home, _latest_file_name(view.storage, view.paths)
+    if latest is None:
+        return storage, copies
+    tag_folder = view.paths.weights[0].path
+    tag = os.path.basename(storage.resolve(tag_folder))
+    if tag_folder == home:
+        if tag != tag.strip() or tag in ("latest", "latest_universal", "config.json"):  # `latest` could not name it
+            tag = f"global_step{view.metadata.step or 0}"
+        copies = {f"{tag}/{name}": file for name, file in copies.items()}
+        if view.config and view.config_path and (config := storage.stat(view.config_path)):
+            copies["config.json"] = CopiedFile(view.config_path, config.size_bytes)
+    elif tag_folder.startswith(join(home, "")):
+        tag = tag_folder.removeprefix(join(home, ""))
+    if latest in copies and names_tag(storage, copies[latest].path, tag):
+        return storage, copies
+    path, text = join(home, latest), os.fsencode(tag)
+    return Overlay(storage, {path: file_from_bytes(text)}), copies | {latest: CopiedFile(path, len(text))}
 
 
-def _refusal(checkpoint: LoadedCheckpoint, load_options: LoadOptions, obstacles: list[Finding]) -> ShardmendError:
-    report = build_report(verify_checkpoint(checkpoint, load_options), was_read=True, key=None)
-    if report.status == "lost":
-        return DamagedCheckpointError(report)
-    restoring = Remedy.RESTORE, Remedy.RESTORE_AND_RESET
-    others = [action for action in report.actions if action.remedy not in restoring]
-    model = others[0] if others else Action("check", (report.path,))
-    return _NotAsItWas(
-        f"{report.path} cannot be given back in its own layout. {obstacles[0].file}: {obstacles[0].message}",
-        f"Every weight survives. For a model, run: {model}",
-        findings=obstacles,
-    )
+def _reason_to_keep_unless_identical(
+    source_storage: Storage, copies: _Copies, storage: Storage, folder: str, contents: Contents
+) -> str | None:
+    """Apply the usual rule of `--overwrite`, but let a folder be replaced by the very same files.
+
+    A restored checkpoint has no manifest, so only its bytes show that it is an earlier output.
+    """
+    reason = reason_to_keep(storage, folder, contents)
+    if reason is None or not all(name in copies and copies[name].size_bytes == contents[name] for name in contents):
+        return reason
+    files = {join(folder, name): copies[name] for name in contents}
+    old = hash_files(storage, {path: file.size_bytes for path, file in files.items()}, MAX_BLOCK_BYTES, None)
+    new = hash_files(source_storage, {file.path: file.size_bytes for file in files.values()}, MAX_BLOCK_BYTES, None)
+    return None if all(old[path] == new[file.path] for path, file in files.items()) else reason

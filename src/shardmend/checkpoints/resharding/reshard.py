@@ -1,0 +1,212 @@
+"""Converting a training checkpoint to another format or number of ranks, from the choice of target to the result."""
+
+from dataclasses import dataclass, replace
+
+from shardmend.checkpoints.checking.next_actions import build_report
+from shardmend.checkpoints.checking.verification import verify_checkpoint
+from shardmend.checkpoints.formats.torch_state import FSDP_FULL
+from shardmend.checkpoints.formats.torch_targets import scheduler_file
+from shardmend.checkpoints.formats.training_state import Files, TrainingState, torch_file
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions
+from shardmend.checkpoints.loading.optimizer import refuse_partition_state, saved_optimizers
+from shardmend.checkpoints.loading.run_settings import count_data_ranks, read_batch
+from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings
+from shardmend.checkpoints.resharding.adaptation import RESUME_HINT, Target, with_advice, with_scheduler
+from shardmend.checkpoints.resharding.extraction import extract_training_state
+from shardmend.checkpoints.resharding.resume_call import ResumeCall
+from shardmend.checkpoints.resharding.torch_target import DcpTarget, TorchFilesTarget
+from shardmend.checkpoints.resharding.write import OutputLayout, write_training_checkpoint
+from shardmend.checkpoints.resharding.zero_target import ZeroTarget
+from shardmend.checkpoints.writing.destination import Destination
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.formatting import format_count
+from shardmend.frameworks import deepspeed_config, trainer
+from shardmend.frameworks.batch import Batch
+from shardmend.frameworks.saved_state import find_scheduler_state
+from shardmend.models.families import Config
+from shardmend.storage.base import join
+from shardmend.storage.text import json_bytes, read_json
+
+TARGETS = {target.name: target for target in (*map(ZeroTarget, (1, 2, 3)), DcpTarget(), TorchFilesTarget())}
+"""Every format that `reshard` can write, by the value of `--to`."""
+_MAX_SUGGESTED_RANK_COUNTS = 4
+
+
+@dataclass(frozen=True)
+class ReshardOptions:
+    """The options of `reshard`. A target or a number of ranks that is None defaults to the source's own."""
+
+    target: Target | None
+    ranks: int | None
+    deepspeed_config: dict[str, object] | None
+    base_config: Config | None
+    """The base model's config.json, which is used if the checkpoint has none."""
+
+
+@dataclass(frozen=True)
+class ReshardResult:
+    """What `reshard` wrote. `layout`, `step` and `world_size` are those of the source."""
+
+    path: str
+    to: str
+    ranks: int
+    source: str
+    layout: str
+    step: int | None
+    world_size: int | None
+    files: tuple[str, ...]
+    size_bytes: int
+    labels: dict[str, int]
+    batch: Batch | None
+    """The micro batch and accumulation to resume with. None if the files do not give the run's own."""
+    source_batch: Batch | None
+    loop: str | None
+    """`trainer` or `accelerate`, if the files are named for that library."""
+    findings: tuple[Finding, ...]
+    resume: ResumeCall
+    """`str` of this is the line of Python that resumes from `path`."""
+
+    def to_json(self) -> dict[str, object]:
+        """Return the object that `--json` prints."""
+        return vars(self) | {
+            "batch": self.batch and self.batch.to_json(),
+            "source_batch": self.source_batch and self.source_batch.to_json(),
+            "files": list(self.files),
+            "findings": [finding.to_json() for finding in self.findings],
+            "resume": str(self.resume),
+        }
+
+
+def reshard_checkpoint(
+    checkpoint: LoadedCheckpoint, load_options: LoadOptions, destination: Destination, options: ReshardOptions
+) -> ReshardResult:
+    """Verify a checkpoint that was loaded with its optimizer state, and write it in the requested form."""
+    if only_errors(all_findings(checkpoint.metadata, checkpoint.damage)):
+        _refuse_damage(checkpoint, load_options)
+    source = replace(checkpoint, config=checkpoint.config or options.base_config)
+    target, optimizers = _choose_target(source, options), saved_optimizers(source, source.storage)
+    for optimizer in optimizers:  # refuse what can be refused before all the data is read
+        refuse_partition_state(optimizer, source.metadata)
+        target.refuse_unsupported(source, optimizer)
+    _refuse_damage(checkpoint, load_options)
+
+    saved = extract_training_state(source, optimizers)
+    source_ranks, source_batch = count_data_ranks(source), read_batch(source)
+    if options.ranks is None and source_ranks is None and target.zero_stage:
+        raise ShardmendError(f"{saved.path} does not record how many ranks it had.", "Add --ranks.")
+    ranks = options.ranks or source_ranks or 1
+    training, batch, updated_files = saved, None, Files()
+    if source_batch:
+        batch = source_batch.on(ranks)
+        training = _warn_of_changed_batch(training, source_batch, batch)
+        if training.loop == "trainer" and batch.micro_batch != source_batch.micro_batch:
+            state = trainer.TrainerState(read_json(source.storage, join(source.paths.home, trainer.STATE_FILE)))
+            updated_files[trainer.STATE_FILE] = [json_bytes(state.with_micro_batch(batch.micro_batch))]
+    if options.target is None and not target.zero_stage:
+        training = _keep_file_names(training, source, target)
+    if not optimizers[0].has_groups:
+        training = _check_inferred_groups(training)
+    if training.loop == "accelerate" and ranks != source_ranks:
+        training = _rescale_accelerate_scheduler(training, source_ranks, ranks)
+    if options.deepspeed_config:
+        training = replace(training, config=options.deepspeed_config, is_config_named=True)
+    training = target.adapt(training, source, batch)
+    if training.loop and training.extras.get("lr_scheduler") is not saved.extras.get("lr_scheduler"):
+        updated_files |= torch_file(scheduler_file(training), training.extras["lr_scheduler"])
+
+    layout = OutputLayout(target, ranks, batch, updated_files)
+    written = write_training_checkpoint(checkpoint, training, layout, destination, load_options.progress)
+    return ReshardResult(
+        path=written.path,
+        to=target.name,
+        ranks=ranks,
+        source=written.source,
+        layout=written.layout,
+        step=written.step,
+        world_size=written.world_size,
+        files=written.files,
+        size_bytes=written.size_bytes,
+        labels=written.labels,
+        batch=batch,
+        source_batch=source_batch,
+        loop=training.loop,
+        findings=written.findings,
+        resume=target.resume_call(training, written.path),
+    )
+
+
+def _refuse_damage(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> None:
+    """Read all the data, and raise with a full report if the checkpoint has any error."""
+    verified = verify_checkpoint(checkpoint, load_options)
+    if only_errors(all_findings(verified.metadata, verified.damage)):
+        raise DamagedCheckpointError(build_report(verified, was_read=True, key=None))
+
+
+def _choose_target(source: LoadedCheckpoint, options: ReshardOptions) -> Target:
+    engine, layout = source.metadata.training.engine, source.metadata.layout
+    if options.deepspeed_config:
+        stage = deepspeed_config.zero_stage(options.deepspeed_config)
+        if not stage:
+            raise ShardmendError("The DeepSpeed config of --config does not select ZeRO stage 1, 2 or 3.")
+        if options.target and options.target.zero_stage != stage:
+            raise ShardmendError(
+                f"--config is for ZeRO stage {stage}, so it does not go with --to {options.target.name}."
+            )
+        return ZeroTarget(stage)
+    if options.target:
+        return options.target
+    if engine is None:
+        return DcpTarget() if layout.is_sharded else TorchFilesTarget()
+    if engine.parallelism or not engine.stage:
+        message = f"{source.paths.path} is {layout.label}, which shardmend can read but not write."
+        raise ShardmendError(message, "Choose another format with --to.")
+    return ZeroTarget(engine.stage)
+
+
+def _warn_of_changed_batch(training: TrainingState, old: Batch, new: Batch) -> TrainingState:
+    if new.samples == old.samples:
+        return training
+    divisors = [str(count) for count in range(min(2 * new.ranks, old.samples), 0, -1) if old.samples % count == 0]
+    message = (
+        f"The global batch of {old.samples:,} does not divide among {format_count(new.ranks, 'rank')}, and becomes "
+        f"{new.samples:,}. That shifts the position in the data and the schedule."
+    )
+    fix = f"To keep the batch, use one of these for --ranks: {', '.join(divisors[:_MAX_SUGGESTED_RANK_COUNTS])}."
+    return with_advice(training, message, fix=fix)
+
+
+def _keep_file_names(training: TrainingState, source: LoadedCheckpoint, target: Target) -> TrainingState:
+    """Without `--to`, the output is meant for the source's own loader. Use its file names, or warn."""
+    training = replace(training, is_full_fsdp=FSDP_FULL in source.paths.weights[0].names)
+    if training.loop and not source.metadata.layout.has_custom_file_names:
+        return training
+    return with_advice(training, f"The output is {target.label}, under names that your own script may not look for.")
+
+
+def _check_inferred_groups(training: TrainingState) -> TrainingState:
+    """Check groups that were not saved, and were inferred from equal settings, against the scheduler's."""
+    scheduler = find_scheduler_state(training.extras)
+    rates = scheduler.get("base_lrs") if isinstance(scheduler, dict) else None
+    if not isinstance(rates, list):
+        message = "The checkpoint does not record its parameter groups. Parameters with equal settings now share one."
+        return with_advice(training, message)
+    if len(rates) != len(training.groups):
+        reason = f"its scheduler had {len(rates)} groups, and it does not record which parameters were in them"
+        raise training.refusal("another format", reason, RESUME_HINT)
+    return training
+
+
+def _rescale_accelerate_scheduler(training: TrainingState, old_ranks: int | None, ranks: int) -> TrainingState:
+    scheduler = training.extras.get("lr_scheduler")
+    if not isinstance(scheduler, dict) or "last_epoch" not in scheduler:
+        return training
+    count, fact = scheduler["last_epoch"], "Accelerate steps the scheduler once for each rank"
+    if old_ranks and type(count) is int and count == training.step * old_ranks:
+        steps = training.step * ranks
+        training = with_scheduler(training, scheduler | {"last_epoch": steps, "_step_count": steps + 1})
+        message = f"{fact}, so its count of {count:,} is now {steps:,}. Scale its warm-up and total steps likewise."
+        return with_advice(training, message)
+    if count != training.step:
+        return with_advice(training, f"{fact}. Its count is unchanged, so check the learning rate when you resume.")
+    return training
