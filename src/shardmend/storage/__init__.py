@@ -1,1 +1,1 @@
-"""Byte ranges in, atomic output out."""
+"""Reads byte ranges from disks and object stores, and writes output folders that appear whole or not at all."""

@@ -1,6 +1,6 @@
-"""The interface between shardmend and a place that holds files.
+"""Defines the interface to the file systems and object stores that hold checkpoints.
 
-Paths are strings with `/` between their parts. Every method raises `ShardmendError` where the place fails.
+Paths are strings with `/` between their parts. Every method raises `ShardmendError` when the storage fails.
 """
 
 import os
@@ -13,34 +13,40 @@ from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.urls import is_url
 
 WINDOW_BYTES = 18 << 20
-"""What a remote storage fetches for one thread at a time: all of a task, with the band that may end it."""
+"""How much a remote storage prefetches for one thread. One task of the executor fits in this."""
 
 Receipts = dict[tuple[str, int, int], str]
-"""For a file's name and the offset and size of a range of it: the proof that this is stored."""
+"""Maps the file name, offset and size of each written range to its ETag, which is empty for a local file."""
 
 
 class Entry(NamedTuple):
+    """A file or a folder in a listing."""
+
     is_folder: bool
     size_bytes: int
 
 
 class Range(NamedTuple):
+    """A byte range of a file."""
+
     path: str
     offset_bytes: int
     size_bytes: int
 
 
 class Denied(UnreadableError):
-    """An object store's credentials do not reach this path."""
+    """The credentials for an object store do not allow access to a path."""
 
 
 def changed(path: str) -> ShardmendError:
+    """Return the error for a file that was modified during the command."""
     return ShardmendError(
         f"{path} changed while it was being read.", "Wait until the job has finished saving, then try again."
     )
 
 
 def vanished(path: str) -> ShardmendError:
+    """Return the error for a path that was removed during the command."""
     return ShardmendError(
         f"{path} was deleted or moved while it was being read.",
         "A running job deletes its older checkpoints. Try again with the newest, or with a copy outside the run.",
@@ -52,90 +58,100 @@ class DestinationOccupiedError(ShardmendError):
 
 
 def occupied(folder: str) -> ShardmendError:
+    """Return the error for a destination that is not empty."""
     return DestinationOccupiedError(f"{folder} exists and is not empty.", "Name a new folder.")
 
 
 def written_meanwhile(folder: str) -> ShardmendError:
+    """Return the error for a destination to which another process has written."""
     return ShardmendError(
         f"Another process wrote to {folder} while this command ran, so this command's output was discarded.",
-        "Name a new folder.",
+        "Look at what is there now, or name a new folder.",
     )
 
 
 class RemoteWriter(ABC):
-    """Writes an output's reserved files from another machine, to which it is sent pickled.
+    """Writes into an output's reserved files from another machine. It is pickled to get there.
 
-    A range may be written again, with the same bytes. Once the output is committed or closed, a write fails.
+    A range may be written again with the same bytes. Once the output is committed or closed, a write fails.
     """
 
     @abstractmethod
     def probe(self) -> None:
-        """Refuse if the output cannot be reached from here."""
+        """Raise an error if the output cannot be reached from this machine."""
 
     @abstractmethod
-    def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None: ...
+    def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
+        """Write into a reserved file."""
 
     @abstractmethod
     def finish(self) -> Receipts:
-        """Store what was written since the last call. The output `accept`s the receipts."""
+        """Flush what was written since the last call, and return those ranges for `Output.accept`."""
 
 
 class Output(ABC):
-    """A folder being written. Nothing of it is in its place before `commit`."""
+    """A folder that is being written. Nothing appears at the destination before `commit`."""
 
     @property
     def part_bytes(self) -> int:
-        """If not 0, files are stored in parts that divide this, each held in memory until it is full.
+        """Return the size of the largest upload part, or 0 if files are not uploaded in parts.
 
-        They then have to be written from front to back, with no gap left for later.
+        Every part's size divides it. A part stays in memory until it is full, so such files have to be written from
+        front to back, with no gap left for later.
         """
         return 0
 
     def delegate(self) -> RemoteWriter | None:
-        """None if nothing is stored."""
+        """Return a writer that other machines can use, or None in a dry run."""
         return None
 
     def accept(self, receipts: Receipts) -> None:
+        """Record the ranges that a `RemoteWriter` has written."""
         assert not receipts
 
     @abstractmethod
     def reserve(self, sizes_bytes: dict[str, int]) -> None:
-        """Create files of these sizes, or refuse for lack of room. They are committed in the order of creation."""
+        """Create files of these sizes, or raise an error if they do not fit. They are committed in this order."""
 
     @abstractmethod
     def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
         """Write into a reserved file. Safe to call from several threads."""
 
     @abstractmethod
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        """Move the finished files to the destination."""
 
     @abstractmethod
     def close(self) -> None:
         """Release everything, and remove what was written unless it was committed."""
 
     def put(self, name: str, data: bytes) -> None:
+        """Write a whole small file."""
         self.reserve({name: len(data)})
         self.write(name, 0, data)
 
 
 class Storage(ABC):
-    """A copy that is sent to another machine, pickled, refuses any file that is not the one that was read here."""
+    """Reads files and creates outputs, and notices files that change while a command runs.
+
+    It can be pickled for another machine. That copy refuses a file that differs from the one that was read here.
+    """
 
     @property
     def is_remote(self) -> bool:
-        """Whether some reads wait for a network. Only then is it worth saying what to `expect`."""
+        """Return whether reads go over a network. The prefetch hints do nothing otherwise."""
         return False
 
     def expect_paths(self, paths: Iterable[str]) -> None:
-        """A hint: `stat` is about to be asked of these."""
+        """Give a hint that `stat` is about to be called for these paths."""
         return
 
     def expect_metadata(self, ranges: Iterable[Range]) -> None:
-        """A hint: these small ranges may be read next, in about this order."""
+        """Give a hint that these small ranges may be read next, in about this order."""
         return
 
     def expecting(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
-        """A hint: within this context, the calling thread reads these ranges, in this order."""
+        """Return a context within which the calling thread promises to read these ranges, in this order."""
         return nullcontext()
 
     def browsing(self) -> AbstractContextManager[None]:
@@ -158,21 +174,21 @@ class Storage(ABC):
         return False
 
     def pin(self, paths: Iterable[str]) -> None:
-        """Count these files as read, though only other machines may read them."""
+        """Track these files for `assert_unchanged`, although only other machines may read them."""
         for path in paths:
             self.read(path, 0, 0)
 
     @abstractmethod
     def stat(self, path: str) -> Entry | None:
-        """What is at `path`, through any links, or None if nothing is."""
+        """Return what is at a path, following links, or None if nothing is there."""
 
     @abstractmethod
     def listing(self, folder: str) -> dict[str, Entry]:
-        """The files and folders in a folder, sorted by name."""
+        """Return the files and folders in a folder, sorted by name."""
 
     @abstractmethod
     def resolve(self, path: str) -> str:
-        """The one absolute spelling of a path, with no links in it."""
+        """Return the absolute form of a path, with links resolved."""
 
     @abstractmethod
     def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
@@ -180,37 +196,39 @@ class Storage(ABC):
 
     @abstractmethod
     def assert_unchanged(self) -> None:
-        """Refuse if any file has changed since it was first read."""
+        """Raise an error if any file has changed since it was first read."""
 
     @abstractmethod
     def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
-        """Refuse now what `create_output` would refuse for what is there."""
+        """Raise the error that `create_output` would raise for the destination's contents, before any work is done."""
 
     @abstractmethod
-    def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output: ...
+    def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output:
+        """Start to write a folder. With `sync`, it is flushed to disk before it appears."""
 
     @abstractmethod
     def close(self) -> None:
         """Release open files. Later reads open them again."""
 
     def read(self, path: str, offset_bytes: int, size_bytes: int) -> bytes:
+        """Return a byte range of a file."""
         buffer = bytearray(size_bytes)
         self.read_into(path, offset_bytes, memoryview(buffer))
         return bytes(buffer)
 
     def parent(self, path: str) -> str:
-        """The folder around a path, spelled as the user spelled the path where that is the same folder."""
+        """Return the folder that contains a path, keeping the user's spelling where possible."""
         head, name = os.path.split(path)
         return (head or ".") if name not in ("", ".", "..") else os.path.dirname(self.resolve(path))
 
 
 def join(folder: str, name: str) -> str:
-    """Never a URL below a local folder, whatever name a file gives."""
+    """Join a folder and a name. A name that looks like a URL cannot turn a local path into a remote one."""
     return name if folder == "." and not is_url(name) else os.path.join(folder, name)
 
 
 def is_folder(storage: Storage, path: str) -> bool:
-    """For a look around a checkpoint. Credentials often reach only one folder of a bucket."""
+    """Return whether a path is an accessible folder. Credentials often cover only one folder of a bucket."""
     try:
         entry = storage.stat(path)
     except Denied:
@@ -227,18 +245,19 @@ def working_directory() -> str | None:
 
 
 def no_working_directory() -> ShardmendError:
+    """Return the error for a relative path when the working directory has been deleted."""
     return UnreadableError(
-        "The working directory has been deleted, so a relative path leads nowhere.",
+        "The working directory has been deleted, so relative paths cannot be resolved.",
         "Change to a folder that exists, or give absolute paths.",
     )
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a name from an index can only mean a file below the index's own folder."""
+    """Return whether a file name from an index can only refer to a file below the index's own folder."""
     parts = name.replace("\\", "/").split("/")
     return parts[0] != "" and ".." not in parts and "\0" not in name and len(name) <= 1024 and ":" not in parts[0][:2]
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Whether a resolved path is a resolved folder, or lies below it."""
+    """Return whether a resolved path is a resolved folder, or lies below it."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")

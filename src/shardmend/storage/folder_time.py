@@ -1,4 +1,4 @@
-"""Changing what a folder holds without making it look new."""
+"""Keeps a folder's modification time while files are added to it."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from shardmend.storage.urls import is_url
 
 @contextmanager
 def keeping_mtime(folder: str) -> Iterator[Callable[[], None]]:
-    """Put a local folder's modification time back on leaving, and whenever the function that this yields is called.
+    """Restore a local folder's modification time on exit, and whenever the yielded function is called.
 
     The Transformers Trainer deletes its oldest checkpoints by that time, which adding or removing an entry changes.
     """
@@ -18,12 +18,12 @@ def keeping_mtime(folder: str) -> Iterator[Callable[[], None]]:
         with suppress(OSError):
             before = os.stat(folder)
 
-    def put_back() -> None:
+    def restore() -> None:
         if before is not None:
             with suppress(OSError):  # the folder may be gone, or belong to another user
                 os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     try:
-        yield put_back
+        yield restore
     finally:
-        put_back()
+        restore()

@@ -1,7 +1,8 @@
-"""Whether large answers may be held whole, which is faster than streaming them and keeps more connections busy.
+"""Makes all threads share one glibc heap, so that large HTTP responses can be buffered in bounded memory.
 
-glibc gives threads heaps of their own, and each would keep the answers that were freed in it. With one heap they
-are reused. That is a setting of the whole process, so only the command makes it, and the library never does.
+Buffering is faster than streaming and keeps more connections busy. But glibc gives each thread its own heap, and
+each heap would keep the responses that were freed in it. The setting affects the whole process, so only the command
+line makes it, and the library never does.
 """
 
 import ctypes
@@ -13,6 +14,6 @@ is_shared = False
 
 
 def share() -> None:
-    """Call it before any thread starts."""
+    """Limit glibc to one heap. Call this before any thread starts."""
     global is_shared
     is_shared = platform.libc_ver()[0] == "glibc" and ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1) == 1

@@ -1,4 +1,4 @@
-"""Files on this machine's file systems."""
+"""Reads files on this machine's file systems."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.base import Entry, Output, Storage, changed, no_working_directory, vanished, working_directory
-from shardmend.storage.local_commit import is_half_moved
+from shardmend.storage.local_commit import has_unfinished_commit
 from shardmend.storage.local_output import LocalOutput, refuse_occupied
 
 MAX_OPEN_FILES = 96
@@ -30,12 +30,12 @@ def _failed_read(path: str, error: OSError) -> ShardmendError:
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
-    # Not the inode number: FUSE mounts of buckets make those up anew.
+    # The inode number is left out, because it is not stable on FUSE mounts of buckets.
     return status.st_size, status.st_mtime_ns
 
 
 class LocalStorage(Storage):
-    """Reads with `pread` from a bounded pool of descriptors. Never maps a file: a shrinking one would crash us."""
+    """Reads with `pread` from a bounded pool of descriptors. It avoids `mmap`, which crashes if a file shrinks."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -43,22 +43,22 @@ class LocalStorage(Storage):
         self._readers: Counter[str] = Counter()
         self._first_seen: dict[str, tuple[int, int]] = {}
         self._listed: set[str] = set()
-        self._start = ""
+        self._base_folder = ""
         """In a copy on another machine, the folder that relative paths start from."""
 
     def __getstate__(self) -> tuple[str, dict[str, tuple[int, int]]]:
-        return self._start or working_directory() or "/", self._first_seen
+        return self._base_folder or working_directory() or "/", self._first_seen
 
     def __setstate__(self, state: tuple[str, dict[str, tuple[int, int]]]) -> None:
         LocalStorage.__init__(self)
-        self._start, self._first_seen = state
+        self._base_folder, self._first_seen = state
 
-    def _at(self, path: str) -> str:
-        return os.path.join(self._start, path) if self._start else path
+    def _full_path(self, path: str) -> str:
+        return os.path.join(self._base_folder, path) if self._base_folder else path
 
     def stat(self, path: str) -> Entry | None:
         try:
-            status = os.stat(self._at(path))
+            status = os.stat(self._full_path(path))
         except FileNotFoundError:
             self._assert_present(self._listed & {path, os.path.dirname(path)})
             return None
@@ -80,7 +80,7 @@ class LocalStorage(Storage):
             raise _failed_read(folder, error) from None
         self._listed.add(folder)
         paths = {name: os.path.join(folder, name) for name in names}
-        # A link that leads nowhere, or round in a circle, is reported by `special_files`.
+        # A dangling or circular link is reported by `special_files`.
         reachable = {name: path for name, path in paths.items() if os.path.exists(path) or not os.path.islink(path)}
         return {name: entry for name, path in reachable.items() if (entry := self.stat(path))}
 
@@ -103,7 +103,7 @@ class LocalStorage(Storage):
             return None
 
     def has_unfinished_output(self, folder: str) -> bool:
-        return is_half_moved(self.resolve(folder))
+        return has_unfinished_commit(self.resolve(folder))
 
     def resolve(self, path: str) -> str:
         try:
@@ -128,7 +128,7 @@ class LocalStorage(Storage):
 
     def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
         try:
-            descriptor = self._borrow(path)
+            descriptor = self._open_for_reading(path)
             try:
                 done = 0
                 while done < len(buffer):
@@ -140,22 +140,22 @@ class LocalStorage(Storage):
                 with self._lock:
                     self._readers[path] -= 1
         except OSError as error:
-            raise (_unreadable(path, error) if self._start else _failed_read(path, error)) from None
+            raise (_unreadable(path, error) if self._base_folder else _failed_read(path, error)) from None
 
-    def _borrow(self, path: str) -> int:
+    def _open_for_reading(self, path: str) -> int:
         with self._lock:
             if path not in self._descriptors:
                 if len(self._descriptors) >= MAX_OPEN_FILES:
                     idle = next(name for name in self._descriptors if not self._readers[name])
                     os.close(self._descriptors.pop(idle))
-                self._descriptors[path] = os.open(self._at(path), os.O_RDONLY)
+                self._descriptors[path] = os.open(self._full_path(path), os.O_RDONLY)
                 if path not in self._first_seen:
-                    self._first_seen[path] = _identity(os.stat(self._at(path)))
+                    self._first_seen[path] = _identity(os.stat(self._full_path(path)))
             self._readers[path] += 1
             return self._descriptors[path]
 
     def _assert_present(self, folders: set[str]) -> None:
-        """Refuse if a folder that was listed is gone: its files are then not missing by damage."""
+        """Raise an error if a folder that was listed is gone, so that its files are not reported as damage."""
         for folder in sorted(folders):
             if not os.path.isdir(folder):
                 raise vanished(folder)
@@ -164,11 +164,13 @@ class LocalStorage(Storage):
         self._assert_present(self._listed)
         for path, identity in list(self._first_seen.items()):
             try:
-                is_same = _identity(os.stat(self._at(path))) == identity
+                is_same = _identity(os.stat(self._full_path(path))) == identity
             except OSError as error:
-                raise (_unreadable(self._at(path), error) if self._start else _failed_read(path, error)) from None
-            if not is_same and self._start:
-                raise ShardmendError(f"{self._at(path)} is another file here, or has changed since it was first read.")
+                raise (
+                    _unreadable(self._full_path(path), error) if self._base_folder else _failed_read(path, error)
+                ) from None
+            if not is_same and self._base_folder:
+                raise ShardmendError(f"{self._full_path(path)} is not the file that the driver read, or has changed.")
             if not is_same:
                 raise changed(path)
 

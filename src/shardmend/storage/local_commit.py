@@ -1,13 +1,13 @@
-"""Moving a staged output into place, so that neither a kill nor a second writer loses anything.
+"""Moves a staged output into place, so that neither a killed process nor a second writer loses anything.
 
-A writer first renames its staging folder to the destination's one claim name. A rename onto a folder that is not
-empty fails, so only one writer commits at a time. It goes on only if the destination is as it was when it started.
+A writer first renames its staging folder to a fixed name, called the claim. A rename onto a folder that is not empty
+fails, so only one writer commits at a time. It continues only if the destination is unchanged since it started.
 
-Usually one rename then does the rest: onto a missing or empty folder, or as an atomic exchange with the old output.
-Two cases take several. Without an exchange, as on NFS, the old folder is moved into the claim first. A mount point,
-the working directory and a folder in a read-only parent cannot be renamed at all, so they are staged inside and
-their files move one by one. If that is cut off, the claim still holds whatever is not in the destination. Readers
-refuse the folder, and the next writer puts the old output back.
+Usually one more rename finishes the commit: onto a missing or empty folder, or as an atomic exchange with the old
+output. Two cases need several renames. Without an exchange, as on NFS, the old folder is first moved into the claim.
+A mount point, the working directory and a folder in a read-only parent cannot be renamed at all, so the output is
+staged inside them and its files move one by one. If that is interrupted, the claim still holds whatever is not in
+the destination. Readers then refuse the folder, and the next writer restores the old output.
 """
 
 import contextlib
@@ -34,12 +34,12 @@ _CLAIM = "commit"
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
-State = dict[str, list[int]]
+FolderState = dict[str, list[int]]
 """The size and modification time of everything below a folder, by relative name. Folders have neither."""
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Return whether an entry is a staging folder or the file system's own, and so no content of its folder."""
+    """Return whether an entry is a staging folder or `lost+found`, which do not count as a folder's contents."""
     return name.startswith(STAGING) or name == "lost+found"
 
 
@@ -51,14 +51,16 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
-def state_of(folder: str, names: Iterable[str] | None = None) -> State:
+def folder_state(folder: str, names: Iterable[str] | None = None) -> FolderState:
     """Return the state of these entries of a folder, by default of all. Links are not followed."""
-    state: State = {}
-    for name in names_in(folder) if names is None else names:
+    state: FolderState = {}
+    if names is None:
+        names = names_in(folder)
+    for name in names:
         path = os.path.join(folder, name)
         if os.path.isdir(path) and not os.path.islink(path):
             state[name] = []
-            state |= {f"{name}/{below}": value for below, value in state_of(path).items()}
+            state |= {f"{name}/{below}": value for below, value in folder_state(path).items()}
         else:
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(path)
@@ -93,11 +95,12 @@ def _is_mount_point(folder: str) -> bool:
 
 
 def staging_prefix(folder: str) -> str:
+    """Return how the names of a destination's staging folders start."""
     return f"{STAGING}{zlib.crc32(os.fsencode(os.path.basename(folder))):08x}-"
 
 
 def _claim_for(folder: str, parent: str) -> str:
-    """Return the claim's path. Inside the destination its name is fixed, so that it survives a move of that."""
+    """Return the claim's path. Inside the destination its name is fixed, so that it survives a rename of that."""
     if parent == folder:
         return os.path.join(folder, STAGING + _CLAIM)
     return os.path.join(parent, staging_prefix(folder) + _CLAIM)
@@ -118,7 +121,7 @@ def _is_locked(staging: str, *, if_unknown: bool) -> bool:
 
 
 def remove_abandoned(folder: str) -> None:
-    """Delete the staging folders of dead writers. Only a claim can hold an old output, and that is left alone."""
+    """Delete the staging folders of killed writers. A claim is left alone, because it may hold an old output."""
     for parent, prefix in ((os.path.dirname(folder), staging_prefix(folder)), (folder, STAGING)):
         for path in glob.glob(os.path.join(glob.escape(parent), f"{prefix}*")):
             if not path.endswith(_CLAIM) and not _is_locked(path, if_unknown=True):
@@ -132,7 +135,7 @@ def _is_unfinished(claim: str) -> bool:
     return False
 
 
-def is_half_moved(folder: str) -> bool:
+def has_unfinished_commit(folder: str) -> bool:
     """Return whether a commit into this folder is under way or was cut off."""
     if os.path.isdir(folder):
         return _is_unfinished(_claim_for(folder, folder))
@@ -140,10 +143,10 @@ def is_half_moved(folder: str) -> bool:
 
 
 def recover(folder: str) -> None:
-    """Undo the unfinished commit of a dead writer, if there is one, and remove its claim."""
+    """Undo the unfinished commit of a killed writer, if there is one, and remove its claim."""
     for parent in (os.path.dirname(folder), folder):
         claim = _claim_for(folder, parent)
-        # A commit takes a moment, so a claim that cannot be tested is taken for a dead writer's.
+        # A commit takes a moment, so where locks do not work, a claim is assumed to be abandoned.
         if os.path.isdir(claim) and not _is_locked(claim, if_unknown=False):
             discarded = os.path.join(parent, staging_prefix(folder) + os.urandom(4).hex())
             with contextlib.suppress(FileNotFoundError):  # its writer has just finished
@@ -151,14 +154,14 @@ def recover(folder: str) -> None:
             shutil.rmtree(discarded, ignore_errors=True)
 
 
-def commit(staging: str, folder: str, names: list[str], expected: State) -> bool:
+def commit(staging: str, folder: str, names: list[str], expected: FolderState) -> bool:
     """Replace a folder with a staged output, whose `names` are in the order in which they may appear.
 
     Returns False, and changes nothing, if another writer is committing or the folder's state is not `expected`.
     """
     claim = _claim_for(folder, os.path.dirname(staging))
     try:
-        if not _rename_unless_occupied(staging, claim) or state_of(folder) != expected:
+        if not _rename_unless_occupied(staging, claim) or folder_state(folder) != expected:
             return False
         if os.path.dirname(staging) == folder:
             return _move_files(claim, folder, names, expected)
@@ -190,28 +193,28 @@ def exchange(first: str, second: str) -> bool:
     return bool(libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE) == 0)
 
 
-def _replace_folder(claim: str, folder: str, expected: State) -> bool:
+def _replace_folder(claim: str, folder: str, expected: FolderState) -> bool:
     """Replace a whole folder. The old one is compared once more when nothing can be added to it by name."""
     new, old = os.path.join(claim, NEW), os.path.join(claim, _OLD)
     if exchange(new, folder):
-        if state_of(new) == expected:
+        if folder_state(new) == expected:
             return True
         exchange(new, folder)
         return False
     _write_journal(claim, {})
     os.rename(folder, old)
-    return state_of(old) == expected and _rename_unless_occupied(new, folder)
+    return folder_state(old) == expected and _rename_unless_occupied(new, folder)
 
 
-def _move_files(claim: str, folder: str, names: list[str], expected: State) -> bool:
+def _move_files(claim: str, folder: str, names: list[str], expected: FolderState) -> bool:
     """Replace a folder's entries. The files that a loader opens first leave first and arrive last."""
     new, old = os.path.join(claim, NEW), os.path.join(claim, _OLD)
-    _write_journal(claim, {name: state_of(new, [name]) for name in names})
+    _write_journal(claim, {name: folder_state(new, [name]) for name in names})
     os.mkdir(old)
     old_names = [name for name in expected if "/" not in name]
     for name in sorted(old_names, key=is_entry_point, reverse=True):
         os.rename(os.path.join(folder, name), os.path.join(old, name))
-    if state_of(old) != expected or names_in(folder):
+    if folder_state(old) != expected or names_in(folder):
         return False
     for name in sorted(names, key=is_entry_point):
         os.rename(os.path.join(new, name), os.path.join(folder, name))
@@ -219,11 +222,11 @@ def _move_files(claim: str, folder: str, names: list[str], expected: State) -> b
 
 
 def is_entry_point(name: str) -> bool:
-    """Return whether a file is of the kind without which a framework loads nothing."""
+    """Return whether a file is one that a framework opens first, so that nothing loads without it."""
     return name.endswith(("latest", ".metadata", ".json"))
 
 
-def _write_journal(claim: str, arriving: dict[str, State]) -> None:
+def _write_journal(claim: str, arriving: dict[str, FolderState]) -> None:
     """Record the entries that are about to move into the destination one by one."""
     with open(os.path.join(claim, _JOURNAL), "x") as journal:
         json.dump(arriving, journal)
@@ -247,9 +250,9 @@ def _undo(claim: str, folder: str) -> None:
             raise _cannot_put_back(old, folder)
         return
     with open(os.path.join(claim, _JOURNAL)) as journal:
-        arriving: dict[str, State] = json.load(journal)
+        arriving: dict[str, FolderState] = json.load(journal)
     for name in sorted(names_in(folder), key=is_entry_point, reverse=True):
-        if not os.path.lexists(os.path.join(new, name)) and state_of(folder, [name]) == arriving.get(name):
+        if not os.path.lexists(os.path.join(new, name)) and folder_state(folder, [name]) == arriving.get(name):
             os.rename(os.path.join(folder, name), os.path.join(new, name))
     for name in sorted(names_in(old), key=is_entry_point):
         if os.path.lexists(os.path.join(folder, name)):

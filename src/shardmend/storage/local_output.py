@@ -1,8 +1,8 @@
-"""An output folder that appears whole or not at all.
+"""Writes a local output folder that appears whole or not at all.
 
 Files are written under `.partial` names in a hidden staging folder, which `local_commit` then moves into place. A
-killed process leaves only that staging folder. The process holds a lock in it, so the next attempt can tell a dead
-one's from a live one's and remove it.
+killed process leaves only that staging folder. A running process holds a lock in it, so the next attempt can tell an
+abandoned staging folder from one in use, and remove it.
 """
 
 import contextlib
@@ -19,20 +19,20 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_bytes
 from shardmend.storage import local_commit
 from shardmend.storage.base import Output, Receipts, RemoteWriter, occupied, written_meanwhile
-from shardmend.storage.local_delegate import LocalDelegate, writing
+from shardmend.storage.shared_writer import SharedFileWriter, write_errors
 
 _PARTIAL = ".partial"
 _SYNC_FILE_RANGE_WRITE = 2
 _WRITEBACK_BYTES = 16 << 20
-"""With `sync`, the disk is set to work on each stretch of this size at once, rather than on all at the end."""
+"""With `sync`, writeback starts after every block of this size, so that little is left to flush at the end."""
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" and sys.maxsize > 2**32 else None
 
 
 def _allocate(descriptor: int, size_bytes: int) -> None:
-    """Take the blocks now: a full disk shows at once, and ext4 writes a third faster into them.
+    """Allocate a file's blocks now, so that a full disk shows at once. ext4 also writes a third faster into them.
 
-    Not `os.posix_fallocate`, which writes to every block itself where the file system has no such call.
+    `os.posix_fallocate` is avoided, because it writes to every block itself where the file system lacks the call.
     """
     if _libc and size_bytes and _libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size_bytes)):
         code = ctypes.get_errno()
@@ -41,6 +41,7 @@ def _allocate(descriptor: int, size_bytes: int) -> None:
 
 
 def sync_folder(folder: str) -> None:
+    """Flush a folder's entries to disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -52,9 +53,9 @@ def sync_folder(folder: str) -> None:
 
 
 def refuse_occupied(folder: str, *, overwrite: bool) -> None:
-    """Refuse a destination that is no folder or, without `overwrite`, is not empty.
+    """Raise an error if a destination is not a folder or, without `overwrite`, is not empty.
 
-    What a killed commit left half done is undone first, so that the destination is judged as it was before.
+    An interrupted commit is undone first, so that the destination is judged as it was before.
     """
     try:
         local_commit.recover(os.path.realpath(folder))
@@ -71,20 +72,22 @@ def refuse_occupied(folder: str, *, overwrite: bool) -> None:
 
 
 class LocalOutput(Output):
+    """An output that is staged on the destination's own file system."""
+
     def __init__(self, folder: str, *, overwrite: bool, sync: bool) -> None:
-        self._shown, self._folder = folder, os.path.realpath(folder)
+        self._display_path, self._folder = folder, os.path.realpath(folder)
         self._sync = sync
         self._lock = threading.Lock()
         self._sizes: dict[str, int] = {}
         self._written: Counter[str] = Counter()
         self._descriptors: dict[str, int] = {}
-        self._made_folders: list[str] = []
+        self._created_folders: list[str] = []
         self._staging = ""
-        self._held_lock: int | None = None
+        self._lock_descriptor: int | None = None
         try:
-            with writing(self._shown):
+            with write_errors(self._display_path):
                 refuse_occupied(folder, overwrite=overwrite)
-                self._found = local_commit.state_of(self._folder) if overwrite else {}
+                self._initial_state = local_commit.folder_state(self._folder) if overwrite else {}
                 self._stage()
         except BaseException:
             self.close()
@@ -97,27 +100,26 @@ class LocalOutput(Output):
         self._staging = os.path.join(home, local_commit.staging_prefix(self._folder) + os.urandom(4).hex())
         self._new = os.path.join(self._staging, local_commit.NEW)
         os.makedirs(self._new)
-        self._held_lock = os.open(os.path.join(self._staging, local_commit.LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+        self._lock_descriptor = os.open(os.path.join(self._staging, local_commit.LOCK), os.O_RDWR | os.O_CREAT, 0o666)
         with contextlib.suppress(OSError):  # Lustre may be mounted without locks
-            fcntl.flock(self._held_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._lock_descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _make_folders(self, folder: str) -> None:
         if not os.path.lexists(folder):
             self._make_folders(os.path.dirname(folder))
-            self._made_folders.append(folder)
+            self._created_folders.append(folder)
             os.makedirs(folder, exist_ok=True)  # another command may be making it too
 
     def _partial(self, name: str) -> str:
         return os.path.join(self._new, name + _PARTIAL)
 
     def reserve(self, sizes_bytes: dict[str, int]) -> None:
-        with writing(self._shown):
+        with write_errors(self._display_path):
             needed, disk = sum(sizes_bytes.values()), shutil.disk_usage(self._new)
             if disk.total and needed > disk.free:  # some FUSE mounts report no size at all
                 raise ShardmendError(
-                    f"Not enough space for {self._shown}: it needs {format_bytes(needed)}, and "
-                    f"{format_bytes(disk.free)} "
-                    "is free.",
+                    f"Not enough space for {self._display_path}: it needs {format_bytes(needed)}, "
+                    f"and {format_bytes(disk.free)} is free.",
                     "Free some space, or write to another disk.",
                 )
             for name, size_bytes in sizes_bytes.items():
@@ -129,7 +131,7 @@ class LocalOutput(Output):
     def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
         if not len(data):
             return
-        with writing(self._shown):
+        with write_errors(self._display_path):
             with self._lock:
                 if name not in self._descriptors:
                     self._descriptors[name] = os.open(self._partial(name), os.O_WRONLY)
@@ -154,11 +156,11 @@ class LocalOutput(Output):
 
     def delegate(self) -> RemoteWriter:
         unwritten = {name: self._partial(name) for name in self._sizes if not self._written[name]}
-        with writing(self._shown):
+        with write_errors(self._display_path):
             for name, path in unwritten.items():
-                # An NFS client that takes a page to lie beyond the end fills it with zeros, over another's bytes.
+                # An NFS client fills a page beyond the end of a file with zeros, over what another client wrote.
                 os.truncate(path, self._sizes[name])
-        return LocalDelegate(self._shown, unwritten, sync=self._sync)
+        return SharedFileWriter(self._display_path, unwritten, sync=self._sync)
 
     def accept(self, receipts: Receipts) -> None:
         for name, _, size_bytes in receipts:
@@ -168,24 +170,24 @@ class LocalOutput(Output):
         unfinished = [name for name, size_bytes in self._sizes.items() if self._written[name] != size_bytes]
         if unfinished:
             raise AssertionError(f"{unfinished[0]} was not written exactly once")
-        with writing(self._shown):
+        with write_errors(self._display_path):
             for name in self._sizes:
                 os.rename(self._partial(name), os.path.join(self._new, name))
             if self._sync:
                 for folder, _, _ in os.walk(self._new):
                     sync_folder(folder)
             names = list(dict.fromkeys(name.split("/")[0] for name in self._sizes))
-            if not local_commit.commit(self._staging, self._folder, names, self._found):
-                if not self._found and local_commit.names_in(self._folder):
-                    raise occupied(self._shown)
-                raise written_meanwhile(self._shown)
-            self._made_folders.clear()
+            if not local_commit.commit(self._staging, self._folder, names, self._initial_state):
+                if not self._initial_state and local_commit.names_in(self._folder):
+                    raise occupied(self._display_path)
+                raise written_meanwhile(self._display_path)
+            self._created_folders.clear()
         if self._sync:
             try:
                 sync_folder(os.path.dirname(self._staging))
             except OSError as error:
                 raise ShardmendError(
-                    f"{self._shown} was written, but cannot be flushed to the disk: {error.strerror}.",
+                    f"{self._display_path} was written, but cannot be flushed to the disk: {error.strerror}.",
                     "It may not survive a crash of this machine. Write it to another disk.",
                 ) from None
 
@@ -197,15 +199,15 @@ class LocalOutput(Output):
             raise
 
     def _clean_up(self) -> None:
-        descriptors = [*self._descriptors.values(), self._held_lock]
-        self._descriptors, self._held_lock = {}, None
+        descriptors = [*self._descriptors.values(), self._lock_descriptor]
+        self._descriptors, self._lock_descriptor = {}, None
         for descriptor in descriptors:
             if descriptor is not None:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
         if self._staging:
             shutil.rmtree(self._staging, ignore_errors=True)
-        for folder in reversed(self._made_folders):
+        for folder in reversed(self._created_folders):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
-        self._made_folders.clear()
+        self._created_folders.clear()

@@ -1,4 +1,4 @@
-"""A storage as it would be after a repair. Readers see mended files, and nothing on disk is touched."""
+"""Presents a storage as it would be after a repair. Readers see repaired files, and nothing on disk changes."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,6 +10,8 @@ from shardmend.storage.urls import plain
 
 
 class VirtualFile(NamedTuple):
+    """A file whose bytes are computed when they are read."""
+
     size_bytes: int
     read_into: Callable[[int, memoryview], None]
     source: str | None = None
@@ -17,6 +19,8 @@ class VirtualFile(NamedTuple):
 
 
 def file_from_bytes(data: bytes) -> VirtualFile:
+    """Return a virtual file with these contents."""
+
     def read_into(offset_bytes: int, buffer: memoryview) -> None:
         buffer[:] = data[offset_bytes : offset_bytes + len(buffer)]
 
@@ -24,7 +28,7 @@ def file_from_bytes(data: bytes) -> VirtualFile:
 
 
 def file_from_storage(storage: Storage, path: str, flips: Mapping[int, int] | None = None) -> VirtualFile:
-    """Another file's bytes, with the bits of each mask in `flips` turned over at its offset."""
+    """Return a virtual copy of a file. `flips` maps byte offsets to the masks of the bits to invert there."""
 
     def read_into(offset_bytes: int, buffer: memoryview) -> None:
         storage.read_into(path, offset_bytes, buffer)
@@ -37,8 +41,9 @@ def file_from_storage(storage: Storage, path: str, flips: Mapping[int, int] | No
 
 
 class Overlay(Storage):
+    """A storage in which some files are replaced, added or, where their value is None, hidden."""
+
     def __init__(self, base: Storage, files: Mapping[str, VirtualFile | None]) -> None:
-        """None hides a file."""
         self._base = base
         self._files = {plain(path): file for path, file in files.items()}
         self._added: dict[str, dict[str, Entry]] = {}
@@ -94,17 +99,17 @@ class Overlay(Storage):
     def is_remote(self) -> bool:
         return self._base.is_remote
 
-    def _real(self, ranges: Iterable[Range]) -> Iterator[Range]:
-        for wanted in ranges:
-            file = self._files.get(plain(wanted.path))
-            if path := file.source if file else wanted.path:
-                yield wanted._replace(path=path)
+    def _source_ranges(self, ranges: Iterable[Range]) -> Iterator[Range]:
+        for byte_range in ranges:
+            file = self._files.get(plain(byte_range.path))
+            if path := file.source if file else byte_range.path:
+                yield byte_range._replace(path=path)
 
     def expect_metadata(self, ranges: Iterable[Range]) -> None:
-        self._base.expect_metadata(self._real(ranges))
+        self._base.expect_metadata(self._source_ranges(ranges))
 
     def expecting(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
-        return self._base.expecting(self._real(ranges))
+        return self._base.expecting(self._source_ranges(ranges))
 
     def assert_unchanged(self) -> None:
         self._base.assert_unchanged()
@@ -120,16 +125,16 @@ class Overlay(Storage):
 
 
 class NoOutput(Output):
-    """For a dry run."""
+    """The output of a dry run, which writes nothing."""
 
     def reserve(self, sizes_bytes: dict[str, int]) -> None:
-        """Takes no room."""
+        """Reserve nothing."""
 
     def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
-        """Drops the bytes."""
+        """Discard the bytes."""
 
     def commit(self) -> None:
-        """Has nothing to put in place."""
+        """Commit nothing."""
 
     def close(self) -> None:
-        """Has nothing to remove."""
+        """Remove nothing."""

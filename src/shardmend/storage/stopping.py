@@ -1,19 +1,20 @@
-"""Stopping early: telling a thread that its work is no longer wanted, and knowing when it is too late to stop."""
+"""Cancels the work of threads, and records when it is too late to cancel a command."""
 
 import threading
 from contextvars import ContextVar
 
 STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
-"""Whoever starts a thread may set this in it."""
+"""The event that cancels the current thread's work. The code that starts a thread sets it."""
 
 COMMITTING = threading.Event()
 """Set when this process starts to move an output into place. The command line then finishes in spite of a signal."""
 
 
 class Stopped(Exception):
-    """Another thread failed first, or the user interrupted. Never the failure that is reported."""
+    """Cancels a thread, because another one failed or the user interrupted. It is never reported to the user."""
 
 
 def raise_if_stopped() -> None:
+    """Raise `Stopped` if the work of the calling thread has been cancelled."""
     if (stop := STOP.get()) and stop.is_set():
         raise Stopped

@@ -1,4 +1,4 @@
-"""Small text files, as people really save them: with a byte order mark, in UTF-16, with comments."""
+"""Reads small text files as people really save them: with a byte order mark, in UTF-16, with comments."""
 
 import codecs
 import json
@@ -26,7 +26,7 @@ _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
 
 
 def size_of(storage: Storage, path: str) -> int:
-    """The size of a file that has to be there and hold something."""
+    """Return the size of a file. Raises `DamagedFileError` if it is missing, empty or a Git LFS pointer."""
     entry = storage.stat(path)
     if entry is None or entry.is_folder:
         raise DamagedFileError(catalogue.MISSING("The file is missing.", path))
@@ -37,17 +37,18 @@ def size_of(storage: Storage, path: str) -> int:
     return entry.size_bytes
 
 
-def read_small(storage: Storage, path: str, most_bytes: int = MAX_TEXT_BYTES) -> bytes:
+def read_small(storage: Storage, path: str, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    """Return the contents of a file that is no larger than `max_bytes`."""
     size_bytes = size_of(storage, path)
-    if size_bytes > most_bytes:
+    if size_bytes > max_bytes:
         raise over_limit_error(
-            path, f"it is {format_bytes(size_bytes)}, and the limit for its kind is {format_bytes(most_bytes)}"
+            path, f"it is {format_bytes(size_bytes)}, and the limit for its kind is {format_bytes(max_bytes)}"
         )
     return storage.read(path, 0, size_bytes)
 
 
 def as_utf8(data: bytes) -> bytes:
-    """The same text in plain UTF-8."""
+    """Return the same text in UTF-8, without a byte order mark."""
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
     if encoding is None and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
         encoding = "utf-16-le" if data[0] else "utf-16-be"
@@ -55,6 +56,7 @@ def as_utf8(data: bytes) -> bytes:
 
 
 def read_text(storage: Storage, path: str) -> str:
+    """Return the text of a file. Raises `DamagedFileError` if it cannot be decoded."""
     data = as_utf8(read_small(storage, path))
     try:
         return data.decode()
@@ -64,7 +66,7 @@ def read_text(storage: Storage, path: str) -> str:
 
 
 def read_json(storage: Storage, path: str) -> dict[str, object]:
-    """A file that holds one JSON object."""
+    """Return the JSON object in a file."""
     text = read_text(storage, path)
     try:
         try:
@@ -81,11 +83,11 @@ def read_json(storage: Storage, path: str) -> dict[str, object]:
 
 
 def read_option_json(storage: Storage, path: str, option: str) -> dict[str, object]:
-    """The JSON that the user names with an option. A fault in it is no damage to a checkpoint."""
+    """Return the JSON object in a file that an option names. An error in it does not count as checkpoint damage."""
     try:
         return read_json(storage, path)
     except DamagedFileError as fault:
-        raise ShardmendError(str(fault), f"Mend that file, or give {option} another.") from None
+        raise ShardmendError(str(fault), f"Correct that file, or pass another one to {option}.") from None
 
 
 def _keep_strings(match: re.Match[str]) -> str:
@@ -93,4 +95,5 @@ def _keep_strings(match: re.Match[str]) -> str:
 
 
 def json_bytes(value: object) -> bytes:
+    """Return a value as indented JSON."""
     return json.dumps(value, indent=2).encode() + b"\n"

@@ -1,4 +1,4 @@
-"""Paths that name a place on the network: `s3://bucket/key`, `gs://`, `az://` and `hf://owner/model/file`."""
+"""Parses the URLs `s3://bucket/key`, `gs://`, `az://` and `hf://owner/model/file`."""
 
 import os
 import posixpath
@@ -9,7 +9,7 @@ from shardmend.findings.errors import ShardmendError, UnreadableError
 
 _PREFIXES = ("s3://", "gs://", "az://", "hf://")
 # `pathlib.Path("s3://bucket")` drops a slash, and would otherwise name a local folder called `s3:`.
-_TYPED = re.compile(r"(?i)([a-z][a-z0-9+]+(?=://)|(?:s3|gs|az|hf)(?=:/)):/+(.*)", re.DOTALL)
+_URL = re.compile(r"(?i)([a-z][a-z0-9+]+(?=://)|(?:s3|gs|az|hf)(?=:/)):/+(.*)", re.DOTALL)
 _SECRET = re.compile(r"[^/]*[@:]|.*\?.*=", re.DOTALL)
 _HUB_KINDS = ("datasets", "spaces")
 _HUB_REF = re.compile(r"(?<=@)refs/(pr/\d+|convert/[\w.-]+)(?=/|$)")
@@ -17,25 +17,26 @@ _HUB_REF = re.compile(r"(?<=@)refs/(pr/\d+|convert/[\w.-]+)(?=/|$)")
 
 
 def is_url(path: str) -> bool:
+    """Return whether a normalized path is a URL."""
     return path.startswith(_PREFIXES)
 
 
-def typed_url(typed: str) -> str | None:
-    """The one spelling of a URL that a person typed, or None for a local path. A refusal never repeats it."""
-    match = _TYPED.fullmatch(typed)
+def typed_url(path: str) -> str | None:
+    """Return the normal form of a URL that a user typed, or None for a local path. Errors never show credentials."""
+    match = _URL.fullmatch(path)
     if match is None:
         return None
     prefix, rest = f"{match[1].lower()}://", match[2]
     if prefix not in _PREFIXES:
-        raise ShardmendError(f"{prefix} paths are not read.", f"Name a local path, or use {', '.join(_PREFIXES)}.")
+        raise ShardmendError(f"{prefix} paths are not supported.", f"Name a local path, or use {', '.join(_PREFIXES)}.")
     if _SECRET.match(rest):
         raise ShardmendError(
-            f"The {prefix} path has a user, a port or a query in it. It is not shown, as that may be a secret.",
+            f"The {prefix} path contains a user, a port or a query. It is not shown, as it may hold a secret.",
             f"Give only {prefix}NAME/PATH. Credentials and endpoints go in the environment.",
         )
     rest = posixpath.normpath(f"/{rest}")[1:]
     if not re.fullmatch(r"[\w.-]+", rest.partition("/")[0], re.ASCII) or not rest.isprintable():
-        raise ShardmendError(f"{prefix}{rest} is not a path.", f"Give {prefix}NAME/PATH.")
+        raise ShardmendError(f"{prefix}{rest} is not a valid URL.", f"Give {prefix}NAME/PATH.")
     if prefix == "hf://":
         return _hub_url(rest)
     return prefix + rest
@@ -45,7 +46,7 @@ def _hub_url(path: str) -> str:
     """Return the URL of a path on the Hub, with its revision in one path segment."""
     parts = path.removeprefix("models/").split("/")
     if parts[0] in ("buckets", "kernels"):
-        raise ShardmendError(f"hf://{parts[0]}/ paths are not read.", "Download the folder first.")
+        raise ShardmendError(f"hf://{parts[0]}/ paths are not supported.", "Download the folder first.")
     owner_parts = 2 if parts[0] in _HUB_KINDS else 1
     if len(parts) <= owner_parts:
         raise ShardmendError(f"hf://{path} does not name both an owner and a repository.", "Give hf://OWNER/MODEL.")
@@ -64,23 +65,25 @@ def missing_extra(url: str) -> ShardmendError:
 
 
 def plain(path: str) -> str:
-    """`os.path.normpath`, which leaves a URL whole."""
+    """Normalize a path as `os.path.normpath` does, and keep the `//` of a URL."""
     return path[:5] + posixpath.normpath(path[5:]) if is_url(path) else os.path.normpath(path)
 
 
 def root_and_key(url: str) -> tuple[str, str]:
-    """The URL of the bucket or repository, and the name within it."""
+    """Split a URL into that of its bucket or repository, and the key within it."""
     parts = plain(url)[5:].split("/")
-    depth = 1 if not url.startswith("hf://") else 3 if parts[0] in _HUB_KINDS else 2
+    depth = 1
+    if url.startswith("hf://"):
+        depth = 3 if parts[0] in _HUB_KINDS else 2
     return url[:5] + "/".join(parts[:depth]), "/".join(parts[depth:])
 
 
 def hub_name(path: str) -> str | None:
-    """`owner/model`, if the path is a whole repository of the Hub."""
+    """Return `owner/model` if the path is a whole repository on the Hub, and otherwise None."""
     return path[5:].partition("@")[0] if path.startswith("hf://") and not root_and_key(path)[1] else None
 
 
-def refuse_url(typed: str, fix: str) -> None:
-    """Where only a file system will do. The URL is not repeated, as it may be a signed one."""
-    if match := _TYPED.fullmatch(typed):
+def refuse_url(path: str, fix: str) -> None:
+    """Raise an error if a path is a URL. The error does not show the URL, which may be a signed one."""
+    if match := _URL.fullmatch(path):
         raise ShardmendError(f"{match[1].lower()}://... is not a local path.", fix)

@@ -94,7 +94,7 @@ def small(tmp_path_factory):
 @pytest.fixture
 def impatient(monkeypatch):
     """Give up after the least number of tries. A slow answer is still waited for."""
-    monkeypatch.setattr(requests, "_patience_seconds", lambda _: 0)
+    monkeypatch.setattr(requests, "_retry_seconds", lambda _: 0)
 
 
 @pytest.fixture(scope="package")

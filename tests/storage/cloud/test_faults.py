@@ -78,7 +78,7 @@ def test_a_passing_fault_is_overcome(fault, whole, chunked, expected, bucket, mo
     monkeypatch.setattr(heap, "is_shared", whole)
     if fault is silent:  # the time-out is short, and the retries last as long as ever
         monkeypatch.setenv("SHARDMEND_TIMEOUT", "1")
-        monkeypatch.setattr(requests, "_patience_seconds", lambda _: 60)
+        monkeypatch.setattr(requests, "_retry_seconds", lambda _: 60)
     bucket.service.spoil = on_first_try(fault, 1 if fault is silent else 99)
     shardmend.merge(url, f"{bucket.url}/out")
     bucket.service.reset()

@@ -49,7 +49,7 @@ def private_key():
 
 
 @pytest.fixture
-def sign_in(tokens, private_key, tmp_path, monkeypatch):
+def credentials_advice(tokens, private_key, tmp_path, monkeypatch):
     """Return a function that sets up one kind of Google credentials."""
     url = f"{tokens.endpoint}/token"
     (tmp_path / "subject").write_text(SECRET)
@@ -101,8 +101,8 @@ def header_values(requests, name):
         ("service_account", "GOOGLE_SERVICE_ACCOUNT_KEY"),
     ],
 )
-def test_the_same_credentials_read_and_write(kind, variable, gcs, sign_in, small):
-    sign_in(kind, variable)
+def test_the_same_credentials_read_and_write(kind, variable, gcs, credentials_advice, small):
+    credentials_advice(kind, variable)
     assert header_values(merge_within(gcs, small), "authorization") == {"Bearer token-1"}
 
 
@@ -116,8 +116,8 @@ def test_the_service_account_of_a_virtual_machine(gcs, tokens, small):
     assert header_values(gcs.service.log, "authorization") == {"Bearer token-1"}
 
 
-def test_a_token_that_is_rejected_is_renewed(gcs, sign_in, tokens, small):
-    sign_in("service_account")
+def test_a_token_that_is_rejected_is_renewed(gcs, credentials_advice, tokens, small):
+    credentials_advice("service_account")
 
     def spoil(request, answer):
         if "partNumber" in request.query:
@@ -131,8 +131,8 @@ def test_a_token_that_is_rejected_is_renewed(gcs, sign_in, tokens, small):
     assert gcs.service.log[-1].headers["authorization"] == "Bearer token-2"
 
 
-def test_the_quota_project_pays_for_reads_and_writes(gcs, sign_in, small):
-    sign_in("authorized_user", quota_project_id="mine")
+def test_the_quota_project_pays_for_reads_and_writes(gcs, credentials_advice, small):
+    credentials_advice("authorized_user", quota_project_id="mine")
     assert header_values(merge_within(gcs, small), "x-goog-user-project") == {"mine"}
 
 
@@ -148,11 +148,11 @@ def test_aws_settings_have_no_bearing(gcs, small, monkeypatch):
     assert header_values(merge_within(gcs, small), "authorization") == {"Bearer given"}
 
 
-def test_credentials_that_do_not_work_are_refused_unseen(gcs, sign_in, tokens, cli):
+def test_credentials_that_do_not_work_are_refused_unseen(gcs, credentials_advice, tokens, cli):
     assert "no usable credentials" in refusal(cli, "check", gcs.url)
-    sign_in("service_account", private_key=SECRET)
+    credentials_advice("service_account", private_key=SECRET)
     assert "no usable credentials" in refusal(cli, "check", gcs.url)
-    sign_in("authorized_user")
+    credentials_advice("authorized_user")
     rejection = json.dumps({"error": "invalid_grant", "error_description": SECRET}).encode()
     tokens.spoil = lambda *_: Reply(400, rejection, JSON)
     assert "could not be renewed" in refusal(cli, "check", gcs.url)

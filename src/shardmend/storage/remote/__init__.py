@@ -1,1 +1,1 @@
-"""Object stores and the Hugging Face Hub. Imported only when a path names one."""
+"""Reads and writes object stores, and reads the Hugging Face Hub. It is imported only when a path is a URL."""

@@ -1,4 +1,4 @@
-"""A store that can also be written: what S3, Google Cloud Storage and Azure have in common."""
+"""Implements what S3, Google Cloud Storage and Azure have in common."""
 
 import base64
 import contextlib
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, ClassVar
 import obstore
 
 from shardmend.storage.base import Entry, changed
-from shardmend.storage.remote.failures import Failure, obstore_failures
-from shardmend.storage.remote.store import FOLDER, Found, Store
+from shardmend.storage.remote.failures import RequestError, obstore_failures
+from shardmend.storage.remote.object_store import FOLDER, ObjectInfo, Store
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -22,29 +22,31 @@ LOCK_PREFIX = ".shardmend-lock-"
 _HADOOP_MARKER = "_$folder$"
 
 
-class Uploads(ABC):
-    """Objects written in numbered parts, in any order and from any machine. Each method may raise `Failure`.
+class MultipartClient(ABC):
+    """Uploads objects in numbered parts, in any order and from any machine. Each method may raise `RequestError`.
 
-    obstore uploads only a stream, from one process, and shows the object as soon as that ends.
+    obstore cannot do this: it uploads one stream from one process, and the object appears as soon as that ends.
     """
 
-    most_parts: ClassVar[int] = 10_000
-    survive_deletion: ClassVar[bool] = True
+    max_parts: ClassVar[int] = 10_000
+    survives_deletion: ClassVar[bool] = True
     """Whether an upload outlasts the deletion of the old object of its name."""
 
     @abstractmethod
     def begin(self, key: str) -> str:
-        """Returns the upload's id."""
+        """Start an upload, and return its id."""
 
     @abstractmethod
     def send(self, key: str, upload: str, number: int, data: mmap) -> str:
-        """Parts count from 1, and may be sent again. Returns the part's receipt."""
+        """Upload one part, and return its ETag. Parts are numbered from 1, and may be sent again."""
 
     @abstractmethod
-    def complete(self, key: str, upload: str, receipts: Sequence[str]) -> None: ...
+    def complete(self, key: str, upload: str, etags: Sequence[str]) -> None:
+        """Join the parts, which makes the object visible."""
 
     @abstractmethod
-    def abort(self, key: str, upload: str) -> None: ...
+    def abort(self, key: str, upload: str) -> None:
+        """Discard the parts of an upload."""
 
 
 def md5_of(data: mmap) -> str:
@@ -52,29 +54,31 @@ def md5_of(data: mmap) -> str:
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
-def _found(meta: "obstore.ObjectMeta") -> Found:
-    return Found(Entry(False, meta["size"]), (meta["e_tag"] or "").strip('"'))
+def _object_info(meta: "obstore.ObjectMeta") -> ObjectInfo:
+    return ObjectInfo(Entry(False, meta["size"]), (meta["e_tag"] or "").strip('"'))
 
 
 class Bucket(Store):
+    """A store that can also be written."""
+
     _client: "ObjectStore"
 
     @abstractmethod
-    def uploads(self) -> Uploads:
+    def multipart_client(self) -> MultipartClient:
         """Return a client for multipart uploads, with the endpoint and the credentials that reads use."""
 
-    def head(self, key: str) -> Found | None:
-        def call() -> Found | None:
-            with _unless_absent():
-                return _found(obstore.head(self._client, key))
+    def head(self, key: str) -> ObjectInfo | None:
+        def call() -> ObjectInfo | None:
+            with _ignore_not_found():
+                return _object_info(obstore.head(self._client, key))
             return None
 
         return self.request("read", key, call)
 
-    def listing(self, key: str) -> dict[str, Found] | None:
-        answer = self.request("list", key, lambda: obstore.list_with_delimiter(self._client, key or None))
-        paths = {meta["path"]: _found(meta) for meta in answer["objects"]}
-        paths |= dict.fromkeys(answer["common_prefixes"], Found(FOLDER))
+    def listing(self, key: str) -> dict[str, ObjectInfo] | None:
+        response = self.request("list", key, lambda: obstore.list_with_delimiter(self._client, key or None))
+        paths = {meta["path"]: _object_info(meta) for meta in response["objects"]}
+        paths |= dict.fromkeys(response["common_prefixes"], ObjectInfo(FOLDER))
         if key and not paths:
             return None
         names = {}
@@ -86,7 +90,7 @@ class Bucket(Store):
                 names[name] = paths[path]
         return names
 
-    def objects_below(self, key: str) -> dict[str, Found]:
+    def objects_below(self, key: str) -> dict[str, ObjectInfo]:
         """Return every object below a folder, at any depth, by its name relative to the folder."""
 
         def call() -> Sequence["obstore.ObjectMeta"]:
@@ -94,37 +98,40 @@ class Bucket(Store):
 
         prefix = f"{key}/" if key else ""
         listed = self.request("list", key, call)
-        return {meta["path"].removeprefix(prefix): _found(meta) for meta in listed if meta["path"] != key}
+        return {meta["path"].removeprefix(prefix): _object_info(meta) for meta in listed if meta["path"] != key}
 
-    def _get_range(self, key: str, start: int, stop: int, listed: Found) -> "obstore.GetResult":
+    def _get_range(self, key: str, start: int, stop: int, listed: ObjectInfo) -> "obstore.GetResult":
         options: obstore.GetOptions = {"range": (start, stop)}
         if listed.version:
             options["if_match"] = f'"{listed.version}"'
-        answer = obstore.get(self._client, key, options=options)
-        found = _found(answer.meta)
-        if found.entry != listed.entry or listed.version not in ("", found.version):  # some stores ignore If-Match
+        response = obstore.get(self._client, key, options=options)
+        info = _object_info(response.meta)
+        if info.entry != listed.entry or listed.version not in ("", info.version):  # some stores ignore If-Match
             raise changed(self.url_of(key))
-        return answer
+        return response
 
     def put(self, key: str, data: bytes) -> None:
+        """Write a small object with one request."""
         self.request("commit", key, lambda: obstore.put(self._client, key, data, use_multipart=False))
 
     def _delete_object(self, key: str) -> None:
         obstore.delete(self._client, key)
 
     def delete(self, key: str) -> None:
+        """Delete an object, if it exists."""
+
         def call() -> None:
-            with _unless_absent():
+            with _ignore_not_found():
                 self._delete_object(key)
 
         self.request("delete", key, call)
 
 
 @contextlib.contextmanager
-def _unless_absent() -> Iterator[None]:
+def _ignore_not_found() -> Iterator[None]:
     try:
         with obstore_failures():
             yield
-    except Failure as failure:
-        if not failure.is_absence:
+    except RequestError as failure:
+        if not failure.is_not_found:
             raise

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. google-auth provides one access token, for obstore's reads and for botocore's uploads."""
+"""Connects to Google Cloud Storage. google-auth provides one token for obstore's reads and botocore's uploads."""
 
 import json
 import os
@@ -16,11 +16,11 @@ from google.auth.transport.requests import Request
 from google.oauth2 import service_account
 from obstore.store import GCSStore
 
-from shardmend.storage.remote.bucket import Bucket, Uploads
-from shardmend.storage.remote.failures import Cause, Failure, network_failure
-from shardmend.storage.remote.multipart import Multipart, new_client, new_session
+from shardmend.storage.remote.bucket import Bucket, MultipartClient
+from shardmend.storage.remote.failures import FailureCause, RequestError, network_failure
+from shardmend.storage.remote.multipart import S3MultipartClient, new_client, new_session
+from shardmend.storage.remote.object_store import checked_endpoint, client_settings, first_variable, is_enabled
 from shardmend.storage.remote.requests import timeout_seconds
-from shardmend.storage.remote.store import checked_endpoint, client_settings, is_enabled, variable
 
 if TYPE_CHECKING:
     from obstore.store import GCSCredential
@@ -36,9 +36,9 @@ _WITHOUT_AWS_SETTINGS = {
 
 def _find_credentials() -> Any:
     """Return the service account that obstore's variables name, or else the application default credentials."""
-    if path := variable("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH"):
+    if path := first_variable("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH"):
         return service_account.Credentials.from_service_account_file(path, scopes=[_SCOPE])
-    if key := variable("GOOGLE_SERVICE_ACCOUNT_KEY"):
+    if key := first_variable("GOOGLE_SERVICE_ACCOUNT_KEY"):
         return service_account.Credentials.from_service_account_info(json.loads(key), scopes=[_SCOPE])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*without a quota project")  # Cloud Storage needs none
@@ -48,16 +48,18 @@ def _find_credentials() -> Any:
 
 
 class Google(Bucket):
-    sign_in = (
+    """A bucket in Google Cloud Storage."""
+
+    credentials_advice = (
         "Set GOOGLE_APPLICATION_CREDENTIALS, or GOOGLE_SKIP_SIGNATURE=true for a public bucket, or run: "
         "gcloud auth application-default login"
     )
 
     def __init__(self, root: str) -> None:
-        endpoint = variable("GOOGLE_BASE_URL") or "https://storage.googleapis.com"
+        endpoint = first_variable("GOOGLE_BASE_URL") or "https://storage.googleapis.com"
         self._endpoint = checked_endpoint(endpoint, "GOOGLE_BASE_URL")
         self._is_signed = not is_enabled("GOOGLE_SKIP_SIGNATURE")
-        self._token = (variable("GOOGLE_BEARER_TOKEN") or "").strip()
+        self._token = (first_variable("GOOGLE_BEARER_TOKEN") or "").strip()
         self._uses_google_auth = self._is_signed and not self._token
         self._credentials: Any = None
         self._rejected_token: str | None = None
@@ -67,8 +69,8 @@ class Google(Bucket):
     def _connect(self) -> None:
         self._refresh_credentials()
         if not (self._token.isascii() and self._token.isprintable()):  # it has to fit in a header
-            raise Failure(Cause.NO_CREDENTIALS)
-        project = variable("GOOGLE_CLOUD_QUOTA_PROJECT") or getattr(self._credentials, "quota_project_id", None)
+            raise RequestError(FailureCause.NO_CREDENTIALS)
+        project = first_variable("GOOGLE_CLOUD_QUOTA_PROJECT") or getattr(self._credentials, "quota_project_id", None)
         self._billing_headers = {"x-goog-user-project": project} if project else {}
         self._client = GCSStore(
             self.name,
@@ -93,13 +95,15 @@ class Google(Bucket):
             except exceptions.TransportError as error:
                 raise network_failure(str(error)) from None
             except exceptions.RefreshError as error:
-                raise Failure(Cause.DROPPED if error.retryable else Cause.EXPIRED_CREDENTIALS) from None
+                raise RequestError(
+                    FailureCause.DROPPED if error.retryable else FailureCause.EXPIRED_CREDENTIALS
+                ) from None
             except (exceptions.GoogleAuthError, AttributeError, KeyError, OSError, TypeError, ValueError):
-                raise Failure(Cause.NO_CREDENTIALS) from None  # a malformed key file raises any of these
+                raise RequestError(FailureCause.NO_CREDENTIALS) from None  # a malformed key file raises any of these
             self._token = self._credentials.token
             self._rejected_token = None
 
-    def _recover(self, failure: Failure) -> bool:
+    def _recover(self, failure: RequestError) -> bool:
         """Ask for a new token if the service rejects one that has not expired by this machine's clock."""
         if failure.status != HTTPStatus.UNAUTHORIZED or not self._uses_google_auth:
             return False
@@ -111,8 +115,8 @@ class Google(Bucket):
         if self._is_signed:
             request.headers["Authorization"] = f"Bearer {self._token}"
 
-    def uploads(self) -> Uploads:
+    def multipart_client(self) -> MultipartClient:
         session = new_session(_WITHOUT_AWS_SETTINGS)
         client = new_client(session, self._endpoint, "auto", signed=False, addressing_style="path")
         client.meta.events.register("before-send.s3", self._authorize)
-        return Multipart(client, self.name, {})
+        return S3MultipartClient(client, self.name, {})

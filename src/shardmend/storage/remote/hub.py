@@ -1,4 +1,4 @@
-"""A repository of the Hugging Face Hub, read in place.
+"""Reads a repository on the Hugging Face Hub without downloading it.
 
 huggingface_hub finds the token, resolves the revision to a commit, lists the files and says where each is stored.
 The Hub limits how often that may be asked, so it is asked once for each file, and byte ranges are then fetched from
@@ -22,13 +22,26 @@ from obstore.store import HTTPStore
 
 from shardmend.findings.errors import UnreadableError
 from shardmend.storage.base import Entry, changed, stays_inside
-from shardmend.storage.remote.failures import Cause, Failure, ServiceError, network_failure, obstore_failures
+from shardmend.storage.remote.failures import (
+    FailureCause,
+    RequestError,
+    ServiceError,
+    network_failure,
+    obstore_failures,
+)
+from shardmend.storage.remote.object_store import (
+    FOLDER,
+    ObjectInfo,
+    Store,
+    checked_endpoint,
+    client_settings,
+    first_variable,
+)
 from shardmend.storage.remote.requests import timeout_seconds
-from shardmend.storage.remote.store import FOLDER, Found, Store, checked_endpoint, client_settings, variable
 
 _logger = logging.getLogger("shardmend")
 
-_MOST_CLIENTS = 32
+_MAX_CLIENTS = 32
 """Each file's location needs a client of its own, which keeps its connections open."""
 _UNKNOWN_RESET_SECONDS = 60
 _STALE_LOCATION_STATUSES = (400, 401, 403, 410, 429)
@@ -49,19 +62,23 @@ def _rate_limit_seconds(headers: Mapping[str, str]) -> float | None:
 
 
 class Hub(Store):
-    sign_in = "Check the name. For a private or gated model, accept its terms, and set HF_TOKEN or run: hf auth login"
+    """One commit of a repository on the Hugging Face Hub."""
+
+    credentials_advice = (
+        "Check the name. For a private or gated model, accept its terms, and set HF_TOKEN or run: hf auth login"
+    )
 
     def __init__(self, root: str) -> None:
-        self._endpoint = checked_endpoint(variable("HF_ENDPOINT") or constants.ENDPOINT, "HF_ENDPOINT")
+        self._endpoint = checked_endpoint(first_variable("HF_ENDPOINT") or constants.ENDPOINT, "HF_ENDPOINT")
         name, _, revision = root.removeprefix("hf://").partition("@")
         *kind, owner, repository = name.split("/")
         self._repo_type = kind[0].removesuffix("s") if kind else "model"
         self._repo_id = f"{owner}/{repository}"
         self._revision = unquote(revision) or "main"
-        self._folders: dict[str, dict[str, Found]] = {"": {}}
+        self._folders: dict[str, dict[str, ObjectInfo]] = {"": {}}
         self._locations: dict[str, str] = {}
         self._location_locks: dict[str, threading.Lock] = {}
-        self._client_for = lru_cache(_MOST_CLIENTS)(self._new_client)
+        self._client_for = lru_cache(_MAX_CLIENTS)(self._new_client)
         self._limited_until = 0.0
         super().__init__(root)
 
@@ -78,14 +95,14 @@ class Hub(Store):
             tree = api.list_repo_tree(self._repo_id, recursive=True, revision=self._commit, repo_type=self._repo_type)
             for entry in tree:
                 if isinstance(entry, RepoFile) and stays_inside(entry.path):
-                    self._add(entry.path, Found(Entry(False, int(entry.size)), entry.blob_id))
+                    self._add(entry.path, ObjectInfo(Entry(False, int(entry.size)), entry.blob_id))
 
-    def _add(self, path: str, found: Found) -> None:
+    def _add(self, path: str, info: ObjectInfo) -> None:
         """Record a file, and the folders above it."""
         while path:
             path, _, name = path.rpartition("/")
-            self._folders.setdefault(path, {})[name] = found
-            found = Found(FOLDER)
+            self._folders.setdefault(path, {})[name] = info
+            info = ObjectInfo(FOLDER)
 
     @contextlib.contextmanager
     def _hub_failures(self) -> Iterator[None]:
@@ -98,34 +115,36 @@ class Hub(Store):
         except utils.HFValidationError:
             raise UnreadableError(f"{self.root} is not a valid name on the Hub.", "Give hf://OWNER/MODEL.") from None
         except utils.GatedRepoError:
-            raise ServiceError(f"{self.root} is gated, and you have no access to it.", self.sign_in) from None
+            raise ServiceError(
+                f"{self.root} is gated, and you have no access to it.", self.credentials_advice
+            ) from None
         except utils.RepositoryNotFoundError:
-            raise ServiceError(f"{self.root} is not on the Hub, or is private.", self.sign_in) from None
+            raise ServiceError(f"{self.root} is not on the Hub, or is private.", self.credentials_advice) from None
         except utils.RevisionNotFoundError:
             fix = "After the @, give a branch, a tag, a commit or refs/pr/N. Write any other slash as %2F."
             raise UnreadableError(f"{self._repo_id} has no revision {self._revision} on the Hub.", fix) from None
         except (AttributeError, KeyError, TypeError, ValueError):
-            raise Failure(Cause.NOT_UNDERSTOOD) from None
+            raise RequestError(FailureCause.NOT_UNDERSTOOD) from None
         except Exception as error:  # of requests, httpx or httpx2, depending on the release
             response = getattr(error, "response", None)
             if response is None:
                 raise network_failure(f"{type(error).__name__} {error}") from None
             if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
                 raise self._rate_limited(response.headers) from None
-            raise Failure(response.status_code, response.headers.get("X-Error-Code", "")) from None
+            raise RequestError(response.status_code, response.headers.get("X-Error-Code", "")) from None
 
-    def _rate_limited(self, headers: Mapping[str, str]) -> Failure:
+    def _rate_limited(self, headers: Mapping[str, str]) -> RequestError:
         seconds = _rate_limit_seconds(headers)
         if seconds and time.monotonic() >= self._limited_until:
             self._limited_until = time.monotonic() + seconds
             _logger.warning("The Hub's rate limit is reached, and resets in about %d s.", seconds)
-        return Failure(HTTPStatus.TOO_MANY_REQUESTS, retry_after_seconds=seconds)
+        return RequestError(HTTPStatus.TOO_MANY_REQUESTS, retry_after_seconds=seconds)
 
-    def head(self, key: str) -> Found | None:
+    def head(self, key: str) -> ObjectInfo | None:
         folder, _, name = key.rpartition("/")
         return self._folders.get(folder, {}).get(name)
 
-    def listing(self, key: str) -> dict[str, Found] | None:
+    def listing(self, key: str) -> dict[str, ObjectInfo] | None:
         return dict(sorted(self._folders[key].items())) if key in self._folders else None
 
     def _location(self, key: str) -> str:
@@ -151,21 +170,21 @@ class Hub(Store):
         headers = self._headers if is_hub else {}
         return HTTPStore(location, **client_settings(self._endpoint, default_headers=headers))
 
-    def _get_range(self, key: str, start: int, stop: int, listed: Found) -> "obstore.GetResult":
+    def _get_range(self, key: str, start: int, stop: int, listed: ObjectInfo) -> "obstore.GetResult":
         options: obstore.GetOptions = {}
         if stop - start < listed.entry.size_bytes:  # a small file may be served only whole
             options["range"] = (start, stop)
         location = self._location(key)
         try:
             with obstore_failures():
-                answer = obstore.get(self._client_for(location), "", options=options)
-        except Failure as failure:
+                response = obstore.get(self._client_for(location), "", options=options)
+        except RequestError as failure:
             if failure.status in _STALE_LOCATION_STATUSES and self._locations.get(key) == location:
                 self._locations.pop(key, None)
             raise
-        if answer.meta["size"] != listed.entry.size_bytes:
+        if response.meta["size"] != listed.entry.size_bytes:
             raise changed(self.url_of(key))
-        return answer
+        return response
 
-    def _recover(self, failure: Failure) -> bool:
+    def _recover(self, failure: RequestError) -> bool:
         return failure.status in _STALE_LOCATION_STATUSES and failure.retry_after_seconds is None

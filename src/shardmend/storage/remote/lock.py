@@ -1,9 +1,9 @@
-"""A lock on a folder of a bucket, held while an output is committed, so that only one of two writers succeeds.
+"""Locks a folder of a bucket while an output is committed, so that only one of two writers succeeds.
 
 A writer stores an empty object with a random name and then lists the folder. It has the lock if the listing shows no
 other such object; otherwise it deletes its own and tries again after a random pause. Of two writers, at least one
-sees the other. This needs listings that show completed writes, and no conditional writes, which many stores that
-speak S3 ignore.
+sees the other. This needs listings that show completed writes, and no conditional writes, which many
+S3-compatible stores ignore.
 
 The holder rewrites a second object as a heartbeat. A lock that shows no change for `_EXPIRY_SECONDS` was left by a
 killed process, and is deleted. The lock object itself is never written again, so a holder that was only suspended
@@ -17,42 +17,38 @@ import threading
 import time
 
 from shardmend.findings.errors import ShardmendError
+from shardmend.storage.base import written_meanwhile
 from shardmend.storage.remote.bucket import LOCK_PREFIX, Bucket
-from shardmend.storage.remote.store import Found
+from shardmend.storage.remote.object_store import ObjectInfo
 
 _EXPIRY_SECONDS = 20.0
 _HEARTBEAT_SECONDS = 3.0
-_LONGEST_PAUSE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 0.5
 
 _random = random.SystemRandom()
 """Two jobs may have seeded the global generator alike, and a training loop's state must not be disturbed."""
 
 
-def written_meanwhile(url: str) -> ShardmendError:
-    """Return the error for the writer that lost a destination to another."""
-    return ShardmendError(
-        f"Another process wrote to {url} while this command ran, so this command's output was discarded.",
-        "Look at what is there now, or name a new folder.",
-    )
-
-
-def without_locks(objects: dict[str, Found]) -> dict[str, Found]:
-    return {name: found for name, found in objects.items() if not name.startswith(LOCK_PREFIX)}
+def without_locks(objects: dict[str, ObjectInfo]) -> dict[str, ObjectInfo]:
+    """Return the objects that are not locks."""
+    return {name: info for name, info in objects.items() if not name.startswith(LOCK_PREFIX)}
 
 
 class FolderLock:
+    """The lock of one writer on one folder."""
+
     def __init__(self, bucket: Bucket, folder: str) -> None:
         self._bucket = bucket
         self._folder = folder
         self._prefix = f"{folder}/" if folder else ""
         self._name = ""
-        """Of this writer's lock object, while one may exist."""
+        """The name of this writer's lock object, while one may exist."""
         self._released = threading.Event()
         self._heartbeat: threading.Thread | None = None
 
-    def acquire(self, expected: dict[str, Found]) -> None:
-        """Wait for the lock. Refuse as soon as the folder holds anything but the expected objects."""
-        watched: dict[str, Found] = {}
+    def acquire(self, expected: dict[str, ObjectInfo]) -> None:
+        """Wait for the lock. Raises an error as soon as the folder holds anything but the expected objects."""
+        watched: dict[str, ObjectInfo] = {}
         watched_since = time.monotonic()
         expired: set[str] = set()
         while True:
@@ -76,7 +72,7 @@ class FolderLock:
                 for name in others:
                     self._bucket.delete(self._prefix + name)
                 expired.update(others)
-            time.sleep(_random.uniform(0, _LONGEST_PAUSE_SECONDS))
+            time.sleep(_random.uniform(0, _MAX_PAUSE_SECONDS))
         self._heartbeat = threading.Thread(target=self._beat, args=(f"{self._prefix}{self._name}-alive",), daemon=True)
         self._heartbeat.start()
 
@@ -91,12 +87,12 @@ class FolderLock:
                 self._bucket.delete(key)
 
     def assert_held(self) -> None:
-        """Refuse if another writer has taken the lock over."""
+        """Raise an error if another writer has taken over the lock."""
         if self._bucket.head(self._prefix + self._name) is None:
             raise written_meanwhile(self._bucket.url_of(self._folder))
 
     def release(self) -> None:
-        """Delete the lock. A failure is not reported, because a lock that stays behind expires."""
+        """Delete the lock. A failure is not reported, because an abandoned lock expires."""
         self._released.set()
         if self._heartbeat:
             self._heartbeat.join()

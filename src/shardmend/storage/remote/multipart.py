@@ -1,4 +1,4 @@
-"""S3's multipart uploads, which Google Cloud Storage speaks too, through botocore."""
+"""Makes multipart uploads through botocore, to S3 and to Google Cloud Storage, which has the same API."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +12,9 @@ from botocore import UNSIGNED, exceptions, parsers
 from botocore.config import Config
 
 from shardmend.findings.errors import UnreadableError
-from shardmend.storage.remote.bucket import Uploads, md5_of
-from shardmend.storage.remote.failures import Cause, Failure, network_failure
-from shardmend.storage.remote.requests import MOST_AT_ONCE, timeout_seconds
+from shardmend.storage.remote.bucket import MultipartClient, md5_of
+from shardmend.storage.remote.failures import FailureCause, RequestError, network_failure
+from shardmend.storage.remote.requests import MAX_CONCURRENT_REQUESTS, timeout_seconds
 
 _CHECK_SETTINGS = "Check the AWS_ variables, and the profile in ~/.aws/config."
 
@@ -42,9 +42,9 @@ def new_client(session: Any, endpoint: str | None, region: str, *, signed: bool,
         retries={"total_max_attempts": 1},
         connect_timeout=timeout_seconds(),
         read_timeout=timeout_seconds(),
-        max_pool_connections=MOST_AT_ONCE,
+        max_pool_connections=MAX_CONCURRENT_REQUESTS,
     )
-    # Content-MD5, which is signed, guards the bytes. Many stores that speak S3 know no other checksum.
+    # Content-MD5, which is signed, guards the bytes. Many S3-compatible stores know no other checksum.
     # This is set on the session because older releases reject it in a Config.
     session.set_config_variable("request_checksum_calculation", "when_required")
     try:
@@ -60,7 +60,7 @@ def botocore_failures() -> Iterator[None]:
         yield
     except exceptions.ClientError as error:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        raise Failure(status, error.response.get("Error", {}).get("Code") or "") from None
+        raise RequestError(status, error.response.get("Error", {}).get("Code") or "") from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError, parsers.ResponseParserError) as error:
         raise network_failure(f"{type(error).__name__} {error}") from None
     except exceptions.ProfileNotFound as error:
@@ -72,19 +72,21 @@ def botocore_failures() -> Iterator[None]:
         raise UnreadableError(message, _CHECK_SETTINGS) from None
     except (exceptions.SSOError, exceptions.TokenRetrievalError, RuntimeError):
         # botocore raises a bare RuntimeError when renewed credentials have expired too.
-        raise Failure(Cause.EXPIRED_CREDENTIALS) from None
+        raise RequestError(FailureCause.EXPIRED_CREDENTIALS) from None
     except (exceptions.BotoCoreError, AttributeError, KeyError, OSError, TypeError, ValueError):
         # A credential_process that is missing, or prints something else than credentials, raises any of these.
-        raise Failure(Cause.NO_CREDENTIALS) from None
+        raise RequestError(FailureCause.NO_CREDENTIALS) from None
 
 
-class Multipart(Uploads):
+class S3MultipartClient(MultipartClient):
+    """Uploads parts with S3's multipart API."""
+
     def __init__(self, client: Any, bucket: str, encryption: Mapping[str, object]) -> None:
         self._client = client
         self._bucket = bucket
         self._encryption = encryption
         self._customer_key = {name: value for name, value in encryption.items() if name.startswith("SSECustomer")}
-        """A key of the user's own has to accompany every part too."""
+        """A customer-provided key has to be sent with every part too."""
 
     def _call(self, operation: str, key: str, **arguments: object) -> Any:
         with botocore_failures():
@@ -95,20 +97,24 @@ class Multipart(Uploads):
 
     def send(self, key: str, upload: str, number: int, data: mmap) -> str:
         data.seek(0)
-        part = {"PartNumber": number, "Body": data, "ContentMD5": md5_of(data)}
+        part = {"PartNumber": number, "ResponseBody": data, "ContentMD5": md5_of(data)}
         return _field(self._call("upload_part", key, UploadId=upload, **part, **self._customer_key), "ETag")
 
-    def complete(self, key: str, upload: str, receipts: Sequence[str]) -> None:
-        parts = [{"PartNumber": number, "ETag": receipt} for number, receipt in enumerate(receipts, 1)]
+    def complete(self, key: str, upload: str, etags: Sequence[str]) -> None:
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
         self._call(
-            "complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": parts}, **self._customer_key
+            "complete_multipart_upload",
+            key,
+            UploadId=upload,
+            MultipartUpload={"PartUploader": parts},
+            **self._customer_key,
         )
 
     def abort(self, key: str, upload: str) -> None:
         self._call("abort_multipart_upload", key, UploadId=upload)
 
 
-def _field(answer: Mapping[str, Any], name: str) -> str:
-    if name not in answer:
-        raise Failure(Cause.NOT_UNDERSTOOD)
-    return str(answer[name])
+def _field(response: Mapping[str, Any], name: str) -> str:
+    if name not in response:
+        raise RequestError(FailureCause.NOT_UNDERSTOOD)
+    return str(response[name])

@@ -1,4 +1,4 @@
-"""An output folder in a bucket, which has no rename.
+"""Writes an output folder in a bucket, where nothing can be renamed.
 
 Files are uploaded in parts, which no reader can see. `commit` locks the folder and makes sure that it still holds
 what it held at the start. It deletes the old objects, those that make a folder loadable first, and then completes
@@ -15,11 +15,11 @@ from itertools import groupby
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Output, Receipts, RemoteWriter, occupied
 from shardmend.storage.remote.bucket import Bucket
-from shardmend.storage.remote.failures import Failure
+from shardmend.storage.remote.failures import RequestError
 from shardmend.storage.remote.lock import FolderLock, without_locks
-from shardmend.storage.remote.parts import MIN_PART_BYTES, Parts, Upload, part_bytes_for
-from shardmend.storage.remote.requests import together
-from shardmend.storage.remote.store import Found
+from shardmend.storage.remote.object_store import ObjectInfo
+from shardmend.storage.remote.parts import MIN_PART_BYTES, PartUploader, Upload, part_bytes_for
+from shardmend.storage.remote.requests import run_concurrently
 
 _MANIFEST = "shardmend.json"
 _ENTRY_POINTS = (
@@ -44,11 +44,11 @@ def _stages(names: Iterable[str]) -> list[list[str]]:
     return [list(group) for _, group in groupby(sorted(names, key=_stage), _stage)]
 
 
-def replaceable_objects(store: Bucket, folder: str, *, overwrite: bool) -> dict[str, Found]:
-    """Return what a destination holds now, or refuse if that may not be replaced."""
+def replaceable_objects(store: Bucket, folder: str, *, overwrite: bool) -> dict[str, ObjectInfo]:
+    """Return the objects at a destination, or raise an error if they may not be replaced."""
     objects = without_locks(store.objects_below(folder))
     url = store.url_of(folder)
-    if folder and (found := store.head(folder)) and found.entry.size_bytes:
+    if folder and (info := store.head(folder)) and info.entry.size_bytes:
         raise ShardmendError(f"Cannot write {url}: it is an object, not a folder.", "Name a new folder.")
     if objects and not folder:
         raise ShardmendError(
@@ -60,39 +60,43 @@ def replaceable_objects(store: Bucket, folder: str, *, overwrite: bool) -> dict[
 
 
 class BucketOutput(Output):
+    """An output that consists of unfinished multipart uploads until it is committed."""
+
     def __init__(self, store: Bucket, folder: str, *, overwrite: bool) -> None:
         self._store = store
         self._folder = folder
         self._old = replaceable_objects(store, folder, overwrite=overwrite)
-        """Only these very objects are replaced."""
+        """Only these versions of these objects are replaced."""
         self._prefix = f"{folder}/" if folder else ""
         self._lock = FolderLock(store, folder)
-        self._uploads = store.request("write", folder, store.uploads)
+        self._multipart = store.request("write", folder, store.multipart_client)
         self._files: dict[str, Upload] = {}
         """The uploads that are neither complete nor aborted."""
-        self._parts = Parts(store, self._uploads, self._files)
-        self._receipts: Receipts = {}
-        self._small: dict[str, bytes] = {}
-        self._placed: list[str] = []
+        self._parts = PartUploader(store, self._multipart, self._files)
+        self._etags: Receipts = {}
+        self._single_requests: dict[str, bytes] = {}
+        self._completed: list[str] = []
 
     @property
     def part_bytes(self) -> int:
         return max((file.part_bytes for file in self._files.values()), default=MIN_PART_BYTES)
 
     def reserve(self, sizes_bytes: dict[str, int]) -> None:
-        self._small |= {name: b"" for name, size_bytes in sizes_bytes.items() if not size_bytes}
-        together((partial(self._begin, name, size) for name, size in sizes_bytes.items() if size), settle=True)
+        self._single_requests |= {name: b"" for name, size_bytes in sizes_bytes.items() if not size_bytes}
+        run_concurrently(
+            (partial(self._begin, name, size) for name, size in sizes_bytes.items() if size), wait_on_failure=True
+        )
 
     def _begin(self, name: str, size_bytes: int) -> None:
         key = self._prefix + name
         url = self._store.url_of(key)
-        if name in self._old and not self._uploads.survive_deletion:
+        if name in self._old and not self._multipart.survives_deletion:
             raise ShardmendError(
-                f"Cannot replace {url}: this service cannot hold the new file aside while the old one is deleted.",
+                f"Cannot replace {url}: this service discards an upload when the old object is deleted.",
                 f"Delete {self._store.url_of(self._folder)} first, or name a new folder.",
             )
-        part_bytes = part_bytes_for(url, size_bytes, self._uploads.most_parts)
-        upload = self._store.request("write", key, partial(self._uploads.begin, key))
+        part_bytes = part_bytes_for(url, size_bytes, self._multipart.max_parts)
+        upload = self._store.request("write", key, partial(self._multipart.begin, key))
         self._files[name] = Upload(key, upload, size_bytes, part_bytes)
 
     def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
@@ -100,46 +104,48 @@ class BucketOutput(Output):
             self._parts.write(name, offset_bytes, data)
 
     def put(self, name: str, data: bytes) -> None:
-        self._small[name] = data
+        self._single_requests[name] = data
 
     def delegate(self) -> RemoteWriter:
         return self._parts
 
-    def accept(self, receipts: Receipts) -> None:
-        self._receipts |= receipts
+    def accept(self, etags: Receipts) -> None:
+        self._etags |= etags
 
     def commit(self) -> None:
         self.accept(self._parts.finish())
         steps: dict[str, Callable[[], None]] = {
-            name: partial(self._complete, name, self._receipts_of(name)) for name in self._files
+            name: partial(self._complete, name, self._etags_of(name)) for name in self._files
         }
-        steps |= {name: partial(self._store.put, self._prefix + name, data) for name, data in self._small.items()}
+        steps |= {
+            name: partial(self._store.put, self._prefix + name, data) for name, data in self._single_requests.items()
+        }
         self._lock.acquire(self._old)
         self._delete(self._old)
         for names in _stages(steps):
-            self._placed += names
-            together((steps[name] for name in names), settle=True)
+            self._completed += names
+            run_concurrently((steps[name] for name in names), wait_on_failure=True)
             self._lock.assert_held()
-        self._placed = []
+        self._completed = []
         self._lock.release()
 
-    def _receipts_of(self, name: str) -> list[str]:
+    def _etags_of(self, name: str) -> list[str]:
         _, _, size_bytes, part_bytes = self._files[name]
         places = [(name, at, min(part_bytes, size_bytes - at)) for at in range(0, size_bytes, part_bytes)]
-        if not all(place in self._receipts for place in places):
+        if not all(place in self._etags for place in places):
             raise AssertionError(f"{name} was not written exactly once")
-        return [self._receipts[place] for place in places]
+        return [self._etags[place] for place in places]
 
-    def _complete(self, name: str, receipts: list[str]) -> None:
+    def _complete(self, name: str, etags: list[str]) -> None:
         key, upload, size_bytes, _ = self._files[name]
         tries = 0
 
         def call() -> None:
             nonlocal tries
             tries += 1
-            # An earlier try may have succeeded, and lost only its answer. Then the upload's id is no more.
-            if tries == 1 or not ((found := self._store.head(key)) and found.entry.size_bytes == size_bytes):
-                self._uploads.complete(key, upload, receipts)
+            # An earlier try may have succeeded, with only its response lost. The upload's id is then invalid.
+            if tries == 1 or not ((info := self._store.head(key)) and info.entry.size_bytes == size_bytes):
+                self._multipart.complete(key, upload, etags)
 
         self._store.request("commit", key, call)
         del self._files[name]
@@ -147,24 +153,24 @@ class BucketOutput(Output):
     def _delete(self, names: Iterable[str]) -> None:
         for stage in reversed(_stages(names)):
             self._lock.assert_held()
-            together((partial(self._store.delete, self._prefix + name) for name in stage), settle=True)
+            run_concurrently((partial(self._store.delete, self._prefix + name) for name in stage), wait_on_failure=True)
 
     def _abort(self, file: Upload) -> None:
         def call() -> None:
             try:
-                self._uploads.abort(file.key, file.id)
-            except Failure as failure:
-                if not failure.is_absence:
+                self._multipart.abort(file.key, file.id)
+            except RequestError as failure:
+                if not failure.is_not_found:
                     raise
 
         with contextlib.suppress(ShardmendError):
             self._store.request("abort", file.key, call)
 
     def close(self) -> None:
-        """The failure that led here is the one to report, so those of the clean-up are not."""
-        files, placed, self._placed = list(self._files.values()), self._placed, []
+        """Abort and delete what is unfinished. Errors are ignored, so that they do not hide the original failure."""
+        files, completed, self._completed = list(self._files.values()), self._completed, []
         self._files.clear()
-        together(partial(self._abort, file) for file in files)
+        run_concurrently(partial(self._abort, file) for file in files)
         with contextlib.suppress(ShardmendError):
-            self._delete(placed)
+            self._delete(completed)
         self._lock.release()

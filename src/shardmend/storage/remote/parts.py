@@ -1,4 +1,4 @@
-"""Collecting writes into the equal parts of an upload. A part is in memory from its first byte until it is sent."""
+"""Collects writes into the equal parts of an upload. A part is in memory from its first byte until it is sent."""
 
 import threading
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_bytes
 from shardmend.storage.base import Receipts, RemoteWriter
-from shardmend.storage.remote.bucket import Bucket, Uploads
-from shardmend.storage.remote.read_ahead import copy
-from shardmend.storage.remote.services import adopt_settings, open_store, settings_for
+from shardmend.storage.remote.bucket import Bucket, MultipartClient
+from shardmend.storage.remote.read_ahead import copy_bytes
+from shardmend.storage.remote.services import apply_settings, open_store, settings_for
 
 MIN_PART_BYTES = 8 << 20
 """S3 and Google take no part under 5 MiB but the last. Some stores also want all others to be of one size."""
@@ -19,42 +19,47 @@ _MAX_PART_BYTES = 1 << 30
 
 
 class Upload(NamedTuple):
+    """A multipart upload that has been started."""
+
     key: str
     id: str
     size_bytes: int
     part_bytes: int
 
 
-def part_bytes_for(url: str, size_bytes: int, most_parts: int) -> int:
-    """The smallest power of two that keeps the object within the service's number of parts."""
-    part_bytes = max(MIN_PART_BYTES, 1 << (-(-size_bytes // most_parts) - 1).bit_length())
+def part_bytes_for(url: str, size_bytes: int, max_parts: int) -> int:
+    """Return the smallest power of two that keeps an object within the service's number of parts."""
+    part_bytes = max(MIN_PART_BYTES, 1 << (-(-size_bytes // max_parts) - 1).bit_length())
     if part_bytes > _MAX_PART_BYTES:
         raise ShardmendError(f"Cannot write {url}: {format_bytes(size_bytes)} is too large for one object.")
     return part_bytes
 
 
-class Parts(RemoteWriter):
-    def __init__(self, store: Bucket, uploads: Uploads, files: Mapping[str, Upload]) -> None:
-        self._store, self._uploads, self._files = store, uploads, files
+class PartUploader(RemoteWriter):
+    """Buffers writes, and uploads each part as soon as it is full."""
+
+    def __init__(self, store: Bucket, multipart_client: MultipartClient, files: Mapping[str, Upload]) -> None:
+        self._store, self._multipart, self._files = store, multipart_client, files
         self._lock = threading.Lock()
         self._open: dict[tuple[str, int], mmap] = {}
         self._spare: list[mmap] = []
-        """Fresh memory costs more than the copy into it."""
+        """Buffers to reuse, because faulting in fresh memory costs more than copying into it."""
         self._filled: dict[tuple[str, int], int] = {}
-        self._receipts: Receipts = {}
+        self._etags: Receipts = {}
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._store.root, self._files, settings_for(self._store.root)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         root, files, settings = state
-        adopt_settings(settings)
+        apply_settings(settings)
         store = open_store(root)
         assert isinstance(store, Bucket)
-        Parts.__init__(self, store, store.request("write", "", store.uploads), files)
+        PartUploader.__init__(self, store, store.request("write", "", store.multipart_client), files)
 
     def probe(self) -> None:
-        for file in list(self._files.values())[:1]:
+        if self._files:
+            file = next(iter(self._files.values()))
             self._store.listing(file.key.rpartition("/")[0])
 
     def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
@@ -72,16 +77,16 @@ class Parts(RemoteWriter):
                 self._open[place] = self._buffer(min(file.part_bytes, file.size_bytes - index * file.part_bytes))
                 self._filled[place] = 0
             part = self._open[place]
-        copy(memoryview(part)[skip : skip + len(data)], data)
+        copy_bytes(memoryview(part)[skip : skip + len(data)], data)
         with self._lock:
             self._filled[place] += len(data)
             if self._filled[place] < len(part):
                 return
             del self._open[place], self._filled[place]
-        send = partial(self._uploads.send, file.key, file.id, index + 1, part)
-        receipt = self._store.request("write", file.key, send)
+        send = partial(self._multipart.send, file.key, file.id, index + 1, part)
+        etag = self._store.request("write", file.key, send)
         with self._lock:
-            self._receipts[name, index * file.part_bytes, len(part)] = receipt
+            self._etags[name, index * file.part_bytes, len(part)] = etag
             if len(part) == file.part_bytes:
                 self._spare.append(part)
 
@@ -90,5 +95,5 @@ class Parts(RemoteWriter):
         return spare if spare is not None and len(spare) == size_bytes else mmap(-1, size_bytes, MAP_PRIVATE)
 
     def finish(self) -> Receipts:
-        receipts, self._receipts, self._open, self._spare = self._receipts, {}, {}, []
-        return receipts
+        etags, self._etags, self._open, self._spare = self._etags, {}, {}, []
+        return etags

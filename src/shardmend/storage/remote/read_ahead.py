@@ -1,7 +1,7 @@
-"""Turning many small reads, one after the other, into a few requests at once.
+"""Turns many small sequential reads into a few concurrent requests.
 
-The ranges that are about to be read are cut, in their order, into windows. The first read in a window fetches all
-of it: neighbours are joined, and long stretches are split. Only the latest windows are kept, which bounds memory.
+The ranges that are about to be read are grouped, in order, into windows. The first read in a window fetches all of
+it: adjacent ranges are joined, and long ones are split. Only the latest windows are kept, which bounds memory.
 """
 
 from bisect import bisect_right
@@ -11,22 +11,48 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from shardmend.storage.base import Range
-from shardmend.storage.remote.body import Body
 
 REQUEST_BYTES = 8 << 20
-"""Long enough that waiting for the first byte is the smaller part, and short enough to fetch several at once."""
-
-Fetch = Callable[[list[Range]], list[Body]]
+"""A request of this size takes longer to transfer than to start, and several fit in memory at once."""
 
 
-def split(ranges: Iterable[Range], most_bytes: int) -> Iterator[Range]:
+class ResponseBody:
+    """The bytes of one range request, streamed from its connection as they are read.
+
+    Streaming uses the bytes while they are in the CPU's cache, and needs no large buffer. If the reader goes
+    backwards, or `chunks` ends early because the connection failed, the range is fetched again in one piece.
+    """
+
+    def __init__(self, fetch_whole: Callable[[], memoryview], chunks: Iterator[bytes] | None = None) -> None:
+        self._fetch_whole = fetch_whole
+        self._chunks = chunks or iter(())
+        self._start = 0
+        self._buffer = memoryview(b"") if chunks else fetch_whole()
+
+    def view(self, offset_bytes: int) -> memoryview:
+        """Return at least one byte from this offset on. The view is valid until the next call."""
+        while offset_bytes >= self._start + len(self._buffer) and (chunk := next(self._chunks, None)):
+            self._start += len(self._buffer)
+            self._buffer = memoryview(chunk)
+        if not 0 <= offset_bytes - self._start < len(self._buffer):
+            self._chunks = iter(())
+            self._start = 0
+            self._buffer = self._fetch_whole()
+        return self._buffer[offset_bytes - self._start :]
+
+
+Fetch = Callable[[list[Range]], list[ResponseBody]]
+
+
+def split_ranges(ranges: Iterable[Range], max_bytes: int) -> Iterator[Range]:
+    """Yield the ranges in pieces of at most `max_bytes`."""
     for path, offset_bytes, size_bytes in ranges:
-        for done in range(0, size_bytes, most_bytes):
-            yield Range(path, offset_bytes + done, min(most_bytes, size_bytes - done))
+        for done in range(0, size_bytes, max_bytes):
+            yield Range(path, offset_bytes + done, min(max_bytes, size_bytes - done))
 
 
-def copy(target: memoryview, source: memoryview) -> None:
-    """NumPy lets other threads run meanwhile."""
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """Copy between buffers with NumPy, which releases the GIL."""
     np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
@@ -40,11 +66,11 @@ class _Window:
                 edges[-1] = max(edges[-1], start + size_bytes)
             else:
                 edges += [start, start + size_bytes]
-        self._data: dict[tuple[str, int], Body] = {}
-        self.held_bytes = 0
+        self._data: dict[tuple[str, int], ResponseBody] = {}
+        self.cached_bytes = 0
 
-    def start_around(self, path: str, offset_bytes: int) -> int | None:
-        """Where the request that holds this byte starts."""
+    def request_start(self, path: str, offset_bytes: int) -> int | None:
+        """Return the start of the request that covers this byte, or None if the window does not cover it."""
         edges = self._edges.get(path, [])
         index = bisect_right(edges, offset_bytes)
         return offset_bytes - (offset_bytes - edges[index - 1]) % REQUEST_BYTES if index % 2 else None
@@ -55,66 +81,70 @@ class _Window:
             for path, edges in self._edges.items()
             for start, stop in zip(edges[0::2], edges[1::2], strict=True)
         )
-        requests = list(split(joined, REQUEST_BYTES))
+        requests = list(split_ranges(joined, REQUEST_BYTES))
         self._data = {request[:2]: data for request, data in zip(requests, fetch(requests), strict=True)}
-        self.held_bytes = sum(request.size_bytes for request in requests)
+        self.cached_bytes = sum(request.size_bytes for request in requests)
 
     def drop(self) -> None:
-        self._data, self.held_bytes = {}, 0
+        self._data, self.cached_bytes = {}, 0
 
     def view(self, path: str, offset_bytes: int) -> memoryview | None:
-        """Some bytes from this one on."""
-        start = self.start_around(path, offset_bytes)
+        """Return some bytes from this offset on, or None if the window does not cover it."""
+        start = self.request_start(path, offset_bytes)
         return None if start is None else self._data[path, start].view(offset_bytes - start)
 
 
 class ReadAhead:
-    """For one thread at a time. It holds `kept_bytes` at most, or one window if that is larger."""
+    """A prefetch cache of at most `cache_bytes`, or one window if that is larger. It is not thread-safe."""
 
-    def __init__(self, fetch: Fetch, *, window_bytes: int, kept_bytes: int, gap_bytes: int) -> None:
-        self._fetch, self._window_bytes, self._kept_bytes, self._gap_bytes = fetch, window_bytes, kept_bytes, gap_bytes
+    def __init__(self, fetch: Fetch, *, window_bytes: int, cache_bytes: int, gap_bytes: int) -> None:
+        self._fetch = fetch
+        self._window_bytes = window_bytes
+        self._cache_bytes = cache_bytes
+        self._gap_bytes = gap_bytes
         self._waiting: list[_Window] = []
         self._loaded: list[_Window] = []
 
-    def expect(self, ranges: Iterable[Range]) -> None:
-        """These take the place of any that were expected and have not been fetched."""
+    def schedule(self, ranges: Iterable[Range]) -> None:
+        """Set the ranges that will be read next, replacing any that have not been fetched yet."""
         groups: list[list[Range]] = []
         room_bytes = 0
-        for wanted in split(ranges, REQUEST_BYTES // 4):
-            if wanted.size_bytes > room_bytes:
+        for byte_range in split_ranges(ranges, REQUEST_BYTES // 4):
+            if byte_range.size_bytes > room_bytes:
                 groups.append([])
                 room_bytes = self._window_bytes
-            groups[-1].append(wanted)
-            room_bytes -= wanted.size_bytes
+            groups[-1].append(byte_range)
+            room_bytes -= byte_range.size_bytes
         self._waiting = [_Window(group, self._gap_bytes) for group in groups]
 
-    def holds(self, wanted: Range) -> bool:
-        path, at, end = wanted.path, wanted.offset_bytes, wanted.offset_bytes + wanted.size_bytes
-        while at < end and (view := self._held(path, at)):
+    def is_cached(self, byte_range: Range) -> bool:
+        """Return whether a whole range is in memory."""
+        path, at, end = byte_range.path, byte_range.offset_bytes, byte_range.offset_bytes + byte_range.size_bytes
+        while at < end and (view := self._cached_view(path, at)):
             at += len(view)
         return at >= end
 
     def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> int:
-        """Fill as much of the buffer's start as was expected. Returns how much that is."""
+        """Fill the start of a buffer as far as the scheduled ranges reach, and return the number of bytes."""
         done = 0
         while done < len(buffer):
-            view = self._held(path, offset_bytes + done) or self._fetched(path, offset_bytes + done)
+            view = self._cached_view(path, offset_bytes + done) or self._fetch_view(path, offset_bytes + done)
             if not view:
                 break
             count = min(len(view), len(buffer) - done)
-            copy(buffer[done : done + count], view[:count])
+            copy_bytes(buffer[done : done + count], view[:count])
             done += count
             del view  # or it would outlive its window while the next is fetched
         return done
 
-    def _held(self, path: str, offset_bytes: int) -> memoryview | None:
+    def _cached_view(self, path: str, offset_bytes: int) -> memoryview | None:
         return next(filter(None, (window.view(path, offset_bytes) for window in reversed(self._loaded))), None)
 
-    def _fetched(self, path: str, offset_bytes: int) -> memoryview | None:
-        window = next((w for w in self._waiting if w.start_around(path, offset_bytes) is not None), None)
+    def _fetch_view(self, path: str, offset_bytes: int) -> memoryview | None:
+        window = next((w for w in self._waiting if w.request_start(path, offset_bytes) is not None), None)
         if window is None:
             return None
-        while self._loaded and sum(w.held_bytes for w in self._loaded) + self._window_bytes > self._kept_bytes:
+        while self._loaded and sum(w.cached_bytes for w in self._loaded) + self._window_bytes > self._cache_bytes:
             self._waiting.append(self._loaded.pop(0))
             self._waiting[-1].drop()
         window.load(self._fetch)

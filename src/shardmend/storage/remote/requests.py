@@ -1,6 +1,6 @@
-"""The threads that all requests run on, and the one policy for retries.
+"""Runs all requests on one thread pool, with one retry policy.
 
-The clients' own retries are off. These can be abandoned, so Ctrl-C does not wait for a failing service.
+The clients' own retries are turned off. Ours can be cancelled, so Ctrl-C does not wait for a failing service.
 """
 
 import itertools
@@ -13,24 +13,24 @@ from functools import cache
 from typing import TypeVar
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.remote.failures import Failure
+from shardmend.storage.remote.failures import RequestError
 from shardmend.storage.stopping import raise_if_stopped
 
-MOST_AT_ONCE = 64
+MAX_CONCURRENT_REQUESTS = 64
 _FIRST_PAUSE_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 5.0
-_LEAST_TRIES = 3
+_MAX_PAUSE_SECONDS = 5.0
+_MIN_ATTEMPTS = 3
 _POLL_SECONDS = 0.1
-_MOST_RATE_LIMIT_WAITS = 5
-_LONGEST_RATE_LIMIT_SECONDS = 600
+_MAX_RATE_LIMIT_WAITS = 5
+_MAX_RATE_LIMIT_SECONDS = 600
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
-_own = threading.local()
+_thread_state = threading.local()
 
 
 def timeout_seconds() -> float:
-    """How long a connection may be silent. A request is tried again for as long, and at least three times."""
+    """Return how long a connection may be silent. A request is retried for as long, and at least three times."""
     try:
         seconds = float(os.environ.get("SHARDMEND_TIMEOUT") or 30)
     except ValueError:
@@ -42,21 +42,24 @@ def timeout_seconds() -> float:
 
 @cache
 def _pool(_process: int) -> ThreadPoolExecutor:
-    """One for each process, as a fork inherits no threads."""
-    return ThreadPoolExecutor(MOST_AT_ONCE, "shardmend")
+    """Return the pool of this process. A forked process needs its own, because it inherits no threads."""
+    return ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS, "shardmend")
 
 
-def together(calls: Iterable[Callable[[], Answer]], *, settle: bool = False) -> list[Answer]:
-    """Run the calls at once. The first failure abandons the rest, and with `settle` waits for those under way."""
-    if getattr(_own, "abandoned", None):  # waiting for the pool from inside it could take its last thread
+def run_concurrently(calls: Iterable[Callable[[], Result]], *, wait_on_failure: bool = False) -> list[Result]:
+    """Run the calls concurrently, and return their results in order.
+
+    The first failure cancels the other calls. With `wait_on_failure`, those that have started are waited for.
+    """
+    if getattr(_thread_state, "abandoned", None):  # waiting for the pool from inside it could take its last thread
         return [call() for call in calls]
     abandoned = threading.Event()
 
-    def run(call: Callable[[], Answer]) -> Answer:
-        _own.abandoned = abandoned
+    def run(call: Callable[[], Result]) -> Result:
+        _thread_state.abandoned = abandoned
         return call()
 
-    futures: list[Future[Answer]] = []
+    futures: list[Future[Result]] = []
     try:
         futures += (_pool(os.getpid()).submit(run, call) for call in calls)
         while True:
@@ -69,36 +72,37 @@ def together(calls: Iterable[Callable[[], Answer]], *, settle: bool = False) -> 
     except BaseException:
         abandoned.set()
         started = [future for future in futures if not future.cancel()]
-        wait(started if settle else [])
+        if wait_on_failure:
+            wait(started)
         raise
 
 
-def _patience_seconds(never_answered: bool) -> float:
-    """A service that has never answered is more likely mistyped than down."""
+def _retry_seconds(never_answered: bool) -> float:
+    """Return how long to retry. A service that has never responded is more likely mistyped than down."""
     return timeout_seconds() / (10 if never_answered else 1)
 
 
-def retried(attempt: Callable[[], Answer], *, is_first: bool) -> Answer:
-    """Try until the answer, or the `Failure`, is final. Call it from within `together`."""
+def with_retries(attempt: Callable[[], Result], *, is_first: bool) -> Result:
+    """Repeat an attempt until it succeeds or its failure is final. Call this from within `run_concurrently`."""
     since = None
     rate_limit_waits = 0
     for tries in itertools.count(1):
         try:
             return attempt()
-        except Failure as failure:
+        except RequestError as failure:
             if failure.retry_after_seconds is not None:
                 rate_limit_waits += 1
                 pause = failure.retry_after_seconds
                 since = None
-                if rate_limit_waits > _MOST_RATE_LIMIT_WAITS or pause > _LONGEST_RATE_LIMIT_SECONDS:
+                if rate_limit_waits > _MAX_RATE_LIMIT_WAITS or pause > _MAX_RATE_LIMIT_SECONDS:
                     raise
             else:
                 since = since or time.monotonic()
-                seconds = _patience_seconds(is_first and not failure.status)
-                if not failure.is_transient or (tries >= _LEAST_TRIES and time.monotonic() - since > seconds):
+                seconds = _retry_seconds(is_first and not failure.status)
+                if not failure.is_transient or (tries >= _MIN_ATTEMPTS and time.monotonic() - since > seconds):
                     raise
-                longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 16), _LONGEST_PAUSE_SECONDS)
+                longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 16), _MAX_PAUSE_SECONDS)
                 pause = longest * (1 + os.urandom(1)[0] / 256) / 2
-            if _own.abandoned.wait(pause):
+            if _thread_state.abandoned.wait(pause):
                 raise
     raise AssertionError

@@ -1,4 +1,4 @@
-"""Amazon S3, and the stores that speak its protocol.
+"""Connects to Amazon S3 and to S3-compatible stores.
 
 botocore alone decides the bucket's URL, the region and the credentials, as the AWS CLI would. obstore, which reads,
 is given those results and works nothing out for itself. So a read and a write cannot go to different places.
@@ -18,16 +18,16 @@ from botocore.exceptions import ClientError
 from obstore.store import S3Store
 
 from shardmend.findings.errors import UnreadableError
-from shardmend.storage.remote.bucket import Bucket, Uploads
-from shardmend.storage.remote.failures import Cause, Failure
-from shardmend.storage.remote.multipart import Multipart, botocore_failures, new_client, new_session
-from shardmend.storage.remote.store import checked_endpoint, client_settings, is_enabled, variable
+from shardmend.storage.remote.bucket import Bucket, MultipartClient
+from shardmend.storage.remote.failures import FailureCause, RequestError
+from shardmend.storage.remote.multipart import S3MultipartClient, botocore_failures, new_client, new_session
+from shardmend.storage.remote.object_store import checked_endpoint, client_settings, first_variable, is_enabled
 
 if TYPE_CHECKING:
     from obstore.store import S3Credential
 
 _WRONG_REGION_CODES = ("", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
-"""Of an answer with the status 400. The answer to a HEAD has no body, and so no code."""
+"""The error codes with which HTTP 400 can mean a wrong region. A response to HEAD has no body, and so no code."""
 
 
 def _requester_pays() -> bool:
@@ -36,16 +36,16 @@ def _requester_pays() -> bool:
 
 def _encryption() -> dict[str, object]:
     """Return botocore's arguments for the encryption that obstore's variables ask for."""
-    kind = variable("AWS_SERVER_SIDE_ENCRYPTION")
+    kind = first_variable("AWS_SERVER_SIDE_ENCRYPTION")
     if kind is None:
         return {}
     if kind == "sse-c":
         key = base64.b64decode(os.environ["AWS_SSE_CUSTOMER_KEY_BASE64"])
         return {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": key}
     arguments: dict[str, object] = {"ServerSideEncryption": kind}
-    if key_id := variable("AWS_SSE_KMS_KEY_ID"):
+    if key_id := first_variable("AWS_SSE_KMS_KEY_ID"):
         arguments["SSEKMSKeyId"] = key_id
-    if variable("AWS_SSE_BUCKET_KEY_ENABLED"):
+    if first_variable("AWS_SSE_BUCKET_KEY_ENABLED"):
         arguments["BucketKeyEnabled"] = is_enabled("AWS_SSE_BUCKET_KEY_ENABLED")
     return arguments
 
@@ -65,13 +65,15 @@ def _resolve(client: Any, bucket: str) -> tuple[str, str]:
         return AWSResponse(params["url"], 200, {}, None), {"url": params["url"], "region": region}
 
     client.meta.events.register("before-call.s3.HeadBucket", intercept)
-    answer = client.head_bucket(Bucket=bucket)
+    response = client.head_bucket(Bucket=bucket)
     client.meta.events.unregister("before-call.s3.HeadBucket", intercept)
-    return answer["url"].rstrip("/"), answer["region"]
+    return response["url"].rstrip("/"), response["region"]
 
 
 class S3(Bucket):
-    sign_in = (
+    """A bucket in Amazon S3, or in an S3-compatible store."""
+
+    credentials_advice = (
         "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE (for single sign-on, run: aws sso login). "
         "A public bucket needs AWS_SKIP_SIGNATURE=true, and a requester-pays bucket AWS_REQUEST_PAYER=true."
     )
@@ -85,14 +87,14 @@ class S3(Bucket):
     def _connect(self) -> None:
         with botocore_failures():
             self._session = new_session()
-            region = variable("AWS_REGION") or self._session.get_config_variable("region") or "us-east-1"
+            region = first_variable("AWS_REGION") or self._session.get_config_variable("region") or "us-east-1"
         self._refresh_credentials()
         self._create_clients(region)
 
     def _create_clients(self, region: str) -> None:
         writer, url, signing_region = self._new_writer(region)
         options = {}
-        if bundle := self._session.get_config_variable("ca_bundle") or variable("REQUESTS_CA_BUNDLE"):
+        if bundle := self._session.get_config_variable("ca_bundle") or first_variable("REQUESTS_CA_BUNDLE"):
             try:
                 options["root_certificate"] = Path(bundle).read_bytes()
             except OSError as error:
@@ -112,8 +114,8 @@ class S3(Bucket):
 
     def _new_writer(self, region: str) -> tuple[Any, str, str]:
         """Return a botocore client, with the URL and the signing region that it uses for the bucket."""
-        stated = variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
-        alias = None if stated else variable("AWS_ENDPOINT")  # botocore does not know this name
+        stated = first_variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        alias = None if stated else first_variable("AWS_ENDPOINT")  # botocore does not know this name
         if given := stated or alias:
             checked_endpoint(given, "AWS_ENDPOINT_URL")
         is_virtual = is_enabled("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")
@@ -138,7 +140,7 @@ class S3(Bucket):
         with botocore_failures():
             credentials = self._session.get_credentials()
             if credentials is None:
-                raise Failure(Cause.NO_CREDENTIALS)
+                raise RequestError(FailureCause.NO_CREDENTIALS)
             keys = credentials.get_frozen_credentials()
         self._keys: S3Credential = {
             "access_key_id": keys.access_key,
@@ -147,7 +149,7 @@ class S3(Bucket):
             "expires_at": datetime.now(timezone.utc),  # so that obstore keeps no copy of its own
         }
 
-    def _recover(self, failure: Failure) -> bool:
+    def _recover(self, failure: RequestError) -> bool:
         """Move to the bucket's own region, if the failure may mean that it is not the configured one."""
         if failure.status not in (301, 307) and not (failure.status == 400 and failure.code in _WRONG_REGION_CODES):
             return False
@@ -155,13 +157,13 @@ class S3(Bucket):
             if not self._region_was_asked:
                 with botocore_failures():
                     try:
-                        answer = self._writer.head_bucket(Bucket=self.name)
+                        response = self._writer.head_bucket(Bucket=self.name)
                     except ClientError as error:
-                        answer = error.response
-                if region := answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"):
+                        response = error.response
+                if region := response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"):
                     self._create_clients(region)
                     self._region_was_asked = True
             return self._region_was_asked
 
-    def uploads(self) -> Uploads:
-        return Multipart(self._writer, self.name, _encryption())
+    def multipart_client(self) -> MultipartClient:
+        return S3MultipartClient(self._writer, self.name, _encryption())

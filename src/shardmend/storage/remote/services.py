@@ -1,15 +1,15 @@
-"""Which store a URL means, and the settings that another machine needs to reach the same one."""
+"""Chooses the store for a URL, and lists the settings that another machine needs to reach the same one."""
 
 import os
 from collections.abc import Mapping
 from importlib import import_module
 
-from shardmend.storage.remote.store import Store
+from shardmend.storage.remote.object_store import Store
 from shardmend.storage.urls import missing_extra
 
 _CLASSES = {"s3": ("s3", "S3"), "gs": ("google", "Google"), "az": ("azure", "Azure"), "hf": ("hub", "Hub")}
 
-# Each group travels whole: one machine's key with another's session token would be refused.
+# Each group is sent whole: one machine's key with another's session token would be refused.
 _GROUPS = {
     "s3": [
         "AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN AWS_CREDENTIAL_EXPIRATION AWS_SKIP_SIGNATURE",
@@ -45,12 +45,13 @@ def open_store(root: str) -> Store:
 
 
 def settings_for(root: str) -> dict[str, str | None]:
-    """The variables that say where this store is and who asks. What is in files or in a role stays behind."""
+    """Return the environment variables with a store's endpoint and credentials. Files and roles are not included."""
     groups = [group.split() for group in [*_GROUPS[root[:2]], "SHARDMEND_TIMEOUT"]]
     return {name: os.environ.get(name) for names in groups if any(map(os.environ.get, names)) for name in names}
 
 
-def adopt_settings(settings: Mapping[str, str | None]) -> None:
+def apply_settings(settings: Mapping[str, str | None]) -> None:
+    """Set this process's environment to what `settings_for` returned on the driver."""
     for name, value in settings.items():
         if value is None:
             os.environ.pop(name, None)

@@ -1,10 +1,10 @@
-"""A bucket or a Hub repository that can be read: listings, and byte ranges of one version of an object."""
+"""Defines a readable bucket or Hub repository, which gives listings and byte ranges of one version of an object."""
 
 import contextlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
@@ -13,27 +13,29 @@ from obstore.exceptions import BaseError
 
 from shardmend.findings.errors import UnreadableError
 from shardmend.storage.base import Entry, changed
-from shardmend.storage.remote.body import Body, Chunks
-from shardmend.storage.remote.failures import Cause, Failure, obstore_failures, refusal
-from shardmend.storage.remote.requests import retried, timeout_seconds, together
+from shardmend.storage.remote.failures import FailureCause, RequestError, describe_failure, obstore_failures
+from shardmend.storage.remote.read_ahead import ResponseBody
+from shardmend.storage.remote.requests import run_concurrently, timeout_seconds, with_retries
 
 if TYPE_CHECKING:
     import obstore
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 FOLDER = Entry(True, 0)
 _CHUNK_BYTES = 256 << 10
 _COMPRESSION = re.compile(r"(?i)\b(gzip|deflate|br|zstd)\b")
 
 
-class Found(NamedTuple):
+class ObjectInfo(NamedTuple):
+    """The size and version of an object, or a folder."""
+
     entry: Entry
     version: str = ""
-    """An object's ETag, less its quotes: Azure has them in a header, and not in a listing."""
+    """An object's ETag, without its quotes: Azure has them in a header, and not in a listing."""
 
 
-def variable(*names: str) -> str | None:
+def first_variable(*names: str) -> str | None:
     """Return the first of these environment variables that is set and not empty."""
     return next(filter(None, map(os.environ.get, names)), None)
 
@@ -62,26 +64,28 @@ def client_settings(endpoint: str, **client_options: object) -> dict[str, Any]:
     return {"client_options": options | client_options, "retry_config": {"max_retries": 0}}
 
 
-def _chunks(answer: "obstore.GetResult") -> Chunks:
+def _chunks(response: "obstore.GetResult") -> Iterator[bytes]:
     with contextlib.suppress(BaseError, OSError):
-        yield from answer.stream(_CHUNK_BYTES)
+        yield from response.stream(_CHUNK_BYTES)
 
 
 class Store(ABC):
-    sign_in: ClassVar[str]
-    """Where the credentials come from, as advice."""
+    """A bucket or a Hub repository, with retries and error messages for every request."""
+
+    credentials_advice: ClassVar[str]
+    """Tells the user how to provide credentials for this service."""
 
     def __init__(self, root: str) -> None:
         self.root = root
         self.name = root.partition("://")[2]
         self._has_answered = False
         try:
-            together([partial(retried, self._connect, is_first=True)])
-        except Failure as failure:
-            raise refusal(failure, "reach", root, root, self.sign_in) from None
+            run_concurrently([partial(with_retries, self._connect, is_first=True)])
+        except RequestError as failure:
+            raise describe_failure(failure, "reach", root, root, self.credentials_advice) from None
         except (BaseError, ValueError, OSError):
             raise UnreadableError(
-                f"Cannot reach {root}: its settings are incomplete or malformed.", self.sign_in
+                f"Cannot reach {root}: its settings are incomplete or malformed.", self.credentials_advice
             ) from None
 
     @abstractmethod
@@ -89,76 +93,79 @@ class Store(ABC):
         """Read the settings and create the clients."""
 
     @abstractmethod
-    def head(self, key: str) -> Found | None:
+    def head(self, key: str) -> ObjectInfo | None:
         """Return the size and version of an object, or None if there is none."""
 
     @abstractmethod
-    def listing(self, key: str) -> dict[str, Found] | None:
+    def listing(self, key: str) -> dict[str, ObjectInfo] | None:
         """Return all entries of one folder, or None if no name starts with it."""
 
     @abstractmethod
-    def _get_range(self, key: str, start: int, stop: int, listed: Found) -> "obstore.GetResult":
+    def _get_range(self, key: str, start: int, stop: int, listed: ObjectInfo) -> "obstore.GetResult":
         """Make one request for a range, and refuse if the object is not the one that was listed."""
 
     def _refresh_credentials(self) -> None:
         """Renew the credentials if they are about to expire. This runs before every try of a request."""
         return
 
-    def _recover(self, failure: Failure) -> bool:
-        """Change what this failure asks for, if anything, and return whether to try again at once."""
+    def _recover(self, failure: RequestError) -> bool:
+        """Correct the cause of a failure if possible, such as a wrong region, and return whether to retry at once."""
         return False
 
     def url_of(self, key: str) -> str:
+        """Return the URL of a key."""
         return f"{self.root}/{key}" if key else self.root
 
-    def request(self, verb: str, key: str, call: Callable[[], Answer]) -> Answer:
-        """Make a request, with retries, and put its final failure into words."""
+    def request(self, verb: str, key: str, call: Callable[[], Result]) -> Result:
+        """Make a request with retries. A final failure raises an error that starts with "Cannot" and the verb."""
 
-        def send() -> Answer:
+        def send() -> Result:
             self._refresh_credentials()
             with obstore_failures():
                 return call()
 
-        def attempt() -> Answer:
+        def attempt() -> Result:
             try:
                 return send()
-            except Failure as failure:
+            except RequestError as failure:
                 if not self._recover(failure):
                     raise
             return send()
 
         # A change that is under way has to end before the clean-up, or another writer, may start.
-        settle = verb in ("commit", "delete")
+        wait_on_failure = verb in ("commit", "delete")
         try:
-            [answer] = together([partial(retried, attempt, is_first=not self._has_answered)], settle=settle)
-        except Failure as failure:
-            raise refusal(failure, verb, self.url_of(key), self.root, self.sign_in) from None
+            [response] = run_concurrently(
+                [partial(with_retries, attempt, is_first=not self._has_answered)], wait_on_failure=wait_on_failure
+            )
+        except RequestError as failure:
+            raise describe_failure(failure, verb, self.url_of(key), self.root, self.credentials_advice) from None
         self._has_answered = True
-        return answer
+        return response
 
-    def _answer(self, key: str, start: int, stop: int, listed: Found) -> "obstore.GetResult":
+    def _request_range(self, key: str, start: int, stop: int, listed: ObjectInfo) -> "obstore.GetResult":
         try:
             with obstore_failures():
-                answer = self._get_range(key, start, stop, listed)
-        except Failure as failure:
-            if failure.is_absence or failure.status in (412, 416):
+                response = self._get_range(key, start, stop, listed)
+        except RequestError as failure:
+            if failure.is_not_found or failure.status in (412, 416):
                 raise changed(self.url_of(key)) from None
             raise
-        if _COMPRESSION.search(answer.attributes.get("Content-Encoding", "")):
-            raise Failure(Cause.COMPRESSED)
-        return answer
+        if _COMPRESSION.search(response.attributes.get("Content-Encoding", "")):
+            raise RequestError(FailureCause.COMPRESSED)
+        return response
 
-    def get(self, key: str, start: int, stop: int, listed: Found, *, streamed: bool) -> Body:
-        """Fetch a range of the very object that was listed."""
+    def get(self, key: str, start: int, stop: int, listed: ObjectInfo, *, streamed: bool) -> ResponseBody:
+        """Fetch a range of the version of an object that was listed."""
 
         def whole() -> memoryview:
-            data = memoryview(self._answer(key, start, stop, listed).bytes())
+            data = memoryview(self._request_range(key, start, stop, listed).bytes())
             if len(data) != stop - start:
-                raise Failure(Cause.CUT_SHORT)
+                raise RequestError(FailureCause.CUT_SHORT)
             return data
 
         fetch_whole = partial(self.request, "read", key, whole)
         if not streamed or stop - start <= _CHUNK_BYTES:
-            return Body(fetch_whole)
-        answer = self.request("read", key, partial(self._answer, key, start, stop, listed))
-        return Body(fetch_whole, _chunks(answer))
+            return ResponseBody(fetch_whole)
+        response = self.request("read", key, partial(self._request_range, key, start, stop, listed))
+        return ResponseBody(fetch_whole, _chunks(response))
