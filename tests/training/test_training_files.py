@@ -182,7 +182,7 @@ def test_a_run_means_its_newest_healthy_checkpoint_and_never_a_fresh_start(train
     faults.flip_bit(newer / "__0_0.distcp", trained[0].state_dict())
     resumed = resume(run, *fresh())
     assert (resumed.step, resumed.findings[0].file) == (9, str(newer))
-    with pytest.raises(ShardmendError, match="is damaged, and nothing was changed"):
+    with pytest.raises(ShardmendError, match=r"is damaged.*Nothing was changed"):
         resume(newer, *fresh())
     faults.truncate(older / "__0_0.distcp")
     with pytest.raises(ShardmendError, match="none is healthy"):

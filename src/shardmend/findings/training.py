@@ -1,4 +1,4 @@
-"""What `shardmend.training` finds in a live run, beyond the causes that a log can show too."""
+"""Defines the findings that only `shardmend.training` reports. It shares the others with `logs`."""
 
 from shardmend.findings.catalogue import rule
 
@@ -39,13 +39,13 @@ FIRST_LOSS = rule(
 CANNOT_OVERFIT = rule(
     "guard-cannot-overfit",
     "error",
-    "The model does not learn even one batch by heart, so it will not learn the data either.",
+    "The model cannot overfit even a single batch, so it will not learn the data either.",
     "Check that the labels belong to the inputs, that the loss suits the output, and that enough is trainable.",
 )
 TEMPLATE_MISMATCH = rule(
     "guard-template-mismatch",
     "warning",
-    "A training sample is not laid out as the chat template will lay out a prompt, or never ends.",
+    "A training sample is not formatted as the chat template will format a prompt, or has no loss on its end token.",
     "Build the samples with `apply_chat_template`, and tokenise them without adding special tokens again.",
 )
 MAY_DELETE_LAST_GOOD = rule(
@@ -57,9 +57,9 @@ MAY_DELETE_LAST_GOOD = rule(
 NOT_RESTORED = rule(
     "resume-not-restored",
     "warning",
-    "Something of the run is not in the checkpoint, or cannot be used on this number of ranks.",
+    "Some training state is not in the checkpoint, or cannot be used on this number of ranks.",
 )
-IN_THE_WAY = rule(
+OTHER_CHECKPOINT = rule(
     "save-other-checkpoint",
     "warning",
     "The folder that `save` writes to has a checkpoint of a later step, or one of the same step that holds other "

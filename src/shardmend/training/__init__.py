@@ -1,4 +1,4 @@
-"""Resuming, saving and guarding inside a torch training loop. This is the only package that imports torch.
+"""Resumes, saves and guards a torch training loop. This is the only package that imports torch.
 
 The names in `__all__` are the public API. Each is imported on first use, and only the callback needs Transformers.
 """
@@ -21,11 +21,11 @@ _MODULES = {
     "Guard": "guard",
     "ShardmendCallback": "callback",
     "TrainingFault": "fault",
-    "can_overfit": "first_minute",
-    "preflight": "first_minute",
+    "can_overfit": "sanity_checks",
+    "preflight": "sanity_checks",
     "resume": "resuming",
     "save": "saving",
-    "show_batch": "showing",
+    "show_batch": "batch_display",
 }
 
 

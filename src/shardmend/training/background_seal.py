@@ -1,7 +1,7 @@
-"""Check and seal the Trainer's checkpoints beside the training, without ever stopping it.
+"""Checks and seals the Trainer's checkpoints in a background thread, without ever stopping the training.
 
-The folders are not ours. An asynchronous writer or another callback may still be writing one, and the Trainer may
-rewrite or delete it without telling any callback. So a result counts only if the files did not change meanwhile.
+An asynchronous writer or another callback may still be writing a checkpoint, and the Trainer may rewrite or delete
+it without telling any callback. So a result counts only if the files did not change during the check.
 """
 
 import glob
@@ -24,7 +24,7 @@ from shardmend.findings.formatting import format_command
 from shardmend.storage.folder_time import keeping_mtime
 
 QUIET_SECONDS = 10.0
-"""A checkpoint that looks damaged may be half written. It is reported once its files have not changed for so long."""
+"""A checkpoint that looks damaged may be half written. It is reported once its files have not changed for this long."""
 
 _Listing = dict[str, tuple[int, int]]
 
@@ -58,7 +58,7 @@ def _remove_seal(folder: str) -> None:
 
 @dataclass
 class _Damage:
-    """What an examination found, and the files as they were then."""
+    """The errors that a check found, and the listing of the files at that time."""
 
     findings: list[Finding]
     files: _Listing
@@ -71,37 +71,37 @@ class _Damage:
 
 
 class BackgroundSealer:
-    """Used on rank 0. With a `parity` of None it only checks. `limit` is the Trainer's `save_total_limit`."""
+    """Runs on rank 0. With a `parity` of None it only checks. `limit` is the Trainer's `save_total_limit`."""
 
     def __init__(self, parity: int | None, limit: int | None, report: Callable[[list[Finding]], None]) -> None:
         self._parity, self._limit, self._report = parity, limit, report
-        self._open: dict[str, _Damage | None] = {}
+        self._pending: dict[str, _Damage | None] = {}
         """The checkpoints that have not proved healthy yet."""
         self._known: dict[str, _Listing] = {}
         self._thread: threading.Thread | None = None
         self._damaged_in_a_row = 0
 
     def add(self, folder: str) -> None:
-        """Note a checkpoint that was just saved. A seal that is still in its folder describes an earlier save."""
+        """Queue a checkpoint that was just saved. Any seal in its folder is from an earlier save, and is removed."""
         self.wait()
-        self._open = {path: damage for path, damage in self._open.items() if not (damage and damage.is_reported)}
+        self._pending = {path: damage for path, damage in self._pending.items() if not (damage and damage.is_reported)}
         _remove_seal(folder)
-        self._open[folder] = None
+        self._pending[folder] = None
 
     def add_if_changed(self, folder: str) -> None:
-        """Note a checkpoint that the Trainer may have saved unannounced, unless it is sealed as it is now."""
+        """Queue a checkpoint that the Trainer may have saved without an event, unless its seal is up to date."""
         self.wait()
         files = _listing(folder)
         if files and files != self._known.get(folder):
             self.add(folder)
 
     def leave_alone(self, folder: str) -> None:
-        """Note a checkpoint of an earlier job, whose seal stays as long as its files do."""
+        """Record a checkpoint of an earlier job, whose seal is kept as long as its files are unchanged."""
         self._known[folder] = _listing(folder)
 
     def start(self) -> None:
-        """Work on the open checkpoints in a thread, unless that is under way."""
-        if not self._open or (self._thread and self._thread.is_alive()):
+        """Start the thread for the queued checkpoints, unless it is running."""
+        if not self._pending or (self._thread and self._thread.is_alive()):
             return
         thread = threading.Thread(target=self._work, name="shardmend-seal")
         with suppress(RuntimeError):  # the process may have no thread to spare, and the next step tries again
@@ -109,34 +109,35 @@ class BackgroundSealer:
             self._thread = thread
 
     def wait(self) -> None:
+        """Wait for the thread."""
         if self._thread:
             self._thread.join()
 
     def finish(self) -> None:
-        """Seal or report every open checkpoint."""
+        """Seal or report every queued checkpoint."""
         self.wait()
         self._work()
-        time.sleep(max((damage.seconds_to_wait for damage in self._open.values() if damage), default=0.0))
+        time.sleep(max((damage.seconds_to_wait for damage in self._pending.values() if damage), default=0.0))
         self._work()
-        for folder, damage in self._open.items():
+        for folder, damage in self._pending.items():
             if damage is None or not damage.is_reported:
-                message = "It was still being written when training ended, so it is not checked or sealed."
+                message = "The checkpoint was still being written when training ended, so it is not checked or sealed."
                 fix = f"Once the job has ended, run: {format_command('seal', folder)}"
                 self._report([catalogue.UNCHECKED(message, folder, fix=fix, severity="warning")])
-        self._open.clear()
+        self._pending.clear()
 
     def _work(self) -> None:
-        for folder, damage in list(self._open.items()):
+        for folder, damage in list(self._pending.items()):
             files = _listing(folder)
             if not files:
-                del self._open[folder]
+                del self._pending[folder]
             elif damage and files == damage.files:
                 if not damage.is_reported and not damage.seconds_to_wait:
                     self._report_damage(folder, damage)
             elif not _awaits_commit(folder, files):
-                self._examine(folder, files)
+                self._check_and_seal(folder, files)
 
-    def _examine(self, folder: str, files: _Listing) -> None:
+    def _check_and_seal(self, folder: str, files: _Listing) -> None:
         errors, failure = [], None
         try:
             if self._parity is None:
@@ -145,17 +146,17 @@ class BackgroundSealer:
                 seal(folder, parity=self._parity, overwrite=True)
         except ShardmendError as error:
             errors, failure = only_errors(error.findings), str(error)
-        except Exception as error:  # whatever it is, the run holds the one good copy of its state, and has to go on
+        except Exception as error:  # training has to go on, because only it still has the current state
             failure = f"{type(error).__name__}: {error}"
         if _listing(folder) != files:
             _remove_seal(folder)
         elif errors:
-            self._open[folder] = _Damage(errors, files, time.monotonic())
+            self._pending[folder] = _Damage(errors, files, time.monotonic())
         elif failure is not None:
-            del self._open[folder]
-            self._report([catalogue.UNCHECKED(f"It was not sealed. {failure}", folder, severity="warning")])
+            del self._pending[folder]
+            self._report([catalogue.UNCHECKED(f"The checkpoint was not sealed. {failure}", folder, severity="warning")])
         else:
-            del self._open[folder]
+            del self._pending[folder]
             self._known, self._damaged_in_a_row = {folder: files}, 0
 
     def _report_damage(self, folder: str, damage: _Damage) -> None:
@@ -165,6 +166,6 @@ class BackgroundSealer:
         if self._limit and self._damaged_in_a_row >= max(self._limit - 1, 1):
             message = (
                 f"The last {self._damaged_in_a_row} saves are damaged, and save_total_limit is {self._limit}: the "
-                "last good one is next to go."
+                "last good checkpoint will be deleted next."
             )
             self._report([rules.MAY_DELETE_LAST_GOOD(message, folder, fix="Copy the older checkpoints elsewhere now.")])

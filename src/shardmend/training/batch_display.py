@@ -1,4 +1,4 @@
-"""`show_batch`: what the model is really being taught."""
+"""Implements `show_batch`, which shows the tokens of a batch that the model is trained on."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ _MARKS = "\u00ab", "\u00bb"
 
 
 @dataclass(frozen=True)
-class Shown:
-    """Print it."""
+class BatchDisplay:
+    """A batch as text, with the findings about it. `print` shows both."""
 
     text: str
     findings: tuple[Finding, ...]
@@ -29,8 +29,11 @@ class Shown:
         )
 
 
-def show_batch(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 2) -> Shown:
-    """The first rows as text, with the tokens that carry loss between guillemets, held against the chat template."""
+def show_batch(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 2) -> BatchDisplay:
+    """Return the first rows as text, with the tokens that carry loss between guillemets.
+
+    Every row is also compared with the tokenizer's chat template.
+    """
     ids = batch["input_ids"].tolist()
     labels = batch["labels"].tolist() if "labels" in batch else ids
     masks = (
@@ -52,15 +55,17 @@ def show_batch(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 2) -> Sh
                 f"row {number} ({sum(counts for _, counts in tokens)} of {len(tokens)} tokens carry loss): {text}"
             )
         known = {found.fix or found.id for found in findings}
-        findings += [found for found in _judge(number, tokens, runs, tokenizer) if (found.fix or found.id) not in known]
-    return Shown("\n".join(lines), tuple(findings))
+        findings += [
+            found for found in _evaluate(number, tokens, runs, tokenizer) if (found.fix or found.id) not in known
+        ]
+    return BatchDisplay("\n".join(lines), tuple(findings))
 
 
 def _text(tokenizer: Any, ids: list[int]) -> str:
     return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
-def _judge(
+def _evaluate(
     number: int, tokens: list[tuple[int, bool]], runs: list[tuple[bool, str]], tokenizer: Any
 ) -> Iterator[Finding]:
     if not any(counts for _, counts in tokens):
@@ -72,13 +77,13 @@ def _judge(
             fix="Tokenise the template's text with add_special_tokens=False.",
         )
     if getattr(tokenizer, "chat_template", None):
-        yield from _against_template(number, tokens, runs, tokenizer)
+        yield from _check_template(number, tokens, runs, tokenizer)
 
 
-def _against_template(
+def _check_template(
     number: int, tokens: list[tuple[int, bool]], runs: list[tuple[bool, str]], tokenizer: Any
 ) -> Iterator[Finding]:
-    """Inference ends a prompt with the opening of an answer, and waits for what the template closes one with."""
+    """Report a row that lacks the template's generation prompt, or has no loss on its end of an answer."""
     question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
     prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
     whole = tokenizer.apply_chat_template([question, answer], tokenize=False)
@@ -88,10 +93,10 @@ def _against_template(
     )
     if opening not in "".join(_text(tokenizer, [token for token, _ in tokens]).split()):
         shown = shorten(prompt.rpartition(_QUESTION)[2], 80)
-        yield rules.TEMPLATE_MISMATCH(f"Row {number} lacks {shown!r}, with which inference will end each prompt.")
+        yield rules.TEMPLATE_MISMATCH(f"Row {number} lacks {shown!r}, with which the chat template ends each prompt.")
     if closing and not any(closing in "".join(text.split()) for counts, text in runs if counts):
         message = (
-            f"No loss falls on {whole.rpartition(_ANSWER)[2].strip()!r} in row {number}, so it does not teach the "
+            f"Row {number} has no loss on {whole.rpartition(_ANSWER)[2].strip()!r}, so it does not teach the "
             "model to stop."
         )
         yield rules.TEMPLATE_MISMATCH(
@@ -100,5 +105,5 @@ def _against_template(
 
 
 def _plain(tokenizer: Any, text: str) -> str:
-    """As it looks after tokenising and decoding, which may move spaces."""
+    """Return text as it looks after tokenizing and decoding, without spaces, because those may move."""
     return "".join(_text(tokenizer, tokenizer.encode(text, add_special_tokens=False)).split())

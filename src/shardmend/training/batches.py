@@ -1,4 +1,4 @@
-"""What is wrong with a batch: its token ids, its labels and its padding."""
+"""Checks the token ids, the labels and the padding of a batch."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from shardmend.training import live
 
 IGNORED = -100
 _PADDING_RUN = 4
-"""So many padding tokens in a row are no text, even where the same token ends one."""
+"""This many padding tokens in a row are padding, even if the same token also marks the end of a text."""
 
 
 def ids_findings(name: str, ids: Any, rows: int) -> Iterator[Finding]:
-    """For what is about to be looked up in the embedding `name`."""
+    """Check the ids that are about to be looked up in the embedding `name`."""
     ids = live.local(ids)
     if ids.is_floating_point():
         yield numerics.IDS_CAST_TO_HALF(f"The ids for {name} arrive as {ids.dtype}.", tensors=[name])
@@ -29,7 +29,10 @@ def ids_findings(name: str, ids: Any, rows: int) -> Iterator[Finding]:
 
 
 def vocabulary_of(model: Any) -> int | None:
-    """A bound for the labels of a Transformers language model, which may mask ids that only its embedding has."""
+    """Return an upper bound for the labels of a Transformers language model, or None for another model.
+
+    It covers the embeddings too, because a model may mask ids that only its embedding has.
+    """
     try:
         head = getattr(model.get_output_embeddings(), "out_features", 0)
     except (AttributeError, NotImplementedError):
@@ -43,7 +46,7 @@ def _embeds_tokens(name: str, module: Any) -> bool:
 
 
 def input_findings(inputs: dict[str, Any], vocabulary: int | None, *, has_stock_loss: bool) -> Iterator[Finding]:
-    """Judge what a model with embeddings is about to be called with. A loss of its own may take other labels."""
+    """Check the inputs of a model with embeddings. A custom loss may accept labels outside the vocabulary."""
     ids, labels = inputs.get("input_ids"), inputs.get("labels")
     if ids is not None and ids.dtype in (torch.float16, torch.bfloat16):
         yield numerics.IDS_CAST_TO_HALF(f"input_ids arrives as {ids.dtype}.", tensors=["input_ids"])
@@ -56,32 +59,35 @@ def input_findings(inputs: dict[str, Any], vocabulary: int | None, *, has_stock_
         )
 
 
-class Labels(NamedTuple):
+class LabelCounts(NamedTuple):
+    """Counts of the labels in a batch."""
+
     counted: int
-    """The positions that carry loss."""
+    """The number of positions that contribute to the loss."""
     on_padding: int
     padded_rows: int = 0
-    """Without a mask to go by: the rows whose labels end in the padding token."""
+    """The number of rows whose labels end in padding tokens. It is counted only if there is no attention mask."""
 
 
-def count_labels(inputs: dict[str, Any], *, shares_mask: bool, padding_id: int | None = None) -> Labels | None:
-    """`shares_mask` is false for an encoder and decoder, whose attention mask is not the labels'."""
+def count_labels(inputs: dict[str, Any], *, shares_mask: bool, padding_id: int | None = None) -> LabelCounts | None:
+    """Count the labels of a batch. `shares_mask` is false for an encoder-decoder, whose mask is the encoder's."""
     labels, mask = inputs.get("labels"), inputs.get("attention_mask")
     if labels is None or labels.is_floating_point() or not labels.numel():
         return None
     counts = labels != IGNORED
     if not shares_mask or mask is None or mask.shape != labels.shape or labels.ndim != 2:
         if padding_id is None or labels.ndim != 2 or labels.shape[1] <= _PADDING_RUN:
-            return Labels(int(counts.sum()), 0)
+            return LabelCounts(int(counts.sum()), 0)
         total, rows = torch.stack([counts.sum(), (labels[:, -_PADDING_RUN:] == padding_id).all(1).sum()]).tolist()
-        return Labels(total, 0, rows)
-    return Labels(*torch.stack([counts.sum(), (counts & (mask.to(labels.device) == 0)).sum()]).tolist())
+        return LabelCounts(total, 0, rows)
+    return LabelCounts(*torch.stack([counts.sum(), (counts & (mask.to(labels.device) == 0)).sum()]).tolist())
 
 
-def padding_findings(labels: Labels | None) -> Iterator[Finding]:
+def padding_findings(labels: LabelCounts | None) -> Iterator[Finding]:
+    """Report padding that contributes to the loss."""
     if labels and labels.on_padding:
         yield rules.PADDING_IN_LOSS(
-            f"{labels.on_padding:,} of the {labels.counted:,} labels that count are on padding."
+            f"{labels.on_padding:,} of {labels.counted:,} unmasked labels are at padding positions."
         )
     elif labels and labels.padded_rows:
         message = (

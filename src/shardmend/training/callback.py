@@ -1,4 +1,4 @@
-"""`ShardmendCallback`: the lint, the guard and a seal for each checkpoint, under the Transformers Trainer."""
+"""Implements `ShardmendCallback` for the Transformers Trainer."""
 
 import json
 import math
@@ -24,7 +24,7 @@ from shardmend.training.guard import Guard, known_ids
 class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
     """Lints the DeepSpeed config, guards the loop, and checks and seals each checkpoint.
 
-    `every`, `ignore` and `raise_on` are the guard's, and `parity` the seal's. `findings` has what this rank has found.
+    `every`, `ignore` and `raise_on` are passed to `Guard`, and `parity` to `seal`.
     """
 
     def __init__(
@@ -42,19 +42,23 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
 
     @property
     def findings(self) -> list[Finding]:
+        """Return what this rank has found."""
         return self._own + (self._guard.findings if self._guard else [])
 
-    def _tell(self, findings: Iterable[Finding]) -> None:
-        wanted = [finding for finding in findings if finding.id not in self._ignore]
-        self._own += wanted
-        fault.log(wanted if ranks.current_rank() == 0 else ())
+    def _report(self, findings: Iterable[Finding]) -> None:
+        kept = [finding for finding in findings if finding.id not in self._ignore]
+        self._own += kept
+        if ranks.current_rank() == 0:
+            fault.log(kept)
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any = None, optimizer: Any = None, **_: Any
     ) -> None:
-        self._tell(_lint(args))
+        self._report(_lint(args))
         if args.save_total_limit == 1 and args.save_strategy != "no":
-            self._tell([rules.MAY_DELETE_LAST_GOOD("With save_total_limit=1, one bad save leaves no good checkpoint.")])
+            self._report(
+                [rules.MAY_DELETE_LAST_GOOD("With save_total_limit=1, one bad save leaves no good checkpoint.")]
+            )
         history = live.history_of(model)
         history.step, history.is_resumed = state.global_step, state.global_step > 0
         self._logged_before = [entry["loss"] for entry in state.log_history if "loss" in entry][-trends.WINDOW :]
@@ -64,11 +68,11 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
             self._guard = Guard(model, optimizer, self._every, ignore=self._ignore, raise_on=self._raise_on)
         except Exception as error:  # a model or an optimizer that the guard cannot follow may well be healthy
             message = f"The guard could not start, and training goes on without it. {type(error).__name__}: {error}"
-            self._tell([catalogue.UNCHECKED(message, severity="warning")])
+            self._report([catalogue.UNCHECKED(message, severity="warning")])
         if ranks.current_rank() == 0 and not _why_unsealed(args, state):
             # An upload that lists the folder while a seal is being written would fail.
             is_uploaded = args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints")
-            self._sealer = BackgroundSealer(None if is_uploaded else self._parity, args.save_total_limit, self._tell)
+            self._sealer = BackgroundSealer(None if is_uploaded else self._parity, args.save_total_limit, self._report)
             self._sealer.leave_alone(_checkpoint(args, state))
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
@@ -85,22 +89,22 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         live.history_of(model).step = state.global_step
         self._note_save_on_signal(args, state, control)
-        # Not in `on_save`: the callbacks after this one may add to the checkpoint, and the Trainer may delete its last.
+        # Not in `on_save`: the callbacks after this one may add to the checkpoint, and the Trainer may delete it.
         if self._sealer and not control.should_training_stop:
             self._sealer.start()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if "train_runtime" in (logs or {}):  # the last event before the Trainer's final rotation
             self._wait()
-        # The guard sees one micro batch's share of the loss, and the log of the run before has whole steps'.
+        # The guard sees one micro-batch's share of the loss, whereas the earlier run logged that of whole steps.
         if self._logged_before and "loss" in (logs or {}):
-            self._tell(trends.after_resume(float(logs["loss"]), self._logged_before))
+            self._report(trends.after_resume(float(logs["loss"]), self._logged_before))
             self._logged_before = []
         # The Trainer clips the gradients before the guard sees them.
         if math.isfinite(norm := float((logs or {}).get("grad_norm") or math.nan)):
-            told = {finding.id for finding in self.findings}
-            found = [finding for finding in self._norms.add(norm) if finding.id not in told]
-            self._tell(replace(new, message=f"Step {state.global_step:,}: {new.message}") for new in found)
+            reported = {finding.id for finding in self.findings}
+            found = [finding for finding in self._norms.add(norm) if finding.id not in reported]
+            self._report(replace(new, message=f"Step {state.global_step:,}: {new.message}") for new in found)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._note_save_on_signal(args, state, control)
@@ -119,7 +123,7 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
             self._sealer.add(_checkpoint(args, state))
         elif ranks.current_rank() == 0:
             message = f"The checkpoint is not checked or sealed, since {_why_unsealed(args, state)}."
-            self._tell([catalogue.UNCHECKED(message, args.output_dir)])
+            self._report([catalogue.UNCHECKED(message, args.output_dir)])
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._sealer:
@@ -127,7 +131,7 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
         self._close()
 
     def _note_save_on_signal(self, args: Any, state: Any, control: Any) -> None:
-        """With `enable_jit_checkpoint`, SIGTERM makes the Trainer save just before this event, with no `on_save`."""
+        """Queue the checkpoint that `enable_jit_checkpoint` saves on SIGTERM, for which there is no `on_save`."""
         if self._sealer and control.should_training_stop and getattr(args, "enable_jit_checkpoint", False):
             self._sealer.add_if_changed(_checkpoint(args, state))
 
@@ -154,7 +158,7 @@ def _why_unsealed(args: Any, state: Any) -> str | None:
 
 
 def _lint(args: Any) -> Iterator[Finding]:
-    """The libraries have accepted the config by now, so what is found is told and not raised."""
+    """Lint the DeepSpeed config. The libraries have accepted it by now, so findings are logged and not raised."""
     config, options = args.deepspeed, LintOptions(trainer="hf", world_size=args.world_size)
     try:
         if isinstance(config, dict):

@@ -23,9 +23,9 @@ from shardmend.models.names import strip_wrapper_prefixes
 from shardmend.storage.base import Storage, is_folder, join
 from shardmend.tensors.tensor import Tensor
 from shardmend.training import live, ranks
-from shardmend.training.extra_saving import FOLDER, MODULE, SCRIPT, TENSOR, Path, Sharding, is_stateful, spelled
+from shardmend.training.extra_saving import FOLDER, MODULE, SCRIPT, TENSOR, Path, Sharding, format_path, is_stateful
 from shardmend.training.loading import Load, dtype_of
-from shardmend.training.values import NotPlain, Reviver, with_empty_entries
+from shardmend.training.values import Deserializer, NotPlainDataError, with_empty_entries
 
 
 class SavedFolder:
@@ -35,10 +35,10 @@ class SavedFolder:
         path = join(checkpoint, FOLDER)
         parts = list(dcp_reader.find(list_folder(storage, path))) if is_folder(storage, path) else []
         if not parts:
-            raise ShardmendError(f"{path} is missing, and with it the extra state. Nothing was changed.", exit_code=1)
+            raise ShardmendError(f"{path} is missing, and with it the extra state.", exit_code=1)
         metadata = parts[0].read(ReadOptions(optimizer=True, every_key=True, include_optimizer_state=True)).build()
         if found := only_errors(metadata.findings):
-            message = f"The extra state is damaged, and nothing was changed. {found[0].file}: {found[0].message}"
+            message = f"The extra state is damaged. {found[0].file}: {found[0].message}"
             raise ShardmendError(message, exit_code=1, findings=found)
         self.tensors = metadata.weights
         entries: dict[str, Any] = dict(metadata.training.extras)
@@ -70,7 +70,7 @@ def _replaced(node: dict[Any, Any], path: Path, own: dict[int, Any], position: i
 
 
 class ExtraPlan:
-    """The saved extra state as live values. Making one changes nothing: `loads` fill the tensors, then `finish` runs.
+    """Plans how the extra state is restored. Nothing changes until `loads` fill the tensors and `finish` runs.
 
     `stored` has the values from the checkpoint's main files, under keys such as `(SCRIPT, "epoch")`. `targets` has
     the script's live objects.
@@ -85,7 +85,7 @@ class ExtraPlan:
         *,
         has_folder: bool,
     ) -> None:
-        self._path, self._targets, self._revive = checkpoint.paths.path, targets, Reviver(checkpoint.storage)
+        self._path, self._targets, self._deserialize = checkpoint.paths.path, targets, Deserializer(checkpoint.storage)
         self._entries = live.state_of(model)
         self._folder = SavedFolder(checkpoint.storage, checkpoint.paths.home) if has_folder else None
         self._per_rank: list[Path] = []
@@ -100,14 +100,14 @@ class ExtraPlan:
         for (owner, key), value in stored.items():
             try:
                 if owner == SCRIPT:
-                    self.script[key] = self._made(value, targets.get(key), ((owner, key),))
+                    self.script[key] = self._to_live(value, targets.get(key), ((owner, key),))
                 elif key in self._entries:
-                    self.modules[key] = self._made(value, self._entries[key], ((owner, key),))
-            except NotPlain as why:
+                    self.modules[key] = self._to_live(value, self._entries[key], ((owner, key),))
+            except NotPlainDataError as why:
                 if owner == SCRIPT and key in targets:
-                    message = f"extra[{key!r}] cannot be read from {self._path}: {why}. Nothing was changed."
+                    message = f"extra[{key!r}] cannot be read from {self._path}: {why}."
                     raise ShardmendError(message) from None
-                self.not_plain.append(spelled(((owner, key),)))
+                self.not_plain.append(format_path(((owner, key),)))
 
     def _from_folder(self, folder: SavedFolder) -> dict[Any, Any]:
         if folder.world_size == ranks.world_size():
@@ -124,7 +124,7 @@ class ExtraPlan:
 
         def pruned(node: Any, path: Path) -> Any:
             if path in self._per_rank or not isinstance(node, dict):
-                return self._made(node, None, path)
+                return self._to_live(node, None, path)
             below = dict.fromkeys(own[len(path)] for own in self._per_rank if own[: len(path)] == path)
             return {name: pruned(node[name], (*path, name)) for name in below}
 
@@ -135,13 +135,13 @@ class ExtraPlan:
             if key in self.by_rank:
                 raise ShardmendError(
                     f"extra[{key!r}] in {self._path} differs between the ranks that saved it, and this job has "
-                    f"another number of ranks. Nothing was changed.",
+                    f"another number of ranks.",
                     "Do not pass it to `resume`. The result's `extra_by_rank` has each saved rank's values.",
                 )
             if (SCRIPT, key) not in stored:
-                raise ShardmendError(f"{self._path} has no extra[{key!r}]. Nothing was changed.")
+                raise ShardmendError(f"{self._path} has no extra[{key!r}].")
 
-    def _made(self, value: Any, target: Any, path: Path) -> Any:
+    def _to_live(self, value: Any, target: Any, path: Path) -> Any:
         """Return a saved value as a live one. `target` is its live counterpart, or None."""
         module = target if isinstance(target, torch.nn.Module) else None
         if is_stateful(target):
@@ -164,25 +164,25 @@ class ExtraPlan:
             return made
         if type(value) in (list, tuple):
             items = dict(enumerate(target)) if isinstance(target, (list, tuple)) else {}
-            return type(value)(self._made(item, items.get(index), (*path, index)) for index, item in enumerate(value))
-        return self._revive(value)
+            return type(value)(
+                self._to_live(item, items.get(index), (*path, index)) for index, item in enumerate(value)
+            )
+        return self._deserialize(value)
 
     def _refuse_other_container(self, value: Any, target: Any, path: Path) -> None:
         """Refuse a container of the script's in which something would be left without its saved state."""
         if isinstance(value, Instance):  # a Counter, for example
-            value = self._revive(value)
+            value = self._deserialize(value)
         if isinstance(target, Mapping):
             stored = dict(enumerate(value)) if isinstance(value, list) else value
             keys = set(map(str, stored)) if isinstance(stored, Mapping) else set()
             if lacking := [repr(key) for key in target if str(key) not in keys]:
-                raise ShardmendError(
-                    f"{spelled(path)} in {self._path} has no {format_names(lacking)}. Nothing was changed."
-                )
+                raise ShardmendError(f"{format_path(path)} in {self._path} has no {format_names(lacking)}.")
         elif isinstance(target, (list, tuple)) and _holds_live_objects(target):
             length = len(value) if isinstance(value, (list, tuple)) else None
             if length != len(target):
-                message = f"{spelled(path)} in {self._path} is no list of {format_count(len(target), 'item')}."
-                raise ShardmendError(f"{message} Nothing was changed.")
+                message = f"{format_path(path)} in {self._path} is not a list of {format_count(len(target), 'item')}."
+                raise ShardmendError(message)
 
     def _is_passed(self, path: Path) -> bool:
         """Return whether the script passed this target itself, and not as a part of a stateful object."""
@@ -199,35 +199,35 @@ class ExtraPlan:
         numbers = {str(key): key for key in target if isinstance(key, int) and str(key) not in target}
         made: dict[Any, Any] = OrderedDict() if isinstance(value, Ordered) else {}
         for stored_key, item in value.items():
-            key = numbers.get(stored_key, self._revive(stored_key))
-            made[key] = self._made(item, target.get(key), (*path, key))
+            key = numbers.get(stored_key, self._deserialize(stored_key))
+            made[key] = self._to_live(item, target.get(key), (*path, key))
         return made
 
     def _refuse_other_module(self, made: dict[str, Any], entries: dict[str, Any], path: Path) -> None:
-        unlike = sorted(map(str, made.keys() ^ entries.keys()))
+        mismatched = sorted(map(str, made.keys() ^ entries.keys()))
         for name in sorted(made.keys() & entries.keys() - live.module_states(entries).keys()):
             if getattr(made[name], "shape", None) != entries[name].shape:
-                unlike.append(name)
-        if unlike:
-            message = f"{spelled(path)} in {self._path} does not fit the module: they differ in {format_names(unlike)}."
-            raise ShardmendError(f"{message} Nothing was changed.", "Build and wrap it as the run did.")
+                mismatched.append(name)
+        if mismatched:
+            message = f"{format_path(path)} in {self._path} differs from the module in {format_names(mismatched)}."
+            raise ShardmendError(message, "Build and wrap it as the run did.")
 
     def _tensor(self, saved: Tensor, sharding: Sharding | None, target: Any, path: Path) -> Any:
         dtype = getattr(torch, saved.dtype.name)
         has_target = isinstance(target, torch.Tensor)
         if has_target and path[0][0] == MODULE and not live.is_dtensor(target):
-            return self._revive(saved).to(target.device)
+            return self._deserialize(saved).to(target.device)
         if has_target and tuple(target.shape) == saved.shape and not live.local(target).is_meta:
             into = target if dtype_of(target) == saved.dtype else torch.empty_like(target, dtype=dtype)
         elif has_target and self._is_passed(path):
-            message = f"{spelled(path)} is {list(saved.shape)} in {self._path}, not {list(target.shape)}."
-            raise ShardmendError(f"{message} Nothing was changed.")
+            message = f"{format_path(path)} is {list(saved.shape)} in {self._path}, not {list(target.shape)}."
+            raise ShardmendError(message)
         else:
             into = self._distributed(saved, sharding, dtype) if sharding else None
         if into is None:
-            return self._revive(saved)
+            return self._deserialize(saved)
         # As a buffer it may hold infinities, which a running minimum does.
-        self.loads.append(Load(spelled(path), saved._replace(role="buffer"), into))
+        self.loads.append(Load(format_path(path), saved._replace(role="buffer"), into))
         return into
 
     def _distributed(self, saved: Tensor, sharding: Sharding, dtype: Any) -> Any:
@@ -243,12 +243,13 @@ class ExtraPlan:
 
     def finish(self) -> None:
         """Give the script's live objects their state, once the loads have run."""
-        _hand_over(self._targets, {key: self.script[key] for key in self._targets})
+        _restore_in_place(self._targets, {key: self.script[key] for key in self._targets})
 
     def findings(self) -> Iterator[Finding]:
+        """Report the values that are left out because the number of ranks has changed."""
         if self._folder and self._per_rank:
             message = (
-                f"{format_names([spelled(path) for path in self._per_rank])} differed between the "
+                f"{format_names([format_path(path) for path in self._per_rank])} differed between the "
                 f"{format_count(self._folder.world_size, 'rank')} that saved it, so it is left out of `extra`."
             )
             yield rules.NOT_RESTORED(message, self._path, fix="`extra_by_rank` has each saved rank's values.")
@@ -273,7 +274,7 @@ def _holds_live_objects(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or is_stateful(value)
 
 
-def _hand_over(target: Any, value: Any) -> Any:
+def _restore_in_place(target: Any, value: Any) -> Any:
     """Restore a live object in place, and return it. For one that cannot change, such as a number, return `value`."""
     if is_stateful(target):
         target.load_state_dict(value)
@@ -282,11 +283,11 @@ def _hand_over(target: Any, value: Any) -> Any:
             target.detach().copy_(torch.as_tensor(value))
     elif isinstance(target, Mapping) and isinstance(value, Mapping):
         for key, item in value.items():
-            restored = _hand_over(target.get(key), item)
+            restored = _restore_in_place(target.get(key), item)
             if isinstance(target, MutableMapping):
                 target[key] = restored
     elif isinstance(target, (list, tuple)) and isinstance(value, (list, tuple)):
-        items = list(map(_hand_over, target, value)) if len(target) == len(value) else value
+        items = list(map(_restore_in_place, target, value)) if len(target) == len(value) else value
         if isinstance(target, tuple):
             return tuple(items)
         target[:] = items
@@ -299,7 +300,7 @@ def _hand_over(target: Any, value: Any) -> Any:
         target.clear()
         target.update(value)
     elif isinstance(target, (Namespace, SimpleNamespace)):
-        _hand_over(vars(target), vars(value))
+        _restore_in_place(vars(target), vars(value))
     elif isinstance(target, np.ndarray) and (target.shape, target.dtype) == (value.shape, value.dtype):
         target[...] = value
     else:

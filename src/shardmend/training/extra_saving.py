@@ -44,6 +44,8 @@ class Sharding(NamedTuple):
 
 
 class PackedExtra(NamedTuple):
+    """The extra state, sorted by the file in which it is stored."""
+
     script: dict[str, Any]
     """The script's values for `extra_state.pt`. Only rank 0's are written."""
     modules: dict[str, Any]
@@ -57,7 +59,7 @@ def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def spelled(path: Path) -> str:
+def format_path(path: Path) -> str:
     """Return the expression by which a script would name the value."""
     (owner, key), *below = path
     start = f"extra[{key!r}]" if owner == SCRIPT else key
@@ -65,9 +67,10 @@ def spelled(path: Path) -> str:
 
 
 def pack(extra: Mapping[str, Any] | None, model: Any, reserved: Collection[str]) -> PackedExtra:
-    """Sort the extra state by where it is stored, or refuse it. Every rank calls it.
+    """Sort the extra state by where it is stored, or raise an error if it cannot be saved. Every rank calls it.
 
-    `reserved` has the keys of `extra_state.pt` that are taken. A script's value under one of them goes to the folder.
+    `reserved` has the keys of `extra_state.pt` that are taken. A script's value under one of them goes to the
+    folder.
     """
     packer = ranks.run_on_all_ranks(lambda: _Packer(extra, model))
     packer.refuse_unequal_dtensors()
@@ -115,24 +118,26 @@ class _Packer:
         if is_stateful(value):
             if isinstance(value, torch.nn.Module):
                 if live.has_deepspeed(value, None) or live.has_fsdp1(value):
-                    raise ShardmendError(f"{spelled(path)} is under DeepSpeed or FSDP1, which save their own files.")
+                    raise ShardmendError(
+                        f"{format_path(path)} is under DeepSpeed or FSDP1, which save their own files."
+                    )
                 self._module_paths.append(path)
             return _mapped(value.state_dict(), path, self._as_plain)
         is_sharded = live.is_dtensor(value)
-        if obstacle := values.obstacle_in(live.local(value) if is_sharded else value):
-            message = f"{spelled(path)} holds {obstacle}, which `resume` could not restore. Nothing was written."
+        if unsupported := values.find_unsupported(live.local(value) if is_sharded else value):
+            message = f"{format_path(path)} holds {unsupported}, which `resume` could not restore. Nothing was written."
             raise ShardmendError(message, _PLAIN_DATA)
         return self._add_dtensor(value, path) if is_sharded else value
 
     def _add_dtensor(self, tensor: Any, path: Path) -> tuple[object, ...]:
         if any(placement.is_partial() for placement in tensor.placements):
-            message = f"{spelled(path)} is a DTensor that is a partial sum. Nothing was written."
+            message = f"{format_path(path)} is a DTensor that is a partial sum. Nothing was written."
             raise ShardmendError(message, "Pass its full_tensor(), or redistribute it first.")
         name = self._add_tensor(tensor, path)
         self.sharded_keys.add(path[0])
-        self._layouts[spelled(path)] = name, tuple(tensor.shape), tensor.dtype
+        self._layouts[format_path(path)] = name, tuple(tensor.shape), tensor.dtype
         if tensor.device_mesh.size() < ranks.world_size():
-            self._partial_meshes[spelled(path), live.region(tensor)] = values.digest(live.local(tensor))
+            self._partial_meshes[format_path(path), live.region(tensor)] = values.digest(live.local(tensor))
         axes = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
         return TENSOR, name, tuple(Sharding(self._like(tensor, name), tensor.device_mesh.mesh_dim_names, axes))
 

@@ -1,4 +1,4 @@
-"""How findings leave a training loop: errors are raised, and the rest is logged."""
+"""Raises the errors of a training loop, and logs its other findings."""
 
 import logging
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import printable
 
 _LOG = logging.getLogger("shardmend")
-_SHOWN = 4
+_MAX_SHOWN = 4
 
 
 def _line(finding: Finding) -> str:
@@ -17,18 +17,23 @@ def _line(finding: Finding) -> str:
 
 
 class TrainingFault(ShardmendError):
-    """Going on would waste the run. `findings` says why."""
+    """Raised when continuing would waste the run. `findings` says why."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
         found = tuple(findings)
-        fixes = [f"  fix: {printable(fix)}" for fix in dict.fromkeys(finding.fix for finding in found[:_SHOWN]) if fix]
-        super().__init__("\n".join([*map(_line, found[:_SHOWN]), *fixes]), found[0].fix, exit_code=1, findings=found)
+        fixes = [
+            f"  fix: {printable(fix)}" for fix in dict.fromkeys(finding.fix for finding in found[:_MAX_SHOWN]) if fix
+        ]
+        super().__init__(
+            "\n".join([*map(_line, found[:_MAX_SHOWN]), *fixes]), found[0].fix, exit_code=1, findings=found
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         return TrainingFault, (self.findings,)
 
 
 def log(findings: Iterable[Finding]) -> None:
+    """Write findings to the logger `shardmend`."""
     for finding in findings:
         level = logging.INFO if finding.severity == "note" else logging.WARNING
         _LOG.log(level, "shardmend: %s", _line(finding) + (f" {printable(finding.fix)}" if finding.fix else ""))

@@ -1,4 +1,4 @@
-"""This rank's gradients, wherever the framework keeps them."""
+"""Finds this rank's gradients, wherever the framework keeps them."""
 
 from collections import defaultdict
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 
 from shardmend.training import live
 
-_DEEPSPEEDS_BUFFERS = ("grad_partitions_flat_buffer", "fp32_groups_gradients_flat", "averaged_gradients")
+_DEEPSPEED_BUFFERS = ("grad_partitions_flat_buffer", "fp32_groups_gradients_flat", "averaged_gradients")
 
 
 def local_gradients(parameters: list[Any], zero: Any) -> list[Any]:
-    """`zero` is DeepSpeed's optimizer, which takes the gradients off the parameters, or None."""
+    """Return this rank's gradients. `zero` is DeepSpeed's optimizer, which keeps them in its buffers, or None."""
     own = [live.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
     if zero is None:
         return [gradient._values() if gradient.is_sparse else gradient for gradient in own]
@@ -20,19 +20,19 @@ def local_gradients(parameters: list[Any], zero: Any) -> list[Any]:
         for flat in getattr(zero, "single_partition_of_fp32_groups", ())
         if getattr(zero, "cpu_offload", False)
     ]
-    buffers = next((held for name in _DEEPSPEEDS_BUFFERS if (held := getattr(zero, name, None)) is not None), None)
+    buffers = next((held for name in _DEEPSPEED_BUFFERS if (held := getattr(zero, name, None)) is not None), None)
     return own + [tensor for _, tensor in live.tensors_in([offloaded, buffers])]
 
 
 def whole_gradient(parameter: Any) -> Any:
-    """Under DeepSpeed, where every rank has to call it."""
+    """Gather a parameter's full gradient under DeepSpeed. Every rank has to call it."""
     from deepspeed.utils import safe_get_full_grad
 
     return safe_get_full_grad(parameter)
 
 
 def norm_of(gradients: list[Any]) -> float:
-    """Infinite or NaN if any of them is."""
+    """Return the total L2 norm, which is infinite or NaN if any gradient is."""
     kinds: dict[object, list[Any]] = defaultdict(list)
     for gradient in gradients:
         if gradient.numel():

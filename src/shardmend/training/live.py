@@ -1,4 +1,4 @@
-"""A live model and optimizer, seen through their wrappers."""
+"""Inspects a live model and optimizer through their wrappers."""
 
 import weakref
 from collections import deque
@@ -25,29 +25,30 @@ _RECENT_LOSSES = 20
 
 
 def is_a(value: object, class_name: str) -> bool:
-    """By name, so that no library has to be imported."""
+    """Return whether a value is an instance of a class, by name, so that its library need not be imported."""
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
 
 def unwrapped(model: Any) -> Any:
+    """Return the model inside any DDP, DeepSpeed or `torch.compile` wrappers."""
     while attribute := next((name for kind, name in _WRAPPERS.items() if is_a(model, kind)), None):
         model = getattr(model, attribute)
     return model
 
 
-def own_optimizer(optimizer: Any) -> Any:
-    """Without Accelerate's and Lightning's wrappers. DeepSpeed's stay."""
+def unwrapped_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer inside Accelerate's and Lightning's wrappers. DeepSpeed's wrappers are kept."""
     while any(is_a(optimizer, kind) for kind in ("AcceleratedOptimizer", "LightningOptimizer")):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def state_holder(optimizer: Any) -> Any:
-    """The optimizer that has this rank's state. torch's `ZeroRedundancyOptimizer` keeps its share in another."""
+    """Return the optimizer with this rank's state. `ZeroRedundancyOptimizer` keeps its shard in an inner one."""
     return getattr(optimizer, "optim", optimizer) if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """Return the items of an argument that may be None, one object, or a list or tuple of them."""
     if value is None:
         return []
@@ -56,28 +57,29 @@ def listed(value: Any) -> list[Any]:
 
 def optimizers_in(argument: Any) -> list[Any]:
     """Return the optimizers that a script passed, without their wrappers."""
-    return [own_optimizer(optimizer) for optimizer in listed(argument)]
+    return [unwrapped_optimizer(optimizer) for optimizer in as_list(argument)]
 
 
 def refuse_unless_optimizers(optimizers: list[Any]) -> None:
+    """Raise an error unless the list holds one or more optimizers."""
     for optimizer in optimizers or [None]:
         if not hasattr(optimizer, "param_groups"):
             kind = type(optimizer).__name__
-            raise ShardmendError(f"A torch optimizer or a list of them is needed, and this is a {kind}.")
+            raise ShardmendError(f"Expected a torch optimizer or a list of them, but got {kind}.")
 
 
 def refuse_shared_parameters(optimizers: list[Any]) -> None:
     """Raise if two optimizers hold one parameter, since state is stored under the parameter's name."""
-    held = [set(map(id, members_of(optimizer))) for optimizer in optimizers]
+    held = [set(map(id, optimized_parameters(optimizer))) for optimizer in optimizers]
     if sum(map(len, held)) > len(set().union(*held)):
         raise ShardmendError(
-            "Two of the optimizers hold the same parameter. Nothing was changed.",
+            "Two of the optimizers hold the same parameter.",
             "Pass one of them in `extra` instead.",
         )
 
 
 def refuse_hidden_state(optimizer: Any) -> None:
-    """Only `state` and `param_groups` are saved and loaded, so whatever lies elsewhere would start afresh."""
+    """Raise an error if an optimizer has state outside `state` and `param_groups`, which would be lost."""
     holder = state_holder(optimizer)
     attributes = [value if isinstance(value, (list, tuple)) else [value] for value in vars(holder).values()]
     inner = [value for values in attributes for value in values if isinstance(value, torch.optim.Optimizer)]
@@ -86,7 +88,7 @@ def refuse_hidden_state(optimizer: Any) -> None:
         has_own_form and holder.state_dict().keys() - {"state", "param_groups"}
     ):
         raise ShardmendError(
-            f"{type(holder).__name__} keeps state outside its `state` and `param_groups`. Nothing was changed.",
+            f"{type(holder).__name__} keeps state outside its `state` and `param_groups`.",
             "Save and load it through its own state_dict.",
         )
 
@@ -96,7 +98,7 @@ def _bare(named: dict[str, Any]) -> dict[str, Any]:
 
 
 def state_of(model: Any) -> dict[str, Any]:
-    """The state dict, with the live tensors themselves, under bare names."""
+    """Return the state dict with the live tensors themselves, and no wrapper prefixes in its names."""
     return _bare(unwrapped(model).state_dict(keep_vars=True))
 
 
@@ -110,7 +112,7 @@ def module_states(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def parameters_of(model: Any) -> dict[str, Any]:
-    """Those that an optimizer holds. After a forward pass alone, FSDP2 leaves gathered ones in their place."""
+    """Return the parameters as an optimizer holds them: sharded, even where FSDP2 has left them gathered."""
     inner, sharded = unwrapped(model), {}
     for unit in fsdp2_units(inner):
         state = unit._get_fsdp_state()
@@ -122,11 +124,12 @@ def parameters_of(model: Any) -> dict[str, Any]:
 
 
 def fsdp2_units(model: Any) -> list[Any]:
+    """Return the modules to which `fully_shard` was applied."""
     return [module for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
 
 
 def modules_of(model: Any) -> dict[str, Any]:
-    """The model itself is called by its class."""
+    """Return the modules by name. The model itself is named after its class."""
     inner = unwrapped(model)
     return {
         next(iter(strip_wrapper_prefixes([name]).values())) or type(inner).__name__: m
@@ -135,39 +138,42 @@ def modules_of(model: Any) -> dict[str, Any]:
 
 
 def has_fsdp1(model: Any) -> bool:
+    """Return whether FSDP1 wraps any part of the model."""
     return any(is_a(module, "FullyShardedDataParallel") for module in model.modules())
 
 
-def slices_of(model: Any) -> set[str]:
-    """The parameters that each rank has its own of."""
+def rank_local_parameters(model: Any) -> set[str]:
+    """Return the names of the parameters that differ between ranks by design."""
     unsynced = getattr(unwrapped(model), "_ddp_params_and_buffers_to_ignore", ())
     return {name for name, parameter in parameters_of(model).items() if name in unsynced or _is_slice(parameter)}
 
 
 def _is_slice(parameter: Any) -> bool:
-    """ZeRO-3's, FSDP1's, experts' and Megatron-style slices differ between ranks on purpose, and do not say how."""
+    """Return whether this is a ZeRO-3, FSDP1, expert or Megatron-style shard, which does not record its offset."""
     marks = ("ds_id", "_fsdp_flattened", "_is_flat_param", "ds_is_replaced_module")
     is_split = getattr(parameter, "tensor_model_parallel", False) or not getattr(parameter, "allreduce", True)
     return is_split or any(hasattr(parameter, mark) for mark in marks)
 
 
 def has_deepspeed(model: Any, optimizer: Any) -> bool:
+    """Return whether DeepSpeed manages the model or the optimizer."""
     is_from_deepspeed = type(optimizer).__module__.startswith("deepspeed.runtime")
     is_its_optimizer = is_from_deepspeed and not isinstance(optimizer, torch.optim.Optimizer)
     return is_a(model, "DeepSpeedEngine") or is_its_optimizer or any(hasattr(p, "ds_id") for p in model.parameters())
 
 
 def is_dtensor(value: object) -> bool:
+    """Return whether a value is a DTensor."""
     return is_a(value, "DTensor")
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part of a tensor, sharing its memory."""
+    """Return this rank's shard of a tensor, sharing its memory."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def region(tensor: Any) -> Box:
-    """Where this rank's part lies in the whole."""
+    """Return the offsets and sizes of this rank's shard in the full tensor."""
     if not hasattr(tensor, "_local_tensor"):
         return Box((0,) * tensor.ndim, tuple(tensor.shape))
     if any(placement.is_partial() for placement in tensor.placements):
@@ -179,7 +185,7 @@ def region(tensor: Any) -> Box:
 
 
 def tensors_in(value: object, name: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
-    """The tensors among a module's inputs or outputs, each with its nearest key."""
+    """Yield the tensors among a module's inputs or outputs, each with its nearest dictionary key."""
     if isinstance(value, torch.Tensor):
         yield name, local(value)
     elif depth and hasattr(value, "items") and hasattr(value, "keys"):
@@ -190,26 +196,30 @@ def tensors_in(value: object, name: str = "", depth: int = 4) -> Iterator[tuple[
             yield from tensors_in(item, name, depth - 1)
 
 
-def members_of(*optimizers: Any) -> list[Any]:
+def optimized_parameters(*optimizers: Any) -> list[Any]:
+    """Return the parameters that the optimizers hold."""
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def foreign_state(model: Any, optimizers: list[Any]) -> Finding | None:
+def find_stale_parameters(model: Any, optimizers: list[Any]) -> Finding | None:
     """Return a finding if an optimizer was built, or loaded, for parameters that have since been replaced.
 
     It is a warning if the optimizer may be meant to hold other tensors, such as fp32 copies of 16-bit weights.
     """
-    parameters, held = parameters_of(model), {id(parameter): parameter for parameter in members_of(*optimizers)}
+    parameters, held = (
+        parameters_of(model),
+        {id(parameter): parameter for parameter in optimized_parameters(*optimizers)},
+    )
     own = set(map(id, parameters.values()))
-    strangers = [parameter for key, parameter in held.items() if key not in own]
+    unknown = [parameter for key, parameter in held.items() if key not in own]
     left_out = [name for name, parameter in parameters.items() if parameter.requires_grad and id(parameter) not in held]
     fix = "Wrap, shard and move the model first. Build the optimizer from its parameters after that, and load last."
-    if strangers and left_out:
+    if unknown and left_out:
         message = (
-            f"The optimizer holds {format_count(len(strangers), 'tensor')} that the model does not have, and lacks its "
+            f"The optimizer holds {format_count(len(unknown), 'tensor')} that the model does not have, and lacks its "
             f"{format_names(left_out)}."
         )
-        kinds = {(old.shape, old.dtype) for old in strangers if isinstance(old, torch.nn.Parameter)}
+        kinds = {(old.shape, old.dtype) for old in unknown if isinstance(old, torch.nn.Parameter)}
         is_replaced = has_fsdp1(model) or all((parameters[n].shape, parameters[n].dtype) in kinds for n in left_out)
         severity: Severity = "error" if is_replaced else "warning"
         return resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix, tensors=left_out, severity=severity)
@@ -217,8 +227,7 @@ def foreign_state(model: Any, optimizers: list[Any]) -> Finding | None:
     if orphans := sum(isinstance(key, torch.Tensor) and id(key) not in held for key in keys):
         message = (
             f"The optimizer's state is for {format_count(orphans, 'parameter')} that it no longer holds. "
-            "Training would go "
-            "on from empty moments, and the next save would raise KeyError."
+            "Training would continue from empty moments, and the next save would raise KeyError."
         )
         return resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix)
     return None
@@ -226,13 +235,13 @@ def foreign_state(model: Any, optimizers: list[Any]) -> Finding | None:
 
 @dataclass
 class History:
-    """What `resume`, `Guard` and `save` tell each other about a model."""
+    """The state that `resume`, `Guard` and `save` share for one model."""
 
     step: int = 0
     losses: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_LOSSES))
     is_resumed: bool = False
     losses_before: list[float] = field(default_factory=list)
-    """The last losses before a resume, until the first one after it has been held against them."""
+    """The last losses before a resume, until the first loss after it has been compared with them."""
     loaded_states: dict[str, object] = field(default_factory=dict)
     """For each parameter, the `state_version` of the optimizer state that `resume` loaded."""
 
@@ -246,4 +255,5 @@ _HISTORIES: "weakref.WeakKeyDictionary[Any, History]" = weakref.WeakKeyDictionar
 
 
 def history_of(model: Any) -> History:
+    """Return a model's history, which lives as long as the model."""
     return _HISTORIES.setdefault(unwrapped(model), History())

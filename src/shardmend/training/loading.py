@@ -1,7 +1,8 @@
-"""Reading each rank's regions of a checkpoint straight into its live tensors, and verifying them.
+"""Reads each rank's regions of a checkpoint directly into its live tensors, and verifies them.
 
-A tensor on the CPU is filled by the executor's threads. Any other goes through a host buffer, a band at a time. A
-checksum may cover more than one rank reads, so the ranks pool the checksums of their ranges, and share out the gaps.
+The executor's threads fill contiguous CPU tensors. Other tensors go through a host buffer, one band at a time. A
+checksum may cover more than one rank reads, so the ranks combine the checksums of their ranges, and divide the
+unread gaps among them.
 """
 
 import sys
@@ -32,12 +33,15 @@ _WIDEST_BYTES = 8
 
 
 class Load(NamedTuple):
+    """A saved tensor, and the live tensor that it is read into."""
+
     name: str
     saved: Tensor
     into: Any
 
 
 def dtype_of(tensor: Any) -> DType | None:
+    """Return the type of a live tensor, or None if shardmend does not know it."""
     return dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
 
 
@@ -50,7 +54,7 @@ def _source(load: Load, box: Box, dtype: DType) -> TensorSource:
 
 
 def _bands(executor: Executor, load: Load) -> Iterator[Any]:
-    """This rank's region, in the live tensor's type, cut alike whatever the saved type."""
+    """Yield the bytes of this rank's region in the live type, in bands that do not depend on the saved type."""
     box, dtype = live.region(load.into), load.saved.dtype
     for band in split_into_bands(box.sizes, HOST_BUFFER_BYTES // _WIDEST_BYTES):
         data = read_into_memory(executor, [_source(load, _window(box, band), dtype)])
@@ -61,8 +65,8 @@ def _window(box: Box, band: Box) -> Box:
     return Box(tuple(map(sum, zip(box.offsets, band.offsets, strict=True))), band.sizes)
 
 
-def load_alike(storage: Storage, first: Load, second: Load) -> bool:
-    """Whether two saved tensors of one shape would give this rank the same values."""
+def have_equal_values(storage: Storage, first: Load, second: Load) -> bool:
+    """Return whether two saved tensors of one shape would give this rank the same values."""
     if first.saved.copies == second.saved.copies or not live.local(first.into).numel():
         return True
     executor = Executor(storage)
@@ -70,13 +74,15 @@ def load_alike(storage: Storage, first: Load, second: Load) -> bool:
 
 
 class Loader:
+    """Executes loads, and verifies what was read."""
+
     def __init__(self, checkpoint: LoadedCheckpoint, loads: Iterable[Load]) -> None:
-        self._examined, self._loads = checkpoint, list(loads)
+        self._checkpoint, self._loads = checkpoint, list(loads)
         self._executor = Executor(checkpoint.storage)
         self._records: dict[ChecksumRange, None] = {}
 
     def run(self) -> None:
-        """Every rank calls it."""
+        """Fill the live tensors, and raise an error if the data is damaged. Every rank calls it."""
         partly = ranks.gather(ranks.run_on_all_ranks(self._fill))
         shared = sorted({record for theirs in partly for record in theirs})
         mine = shared[ranks.current_rank() :: ranks.world_size()]
@@ -97,7 +103,10 @@ class Loader:
                     continue
                 can_cast = dtype and (dtype == load.saved.dtype or (dtype.castable and load.saved.dtype.castable))
                 if dtype and can_cast and part.device.type == "cpu" and part.is_contiguous():
-                    direct[load.name] = part.view(-1).view(torch.uint8).numpy().data, self._noted(load, box, dtype)
+                    direct[load.name] = (
+                        part.view(-1).view(torch.uint8).numpy().data,
+                        self._track_source(load, box, dtype),
+                    )
                 else:
                     self._through_buffer(load, box, part)
 
@@ -109,7 +118,7 @@ class Loader:
         )
         return self._executor.partly_read(self._records)
 
-    def _noted(self, load: Load, box: Box, dtype: DType) -> TensorSource:
+    def _track_source(self, load: Load, box: Box, dtype: DType) -> TensorSource:
         source = _source(load, box, dtype)
         self._records |= {chunk.array.checksum_range: None for chunk in source.chunks}
         return source
@@ -117,24 +126,29 @@ class Loader:
     def _through_buffer(self, load: Load, box: Box, part: Any) -> None:
         dtype = load.saved.dtype
         for band in split_into_bands(box.sizes, HOST_BUFFER_BYTES // dtype.itemsize):
-            data = read_into_memory(self._executor, [self._noted(load, _window(box, band), dtype)])
+            data = read_into_memory(self._executor, [self._track_source(load, _window(box, band), dtype)])
             host = torch.frombuffer(data, dtype=getattr(torch, dtype.name)).view(band.sizes).to(part.dtype)
             part[tuple(slice(start, start + size) for start, size in zip(*band, strict=True))] = host.to(part.device)
             if part.device.type == "xla":  # it would keep every band until its graph runs
                 sys.modules["torch_xla"].sync()
 
     def _verify(self, records: list[ChecksumRange]) -> None:
-        source, damage = self._examined, self._examined.damage
-        analyze_pass(source.storage, self._executor, {load.name: load.saved for load in self._loads}, records, damage)
-        stored = {id(tensor) for tensor in source.metadata.weights.values()}
+        checkpoint = self._checkpoint
+        damage = checkpoint.damage
+        analyze_pass(
+            checkpoint.storage, self._executor, {load.name: load.saved for load in self._loads}, records, damage
+        )
+        stored = {id(tensor) for tensor in checkpoint.metadata.weights.values()}
         weights = {load.name: load.saved for load in self._loads if id(load.saved) in stored}
         copies = [(name, tensor.copies[0].chunks) for name, tensor in weights.items()]
-        find_zero_weights(self._executor.zeros, weights, copies, source.metadata.completeness.expected_names, damage)
-        source.storage.assert_unchanged()
+        find_zero_weights(
+            self._executor.zeros, weights, copies, checkpoint.metadata.completeness.expected_names, damage
+        )
+        checkpoint.storage.assert_unchanged()
         too_large = {name for name, _, kind in self._executor.anomalies if kind == "overflow"}
-        spoilt = "The model and the optimizer are partly overwritten: do not train them."
+        outcome = "The model and the optimizer are partly overwritten: do not train them."
         if overflowing := [load.name for load in self._loads if load.name in too_large and load.saved.role != "buffer"]:
-            raise ShardmendError(f"{overflowing[0]} holds values too large for the live tensor's type. {spoilt}")
+            raise ShardmendError(f"{overflowing[0]} holds values too large for the live tensor's type. {outcome}")
         if found := only_errors(damage.findings):
-            fix = f"See what survives: {format_command('check', source.paths.path)}"
-            raise ShardmendError(f"{found[0].file}: {found[0].message} {spoilt}", fix, exit_code=1, findings=found)
+            fix = f"To see what can be recovered, run: {format_command('check', checkpoint.paths.path)}"
+            raise ShardmendError(f"{found[0].file}: {found[0].message} {outcome}", fix, exit_code=1, findings=found)

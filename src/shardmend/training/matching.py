@@ -1,4 +1,4 @@
-"""Which saved weight goes into which live one. Everything that can be refused is refused before any change."""
+"""Matches saved weights with live ones. Every mismatch is raised before anything is changed."""
 
 import sys
 from typing import Any, NamedTuple
@@ -14,17 +14,20 @@ from shardmend.models.config_match import is_rebuilt_buffer
 from shardmend.models.names import canonical_name, is_adapter_name, strip_wrapper_prefixes
 from shardmend.tensors.tensor import Tensor
 from shardmend.training import live
-from shardmend.training.loading import Load, dtype_of, load_alike
+from shardmend.training.loading import Load, dtype_of, have_equal_values
 
-_FASTEST_RATE = 1e-3, 1e3
-"""It is 1, or that divided by the factor of a longer context."""
+_ROTARY_FREQUENCY_BOUNDS = 1e-3, 1e3
+"""Bounds for the largest rotary frequency, which is 1, or 1 divided by the scaling factor of a longer context."""
 
 
 def refusal(rule: Rule, message: str, fix: str, names: list[str]) -> ShardmendError:
-    return ShardmendError(f"{message} Nothing was changed.", fix, findings=[rule(message, fix=fix, tensors=names)])
+    """Return an error that carries a finding of this rule."""
+    return ShardmendError(message, fix, findings=[rule(message, fix=fix, tensors=names)])
 
 
-class Weights(NamedTuple):
+class WeightMatch(NamedTuple):
+    """The result of matching a checkpoint's weights with a model."""
+
     loads: list[Load]
     names: dict[int, str]
     """The checkpoint's name for each live tensor, by its id."""
@@ -36,59 +39,65 @@ class Weights(NamedTuple):
     """Whether the checkpoint leaves frozen modules out on purpose."""
 
 
-def match_weights(checkpoint: LoadedCheckpoint, model: Any) -> Weights:
+def match_weights(checkpoint: LoadedCheckpoint, model: Any) -> WeightMatch:
+    """Match each tensor of the model with a saved one, or raise an error that names those that differ."""
     metadata, path, entries = checkpoint.metadata, checkpoint.paths.path, live.state_of(model)
-    made = live.module_states(entries)
-    state = {name: tensor for name, tensor in entries.items() if name not in made}
-    if hollow := [name for name, tensor in state.items() if live.local(tensor).is_meta]:
+    module_entries = live.module_states(entries)
+    state = {name: tensor for name, tensor in entries.items() if name not in module_entries}
+    if on_meta := [name for name, tensor in state.items() if live.local(tensor).is_meta]:
         fix = "Call model.to_empty(device=...) first."
-        raise ShardmendError(f"The model's {format_names(hollow)} are on the meta device.", fix)
+        raise ShardmendError(f"The model's {format_names(on_meta)} are on the meta device.", fix)
     saved = {canonical_name(name): name for name in metadata.weights}
     module_states = {
-        name: metadata.weights[saved.pop(canonical_name(name))] for name in made if canonical_name(name) in saved
+        name: metadata.weights[saved.pop(canonical_name(name))]
+        for name in module_entries
+        if canonical_name(name) in saved
     }
-    found = {name: saved[canonical_name(name)] for name in state if canonical_name(name) in saved}
-    exported = _as_exported(model, state) if len(found) < min(len(state), len(saved)) else {}
+    matches = {name: saved[canonical_name(name)] for name in state if canonical_name(name) in saved}
+    exported = _as_exported(model, state) if len(matches) < min(len(state), len(saved)) else {}
     renamed = {name: saved[canonical_name(old)] for name, old in exported.items() if canonical_name(old) in saved}
-    found = renamed if len(renamed) > len(found) else found
-    found = _by_parameter_names(model, state, saved, found) | found
-    # Of the names of a tied tensor, the first counts.
-    first = {id(state[name]): name for name in reversed(found)}
-    names = {key: metadata.weights[found[name]].tied_to or found[name] for key, name in first.items()}
+    if len(renamed) > len(matches):
+        matches = renamed
+    matches = _by_parameter_names(model, state, saved, matches) | matches
+    # A tied tensor is loaded under the first of its names.
+    first = {id(state[name]): name for name in reversed(matches)}
+    names = {key: metadata.weights[matches[name]].tied_to or matches[name] for key, name in first.items()}
     is_partial = metadata.completeness.omits_frozen or any(map(is_adapter_name, metadata.weights))
     rebuilt = {name for name, tensor in state.items() if is_rebuilt_buffer(name) and not tensor.requires_grad}
     absent = [name for name, tensor in state.items() if id(tensor) not in names and name not in rebuilt]
     missing = [name for name in absent if state[name].requires_grad or not is_partial]
-    used = set(found.values())
-    foreign = [name for name in saved.values() if name not in used and not is_rebuilt_buffer(name)]
-    _refuse_names(path, missing, foreign, is_rearranged=bool(exported) and any(n not in exported for n in missing))
-    loads = [Load(name, metadata.weights[found[name]], state[name]) for name in reversed(first.values())]
-    if unlike := [f"{load.name} is {_kind(load.saved)}, not {_kind(load.into)}" for load in loads if not _fits(load)]:
-        message = f"In {path}, {format_names(unlike, 2)}."
+    used = set(matches.values())
+    unexpected = [name for name in saved.values() if name not in used and not is_rebuilt_buffer(name)]
+    _refuse_names(path, missing, unexpected, is_rearranged=bool(exported) and any(n not in exported for n in missing))
+    loads = [Load(name, metadata.weights[matches[name]], state[name]) for name in reversed(first.values())]
+    if mismatched := [
+        f"{load.name} is {_kind(load.saved)}, not {_kind(load.into)}" for load in loads if not _fits(load)
+    ]:
+        message = f"In {path}, {format_names(mismatched, 2)}."
         raise refusal(catalogue.SHAPE_MISMATCH, message, "Build the model as it was trained.", [])
     by_name = {load.name: load for load in loads}
-    for name in (name for name in found if name not in by_name):
-        twin, load = Load(name, metadata.weights[found[name]], state[name]), by_name[first[id(state[name])]]
-        if not _fits(twin) or not load_alike(checkpoint.storage, load, twin):
-            message = f"{load.name} and {name} are one tensor in the model, and differ in {path}."
+    for name in (name for name in matches if name not in by_name):
+        alias, load = Load(name, metadata.weights[matches[name]], state[name]), by_name[first[id(state[name])]]
+        if not _fits(alias) or not have_equal_values(checkpoint.storage, load, alias):
+            message = f"{load.name} and {name} are tied in the model, but differ in {path}."
             raise refusal(catalogue.SHAPE_MISMATCH, message, "Build the model without tying them.", [load.name, name])
-    return Weights(loads, names, absent, module_states, is_partial)
+    return WeightMatch(loads, names, absent, module_states, is_partial)
 
 
 def _by_parameter_names(
-    model: Any, state: dict[str, Any], saved: dict[str, str], found: dict[str, str]
+    model: Any, state: dict[str, Any], saved: dict[str, str], matches: dict[str, str]
 ) -> dict[str, str]:
     """Find the entries that an overridden `state_dict` renames, and that were saved under their parameters' names."""
     own_names = {id(parameter): canonical_name(name) for name, parameter in live.parameters_of(model).items()}
-    used = set(found.values())
+    used = set(matches.values())
     unused = {key: name for key, name in saved.items() if name not in used}
     return {name: unused[own] for name, tensor in state.items() if (own := own_names.get(id(tensor), "")) in unused}
 
 
 def unset_buffers(model: Any) -> list[str]:
-    """Rotary frequencies are in no checkpoint, and `to_empty` leaves in them whatever the memory held."""
+    """Return the rotary frequency buffers that look uninitialized. They are never saved, and `to_empty` resets them."""
     rates = {name: held for name, held in live.unwrapped(model).named_buffers() if name.endswith("inv_freq")}
-    low, high = _FASTEST_RATE
+    low, high = _ROTARY_FREQUENCY_BOUNDS
     return [
         name
         for name, held in rates.items()
@@ -97,29 +106,31 @@ def unset_buffers(model: Any) -> list[str]:
 
 
 def _as_exported(model: Any, state: dict[str, Any]) -> dict[str, str]:
-    """Transformers 5 saves under the names of its older releases. Tensors that it also cuts or joins are left out."""
+    """Map live names to the older ones under which Transformers 5 saves. Split or fused tensors are left out."""
     inner, loading = live.unwrapped(model), sys.modules.get("transformers.core_model_loading")
     revert = getattr(loading, "revert_weight_conversion", None)
     if revert is None or not live.is_a(inner, "PreTrainedModel"):
         return {}
-    stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-    names = {id(tensor): old for old, tensor in revert(inner, dict(stand_ins)).items()}
-    return {name: names[id(tensor)] for name, tensor in stand_ins.items() if id(tensor) in names}
+    placeholders = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
+    names = {id(tensor): old for old, tensor in revert(inner, dict(placeholders)).items()}
+    return {name: names[id(tensor)] for name, tensor in placeholders.items() if id(tensor) in names}
 
 
-def _refuse_names(path: str, missing: list[str], foreign: list[str], *, is_rearranged: bool) -> None:
-    how = [f"has no {format_names(missing)}"] * bool(missing) + [
-        f"has {format_names(foreign)}, which the model lacks"
-    ] * bool(foreign)
+def _refuse_names(path: str, missing: list[str], unexpected: list[str], *, is_rearranged: bool) -> None:
+    how = []
+    if missing:
+        how.append(f"has no {format_names(missing)}")
+    if unexpected:
+        how.append(f"has {format_names(unexpected)}, which the model lacks")
     if how:
         fix = "Build the model as it was trained. If the saved names start with an attribute, pass that as key=."
         if is_rearranged:
             fix = "Transformers rearranges these when it saves. Load them with from_pretrained, or through the Trainer."
-        raise refusal(catalogue.SHAPE_MISMATCH, f"{path} {', and '.join(how)}.", fix, missing + foreign)
+        raise refusal(catalogue.SHAPE_MISMATCH, f"{path} {', and '.join(how)}.", fix, missing + unexpected)
 
 
-def hand_over_copies(model: Any, loads: list[Load], objects: dict[str, object]) -> None:
-    """An entry that a module makes for its state dict, as `get_extra_state` does, only it can take back."""
+def load_module_state(model: Any, loads: list[Load], objects: dict[str, object]) -> None:
+    """Load the entries that modules build for their state dict, as `get_extra_state` does, through those modules."""
     inner = live.unwrapped(model)
     own = {live.local(tensor).untyped_storage()._cdata for tensor in (*inner.parameters(), *inner.buffers())}
     copies = {load.name: load.into for load in loads if live.local(load.into).untyped_storage()._cdata not in own}
@@ -133,7 +144,7 @@ def _kind(tensor: Any) -> str:
 
 
 def _fits(load: Load) -> bool:
-    """Floats are cast to floats and integers to integers. An 8-bit float means nothing in another type."""
+    """Return whether the shapes match and the type can be cast: float to float or integer to integer, but not fp8."""
     dtype, saved = dtype_of(load.into), load.saved.dtype
     can_cast = dtype is not None and dtype.castable == saved.castable and "float8" not in dtype.name + saved.name
     return (dtype == saved or can_cast) and load.saved.shape == tuple(load.into.shape)

@@ -1,7 +1,7 @@
-"""Where values first stop being finite.
+"""Finds the first module or gradient whose values are not finite.
 
-Testing every module's output in every step would cost far more than the fault is likely. So the forward passes
-are run again, with the same inputs and random state, once the loss or a gradient has shown that something is wrong.
+Testing every module's output in every step would be too slow. So once the loss or a gradient shows that something is
+wrong, the forward passes are run again, with the same inputs and random state.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +20,8 @@ from shardmend.training import live, ranks
 _SCALING = ("Div", "Mul", "Mean", "Sum", "ToCopy", "View")
 
 
-class Call(NamedTuple):
-    """One forward pass, as it began."""
+class ForwardCall(NamedTuple):
+    """The inputs and settings with which one forward pass started."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -30,13 +30,15 @@ class Call(NamedTuple):
     """The type that autocast computed in, or None."""
     random: list[Any]
     names: Sequence[str]
-    """For the arguments by position, where the name says what they mean. Otherwise empty."""
+    """The names of the positional arguments whose meaning is known, and an empty string for each other one."""
 
     @staticmethod
-    def now(args: tuple[Any, ...], kwargs: dict[str, Any], device: Any, names: Sequence[str]) -> "Call":
-        return Call(args, dict(kwargs), device, autocast_on(device), _random(device), names)
+    def now(args: tuple[Any, ...], kwargs: dict[str, Any], device: Any, names: Sequence[str]) -> "ForwardCall":
+        """Record a forward pass that is starting."""
+        return ForwardCall(args, dict(kwargs), device, autocast_on(device), _random(device), names)
 
     def inputs(self) -> dict[str, Any]:
+        """Return the input tensors by name."""
         names = (name or f"argument {at}" for at, name in enumerate(chain(self.names, repeat(""))))
         found: dict[str, Any] = {}
         for name, tensor in live.tensors_in(dict(zip(names, self.args, strict=False)) | self.kwargs):
@@ -45,6 +47,7 @@ class Call(NamedTuple):
 
 
 def autocast_on(device: Any) -> Any:
+    """Return the type that autocast computes in on a device, or None if it is off."""
     is_on = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
@@ -66,13 +69,18 @@ def _is_bad(tensor: Any, *, may_be_mask: bool) -> bool:
 
 
 class Replay(NamedTuple):
+    """The result of repeating a forward pass."""
+
     order: list[str]
-    """The modules, as they finished."""
+    """The names of the modules, in the order in which they returned."""
     first_bad: str | None
 
 
-def replay(model: Any, call: Call) -> Replay | None:
-    """Every rank calls it. The buffers and the random state are left as they were. None if it cannot be run again."""
+def replay(model: Any, call: ForwardCall) -> Replay | None:
+    """Repeat a forward pass, or return None if that fails. Every rank calls it.
+
+    The buffers and the random state are restored afterwards.
+    """
     order: list[str] = []
     bad: list[str] = []
 
@@ -100,21 +108,21 @@ def replay(model: Any, call: Call) -> Replay | None:
         _set_random(call.device, call.random)
         try:
             model(*call.args, **call.kwargs)
-        except Exception:  # the first pass may have used its inputs up. The fault still has to be told.
+        except Exception:  # the first pass may have consumed its inputs, and the fault still has to be reported
             return None
     return Replay(order, next(iter(bad), None))
 
 
-def search(model: Any, calls: Sequence[Call]) -> tuple[Call | None, Replay | None]:
-    """The first of a step's forward passes that went wrong, or else its last. Every rank calls it, and runs as many."""
+def search(model: Any, calls: Sequence[ForwardCall]) -> tuple[ForwardCall | None, Replay | None]:
+    """Return the first of a step's forward passes that went wrong, or else its last one. Every rank calls it."""
     shared = min(ranks.gather(len(calls)))
     passes = [(call, replay(model, call)) for call in calls[len(calls) - shared :]]
-    wrong = ((call, seen) for call, seen in passes if seen and seen.first_bad)
+    wrong = ((call, replayed) for call, replayed in passes if replayed and replayed.first_bad)
     return next(wrong, passes[-1] if passes else (None, None))
 
 
 def is_cross_entropy(loss: Any) -> bool:
-    """Whether the loss's graph is that, but for some scaling."""
+    """Return whether the loss is a cross-entropy, possibly scaled, according to its autograd graph."""
     node = getattr(loss, "grad_fn", None)
     while node is not None and node.name().startswith(_SCALING):
         inputs = [child for child, _ in node.next_functions if child is not None]
@@ -122,27 +130,34 @@ def is_cross_entropy(loss: Any) -> bool:
     return node is not None and "NllLoss" in node.name()
 
 
-def of_inputs(call: Call | None) -> Finding | None:
-    for name, tensor in call.inputs().items() if call else ():
+def explain_inputs(call: ForwardCall | None) -> Finding | None:
+    """Return a finding for the first input that is not finite, if there is one."""
+    if call is None:
+        return None
+    for name, tensor in call.inputs().items():
         if _is_bad(tensor, may_be_mask="mask" in name or "bias" in name):
             return numerics.NAN_IN_DATA(f"The input {name} is not finite.", tensors=[name])
     return None
 
 
-def of_loss(model: Any, call: Call | None, seen: Replay | None) -> Finding:
-    if found := of_inputs(call):
+def explain_loss(model: Any, call: ForwardCall | None, replayed: Replay | None) -> Finding:
+    """Return the finding that best explains a loss that is not finite."""
+    if found := explain_inputs(call):
         return found
-    if seen is None or seen.first_bad is None:
-        where = "the model's outputs are. Look at how it is computed from them" if seen else "its cause is not known"
-        return rules.NON_FINITE_OUTPUT(f"The loss is not finite, {'although' if seen else 'and'} {where}.")
-    module = live.modules_of(model)[seen.first_bad]
-    is_spoilt = any(_is_bad(live.local(p), may_be_mask=False) for p in module.parameters(recurse=False))
-    message = f"{seen.first_bad} ({type(module).__name__}) is the first module whose output is not finite."
-    return rules.NON_FINITE_OUTPUT(message + " Nor are its weights." * is_spoilt, tensors=[seen.first_bad])
+    if replayed is None:
+        return rules.NON_FINITE_OUTPUT("The loss is not finite, and its cause is not known.")
+    if replayed.first_bad is None:
+        message = "The loss is not finite, although the model's outputs are. Look at how it is computed from them."
+        return rules.NON_FINITE_OUTPUT(message)
+    module = live.modules_of(model)[replayed.first_bad]
+    message = f"{replayed.first_bad} ({type(module).__name__}) is the first module whose output is not finite."
+    if any(_is_bad(live.local(p), may_be_mask=False) for p in module.parameters(recurse=False)):
+        message += " Its weights are not finite either."
+    return rules.NON_FINITE_OUTPUT(message, tensors=[replayed.first_bad])
 
 
-def of_gradient(model: Any, gradient_of: Callable[[Any], Any], seen: Replay | None) -> Iterator[Finding]:
-    """Every rank calls it, since `gradient_of` may gather."""
+def explain_gradients(model: Any, gradient_of: Callable[[Any], Any], replayed: Replay | None) -> Iterator[Finding]:
+    """Report the non-finite gradient nearest to the loss. Every rank calls it, since `gradient_of` may gather."""
     trained = {name: parameter for name, parameter in live.parameters_of(model).items() if parameter.requires_grad}
     gradients = ((name, gradient_of(parameter)) for name, parameter in trained.items())
     bad = [
@@ -150,10 +165,10 @@ def of_gradient(model: Any, gradient_of: Callable[[Any], Any], seen: Replay | No
         for name, gradient in gradients
         if gradient is not None and _is_bad(live.local(gradient), may_be_mask=False)
     ]
-    places = {name: place for place, name in enumerate(seen.order if seen else ())}
+    places = {name: place for place, name in enumerate(replayed.order if replayed else ())}
     if bad:
         last = max(reversed(bad), key=lambda name: places.get(name.rpartition(".")[0], -1))
-        message = f"The gradient of {last} is not finite, nearest to the loss of the {len(bad):,} that are not."
+        message = f"The gradient of {last} is not finite. Of {len(bad):,} such parameters, it is nearest to the loss."
         if len(bad) == len(trained) > 1:
-            message += " That is all of them: if they were clipped before this check, a NaN may have spread from any."
+            message += " All gradients are affected. If they were clipped before this check, clipping spread the NaN."
         yield rules.NON_FINITE_GRADIENT(message, tensors=[last])

@@ -1,4 +1,4 @@
-"""Each rank's random state, in the Trainer's file and under its keys. Accelerate's are read too."""
+"""Saves and restores each rank's random state, in the Trainer's format. It reads Accelerate's too."""
 
 import random
 from typing import Any
@@ -12,9 +12,9 @@ from shardmend.checkpoints.formats.state_extraction import extract_state
 from shardmend.frameworks.trainer import RNG_STATE_FILE
 from shardmend.storage.base import Storage, join
 from shardmend.training import ranks
-from shardmend.training.values import Reviver
+from shardmend.training.values import Deserializer
 
-_ACCELERATES_KEYS = {
+_ACCELERATE_KEYS = {
     "random_state": "python",
     "numpy_random_seed": "numpy",
     "torch_manual_seed": "cpu",
@@ -23,11 +23,12 @@ _ACCELERATES_KEYS = {
 
 
 def file_name() -> str:
+    """Return the name of this rank's file."""
     return "rng_state.pth" if ranks.world_size() == 1 else f"rng_state_{ranks.current_rank()}.pth"
 
 
 def capture() -> dict[str, Any]:
-    """In types that `weights_only` loads."""
+    """Return the current random state, in types that `torch.load(weights_only=True)` accepts."""
     kind, keys, *rest = np.random.get_state(legacy=True)
     state = {
         "python": random.getstate(),
@@ -38,7 +39,7 @@ def capture() -> dict[str, Any]:
 
 
 def read(storage: Storage, folder: str) -> dict[str, Any] | None:
-    """This rank's, if the folder has one for each rank and no more."""
+    """Return this rank's saved state, or None unless the folder has exactly one for each rank."""
     names = list(filter(RNG_STATE_FILE.fullmatch, storage.listing(folder)))
     own = [
         name
@@ -49,11 +50,12 @@ def read(storage: Storage, folder: str) -> dict[str, Any] | None:
         return None
     with checked.parsing(path := join(folder, own[0])):
         file = TorchOpener(storage).open(path)
-        saved = {_ACCELERATES_KEYS.get(key, key): value for key, value in extract_state(file, file.value).items()}
-        return {key: Reviver(storage)(saved[key]) for key in _ACCELERATES_KEYS.values() if key in saved}
+        saved = {_ACCELERATE_KEYS.get(key, key): value for key, value in extract_state(file, file.value).items()}
+        return {key: Deserializer(storage)(saved[key]) for key in _ACCELERATE_KEYS.values() if key in saved}
 
 
 def restore(state: dict[str, Any]) -> None:
+    """Set the generators to a saved state."""
     for key, setter in (("python", random.setstate), ("numpy", np.random.set_state), ("cpu", torch.set_rng_state)):
         if key in state:
             setter(state[key])

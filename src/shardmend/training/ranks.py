@@ -1,4 +1,4 @@
-"""Acting as one on all ranks. Without a process group there is one rank."""
+"""Wraps the collectives that keep all ranks in step. Without a process group there is one rank."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,41 +15,45 @@ T = TypeVar("T")
 
 
 def world_size() -> int:
+    """Return the number of ranks."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def current_rank() -> int:
+    """Return this process's rank."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
 def on_device_of(model: Any) -> AbstractContextManager[Any]:
-    """NCCL passes objects through the current GPU, which is GPU 0 on every rank of a script that never sets it."""
+    """Return a context that makes the model's GPU the current one.
+
+    NCCL passes objects through the current GPU, which is GPU 0 on every rank of a script that never sets it.
+    """
     device = next((parameter.device for parameter in model.parameters()), None)
     is_elsewhere = device and device.type == "cuda" and device.index and not torch.cuda.current_device()
     return torch.cuda.device(device) if is_elsewhere and world_size() > 1 else nullcontext()
 
 
-def agree(arguments: dict[str, object]) -> None:
-    """Raise on all ranks unless they were all passed the same."""
+def assert_same_arguments(arguments: dict[str, object]) -> None:
+    """Raise an error on all ranks unless they were all passed the same arguments."""
     first, *others = gather(arguments)
     for rank, theirs in enumerate(others, 1):
-        for name in (name for name in first if theirs[name] != first[name]):
-            raise ShardmendError(
-                f"The ranks differ in {name}: rank 0 has {first[name]}, and rank {rank} has {theirs[name]}. "
-                "Nothing was changed.",
-                "Make the same call on every rank.",
-            )
+        for name in first:
+            if theirs[name] != first[name]:
+                message = f"The ranks differ in {name}: rank 0 has {first[name]}, and rank {rank} has {theirs[name]}."
+                raise ShardmendError(f"{message} Nothing was changed.", "Make the same call on every rank.")
 
 
 def gather(value: T) -> list[T]:
+    """Return every rank's value."""
     values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def add_up(flags: Iterable[int], device: Any) -> list[int]:
-    """On how many ranks each is set. `device` is the model's, for a backend that cannot take a tensor on the CPU."""
+def count_ranks(flags: Iterable[int], device: Any) -> list[int]:
+    """Return on how many ranks each flag is set. `device` is the model's, for backends that need it."""
     numbers = list(map(int, flags))
     if world_size() == 1:
         return numbers
@@ -69,8 +73,11 @@ class _Failure(NamedTuple):
     findings: tuple[Finding, ...]
 
 
-def run_on_all_ranks(work: Callable[[], T]) -> T:
-    """Do local work. If it fails on any rank, all raise the same error, so that none waits for the others."""
+def run_on_all_ranks(work: Callable[[], T], *, outcome: str = "") -> T:
+    """Run a function that does not communicate. If it fails on any rank, all ranks raise the same error.
+
+    `outcome` is a sentence for that error, which tells the user what state the failure leaves.
+    """
     results: list[T] = []
     cause, failure = None, None
     try:
@@ -80,14 +87,16 @@ def run_on_all_ranks(work: Callable[[], T]) -> T:
     except Exception as error:
         cause, failure = error, _Failure(f"{type(error).__name__}: {error}", None, 2, ())
     failures = {rank: failed for rank, failed in enumerate(gather(failure)) if failed}
-    for first in list(failures.values())[:1]:
-        alike = [str(rank) for rank, failed in failures.items() if failed.message == first.message]
-        where = f"On rank {format_names(alike)}: " if len(alike) < world_size() else ""
-        text = printable(where + first.message + (f" {first.fix}" if first.fix else ""))
-        raise ShardmendError(text, first.fix, exit_code=first.exit_code, findings=first.findings) from cause
-    return results[0]
+    if not failures:
+        return results[0]
+    first = failures[min(failures)]
+    text = " ".join(filter(None, [first.message, outcome, first.fix]))
+    failed_ranks = [str(rank) for rank, failed in failures.items() if failed.message == first.message]
+    if len(failed_ranks) < world_size():
+        text = f"On rank {format_names(failed_ranks)}: {text}"
+    raise ShardmendError(printable(text), first.fix, exit_code=first.exit_code, findings=first.findings) from cause
 
 
-def on_first(work: Callable[[], T]) -> T:
-    """Do it on rank 0, and give all ranks its result or its error."""
+def run_on_rank_zero(work: Callable[[], T]) -> T:
+    """Run a function on rank 0, and give all ranks its result or its error."""
     return gather(run_on_all_ranks(lambda: [work()] if current_rank() == 0 else []))[0][0]

@@ -1,4 +1,4 @@
-"""Whether the ranks that hold the same part of a parameter hold the same values of it, and of its state."""
+"""Checks that the ranks which hold the same shard of a parameter agree on its values and its optimizer state."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from shardmend.findings.formatting import format_names
 from shardmend.training import live, ranks
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_AT_A_TIME = 1 << 22
+_CHUNK_ELEMENTS = 1 << 22
 
 
 def _fingerprint(value: object) -> Any:
-    """The sum of a tensor's bits, which is exact in any order."""
+    """Return the integer sum of a tensor's bits, which does not depend on the order of addition."""
     if not isinstance(value, torch.Tensor):
         return value if isinstance(value, (int, float)) else None
     part = live.local(value).detach()
@@ -25,7 +25,7 @@ def _fingerprint(value: object) -> Any:
     if type(part) is not torch.Tensor or part.is_sparse or part.element_size() not in _INTEGERS:
         return None
     bits = part.reshape(-1).view(_INTEGERS[part.element_size()])
-    return sum(chunk.sum(dtype=torch.int64) for chunk in bits.split(_AT_A_TIME))
+    return sum(chunk.sum(dtype=torch.int64) for chunk in bits.split(_CHUNK_ELEMENTS))
 
 
 def current_state(model: Any, optimizers: list[Any]) -> dict[str, dict[str, Any]]:
@@ -63,10 +63,10 @@ def _is_replicated(model: Any, optimizers: list[Any], zero: Any) -> bool:
 
 
 def _fingerprints(model: Any, states: dict[str, dict[str, Any]]) -> dict[tuple[str, object], tuple[object, object]]:
-    """For each part of a parameter: its own, and its state's."""
-    slices = live.slices_of(model)
+    """Return the fingerprints of each shard of a parameter, and of its optimizer state."""
+    slices = live.rank_local_parameters(model)
     held = {n: p for n, p in live.parameters_of(model).items() if n not in slices}
-    # All are started before any is waited for.
+    # All sums are queued on the device before any result is read.
     started = {
         n: (_fingerprint(p), {k: _fingerprint(v) for k, v in states.get(n, {}).items()}) for n, p in held.items()
     }
@@ -80,8 +80,8 @@ def _fingerprints(model: Any, states: dict[str, dict[str, Any]]) -> dict[tuple[s
     }
 
 
-def drifted(model: Any, optimizers: list[Any], zero: Any = None) -> Iterator[Finding]:
-    """Compare the replicas. Every rank calls it, and gets the same answer. `zero` is DeepSpeed's optimizer, or None.
+def find_diverged_replicas(model: Any, optimizers: list[Any], zero: Any = None) -> Iterator[Finding]:
+    """Report replicas that differ. Every rank calls it. `zero` is DeepSpeed's optimizer, or None.
 
     A difference is an error only where the framework keeps replicas. Elsewhere the ranks may hold their own slices.
     """
@@ -102,16 +102,16 @@ def drifted(model: Any, optimizers: list[Any], zero: Any = None) -> Iterator[Fin
                 states[part][rank] = state
     severity: Severity = "error" if all(ranks.gather(_is_replicated(model, optimizers, zero))) else "warning"
     for what, by_part in (("weights", weights), ("optimizer state", states)):
-        odd = {name: strays for (name, _), held in by_part.items() if (strays := _strays(held))}
+        odd = {name: outliers for (name, _), held in by_part.items() if (outliers := _outliers(held))}
         if odd:
-            strays = sorted({rank for held in odd.values() for rank in held})
+            outliers = sorted({rank for held in odd.values() for rank in held})
             message = (
-                f"Rank {format_names(list(map(str, strays)))} has other {what} than its replicas, in "
+                f"Rank {format_names(list(map(str, outliers)))} differs from its replicas in the {what} of "
                 f"{format_names(odd)}."
             )
-            yield rules.REPLICAS_DIVERGED(message, rank=strays[0], tensors=odd, severity=severity)
+            yield rules.REPLICAS_DIVERGED(message, rank=outliers[0], tensors=odd, severity=severity)
 
 
-def _strays(marks: dict[int, object]) -> list[int]:
+def _outliers(marks: dict[int, object]) -> list[int]:
     usual = Counter(marks.values()).most_common(1)[0][0]
     return [rank for rank, mark in marks.items() if mark != usual]

@@ -1,4 +1,4 @@
-"""`resume`: from a checkpoint of any layout into a live model and optimizer, on any number of ranks."""
+"""Implements `resume`, which loads any checkpoint into a live model and optimizer, on any number of ranks."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,17 +28,19 @@ from shardmend.training import fault, live, random_state, ranks, run_record, sch
 from shardmend.training.extra_loading import ExtraPlan
 from shardmend.training.extra_saving import MODULE, SCRIPT
 from shardmend.training.loading import Load, Loader
-from shardmend.training.matching import hand_over_copies, match_weights, unset_buffers
+from shardmend.training.matching import load_module_state, match_weights, unset_buffers
 from shardmend.training.optimizer_plan import OptimizerPlan
 
 
 @dataclass(frozen=True)
-class Resumed:
+class ResumeResult:
+    """The result of `resume`."""
+
     path: str | None
     """The checkpoint that was loaded. None if there was none."""
     step: int = 0
     restored: tuple[str, ...] = ()
-    """Of `weights`, `optimizer`, `scheduler`, `scaler` and `random state`."""
+    """What was restored: any of `weights`, `optimizer`, `scheduler`, `scaler` and `random state`."""
     extra: dict[str, Any] = field(default_factory=dict)
     """What else the script saved. An object with a `state_dict` comes back as that state."""
     findings: tuple[Finding, ...] = ()
@@ -46,7 +48,7 @@ class Resumed:
     """On another number of ranks: the extra values that differed between the ranks, for each rank that saved."""
 
 
-class _Wanted(NamedTuple):
+class _Targets(NamedTuple):
     """The live objects that are to be restored beside the model."""
 
     optimizers: list[Any]
@@ -71,7 +73,7 @@ def resume(
     key: str | None = None,
     accept: Accept = (),
     allow_none: bool = False,
-) -> Resumed:
+) -> ResumeResult:
     """Load a checkpoint, or a run's newest healthy one. Every rank calls it, after wrapping the model.
 
     `optimizer` and `scheduler` may be lists. `extra` has live objects, such as an EMA, that take back the state that
@@ -80,37 +82,39 @@ def resume(
     `accept` overrules heuristic findings, as in `check`. Raises the same `ShardmendError` on all ranks.
     """
     accepted = parse_accept(accept)
-    wanted = _Wanted(live.optimizers_in(optimizer), live.listed(scheduler), scaler, extra or {})
-    paths = [] if path is None else [path] if isinstance(path, (str, os.PathLike)) else list(path)
+    targets = _Targets(live.optimizers_in(optimizer), live.as_list(scheduler), scaler, extra or {})
+    paths = [path] if isinstance(path, (str, os.PathLike)) else list(path or ())
     with ranks.on_device_of(model):
-        loaded = format_names(["weights", *wanted.kinds], 4) if paths else "no path"
-        ranks.agree({"what they load": loaded, "their number of optimizers": len(wanted.optimizers)})
-        return _resume(paths, model, wanted, key, accepted, allow_none) if paths else Resumed(None)
+        loaded = format_names(["weights", *targets.kinds], 4) if paths else "no path"
+        ranks.assert_same_arguments({"what they load": loaded, "their number of optimizers": len(targets.optimizers)})
+        return _resume(paths, model, targets, key, accepted, allow_none) if paths else ResumeResult(None)
 
 
 def _resume(
-    paths: list[PathLike], model: Any, wanted: _Wanted, key: str | None, accept: frozenset[str], allow_none: bool
-) -> Resumed:
+    paths: list[PathLike], model: Any, targets: _Targets, key: str | None, accept: frozenset[str], allow_none: bool
+) -> ResumeResult:
     first, *others = paths
-    ranks.run_on_all_ranks(lambda: _refuse_other_engines(first, model, next(iter(wanted.optimizers), None)))
-    chosen, was_checked, skipped = ranks.on_first(lambda: _choose(first, accept, allow_none))
+    ranks.run_on_all_ranks(lambda: _refuse_other_engines(first, model, next(iter(targets.optimizers), None)))
+    chosen, was_checked, skipped = ranks.run_on_rank_zero(lambda: _choose(first, accept, allow_none))
     if chosen is None:
-        return Resumed(None)
+        return ResumeResult(None)
     with closing(open_storage(chosen)[0]) as storage:
-        # Rank 0 holds the files against their seal for all, unless that has just been done.
+        # Only rank 0 verifies the seal, and not if choosing the checkpoint has just done that.
         load_options = LoadOptions(
-            optimizer=bool(wanted.kinds),
+            optimizer=bool(targets.kinds),
             include_optimizer_state=True,
             key=key,
             quick=was_checked or ranks.current_rank() > 0,
             accept=accept,
         )
         plan = ranks.run_on_all_ranks(
-            lambda: _Plan(_examine(storage, chosen, others, load_options), load_options, model, wanted)
+            lambda: _Plan(_load(storage, chosen, others, load_options), load_options, model, targets),
+            outcome="Nothing was changed.",
         )
-        Loader(plan.checkpoint, ranks.run_on_all_ranks(plan.make_room)).run()
+        Loader(plan.checkpoint, ranks.run_on_all_ranks(plan.allocate)).run()
         resumed = ranks.run_on_all_ranks(lambda: plan.finish(skipped))
-    fault.log(resumed.findings if ranks.current_rank() == 0 else ())
+    if ranks.current_rank() == 0:
+        fault.log(resumed.findings)
     return resumed
 
 
@@ -123,17 +127,17 @@ def _refuse_other_engines(path: PathLike, model: Any, optimizer: Any) -> None:
             f"Run `{format_command('reshard', source, 'resharded', options=options)}`, and then "
             "engine.load_checkpoint('resharded')."
         )
-        raise ShardmendError("A DeepSpeed engine loads its own files.", fix)
+        raise ShardmendError("`resume` cannot load into a DeepSpeed engine.", fix)
     if live.has_fsdp1(model):
         fix = (
             f"Run `{format_command('reshard', source, 'resharded', options=['--to', 'dcp'])}`, and load that "
             "with dcp.load."
         )
-        raise ShardmendError("FSDP1 keeps its parameters flat, and loads its own files.", fix)
+        raise ShardmendError("`resume` cannot load into FSDP1, which keeps its parameters flat.", fix)
 
 
 def _choose(typed: PathLike, accept: frozenset[str], allow_none: bool) -> tuple[str | None, bool, tuple[Finding, ...]]:
-    """The checkpoint, whether all of it has been checked, and why newer ones were passed over."""
+    """Return the checkpoint to load, whether it has been fully checked, and why newer ones were skipped."""
     storage, path = open_storage(typed)
     with closing(storage):
         entry = storage.stat(path)
@@ -164,7 +168,7 @@ def _with_state_files(metadata: CheckpointMetadata, state_files: list[Checkpoint
     return replace(metadata, files=files, training=training)
 
 
-def _examine(storage: Storage, path: str, others: Sequence[PathLike], load_options: LoadOptions) -> LoadedCheckpoint:
+def _load(storage: Storage, path: str, others: Sequence[PathLike], load_options: LoadOptions) -> LoadedCheckpoint:
     checkpoint = load_checkpoint(storage, path, load_options)
     supports = [read_named_support(storage, open_storage(other)[1]) for other in others]
     checkpoint = replace(checkpoint, metadata=_with_state_files(checkpoint.metadata, supports))
@@ -172,9 +176,12 @@ def _examine(storage: Storage, path: str, others: Sequence[PathLike], load_optio
     if ranks.current_rank() == 0:
         compare_copies(checkpoint.storage, checkpoint.metadata, damage, thorough=False)
     if found := only_errors(all_findings(checkpoint.metadata, damage)):
-        message = f"{checkpoint.paths.path} is damaged, and nothing was changed. {found[0].file}: {found[0].message}"
+        message = f"{checkpoint.paths.path} is damaged. {found[0].file}: {found[0].message}"
         raise ShardmendError(
-            message, f"See what survives: {format_command('check', checkpoint.paths.path)}", exit_code=1, findings=found
+            message,
+            f"To see what can be recovered, run: {format_command('check', checkpoint.paths.path)}",
+            exit_code=1,
+            findings=found,
         )
     return checkpoint
 
@@ -196,7 +203,7 @@ def _module_states_in(entries: Mapping[str, Any], names: Sequence[str], key: str
 
 
 def _all_extras(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> dict[str, Any]:
-    """Read what lies beside the weights, which a look at the weights alone leaves out. Damage leaves nothing."""
+    """Read the entries beside the weights, which a weights-only load skips. Returns none if they are damaged."""
     try:
         metadata = reload_checkpoint(checkpoint, load_options._replace(optimizer=True)).metadata
     except ShardmendError:
@@ -205,38 +212,37 @@ def _all_extras(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> dict
 
 
 class _Plan:
-    """Making one changes nothing, and refuses all that can be refused without reading the tensors."""
+    """Plans a resume. Creating it changes nothing, and raises every error that the metadata can show."""
 
-    def __init__(self, checkpoint: LoadedCheckpoint, load_options: LoadOptions, model: Any, wanted: _Wanted) -> None:
-        self.checkpoint, self._model, self._wanted = checkpoint, model, wanted
-        source = self._source = checkpoint
+    def __init__(self, checkpoint: LoadedCheckpoint, load_options: LoadOptions, model: Any, targets: _Targets) -> None:
+        self.checkpoint, self._model, self._targets = checkpoint, model, targets
         self._unread: ShardmendError | None = None
         self._entries = self._read_entries(load_options)
-        self._record = run_record.record_in(self._entries, source.paths.path)
-        self.weights = match_weights(source, model)
+        self._record = run_record.record_in(self._entries, checkpoint.paths.path)
+        self.weights = match_weights(checkpoint, model)
         self._optimizer = None
-        if wanted.optimizers:
-            self._optimizer = OptimizerPlan(source, model, wanted.optimizers, self.weights.names)
+        if targets.optimizers:
+            self._optimizer = OptimizerPlan(checkpoint, model, targets.optimizers, self.weights.names)
         self._states = []
-        if wanted.schedulers:
-            states = schedules.for_schedulers(source, wanted.schedulers, self._optimizer, self._record.scheduled)
-            self._states += list(zip(wanted.schedulers, states, strict=True))
-        if wanted.scaler is not None:
-            self._states.append((wanted.scaler, schedules.for_scaler(source, wanted.scaler)))
-        self._random = random_state.read(source.storage, source.paths.home) if wanted.kinds else None
+        if targets.schedulers:
+            states = schedules.for_schedulers(checkpoint, targets.schedulers, self._optimizer, self._record.scheduled)
+            self._states += list(zip(targets.schedulers, states, strict=True))
+        if targets.scaler is not None:
+            self._states.append((targets.scaler, schedules.for_scaler(checkpoint, targets.scaler)))
+        self._random = random_state.read(checkpoint.storage, checkpoint.paths.home) if targets.kinds else None
         self._extra = ExtraPlan(
-            source, model, self._stored(load_options), wanted.extra, has_folder=self._record.has_folder
+            checkpoint, model, self._stored(load_options), targets.extra, has_folder=self._record.has_folder
         )
         self._lost_states = self._check_module_states()
 
     def _read_entries(self, load_options: LoadOptions) -> dict[str, Any]:
         """Return all that was saved beside the weights and the optimizer. Damage there does not stop the weights."""
-        source = self._source
-        entries = dict(source.metadata.training.extras)
-        if not load_options.optimizer and self._wanted.extra:
-            entries = _all_extras(source, load_options)
+        checkpoint = self.checkpoint
+        entries = dict(checkpoint.metadata.training.extras)
+        if not load_options.optimizer and self._targets.extra:
+            entries = _all_extras(checkpoint, load_options)
         try:
-            return run_record.read_entries(source.storage, source.paths.home) | entries
+            return run_record.read_entries(checkpoint.storage, checkpoint.paths.home) | entries
         except ShardmendError as error:
             self._unread = error
             return entries
@@ -248,12 +254,12 @@ class _Plan:
             # `model` is what is left of the state dict without its tensors.
             taken = [*run_record.KEYS, "model"] if self._record.modules or self._record.has_folder else run_record.KEYS
             script = {key: value for key, value in script.items() if key not in taken}
-            if self._wanted.schedulers:
+            if self._targets.schedulers:
                 script.pop("lr_scheduler", None)
-            if self._wanted.scaler is not None:
+            if self._targets.scaler is not None:
                 script.pop("scaler", None)
         elif names := [name for name in live.module_states(live.state_of(self._model)) if name not in modules]:
-            beside = self._entries if load_options.optimizer else _all_extras(self._source, load_options)
+            beside = self._entries if load_options.optimizer else _all_extras(self.checkpoint, load_options)
             modules |= _module_states_in(beside, names, load_options.key)
         stored = {(SCRIPT, key): value for key, value in script.items()}
         return stored | {(MODULE, name): value for name, value in modules.items()}
@@ -264,16 +270,16 @@ class _Plan:
         lost = [name for name, state in states.items() if name not in self._extra.modules and state is not None]
         tensors = [name for name in lost if isinstance(states[name], torch.Tensor)]
         if tensors and not self.weights.is_partial:
-            message = f"{self._source.paths.path} has no {format_names(tensors)}. Nothing was changed."
+            message = f"{self.checkpoint.paths.path} has no {format_names(tensors)}."
             raise ShardmendError(message, "Build the model as it was trained.")
         return lost
 
-    def make_room(self) -> list[Load]:
+    def allocate(self) -> list[Load]:
         moments = self._optimizer.apply() if self._optimizer else []
         return [*self.weights.loads, *moments, *self._extra.loads]
 
-    def finish(self, skipped: tuple[Finding, ...]) -> Resumed:
-        hand_over_copies(self._model, self.weights.loads, self._extra.modules)
+    def finish(self, skipped: tuple[Finding, ...]) -> ResumeResult:
+        load_module_state(self._model, self.weights.loads, self._extra.modules)
         if self._optimizer:
             self._optimizer.finish()
         for holder, state in self._states:
@@ -283,33 +289,33 @@ class _Plan:
         history = live.history_of(self._model)
         history.step, history.is_resumed = self._step(), True
         history.losses_before = self._record.losses if self._optimizer else []  # weights alone may start another task
-        findings = (*skipped, *all_findings(self._source.metadata, self.checkpoint.damage), *self._shortfalls())
-        restored = ["weights", *self._wanted.kinds]
+        findings = (*skipped, *all_findings(self.checkpoint.metadata, self.checkpoint.damage), *self._not_restored())
+        restored = ["weights", *self._targets.kinds]
         if self._random:
             restored.append("random state")
-        path, extra = self._source.paths.path, self._extra
-        return Resumed(path, history.step, tuple(restored), extra.script, findings, extra.by_rank)
+        path, extra = self.checkpoint.paths.path, self._extra
+        return ResumeResult(path, history.step, tuple(restored), extra.script, findings, extra.by_rank)
 
-    def _shortfalls(self) -> Iterator[Finding]:
-        path, untouched = self._source.paths.path, self.weights.untouched
-        if self._wanted.kinds and not self._random:
+    def _not_restored(self) -> Iterator[Finding]:
+        path, untouched = self.checkpoint.paths.path, self.weights.untouched
+        if self._targets.kinds and not self._random:
             message = (
-                f"It has no random state for {format_count(ranks.world_size(), 'rank')}, so dropout takes "
-                "another course."
+                f"The checkpoint has no random state for {format_count(ranks.world_size(), 'rank')}, so random "
+                "numbers, as for dropout, will differ from an uninterrupted run."
             )
             yield rules.NOT_RESTORED(message, path, severity="note")
-            if any(live.is_a(scheduler, "AcceleratedScheduler") for scheduler in self._wanted.schedulers):
-                message = "Accelerate steps a scheduler once for each rank. Its count is unchanged, so check the rate."
+            if any(live.is_a(scheduler, "AcceleratedScheduler") for scheduler in self._targets.schedulers):
+                message = "Accelerate steps a scheduler once per rank. Its count is kept, so check the learning rate."
                 yield rules.NOT_RESTORED(message, path)
         if self._optimizer and self._optimizer.lacks_bias_correction:
             message = "The run's Adam had no bias correction, which torch's Adam and AdamW always apply."
             yield rules.NOT_RESTORED(message, path)
         if untouched:
-            message = f"It has no tensor for {format_names(untouched)}, which stay as they are."
+            message = f"The checkpoint does not contain {format_names(untouched)}. They keep their values."
             yield rules.NOT_RESTORED(message, path, tensors=untouched, severity="note")
         if lost := self._lost_states:
             yield rules.NOT_RESTORED(
-                f"It has no usable state for the model's {format_names(lost)}.", path, tensors=lost
+                f"The checkpoint has no usable state for the model's {format_names(lost)}.", path, tensors=lost
             )
         if self._unread:
             yield rules.NOT_RESTORED(f"The extra state was not loaded. {self._unread}", path)
@@ -320,7 +326,7 @@ class _Plan:
             yield rules.NOT_RESTORED(message, path, severity="warning" if is_needed else "note")
         yield from self._extra.findings()
         if unset := unset_buffers(self._model):
-            message = f"{format_names(unset)} is in no checkpoint, and holds no usable values, as after `to_empty`."
+            message = f"{format_names(unset)} is never saved, and looks uninitialized, as after `to_empty`."
             yield rules.NOT_RESTORED(message, path, fix="Compute it again before training.", tensors=unset)
         if rounded := [
             load.name for load in self.weights.loads if load.into.element_size() < load.saved.dtype.itemsize
@@ -331,9 +337,9 @@ class _Plan:
             yield rules.NOT_RESTORED(message, path, tensors=rounded, severity="note")
 
     def _step(self) -> int:
-        """The script's own count, or else the optimizer's."""
+        """Return the step that the script saved, or else the optimizer's count."""
         noted = (
-            self._source.metadata.step,
+            self.checkpoint.metadata.step,
             *(self._entries.get(key) for key in ("global_step", "global_steps", "step")),
         )
         return next((step for step in noted if type(step) is int), self._optimizer.steps if self._optimizer else 0)

@@ -1,4 +1,4 @@
-"""`extra_state.pt`: the step, what `save` notes about a checkpoint, and the script's plain values."""
+"""Reads and writes `extra_state.pt`: the step, the notes that `save` keeps, and the script's plain values."""
 
 from typing import Any, NamedTuple
 
@@ -18,8 +18,10 @@ KEYS = (_STEP, _LOSSES, _MODULES, _NOTES)
 
 
 class RunRecord(NamedTuple):
+    """The notes that `save` leaves for `resume`."""
+
     losses: list[float]
-    """The last ones that a guard saw."""
+    """The last losses that a guard saw."""
     modules: dict[str, Any]
     """The `_extra_state` entries of the model that are the same on all ranks."""
     has_folder: bool
@@ -28,6 +30,7 @@ class RunRecord(NamedTuple):
     """For each scheduler, the name of a parameter that its optimizer holds, or an empty string."""
 
     def entries(self, step: int) -> dict[str, Any]:
+        """Return the entries to store in the file."""
         notes = {"schema": SCHEMA, "has_folder": self.has_folder, "scheduled": self.scheduled}
         return {_STEP: step, _LOSSES: self.losses, _MODULES: self.modules, _NOTES: notes}
 

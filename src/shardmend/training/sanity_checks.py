@@ -1,4 +1,4 @@
-"""Two tests for a job's first minute: is the machine ready, and can the model learn at all?"""
+"""Implements two checks for the start of a job: whether the machine is ready, and whether the model can learn."""
 
 import math
 import os
@@ -21,11 +21,11 @@ from shardmend.training import fault, live, random_state
 from shardmend.training.fault import TrainingFault
 
 LEARNT_BELOW = 0.1
-"""Of the first loss."""
+"""The model has learnt a batch once its loss is below this fraction of the first loss."""
 
 
 def preflight() -> None:
-    """Raise `TrainingFault` unless this process has a GPU that computes, and any DeepSpeed can build its kernels."""
+    """Raise `TrainingFault` unless this process has a working GPU, and DeepSpeed, if installed, can build kernels."""
     findings = list(_gpu_findings()) or list(_toolkit_findings())
     fault.log(finding for finding in findings if finding.severity == "warning")
     if errors := only_errors(findings):
@@ -35,13 +35,12 @@ def preflight() -> None:
 def _gpu_findings() -> Iterator[Finding]:
     if not torch.cuda.is_available():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
-        why = (
-            f"CUDA_VISIBLE_DEVICES is {hidden!r}"
-            if hidden is not None
-            else "the driver shows none, or is too old for it"
+        why = f"CUDA_VISIBLE_DEVICES is {hidden!r}" if hidden is not None else "the driver reports none, or is too old"
+        if not torch.version.cuda and not torch.version.hip:
+            why = "it is a CPU-only build"
+        yield environment.NO_GPU(
+            f"torch {torch.__version__} sees no GPU: {why}.", fix="For details, run: shardmend env"
         )
-        why = why if torch.version.cuda or torch.version.hip else "it is a build for the CPU"
-        yield environment.NO_GPU(f"torch {torch.__version__} sees no GPU: {why}.", fix="`shardmend env` says more.")
         return
     rank, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if rank >= count:
@@ -52,7 +51,7 @@ def _gpu_findings() -> Iterator[Finding]:
         (square @ square).sum().item()
     except RuntimeError as error:
         rule = environment.GPU_ARCH_UNSUPPORTED if "no kernel image" in str(error) else environment.NO_GPU
-        yield rule(f"GPU {rank} does not compute: {str(error).splitlines()[0]}")
+        yield rule(f"A matrix product failed on GPU {rank}: {str(error).splitlines()[0]}")
 
 
 def _toolkit_findings() -> Iterator[Finding]:
@@ -65,8 +64,8 @@ def _toolkit_findings() -> Iterator[Finding]:
 
 
 @dataclass(frozen=True)
-class Overfit:
-    """True if the model learnt the batch."""
+class OverfitResult:
+    """The result of `can_overfit`. It is truthy if the model learnt the batch."""
 
     losses: tuple[float, ...]
     findings: tuple[Finding, ...]
@@ -77,7 +76,7 @@ class Overfit:
 
 def can_overfit(
     model: Any, batch: Any, loss_of: Callable[[Any, Any], Any] | None = None, *, steps: int = 200, lr: float = 1e-3
-) -> Overfit:
+) -> OverfitResult:
     """Train on one batch with Adam until its loss has fallen to a tenth, then put everything back as it was.
 
     `loss_of(model, batch)` gives the loss. By default that is `model(**batch).loss`. Call it before wrapping.
@@ -93,13 +92,13 @@ def can_overfit(
         raise ShardmendError("steps has to be at least 2.")
     trained, losses = [parameter for parameter in model.parameters() if parameter.requires_grad], list[float]()
     if not trained:
-        return Overfit((), (rules.CANNOT_OVERFIT("The model has no trainable parameter."),))
+        return OverfitResult((), (rules.CANNOT_OVERFIT("The model has no trainable parameter."),))
     with ExitStack() as undo, torch.enable_grad():
-        _remember(undo, model, trained)
+        _restore_on_exit(undo, model, trained)
         optimizer = torch.optim.Adam(trained, lr)
         model.train()
         for step in range(steps):
-            if step == (steps + 1) // 2:  # a small model needs larger steps than a large one bears
+            if step == (steps + 1) // 2:  # a small model needs a learning rate at which a large one diverges
                 optimizer.param_groups[0]["lr"] = 10 * lr
             optimizer.zero_grad()
             loss = loss_of(model, batch) if loss_of else _own_loss(model, batch)
@@ -109,9 +108,9 @@ def can_overfit(
             loss.backward()
             optimizer.step()
     if losses and 0 <= losses[-1] < LEARNT_BELOW * losses[0]:
-        return Overfit(tuple(losses), ())
+        return OverfitResult(tuple(losses), ())
     message = f"In {len(losses)} steps on one batch, the loss went from {losses[0]:.3g} to {losses[-1]:.3g}."
-    return Overfit(tuple(losses), (rules.CANNOT_OVERFIT(message),))
+    return OverfitResult(tuple(losses), (rules.CANNOT_OVERFIT(message),))
 
 
 def _is_sharded(model: Any) -> bool:
@@ -126,8 +125,8 @@ def _own_loss(model: Any, batch: Any) -> Any:
     return loss
 
 
-def _remember(undo: ExitStack, model: Any, trained: list[Any]) -> None:
-    """The copies are on the host."""
+def _restore_on_exit(undo: ExitStack, model: Any, trained: list[Any]) -> None:
+    """Register callbacks that restore the model's state, from copies in host memory."""
     undo.callback(random_state.restore, random_state.capture())
     for module in model.modules():
         undo.callback(setattr, module, "training", module.training)

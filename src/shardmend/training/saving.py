@@ -1,4 +1,4 @@
-"""`save`: a DCP checkpoint that appears only once it has been checked and sealed."""
+"""Implements `save`, which writes a DCP checkpoint that appears only once it has been checked and sealed."""
 
 import operator
 import os
@@ -28,7 +28,7 @@ from shardmend.storage.urls import refuse_url
 from shardmend.training import extra_loading, extra_saving, fault, live, random_state, ranks, replicas, run_record
 from shardmend.training.run_record import RunRecord
 from shardmend.training.schedules import optimizer_of
-from shardmend.training.values import obstacle_in
+from shardmend.training.values import find_unsupported
 
 _UNFINISHED = ".shardmend-saving"
 _DISCARDED = ".shardmend-discarded"
@@ -59,11 +59,11 @@ def save(
     Once the new checkpoint has proved healthy, only the newest `keep` are kept. If it does not, all ranks raise
     `ShardmendError`, and nothing is deleted.
     """
-    optimizers, schedulers = live.optimizers_in(optimizer), live.listed(scheduler)
+    optimizers, schedulers = live.optimizers_in(optimizer), live.as_list(scheduler)
     with ranks.on_device_of(model):
-        root, step = ranks.run_on_all_ranks(lambda: _place(run, step, keep))
-        ranks.agree({"step": step, "keep": keep})
-        ranks.run_on_all_ranks(lambda: _refuse_unfit(model, optimizers))
+        root, step = ranks.run_on_all_ranks(lambda: _validate_arguments(run, step, keep))
+        ranks.assert_same_arguments({"step": step, "keep": keep})
+        ranks.run_on_all_ranks(lambda: _refuse_unsupported(model, optimizers), outcome="Nothing was written.")
         _refuse_stages(list(live.state_of(model)))
         state = _state(model, optimizers)
         files = ranks.run_on_all_ranks(lambda: _small_files(schedulers, scaler))
@@ -72,36 +72,36 @@ def save(
             losses, scheduled = list(live.history_of(model).losses), _scheduled(model, schedulers)
             record = RunRecord(losses, packed.modules, packed.folder is not None, scheduled)
             files[EXTRAS_FILE] = packed.script | record.entries(step)
-        drifts = [_of_drift(found) for found in replicas.drifted(model, optimizers)]
+        drifts = [_as_warning(found) for found in replicas.find_diverged_replicas(model, optimizers)]
         final = os.path.join(root, f"checkpoint-{step}")
         _write(final, state, packed.folder, files, parity)
-        ranks.on_first(lambda: fault.log([*drifts, *_unreadable(state, files, final), *_later(root, step)]))
+        ranks.run_on_rank_zero(lambda: fault.log([*drifts, *_unreadable(state, files, final), *_later(root, step)]))
         if keep is not None and not drifts:
-            ranks.on_first(lambda: _rotate(root, step, keep))
+            ranks.run_on_rank_zero(lambda: _rotate(root, step, keep))
     return final
 
 
-def _place(run: PathLike, step: Any, keep: int | None) -> tuple[str, int]:
+def _validate_arguments(run: PathLike, step: Any, keep: int | None) -> tuple[str, int]:
     refuse_url(os.fspath(run), "Save to a disk, and copy from there.")
     root = open_storage(os.fspath(run) or ".")[1]
     if not hasattr(step, "__index__") or step < 0 or (keep is not None and keep < 1):
-        raise ShardmendError("step has to be an integer from 0, and keep at least 1.")
+        raise ShardmendError("step has to be a non-negative integer, and keep has to be at least 1.")
     return root, operator.index(step)
 
 
-def _refuse_unfit(model: Any, optimizers: list[Any]) -> None:
+def _refuse_unsupported(model: Any, optimizers: list[Any]) -> None:
     if live.has_deepspeed(model, next(iter(optimizers), None)) or live.has_fsdp1(model):
-        raise ShardmendError("DeepSpeed and FSDP1 save their own files.", "Call shardmend.seal on them afterwards.")
+        raise ShardmendError("`save` supports neither DeepSpeed nor FSDP1.", "Use their save, then shardmend.seal.")
     live.refuse_unless_optimizers(optimizers)
     live.refuse_shared_parameters(optimizers)
-    if found := live.foreign_state(model, optimizers):
+    if found := live.find_stale_parameters(model, optimizers):
         raise ShardmendError(found.message, found.fix)
     parameters = live.parameters_of(model)
     own = set(map(id, parameters.values()))
     for optimizer in optimizers:
         live.refuse_hidden_state(optimizer)
         states = live.state_holder(optimizer).state
-        if any(id(key) not in own for key in [*live.members_of(optimizer), *states]):
+        if any(id(key) not in own for key in [*live.optimized_parameters(optimizer), *states]):
             raise ShardmendError("The optimizer holds parameters or state that are not the model's.")
         for _, tensor in live.tensors_in(list(states.values())):
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -109,12 +109,10 @@ def _refuse_unfit(model: Any, optimizers: list[Any]) -> None:
                 message = (
                     f"{kinds[0]} keeps its state in {kinds[1]}, a tensor subclass that `resume` could not restore."
                 )
-                raise ShardmendError(f"{message} Nothing was written.", "Save and load it through its own state_dict.")
-    slices = [name for name in sorted(live.slices_of(model)) if not live.is_dtensor(parameters[name])]
+                raise ShardmendError(message, "Save and load it through its own state_dict.")
+    slices = [name for name in sorted(live.rank_local_parameters(model)) if not live.is_dtensor(parameters[name])]
     if slices and ranks.world_size() > 1:
-        message = (
-            f"Each rank has its own slice of {format_names(slices)}, which does not say where it lies in the whole."
-        )
+        message = f"Each rank has its own slice of {format_names(slices)}, with no record of its offset in the tensor."
         raise ShardmendError(message, "Save with the library that split the model.")
 
 
@@ -134,7 +132,7 @@ def _state(model: Any, optimizers: list[Any]) -> dict[str, Any]:
 
 
 def _refuse_stages(names: list[str]) -> None:
-    """Only rank 0's groups would be saved."""
+    """Raise an error for pipeline stages, of which only rank 0's parameter groups would be saved."""
     if len(set(ranks.gather(crc32("\n".join(sorted(names)).encode())))) > 1:
         raise ShardmendError("The ranks hold different modules, as the stages of a pipeline do. save needs one model.")
 
@@ -165,20 +163,20 @@ def _scheduled(model: Any, schedulers: list[Any]) -> list[str]:
     names = {id(parameter): name for name, parameter in live.parameters_of(model).items()}
     scheduled = []
     for optimizer in map(optimizer_of, schedulers):
-        members = live.members_of(optimizer) if hasattr(optimizer, "param_groups") else []
+        members = live.optimized_parameters(optimizer) if hasattr(optimizer, "param_groups") else []
         scheduled.append(names.get(id(members[0]), "") if members else "")
     return scheduled
 
 
-def _of_drift(found: Finding) -> Finding:
-    """One replica's state is still worth more than none."""
+def _as_warning(found: Finding) -> Finding:
+    """Turn a finding of diverged replicas into a warning, since saving one replica is better than saving none."""
     message = f"{found.message} Only the first replica is saved, and no older checkpoint is deleted."
     return replace(found, message=message, severity="warning")
 
 
 def _unreadable(state: dict[str, Any], files: dict[str, Any], path: str) -> Iterator[Finding]:
-    """What `resume` will not give back is told now, while the run can still save it in another way."""
-    names = ["the scheduler's state"] if obstacle_in(files.get("scheduler.pt")) else []
+    """Warn of state that `resume` will not restore, while the run can still save it in another way."""
+    names = ["the scheduler's state"] if find_unsupported(files.get("scheduler.pt")) else []
     values = (value for held in state["optimizer"]["state"].values() for value in held.values())
     if not all(value is None or isinstance(value, (torch.Tensor, int, float)) for value in values):
         names.append("the optimizer's state")
@@ -189,22 +187,22 @@ def _unreadable(state: dict[str, Any], files: dict[str, Any], path: str) -> Iter
 
 def _later(root: str, step: int) -> Iterator[Finding]:
     if later := [os.path.basename(folder) for number, folder in _numbered(root) if number > step]:
-        message = f"It also holds {format_names(later)}, from before. A resume takes the highest step that is healthy."
-        yield rules.IN_THE_WAY(message, root, fix=f"To go on from step {step}, move them away.")
+        message = f"The run also holds {format_names(later)}, from an earlier job. `resume` takes the highest step."
+        yield rules.OTHER_CHECKPOINT(message, root, fix=f"To continue from step {step}, move them away.")
 
 
 def _write(final: str, state: dict[str, Any], extra: dict[str, Any] | None, files: dict[str, Any], parity: int) -> None:
     """Write the checkpoint in a hidden folder, and move it into place once it has proved healthy."""
     hidden = os.path.join(os.path.dirname(final), _UNFINISHED)
     staging = os.path.join(hidden, os.path.basename(final))
-    ranks.on_first(lambda: shutil.rmtree(hidden, ignore_errors=True))
+    ranks.run_on_rank_zero(lambda: shutil.rmtree(hidden, ignore_errors=True))
     try:
-        ranks.on_first(lambda: os.makedirs(staging))
+        ranks.run_on_rank_zero(lambda: os.makedirs(staging))
         _save_sharded(state, staging)
         if extra is not None:
             _save_sharded(extra, os.path.join(staging, extra_saving.FOLDER))
         ranks.run_on_all_ranks(lambda: _save_files(staging, files))
-        ranks.on_first(lambda: _publish(staging, final, parity))
+        ranks.run_on_rank_zero(lambda: _publish(staging, final, parity))
     finally:
         if ranks.current_rank() == 0:
             shutil.rmtree(hidden, ignore_errors=True)
@@ -224,7 +222,7 @@ def _save_sharded(state: dict[str, Any], folder: str) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             dcp.save(state, storage_writer=_Writer(folder), planner=planner)
-    except dcp.CheckpointException as error:  # which every rank has
+    except dcp.CheckpointException as error:  # raised on every rank
         rank, (cause, _) = min(error.failures.items())
         raise ShardmendError(f"The checkpoint could not be written on rank {rank}: {cause}") from error
 
@@ -237,7 +235,7 @@ def _save_files(folder: str, states: Mapping[str, object]) -> None:
             os.fsync(file.fileno())
 
 
-def _is_ours(folder: str) -> bool:
+def _is_from_save(folder: str) -> bool:
     """Return whether `save` wrote this checkpoint."""
     marks = (seal_folder.NAME, ".metadata")
     if os.path.islink(folder) or not all(os.path.exists(os.path.join(folder, mark)) for mark in marks):
@@ -278,11 +276,13 @@ def _publish(staging: str, final: str, parity: int) -> None:
     os.rename(final, aside)
     os.rename(staging, final)
     sync_folder(root)
-    if not _is_ours(aside):
-        fault.log([rules.IN_THE_WAY(f"What had this name was not written by `save`, and is now {aside}.", final)])
+    if not _is_from_save(aside):
+        fault.log(
+            [rules.OTHER_CHECKPOINT(f"A folder of this name that `save` did not write was moved to {aside}.", final)]
+        )
     elif added := _added_files(aside):
-        message = f"The checkpoint that had this name also held {format_names(added)}, so it is kept as {aside}."
-        fault.log([rules.IN_THE_WAY(message, final, fix="Delete it when you no longer need those files.")])
+        message = f"The earlier checkpoint of this name also held {format_names(added)}, so it is kept as {aside}."
+        fault.log([rules.OTHER_CHECKPOINT(message, final, fix="Delete it when you no longer need those files.")])
     else:
         shutil.rmtree(os.path.dirname(aside), ignore_errors=True)
 
@@ -293,9 +293,9 @@ def _numbered(root: str) -> list[tuple[int, str]]:
 
 
 def _rotate(root: str, step: int, keep: int) -> None:
-    """Only what `save` wrote is deleted, and nothing of a later step."""
-    for folder in [folder for number, folder in _numbered(root) if number <= step and _is_ours(folder)][:-keep]:
-        # It is deleted under another name, so that a kill leaves no half of a checkpoint under its own.
+    """Delete old checkpoints, but only those that `save` wrote, and none of a later step."""
+    for folder in [folder for number, folder in _numbered(root) if number <= step and _is_from_save(folder)][:-keep]:
+        # It is deleted under another name, so that a kill leaves no partial checkpoint under the original one.
         aside = os.path.join(root, _DISCARDED)
         shutil.rmtree(aside, ignore_errors=True)
         os.rename(folder, aside)

@@ -1,4 +1,4 @@
-"""The saved state for live schedulers and a scaler."""
+"""Finds the saved state for live schedulers and for a gradient scaler."""
 
 from typing import Any
 
@@ -13,14 +13,15 @@ from shardmend.findings.formatting import format_count
 from shardmend.storage.base import join
 from shardmend.training import live
 from shardmend.training.optimizer_plan import GroupOrigins, OptimizerPlan
-from shardmend.training.values import NotPlain, Reviver, with_empty_entries
+from shardmend.training.values import Deserializer, NotPlainDataError, with_empty_entries
 
 _COUNTS = ("last_epoch", "last_batch_iteration")
-"""torch's and DeepSpeed's."""
+"""The keys under which torch's and DeepSpeed's schedulers count steps."""
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
 def for_scaler(checkpoint: LoadedCheckpoint, scaler: Any) -> dict[str, Any]:
+    """Return the state for a `GradScaler`, converted from DeepSpeed's loss scaler if necessary."""
     if not scaler.is_enabled():
         return {}
     own = scaler_in(checkpoint.metadata.training.extras)
@@ -30,7 +31,7 @@ def for_scaler(checkpoint: LoadedCheckpoint, scaler: Any) -> dict[str, Any]:
 def optimizer_of(scheduler: Any) -> Any:
     """Return the torch optimizer that a scheduler drives, or None if it does not say."""
     inner = scheduler.scheduler if live.is_a(scheduler, "AcceleratedScheduler") else scheduler
-    return live.own_optimizer(getattr(inner, "optimizer", None))
+    return live.unwrapped_optimizer(getattr(inner, "optimizer", None))
 
 
 def for_schedulers(
@@ -42,7 +43,7 @@ def for_schedulers(
         message = (
             f"{path} has the state of {format_count(len(saved), 'scheduler')}, and the call passes {len(schedulers)}."
         )
-        raise ShardmendError(f"{message} Nothing was changed.", "Pass all of the run's schedulers as a list, or none.")
+        raise ShardmendError(message, "Pass all of the run's schedulers as a list, or none.")
     extras = checkpoint.metadata.training.extras
     has_order = bool(listed_schedulers(extras)) or len(schedulers_in(extras)) == 1
     states, unused = [], list(range(len(saved)))
@@ -56,14 +57,14 @@ def for_schedulers(
         state, own = _plain(checkpoint, "scheduler", saved[fitting[0]]), scheduler.state_dict()
         if not has_order and any(saved[index] != saved[fitting[0]] for index in fitting):
             raise ShardmendError(
-                f"{path} has several schedulers, and nothing shows which is which. Nothing was changed.",
+                f"{path} has several schedulers, and nothing shows which is which.",
                 "Pass them in `extra`, under the keys that they were saved with.",
             )
         unused.remove(fitting[0])
         if any(key in own and key not in state for key in _COUNTS):
             raise ShardmendError(
-                f"{path} has the state of another library's scheduler. Nothing was changed.",
-                "Pass no scheduler, and move it to the step that is returned.",
+                f"{path} has the state of another library's scheduler.",
+                "Pass no scheduler, and advance yours to the step that `resume` returns.",
             )
         states.append(with_empty_entries(_regrouped(state, own, origins) if origins else state, own))
     return states
@@ -91,17 +92,17 @@ def _last_rates(state: object) -> frozenset[float] | None:
 
 
 def _absent(checkpoint: LoadedCheckpoint, name: str) -> ShardmendError:
-    message = f"{checkpoint.paths.path} has no {name}'s state. Nothing was changed."
-    return ShardmendError(message, f"Pass no {name}, and it starts afresh.")
+    message = f"{checkpoint.paths.path} has no {name} state."
+    return ShardmendError(message, f"Pass no {name}, to start it from scratch.")
 
 
 def _plain(checkpoint: LoadedCheckpoint, name: str, state: object) -> dict[str, Any]:
     if not isinstance(state, dict) or not state:
         raise _absent(checkpoint, name)
     try:
-        return dict(Reviver(checkpoint.storage)(state))
-    except NotPlain as why:
-        message = f"The {name}'s state in {checkpoint.paths.path} is no plain data: {why}. Nothing was changed."
+        return dict(Deserializer(checkpoint.storage)(state))
+    except NotPlainDataError as why:
+        message = f"The {name}'s state in {checkpoint.paths.path} is not plain data: {why}."
         raise ShardmendError(message) from None
 
 
@@ -122,6 +123,6 @@ def _regrouped(state: dict[str, Any], own: dict[str, Any], origins: GroupOrigins
     if isinstance(state.get("_schedulers"), list):
         inner = own.get("_schedulers", ())
         if len(inner) != len(state["_schedulers"]):
-            raise ShardmendError("The saved scheduler has other phases than this one. Nothing was changed.")
+            raise ShardmendError("The saved scheduler has another number of phases than this one.")
         moved["_schedulers"] = [_regrouped(*pair, origins) for pair in zip(state["_schedulers"], inner, strict=True)]
     return state | moved

@@ -1,6 +1,6 @@
-"""Plain data, such as a scheduler's state: which live values count as that, and how saved ones become live again.
+"""Defines which live values are plain data, such as a scheduler's state, and deserializes saved ones.
 
-Only the types that are listed here are made. Nothing that a file names is imported or called.
+Only the types that are listed here are created. Nothing that a file names is imported or called.
 """
 
 import copy
@@ -37,11 +37,11 @@ _FROM_ARGUMENTS: dict[str, Any] = {
 }
 _NAMESPACES: dict[str, Any] = {"Namespace": Namespace, "SimpleNamespace": SimpleNamespace}
 _FACTORIES = {"int": int, "long": int, "float": float, "list": list, "dict": dict, "set": set}
-"""Those of a `defaultdict`. The pickle protocol of `torch.save` calls `int` by its old name."""
+"""The default factories of a `defaultdict`. The pickle protocol of `torch.save` calls `int` by its old name."""
 
 
-class NotPlain(ShardmendError):
-    """The value holds an object that only its own class could make."""
+class NotPlainDataError(ShardmendError):
+    """A saved value contains an object that only its own class could create."""
 
 
 def _contents(value: Any) -> list[Any] | None:
@@ -60,12 +60,12 @@ def _contents(value: Any) -> list[Any] | None:
     return None
 
 
-def obstacle_in(value: Any, depth: int = 0) -> str | None:
+def find_unsupported(value: Any, depth: int = 0) -> str | None:
     """Describe the first part of a live value that would not come back from a file, or return None."""
     if depth > MAX_DEPTH // 4:
         return "containers that are nested too deeply"
     if (contents := _contents(value)) is not None:
-        return next(filter(None, (obstacle_in(item, depth + 1) for item in contents)), None)
+        return next(filter(None, (find_unsupported(item, depth + 1) for item in contents)), None)
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_conj() or value.is_neg():
             return "a tensor that is sparse, nested, lazily conjugated or on the meta device"
@@ -117,21 +117,23 @@ def _is_dropped_by_dcp(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(_is_dropped_by_dcp, value))
 
 
-class Reviver:
+class Deserializer:
+    """Turns the inert values of the pickle reader into live ones. Shared references stay shared."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._made: dict[int, Any] = {}
+        self._cache: dict[int, Any] = {}
         self._alive: list[object] = []
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
         if value is None or isinstance(value, (bool, int, float, str, bytes)):
             return value
         if depth > MAX_DEPTH:
-            raise NotPlain("it holds itself")
-        if id(value) not in self._made:
+            raise NotPlainDataError("it contains itself")
+        if id(value) not in self._cache:
             self._alive.append(value)
-            self._made[id(value)] = self._make(value, depth + 1)
-        return self._made[id(value)]
+            self._cache[id(value)] = self._make(value, depth + 1)
+        return self._cache[id(value)]
 
     def _make(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
@@ -151,7 +153,7 @@ class Reviver:
             return vars(torch)[value.name]
         if isinstance(value, Instance):
             return self._instance(value, depth)
-        raise NotPlain(f"it holds {value}")
+        raise NotPlainDataError(f"it holds {value}")
 
     def _instance(self, value: Instance, depth: int) -> Any:
         name = value.name
@@ -177,7 +179,7 @@ class Reviver:
         if name == "_reconstruct" and isinstance(value.state, tuple) and len(value.state) == 5:
             _, shape, dtype, is_fortran, data = value.state
             return _array(dtype, self(data, depth)).reshape(shape, order="F" if is_fortran else "C")
-        raise NotPlain(f"it holds an object of the class {value.kind if name else '?'}")
+        raise NotPlainDataError(f"it holds an object of the class {value.kind if name else '?'}")
 
     def _tensor(self, tensor: Tensor) -> Any:
         dtype, chunks = getattr(torch, tensor.dtype.name), list(tensor.copies[0].chunks)
@@ -196,5 +198,5 @@ class Reviver:
 def _array(dtype: object, data: object) -> Any:
     code = dtype.args[0] if isinstance(dtype, Instance) and dtype.args else None
     if code not in _NUMPY_TYPES or not isinstance(data, bytes):
-        raise NotPlain("it holds a NumPy array of other things than numbers")
+        raise NotPlainDataError("it holds a NumPy array that is not numeric")
     return np.frombuffer(data, f"<{code}").copy()

@@ -1,4 +1,4 @@
-"""Whether the model, the optimizer and the loss are connected as they should be."""
+"""Checks that gradients reach the parameters, and that the optimizer holds them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +10,15 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.training import live
 
-MOST_IDLE = 3
-"""Checks in a row without a gradient, for a parameter that had one at first."""
+MAX_IDLE_CHECKS = 3
+"""After this many checks in a row without a gradient, a parameter that had one at first is reported."""
 _ROUTERS = ("gate", "router", "gating")
 
 
 def _routed(model: Any) -> set[int]:
-    """The parameters of experts, which may get no token: by their name, or as a list of modules beside a router."""
+    """Return the ids of the experts' parameters, which may get no tokens. They are found by name, or beside a
+    router.
+    """
     held = [parameter for name, parameter in live.parameters_of(model).items() if "expert" in name]
     for module in model.modules():
         children = dict(module.named_children())
@@ -26,8 +28,8 @@ def _routed(model: Any) -> set[int]:
     return set(map(id, held))
 
 
-class Setup:
-    """`optimizers` is empty under DeepSpeed, whose own holds flat copies."""
+class GradientFlow:
+    """Tracks which parameters get gradients. `optimizers` is empty under DeepSpeed, which optimizes flat copies."""
 
     def __init__(self, model: Any, optimizers: list[Any]) -> None:
         self._model, self._optimizers = model, optimizers
@@ -41,6 +43,7 @@ class Setup:
         self._handles = [p.register_post_accumulate_grad_hook(lambda p: self._reached.add(id(p))) for p in watched]
 
     def close(self) -> None:
+        """Remove the hooks."""
         while self._handles:
             self._handles.pop().remove()
 
@@ -48,24 +51,24 @@ class Setup:
         return {name: held for name, held in live.parameters_of(self._model).items() if held.requires_grad}
 
     def findings(self) -> Iterator[Finding]:
-        """After a backward pass."""
+        """Run the full check, after a backward pass."""
         routed, is_exempt = _routed(self._model), self._drops_layers() or live.has_fsdp1(self._model)
         every = {} if is_exempt else live.parameters_of(self._model)
         self._expected = {name: parameter for name, parameter in every.items() if id(parameter) not in routed}
-        if self._optimizers and (found := live.foreign_state(self._model, self._optimizers)):
+        if self._optimizers and (found := live.find_stale_parameters(self._model, self._optimizers)):
             yield found
         elif self._is_first and not live.has_fsdp1(self._model):
             yield from self._without_gradient()
             if self._optimizers:
                 yield from self._left_out()
         if self._is_first and self._optimizers:
-            # A gradient that is still there shows in later checks too, so it is no longer taken on trust.
+            # A gradient that is still there shows in later checks too, so the hook's record is dropped.
             self._reached -= {id(held) for held in self._trained().values() if held.grad is not None}
         self._is_first = False
         self.close()
 
     def _without_gradient(self) -> Iterator[Finding]:
-        """An error only if nothing at all is trained. The data may leave a part unused, as text does a vision tower."""
+        """Report parameters without a gradient. It is a warning unless all lack one, as a batch may not use them."""
         idle = self._idle_now()
         if not idle:
             return
@@ -73,19 +76,19 @@ class Setup:
             yield numerics.NO_GRAD_PATH("No gradient reaches any trainable parameter.", tensors=idle)
         else:
             message = f"No gradient reaches the trainable {format_names(idle)}."
-            fix = "That is as it should be if this batch does not use them. Otherwise, look for what is detached."
+            fix = "That is expected if this batch does not use them. Otherwise, look for a detached tensor."
             yield numerics.NO_GRAD_PATH(message, fix=fix, tensors=idle, severity="warning")
 
     def newly_idle(self) -> Iterator[Finding]:
-        """After each backward pass. A warning, since later batches may well take another path."""
+        """Warn of parameters that have stopped getting gradients. Call it after each backward pass."""
         if self._optimizers and (idle := self._idle_now()) is not None:
             self._idle = {name: self._idle.get(name, 0) + 1 for name in idle}
-            if names := [name for name, checks in self._idle.items() if checks == MOST_IDLE]:
-                message = f"No gradient has reached the trainable {format_names(names)} in {MOST_IDLE} checks."
+            if names := [name for name, checks in self._idle.items() if checks == MAX_IDLE_CHECKS]:
+                message = f"No gradient has reached the trainable {format_names(names)} in {MAX_IDLE_CHECKS} checks."
                 yield numerics.NO_GRAD_PATH(message, tensors=names, severity="warning")
 
     def _idle_now(self) -> list[str] | None:
-        """None while FSDP accumulates without reducing, when it has no gradients to show."""
+        """Return the parameters without a gradient, or None while FSDP accumulates without reducing."""
         trained = {name: held for name, held in self._expected.items() if held.requires_grad}
         idle = [name for name, held in trained.items() if held.grad is None and id(held) not in self._reached]
         return None if self._is_sharded and len(idle) == len(trained) else idle
@@ -95,8 +98,8 @@ class Setup:
         return any(value for config in configs for key, value in config.items() if "layerdrop" in key)
 
     def _left_out(self) -> Iterator[Finding]:
-        """A warning, since a second optimizer may hold them."""
-        held = set(map(id, live.members_of(*self._optimizers)))
+        """Report trainable parameters outside the optimizer. It is a warning, since a second one may hold them."""
+        held = set(map(id, live.optimized_parameters(*self._optimizers)))
         if names := [name for name, p in self._trained().items() if id(p) not in held and p.grad is not None]:
             message = f"The optimizer does not hold the trainable {format_names(names)}, so it will never change them."
             fix = "Build the optimizer once the model is complete, or freeze them."

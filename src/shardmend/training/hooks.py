@@ -1,4 +1,4 @@
-"""The hooks through which a guard sees a model's inputs, outputs and timing. They change nothing."""
+"""Installs the read-only hooks through which a guard sees a model's inputs, outputs and timing."""
 
 import inspect
 import time
@@ -14,13 +14,13 @@ import torch
 from shardmend.findings.finding import Finding
 from shardmend.training import batches, live
 from shardmend.training.fault import TrainingFault
-from shardmend.training.nan_localization import Call, autocast_on
+from shardmend.training.nan_localization import ForwardCall, autocast_on
 
-_MOST_CALLS = 8
+_MAX_CALLS = 8
 
 
 class _Hook:
-    """A copy or a pickle of the model does not take the guard along. An error of the guard's own goes to `failures`."""
+    """A hook that records its own exceptions in `failures`, and is inactive in a copy or a pickle of the model."""
 
     def __init__(self, function: Callable[..., None] | None = None, failures: list[Exception] | None = None) -> None:
         self._function, self._failures = function, [] if failures is None else failures
@@ -39,8 +39,8 @@ class _Hook:
         return _Hook, ()
 
 
-def _telling_names(model: Any) -> list[str]:
-    """The names of `forward`'s arguments that the guard knows the meaning of, by position."""
+def _known_argument_names(model: Any) -> list[str]:
+    """Return the names of `forward`'s positional arguments, with an empty string for those of unknown meaning."""
     try:
         arguments = inspect.signature(live.unwrapped(model).forward).parameters.values()
     except (TypeError, ValueError):  # a scripted model has none
@@ -50,21 +50,22 @@ def _telling_names(model: Any) -> list[str]:
 
 
 def _outer_layers(model: Any) -> list[Any]:
-    """The first and the last. Not those of torch's encoder layer, which takes another path once they have a hook."""
+    """Return the first and last layers. Those in torch's encoder layer are skipped: a hook turns off its fast path."""
     fused = {part for m in model.modules() if isinstance(m, torch.nn.TransformerEncoderLayer) for part in m.modules()}
     kinds = torch.nn.Linear, torch.nn.Conv2d, torch.nn.Embedding
     layers = [module for module in model.modules() if isinstance(module, kinds) and module not in fused]
     return layers[:1] + layers[1:][-1:]
 
 
-class Watch:
+class ModelHooks:
+    """Records what the hooks see. `report` is called with findings that would crash the next forward pass."""
+
     def __init__(
         self, model: Any, optimizers: list[Any], report: Callable[[Iterable[Finding]], None], is_zero: bool
     ) -> None:
-        """`report` is given what the forward pass that is about to run would, or might, crash on."""
         self.failures: list[Exception] = []
-        """What went wrong in the guard itself. The hooks do nothing once there is one."""
-        self.calls: deque[Call] = deque(maxlen=_MOST_CALLS)
+        """The exceptions of the guard's own code. The hooks do nothing once there is one."""
+        self.calls: deque[ForwardCall] = deque(maxlen=_MAX_CALLS)
         """The forward passes with gradients since the last check or step."""
         self.own_loss: Any = None
         self._step_of_call: int | None = None
@@ -75,8 +76,8 @@ class Watch:
         self.waited = 0.0
         self.idle_since: float | None = None
         self._model, self._report = model, report
-        self._keep_gradients = [] if is_zero else live.members_of(*optimizers)
-        self._names, self._vocabulary = _telling_names(model), batches.vocabulary_of(live.unwrapped(model))
+        self._keep_gradients = [] if is_zero else live.optimized_parameters(*optimizers)
+        self._names, self._vocabulary = _known_argument_names(model), batches.vocabulary_of(live.unwrapped(model))
         modules = live.modules_of(model)
         self._embeddings = {module: name for name, module in modules.items() if isinstance(module, torch.nn.Embedding)}
         hook = partial(_Hook, failures=self.failures)
@@ -93,7 +94,7 @@ class Watch:
             self._undo.callback(handle.remove)
 
     def before_step(self, optimizer: Any, work: Callable[[], None]) -> None:
-        """DeepSpeed's optimizers have no hooks."""
+        """Call `work` before each step of a DeepSpeed optimizer, which has no hooks."""
         step = optimizer.step
 
         @wraps(step)
@@ -105,13 +106,14 @@ class Watch:
         self._undo.callback(setattr, optimizer, "step", step)
 
     def close(self) -> None:
+        """Remove the hooks."""
         self._undo.close()
         self.calls.clear()
         self.own_loss = None
 
     @property
     def step(self) -> int:
-        """That of the last forward pass, from 1."""
+        """Return the step of the last forward pass, counting from 1."""
         return self._step_of_call or self._next_step()
 
     def _next_step(self) -> int:
@@ -119,6 +121,7 @@ class Watch:
 
     @property
     def device(self) -> Any:
+        """Return the device of the model."""
         return next((live.local(parameter).device for parameter in self._model.parameters()), torch.device("cpu"))
 
     def _before(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -129,7 +132,7 @@ class Watch:
         step, parameters = self._next_step(), self._keep_gradients
         self.began_step |= step != self._step_of_call or (bool(parameters) and all(p.grad is None for p in parameters))
         self._step_of_call = step
-        self.calls.append(call := Call.now(args, kwargs, self.device, self._names))
+        self.calls.append(call := ForwardCall.now(args, kwargs, self.device, self._names))
         self.is_fp16 |= call.autocast == torch.float16
         inner, inputs = live.unwrapped(self._model), call.inputs()
         ids = inputs.get("input_ids")
@@ -144,7 +147,7 @@ class Watch:
             self._report(batches.input_findings(inputs, self._vocabulary, has_stock_loss=is_stock))
 
     def _before_layer(self, *_: Any) -> None:
-        """A model may enter autocast by itself, as Accelerate makes it, and give its outputs in fp32."""
+        """Detect fp16 inside the model, which may enter autocast itself, as under Accelerate, and return fp32."""
         self.is_fp16 |= torch.is_grad_enabled() and autocast_on(self.device) == torch.float16
 
     def _before_lookup(self, module: Any, args: tuple[Any, ...]) -> None:
