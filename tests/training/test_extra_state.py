@@ -129,8 +129,8 @@ def test_an_object_whose_empty_state_dcp_left_out_loads(tmp_path):
     ("extra", "words"),
     [
         ({"other": nn.Linear(4, 6)}, r"has no extra\['other'\]"),
-        ({"ema": nn.Linear(4, 5)}, "they differ in bias, weight"),
-        ({"ema": [torch.ones(6)]}, "is no list of 1 item"),
+        ({"ema": nn.Linear(4, 5)}, "differs from the module in bias, weight"),
+        ({"ema": [torch.ones(6)]}, "is not a list of 1 item"),
         ({"ema": {"scale": torch.ones(1)}}, "has no 'scale'"),
         ({"ema": {"bias": torch.ones(1)}}, r"is \[6\] in .*, not \[1\]"),
     ],

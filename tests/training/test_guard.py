@@ -62,7 +62,7 @@ def test_the_search_for_a_module_leaves_buffers_and_random_state_alone():
     run.model[3].bias.data[2] = torch.inf
     (loss := nn.functional.cross_entropy(run.model(INPUTS), TARGETS)).backward()
     before = copy.deepcopy([torch.get_rng_state(), *run.model.buffers()])
-    with raises("guard-non-finite-output", r"3 \(Linear\) is the first module.*Nor are its weights"):
+    with raises("guard-non-finite-output", r"3 \(Linear\) is the first module.*Its weights are not finite either"):
         run.guard.check(loss)
     assert all(map(torch.equal, before, [torch.get_rng_state(), *run.model.buffers()]))
 
@@ -98,7 +98,7 @@ def test_loss_on_padding_is_a_warning_that_can_be_raised_or_ignored():
     assert run.found == [("guard-padding-in-loss", "warning")]
     run = Run(llama(), raise_on=["guard-padding-in-loss"])
     run.finish(run.model(input_ids=IDS, attention_mask=mask, labels=IDS.masked_fill(mask == 0, -100)).loss)
-    with raises("guard-padding-in-loss", "2 of the 12 labels"):
+    with raises("guard-padding-in-loss", "2 of 12 unmasked labels"):
         run.finish(run.model(input_ids=IDS, attention_mask=mask, labels=IDS).loss)
     run = Run(llama(), ignore=["guard-padding-in-loss"])
     run.finish(run.model(input_ids=IDS, attention_mask=mask, labels=IDS).loss)
@@ -152,12 +152,12 @@ def test_a_scaler_may_skip_steps_but_not_for_ever():
         (loss := run.model(INPUTS).sum()).backward()  # a micro batch is no step
         run.guard.check(loss)
         run.step()
-    with raises("fp16-overflow-persistent", "101 times"):
+    with raises("fp16-overflow-persistent", "101 steps in a row"):
         run.step()
 
 
 @pytest.mark.parametrize(("gain", "found"), [(1, []), (50, [("guard-first-loss", "warning")])])
-def test_the_first_loss_is_held_against_guessing(gain, found):
+def test_the_first_loss_is_compared_with_guessing(gain, found):
     model = classifier()
     model[3].weight.data *= gain
     (run := Run(model)).step()
@@ -165,7 +165,7 @@ def test_the_first_loss_is_held_against_guessing(gain, found):
 
 
 @pytest.mark.parametrize(("is_spoilt", "found"), [(False, []), (True, [("ckpt-weights-not-restored", "warning")])])
-def test_the_loss_after_a_resume_is_held_against_those_before(is_spoilt, found, tmp_path):
+def test_the_loss_after_a_resume_is_compared_with_those_before(is_spoilt, found, tmp_path):
     run = Run(classifier())
     for _ in range(60):
         run.step()
@@ -259,7 +259,7 @@ class Tagger(nn.Module):
 
 def test_arguments_by_position_are_known_by_their_names():
     run = Run(Tagger(), raise_on="guard-padding-in-loss")
-    with raises("guard-padding-in-loss", "6 of the 12"):
+    with raises("guard-padding-in-loss", "6 of 12"):
         run.finish(run.model(IDS, IDS % 2, IDS))
     with raises("ids-cast-to-half", "input_ids arrives as torch.bfloat16"):
         run.model(IDS.bfloat16(), IDS, IDS)

@@ -66,11 +66,11 @@ def test_a_batch_is_shown_with_the_tokens_that_carry_loss():
     ("text", "words"),
     [
         ("<s> <s> <user> hi </s> <assistant> [there] [</s>]", "starts with <s> twice"),
-        ("<s> hi Answer: [there] [</s>]", "with which inference will end each prompt"),
+        ("<s> hi Answer: [there] [</s>]", "with which the chat template ends each prompt"),
         ("<s> <user> hi </s> <assistant> [there] </s>", "teach the model to stop"),
         ("<s> <user> hi </s> <assistant> there </s>", "No token of row 0 carries loss"),
     ],
 )
-def test_a_batch_is_held_against_the_chat_template(text, words):
+def test_a_batch_is_compared_with_the_chat_template(text, words):
     (finding,) = shown(text).findings
     assert words in finding.message

@@ -153,7 +153,7 @@ def test_strided_tensors_go_through_the_buffer_and_rounding_is_told(trained, tmp
         (lambda: (network(1)[:2], None), "has 4.weight, 4.bias, which the model lacks"),
         (lambda: (network(1).append(nn.PReLU()), None), "has no 5.weight"),
         (lambda: (network(1), fresh()[1]), "6 tensors that the model does not have"),
-        (lambda: fresh(kind=optim.SGD), "the saved one is no SGD"),
+        (lambda: fresh(kind=optim.SGD), "not of the type SGD"),
         (lambda: (model := network(1), optim.AdamW(model[:2].parameters())), "which this one does not hold"),
     ],
 )
@@ -264,7 +264,7 @@ def twins(is_tied):
     return model, optim.AdamW(model.parameters())
 
 
-@pytest.mark.parametrize(("was_tied", "words"), [(False, "one tensor in the model, and differ"), (True, "to_empty")])
+@pytest.mark.parametrize(("was_tied", "words"), [(False, "tied in the model, but differ"), (True, "to_empty")])
 def test_weights_tied_on_one_side_only_are_refused(was_tied, words, tmp_path):
     model, optimizer = twins(was_tied)
     steps(model, optimizer)
