@@ -1,4 +1,4 @@
-"""`--as auto` gives what `from_pretrained` takes, with the keys that `save_pretrained` would have written."""
+"""`--as auto` writes a folder that `from_pretrained` loads, with the keys that `save_pretrained` would have written."""
 
 import json
 
@@ -47,7 +47,7 @@ def build(kind="llama", changes=LLAMA_LIKE, auto=None):
 
 
 def save(model, folder, prefix="", *, config=True, **extra):
-    """As a training loop would. Cloning hides the ties, as DCP does."""
+    """Save a model as a training loop would. Cloning hides the ties, as DCP does."""
     folder.mkdir(exist_ok=True)
     state = {prefix + name: tensor.clone() for name, tensor in model.state_dict().items()}
     torch.save({"state_dict": state | extra, "epoch": 1}, folder / "last.ckpt")
@@ -65,12 +65,12 @@ def test_every_family_is_compared_with_transformers():
 
 
 @pytest.mark.parametrize(("kind", "changes"), VARIANTS)
-def test_a_blueprint_has_the_real_models_parameters(kind, changes):
+def test_the_parameters_derived_from_a_config_are_the_real_models(kind, changes):
     model = build(kind, changes)
-    blueprint = parameters_from_config(json.loads(model.config.to_json_string()))
-    assert blueprint.body == {name: tuple(p.shape) for name, p in model.base_model.named_parameters()}
-    assert blueprint.family.backbone == model.base_model_prefix
-    assert blueprint.family.tied_by_default == transformers.AutoConfig.for_model(kind).tie_word_embeddings
+    expected = parameters_from_config(json.loads(model.config.to_json_string()))
+    assert expected.body == {name: tuple(p.shape) for name, p in model.base_model.named_parameters()}
+    assert expected.family.backbone == model.base_model_prefix
+    assert expected.family.tied_by_default == transformers.AutoConfig.for_model(kind).tie_word_embeddings
 
 
 @pytest.mark.parametrize("prefix", ["", "model."])
@@ -84,17 +84,17 @@ def test_the_output_is_what_transformers_would_have_saved(kind, changes, auto, p
         assert_same(written(tmp_path / "out"), written(tmp_path / "reference"))
 
 
-def test_a_wrappers_own_tensors_are_kept_apart(tmp_path):
+def test_tensors_outside_the_wrapped_model_go_into_their_own_file(tmp_path):
     model, scale = build(), torch.ones(3)
     merged = shardmend.merge(save(model, tmp_path / "in", "net.lm.", **{"loss.weight": scale}), tmp_path / "out")
     assert_same(load_strictly(type(model), tmp_path / "out").state_dict(), model.state_dict())
     assert_same(load_file(tmp_path / "out/other_tensors.safetensors"), {"loss.weight": scale})
-    assert [found.tensors for found in merged.findings if found.severity == "warning"] == [("loss.weight",)]
+    assert [finding.tensors for finding in merged.findings if finding.severity == "warning"] == [("loss.weight",)]
 
 
 @pytest.mark.parametrize("with_base", [True, False])
 @pytest.mark.parametrize(("kind", "changes", "auto"), OTHERS[:4])
-def test_a_wrapper_with_a_layer_of_its_own(kind, changes, auto, with_base, tmp_path):
+def test_the_model_is_found_in_a_wrapper_that_has_its_own_layer(kind, changes, auto, with_base, tmp_path):
     model = build(kind, changes, auto)
     model.save_pretrained(tmp_path / "base")
     source = save(
@@ -106,14 +106,14 @@ def test_a_wrapper_with_a_layer_of_its_own(kind, changes, auto, with_base, tmp_p
     )
     merged = shardmend.merge(source, tmp_path / "out", base=tmp_path / "base" if with_base else None)
     assert_same(load_strictly(type(model), tmp_path / "out").state_dict(), model.state_dict())
-    assert ("ckpt-unchecked" in {found.id for found in merged.findings}) == (not with_base and kind != "bert")
+    assert ("ckpt-unchecked" in {finding.id for finding in merged.findings}) == (not with_base and kind != "bert")
 
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [("llama", LLAMA_LIKE), ("bert", {"intermediate_size": 20}), ("roberta", {"intermediate_size": 20})],
 )
-def test_a_new_head_on_a_base_model(kind, changes, tmp_path):
+def test_the_base_config_is_adjusted_for_a_new_head_and_vocabulary(kind, changes, tmp_path):
     build(kind, changes).save_pretrained(tmp_path / "base")
     model = build(kind, changes | {"num_labels": 5}, transformers.AutoModelForSequenceClassification)
     model.resize_token_embeddings(40)
@@ -123,7 +123,7 @@ def test_a_new_head_on_a_base_model(kind, changes, tmp_path):
     )
 
 
-def test_the_base_decides_for_an_unknown_family(cli, tmp_path):
+def test_an_unknown_family_is_compared_with_the_base_model(cli, tmp_path):
     build("olmo", LLAMA_LIKE | {"num_hidden_layers": 3}).save_pretrained(tmp_path / "deeper")
     build("roberta", {"intermediate_size": 20}).save_pretrained(tmp_path / "other")
     source = save(build("olmo"), tmp_path / "in", config=False)
@@ -157,7 +157,8 @@ def test_a_teacher_beside_a_student_has_to_be_chosen(cli, tmp_path):
     teacher = {f"teacher.{name}": tensor + 1 for name, tensor in model.state_dict().items()}
     source = save(model, tmp_path / "in", "student.", **teacher)
     answer = cli("merge", source, tmp_path / "out")
-    assert (answer.code, "--key" in answer.err) == (2, True)
+    assert answer.code == 2
+    assert "--key" in answer.err
     assert cli("merge", source, tmp_path / "out", "--key", "student").code == 0
     assert_same(written(tmp_path / "out"), model.state_dict())
 
@@ -191,7 +192,7 @@ def save_base(model, folder):
     return folder
 
 
-def test_without_a_config_it_says_so_and_takes_all_from_the_base(cli, tmp_path):
+def test_the_base_supplies_a_missing_config_and_tokenizer(cli, tmp_path):
     model = build()
     base = save_base(model, tmp_path / "base")
     model.resize_token_embeddings(33)
@@ -236,7 +237,9 @@ def test_a_base_is_found_in_the_hub_cache(tmp_path, monkeypatch):
 def test_a_base_of_another_model_is_refused(other, cli, tmp_path):
     build(*other).config.save_pretrained(tmp_path / "base")
     answer = cli("merge", save(build(), tmp_path / "in", config=False), tmp_path / "out", "--base", tmp_path / "base")
-    assert (answer.code, "config.json" in answer.err, (tmp_path / "out").exists()) == (2, True, False)
+    assert answer.code == 2
+    assert "config.json" in answer.err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -248,7 +251,7 @@ def test_a_base_of_another_model_is_refused(other, cli, tmp_path):
         lambda text: ("// mine\n" + text.rstrip()[:-1].rstrip() + ", /* done */\n}").encode(),
     ],
 )
-def test_a_config_as_people_save_it(encode, tmp_path):
+def test_a_config_with_comments_or_another_encoding_is_normalized(encode, tmp_path):
     source = save(build(), tmp_path / "in")
     shardmend.merge(source, tmp_path / "clean")
     (source / "config.json").write_bytes(encode((source / "config.json").read_text()))
@@ -260,7 +263,9 @@ def test_a_broken_config_is_named_with_its_line(cli, tmp_path):
     source = save(build(), tmp_path / "in")
     (source / "config.json").write_text('{\n"model_type": llama}')
     answer = cli("merge", source, tmp_path / "out")
-    assert (answer.code, "config.json" in answer.err, "line 2" in answer.err) == (2, True, True)
+    assert answer.code == 2
+    assert "config.json" in answer.err
+    assert "line 2" in answer.err
     assert cli("merge", source, tmp_path / "out", "--as", "state-dict").code == 0
 
 
@@ -285,6 +290,7 @@ def test_shards_keep_to_the_limit_and_load(size, limit_bytes, live, tmp_path):
     )
 
 
-def test_an_adapter_is_not_passed_off_as_a_model(cli, live, tmp_path):
+def test_an_adapter_without_a_config_is_refused(cli, live, tmp_path):
     answer = cli("merge", live / "zero3-lora-nofrozen/run", tmp_path / "out")
-    assert (answer.code, "--as state-dict" in answer.err) == (2, True)
+    assert answer.code == 2
+    assert "--as state-dict" in answer.err

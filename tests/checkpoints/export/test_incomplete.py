@@ -1,4 +1,4 @@
-"""A checkpoint that may lack weights keeps its status, but is not handed over as a model."""
+"""A checkpoint that may lack weights keeps its status, but is not exported as a model."""
 
 import json
 import shutil
@@ -35,7 +35,7 @@ def test_a_save_without_frozen_weights_is_healthy_and_says_what_it_lacks(without
 
 
 @pytest.mark.parametrize("verb", ["merge", "repair"])
-def test_it_is_no_model_without_its_base(verb, without_frozen, cli, tmp_path):
+def test_a_save_without_frozen_weights_is_refused_without_a_base(verb, without_frozen, cli, tmp_path):
     answer = cli(verb, without_frozen, tmp_path / "out")
     assert answer.code == 2
     assert "--base" in answer.err
@@ -51,7 +51,7 @@ def test_the_base_supplies_the_frozen_weights(write, without_frozen, live, tmp_p
     assert {name for name, label in labels_of(tmp_path / "out").items() if label != "filled"} == trained.keys()
 
 
-def test_a_state_dict_holds_what_is_stored_and_remembers_the_doubt(without_frozen, live, cli, here):
+def test_a_state_dict_holds_what_is_stored_and_records_that_weights_are_missing(without_frozen, live, cli, here):
     shardmend.merge(without_frozen, "stored", as_="state-dict")
     assert_same(written(here / "stored"), truth_of(live / "zero2-nofrozen"))
     assert cli("merge", "stored", "out").code == 2
@@ -59,14 +59,14 @@ def test_a_state_dict_holds_what_is_stored_and_remembers_the_doubt(without_froze
     load_strictly(transformers.AutoModelForCausalLM, here / "out")
 
 
-def test_accepting_it_writes_the_stored_weights_without_a_promise_that_they_load(copy_of, cli, tmp_path):
+def test_accepting_missing_tensors_writes_the_rest_without_a_load_line(copy_of, cli, tmp_path):
     answer = cli("merge", copy_of("zero2-nofrozen"), tmp_path / "out", "--accept", "ckpt-missing-tensors")
     assert answer.code == 0
     assert "Load it" not in answer.out
     assert shardmend.check(tmp_path / "out").status == "lost"
 
 
-def save_pieces(folder, state, ranks, kept):
+def save_rank_files(folder, state, ranks, kept):
     """Write the files of `HuggingFaceStorageWriter` for the first `kept` of `ranks` ranks."""
     folder.mkdir()
     for rank in range(kept):
@@ -81,7 +81,9 @@ def save_pieces(folder, state, ranks, kept):
 
 
 @pytest.mark.parametrize("has_last_rank", [True, False])
-def test_pieces_that_do_not_say_how_many_ranks_there_were(has_last_rank, copy_of, live, cli, tmp_path):
+def test_rank_files_without_a_world_size_need_a_base_to_prove_them_complete(
+    has_last_rank, copy_of, live, cli, tmp_path
+):
     checkpoint, base = copy_of("dcp-safetensors"), live / "hf/run/checkpoint-2"
     (checkpoint / "config.json").unlink()
     if not has_last_rank:
@@ -93,9 +95,9 @@ def test_pieces_that_do_not_say_how_many_ranks_there_were(has_last_rank, copy_of
     assert cli("merge", checkpoint, tmp_path / "out", "--base", base).code == (0 if has_last_rank else 3)
 
 
-def test_a_short_last_piece_proves_that_no_rank_is_missing(tmp_path):
+def test_a_short_last_chunk_proves_that_no_rank_is_missing(tmp_path):
     state = {"a.weight": torch.randn(46, 4), "b.weight": torch.randn(12, 4)}
-    shardmend.merge(save_pieces(tmp_path / "in", state, ranks=3, kept=3), tmp_path / "out")
+    shardmend.merge(save_rank_files(tmp_path / "in", state, ranks=3, kept=3), tmp_path / "out")
     assert_same(written(tmp_path / "out"), state)
 
 
@@ -109,7 +111,7 @@ def test_a_pipeline_layer_that_another_checkpoint_has_is_missing(tmp_path):
         layer.write_bytes(content)
 
 
-def test_weights_beside_the_model_are_not_dropped_in_silence(tmp_path, cli, here):
+def test_weights_beside_the_model_are_not_dropped_silently(tmp_path, cli, here):
     model, head = llama().state_dict(), torch.nn.Linear(12, 2).state_dict()
     torch.save({"model": model, "head": head}, "in.pt")
     assert cli("merge", "in.pt", "out").code == 2
@@ -118,7 +120,7 @@ def test_weights_beside_the_model_are_not_dropped_in_silence(tmp_path, cli, here
     assert accepted_in(shardmend.merge("in.pt", "out", accept="ckpt-not-included")) == {"ckpt-not-included"}
 
 
-def test_trained_biases_that_the_config_does_not_have(tmp_path, cli, here):
+def test_trained_biases_that_the_config_lacks_are_refused(tmp_path, cli, here):
     base = save_llama(tmp_path / "base")
     torch.save(llama(attention_bias=True).state_dict(), "in.pt")
     answer = cli("merge", "in.pt", "out", "--base", base)

@@ -1,4 +1,4 @@
-"""Adapters out of checkpoints, loaded and merged by PEFT itself."""
+"""Exported adapters and merged models, compared with what PEFT itself loads and merges."""
 
 import copy
 import json
@@ -49,7 +49,7 @@ CASES = {
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def trained(folder, build, settings, kind=peft.LoraConfig, dtype=torch.float32):
+def trained_peft_model(folder, build, settings, kind=peft.LoraConfig, dtype=torch.float32):
     base = build().to(dtype)
     base.save_pretrained(folder / "base")
     scale = {"r": 3, "lora_alpha": 7} if kind is peft.LoraConfig else {}
@@ -80,8 +80,8 @@ def logits(model):
 
 @pytest.mark.parametrize("form", ["saved", "live"])
 @pytest.mark.parametrize("case", CASES)
-def test_both_outputs_are_the_trained_model(case, form, tmp_path):
-    model = trained(tmp_path, *CASES[case])
+def test_the_adapter_and_the_merged_model_both_equal_the_trained_model(case, form, tmp_path):
+    model = trained_peft_model(tmp_path, *CASES[case])
     source = save(model, tmp_path / "in", form)
     shardmend.merge(source, tmp_path / "adapter")
     assert torch.equal(logits(peft.PeftModel.from_pretrained(CASES[case][0](), tmp_path / "adapter")), logits(model))
@@ -97,12 +97,12 @@ def test_both_outputs_are_the_trained_model(case, form, tmp_path):
         torch.testing.assert_close(merged.state_dict(), copy.deepcopy(model).merge_and_unload().state_dict())
 
 
-def test_a_large_16_bit_matrix_is_merged_band_by_band_and_rounded_once(tmp_path):
+def test_a_large_16_bit_matrix_is_merged_in_parts_and_rounded_once(tmp_path):
     def build():
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=150_000, **sizes))
 
-    model = trained(tmp_path, build, {"target_modules": ["embed_tokens", "lm_head"]}, dtype=torch.bfloat16)
+    model = trained_peft_model(tmp_path, build, {"target_modules": ["embed_tokens", "lm_head"]}, dtype=torch.bfloat16)
     shardmend.merge(save(model, tmp_path / "in", "saved"), tmp_path / "out", as_="lora-merged", base=tmp_path / "base")
     exact = {name: tensor.bfloat16() for name, tensor in model.float().merge_and_unload().state_dict().items()}
     got = written(tmp_path / "out")
@@ -121,8 +121,8 @@ def test_a_classifier_on_a_language_model_is_merged(tmp_path):
     torch.testing.assert_close(logits(merged), logits(model), atol=1e-5, rtol=1e-5)
 
 
-def test_a_base_that_was_saved_without_its_head_serves(tmp_path):
-    model = trained(tmp_path, *CASES["conv1d"])
+def test_a_base_that_was_saved_without_its_head_can_be_used(tmp_path):
+    model = trained_peft_model(tmp_path, *CASES["conv1d"])
     gpt2().transformer.save_pretrained(tmp_path / "bare")
     shardmend.merge(save(model, tmp_path / "in", "saved"), tmp_path / "out", as_="lora-merged", base=tmp_path / "bare")
     torch.testing.assert_close(
@@ -139,7 +139,9 @@ def test_deepspeeds_adapter_needs_its_alpha(stage, train, tmp_path, cli):
     llama().save_pretrained(tmp_path / "base")
     for options in ([], ["--as", "lora-merged", "--base", tmp_path / "base"]):
         refused = cli("merge", tmp_path / "run", tmp_path / "out", *options)
-        assert (refused.code, "--lora-alpha" in refused.err, (tmp_path / "out").exists()) == (2, True, False)
+        assert refused.code == 2
+        assert "--lora-alpha" in refused.err
+        assert not (tmp_path / "out").exists()
     assert cli("merge", tmp_path / "run", tmp_path / "out", "--lora-alpha", 6, "--optimizer").code == 0
     assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "out")), logits(live))
     names = load_file(tmp_path / "out/adapter_model.safetensors").keys()
@@ -150,7 +152,9 @@ def test_deepspeeds_adapter_needs_its_alpha(stage, train, tmp_path, cli):
 
 
 def test_an_inferred_config_has_each_modules_rank(tmp_path):
-    model = trained(tmp_path, llama, {"target_modules": ["q_proj", "k_proj", "v_proj"], "rank_pattern": {"v_proj": 5}})
+    model = trained_peft_model(
+        tmp_path, llama, {"target_modules": ["q_proj", "k_proj", "v_proj"], "rank_pattern": {"v_proj": 5}}
+    )
     (save(model, tmp_path / "in", "live") / "adapter_config.json").rename(tmp_path / "config.json")
     for out, options in (("inferred", {"lora_alpha": 7}), ("named", {"adapter_config": tmp_path / "config.json"})):
         shardmend.merge(tmp_path / "in", tmp_path / out, **options)
@@ -158,18 +162,20 @@ def test_an_inferred_config_has_each_modules_rank(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "word"),
+    ("kind", "settings", "feature"),
     [
         (peft.LoraConfig, {"use_dora": True}, "use_dora"),
         (peft.LoraConfig, {"lora_bias": True}, "lora_bias"),
         (peft.IA3Config, {"feedforward_modules": []}, "IA3"),
     ],
 )
-def test_other_variants_give_an_adapter_and_are_not_merged(kind, settings, word, tmp_path, cli):
-    model = trained(tmp_path, llama, {"target_modules": ["q_proj"], **settings}, kind)
+def test_other_variants_give_an_adapter_and_are_not_merged(kind, settings, feature, tmp_path, cli):
+    model = trained_peft_model(tmp_path, llama, {"target_modules": ["q_proj"], **settings}, kind)
     source = save(model, tmp_path / "in", "live")
     answer = cli("merge", source, tmp_path / "out", "--as", "lora-merged", "--base", tmp_path / "base")
-    assert (answer.code, word in answer.err, (tmp_path / "out").exists()) == (2, True, False)
+    assert answer.code == 2
+    assert feature in answer.err
+    assert not (tmp_path / "out").exists()
     shardmend.merge(source, tmp_path / "out")
     assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "out")), logits(model))
 
@@ -183,28 +189,30 @@ def change_config(**changes):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("break_input", "message"),
     [
-        (lambda folder: (folder / "base/model.safetensors").unlink(), "has no whole weights"),
+        (lambda folder: (folder / "base/model.safetensors").unlink(), "has no complete weights"),
         (lambda folder: gpt2().save_pretrained(folder / "base"), "it has no model.layers.0"),
         (lambda folder: llama(head_dim=4).save_pretrained(folder / "base"), "is [8, 12], not [12, 12]"),
         (lambda folder: faults.nan(folder / "base/model.safetensors", llama().state_dict()), "base model is damaged"),
         (change_config(r=4), "the rank 4"),
         (change_config(lora_alpha=None), "no number"),
         (change_config(init_lora_weights="pissa"), "pissa"),
-        (change_config(alpha_pattern={"(.*)*x": 1}), "too intricate"),
-        (change_config(alpha_pattern={"(": 1}), "broken"),
+        (change_config(alpha_pattern={"(.*)*x": 1}), "too complex"),
+        (change_config(alpha_pattern={"(": 1}), "invalid"),
     ],
 )
-def test_a_merge_that_would_be_wrong_is_refused(spoil, words, tmp_path, cli):
-    save(trained(tmp_path, *CASES["plain"]), tmp_path / "in", "saved")
-    spoil(tmp_path)
+def test_a_merge_that_would_be_wrong_is_refused(break_input, message, tmp_path, cli):
+    save(trained_peft_model(tmp_path, *CASES["plain"]), tmp_path / "in", "saved")
+    break_input(tmp_path)
     answer = cli("merge", tmp_path / "in", tmp_path / "out", "--as", "lora-merged", "--base", tmp_path / "base")
-    assert (answer.code, words in answer.err, (tmp_path / "out").exists()) == (2, True, False), answer.err
+    assert answer.code == 2, answer.err
+    assert message in answer.err
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_missing_base_or_adapter_is_named(tmp_path, cli):
-    save(trained(tmp_path, *CASES["plain"]), tmp_path / "in", "saved")
+    save(trained_peft_model(tmp_path, *CASES["plain"]), tmp_path / "in", "saved")
     assert "--base" in cli("merge", tmp_path / "in", tmp_path / "out", "--as", "lora-merged").err
     assert "no PEFT adapter" in cli("merge", tmp_path / "base", tmp_path / "out", "--as", "adapter").err
     assert not (tmp_path / "out").exists()
@@ -212,13 +220,13 @@ def test_a_missing_base_or_adapter_is_named(tmp_path, cli):
 
 @pytest.mark.parametrize("has_optimizer", [True, False])
 def test_weights_trained_beside_the_adapter_are_not_dropped(has_optimizer, tmp_path):
-    model = trained(tmp_path, llama, {"target_modules": ["q_proj"], "trainable_token_indices": [3, 4]})
+    model = trained_peft_model(tmp_path, llama, {"target_modules": ["q_proj"], "trainable_token_indices": [3, 4]})
     model.base_model.model.model.norm.weight.requires_grad_().data.mul_(2)
     source = save(model, tmp_path / "in", "live")
     if not has_optimizer:
         torch.save(model.state_dict(), source / "state.pt")
     with pytest.raises(shardmend.ShardmendError, match="may not be the trained model") as refusal:
-        shardmend.merge(source, tmp_path / "blind")
+        shardmend.merge(source, tmp_path / "without base")
     assert "--base" in refusal.value.fix
     shardmend.merge(source, tmp_path / "out", base=tmp_path / "base")
     assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "out")), logits(model))
@@ -232,7 +240,10 @@ def test_a_weight_that_transformers_saves_under_another_name_is_not_added_beside
         )
 
     save(
-        trained(tmp_path, mixtral, {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}), tmp_path / "in", "live"
+        trained_peft_model(tmp_path, mixtral, {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
+        tmp_path / "in",
+        "live",
     )
     answer = cli("merge", tmp_path / "in", tmp_path / "out", "--as", "lora-merged", "--base", tmp_path / "base")
-    assert (answer.code, "another name" in answer.err) == (2, True)
+    assert answer.code == 2
+    assert "another name" in answer.err

@@ -24,7 +24,7 @@ OPTIMIZERS = {
 }
 
 
-def stepped(optimizer):
+def after_two_steps(optimizer):
     for _ in range(2):
         for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
             parameter.grad = torch.randn_like(parameter)
@@ -39,7 +39,7 @@ def by_dimensions(model):
     ]
 
 
-def truth(model, optimizer):
+def live_state(model, optimizer):
     return {f"{name}.{key}": t for name, p in model.named_parameters() for key, t in optimizer.state.get(p, {}).items()}
 
 
@@ -59,9 +59,9 @@ def save_as_trainer(tmp_path, model, optimizer):
 @pytest.mark.parametrize("saver", [save, save_as_trainer])
 def test_any_per_element_state_comes_with_its_steps_and_settings(kind, saver, tmp_path):
     model = llama(tie_word_embeddings=True)
-    optimizer = stepped(OPTIMIZERS[kind](by_dimensions(model)))
+    optimizer = after_two_steps(OPTIMIZERS[kind](by_dimensions(model)))
     shardmend.merge(saver(tmp_path, model, optimizer), tmp_path / "out", optimizer=True, dtype="bf16")
-    assert_same(load_file(tmp_path / "out/optimizer.safetensors"), truth(model, optimizer))
+    assert_same(load_file(tmp_path / "out/optimizer.safetensors"), live_state(model, optimizer))
     groups = json.loads((tmp_path / "out/optimizer.json").read_text())["param_groups"]
     assert [group["lr"] for group in groups] == [float(group["lr"]) for group in optimizer.param_groups]
     assert groups[1]["params"] == [name for name, p in model.named_parameters() if p.ndim == 1]
@@ -71,18 +71,18 @@ def layers(count, **options):
     return nn.Sequential(*(nn.Linear(3, 3, **options) for _ in range(count)))
 
 
-def test_buffers_frozen_members_and_stored_names_do_not_mislead(tmp_path):
+def test_state_gets_the_right_names_despite_buffers_and_frozen_parameters(tmp_path):
     model = nn.Sequential(nn.BatchNorm1d(3), layers(2), nn.BatchNorm1d(3))
     model[1][0].requires_grad_(False)
     named = [(name, p) for name, p in model.named_parameters() if p.requires_grad][::-1]
     for number, parameters in enumerate([model.parameters(), named]):
-        optimizer = stepped(torch.optim.Adam(parameters))
+        optimizer = after_two_steps(torch.optim.Adam(parameters))
         shardmend.merge(save(tmp_path, model, optimizer), tmp_path / str(number), optimizer=True)
-        assert_same(load_file(tmp_path / f"{number}/optimizer.safetensors"), truth(model, optimizer))
+        assert_same(load_file(tmp_path / f"{number}/optimizer.safetensors"), live_state(model, optimizer))
 
 
 @pytest.mark.parametrize(
-    ("model", "choose", "words"),
+    ("model", "choose", "message"),
     [
         (layers(3), lambda model: torch.optim.Adam(model[1:].parameters()), "more than one way"),
         (
@@ -100,15 +100,17 @@ def test_buffers_frozen_members_and_stored_names_do_not_mislead(tmp_path):
         (layers(2), lambda model: torch.optim.Adafactor(model.named_parameters()), "not one float for each element"),
     ],
 )
-def test_state_that_is_not_proved_or_fits_nothing_is_refused(model, choose, words, tmp_path, cli):
-    source = save(tmp_path, model, stepped(choose(model)))
+def test_state_that_cannot_be_matched_to_one_parameter_is_refused(model, choose, message, tmp_path, cli):
+    source = save(tmp_path, model, after_two_steps(choose(model)))
     for command in (["merge", "--optimizer"], ["reshard"]):
         answer = cli(*command, source, tmp_path / "out")
-        assert (answer.code, words in answer.err, (tmp_path / "out").exists()) == (2, True, False), answer.err
+        assert answer.code == 2, answer.err
+        assert message in answer.err
+        assert not (tmp_path / "out").exists()
     assert cli("merge", source, tmp_path / "out").code == 0
 
 
-def test_safetensors_alone_give_no_order(tmp_path, cli):
+def test_an_unknown_parameter_order_or_a_missing_optimizer_is_named(tmp_path, cli):
     assert "order of the model's" in cli("merge", DATA / "accel-ddp/ckpt", tmp_path / "out", "--optimizer").err
     assert (
         "no optimizer state" in cli("merge", DATA / "hf-sharded-bin-torch21/ckpt", tmp_path / "out", "--optimizer").err
@@ -118,8 +120,8 @@ def test_safetensors_alone_give_no_order(tmp_path, cli):
 @pytest.mark.parametrize("case", ["dcp-app-state", "dcp-fsdp1-sharded-torch21", "ds-z2-fp16-w3-offload"])
 def test_stored_checkpoints_give_the_live_moments(case, tmp_path):
     shardmend.merge(DATA / case / "ckpt", tmp_path / "out", optimizer=True, max_shard_size=9000)
-    true = load_file(DATA / case / "optimizer-truth.safetensors")
-    assert_same(moments_in(tmp_path / "out"), {name: t for name, t in true.items() if not name.endswith(".step")})
+    expected = load_file(DATA / case / "optimizer-truth.safetensors")
+    assert_same(moments_in(tmp_path / "out"), {name: t for name, t in expected.items() if not name.endswith(".step")})
     assert errors_of(shardmend.check(tmp_path / "out")) == set()
     faults.delete(min((tmp_path / "out").glob("optimizer-*")))
     assert errors_of(shardmend.check(tmp_path / "out")) == {"ckpt-missing-shards"}
@@ -136,17 +138,17 @@ def test_dcps_flattened_keys_are_read(live, tmp_path):
 
 def test_damaged_moments_are_refused_and_reset_only_on_request(tmp_path, cli):
     model = llama()
-    optimizer = stepped(torch.optim.Adam(model.parameters()))
-    source, true = save_as_trainer(tmp_path, model, optimizer), truth(model, optimizer)
-    victim = "model.layers.1.mlp.up_proj.weight.exp_avg_sq"
-    faults.zero_range(source / "optimizer.pt", {victim: true[victim]})
+    optimizer = after_two_steps(torch.optim.Adam(model.parameters()))
+    source, expected = save_as_trainer(tmp_path, model, optimizer), live_state(model, optimizer)
+    damaged = "model.layers.1.mlp.up_proj.weight.exp_avg_sq"
+    faults.zero_range(source / "optimizer.pt", {damaged: expected[damaged]})
     assert cli("merge", source, tmp_path / "out", "--optimizer").code == 1
     assert "--reset-moments" in cli("repair", source, tmp_path / "out", "--optimizer").err
     assert cli("repair", source, tmp_path / "out", "--optimizer", "--reset-moments").code == 0
     got = load_file(tmp_path / "out/optimizer.safetensors")
-    twin = true[victim.replace("layers.1", "layers.0")]
-    torch.testing.assert_close(got.pop(victim), torch.full_like(twin, 4 * twin.mean()))
-    assert_same(got, {name: tensor for name, tensor in true.items() if name != victim})
+    same_in_other_layer = expected[damaged.replace("layers.1", "layers.0")]
+    torch.testing.assert_close(got.pop(damaged), torch.full_like(same_in_other_layer, 4 * same_in_other_layer.mean()))
+    assert_same(got, {name: tensor for name, tensor in expected.items() if name != damaged})
 
 
 def test_the_first_schema_of_the_optimizers_files_opens(tmp_path):

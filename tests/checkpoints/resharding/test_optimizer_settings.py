@@ -1,4 +1,4 @@
-"""A setting, a group or a type is carried, derived from what proves it, or refused. It is never made up."""
+"""A setting, a group or a dtype is copied, derived from the files, or refused. It is never guessed."""
 
 import json
 import runpy
@@ -33,7 +33,7 @@ def train(model, optimizer, steps=3):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
-def saved_run(folder, build, change=lambda state: None, **others):
+def save_run(folder, build, change=lambda state: None, **others):
     """Save a run after three steps, with `change` made to its optimizer's state. Return its weights after six."""
     model = network()
     optimizer = build(model.named_parameters())
@@ -74,24 +74,24 @@ def as_fused_adam(state):
         for key in group.keys() - {"params", "param_names", "lr", "betas", "eps", "weight_decay"}:
             del group[key]
         group["bias_correction"] = True
-    for held in state["state"].values():
-        held["step"] = int(held["step"])
+    for values in state["state"].values():
+        values["step"] = int(values["step"])
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 @pytest.mark.parametrize(("layout", "load"), LOADERS)
-def test_an_adam_that_did_not_save_how_it_decays_stays_what_it_was(kind, layout, load, tmp_path):
+def test_an_adam_that_did_not_save_its_decay_mode_keeps_it(kind, layout, load, tmp_path):
     def build(parameters):
         return kind(parameters, 0.01, weight_decay=0.5)
 
-    end = saved_run(tmp_path / "in", build, as_fused_adam)
+    end = save_run(tmp_path / "in", build, as_fused_adam)
     shardmend.reshard(tmp_path / "in", tmp_path / "between", to="dcp")
     shardmend.reshard(tmp_path / "between", tmp_path / "out", to=layout)
     torch.testing.assert_close(resumed_weights(tmp_path / "out", build, load), end, rtol=0, atol=0)
 
 
-class Counting(torch.optim.Optimizer):
-    """It insists on the types that it chose for its count and its rate."""
+class TypeCheckingOptimizer(torch.optim.Optimizer):
+    """An optimizer that fails unless its step and its learning rate keep their types."""
 
     def __init__(self, parameters, make):
         super().__init__(parameters, {"lr": make(0.5)})
@@ -118,9 +118,9 @@ MAKERS = {"number": lambda value: value, "tensor": lambda value: torch.tensor(fl
 @pytest.mark.parametrize(("layout", "load"), LOADERS[:2])
 def test_a_step_and_a_rate_keep_their_types(make, through, layout, load, tmp_path):
     def build(parameters):
-        return Counting(parameters, MAKERS[make])
+        return TypeCheckingOptimizer(parameters, MAKERS[make])
 
-    end = saved_run(tmp_path / "in", build)
+    end = save_run(tmp_path / "in", build)
     if through == "merge":
         shardmend.merge(tmp_path / "in", tmp_path / "between", as_="state-dict", optimizer=True)
     else:
@@ -131,21 +131,21 @@ def test_a_step_and_a_rate_keep_their_types(make, through, layout, load, tmp_pat
 
 @pytest.mark.parametrize("case", ["ds-cuda-z3-bf16-w2-fusedadam", "ds-z2-fp16-w3-offload"])
 def test_a_rewritten_zero_checkpoint_has_the_settings_and_step_of_the_original(case, tmp_path):
-    def inner(folder):
+    def inner_optimizer(folder):
         saved = torch.load(min(folder.glob("*/*optim_states.pt")), "cpu", weights_only=False)["optimizer_state_dict"]
         return saved.get("base_optimizer_state") or saved["optimizer_state_dict"]
 
     shardmend.reshard(DATA / case / "ckpt", tmp_path / "out")
-    before, after = inner(DATA / case / "ckpt"), inner(tmp_path / "out")
+    before, after = inner_optimizer(DATA / case / "ckpt"), inner_optimizer(tmp_path / "out")
     assert after["param_groups"] == [{"bias_correction": True} | group for group in before["param_groups"]]
     assert repr(after["state"][0]["step"]) == repr(before["state"][0]["step"])
 
 
 def test_a_setting_that_json_cannot_hold_is_left_out_with_a_warning(tmp_path):
-    saved_run(tmp_path / "in", torch.optim.Adam, lambda state: state["param_groups"][0].update(kind=torch.bfloat16))
-    done = shardmend.merge(tmp_path / "in", tmp_path / "out", as_="state-dict", optimizer=True)
+    save_run(tmp_path / "in", torch.optim.Adam, lambda state: state["param_groups"][0].update(kind=torch.bfloat16))
+    result = shardmend.merge(tmp_path / "in", tmp_path / "out", as_="state-dict", optimizer=True)
     assert "kind" not in json.loads((tmp_path / "out/optimizer.json").read_text())["param_groups"][0]
-    assert [found.severity for found in done.findings if "kind" in found.message] == ["warning"]
+    assert [finding.severity for finding in result.findings if "kind" in finding.message] == ["warning"]
 
 
 def two_groups(parameters, **second):
@@ -154,7 +154,7 @@ def two_groups(parameters, **second):
 
 
 @pytest.mark.parametrize(
-    ("build", "optimizer", "words"),
+    ("build", "optimizer", "message"),
     [
         (lambda named: two_groups(named, weight_decay=0.0), {"type": "AdamW"}, "differ in weight_decay"),
         (lambda named: two_groups(named, lr=0.5), {"type": "AdamW"}, "differ in lr"),
@@ -165,13 +165,13 @@ def two_groups(parameters, **second):
         (torch.optim.AdamW, {"type": "Muon"}, "Muon"),
     ],
 )
-def test_a_configs_optimizer_that_would_step_otherwise_is_refused(build, optimizer, words, tmp_path, cli):
-    saved_run(tmp_path / "in", build)
+def test_a_config_whose_optimizer_would_step_differently_is_refused(build, optimizer, message, tmp_path, cli):
+    save_run(tmp_path / "in", build)
     (tmp_path / "in/trainer_state.json").write_text('{"global_step": 3}')
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}, "optimizer": optimizer}))
     answer = cli("reshard", tmp_path / "in", tmp_path / "out", "--ranks", 2, "--config", tmp_path / "ds.json")
     assert answer.code == 2
-    assert words in " ".join(answer.err.split())
+    assert message in " ".join(answer.err.split())
     assert not (tmp_path / "out").exists()
 
 
@@ -180,7 +180,7 @@ def test_a_group_without_momentum_is_not_taken_for_frozen(tmp_path):
         named = list(parameters)
         return torch.optim.SGD([{"params": named[:2]}, {"params": named[2:], "momentum": 0}], 0.1, 0.9)
 
-    end = saved_run(tmp_path / "in", build)
+    end = save_run(tmp_path / "in", build)
     shardmend.reshard(tmp_path / "in", tmp_path / "zero", to="zero3", ranks=2)
     shardmend.reshard(tmp_path / "zero", tmp_path / "out", to="torch")
     torch.testing.assert_close(resumed_weights(tmp_path / "out", build, load_files), end, rtol=0, atol=0)
@@ -207,7 +207,7 @@ def test_flattened_groups_that_differ_only_in_a_tensor_stay_apart(tmp_path):
     torch.testing.assert_close(resumed_weights(tmp_path / "out", build, load_files), end, rtol=0, atol=0)
 
 
-def test_flattened_groups_that_nothing_tells_apart_are_refused(tmp_path):
+def test_flattened_groups_with_equal_settings_are_refused(tmp_path):
     save_flattened(tmp_path / "in", two_groups)
     with pytest.raises(shardmend.ShardmendError, match="had 2 groups"):
         shardmend.reshard(tmp_path / "in", tmp_path / "out", to="torch")
@@ -225,8 +225,8 @@ def test_weight_decay_is_proved_as_the_trainer_applies_it(model_type):
     model = on_meta(model_type)
     decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    ours = {name: is_decayed(name, shapes, model.config.to_dict()) for name in shapes}
-    assert ours == {name: name in decayed for name in shapes}
+    predicted = {name: is_decayed(name, shapes, model.config.to_dict()) for name in shapes}
+    assert predicted == {name: name in decayed for name in shapes}
 
 
 def test_a_vector_that_may_or_may_not_be_a_layer_norms_is_not_guessed():

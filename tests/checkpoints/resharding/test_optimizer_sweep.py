@@ -22,7 +22,7 @@ def distance(first, second):
     return max(float((first[name] - second[name]).abs().max()) for name in first)
 
 
-def run_in(layout, optimizer):
+def job_for(layout, optimizer):
     options = {"sharded": False} if layout == "dcp" and optimizer in UNSHARDED else {}
     return {"layout": layout, "optimizer": optimizer, "options": options}
 
@@ -30,17 +30,17 @@ def run_in(layout, optimizer):
 def plan_resumes(folder, source, optimizer):
     """Reshard a source for each target. Return the runs that resume from those that were not refused."""
     line = f"shardmend.training.resume({str(folder / source)!r}, model, optimizer, scheduler=scheduler)"
-    runs = {f"{source} resume": run_in("dcp", optimizer) | {"line": line}}
+    runs = {f"{source} resume": job_for("dcp", optimizer) | {"line": line}}
     for target in TARGETS:
         output = folder / f"{source}-{target}"
         try:
-            done = shardmend.reshard(folder / source, output, to=target, ranks=2, sync=False)
+            result = shardmend.reshard(folder / source, output, to=target, ranks=2, sync=False)
         except shardmend.ShardmendError as refusal:
             if refusal.exit_code != 2 or not refusal.fix or output.exists():
                 raise
             continue
-        how = {"load": output} if target == "dcp" else {"line": str(done.resume)}
-        runs[f"{source} {target}"] = run_in(target, optimizer) | how
+        loading = {"load": output} if target == "dcp" else {"line": str(result.resume)}
+        runs[f"{source} {target}"] = job_for(target, optimizer) | loading
     return runs
 
 
@@ -49,19 +49,20 @@ def outcome(resumed, run):
         return "refused"
     if "error" in resumed:
         return resumed["error"]
-    apart = distance(resumed["end"], run["end"])
-    return "equal" if resumed["start"] == 3 and apart < TOLERANCE else f"differs by {apart}"
+    difference = distance(resumed["end"], run["end"])
+    return "equal" if resumed["start"] == 3 and difference < TOLERANCE else f"differs by {difference}"
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_each_cell_is_equal_or_refused_as_the_published_table_says(optimizer, train, tmp_path):
-    sources = {source: run_in(source, optimizer) | {"save": {"path": tmp_path / source}} for source in SOURCES}
+    sources = {source: job_for(source, optimizer) | {"save": {"path": tmp_path / source}} for source in SOURCES}
     runs = train(3, "small_runs.many", runs=sources)
     trained = [source for source in SOURCES if "error" not in runs[source]]
-    assert [shardmend.check(tmp_path / source).status for source in trained] == ["healthy"] * len(trained)
+    for source in trained:
+        assert shardmend.check(tmp_path / source).status == "healthy", source
 
     resumes = {name: run for source in trained for name, run in plan_resumes(tmp_path, source, optimizer).items()}
-    # The control restores everything but the optimizer's state, and has to miss.
+    # The control restores everything but the optimizer's state, and has to end up elsewhere.
     control = resumes["torch resume"] | {"line": resumes["torch resume"]["line"] + "; optimizer.state.clear()"}
     resumed = train(2, "small_runs.many", runs=resumes | {"control": control})
     assert distance(resumed["control"]["end"], runs["torch"]["end"]) > 10 * TOLERANCE
@@ -80,8 +81,8 @@ OFFLOADED = {"offload_optimizer": {"device": "cpu"}}
 
 @pytest.mark.parametrize("zero", [{"round_robin_gradients": True}, {"parameter_alignment": True}, OFFLOADED], ids=str)
 def test_deepspeeds_muon_is_resharded_in_reordered_aligned_and_offloaded_partitions(zero, train, tmp_path):
-    job = run_in("zero2", "DeepSpeed's Muon") | {"options": {"config": {"zero": zero}}}
+    job = job_for("zero2", "DeepSpeed's Muon") | {"options": {"config": {"zero": zero}}}
     run = train(3, "small_runs.many", runs={"": job | {"save": {"path": tmp_path / "run"}}})[""]
-    done = shardmend.reshard(tmp_path / "run", tmp_path / "out", ranks=2)
-    resumed = train(2, "small_runs.many", runs={"": job | {"line": str(done.resume)}})[""]
+    result = shardmend.reshard(tmp_path / "run", tmp_path / "out", ranks=2)
+    resumed = train(2, "small_runs.many", runs={"": job | {"line": str(result.resume)}})[""]
     assert outcome(resumed, run) == "equal"

@@ -29,8 +29,8 @@ from support.oracle import DATA, assert_same, fingerprint, moments_in, truth_of,
 LAYOUTS = ["zero1", "zero2", "zero3", "dcp", "torch"]
 
 
-def made(folder, shapes, frozen=0, **extras):
-    """A state that torch saved: parameters of these shapes in two groups, one frozen, one tied, and a buffer."""
+def save_torch_state(folder, shapes, frozen=0, **extras):
+    """Save parameters of these shapes in two groups, a tied weight and a buffer. Return the weights and moments."""
     torch.manual_seed(0)
     weights = {f"layer{number}.weight": torch.randn(shape) for number, shape in enumerate(shapes)}
     trained = [(name, tensor.requires_grad_()) for name, tensor in list(weights.items())[frozen:]]
@@ -50,7 +50,11 @@ def loaded_by_torch(folder):
     names = {
         p: n for group in saved["param_groups"] for p, n in zip(group["params"], group["param_names"], strict=True)
     }
-    state = {f"{names[place]}.{key}": tensor for place, held in saved["state"].items() for key, tensor in held.items()}
+    state = {
+        f"{names[position]}.{key}": tensor
+        for position, values in saved["state"].items()
+        for key, tensor in values.items()
+    }
     return torch.load(folder / "pytorch_model.bin", weights_only=True, mmap=True), state
 
 
@@ -70,7 +74,7 @@ ZERO_SETTINGS = st.fixed_dictionaries(
 def test_any_chain_of_layouts_gives_the_same_tensors_back(shapes, frozen, hops):
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "start")
-        weights, state = made(source, shapes, frozen)
+        weights, state = save_torch_state(source, shapes, frozen)
         for number, (layout, ranks, zero) in enumerate([*hops, ("torch", 1, None)]):
             config = Path(scratch, "ds.json") if zero and layout.startswith("zero") else None
             if config:
@@ -80,11 +84,11 @@ def test_any_chain_of_layouts_gives_the_same_tensors_back(shapes, frozen, hops):
                     source, Path(scratch, str(number)), to=layout, ranks=ranks, config=config, sync=False
                 ).path
             )
-        for got, true in zip(loaded_by_torch(source), (weights, state), strict=True):
-            assert_same(got, true)
+        for got, expected in zip(loaded_by_torch(source), (weights, state), strict=True):
+            assert_same(got, expected)
 
 
-def test_column_shards_and_large_chunks_come_through(live, tmp_path, monkeypatch):
+def test_column_shards_and_large_chunks_are_converted(live, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_MIN_CHUNK_BYTES", 100)
     shardmend.reshard(live / "dcp-columns/run", tmp_path / "zero", to="zero2", ranks=5)
     shardmend.reshard(tmp_path / "zero", tmp_path / "dcp", to="dcp", ranks=4)
@@ -95,7 +99,7 @@ def test_column_shards_and_large_chunks_come_through(live, tmp_path, monkeypatch
     assert_same(torch.load(tmp_path / "model")["model"], truth_of(live / "dcp-columns"))
     state = torch.load(tmp_path / "optimizer")["optimizer"]["state"]
     assert_same(
-        {f"{n}.{key}": t for n, held in state.items() for key, t in held.items() if key != "step"},
+        {f"{n}.{key}": t for n, values in state.items() for key, t in values.items() if key != "step"},
         moments_in(tmp_path / "merged"),
     )
 
@@ -118,19 +122,19 @@ def test_deepspeeds_own_converter_reads_the_output(case, stage, tmp_path):
     shardmend.reshard(DATA / case / "ckpt", tmp_path / "out", to=f"zero{stage}", ranks=5)
     got, truth = get_fp32_state_dict_from_zero_checkpoint(tmp_path / "out"), truth_of(DATA / case)
     assert got.keys() == truth.keys()
-    assert all(torch.equal(got[name].to(true.dtype), true) for name, true in truth.items())
+    assert all(torch.equal(got[name].to(expected.dtype), expected) for name, expected in truth.items())
 
 
 def test_zip64_members_are_read_by_torch_and_zipfile(tmp_path, monkeypatch):
     monkeypatch.setattr(torch_writer, "ZIP64_FROM", 1000)
-    weights, _ = made(tmp_path / "in", [(40, 40), (3,), (5, 2)])
+    weights, _ = save_torch_state(tmp_path / "in", [(40, 40), (3,), (5, 2)])
     shardmend.reshard(tmp_path / "in", tmp_path / "out")
     assert_same(loaded_by_torch(tmp_path / "out")[0], weights)
     assert zipfile.ZipFile(tmp_path / "out/pytorch_model.bin").testzip() is None
     assert shardmend.check(tmp_path / "out").status == "healthy"
 
 
-def test_the_scripts_own_state_comes_along_unchanged(tmp_path):
+def test_the_scripts_own_state_is_copied_unchanged(tmp_path):
     loop = Namespace()
     loop.itself = loop
     plain = {
@@ -144,7 +148,7 @@ def test_the_scripts_own_state_comes_along_unchanged(tmp_path):
             torch.bfloat16,
         ),
     }
-    made(
+    save_torch_state(
         tmp_path / "in",
         [(2, 3), (3,)],
         epoch=4,
@@ -155,7 +159,9 @@ def test_the_scripts_own_state_comes_along_unchanged(tmp_path):
     shardmend.reshard(tmp_path / "in", tmp_path / "zero", to="zero3", ranks=2)
     shardmend.reshard(tmp_path / "zero", tmp_path / "out", to="torch")
     extras = torch.load(tmp_path / "out/extra_state.pt", weights_only=False)
-    assert (extras["epoch"], repr(extras["own"]), extras["loop"].itself is extras["loop"]) == (4, repr(plain), True)
+    assert extras["epoch"] == 4
+    assert repr(extras["own"]) == repr(plain)
+    assert extras["loop"].itself is extras["loop"]
     assert extras["rng"].tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
@@ -168,7 +174,9 @@ def test_the_loss_scale_moves_between_deepspeed_and_torch(tmp_path):
         torch.load(min(folder.glob("*/*optim_states.pt")), weights_only=False)["optimizer_state_dict"]["loss_scaler"]
         for folder in (DATA / "ds-z2-fp16-w3-offload/ckpt", tmp_path / "zero")
     )
-    assert (scaler.get_scale(), type(after), vars(after)) == (before.cur_scale, type(before), vars(before))
+    assert scaler.get_scale() == before.cur_scale
+    assert type(after) is type(before)
+    assert vars(after) == vars(before)
 
 
 @pytest.mark.parametrize(
@@ -186,36 +194,40 @@ def test_the_global_batch_is_kept_and_no_ranks_batch_grows(before, ranks, after)
     assert Batch(*before).on(ranks) == Batch(*after, ranks)
 
 
-def test_the_answer_gives_the_batch_and_warns_where_it_does_not_divide(tmp_path, cli):
+def test_the_output_gives_the_batch_and_warns_if_it_does_not_divide(tmp_path, cli):
     source = DATA / "ds-z2-fp16-w3-offload/ckpt"
     answer = cli("reshard", source, tmp_path / "two", "--ranks", 2)
     assert answer.out.startswith("resharded: ")
     assert "train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=3" in answer.out
     document = cli("reshard", source, tmp_path / "four", "--ranks", 4, "--json").json
-    assert (document["to"], document["source_batch"]["samples"], document["batch"]["samples"]) == ("zero2", 6, 8)
-    assert [found["fix"] for found in document["findings"]] == ["It divides among 6, 3, 2, 1 ranks."]
+    assert document["to"] == "zero2"
+    assert document["source_batch"]["samples"] == 6
+    assert document["batch"]["samples"] == 8
+    (finding,) = document["findings"]
+    assert finding["fix"].endswith("--ranks: 6, 3, 2, 1.")
 
 
-def test_the_trainers_files_come_along_and_random_state_only_on_as_many_ranks(tmp_path):
+def test_the_trainers_files_are_copied_and_random_state_only_for_the_same_ranks(tmp_path):
     source = DATA / "ds-v0.16.0-trainer-z2-falcon-w2/ckpt/checkpoint-3"
     for ranks in (2, 4):
         shardmend.reshard(source, tmp_path / str(ranks), ranks=ranks)
-    side = {"config.json", "training_args.bin", "trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"}
-    assert all((tmp_path / "2" / name).read_bytes() == (source / name).read_bytes() for name in side)
-    assert not list((tmp_path / "4").glob("rng*")) + list(tmp_path.glob("*/model.safetensors"))
+    copied = {"config.json", "training_args.bin", "trainer_state.json", "rng_state_0.pth", "rng_state_1.pth"}
+    assert all((tmp_path / "2" / name).read_bytes() == (source / name).read_bytes() for name in copied)
+    assert not list((tmp_path / "4").glob("rng*"))
+    assert not list(tmp_path.glob("*/model.safetensors"))
     assert json.loads((tmp_path / "4/trainer_state.json").read_text())["train_batch_size"] == 1
 
 
 def test_many_ranks_need_few_open_files(tmp_path):
-    weights, _ = made(tmp_path / "0", [(30, 20), (700,)])
+    weights, _ = save_torch_state(tmp_path / "0", [(30, 20), (700,)])
 
-    def limited(*words):
-        command = [sys.executable, "-m", "shardmend", *map(str, words), "--no-sync"]
+    def run_with_few_descriptors(*arguments):
+        command = [sys.executable, "-m", "shardmend", *map(str, arguments), "--no-sync"]
         subprocess.run(command, check=True, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)))
 
-    limited("reshard", tmp_path / "0", tmp_path / "1", "--to=zero3", "--ranks=150")
-    limited("reshard", tmp_path / "1", tmp_path / "2", "--to=zero2", "--ranks=140")
-    limited("merge", tmp_path / "2", tmp_path / "3")
+    run_with_few_descriptors("reshard", tmp_path / "0", tmp_path / "1", "--to=zero3", "--ranks=150")
+    run_with_few_descriptors("reshard", tmp_path / "1", tmp_path / "2", "--to=zero2", "--ranks=140")
+    run_with_few_descriptors("merge", tmp_path / "2", tmp_path / "3")
     assert_same(written(tmp_path / "3"), weights)
 
 
@@ -223,7 +235,9 @@ def test_a_damaged_source_is_refused(copy_of, live, tmp_path, cli):
     checkpoint = copy_of("zero2")
     faults.zero_range(faults.shards_of(checkpoint, "zero2")[1], truth_of(live / "zero2"))
     answer = cli("reshard", checkpoint, tmp_path / "out", "--ranks", 2)
-    assert (answer.code, "ckpt-bad-checksum" in answer.err, (tmp_path / "out").exists()) == (1, True, False)
+    assert answer.code == 1
+    assert "ckpt-bad-checksum" in answer.err
+    assert not (tmp_path / "out").exists()
 
 
 def unequal_steps(state):
@@ -231,14 +245,14 @@ def unequal_steps(state):
 
 
 @pytest.mark.parametrize(
-    ("source", "options", "words"),
+    ("source", "options", "message"),
     [
         ("ds-moe-z2-w4", ["--to=zero2"], "--to dcp"),
         ("ds-pipeline-z1-w4", [], "--to"),
         ("ds-z0-fp32-w2", [], "--to"),
         ("hf-sharded-bin-torch21", ["--to=dcp"], "no optimizer state"),
         ("ds-z3-bf16-w11", ["--ranks=0"], "between 1 and"),
-        ("ds-z3-bf16-w11", ["--config", DATA / "ds-autotp-z1-w4/ckpt/config.json"], "no DeepSpeed config"),
+        ("ds-z3-bf16-w11", ["--config", DATA / "ds-autotp-z1-w4/ckpt/config.json"], "not a DeepSpeed config"),
         ("ds-z3-bf16-w11", ["--config", DATA / "README.md"], "give --config another"),
         (lambda state: None, ["--to=zero2"], "--ranks"),
         (unequal_steps, ["--to=zero2", "--ranks=2"], "counts steps for a whole group"),
@@ -250,22 +264,24 @@ def unequal_steps(state):
         (lambda state: state.update(second=state["optimizer"]), [], "another optimizer"),
     ],
 )
-def test_what_cannot_be_expressed_is_refused_with_nothing_written(source, options, words, tmp_path, cli):
+def test_what_the_target_cannot_hold_is_refused_with_nothing_written(source, options, message, tmp_path, cli):
     if callable(source):
-        made(tmp_path / "in", [(2, 3), (3,), (4,)])
+        save_torch_state(tmp_path / "in", [(2, 3), (3,), (4,)])
         faults.resave(tmp_path / "in/state.pt", source)
     else:
         shutil.copytree(DATA / source / "ckpt", tmp_path / "in")
     before = fingerprint(tmp_path)
     answer = cli("reshard", tmp_path / "in", tmp_path / "out", *options)
-    assert (answer.code, words in answer.err, fingerprint(tmp_path)) == (2, True, before), answer.err
+    assert answer.code == 2, answer.err
+    assert message in answer.err
+    assert fingerprint(tmp_path) == before
 
 
 def test_the_first_schema_of_a_resharded_manifest_opens(tmp_path):
     assert shardmend.reshard(DATA / "resharded-1", tmp_path / "out", to="zero2").ranks == 2
 
 
-def in_files(folder, optimizer_name="optimizer.pt", weights_name="model.pt", steps=2, **others):
+def save_separate_files(folder, optimizer_name="optimizer.pt", weights_name="model.pt", steps=2, **others):
     model = torch.nn.Linear(3, 2)
     optimizer = torch.optim.Adam(model.named_parameters(), weight_decay=0.1)
     for _ in range(steps):
@@ -278,7 +294,7 @@ def in_files(folder, optimizer_name="optimizer.pt", weights_name="model.pt", ste
 
 
 def test_adam_from_an_old_release_does_not_become_adamw(tmp_path):
-    optimizer = in_files(tmp_path / "in")
+    optimizer = save_separate_files(tmp_path / "in")
     faults.resave(tmp_path / "in/optimizer.pt", lambda state: state["param_groups"][0].pop("decoupled_weight_decay"))
     shardmend.reshard(tmp_path / "in", tmp_path / "out")
     optimizer.load_state_dict(torch.load(tmp_path / "out/optimizer.pt"))
@@ -288,13 +304,15 @@ def test_adam_from_an_old_release_does_not_become_adamw(tmp_path):
 @pytest.mark.parametrize("layout", ["zero2", "dcp", "torch"])
 def test_accelerates_scheduler_counts_for_the_new_ranks(layout, tmp_path):
     per_rank = {f"random_states_{rank}.pkl": {} for rank in range(4)}
-    in_files(tmp_path / "in", "optimizer.bin", "pytorch_model.bin", **per_rank, **{"scheduler.bin": {"last_epoch": 8}})
+    save_separate_files(
+        tmp_path / "in", "optimizer.bin", "pytorch_model.bin", **per_rank, **{"scheduler.bin": {"last_epoch": 8}}
+    )
     shardmend.reshard(tmp_path / "in", tmp_path / "out", to=layout, ranks=3)
     assert torch.load(tmp_path / "out/scheduler.bin")["last_epoch"] == 6
 
 
 def test_fsdps_full_state_dict_keeps_its_names(tmp_path):
-    in_files(tmp_path / "in", "optimizer.bin", "pytorch_model_fsdp.bin")
+    save_separate_files(tmp_path / "in", "optimizer.bin", "pytorch_model_fsdp.bin")
     shardmend.reshard(tmp_path / "in", tmp_path / "out", ranks=3)
     assert (
         torch.load(tmp_path / "out/optimizer.bin")["state"].keys()
@@ -302,8 +320,8 @@ def test_fsdps_full_state_dict_keeps_its_names(tmp_path):
     )
 
 
-def test_milestones_come_through_dcp_as_numbers(tmp_path):
-    scheduler = torch.optim.lr_scheduler.MultiStepLR(in_files(tmp_path / "in"), [3, 5])
+def test_milestones_are_still_numbers_after_dcp(tmp_path):
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(save_separate_files(tmp_path / "in"), [3, 5])
     torch.save(scheduler.state_dict(), tmp_path / "in/scheduler.pt")
     shardmend.reshard(tmp_path / "in", tmp_path / "dcp", to="dcp")
     torch.distributed.checkpoint.load(
@@ -314,32 +332,34 @@ def test_milestones_come_through_dcp_as_numbers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "precision", "scale"),
+    ("case", "precision", "scale", "is_dynamic"),
     [
-        ("ds-z3-bf16-w11", {"fp16": {"enabled": True, "initial_scale_power": 12}}, (4096, True)),
-        ("ds-z2-fp16-w3-offload", {"bf16": {"enabled": True}}, (1, False)),
+        ("ds-z3-bf16-w11", {"fp16": {"enabled": True, "initial_scale_power": 12}}, 4096, True),
+        ("ds-z2-fp16-w3-offload", {"bf16": {"enabled": True}}, 1, False),
     ],
 )
-def test_another_precision_gets_its_own_scaler(case, precision, scale, tmp_path):
+def test_another_precision_gets_its_own_scaler(case, precision, scale, is_dynamic, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}} | precision))
     shardmend.reshard(DATA / case / "ckpt", tmp_path / "out", ranks=1, config=tmp_path / "ds.json")
     state = torch.load(next(tmp_path.glob("out/*/*optim_states.pt")), weights_only=False)["optimizer_state_dict"]
-    assert (state["loss_scaler"].cur_scale, state["dynamic_loss_scale"]) == scale
+    assert state["loss_scaler"].cur_scale == scale
+    assert state["dynamic_loss_scale"] == is_dynamic
 
 
 def test_a_scheduler_under_another_key_and_frozen_experts_reach_deepspeed(tmp_path):
-    made(tmp_path / "in", [(2, 3), (3,)], scheduler={"last_epoch": 1})
+    save_torch_state(tmp_path / "in", [(2, 3), (3,)], scheduler={"last_epoch": 1})
     faults.resave(
         tmp_path / "in/state.pt", lambda state: state["model"].update({"layers.0.experts": torch.ones(2, 2, 2)})
     )
-    done = shardmend.reshard(tmp_path / "in", tmp_path / "out", to="zero3", ranks=1)
+    result = shardmend.reshard(tmp_path / "in", tmp_path / "out", to="zero3", ranks=1)
     state = torch.load(next(tmp_path.glob("out/*/*model_states.pt")), weights_only=False)
-    assert (state["lr_scheduler"], list(state["frozen_param_shapes"])) == ({"last_epoch": 1}, ["layers.0.experts"])
-    assert ("layers.0.experts",) in [found.tensors for found in done.findings]
+    assert state["lr_scheduler"] == {"last_epoch": 1}
+    assert list(state["frozen_param_shapes"]) == ["layers.0.experts"]
+    assert ("layers.0.experts",) in [finding.tensors for finding in result.findings]
 
 
-def test_optimizers_that_differ_by_rank_do_not_spoil_a_whole_model(tmp_path, cli):
-    optimizer = in_files(tmp_path / "in", "optimizer_rank0.pt")
+def test_optimizers_that_differ_by_rank_leave_the_model_healthy_but_are_not_resharded(tmp_path, cli):
+    optimizer = save_separate_files(tmp_path / "in", "optimizer_rank0.pt")
     optimizer.step()
     torch.save(
         optimizer.state_dict() | {"state": {0: {"exp_avg": torch.ones(2, 3)}}}, tmp_path / "in/optimizer_rank1.pt"

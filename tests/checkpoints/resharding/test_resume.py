@@ -1,4 +1,4 @@
-"""Resharded and repaired checkpoints, resumed by the stock frameworks and held against the run that never stopped."""
+"""Resharded and repaired checkpoints, resumed by the stock frameworks and compared with the run that never stopped."""
 
 import json
 
@@ -43,10 +43,12 @@ def test_zero_resumes_at_another_stage_on_other_ranks(model, config, hops, train
     run = train(ranks, "zero", stage=stage, model=model, config=config, save=source)
     before = fingerprint(source)
     for hop, (stage, ranks) in enumerate(hops[1:], 1):
-        done = shardmend.reshard(tmp_path / str(hop - 1), tmp_path / str(hop), ranks=ranks, to=f"zero{stage}")
-        assert (done.batch.samples, shardmend.check(done.path).resumable) == (12, True)
-        resumed = train(ranks, "zero", stage=stage, model=model, config=config, load=done.path)
-        assert (resumed["scale"], resumed["client"]["tags"]) == (run["scale"], {"a"})
+        result = shardmend.reshard(tmp_path / str(hop - 1), tmp_path / str(hop), ranks=ranks, to=f"zero{stage}")
+        assert result.batch.samples == 12
+        assert shardmend.check(result.path).resumable
+        resumed = train(ranks, "zero", stage=stage, model=model, config=config, load=result.path)
+        assert resumed["scale"] == run["scale"]
+        assert resumed["client"]["tags"] == {"a"}
         assert resumed["client"]["seen"].tolist() == [0, 1, 2]
         if "elastic_checkpoint" in config.get("zero", ()):  # it keeps no learning rate, whoever wrote it
             assert_same(resumed["weights"] | resumed["moments"], run["weights"] | run["moments"])
@@ -96,7 +98,8 @@ def test_the_trainer_resumes_on_fewer_ranks_with_the_batch_that_is_printed(
             llama().config.save_pretrained(source)  # which gives the order of the parameters
             options += ["--config", tmp_path / "ds.json"]
         answer = cli("reshard", source, tmp_path / layout, *options)
-        assert (answer.code, "random state" in answer.out) == (0, True), answer.err
+        assert answer.code == 0, answer.err
+        assert "random state" in answer.out
         if backends[0][0] != "fsdp":  # a sharded save has no training_args.bin
             assert "per_device_train_batch_size=3, gradient_accumulation_steps=2" in answer.out
         assert shardmend.check(tmp_path / layout).resumable
@@ -120,17 +123,20 @@ def test_zero2_that_lost_a_rank_resumes_once_its_moments_are_reset(train, tmp_pa
     faults.delete(next(tmp_path.glob("run/*/*rank_1_*optim_states.pt")))
     assert "--as original --reset-moments" in cli("check", tmp_path / "run").out
     refused = cli("repair", tmp_path / "run", tmp_path / "out", "--as", "original")
-    assert (refused.code, "--reset-moments" in refused.err, (tmp_path / "out").exists()) == (2, True, False)
+    assert refused.code == 2
+    assert "--reset-moments" in refused.err
+    assert not (tmp_path / "out").exists()
 
     answer = cli("repair", tmp_path / "run", tmp_path / "out", "--as", "original", "--reset-moments")
-    assert (answer.code, "repair-moments-reset" in answer.out) == (0, True)
+    assert answer.code == 0
+    assert "repair-moments-reset" in answer.out
     assert shardmend.check(tmp_path / "out").resumable
     resumed, labels = train(3, "zero", load=tmp_path / "out", **job), labels_of(tmp_path / "out")
     reset = json.loads((tmp_path / "out/shardmend.json").read_text())["resume"]["reset"]
     assert 0 < len(reset) < len(labels)
-    for name, true in run["weights"].items():
+    for name, expected in run["weights"].items():
         got = resumed["weights"][name]
-        assert ((got == true) | ((got == true.bfloat16().float()) & (labels[name] == "reduced"))).all()
+        assert ((got == expected) | ((got == expected.bfloat16().float()) & (labels[name] == "reduced"))).all()
         assert torch.equal(resumed["moments"][f"{name}.exp_avg"], run["moments"][f"{name}.exp_avg"]) == (
             name not in reset
         )

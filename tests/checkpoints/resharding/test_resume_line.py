@@ -205,7 +205,7 @@ def test_a_key_that_lacks_an_inner_part_of_the_name_is_one_weight(stage, saved, 
     assert_same(adapter, {name.replace(".default", ""): t for name, t in live.items() if "lora_" in name})
 
 
-def test_keys_that_nothing_tells_apart_are_neither_lost_nor_guessed(saved, tmp_path):
+def test_ambiguous_keys_are_neither_lost_nor_guessed(saved, tmp_path):
     folder, runs = saved
     shardmend.merge(folder / "stage 3 twins", tmp_path / "out", as_="state-dict")
     assert_same(written(tmp_path / "out"), runs["stage 3 twins"]["saved"])
@@ -213,7 +213,7 @@ def test_keys_that_nothing_tells_apart_are_neither_lost_nor_guessed(saved, tmp_p
         shardmend.reshard(folder / "stage 3 twins", tmp_path / "stage 2", to="zero2")
 
 
-def test_a_stand_in_that_is_no_trained_weights_second_name_is_still_lost(saved, tmp_path):
+def test_a_placeholder_that_is_not_an_alias_of_a_trained_weight_is_lost(saved, tmp_path):
     def add(state):
         state["module"]["other.down.weight"] = torch.empty(0)
 

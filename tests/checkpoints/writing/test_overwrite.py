@@ -11,7 +11,7 @@ import shardmend
 from support import faults
 from support.oracle import DATA, assert_same, contents, fingerprint, truth_of, written
 
-WRITERS = {
+COMMANDS = {
     "merge": ["merge"],
     "repair": ["repair"],
     "restore": ["repair", "--as=original"],
@@ -96,17 +96,17 @@ KEPT = {
 }
 
 
-@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("kind", KEPT)
-def test_other_data_is_kept_and_the_flag_is_not_suggested(kind, writer, live, cli, tmp_path):
+def test_other_data_is_kept_and_the_flag_is_not_suggested(kind, command, live, cli, tmp_path):
     KEPT[kind](tmp_path / "out", live)
     before = fingerprint(tmp_path)
-    words = [*WRITERS[writer], live / "zero2/run", tmp_path / "out"]
-    plain, forced = cli(*words), cli(*words, "--overwrite")
-    assert plain.code == 2
-    assert "--overwrite" not in plain.err
-    assert forced.code == 2
-    assert "will not be replaced" in forced.err
+    arguments = [*COMMANDS[command], live / "zero2/run", tmp_path / "out"]
+    without_flag, with_flag = cli(*arguments), cli(*arguments, "--overwrite")
+    assert without_flag.code == 2
+    assert "--overwrite" not in without_flag.err
+    assert with_flag.code == 2
+    assert "will not be replaced" in with_flag.err
     assert fingerprint(tmp_path) == before
 
 
@@ -147,14 +147,14 @@ REPLACED = {
 }
 
 
-@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("kind", REPLACED)
-def test_models_and_outputs_are_replaced_whole(kind, writer, live, cli, tmp_path):
+def test_models_and_outputs_are_replaced_whole(kind, command, live, cli, tmp_path):
     REPLACED[kind](tmp_path / "out", live)
-    words = [*WRITERS[writer], live / "zero2/run"]
-    assert "--overwrite" in cli(*words, tmp_path / "out").err
-    assert cli(*words, tmp_path / "out", "--overwrite").code == 0
-    cli(*words, tmp_path / "fresh")
+    arguments = [*COMMANDS[command], live / "zero2/run"]
+    assert "--overwrite" in cli(*arguments, tmp_path / "out").err
+    assert cli(*arguments, tmp_path / "out", "--overwrite").code == 0
+    cli(*arguments, tmp_path / "fresh")
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
@@ -182,11 +182,11 @@ def test_a_link_to_a_disk_that_is_not_mounted_is_not_filled_in(live, cli, tmp_pa
 
 
 def test_a_restored_checkpoint_is_replaced_only_by_the_same_bytes(live, cli, tmp_path):
-    words = ["repair", live / "zero2/run", tmp_path / "out", "--as=original", "--overwrite"]
-    assert cli(*words).code == 0
-    assert cli(*words).code == 0
+    arguments = ["repair", live / "zero2/run", tmp_path / "out", "--as=original", "--overwrite"]
+    assert cli(*arguments).code == 0
+    assert cli(*arguments).code == 0
     faults.patch(faults.shards_of(tmp_path / "out", "zero2")[0], 2000, b"a later save")
-    assert cli(*words).code == 2
+    assert cli(*arguments).code == 2
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

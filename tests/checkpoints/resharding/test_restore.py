@@ -18,7 +18,7 @@ STATES_OF_LATEST = {
 }
 
 
-def retag(folder, tag):
+def rename_tag(folder, tag):
     (folder / "global_step2").rename(folder / tag)
     (folder / "latest").write_text(tag)
 
@@ -28,7 +28,7 @@ def retag(folder, tag):
 @pytest.mark.parametrize("tag", ["global_step2", "best", "epoch 3", "step_2"])
 def test_every_level_gives_the_same_layout(tag, level, state, copy_of, tmp_path):
     folder = copy_of("zero2")
-    retag(folder, tag)
+    rename_tag(folder, tag)
     expected = contents(folder)
     if STATES_OF_LATEST[state]:
         STATES_OF_LATEST[state](folder / "latest")
@@ -38,7 +38,7 @@ def test_every_level_gives_the_same_layout(tag, level, state, copy_of, tmp_path)
 
 
 def an_older_tag(folder):
-    retag(folder, "best")
+    rename_tag(folder, "best")
     shutil.copytree(folder / "best", folder / "last")
     (folder / "latest").write_text("last")
     return folder / "best"
@@ -52,7 +52,7 @@ def a_tag_named_latest(folder):
     return (folder / "global_step2").rename(folder.with_name("latest"))
 
 
-def a_tag_that_has_to_be_written_anew(folder):
+def a_tag_that_has_to_be_rewritten(folder):
     faults.truncate(next(folder.glob("*/*rank_1_*model_states.pt")))
     return an_older_tag(folder)
 
@@ -64,7 +64,7 @@ def saved(train, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "arrange", [an_older_tag, a_tag_that_was_moved_out, a_tag_named_latest, a_tag_that_has_to_be_written_anew]
+    "arrange", [an_older_tag, a_tag_that_was_moved_out, a_tag_named_latest, a_tag_that_has_to_be_rewritten]
 )
 def test_deepspeed_resumes_from_a_restored_tag(arrange, saved, train, tmp_path):
     folder, run = saved
