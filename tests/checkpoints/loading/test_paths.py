@@ -146,7 +146,7 @@ def test_latest_decides_between_tags(copy_of):
         (lambda path: path.symlink_to("nowhere"), "broken link"),
         (lambda path: path.symlink_to(path), "symbolic links"),
         (lambda path: os.mkfifo(path), "device"),
-        (lambda path: path.write_text("loss 0.3\n"), "is no checkpoint"),
+        (lambda path: path.write_text("loss 0.3\n"), "is not a checkpoint"),
         (lambda path: (path.mkdir(), (path / "loop").symlink_to(path)), "no checkpoint"),
         (lambda path: (path.mkdir(), (path / "model.gguf").write_text("GGUF")), "GGUF"),
         (lambda path: torch.save({"epoch": 3}, path), "no weights"),

@@ -102,7 +102,7 @@ class TorchFile:
     def storage_keys(self) -> list[str]:
         return list({checked.expect(item.id[2], str, "a storage's key"): None for item in self._pickle.persistent})
 
-    def records(self) -> list[ChecksumRange]:
+    def checksum_ranges(self) -> list[ChecksumRange]:
         return [record for key in self.storage_keys() if (record := self._record_of(key)).size_bytes]
 
     def array(self, value: object) -> StoredArray:

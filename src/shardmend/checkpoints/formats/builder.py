@@ -21,7 +21,7 @@ _UNKNOWN_LAYOUT = Layout("unknown")
 
 @dataclass
 class MetadataBuilder:
-    """What a format's reader fills in. Fields that `build` passes on are documented in `checkpoints.metadata`."""
+    """The mutable metadata that a format's reader fills in. Most fields are documented in `checkpoints.metadata`."""
 
     layout: Layout = _UNKNOWN_LAYOUT
     weights: dict[str, Tensor] = field(default_factory=dict)
@@ -68,7 +68,8 @@ class MetadataBuilder:
     shapes_inferred: bool = False
     """True if the shapes are only the extent of the chunks that were found."""
     flat_pieces: Literal["parameters", "local state"] | None = None
-    """Set if each weight is the ranks' flat shards of it, joined, and has lost its shape. FSDP loads a local state."""
+    """Set if each weight is FSDP1's flat shards, concatenated, and has lost its shape.
+    "local state" means that the files are a local state dict, which FSDP can load again."""
     optimizer_step: int | None = None
     """How often the optimizer has stepped, where its state is kept apart from the weights."""
 

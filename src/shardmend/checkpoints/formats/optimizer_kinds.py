@@ -1,17 +1,14 @@
-"""What a group's settings and state show about its optimizer. A state dict does not name the class."""
+"""Telling the kind of optimizer from its groups' settings and state, since a state dict does not name the class."""
 
 from collections.abc import Mapping
 
 from shardmend.tensors.optimizer import ParamGroup
 
-State = Mapping[str, Mapping[str, object]]
-"""The optimizer's state for each parameter."""
-
 UNRECORDED_IF_NONE = ("decoupled_weight_decay", "initial_lr")
 """`dcp.load` demands these keys even if the run never saved them. They are then written as None, and read as absent."""
 
 KIND_SETTINGS = ("betas", "alpha", "rho", "dampening", "lr_decay", "beta2_decay", "momentum_decay", "ns_steps")
-"""Optimizers are of different kinds if only one of them has one of these."""
+"""Two optimizers are of different kinds if one has any of these settings and the other does not."""
 
 _ADAM_STATE = frozenset({"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"})
 _ADAM_SETTINGS = ("amsgrad", "bias_correction", "correct_bias")
@@ -25,8 +22,8 @@ _WHOLE_TENSOR_SETTINGS = {
 }
 
 
-def is_adam(group: ParamGroup, state: State) -> bool:
-    """Whether the group is that of an Adam or AdamW which torch's can take over from."""
+def is_adam(group: ParamGroup, state: Mapping[str, Mapping[str, object]]) -> bool:
+    """Return whether the group belongs to an Adam or AdamW whose state torch's can load."""
     if "betas" not in group.settings or not any(key in group.settings for key in _ADAM_SETTINGS):
         return False
     keys = {key for name in group.members for key in state.get(str(name), {})}
@@ -34,12 +31,17 @@ def is_adam(group: ParamGroup, state: State) -> bool:
 
 
 def is_deepspeed_muon(settings: Mapping[str, object]) -> bool:
-    """Whether the group is one of DeepSpeed's Muon, which has groups for Muon and groups for Adam."""
+    """Return whether the group belongs to DeepSpeed's Muon, which has groups for Muon and groups for Adam."""
     return "use_muon" in settings
 
 
+def uses_muon(settings: Mapping[str, object]) -> bool:
+    """Return whether this is one of the groups that DeepSpeed's Muon orthogonalizes."""
+    return settings.get("use_muon") is True
+
+
 def optimizer_count(groups: list[ParamGroup]) -> int:
-    """Return the least number of optimizers that had these groups. `get_state_dict` stores several as one."""
+    """Return the smallest number of optimizers that can have had these groups. `get_state_dict` merges several."""
     if any(is_deepspeed_muon(group.settings) for group in groups):
         return 1
     kinds = {tuple(key in group.settings for key in KIND_SETTINGS) for group in groups if group.settings}

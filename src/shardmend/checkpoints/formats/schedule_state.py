@@ -1,4 +1,4 @@
-"""Find the states of schedulers and of a loss scaler among a checkpoint's other entries, whatever their keys."""
+"""Finding the states of schedulers and of a loss scaler in a checkpoint's extra state, whatever their keys."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +8,7 @@ from shardmend.frameworks.saved_state import find_scheduler_state
 
 _LIST_KEY = re.compile(r"(lr_)?schedulers?(_state_dicts?|_states)?")
 _SCALER_KEYS = ("scaler", "grad_scaler", "scaler_state_dict", "MixedPrecision")
-_SEARCH_DEPTH = 3
+_MAX_SEARCH_DEPTH = 3
 
 
 def schedulers_in(extras: Mapping[str, object]) -> list[object]:
@@ -34,8 +34,8 @@ def scaler_in(extras: Mapping[str, object]) -> object:
     for key in _SCALER_KEYS:
         if extras.get(key):
             return extras[key]
-    found = list(_search(extras, _is_scaler))
-    return found[0] if len(found) == 1 else None
+    scalers = list(_search(extras, _is_scaler))
+    return scalers[0] if len(scalers) == 1 else None
 
 
 def _is_scheduler(state: Mapping[Any, object]) -> bool:
@@ -49,7 +49,7 @@ def _is_scaler(state: Mapping[Any, object]) -> bool:
 def _search(node: object, is_wanted: Callable[[Mapping[Any, object]], bool], depth: int = 0) -> Iterator[object]:
     if isinstance(node, Mapping) and is_wanted(node):
         yield node
-    elif isinstance(node, (Mapping, list, tuple)) and depth < _SEARCH_DEPTH:
+    elif isinstance(node, (Mapping, list, tuple)) and depth < _MAX_SEARCH_DEPTH:
         items = node.values() if isinstance(node, Mapping) else node
         # A pickle may refer to one value many times.
         for item in {id(item): item for item in items}.values():

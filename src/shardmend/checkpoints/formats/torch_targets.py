@@ -1,83 +1,93 @@
-"""Writing for torch's own loaders: plain files for `torch.load`, and what DCP's writer shares with them."""
+"""Writing plain files for `torch.load`. DCP's writer uses the same state dicts, scheduler file and scaler file."""
 
 from shardmend.checkpoints.containers.inert_pickle import Ordered
 from shardmend.checkpoints.containers.torch_writer import stored
 from shardmend.checkpoints.formats.deepspeed import scaler
 from shardmend.checkpoints.formats.torch_state import EXTRAS_FILE, FSDP_FULL
-from shardmend.checkpoints.formats.training_state import Files, TrainingState, as_saved, torch_file
+from shardmend.checkpoints.formats.training_state import Files, TrainingState, for_pickling, torch_file
+from shardmend.frameworks import trainer
 from shardmend.models.names import is_adapter_name, peft_saved_name
 from shardmend.tensors.optimizer import ParamGroup
 from shardmend.tensors.tensor import Tensor
 
-
-def _groups(training_state: TrainingState, target: str) -> list[ParamGroup]:
-    """Return the groups with the settings that the run saved. torch's optimizers fill in any others as they load."""
-    if not all(group.settings for group in training_state.groups):
-        reason = "it was saved with elastic_checkpoint, which keeps none of the optimizer's settings"
-        raise training_state.refusal(target, reason, "For the moments alone, use `shardmend merge --optimizer`.")
-    return [ParamGroup(as_saved(settings), members) for settings, members in training_state.groups]
+_TARGET = "torch files"
 
 
-def saves_only_adapter(training_state: TrainingState) -> bool:
-    """The Trainer resumes a PEFT model from the adapter alone, under the names that PEFT saves."""
-    return training_state.loop == "trainer" and any(map(is_adapter_name, training_state.weights))
+def write_torch(training: TrainingState, _: int) -> Files:
+    """Return the files of an unsharded checkpoint, which is the same for any number of ranks."""
+    if training.is_full_fsdp:
+        files = torch_file(trainer.ACCELERATE_OPTIMIZER_FILE, optimizer_by_name(training, _TARGET)) | extra_files(
+            training
+        )
+        return files | torch_file(FSDP_FULL, _state_dict(fsdp_weights(training)))
+    optimizer_file = trainer.ACCELERATE_OPTIMIZER_FILE if training.loop == "accelerate" else trainer.OPTIMIZER_FILE
+    files = torch_file(optimizer_file, _optimizer_by_position(training)) | extra_files(training)
+    return files | torch_file("pytorch_model.bin", _state_dict(training.weights))
 
 
-def saved_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def fsdp_weights(training: TrainingState) -> dict[str, Tensor]:
+    """Return the weights as an FSDP job loads them. For a PEFT model, the Trainer wants the names that PEFT saves."""
+    weights = training.weights
+    if training.loop != "trainer" or not any(map(is_adapter_name, weights)):
+        return weights
     return {peft_saved_name(name)[0]: tensor for name, tensor in weights.items() if ".original_module." not in name}
 
 
-def extras_of(training_state: TrainingState) -> dict[str, object]:
-    extras = {key: value for key, value in training_state.extras.items() if value is not None}
-    return extras | ({"scaler": state} if (state := scaler.for_torch(training_state.engine)) else {})
+def extras_of(training: TrainingState) -> dict[str, object]:
+    """Return the extra state to write, with DeepSpeed's loss scaler converted to torch's."""
+    extras = {key: value for key, value in training.extras.items() if value is not None}
+    if scaler_state := scaler.for_torch(training.engine):
+        extras["scaler"] = scaler_state
+    return extras
 
 
-def scheduler_file(training_state: TrainingState) -> str:
-    return "scheduler.bin" if training_state.loop == "accelerate" else "scheduler.pt"
+def scheduler_file(training: TrainingState) -> str:
+    """Return the name of the file from which the resumed job loads its scheduler."""
+    return trainer.ACCELERATE_SCHEDULER_FILE if training.loop == "accelerate" else trainer.SCHEDULER_FILE
 
 
-def extra_files(training_state: TrainingState) -> Files:
-    """The scheduler and the scaler where the Trainer and Accelerate look for them, and the rest in one file."""
-    extras, files = extras_of(training_state), Files()
-    names = {"lr_scheduler": scheduler_file(training_state), "scaler": "scaler.pt"}
-    for key in [key for key in names if key in extras]:
-        files |= torch_file(names[key], extras.pop(key))
-    return files | (torch_file(EXTRAS_FILE, extras) if extras else {})
+def extra_files(training: TrainingState) -> Files:
+    """Return the scheduler's and the scaler's files as the Trainer and Accelerate name them, and one for the rest."""
+    extras, files = extras_of(training), Files()
+    for key, name in (("lr_scheduler", scheduler_file(training)), ("scaler", trainer.SCALER_FILE)):
+        if key in extras:
+            files |= torch_file(name, extras.pop(key))
+    if extras:
+        files |= torch_file(EXTRAS_FILE, extras)
+    return files
 
 
-def optimizer_by_name(training_state: TrainingState, target: str) -> dict[str, object]:
-    """As FSDP and `get_state_dict` give it."""
+def optimizer_by_name(training: TrainingState, target: str) -> dict[str, object]:
+    """Return the optimizer's state dict with parameter names as keys, as FSDP and `get_state_dict` give it."""
     return {
-        "state": {name: as_saved(state) for name, state in training_state.state.items()},
-        "param_groups": [settings | {"params": list(members)} for settings, members in _groups(training_state, target)],
+        "state": {name: for_pickling(state) for name, state in training.state.items()},
+        "param_groups": [settings | {"params": list(members)} for settings, members in _groups(training, target)],
     }
 
 
-def _state_dict(weights: dict[str, Tensor]) -> Ordered:
-    entries = {name: stored(tensor) for name, tensor in weights.items()}
-    return Ordered((name, entries.get(tensor.tied_to or name, entries[name])) for name, tensor in weights.items())
-
-
-def write_torch(training_state: TrainingState, _: int) -> Files:
-    if training_state.is_full_fsdp:
-        model = saved_names(training_state.weights) if saves_only_adapter(training_state) else training_state.weights
-        files = torch_file("optimizer.bin", optimizer_by_name(training_state, "torch files")) | extra_files(
-            training_state
-        )
-        return files | torch_file(FSDP_FULL, _state_dict(model))
-    training_state.require_order("torch files")
-    groups = _groups(training_state, "torch files")
-    places = {name: place for place, name in enumerate(name for group in groups for name in group.members)}
-    optimizer = {
-        "state": {
-            place: as_saved(training_state.state[str(name)])
-            for name, place in places.items()
-            if name in training_state.state
-        },
+def _optimizer_by_position(training: TrainingState) -> dict[str, object]:
+    training.require_order(_TARGET)
+    groups = _groups(training, _TARGET)
+    positions = {name: index for index, name in enumerate(name for group in groups for name in group.members)}
+    state = training.state
+    return {
+        "state": {index: for_pickling(state[str(name)]) for name, index in positions.items() if name in state},
         "param_groups": [
-            settings | {"params": [places[name] for name in members], "param_names": list(members)}
+            settings | {"params": [positions[name] for name in members], "param_names": list(members)}
             for settings, members in groups
         ],
     }
-    files = torch_file("optimizer.bin" if training_state.loop == "accelerate" else "optimizer.pt", optimizer)
-    return files | extra_files(training_state) | torch_file("pytorch_model.bin", _state_dict(training_state.weights))
+
+
+def _groups(training: TrainingState, target: str) -> list[ParamGroup]:
+    """Return the groups with the settings that the run saved. torch's optimizers fill in any others as they load."""
+    if not all(group.settings for group in training.groups):
+        reason = "it was saved with elastic_checkpoint, which keeps none of the optimizer's settings"
+        raise training.refusal(target, reason, "For the moments alone, use `shardmend merge --optimizer`.")
+    return [ParamGroup(for_pickling(settings), members) for settings, members in training.groups]
+
+
+def _state_dict(weights: dict[str, Tensor]) -> Ordered:
+    """Return a state dict in which tied names share one storage."""
+    entries = {name: stored(tensor) for name, tensor in weights.items()}
+    return Ordered((name, entries.get(tensor.tied_to or name, entries[name])) for name, tensor in weights.items())

@@ -1,4 +1,4 @@
-"""What a layout's writer is given, and what it gives back."""
+"""The input and the output of a format's writer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,14 +16,15 @@ from shardmend.tensors.optimizer import ParamGroup, Scalar
 from shardmend.tensors.tensor import Tensor, unsharded_tensor
 
 Files = dict[str, list[Archive | bytes]]
-"""Each file's content, end to end. The files that make a folder loadable come last."""
+"""What a writer returns: by file name, the parts to concatenate. The files that make a folder loadable come last."""
 
 
 @dataclass
 class TrainingState:
-    """A run at one step, in no layout. All names are the live model's."""
+    """All that a run needs to resume from one step, independent of any format. All names are the live model's."""
 
     path: str
+    """The checkpoint that this came from, for messages."""
     weights: dict[str, Tensor]
     """Each has the role of a parameter or of a buffer."""
     groups: list[ParamGroup]
@@ -31,15 +32,17 @@ class TrainingState:
     """For each parameter: tensors of its shape, and single values such as `step`, as numbers or `Scalar`s."""
     step: int
     extras: dict[str, object]
+    """What else the script saved, such as its scheduler and its counters."""
     engine: DeepSpeedState | None
     config: dict[str, object]
     """The DeepSpeed config of the job that will resume, as far as it is known."""
     loop: Literal["trainer", "accelerate"] | None
-    """The library that will resume, and so decides the files' names."""
+    """The library whose training loop will resume, and so decides the files' names."""
     omits_frozen: bool
     guessed: list[str] = field(default_factory=list)
     """Untrained tensors of which neither the files nor the name say whether they are parameters or buffers."""
     is_config_named: bool = False
+    """Whether the user gave `config`. Otherwise it comes from the checkpoint."""
     is_full_fsdp: bool = False
     """Whether the resumed job reads FSDP's full state dict."""
     has_order: bool = True
@@ -51,12 +54,13 @@ class TrainingState:
     findings: list[Finding] = field(default_factory=list)
 
     def refusal(self, target: str, reason: str, fix: str | None = None) -> ShardmendError:
+        """Return the error that says why this state cannot be written in the format `target`."""
         return ShardmendError(f"{self.path} cannot be written as {target}: {reason}.", fix)
 
     def require_order(self, target: str) -> None:
-        """Refuse a target that restores by position, unless the positions are known."""
+        """Raise unless the parameters' positions are known. Call this for a format that restores by position."""
         if not self.has_order:
-            reason = "ZeRO-3 sorted its parameters by type, and nothing gives the order that they had in their groups"
+            reason = "ZeRO-3 sorted its parameters by dtype, and nothing gives their original order in their groups"
             raise self.refusal(target, reason, "DCP restores by name: add --to dcp.")
 
     def moment_keys(self) -> set[str]:
@@ -71,29 +75,31 @@ class TrainingState:
 
 
 def torch_file(name: str, state: object) -> Files:
-    return {name: [Archive(name.rpartition("/")[2].rpartition(".")[0], Pickled(state))]}
+    """Return the one file that `torch.save(state, name)` would write."""
+    stem = name.rpartition("/")[2].rpartition(".")[0]
+    return {name: [Archive(stem, Pickled(state))]}
 
 
-def as_saved(entries: Mapping[str, object]) -> dict[str, object]:
-    """Return settings or state for pickling, each value in the type that the run saved it in.
+def for_pickling(entries: Mapping[str, object]) -> dict[str, object]:
+    """Return a group's settings or a parameter's state, with each value in the type that the run saved it in.
 
-    Every tensor is a new object. One that stood in a file twice would be loaded as one, and stepped twice.
+    Every tensor is a new object. One that was in a pickle twice would be loaded as one, and stepped twice.
     """
     saved = dict(entries)
     for key, value in entries.items():
         if isinstance(value, Scalar):
-            saved[key] = _tensor_of(value)
+            saved[key] = _constant_tensor(value)
         elif isinstance(value, Tensor):
             saved[key] = value._replace()
     return saved
 
 
-def _tensor_of(number: Scalar) -> Tensor:
+def scalar(value: float) -> Tensor:
+    """Return a step count as torch keeps it: in a float32 tensor, if that holds it exactly."""
+    is_exact = abs(value) <= 2**24 and value == int(value)
+    return _constant_tensor(Scalar(value, FLOAT32 if is_exact else FLOAT64))
+
+
+def _constant_tensor(number: Scalar) -> Tensor:
     element = np.array(number.value, number.dtype.name).tobytes()
     return unsharded_tensor(constant_array(number.dtype, 1, element).view(0, number.shape), "moment")
-
-
-def scalar(value: float) -> Tensor:
-    """Return a number as torch keeps a count of steps: in a float32 tensor, if that holds it."""
-    is_exact = abs(value) <= 2**24 and value == int(value)
-    return _tensor_of(Scalar(value, FLOAT32 if is_exact else FLOAT64))

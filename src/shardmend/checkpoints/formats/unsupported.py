@@ -1,4 +1,4 @@
-"""Layouts that are recognised by their file names, and refused: half of such a checkpoint looks like a model."""
+"""Formats that are recognised only to be refused. Otherwise one file of such a checkpoint might pass for a model."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.checkpoints.formats.part import Folder, Kind, Part, ReadOptions
 from shardmend.findings.errors import unsupported_layout_error
 
-MEGATRON_FIX = "Megatron's checkpoints need its own converter, which knows how each layer is cut."
+MEGATRON_FIX = "Use Megatron's own converter, which knows how each layer is sharded."
 OTHER_FILES = {
     ".gguf": "a GGUF file",
     ".h5": "a Keras file",
@@ -15,32 +15,31 @@ OTHER_FILES = {
     ".nemo": "a NeMo archive",
     ".onnx": "an ONNX file",
 }
-_LAYOUTS = {
-    r"mp_rank_\d+(_\d+)*|model_optim_rng\.pt|distrib_optim\.pt": ("a Megatron checkpoint", MEGATRON_FIX),
-    r"_CHECKPOINT_METADATA|manifest\.ocdbt": ("an Orbax checkpoint", None),
-}
+"""What a file with each of these suffixes is called in the error."""
+_MEGATRON_ENTRY = re.compile(r"mp_rank_\d+(_\d+)*|model_optim_rng\.pt|distrib_optim\.pt")
+_ORBAX_ENTRY = re.compile(r"_CHECKPOINT_METADATA|manifest\.ocdbt")
 
 
-def refused(path: str, names: Iterable[str], layout: str, fix: str | None = None, kind: Kind = "training") -> Part:
+def unsupported_part(
+    path: str, names: Iterable[str], description: str, fix: str | None = None, kind: Kind = "training"
+) -> Part:
+    """Return a part that claims these files and, when it is read, raises "`path` is `description`"."""
+
     def read(_: ReadOptions) -> MetadataBuilder:
-        raise unsupported_layout_error(path, layout, fix)
+        raise unsupported_layout_error(path, description, fix)
 
     return Part(kind, path, frozenset(names), read)
 
 
 def find(folder: Folder) -> Iterator[Part]:
+    """Yield a part that cannot be read if the folder holds a Megatron or Orbax checkpoint."""
+    # verl writes Megatron's `latest_checkpointed_iteration.txt` too, beside its `global_step_N` folders.
+    may_be_verl = any(name.startswith("global_step") for name in folder.entries)
     if {"common.pt", "metadata.json"} <= folder.entries.keys():
-        yield refused(folder.path, folder.entries, "a Megatron distributed checkpoint", MEGATRON_FIX)
-        return
-    # verl writes this file too, beside its `global_step_N` folders.
-    if "latest_checkpointed_iteration.txt" in folder.entries and not any(map(_is_step_folder, folder.entries)):
-        yield refused(folder.path, folder.entries, "a Megatron checkpoint", MEGATRON_FIX)
-        return
-    for pattern, (layout, fix) in _LAYOUTS.items():
-        if names := [name for name in folder.entries if re.fullmatch(pattern, name)]:
-            yield refused(folder.path, names, layout, fix)
-            return
-
-
-def _is_step_folder(name: str) -> bool:
-    return name.startswith("global_step")
+        yield unsupported_part(folder.path, folder.entries, "a Megatron distributed checkpoint", MEGATRON_FIX)
+    elif "latest_checkpointed_iteration.txt" in folder.entries and not may_be_verl:
+        yield unsupported_part(folder.path, folder.entries, "a Megatron checkpoint", MEGATRON_FIX)
+    elif names := list(filter(_MEGATRON_ENTRY.fullmatch, folder.entries)):
+        yield unsupported_part(folder.path, names, "a Megatron checkpoint", MEGATRON_FIX)
+    elif names := list(filter(_ORBAX_ENTRY.fullmatch, folder.entries)):
+        yield unsupported_part(folder.path, names, "an Orbax checkpoint")

@@ -36,7 +36,7 @@ def read_weights_file(
     file = TorchOpener(storage).open(path)
     with checked.parsing(path):
         arrays = read_state_dict(metadata, file)
-        metadata.checksum_ranges += file.records()
+        metadata.checksum_ranges += file.checksum_ranges()
     metadata.findings += file.findings()
     return arrays
 

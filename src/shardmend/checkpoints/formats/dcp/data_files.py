@@ -1,6 +1,5 @@
-"""The `.distcp` files of a DCP checkpoint, held against what its metadata says of them."""
+"""Opening the zips in DCP's `.distcp` files, and checking those files against `.metadata`."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -10,7 +9,8 @@ from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.scalars import read_scalar
 from shardmend.checkpoints.containers.torch_chunks import ChunkReader
 from shardmend.checkpoints.formats.builder import MetadataBuilder
-from shardmend.checkpoints.formats.dcp.metadata_file import DcpIndex, Stretch
+from shardmend.checkpoints.formats.dcp.metadata_file import DcpMetadata, StorageInfo
+from shardmend.checkpoints.formats.file_sets import known_steps, majority_step, optimizer_step_message
 from shardmend.checkpoints.formats.part import Folder
 from shardmend.checkpoints.formats.state_extraction import extract_state
 from shardmend.findings import catalogue
@@ -18,151 +18,170 @@ from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names, shorten
 from shardmend.storage.text import size_of
-from shardmend.tensors.chunks import Box, ChecksumRange, StoredArray
+from shardmend.tensors.chunks import Box, StoredArray
 from shardmend.tensors.dtypes import DType
 
 DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
+_ZIP_END_MAGIC = b"PK\x05\x06"
 _ZIP_END_BYTES = 22
-_COUNTERS_READ = 16
+_MIN_STEPS_READ, _MAX_STEPS_READ = 3, 16
+"""How many parameters' step counts it takes to tell a file's step, and how many are read."""
 
 
 class DataFiles:
-    """Opens chunks, and judges each file as a whole.
+    """The data files of one checkpoint. Opening their zips collects what is wrong with each file as a whole.
 
     A chunk does not say which tensor it is part of. So once a file proves not to be the one that the metadata
     describes, none of its chunks is trusted, however well they fit.
     """
 
-    def __init__(
-        self, folder: Folder, index: DcpIndex, metadata: MetadataBuilder, *, include_optimizer_state: bool
-    ) -> None:
-        self._folder, self._description, self._carry = folder, metadata, include_optimizer_state
-        self._values: dict[str, object] = {}
-        self._chunks = ChunkReader(folder.storage)
-        self._expected: dict[str, int] = defaultdict(int)
-        for file, offset_bytes, size_bytes in index.stretches:
-            self._expected[file] = max(self._expected[file], offset_bytes + size_bytes)
-        self._paths = {file: folder.path_of(file) for file in self._expected}
-        self._faults: dict[str, Finding] = {}
-        self._victims: dict[str, list[str]] = defaultdict(list)
-        self._distrusted: set[str] = set()
+    def __init__(self, folder: Folder, index: DcpMetadata, metadata: MetadataBuilder) -> None:
+        self._folder, self._metadata = folder, metadata
+        self._reader = ChunkReader(folder.storage)
+        self._expected_bytes: dict[str, int] = defaultdict(int)
+        for file, offset_bytes, size_bytes in index.storage_infos:
+            self._expected_bytes[file] = max(self._expected_bytes[file], offset_bytes + size_bytes)
+        self._paths = {file: folder.path_of(file) for file in self._expected_bytes}
+        self._errors: dict[str, Finding] = {}
+        self._lost_keys: dict[str, list[str]] = defaultdict(list)
+        self.rejected_paths: set[str] = set()
+        """The files of another rank or save, as far as the zips opened so far have shown."""
         metadata.files += self._paths.values()
-        metadata.ranks |= {self._paths[m[0]]: int(m[1]) for m in map(DATA_FILE.fullmatch, self._expected) if m}
+        for file, path in self._paths.items():
+            if match := DATA_FILE.fullmatch(file):
+                metadata.ranks[path] = int(match[1])
         metadata.world_size = max(metadata.ranks.values(), default=-1) + 1 or None
         self._put_back_swapped()
-        self._sizes = {file: self._usable_bytes(file) for file in self._expected}
+        self._usable_bytes = {file: self._check_size(file) for file in self._paths}
         # A rank with nothing to save writes an empty file, which no metadata lists.
-        strays = [n for n in folder.files() if DATA_FILE.fullmatch(n) and folder.entries[n].size_bytes]
-        if (strays := [name for name in strays if name not in self._expected]) and metadata.names_complete:
-            message = f"The metadata does not list {format_names(strays)}."
-            metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(strays[0])))
-            metadata.corrections |= dict.fromkeys(map(folder.path_of, strays))
+        on_disk = [name for name in folder.files() if DATA_FILE.fullmatch(name) and folder.entries[name].size_bytes]
+        leftovers = [name for name in on_disk if name not in self._paths]
+        if leftovers and metadata.names_complete:
+            message = f"The metadata does not list {format_names(leftovers)}."
+            metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(leftovers[0])))
+            metadata.corrections |= dict.fromkeys(map(folder.path_of, leftovers))
 
     def _put_back_swapped(self) -> None:
-        """A file can be told by its size, but only if no other should have that size."""
-        entries, rivals = self._folder.entries, Counter(self._expected.values())
-        wrong = {
+        """Identify a misnamed file by its size, if no other file should have that size."""
+        entries = self._folder.entries
+        files_per_size = Counter(self._expected_bytes.values())
+        wrong_sizes = {
             file: entries[file].size_bytes
-            for file, size in self._expected.items()
-            if file in entries and entries[file].size_bytes != size
+            for file, size_bytes in self._expected_bytes.items()
+            if file in entries and entries[file].size_bytes != size_bytes
         }
-        holders = {size_bytes: file for file, size_bytes in wrong.items()}
-        for file, size_bytes in self._expected.items():
-            if size_bytes in holders and rivals[size_bytes] == 1 and (file in wrong or file not in entries):
-                path, self._paths[file] = self._paths[file], self._folder.path_of(holders[size_bytes])
-                self._description.corrections[path] = self._paths[file]
-                message = (
-                    f"The file's chunks are in {holders[size_bytes]}, which alone has the size that it should have."
-                )
-                self._description.findings.append(catalogue.MISPLACED(message, path))
+        by_size = {size_bytes: file for file, size_bytes in wrong_sizes.items()}
+        for file, size_bytes in self._expected_bytes.items():
+            if (
+                size_bytes in by_size
+                and files_per_size[size_bytes] == 1
+                and (file in wrong_sizes or file not in entries)
+            ):
+                path = self._paths[file]
+                self._paths[file] = self._metadata.corrections[path] = self._folder.path_of(by_size[size_bytes])
+                message = f"The file's chunks are in {by_size[size_bytes]}, the only file that has its expected size."
+                self._metadata.findings.append(catalogue.MISPLACED(message, path))
 
-    def _usable_bytes(self, file: str) -> int:
-        storage, path, expected = self._folder.storage, self._paths[file], self._expected[file]
+    def _check_size(self, file: str) -> int:
+        """Return how many of a file's bytes can be used."""
+        storage, path, expected = self._folder.storage, self._paths[file], self._expected_bytes[file]
         try:
             size_bytes = size_of(storage, path)
-        except DamagedFileError as fault:
-            self._faults[file] = fault.finding
+        except DamagedFileError as error:
+            self._errors[file] = error.finding
             return 0
         if size_bytes == expected:
             return size_bytes
         sizes = f"it has {size_bytes:,} bytes, and the metadata describes {expected:,}"
-        if size_bytes > expected or storage.read(path, max(size_bytes - _ZIP_END_BYTES, 0), min(size_bytes, 4)) == (
-            b"PK\x05\x06"
-        ):
-            self._distrust(file, catalogue.MIXED_STEPS(f"The file is another rank's or another save's: {sizes}.", path))
+        # A short file that ends with a complete zip was written that way, and not truncated.
+        zip_end = max(size_bytes - _ZIP_END_BYTES, 0)
+        if size_bytes > expected or storage.read(path, zip_end, min(size_bytes, 4)) == _ZIP_END_MAGIC:
+            self._reject(file, f"The file is another rank's or another save's: {sizes}.")
             return 0
-        self._faults[file] = catalogue.TRUNCATED(f"The file is cut short: {sizes}.", path)
+        self._errors[file] = catalogue.TRUNCATED(f"The file is truncated: {sizes}.", path)
         return size_bytes
 
-    def _distrust(self, file: str, finding: Finding) -> None:
-        self._faults[file] = finding
-        self._distrusted.add(self._paths[file])
+    def _reject(self, file: str, message: str) -> None:
+        self._errors[file] = catalogue.MIXED_STEPS(message, self._paths[file])
+        self.rejected_paths.add(self._paths[file])
 
-    def trusts(self, record: ChecksumRange) -> bool:
-        return record.file not in self._distrusted
-
-    def arrays_of(self, key: str, dtype: DType, chunks: dict[Box, Stretch]) -> list[tuple[Box, StoredArray]]:
+    def open_chunks(self, key: str, dtype: DType, chunks: dict[Box, StorageInfo]) -> list[tuple[Box, StoredArray]]:
+        """Return the array of each chunk that is readable, and has the expected shape and dtype."""
         arrays = []
-        for box, stretch in chunks.items():
-            if array := self._open(key, stretch, is_tensor=True):
-                if array.shape == box.sizes and array.dtype == dtype:
-                    arrays.append((box, array))
-                    continue
-                message = f"The file is another rank's or another save's: its chunk of {shorten(key)} does not fit."
-                self._distrust(stretch.file, catalogue.MIXED_STEPS(message, array.file))
+        for box, info in chunks.items():
+            array = self._open_array(key, info)
+            if array and array.shape == box.sizes and array.dtype == dtype:
+                arrays.append((box, array))
+            elif array:
+                reason = f"its chunk of {shorten(key)} has the wrong shape or dtype"
+                self._reject(info.file, f"The file is another rank's or another save's: {reason}.")
         return arrays
 
-    def date(self, counters: Iterable[tuple[str, Stretch]]) -> None:
-        """Compare the files' counts of optimizer steps. Parameters may differ in theirs, but not file by file."""
-        by_file: dict[str, list[float]] = defaultdict(list)
-        for key, stretch in counters:
-            if len(by_file[stretch.file]) < _COUNTERS_READ and (array := self._open(key, stretch, is_tensor=True)):
-                by_file[stretch.file].append(read_scalar(self._folder.storage, array))
-        read = {file: [step for step in steps if not math.isnan(step)] for file, steps in by_file.items()}
-        read = {
-            file: steps for file, steps in read.items() if len(steps) >= 3 and self._paths[file] not in self._distrusted
-        }
-        if not read or any(len(set(steps)) > 1 for steps in read.values()):
-            return
-        votes = Counter(steps[0] for steps in read.values())
-        right = max(votes, key=lambda step: (votes[step], step))
-        self._description.optimizer_step = int(right)
-        self._description.undated = len(read) < len(self._expected)
-        for file, steps in read.items():
-            if steps[0] != right:
-                message = f"The file is from optimizer step {steps[0]:.0f}, and the others from step {right:.0f}."
-                self._distrust(file, catalogue.MIXED_STEPS(message, self._paths[file]))
-
-    def open_blob(self, key: str, stretch: Stretch) -> object:
-        """An entry that is no tensor. Its value is None if it is damaged, or if none is to be carried."""
-        self._open(key, stretch, is_tensor=False)
-        return self._values.pop(key, None)
-
-    def _open(self, key: str, stretch: Stretch, *, is_tensor: bool) -> StoredArray | None:
-        file, offset_bytes, size_bytes = stretch
-        path = self._paths[file]
-        if offset_bytes + size_bytes <= self._sizes[file]:
+    def _open_array(self, key: str, info: StorageInfo) -> StoredArray | None:
+        if self._is_present(key, info):
             try:
-                if is_tensor:
-                    array = self._chunks.array(path, offset_bytes, size_bytes)
-                    self._description.checksum_ranges.append(array.checksum_range)
-                    return array
-                blob = self._chunks.value(path, offset_bytes, size_bytes)
-                with checked.parsing(path):
-                    self._description.checksum_ranges += blob.records()
-                    self._values[key] = extract_state(blob, blob.value) if self._carry else None
-                self._description.findings += blob.findings()
-                return None
+                array = self._reader.array(self._paths[info.file], info.offset_bytes, info.size_bytes)
+                self._metadata.checksum_ranges.append(array.checksum_range)
+                return array
             except DamagedFileError:
-                broken = catalogue.MALFORMED(f"The zip of {shorten(key)}, at byte {offset_bytes:,}, is broken.", path)
-                if self._sizes[file] < self._expected[file]:
-                    self._distrust(file, self._faults[file])
-                self._faults.setdefault(file, broken)
-        self._victims[file].append(key)
+                self._report_broken_zip(key, info)
         return None
 
-    def finish(self) -> None:
-        self._description.findings += self._chunks.findings
-        for file, finding in self._faults.items():
-            tensors = tuple(dict.fromkeys(self._victims[file]))
-            self._description.findings.append(replace(finding, tensors=tensors))
+    def open_blob(self, key: str, info: StorageInfo, *, extract: bool) -> object:
+        """Check an entry that is not a tensor. Return its value if `extract` is set and it is intact, or else None."""
+        path = self._paths[info.file]
+        if self._is_present(key, info):
+            try:
+                blob = self._reader.value(path, info.offset_bytes, info.size_bytes)
+                with checked.parsing(path):
+                    self._metadata.checksum_ranges += blob.checksum_ranges()
+                    value = extract_state(blob, blob.value) if extract else None
+                self._metadata.findings += blob.findings()
+                return value
+            except DamagedFileError:
+                self._report_broken_zip(key, info)
+        return None
+
+    def _is_present(self, key: str, info: StorageInfo) -> bool:
+        """Return whether the zip lies in the usable part of its file. If not, record its key as lost."""
+        if info.offset_bytes + info.size_bytes <= self._usable_bytes[info.file]:
+            return True
+        self._lost_keys[info.file].append(key)
+        return False
+
+    def _report_broken_zip(self, key: str, info: StorageInfo) -> None:
+        path = self._paths[info.file]
+        if self._usable_bytes[info.file] < self._expected_bytes[info.file]:  # bytes may be missing before its end
+            self.rejected_paths.add(path)
+        message = f"The zip of {shorten(key)}, at byte {info.offset_bytes:,}, is broken."
+        self._errors.setdefault(info.file, catalogue.MALFORMED(message, path))
+        self._lost_keys[info.file].append(key)
+
+    def reject_other_steps(self, counters: Iterable[tuple[str, StorageInfo]]) -> None:
+        """Compare the files' optimizer step counts. Parameters may differ in theirs, but not file by file."""
+        values: dict[str, list[float]] = defaultdict(list)
+        for key, info in counters:
+            if len(values[info.file]) < _MAX_STEPS_READ and (array := self._open_array(key, info)):
+                values[info.file].append(read_scalar(self._folder.storage, array))
+        file_steps = {}
+        for file in values:
+            steps = known_steps(values[file])
+            if len(steps) >= _MIN_STEPS_READ and self._paths[file] not in self.rejected_paths:
+                if len(set(steps)) > 1:
+                    return
+                file_steps[file] = steps[0]
+        majority = majority_step(file_steps.values())
+        if majority is None:
+            return
+        self._metadata.optimizer_step = int(majority)
+        self._metadata.undated = len(file_steps) < len(self._paths)
+        for file, step in file_steps.items():
+            if step != majority:
+                self._reject(file, optimizer_step_message(step, majority))
+
+    def findings(self) -> list[Finding]:
+        """Return what is wrong with each file, and which of the entries opened so far are lost with it."""
+        return self._reader.findings + [
+            replace(finding, tensors=tuple(dict.fromkeys(self._lost_keys[file])))
+            for file, finding in self._errors.items()
+        ]

@@ -1,4 +1,4 @@
-"""The `.metadata` pickle of torch.distributed.checkpoint, as plain values."""
+"""Parsing DCP's `.metadata` pickle into plain values."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.inert_pickle import MAX_DEPTH, Instance, PickleLimit, unpickle
 from shardmend.checkpoints.containers.pickled_code import code_findings
 from shardmend.checkpoints.containers.torch_file import dtype_named
-from shardmend.checkpoints.formats.state_tree import Path, key_text
+from shardmend.checkpoints.formats.state_tree import KeyPath, key_text
 from shardmend.findings.errors import unsupported_layout_error
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import shorten
@@ -17,83 +17,91 @@ from shardmend.tensors.dtypes import DType
 from shardmend.tensors.geometry import is_in_bounds
 
 MAX_METADATA_BYTES = 1 << 30
-"""About 130 bytes for each chunk: room for 8 million."""
+"""At about 130 bytes for each chunk, this is room for 8 million."""
 
 
-class Stretch(NamedTuple):
-    """Where one torch.save zip lies. `file` is relative to the folder."""
+class StorageInfo(NamedTuple):
+    """Where one `torch.save` zip lies, as in DCP's class of this name. `file` is relative to the folder."""
 
     file: str
     offset_bytes: int
     size_bytes: int
 
 
-class StoredTensor(NamedTuple):
+class TensorMetadata(NamedTuple):
+    """A tensor, and where each of its chunks is stored."""
+
     dtype: DType
     shape: Shape
-    chunks: dict[Box, Stretch]
-    replicas: dict[Box, Stretch]
+    chunks: dict[Box, StorageInfo]
+    replicas: dict[Box, StorageInfo]
     """A second rank's chunks of the same boxes, from a save without collectives."""
 
 
-class DcpIndex(NamedTuple):
-    tensors: dict[Path, StoredTensor]
-    blobs: dict[Path, Stretch]
-    """The entries that are no tensors."""
-    stretches: list[Stretch]
+class DcpMetadata(NamedTuple):
+    """The content of a `.metadata` file."""
+
+    tensors: dict[KeyPath, TensorMetadata]
+    blobs: dict[KeyPath, StorageInfo]
+    """The entries that are not tensors."""
+    storage_infos: list[StorageInfo]
+    """Every zip, which gives the size that each data file should have."""
     findings: list[Finding]
 
 
-def read_dcp_metadata(storage: Storage, path: str) -> DcpIndex:
+_StorageData = dict[tuple[str, Shape | None], StorageInfo]
+"""Each zip, by its entry's dotted key and, for a tensor, its chunk's offsets."""
+
+
+def read_dcp_metadata(storage: Storage, path: str) -> DcpMetadata:
+    """Read a `.metadata` file. Raise `DamagedFileError` if it is missing or damaged."""
     data = read_small(storage, path, MAX_METADATA_BYTES)
     with checked.parsing(path):
         pickle = unpickle(data)
         fields = checked.expect(pickle.value, Instance, "its pickle").attributes
-        places = dict(_place(path, index, info) for index, info in fields["storage_data"].items())
-        nesting = fields.get("planner_data")
-        metadata = DcpIndex({}, {}, list(places.values()), code_findings(path, pickle))
-        unplaced = len(places)
+        storage_data = _parse_storage_data(path, fields["storage_data"])
+        nested_keys = fields.get("planner_data")
+        metadata = DcpMetadata({}, {}, list(storage_data.values()), code_findings(path, pickle))
+        chunks_left = len(storage_data) + len(data)
         for key, entry in fields["state_dict_metadata"].items():
-            nested = nesting[key] if isinstance(nesting, dict) and nesting else (key,)
-            if len(nested) > MAX_DEPTH:
+            keys = nested_keys[key] if isinstance(nested_keys, dict) and nested_keys else (key,)
+            if len(keys) > MAX_DEPTH:
                 raise PickleLimit(f"its state nests more than {MAX_DEPTH} levels deep")
-            at = tuple(map(key_text, nested))
-            if ".".join(at) != key:  # nothing else would show a changed letter, since the file has no checksum
+            key_path = tuple(map(key_text, keys))
+            if ".".join(key_path) != key:  # nothing else would show a changed letter, since the file has no checksum
                 raise ValueError(f"it spells the key {shorten(key_text(key))} in two ways")
             if entry.name == "BytesStorageMetadata":
-                metadata.blobs[at] = places[key, None]
+                metadata.blobs[key_path] = storage_data[key, None]
                 continue
-            unplaced -= len(entry.attributes["chunks"])
-            if unplaced < -len(data):
-                raise PickleLimit("it repeats itself to more chunks than it has bytes")
-            if at in metadata.tensors:
+            chunks_left -= len(entry.attributes["chunks"])
+            if chunks_left < 0:
+                raise PickleLimit("it expands to more chunks than it has bytes")
+            if key_path in metadata.tensors:
                 raise ValueError("two of its tensors have the same name")
-            metadata.tensors[at] = _tensor(path, checked.tensor_name(key), entry.attributes, places)
+            metadata.tensors[key_path] = _parse_tensor(path, checked.tensor_name(key), entry.attributes, storage_data)
     return metadata
 
 
-def _place(path: str, index: Instance, info: Instance) -> tuple[tuple[str, Shape | None], Stretch]:
-    where, what = info.attributes, index.attributes
-    if where.get("transform_descriptors"):
-        raise unsupported_layout_error(
-            path,
-            "the index of a compressed DCP checkpoint",
-            "Load it with torch, and save it again without extensions.",
-        )
-    file = checked.expect(where["relative_path"], str, "a file name")
-    if not stays_inside(file):
-        raise checked.outside(path, file)
-    offsets = None if what.get("offset") is None else checked.counts(what["offset"], "a chunk's offsets")
-    stretch = Stretch(file, checked.count(where["offset"], "an offset"), checked.count(where["length"], "a length"))
-    return (checked.expect(what["fqn"], str, "a key"), offsets), stretch
+def _parse_storage_data(path: str, pickled: dict[Instance, Instance]) -> _StorageData:
+    storage_data = {}
+    for pickled_index, pickled_info in pickled.items():
+        index, info = pickled_index.attributes, pickled_info.attributes
+        if info.get("transform_descriptors"):
+            fix = "Load the checkpoint with torch, and save it again without extensions."
+            raise unsupported_layout_error(path, "the index of a compressed DCP checkpoint", fix)
+        file = checked.expect(info["relative_path"], str, "a file name")
+        if not stays_inside(file):
+            raise checked.outside(path, file)
+        offsets = None if index.get("offset") is None else checked.counts(index["offset"], "a chunk's offsets")
+        extent = checked.count(info["offset"], "an offset"), checked.count(info["length"], "a length")
+        storage_data[checked.expect(index["fqn"], str, "a key"), offsets] = StorageInfo(file, *extent)
+    return storage_data
 
 
-def _tensor(
-    path: str, key: str, fields: dict[str, Any], places: dict[tuple[str, Shape | None], Stretch]
-) -> StoredTensor:
+def _parse_tensor(path: str, key: str, fields: dict[str, Any], storage_data: _StorageData) -> TensorMetadata:
     properties = fields["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    tensor = StoredTensor(dtype_named(path, dtype.name), checked.shape(fields["size"], "a tensor's shape"), {}, {})
+    tensor = TensorMetadata(dtype_named(path, dtype.name), checked.shape(fields["size"], "a tensor's shape"), {}, {})
     for chunk in fields["chunks"]:
         extent = chunk.attributes
         box = Box(checked.counts(extent["offsets"], "a chunk's offsets"), checked.counts(extent["sizes"], "a chunk"))
@@ -101,10 +109,9 @@ def _tensor(
             continue
         if not is_in_bounds(tensor.shape, box):
             raise ValueError(f"a chunk of {shorten(key)} lies outside the tensor")
-        if (key, box.offsets) in places:
-            tensor.chunks[box] = places[key, box.offsets]
-            if not tensor.chunks[box].size_bytes:
-                raise unsupported_layout_error(
-                    path, "the index of a DCP checkpoint with safetensors inside its .distcp files"
-                )
+        if info := storage_data.get((key, box.offsets)):
+            if not info.size_bytes:
+                description = "the index of a DCP checkpoint with safetensors inside its .distcp files"
+                raise unsupported_layout_error(path, description)
+            tensor.chunks[box] = info
     return tensor

@@ -1,16 +1,19 @@
-"""torch.distributed.checkpoint: `.metadata` places chunks, each a small torch.save zip, in `.distcp` files."""
+"""Reading a DCP checkpoint with `.distcp` files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.pickling import call
 from shardmend.checkpoints.formats import state_tree
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.checkpoints.formats.dcp.data_files import DATA_FILE, DataFiles
-from shardmend.checkpoints.formats.dcp.metadata_file import DcpIndex, read_dcp_metadata
+from shardmend.checkpoints.formats.dcp.metadata_file import DcpMetadata, read_dcp_metadata
 from shardmend.checkpoints.formats.part import Folder, Kind, Part, ReadOptions
-from shardmend.checkpoints.formats.state_extraction import nested, take_apart
+from shardmend.checkpoints.formats.state_extraction import extract_optimizers
+from shardmend.checkpoints.formats.state_tree import KeyPath
 from shardmend.checkpoints.metadata import Layout
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
@@ -22,9 +25,26 @@ from shardmend.tensors.tensor import Copy, Role, Tensor
 _LAYOUT = Layout("DCP")
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _SUBFOLDERS: dict[str, Kind] = {r"pytorch_model_fsdp(_0)?|model": "training", r"optim(izer)?(_\d+)?": "support"}
+_BASE_SCHEDULER_KEYS = frozenset(
+    {"base_lrs", "last_epoch", "verbose", "_step_count", "_is_initial", "_get_lr_called_within_step", "_last_lr"}
+)
 
 
-def _own_names(folder: Folder) -> frozenset[str]:
+def find(folder: Folder) -> Iterator[Part]:
+    """Yield the DCP files in the folder itself, and those in its subfolders for the model and the optimizer."""
+    names = _dcp_files(folder)
+    # Some writers of safetensors shards leave a `.metadata` beside them.
+    if names - {".metadata"} or (names and not any(name.endswith(".safetensors") for name in folder.entries)):
+        yield Part("training", folder.path, names, partial(_read, folder, "training"))
+    for name in folder.folders():
+        for pattern, kind in _SUBFOLDERS.items():
+            if re.fullmatch(pattern, name):
+                child = folder.child(name)
+                if _dcp_files(child) or (name.endswith("_0") and not child.entries):
+                    yield Part(kind, child.path, frozenset([name]), partial(_read, child, kind))
+
+
+def _dcp_files(folder: Folder) -> frozenset[str]:
     return frozenset(
         name
         for name in folder.files()
@@ -32,34 +52,62 @@ def _own_names(folder: Folder) -> frozenset[str]:
     )
 
 
-def find(folder: Folder) -> Iterator[Part]:
-    names = _own_names(folder)
-    # Some writers of safetensors pieces leave a `.metadata` beside them.
-    if names - {".metadata"} or (names and not any(name.endswith(".safetensors") for name in folder.entries)):
-        yield Part("training", folder.path, names, partial(_read, folder, "training"))
-    for name in folder.folders():
-        for pattern, kind in _SUBFOLDERS.items():
-            if re.fullmatch(pattern, name):
-                child = folder.child(name)
-                if _own_names(child) or (name.endswith("_0") and not child.entries):
-                    yield Part(kind, child.path, frozenset([name]), partial(_read, child, kind))
-
-
-def _read(folder: Folder, kind: Kind, request: ReadOptions) -> MetadataBuilder:
+def _read(folder: Folder, kind: Kind, options: ReadOptions) -> MetadataBuilder:
     metadata = MetadataBuilder(_LAYOUT)
-    if kind == "support" and not request.optimizer:
+    if kind == "support" and not options.optimizer:
         return metadata
-    index = _read_all_metadata(folder, metadata)
-    if not metadata.names_complete and (borrowed := _by_neighbour(folder, kind, request)):
-        borrowed.findings += metadata.findings
-        return borrowed
-    _describe(folder, kind, request, index, metadata)
+    index = _read_metadata_files(folder, metadata)
+    if not metadata.names_complete and (recovered := _read_with_neighbours_metadata(folder, kind, options)):
+        recovered.findings += metadata.findings
+        return recovered
+    _add_entries(metadata, folder, kind, options, index)
     return metadata
 
 
-def _by_neighbour(folder: Folder, kind: Kind, request: ReadOptions) -> MetadataBuilder | None:
-    """Another step's `.metadata` serves if every file has its size, and every chunk its place, shape and type."""
-    for neighbour in request.neighbours():
+def _read_metadata_files(folder: Folder, metadata: MetadataBuilder) -> DcpMetadata:
+    """Read `.metadata` or, from a save without collectives, the union of each rank's own."""
+    by_rank = {int(match[1]): match[0] for match in map(_RANK_METADATA.fullmatch, folder.entries) if match}
+    names = [".metadata"]
+    if by_rank and ".metadata" not in folder.entries:
+        for match in filter(None, map(DATA_FILE.fullmatch, folder.entries)):
+            by_rank.setdefault(int(match[1]), f"__{match[1]}.metadata")
+        names = [by_rank[rank] for rank in sorted(by_rank)]
+    union = DcpMetadata({}, {}, [], [])
+    for path in map(folder.path_of, names):
+        metadata.files.append(path)
+        try:
+            _merge_into(union, read_dcp_metadata(folder.storage, path), path)
+        except DamagedFileError as error:
+            finding = error.finding
+            if finding.id == catalogue.MISSING.id:
+                message = "The file is missing, and the .distcp files do not name their tensors."
+                finding = catalogue.NO_INDEX(message, path)
+            metadata.findings.append(finding)
+            metadata.names_complete = False
+    metadata.findings += union.findings
+    return union
+
+
+def _merge_into(union: DcpMetadata, index: DcpMetadata, path: str) -> None:
+    for key, tensor in index.tensors.items():
+        first = union.tensors.get(key, tensor)
+        if (first.dtype, first.shape) != (tensor.dtype, tensor.shape):
+            message = f"The file gives {shorten('.'.join(key))} another shape or dtype than the other ranks' files do."
+            raise DamagedFileError(catalogue.MIXED_STEPS(message, path))
+    for key, tensor in index.tensors.items():
+        first = union.tensors.setdefault(key, tensor)
+        if first is not tensor:
+            # Every rank stores a replicated value. The lowest rank has the primary copy, and the next one the replica.
+            for box, info in tensor.chunks.items():
+                (first.replicas if box in first.chunks else first.chunks).setdefault(box, info)
+    union.blobs.update(index.blobs)
+    union.storage_infos.extend(index.storage_infos)
+    union.findings.extend(index.findings)
+
+
+def _read_with_neighbours_metadata(folder: Folder, kind: Kind, options: ReadOptions) -> MetadataBuilder | None:
+    """Use another step's `.metadata`, if it describes every file and every chunk correctly."""
+    for neighbour in options.neighbours():
         path = neighbour.path_of(".metadata")
         if ".metadata" not in neighbour.entries or any(map(_RANK_METADATA.fullmatch, folder.entries)):
             continue
@@ -67,104 +115,117 @@ def _by_neighbour(folder: Folder, kind: Kind, request: ReadOptions) -> MetadataB
             index = read_dcp_metadata(folder.storage, path)
         except DamagedFileError:
             continue
-        proof, metadata = (
-            MetadataBuilder(_LAYOUT),
-            MetadataBuilder(_LAYOUT, files=[folder.path_of(".metadata"), path]),
-        )
-        _describe(folder, kind, request._replace(optimizer=True), index, proof)
-        if not any(finding.severity == "error" or finding.id == catalogue.LEFTOVERS.id for finding in proof.findings):
-            _describe(folder, kind, request, index, metadata)
-            message = "This file of another step stands in for the lost one: every file and chunk is as it describes."
+        trial = MetadataBuilder(_LAYOUT)
+        _add_entries(trial, folder, kind, options._replace(optimizer=True), index)
+        if not any(finding.severity == "error" or finding.id == catalogue.LEFTOVERS.id for finding in trial.findings):
+            metadata = MetadataBuilder(_LAYOUT, files=[folder.path_of(".metadata"), path])
+            _add_entries(metadata, folder, kind, options, index)
+            message = "This file from another step replaces the lost one: it describes every file and chunk correctly."
             metadata.findings.append(catalogue.BORROWED(message, path, severity="note"))
             metadata.corrections[folder.path_of(".metadata")] = path
             return metadata
     return None
 
 
-def _describe(folder: Folder, kind: Kind, request: ReadOptions, index: DcpIndex, metadata: MetadataBuilder) -> None:
+def _add_entries(
+    metadata: MetadataBuilder, folder: Folder, kind: Kind, options: ReadOptions, index: DcpMetadata
+) -> None:
     with checked.parsing(folder.path_of(".metadata")):
         if kind == "support":
-            found = state_tree.Split({}, {".".join(path): path for path in index.tensors}, True, [])
+            moments = {".".join(path): path for path in index.tensors}
+            paths = state_tree.TensorPaths(weights={}, optimizer=moments, has_optimizer=True, findings=[])
         else:
-            matrices = {path: t.dtype.castable and len(t.shape) > 1 for path, t in index.tensors.items()}
-            found = state_tree.split(folder.path, matrices, index.blobs, every_key=request.every_key)
-    metadata.findings += found.findings
-    metadata.has_optimizer, metadata.undated = found.has_optimizer, True
+            is_matrix = {path: each.dtype.castable and len(each.shape) > 1 for path, each in index.tensors.items()}
+            paths = state_tree.split(folder.path, is_matrix, index.blobs, every_key=options.every_key)
+    metadata.findings += paths.findings
+    metadata.has_optimizer, metadata.undated = paths.has_optimizer, True
 
-    data = DataFiles(folder, index, metadata, include_optimizer_state=request.include_optimizer_state)
-    wanted = index.tensors if request.optimizer else {path: index.tensors[path] for path in found.weights.values()}
+    # Every zip is opened before any is used, since a later one may show that its whole file cannot be trusted.
+    files = DataFiles(folder, index, metadata)
+    wanted = index.tensors if options.optimizer else {path: index.tensors[path] for path in paths.weights.values()}
     arrays = {
-        path: [data.arrays_of(".".join(path), tensor.dtype, chunks) for chunks in (tensor.chunks, tensor.replicas)]
+        path: [files.open_chunks(".".join(path), tensor.dtype, chunks) for chunks in (tensor.chunks, tensor.replicas)]
         for path, tensor in wanted.items()
     }
-    blobs = {path: data.open_blob(".".join(path), at) for path, at in index.blobs.items() if request.optimizer}
-    counters = {name: index.tensors[path] for name, path in found.optimizer.items() if name.endswith(".step")}
-    data.date((name, stretch) for name, tensor in counters.items() for stretch in tensor.chunks.values())
-    data.finish()
-    uncovered: list[str] = []
+    blobs = {}
+    if options.optimizer:
+        for path, info in index.blobs.items():
+            blobs[path] = files.open_blob(".".join(path), info, extract=options.include_optimizer_state)
+    counters = {name: index.tensors[path] for name, path in paths.optimizer.items() if name.endswith(".step")}
+    files.reject_other_steps((name, info) for name, tensor in counters.items() for info in tensor.chunks.values())
+    metadata.findings += files.findings()
+    incomplete: list[str] = []
 
-    def tensor_at(path: state_tree.Path, role: Role) -> Tensor:
-        dtype, shape, chunks, replicas = index.tensors[path]
-        own, spare = (
-            [place_chunk(shape, box.offsets, a) for box, a in held if data.trusts(a.checksum_range)]
-            for held in arrays[path]
+    def tensor_at(path: KeyPath, role: Role) -> Tensor:
+        tensor = index.tensors[path]
+        shape = tensor.shape
+        primary, replica = (
+            [place_chunk(shape, box.offsets, array) for box, array in opened if array.file not in files.rejected_paths]
+            for opened in arrays[path]
         )
-        disjoint, gaps = cover_regions(shape, full_region(shape), own)
-        if gaps and len(own) == len(chunks):
-            uncovered.append(".".join(path))
-        copies = [Copy(dtype, disjoint)]
-        if replicas:
-            alike = role == "moment" or is_parameter_name(path[-1], len(shape))
-            copies.append(
-                Copy(dtype, cover_regions(shape, full_region(shape), spare)[0], "own" if alike else "other rank")
-            )
+        chunks, gaps = cover_regions(shape, full_region(shape), primary)
+        if gaps and len(primary) == len(tensor.chunks):
+            incomplete.append(".".join(path))
+        copies = [Copy(tensor.dtype, chunks)]
+        if tensor.replicas:
+            ranks_agree = role == "moment" or is_parameter_name(path[-1], len(shape))
+            chunks, _ = cover_regions(shape, full_region(shape), replica)
+            copies.append(Copy(tensor.dtype, chunks, "own" if ranks_agree else "other rank"))
         return Tensor(shape, tuple(copies), role)
 
-    metadata.weights = {name: tensor_at(path, "unknown") for name, path in found.weights.items()}
-    if request.optimizer:
-        metadata.optimizer_tensors = {name: tensor_at(path, "moment") for name, path in found.optimizer.items()}
-    if request.include_optimizer_state:
-        known = {path: metadata.optimizer_tensors[name] for name, path in found.optimizer.items()}
-        weights = set(found.weights.values())
+    metadata.weights = {name: tensor_at(path, "unknown") for name, path in paths.weights.items()}
+    if options.optimizer:
+        metadata.optimizer_tensors = {name: tensor_at(path, "moment") for name, path in paths.optimizer.items()}
+    if options.include_optimizer_state:
+        known = {path: metadata.optimizer_tensors[name] for name, path in paths.optimizer.items()}
+        weights = set(paths.weights.values())
         tensors = {path: known.get(path) or tensor_at(path, "moment") for path in index.tensors if path not in weights}
         with checked.parsing(folder.path_of(".metadata")):
-            metadata.optimizers, metadata.extras = take_apart(folder.path, nested(tensors | blobs), weights)
-    if uncovered:
-        message = f"No chunk holds part of {format_names(uncovered)}: the files of some rank are missing."
-        metadata.findings.append(catalogue.MISSING(message, folder.path, tensors=uncovered))
+            metadata.optimizers, metadata.extras = extract_optimizers(folder.path, _unflatten(tensors | blobs), weights)
+    if incomplete:
+        message = f"No chunk holds part of {format_names(incomplete)}: the files of some rank are missing."
+        metadata.findings.append(catalogue.MISSING(message, folder.path, tensors=incomplete))
 
 
-def _read_all_metadata(folder: Folder, metadata: MetadataBuilder) -> DcpIndex:
-    """`.metadata` or, from a save without collectives, the union of each rank's own."""
-    ranks = {int(match[1]): match[0] for match in map(_RANK_METADATA.fullmatch, folder.entries) if match}
-    names = [".metadata"]
-    if ranks and ".metadata" not in folder.entries:
-        ranks = {int(m[1]): f"__{m[1]}.metadata" for m in map(DATA_FILE.fullmatch, folder.entries) if m} | ranks
-        names = [ranks[rank] for rank in sorted(ranks)]
-    union = DcpIndex({}, {}, [], [])
-    for path in map(folder.path_of, names):
-        metadata.files.append(path)
-        try:
-            _add_to(union, read_dcp_metadata(folder.storage, path), path)
-        except DamagedFileError as fault:
-            missing = fault.finding.id == catalogue.MISSING.id
-            message = "The file is missing, and the .distcp files do not name their tensors."
-            metadata.findings.append(catalogue.NO_INDEX(message, path) if missing else fault.finding)
-            metadata.names_complete = False
-    metadata.findings += union.findings
-    return union
+def _unflatten(leaves: Mapping[KeyPath, object]) -> dict[str, Any]:
+    """Rebuild the nested state that DCP flattened. It stored a list as the entries 0, 1 and so on."""
+    root: dict[str, Any] = {}
+    rebuilt = {id(root)}
+    for path, value in leaves.items():
+        node = root
+        for key in path[:-1]:
+            if key not in node:
+                rebuilt.add(id(node.setdefault(key, {})))
+            node = checked.expect(node[key], dict, "an entry that has others below it")
+        node[path[-1]] = value
+
+    def restore_types(node: Any) -> Any:
+        if id(node) not in rebuilt:
+            return node
+        if node.keys() == set(map(str, range(len(node)))):
+            return [restore_types(node[str(index)]) for index in range(len(node))]
+        return _restore_lr_lambdas(
+            {
+                key: _restore_milestones(item) if key == "milestones" else restore_types(item)
+                for key, item in node.items()
+            }
+        )
+
+    return {key: restore_types(item) for key, item in root.items()}
 
 
-def _add_to(union: DcpIndex, index: DcpIndex, path: str) -> None:
-    for key, tensor in index.tensors.items():
-        if union.tensors.get(key, tensor)[:2] != tensor[:2]:
-            message = f"It gives {shorten('.'.join(key))} another shape or type than the other ranks do."
-            raise DamagedFileError(catalogue.MIXED_STEPS(message, path))
-    for key, tensor in index.tensors.items():
-        first = union.tensors.setdefault(key, tensor)
-        # Every rank stores a replicated value. The lowest rank's is the authority, and the next one's a spare.
-        for box, stretch in tensor.chunks.items() if first is not tensor else ():
-            (first.replicas if box in first.chunks else first.chunks).setdefault(box, stretch)
-    union.blobs.update(index.blobs)
-    union.stretches.extend(index.stretches)
-    union.findings.extend(index.findings)
+def _restore_milestones(value: object) -> object:
+    """Turn `MultiStepLR`'s steps back into numbers. With DCP's text keys, it would never lower the rate."""
+    if isinstance(value, dict) and all(key.isascii() and key.isdigit() and len(key) < 19 for key in value):
+        return call("collections.Counter", {int(key): count for key, count in value.items()})
+    return value
+
+
+def _restore_lr_lambdas(state: dict[str, Any]) -> dict[str, Any]:
+    """Complete the state of a `LambdaLR`, which has no setting of its own but `lr_lambdas`, and needs that to load.
+
+    With Transformers' schedules that is a list of empty dictionaries, for which DCP stores nothing.
+    """
+    if "last_epoch" in state and isinstance(state.get("base_lrs"), list) and state.keys() <= _BASE_SCHEDULER_KEYS:
+        return state | {"lr_lambdas": [{} for _ in state["base_lrs"]]}
+    return state

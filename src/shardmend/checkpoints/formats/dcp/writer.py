@@ -1,4 +1,4 @@
-"""Writing torch.distributed.checkpoint, which loads on any number of ranks however it was cut.
+"""Writing a DCP checkpoint, which loads on any number of ranks however it was sharded.
 
 `.metadata` names the classes of torch 2.1, which every later release still loads.
 """
@@ -11,13 +11,7 @@ from shardmend.checkpoints.containers.inert_pickle import MAX_DEPTH, Global, Ins
 from shardmend.checkpoints.containers.pickling import call, dumps, instance
 from shardmend.checkpoints.containers.torch_writer import ALIGNMENT, Archive, Pickled, Stored
 from shardmend.checkpoints.formats.optimizer_kinds import is_adam
-from shardmend.checkpoints.formats.torch_targets import (
-    extra_files,
-    extras_of,
-    optimizer_by_name,
-    saved_names,
-    saves_only_adapter,
-)
+from shardmend.checkpoints.formats.torch_targets import extra_files, extras_of, fsdp_weights, optimizer_by_name
 from shardmend.checkpoints.formats.training_state import Files, TrainingState, scalar
 from shardmend.frameworks.saved_state import find_scheduler_state
 from shardmend.tensors.chunks import FlatRange, Shape
@@ -27,10 +21,11 @@ from shardmend.tensors.tensor import Tensor
 
 _METADATA = "torch.distributed.checkpoint.metadata"
 _PROPERTIES = "torch.distributed._shard.sharded_tensor.metadata"
+_STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
 _MIN_CHUNK_BYTES = 4 << 20
 """A rank reads every chunk that it needs a part of. Below this size, more chunks cost more than they save."""
-_MOST_ENTRIES = 5_000_000
-_TORCH_ADAM_SETTINGS: dict[str, object] = {
+_MAX_ENTRIES = 5_000_000
+_TORCH_ADAM_DEFAULTS: dict[str, object] = {
     "amsgrad": False,
     "maximize": False,
     "foreach": None,
@@ -39,128 +34,127 @@ _TORCH_ADAM_SETTINGS: dict[str, object] = {
     "fused": None,
     "decoupled_weight_decay": None,
 }
-"""An Adam that lacks one of these lacks the feature, except that it may decay weights in either way. Given None for
-that, torch's AdamW stays AdamW and its Adam stays Adam."""
+"""Another library's Adam that lacks one of these settings lacks the feature, but it may decay weights in either way.
+Given None for that, torch's AdamW stays AdamW and its Adam stays Adam."""
 
-_Path = tuple[str | int, ...]
-
-
-def write_dcp(training_state: TrainingState, ranks: int) -> Files:
-    optimizer = optimizer_by_name(_with_requested_keys(training_state), "DCP")
-    model = saved_names(training_state.weights) if saves_only_adapter(training_state) else training_state.weights
-    if training_state.loop is None:
-        extras = {key: value for key, value in extras_of(training_state).items() if key not in ("model", "optimizer")}
-        return _Folder("", ranks).files({"model": model, "optimizer": optimizer} | extras)
-    files = _Folder("optimizer_0/", ranks).files({"optimizer": optimizer}) | extra_files(training_state)
-    return files | _Folder("pytorch_model_fsdp_0/", ranks).files({"model": model})
+_KeyPath = tuple[str | int, ...]
 
 
-def _with_requested_keys(training_state: TrainingState) -> TrainingState:
+def write_dcp(training: TrainingState, ranks: int) -> Files:
+    """Return the files of one DCP folder or, for the Trainer and Accelerate, of the two that they expect."""
+    optimizer = optimizer_by_name(_with_required_keys(training), "DCP")
+    model = fsdp_weights(training)
+    if training.loop is None:
+        extras = {key: value for key, value in extras_of(training).items() if key not in ("model", "optimizer")}
+        return _FolderWriter("", ranks).files({"model": model, "optimizer": optimizer} | extras)
+    files = _FolderWriter("optimizer_0/", ranks).files({"optimizer": optimizer}) | extra_files(training)
+    return files | _FolderWriter("pytorch_model_fsdp_0/", ranks).files({"model": model})
+
+
+def _with_required_keys(training: TrainingState) -> TrainingState:
     """Add what `dcp.load` will ask for. It demands every key of the live optimizer, and a tensor for a tensor.
 
     `Optimizer.load_state_dict` makes these same changes to the state of another Adam, but only sees it afterwards.
     """
-    groups, state = [], dict(training_state.state)
-    for group in training_state.groups:
-        added: dict[str, object] = {}
+    groups, state = [], dict(training.state)
+    for group in training.groups:
+        required: dict[str, object] = {}
         if is_adam(group, state):
-            added |= _TORCH_ADAM_SETTINGS
+            required |= _TORCH_ADAM_DEFAULTS
             for name in map(str, group.members):
                 step = state.get(name, {}).get("step")
                 if isinstance(step, (int, float)):
                     state[name] = state[name] | {"step": scalar(step)}
         if group.settings:
-            added["param_names"] = list(group.members)  # which an optimizer has if it was given `named_parameters()`
-            if find_scheduler_state(training_state.extras):
-                added["initial_lr"] = None
-        missing = {key: value for key, value in added.items() if key not in group.settings}
+            required["param_names"] = list(group.members)  # an optimizer has them if it was given `named_parameters()`
+            if find_scheduler_state(training.extras):
+                required["initial_lr"] = None
+        missing = {key: value for key, value in required.items() if key not in group.settings}
         groups.append(ParamGroup(group.settings | missing, group.members))
-    return replace(training_state, groups=groups, state=state)
+    return replace(training, groups=groups, state=state)
 
 
-def _entries(value: object, path: _Path) -> Iterator[tuple[_Path, object]]:
-    """As DCP takes a state apart: every dictionary, and the lists that hold dictionaries or tensors."""
+def _flatten(value: object, path: _KeyPath) -> Iterator[tuple[_KeyPath, object]]:
+    """Yield the leaves as DCP does: it enters every dictionary, and the lists that hold dictionaries or tensors."""
     if len(path) > MAX_DEPTH:
         raise ValueError("a value holds itself")
     if isinstance(value, Instance) and value.name == "Counter" and value.args:  # MultiStepLR's milestones
         value = value.args[0]
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _entries(item, (*path, str(key)))
+            yield from _flatten(item, (*path, str(key)))
     elif isinstance(value, list) and any(isinstance(item, (dict, Tensor)) for item in value):
         for index, item in enumerate(value):
-            yield from _entries(item, (*path, index))
+            yield from _flatten(item, (*path, index))
     else:
         yield path, value
 
 
-class _Folder:
+class _FolderWriter:
+    """Lays out one `.distcp` file for each rank, and their `.metadata`."""
+
     def __init__(self, prefix: str, ranks: int) -> None:
         self._prefix = prefix
         self._contents: list[list[Archive | bytes]] = [[] for _ in range(ranks)]
-        self._sizes = [0] * ranks
-        self._places: dict[object, object] = {}
+        self._file_bytes = [0] * ranks
+        self._storage_data: dict[object, object] = {}
 
     def files(self, state: dict[str, object]) -> Files:
-        described, paths = {}, dict[str, _Path]()
-        for path, value in _entries(state, ()):
+        """Return the files that hold this nested state."""
+        entries: dict[str, object] = {}
+        paths: dict[str, _KeyPath] = {}
+        for path, value in _flatten(state, ()):
             key = ".".join(map(str, path))
-            if paths.setdefault(key, path) is not path or len(paths) > _MOST_ENTRIES:
-                raise ValueError(f"DCP would give two of its entries the key {key[:80]!r}")
+            if paths.setdefault(key, path) is not path or len(paths) > _MAX_ENTRIES:
+                raise ValueError(f"DCP would give two entries the same key, {key[:80]!r}")
             if isinstance(value, Tensor):
-                described[key] = self._add_tensor(key, value)
+                entries[key] = self._add_tensor(key, value)
             else:
-                described[key] = instance(f"{_METADATA}.BytesStorageMetadata", None)
-                self._add(0, value, {"fqn": key, "index": None})
-        fields = {"state_dict_metadata": described, "planner_data": paths, "storage_data": self._places}
+                entries[key] = instance(f"{_METADATA}.BytesStorageMetadata", None)
+                self._append_zip(0, value, {"fqn": key, "index": None})
+        fields = {"state_dict_metadata": entries, "planner_data": paths, "storage_data": self._storage_data}
         files = {f"{self._prefix}__{rank}_0.distcp": content for rank, content in enumerate(self._contents) if content}
         return files | {f"{self._prefix}.metadata": [dumps(instance(f"{_METADATA}.Metadata", fields))]}
 
-    def _add(self, rank: int, value: object, index: dict[str, object]) -> None:
-        archive, gap = Archive("archive", Pickled(value)), -self._sizes[rank] % ALIGNMENT
-        place = {
-            "relative_path": f"__{rank}_0.distcp",
-            "offset": self._sizes[rank] + gap,
-            "length": archive.size_bytes(),
-        }
-        self._places[instance(f"{_METADATA}.MetadataIndex", index)] = instance(
-            "torch.distributed.checkpoint.filesystem._StorageInfo", place
-        )
-        self._contents[rank] += [bytes(gap), archive]
-        self._sizes[rank] += gap + archive.size_bytes()
+    def _append_zip(self, rank: int, value: object, index: dict[str, object]) -> None:
+        archive = Archive("archive", Pickled(value))
+        padding = -self._file_bytes[rank] % ALIGNMENT
+        offset, length = self._file_bytes[rank] + padding, archive.size_bytes()
+        info = {"relative_path": f"__{rank}_0.distcp", "offset": offset, "length": length}
+        self._storage_data[instance(f"{_METADATA}.MetadataIndex", index)] = instance(_STORAGE_INFO, info)
+        self._contents[rank] += [bytes(padding), archive]
+        self._file_bytes[rank] = offset + length
 
     def _add_tensor(self, key: str, tensor: Tensor) -> object:
-        chunks: list[object] = []
-        cut = list(_chunks(tensor, len(self._sizes)))
-        for rank, (offsets, chunk) in enumerate(cut):
-            # Steps stay in the first file. Another small tensor goes where there is least.
-            home = rank if len(cut) > 1 or not tensor.shape else self._sizes.index(min(self._sizes))
-            self._add(home, chunk, {"fqn": key, "index": len(chunks), "offset": Size(offsets)})
-            chunks.append(
-                instance(f"{_METADATA}.ChunkStorageMetadata", {"offsets": Size(offsets), "sizes": Size(chunk.shape)})
-            )
+        """Append a tensor's chunks to the files, and return its `TensorStorageMetadata`."""
+        chunks = list(_split_rows(tensor, len(self._file_bytes)))
+        extents = []
+        for number, (offsets, chunk) in enumerate(chunks):
+            rank = number
+            if len(chunks) == 1 and tensor.shape:  # a small tensor goes to the shortest file, but a step to the first
+                rank = self._file_bytes.index(min(self._file_bytes))
+            self._append_zip(rank, chunk, {"fqn": key, "index": number, "offset": Size(offsets)})
+            extent = {"offsets": Size(offsets), "sizes": Size(chunk.shape)}
+            extents.append(instance(f"{_METADATA}.ChunkStorageMetadata", extent))
         layout = call("torch.serialization._get_layout", "torch.strided")
-        properties = (
-            Global("torch", tensor.dtype.name),
-            layout,
-            False,
-            call(f"{_PROPERTIES}.MEM_FORMAT_ENCODING", 0),
-            False,
-        )
+        memory_format = call(f"{_PROPERTIES}.MEM_FORMAT_ENCODING", 0)
+        requires_grad = pin_memory = False
+        properties = Global("torch", tensor.dtype.name), layout, requires_grad, memory_format, pin_memory
         fields = {"properties": instance(f"{_PROPERTIES}.TensorProperties", properties), "size": Size(tensor.shape)}
-        return instance(f"{_METADATA}.TensorStorageMetadata", fields | {"chunks": chunks})
+        return instance(f"{_METADATA}.TensorStorageMetadata", fields | {"chunks": extents})
 
 
-def _chunks(tensor: Tensor, ranks: int) -> Iterator[tuple[Shape, Stored]]:
-    """Along the first axis, as FSDP2 will want them."""
+def _split_rows(tensor: Tensor, ranks: int) -> Iterator[tuple[Shape, Stored]]:
+    """Yield the offsets and content of each chunk. They split the first axis, as FSDP2 will want them."""
     if not tensor.shape or not tensor.numel:
-        yield (0,) * len(tensor.shape), _rows(tensor, tensor.shape, 0)
+        yield (0,) * len(tensor.shape), _chunk(tensor, tensor.shape, 0)
         return
-    rows, rest = tensor.shape[0], tensor.shape[1:]
-    step = -(-rows // max(min(ranks, tensor.size_bytes // _MIN_CHUNK_BYTES), 1))
-    for start in range(0, rows, step):
-        yield (start, *(0,) * len(rest)), _rows(tensor, (min(step, rows - start), *rest), start * prod(rest))
+    rows, row_shape = tensor.shape[0], tensor.shape[1:]
+    chunk_rows = -(-rows // max(min(ranks, tensor.size_bytes // _MIN_CHUNK_BYTES), 1))
+    for row in range(0, rows, chunk_rows):
+        shape = (min(chunk_rows, rows - row), *row_shape)
+        yield (row, *(0,) * len(row_shape)), _chunk(tensor, shape, row * prod(row_shape))
 
 
-def _rows(tensor: Tensor, shape: Shape, skip: int) -> Stored:
-    return Stored(tensor.dtype, shape, lambda _: [FlatSlice(tensor, FlatRange(skip, skip + prod(shape)))])
+def _chunk(tensor: Tensor, shape: Shape, start: int) -> Stored:
+    return Stored(tensor.dtype, shape, lambda _: [FlatSlice(tensor, FlatRange(start, start + prod(shape)))])

@@ -10,7 +10,8 @@ called `latest`. A tag holds two main kinds of file:
 
 Pipeline and tensor parallelism repeat those files for each model-parallel rank, which their names call `mp_rank`.
 
-Reading starts in `reader`, which picks the tag, and goes on in `tag`, which calls the other modules.
+`reader` picks the tag, and `tag` reads it: `files` parses each file, `ranks` assigns the files to ranks, `zero` turns
+their partitions into tensors, and `model_parallel` joins the model-parallel ranks. `writer` writes a ZeRO checkpoint.
 """
 
 from shardmend.checkpoints.formats.deepspeed.reader import latest_file_for as latest_file_for

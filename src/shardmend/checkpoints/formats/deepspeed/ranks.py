@@ -1,225 +1,243 @@
-"""Which file is which rank's, and whether they all come from one step of one run.
+"""Working out which file is which rank's, and whether all come from one step of one run.
 
-No key in a file says so. The evidence is the zip's inner folder, which keeps the name that the file was saved
-under; the number of ranks that it was cut for; and the optimizer's count of steps.
+No entry of a file says so. The evidence is the zip's inner folder, which keeps the name that the file was saved
+under; the number of ranks that it was partitioned for; and the optimizer's step count.
 """
 
 import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from shardmend.checkpoints.containers import checked
-from shardmend.checkpoints.containers.torch_file import TorchFile, TorchOpener
-from shardmend.checkpoints.formats.deepspeed import files
+from shardmend.checkpoints.containers.torch_file import TorchOpener
 from shardmend.checkpoints.formats.deepspeed.files import (
     MODEL_FILE,
-    OPTIMIZER_FILE,
     Model,
     ModelStates,
     OptimizerStates,
-    seat_in,
+    coordinates_in,
 )
-from shardmend.checkpoints.formats.part import MAX_RANKS, Folder, ReadOptions
+from shardmend.checkpoints.formats.file_sets import known_steps, majority_step, optimizer_step_message
+from shardmend.checkpoints.formats.part import MAX_RANKS, Folder
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding, Rule
-from shardmend.findings.formatting import format_names
+from shardmend.findings.formatting import format_count, format_names
+from shardmend.frameworks.releases import parse_version
 
 States = TypeVar("States", ModelStates, OptimizerStates)
+
+_LAST_WITH_STARTUP_STEP = (0, 10, 3)
+_FIRST_WITHOUT_STARTUP_STEP = (0, 14, 4)
+"""Old releases step the optimizer once at start-up. Those between these two may do either."""
+
+
+class TagFiles:
+    """Every state file of a tag folder, parsed once. The dictionaries are by file name, lowest rank first."""
+
+    def __init__(self, tag: Folder, *, with_moments: bool) -> None:
+        self.tag, self.opener = tag, TorchOpener(tag.storage)
+        self.is_universal = "zero" in tag.folders()
+        self.model_states: dict[str, ModelStates] = {}
+        self.optimizer_states: dict[str, OptimizerStates] = {}
+        self.errors: dict[str, Finding] = {}
+        self.by_mp_rank: dict[int, dict[str, int]] = defaultdict(dict)
+        """The data-parallel rank in the name of each file, readable or not."""
+        named = {name: coordinates for name in tag.files() if (coordinates := coordinates_in(name))}
+        for name in sorted(named, key=lambda name: (not MODEL_FILE.fullmatch(name), named[name])):
+            self.by_mp_rank[named[name].mp_rank][name] = named[name].rank
+            try:
+                with checked.parsing(tag.path_of(name)):
+                    file = self.opener.open(tag.path_of(name))
+                    if MODEL_FILE.fullmatch(name):
+                        self.model_states[name] = ModelStates(file, with_checksums=with_moments)
+                    else:
+                        self.optimizer_states[name] = OptimizerStates(tag.storage, file, with_moments=with_moments)
+            except DamagedFileError as error:
+                self.errors[name] = error.finding
+        self.first = next(iter(self.model_states.values()), None)
+        self.mp_world_size = self.first.mp_world_size if self.first else max(self.by_mp_rank, default=0) + 1
 
 
 @dataclass
 class Ranks:
-    """The files that belong to the checkpoint, by the rank that wrote them."""
+    """The usable files of one model-parallel rank, by the data-parallel rank that wrote them."""
 
-    stage: int | None = None
-    world_size: int = 1
-    has_partitions: bool = True
+    mp_rank: int
+    stage: int | None
+    world_size: int
+    has_partitions: bool
     """Whether each rank has a file of optimizer states."""
-    index: int = 0
-    """Which slice of the model they hold."""
     model: Model | None = None
     model_states: dict[int, ModelStates] = field(default_factory=dict)
     optimizer_states: dict[int, OptimizerStates] = field(default_factory=dict)
-    files: dict[str, int] = field(default_factory=dict)
+    expected_paths: dict[str, int] = field(default_factory=dict)
     """Every file that there should be, with its rank."""
-    restored: dict[str, bytes | str | None] = field(default_factory=dict)
+    corrections: dict[str, bytes | str | None] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def first(self) -> ModelStates | None:
+        """The model states of the lowest rank that has usable ones."""
         return self.model_states[min(self.model_states)] if self.model_states else None
 
     def reject(self, table: dict[int, States], rank: int, message: str, rule: Rule = catalogue.MIXED_STEPS) -> None:
+        """Remove a rank's file from `model_states` or `optimizer_states`, and report why."""
         self.findings.append(rule(message, table.pop(rank).path))
 
 
-def version_of(states: ModelStates) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", states.version)[:3]))
-
-
-class TagFiles:
-    """Every state file of a tag folder, read once."""
-
-    def __init__(self, tag: Folder, request: ReadOptions) -> None:
-        self.tag, self.opener = tag, TorchOpener(tag.storage)
-        self.is_universal = "zero" in tag.folders()
-        self.faults: dict[str, Finding] = {}
-        self.models = self._read_all(
-            MODEL_FILE, lambda file: files.read_model_states(file, with_records=request.optimizer)
+def assign_ranks(files: TagFiles, mp_rank: int) -> Ranks:
+    """Return the files of one model-parallel rank. Without pipeline or tensor parallelism, there is only rank 0."""
+    tag = files.tag
+    ranks = _infer_stage_and_world_size(files, mp_rank)
+    model_names, optimizer_names = _expected_names(files, ranks)
+    for rank, name in [*enumerate(model_names), *enumerate(optimizer_names)]:
+        ranks.expected_paths[tag.path_of(name)] = rank
+        if name not in files.model_states and name not in files.optimizer_states:
+            ranks.findings.append(
+                files.errors.get(name) or catalogue.MISSING("The file is missing.", tag.path_of(name))
+            )
+    on_disk = set(files.by_mp_rank[mp_rank])
+    if mp_rank == 0:
+        on_disk.update(*(names for other, names in files.by_mp_rank.items() if other >= files.mp_world_size))
+    if leftovers := sorted(on_disk - {*model_names, *optimizer_names}):
+        message = (
+            f"A checkpoint of {format_count(ranks.world_size, 'rank')} does not include {format_names(leftovers)}."
         )
-        self.optimizers = self._read_all(
-            OPTIMIZER_FILE, lambda file: files.read_optimizer_states(tag.storage, file, with_moments=request.optimizer)
-        )
-        self.first = next(iter(self.models.values()), None)
-        self.names: dict[int, list[str]] = defaultdict(list)
-        """By the slice of the model."""
-        for name in tag.files():
-            if seat := seat_in(name):
-                self.names[seat[0]].append(name)
-        self.slices = self.first.slices if self.first else max(self.names, default=0) + 1
-
-    def _read_all(self, pattern: re.Pattern[str], read: Callable[[TorchFile], States]) -> dict[str, States]:
-        results = {}
-        for name in sorted(filter(pattern.fullmatch, self.tag.files()), key=lambda name: seat_in(name) or ()):
-            try:
-                with checked.parsing(self.tag.path_of(name)):
-                    results[name] = read(self.opener.open(self.tag.path_of(name)))
-            except DamagedFileError as fault:
-                self.faults[name] = fault.finding
-        return results
-
-
-def gather(found: TagFiles, index: int) -> Ranks:
-    """The files of one slice of the model, which is all of it without pipeline or tensor parallelism."""
-    tag, present = found.tag, found.names[index]
-    ranks = _extent(found, present)
-    ranks.index = index
-    model_names, optimizer_names = _expected_names(found, ranks)
-    ranks.files = {tag.path_of(n): rank for names in (model_names, optimizer_names) for rank, n in enumerate(names)}
-    for name in [*model_names, *optimizer_names]:
-        if name not in found.models and name not in found.optimizers:
-            missing = catalogue.MISSING("The file is missing.", tag.path_of(name))
-            ranks.findings.append(found.faults.get(name, missing))
-    beyond = [name for other, names in found.names.items() if other >= found.slices and not index for name in names]
-    if leftovers := sorted({*present, *beyond} - {*model_names, *optimizer_names}):
-        message = f"This is a checkpoint of {ranks.world_size} ranks, and {format_names(leftovers)} is no part of it."
         ranks.findings.append(catalogue.LEFTOVERS(message, tag.path_of(leftovers[0])))
-        ranks.restored |= dict.fromkeys(map(tag.path_of, leftovers))
-    ranks.model_states = _seat(found, ranks, model_names, found.models)
-    ranks.optimizer_states = _seat(found, ranks, optimizer_names, found.optimizers)
+        ranks.corrections |= dict.fromkeys(map(tag.path_of, leftovers))
+    ranks.model_states = _by_saving_rank(tag, ranks, model_names, files.model_states)
+    ranks.optimizer_states = _by_saving_rank(tag, ranks, optimizer_names, files.optimizer_states)
     _reject_other_runs(ranks)
-    _reject_other_steps(ranks)
+    _reject_model_states_of_other_steps(ranks)
+    _reject_optimizer_states_of_other_steps(ranks)
     while ranks.first and ranks.model is None:
         try:
             with checked.parsing(ranks.first.path):
-                ranks.model = files.read_model(found.opener.open(ranks.first.path))
-        except DamagedFileError as fault:
-            ranks.reject(ranks.model_states, min(ranks.model_states), fault.finding.message, catalogue.MALFORMED)
+                ranks.model = Model(files.opener.open(ranks.first.path))
+        except DamagedFileError as error:
+            ranks.reject(ranks.model_states, min(ranks.model_states), error.finding.message, catalogue.MALFORMED)
     return ranks
 
 
-def _extent(found: TagFiles, present: list[str]) -> Ranks:
-    """The stage and the number of ranks. A later, smaller run overwrites the lowest ranks, so those decide."""
-    in_order = sorted(present, key=lambda name: seat_in(name) or ())
-    optimizers = [found.optimizers[name] for name in in_order if name in found.optimizers]
-    models = [found.models[name] for name in in_order if name in found.models] or list(filter(None, [found.first]))
-    sizes, claimed = [states.world_size for states in optimizers], [states.world_size for states in models]
-    per_rank_models = any(name.startswith("zero_pp") and MODEL_FILE.fullmatch(name) for name in present)
-    if models and not models[0].is_partitioned:
-        return Ranks(3 if per_rank_models else 0, claimed[0], has_partitions=False)
-    numbered = max(((seat_in(name) or (0, 0))[1] for name in present), default=0) + 1
-    agreed = [size for size in claimed if size in sizes or models[0].experts]
-    world_size = next(iter(agreed + sizes + claimed), min(numbered, MAX_RANKS))
-    stages = [
-        states.stage for states in optimizers if states.world_size == world_size or (models[:1] and models[0].experts)
-    ]
-    stage = stages[0] if stages else 3 if per_rank_models else None
-    return Ranks(stage, world_size, has_partitions=not found.is_universal and bool(models or len(present) > 1 or sizes))
+def _infer_stage_and_world_size(files: TagFiles, mp_rank: int) -> Ranks:
+    """Go by the lowest ranks, since those are the ones that a later, smaller run overwrites."""
+    on_disk = files.by_mp_rank[mp_rank]
+    optimizers = [files.optimizer_states[name] for name in on_disk if name in files.optimizer_states]
+    models = [files.model_states[name] for name in on_disk if name in files.model_states]
+    if not models and files.first:
+        models = [files.first]
+    has_stage3_names = any(name.startswith("zero_pp") and MODEL_FILE.fullmatch(name) for name in on_disk)
+    if models and not models[0].uses_zero:
+        return Ranks(mp_rank, 3 if has_stage3_names else 0, models[0].world_size, has_partitions=False)
+    has_experts = bool(models and models[0].experts_per_layer)
+    optimizer_sizes = [states.world_size for states in optimizers]
+    model_sizes = [states.world_size for states in models]
+    agreed_sizes = [size for size in model_sizes if size in optimizer_sizes or has_experts]
+    size_by_names = min(max(on_disk.values(), default=0) + 1, MAX_RANKS)
+    world_size = next(iter(agreed_sizes + optimizer_sizes + model_sizes), size_by_names)
+    stages = (states.stage for states in optimizers if states.world_size == world_size or has_experts)
+    has_partitions = not files.is_universal and bool(models or optimizers or len(on_disk) > 1)
+    return Ranks(mp_rank, next(stages, 3 if has_stage3_names else None), world_size, has_partitions)
 
 
-def _expected_names(found: TagFiles, ranks: Ranks) -> tuple[list[str], list[str]]:
-    numbers, stem = range(ranks.world_size), f"mp_rank_{ranks.index:02}"
-    model_names = [f"{stem}_model_states.pt"]
-    if ranks.stage == 3:
-        model_names = [f"zero_pp_rank_{rank}_{stem}_model_states.pt" for rank in numbers]
-    prefixes = {name.partition("zero_pp")[0] for name in found.names[ranks.index] if OPTIMIZER_FILE.fullmatch(name)}
-    prefix = prefixes.pop() if len(prefixes) == 1 else "bf16_" if found.first and found.first.bf16 else ""
-    optimizer_names = [f"{prefix}zero_pp_rank_{rank}_{stem}_optim_states.pt" for rank in numbers]
-    return model_names, optimizer_names * ranks.has_partitions
+def _expected_names(files: TagFiles, ranks: Ranks) -> tuple[list[str], list[str]]:
+    stem = f"mp_rank_{ranks.mp_rank:02}"
+    rank_stems = [f"zero_pp_rank_{rank}_{stem}" for rank in range(ranks.world_size)]
+    model_names = [f"{each}_model_states.pt" for each in (rank_stems if ranks.stage == 3 else [stem])]
+    if not ranks.has_partitions:
+        return model_names, []
+    prefixes = {name.partition("zero_pp")[0] for name in files.by_mp_rank[ranks.mp_rank] if "_optim_" in name}
+    prefix = "bf16_" if files.first and files.first.is_bf16 else ""
+    if len(prefixes) == 1:
+        prefix = prefixes.pop()
+    return model_names, [f"{prefix}{each}_optim_states.pt" for each in rank_stems]
 
 
-def _seat(found: TagFiles, ranks: Ranks, names: list[str], read: dict[str, States]) -> dict[int, States]:
+def _by_saving_rank(tag: Folder, ranks: Ranks, names: list[str], parsed: dict[str, States]) -> dict[int, States]:
     """Give each file the rank that saved it, whatever it is called now."""
-    seated: dict[int, States] = {}
+    by_rank: dict[int, States] = {}
     for rank, name in enumerate(names):
-        if states := read.get(name):
-            saved = seat_in(f"{states.saved_as}.pt")
-            if saved in (None, (ranks.index, rank)):
-                seated[rank] = states
+        if states := parsed.get(name):
+            if coordinates_in(f"{states.saved_as}.pt") in (None, (ranks.mp_rank, rank)):
+                by_rank[rank] = states
             else:
-                whose = f"rank {saved[1]}" if saved and saved[1] != rank else "another slice of the model"
-                message = f"The file has rank {rank}'s name, but was saved by {whose}, as {states.saved_as}.pt."
+                message = f"The file has the name of rank {rank}'s file, but was saved as {states.saved_as}.pt."
                 ranks.findings.append(catalogue.MISPLACED(message, states.path))
-    for states in read.values() if len(seated) < len(names) else ():
-        index, rank = seat_in(f"{states.saved_as}.pt") or (-1, 0)
-        if index == ranks.index and rank < len(names) and rank not in seated and ranks.restored.get(states.path, True):
-            seated[rank], ranks.restored[found.tag.path_of(names[rank])] = states, states.path
-    return dict(sorted(seated.items()))
+    if len(by_rank) == len(names):
+        return by_rank
+    for states in parsed.values():
+        saver = coordinates_in(f"{states.saved_as}.pt")
+        is_leftover = states.path in ranks.corrections and ranks.corrections[states.path] is None
+        if saver is None or saver.mp_rank != ranks.mp_rank or is_leftover:
+            continue
+        if saver.rank < len(names) and saver.rank not in by_rank:
+            by_rank[saver.rank] = states
+            ranks.corrections[tag.path_of(names[saver.rank])] = states.path
+    return dict(sorted(by_rank.items()))
 
 
 def _reject_other_runs(ranks: Ranks) -> None:
-    has_experts = bool(ranks.first and ranks.first.experts)
+    has_experts = bool(ranks.first and ranks.first.experts_per_layer)
     for rank, states in list(ranks.optimizer_states.items()):
-        is_cut_alike = (
-            ranks.world_size % states.world_size == 0 if has_experts else states.world_size == ranks.world_size
-        )
-        if states.stage != ranks.stage or not is_cut_alike:
+        size_fits = ranks.world_size % states.world_size == 0 if has_experts else states.world_size == ranks.world_size
+        if states.stage != ranks.stage or not size_fits:
             message = (
-                f"The file is from a ZeRO-{states.stage} run on {states.world_size} ranks, and the checkpoint "
-                f"from a ZeRO-{ranks.stage} run on {ranks.world_size}."
+                f"The file is from a ZeRO-{states.stage} run on {format_count(states.world_size, 'rank')}, and the "
+                f"checkpoint from a ZeRO-{ranks.stage} run on {ranks.world_size}."
             )
             ranks.reject(ranks.optimizer_states, rank, message)
 
 
-def optimizer_steps_for(states: ModelStates) -> tuple[int, ...]:
-    """What the optimizer may have counted by this step, likeliest first. Old releases step once at start-up."""
-    taken, version = states.step - states.skipped_steps, version_of(states)
-    return (taken,) if version >= (0, 14, 4) else (taken + 1,) if version <= (0, 10, 3) else (taken + 1, taken)
+def expected_optimizer_steps(states: ModelStates) -> tuple[int, ...]:
+    """Return the step counts that the optimizer may have reached with these model states, the likeliest first."""
+    steps, version = states.step - states.skipped_steps, parse_version(states.version)
+    if version >= _FIRST_WITHOUT_STARTUP_STEP:
+        return (steps,)
+    return (steps + 1,) if version <= _LAST_WITH_STARTUP_STEP else (steps + 1, steps)
 
 
-def _reject_other_steps(ranks: Ranks) -> None:
-    counted = Counter(states.step for states in ranks.optimizer_states.values())
-    if ranks.model_states:
-        votes = Counter(states.step for states in ranks.model_states.values())
-        chosen = max(
-            ranks.model_states.values(),
-            key=lambda states: sum(counted[step] for step in optimizer_steps_for(states)) + votes[states.step],
-        )
-        for rank, model in list(ranks.model_states.items()):
-            if model.step != chosen.step:
-                message = f"The file is from step {model.step}, and the checkpoint from step {chosen.step}."
-                ranks.reject(ranks.model_states, rank, message)
+def _reject_model_states_of_other_steps(ranks: Ranks) -> None:
+    """Each file votes for its step, and each optimizer file for the steps that fit its count."""
+    votes = [states.step for states in ranks.model_states.values()]
+    for step, states in {states.step: states for states in reversed(ranks.model_states.values())}.items():
+        counts = expected_optimizer_steps(states)
+        votes += [step for optimizer in ranks.optimizer_states.values() if optimizer.step in counts]
+    majority = majority_step(votes, first_wins_ties=True)
+    for rank, states in list(ranks.model_states.items()):
+        if states.step != majority:
+            message = f"The file is from step {states.step}, and the checkpoint from step {majority}."
+            ranks.reject(ranks.model_states, rank, message)
 
+
+def _reject_optimizer_states_of_other_steps(ranks: Ranks) -> None:
+    """Compare the optimizer's and the loss scaler's counts. Those that fit the model states beat any majority."""
     dated = {rank: states for rank, states in ranks.optimizer_states.items() if not math.isnan(states.step or 0)}
-    marks = Counter((states.step, states.scaler_step) for states in dated.values())
-    if len(marks) < 2:
+    counts = [pair for pair, _ in Counter((each.step, each.scaler_step) for each in dated.values()).most_common()]
+    if len(counts) < 2:
         return
-    expected = optimizer_steps_for(ranks.first) if ranks.first else ()
-    model_step = ranks.first.step if ranks.first else None
-    likeliest = [mark for step in expected for mark, _ in marks.most_common() if mark[0] in (step, None)]
-    likeliest.sort(key=lambda mark: (mark[0] is None, mark[1] not in (model_step, None)))
-    right = next(iter(likeliest), marks.most_common()[0][0])
+    if first := ranks.first:
+        fitting = [pair for step in expected_optimizer_steps(first) for pair in counts if pair[0] in (step, None)]
+        counts = sorted(fitting, key=lambda pair: (pair[0] is None, pair[1] not in (first.step, None))) or counts
+    step, scaler_step = counts[0]
     for rank, states in dated.items():
-        mark = states.step, states.scaler_step
-        if mark != right:
-            found, wanted = next(pair for pair in zip(mark, right, strict=True) if pair[0] != pair[1])
-            message = f"The file is from optimizer step {_shown(found)}, and the checkpoint from step {_shown(wanted)}."
-            ranks.reject(ranks.optimizer_states, rank, message)
+        if states.step != step:
+            ranks.reject(ranks.optimizer_states, rank, optimizer_step_message(states.step, step))
+        elif states.scaler_step != scaler_step:
+            ranks.reject(ranks.optimizer_states, rank, optimizer_step_message(states.scaler_step, scaler_step))
 
 
-def _shown(step: float | None) -> str:
-    return "0" if step is None else f"{step:.0f}"
+def reject_stale_mp_ranks(all_ranks: list[Ranks]) -> None:
+    """Compare the model-parallel ranks. The files of one may be stale together, and so agree with each other."""
+    step = majority_step(ranks.first.step for ranks in all_ranks if ranks.first)
+    optimizer_step = majority_step(states.step for ranks in all_ranks for states in ranks.optimizer_states.values())
+    for ranks in all_ranks:
+        if ranks.first and ranks.first.step != step:
+            message = f"The file is from step {ranks.first.step}, and the other model-parallel ranks from step {step}."
+            for rank in list(ranks.model_states):
+                ranks.reject(ranks.model_states, rank, message)
+            ranks.model = None
+        for rank, states in list(ranks.optimizer_states.items()):
+            if known_steps([states.step]) and states.step != optimizer_step:
+                ranks.reject(ranks.optimizer_states, rank, optimizer_step_message(states.step, optimizer_step))

@@ -1,189 +1,167 @@
-"""A tag folder as one description, whichever kinds of parallelism cut the model up."""
+"""Reading a tag folder as one model, whichever kinds of parallelism sharded it."""
 
 import re
 from collections import Counter
 from functools import partial
-from math import isnan
 
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.formats.builder import MetadataBuilder
-from shardmend.checkpoints.formats.deepspeed import module_files, slices, unpartitioned
-from shardmend.checkpoints.formats.deepspeed.ranks import Ranks, TagFiles, gather
-from shardmend.checkpoints.formats.deepspeed.shares import EXPERT
+from shardmend.checkpoints.formats.deepspeed import model_parallel, module_files, unpartitioned
+from shardmend.checkpoints.formats.deepspeed.ranks import Ranks, TagFiles, assign_ranks, reject_stale_mp_ranks
 from shardmend.checkpoints.formats.deepspeed.universal import add_universal
-from shardmend.checkpoints.formats.deepspeed.zero import describe_slice, with_bare_names
-from shardmend.checkpoints.formats.named_files import read_named
+from shardmend.checkpoints.formats.deepspeed.zero import read_mp_rank
+from shardmend.checkpoints.formats.file_sets import read_torch_files
 from shardmend.checkpoints.formats.part import MAX_RANKS, Folder, ReadOptions
 from shardmend.checkpoints.metadata import Layout, Parallelism
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, unsupported_layout_error
-from shardmend.findings.formatting import format_names
+from shardmend.findings.formatting import format_count, format_names
 from shardmend.tensors.optimizer import OptimizerState
 from shardmend.tensors.positions import shape_of
 
-_EXPERT_GROUP = re.compile(r"ep_size_([1-9]\d{0,3})")
-_EXPERT_OPTIMIZER = re.compile(r"expp_rank_\d+_mp_rank_00_optim_states\.pt")
+_EXPERT_GROUP_NAME = re.compile(r"ep_size_([1-9]\d{0,3})")
+_EXPERT_OPTIMIZER_FILE = re.compile(r"expp_rank_\d+_mp_rank_00_optim_states\.pt")
 
 
-def read_tag(tag: Folder, request: ReadOptions) -> MetadataBuilder:
-    found = TagFiles(tag, request)
-    if found.first and found.slices * found.first.world_size > MAX_RANKS:
+def read_tag(tag: Folder, options: ReadOptions) -> MetadataBuilder:
+    """Read each model-parallel rank's part of the model, and join the parts."""
+    files = TagFiles(tag, with_moments=options.optimizer)
+    if files.first and files.mp_world_size * files.first.world_size > MAX_RANKS:
         raise unsupported_layout_error(tag.path, f"a checkpoint of more than {MAX_RANKS:,} ranks")
-    every = [gather(found, index) for index in range(found.slices)]
-    _reject_stale_slices(every)
-    parts = [describe_slice(found, ranks, request) for ranks in every]
-    models = [ranks.model for ranks in every if ranks.model]
-    buffers = {name for model in models for name in with_bare_names(model)[0].buffers}
-    has_experts = found.first.experts if found.first else any(map(module_files.EXPERT_FILE.fullmatch, tag.entries))
-    if has_experts and (found.slices > 1 or found.is_universal):
-        raise unsupported_layout_error(
-            tag.path, "a mixture-of-experts checkpoint that is also universal, or cut in another way"
-        )
-    if found.first.is_pipeline if found.first else any(map(module_files.LAYER_FILE.fullmatch, tag.entries)):
-        metadata = _pipeline(found, every, parts, buffers, request)
-    elif has_experts:
-        metadata = _with_experts(found, every[0], parts[0], buffers)
+    all_ranks = [assign_ranks(files, mp_rank) for mp_rank in range(files.mp_world_size)]
+    reject_stale_mp_ranks(all_ranks)
+    parts = [read_mp_rank(files, ranks, options) for ranks in all_ranks]
+    models = [ranks.model for ranks in all_ranks if ranks.model]
+    buffers = {name for model in models for name in model.buffers}
+    if files.first:
+        has_experts, is_pipeline = bool(files.first.experts_per_layer), files.first.is_pipeline
     else:
-        for ranks, part in zip(every, parts, strict=True):
-            if optimizer := _whole_optimizer(found, ranks, part):
-                unpartitioned.attach(tag.storage, part, optimizer, _parameters(part))
-        metadata = _tensor_parallel(found, every, parts) if found.slices > 1 else parts[0]
-    if found.is_universal:
+        has_experts = any(map(module_files.EXPERT_FILE.fullmatch, tag.entries))
+        is_pipeline = any(map(module_files.LAYER_FILE.fullmatch, tag.entries))
+    if has_experts and (files.mp_world_size > 1 or files.is_universal):
+        raise unsupported_layout_error(tag.path, "a mixture-of-experts checkpoint that is universal or model parallel")
+    metadata = parts[0]
+    if is_pipeline:
+        metadata = _join_pipeline(files, all_ranks, parts, buffers, options)
+    elif has_experts:
+        _add_experts(metadata, tag, all_ranks[0], buffers)
+    else:
+        for ranks, part in zip(all_ranks, parts, strict=True):
+            if optimizer := _read_unpartitioned_optimizer(files, ranks, part):
+                unpartitioned.add_optimizer(tag.storage, part, optimizer, _parameter_names(part))
+        if len(parts) > 1:
+            metadata = _join_tensor_parallel(files, all_ranks, parts)
+    if files.is_universal:
         metadata.layout = Layout("DeepSpeed universal")
-        add_universal(metadata, tag, models, request)
+        add_universal(metadata, tag, models, options)
     return metadata
 
 
-def _reject_stale_slices(every: list[Ranks]) -> None:
-    votes = Counter(ranks.first.step for ranks in every if ranks.first)
-    step = max(votes, key=lambda step: (votes[step], step), default=None)
-    for ranks in every:
-        if ranks.first and ranks.first.step != step:
-            message = f"The file is from step {ranks.first.step}, and the other slices of the model from step {step}."
-            for rank in list(ranks.model_states):
-                ranks.reject(ranks.model_states, rank, message)
-            ranks.model = None
-    # All the optimizer states of one slice may be stale together, and agree with each other.
-    counts = Counter(states.step for ranks in every for states in ranks.optimizer_states.values())
-    dated = {count: number for count, number in counts.items() if count is not None and not isnan(count)}
-    right = max(dated, key=lambda count: (dated[count], count), default=None)
-    for ranks in every:
-        for rank, states in list(ranks.optimizer_states.items()):
-            if states.step in dated and states.step != right:
-                message = (
-                    f"The file is from optimizer step {states.step:.0f}, and the checkpoint from step {right:.0f}."
-                )
-                ranks.reject(ranks.optimizer_states, rank, message)
+def _parameter_names(metadata: MetadataBuilder) -> list[str]:
+    untied = [(name, tensor) for name, tensor in metadata.weights.items() if tensor.tied_to is None]
+    return [name for name, tensor in untied if tensor.role == "parameter" and tensor.dtype.castable]
 
 
-def _parameters(metadata: MetadataBuilder) -> list[str]:
-    stored = [(name, tensor) for name, tensor in metadata.weights.items() if tensor.tied_to is None]
-    return [name for name, tensor in stored if tensor.role == "parameter" and tensor.dtype.castable]
-
-
-def _whole_optimizer(found: TagFiles, ranks: Ranks, metadata: MetadataBuilder) -> OptimizerState | None:
-    """The optimizer in the model states, where ZeRO did not cut it up."""
-    if ranks.first is None or ranks.first.is_partitioned:
+def _read_unpartitioned_optimizer(files: TagFiles, ranks: Ranks, metadata: MetadataBuilder) -> OptimizerState | None:
+    if ranks.first is None or ranks.first.uses_zero:
         return None
     try:
         with checked.parsing(ranks.first.path):
-            file = found.opener.open(ranks.first.path)
+            file = files.opener.open(ranks.first.path)
             optimizer = unpartitioned.read_optimizer(metadata, file)
             metadata.findings += file.findings()
             return optimizer
-    except DamagedFileError as fault:
-        metadata.findings.append(fault.finding)
+    except DamagedFileError as error:
+        metadata.findings.append(error.finding)
         return None
 
 
-def _name_parallelism(metadata: MetadataBuilder, kind: Parallelism) -> None:
+def _set_parallelism(metadata: MetadataBuilder, kind: Parallelism) -> None:
     metadata.layout = Layout(f"{metadata.layout.label}, {kind} parallel")
     if metadata.engine:
         metadata.engine = metadata.engine._replace(parallelism=kind)
 
 
-def _tensor_parallel(found: TagFiles, every: list[Ranks], parts: list[MetadataBuilder]) -> MetadataBuilder:
-    first = next((ranks.first for ranks in every if ranks.first), None)
+def _join_tensor_parallel(files: TagFiles, all_ranks: list[Ranks], parts: list[MetadataBuilder]) -> MetadataBuilder:
+    first = next((ranks.first for ranks in all_ranks if ranks.first), None)
     if first is None:
-        for part in parts:  # shapes from another step's model states do not say how the slices join
+        for part in parts:  # shapes from another step's model states do not say how the shards join
             part.weights, part.absent, part.names_complete = {}, [], False
-        return slices.join(parts, slices.replicated)
+        return model_parallel.join(parts)
     with checked.parsing(first.path):
-        info = found.opener.open(first.path).value.get("universal_checkpoint_info")
-    metadata = slices.join(parts, slices.TensorParallel(first.path, info, len(parts)))
-    _name_parallelism(metadata, "tensor")
+        info = files.opener.open(first.path).value.get("universal_checkpoint_info")
+    metadata = model_parallel.join(parts, model_parallel.AutoTP(first.path, info, len(parts)))
+    _set_parallelism(metadata, "tensor")
     return metadata
 
 
-def _pipeline(
-    found: TagFiles, every: list[Ranks], parts: list[MetadataBuilder], buffers: set[str], request: ReadOptions
+def _join_pipeline(
+    files: TagFiles, all_ranks: list[Ranks], parts: list[MetadataBuilder], buffers: set[str], options: ReadOptions
 ) -> MetadataBuilder:
-    pairs = zip(every, parts, strict=True)
-    optimizers = [optimizer for ranks, part in pairs if (optimizer := _whole_optimizer(found, ranks, part))]
-    metadata = slices.join(parts, slices.replicated)
-    _name_parallelism(metadata, "pipeline")
+    tag = files.tag
+    optimizers = list(filter(None, map(partial(_read_unpartitioned_optimizer, files), all_ranks, parts)))
+    metadata = model_parallel.join(parts)
+    _set_parallelism(metadata, "pipeline")
     metadata.in_order = False
-    if found.is_universal:  # it keeps no layer's file
-        metadata.absent += sorted(buffers)
-        message = (
-            "ds_to_universal keeps only a pipeline's trained parameters, and no "
-            f"{format_names(buffers) or 'frozen ones'}."
-        )
+    if files.is_universal:  # the layers' files are not kept
+        omitted = format_names(buffers) or "any frozen ones"
+        message = f"ds_to_universal keeps only a pipeline's trained parameters, and drops {omitted}."
         if buffers:
-            finding = catalogue.MISSING_TENSORS(message, found.tag.path)
+            metadata.absent += sorted(buffers)
+            metadata.findings.append(catalogue.MISSING_TENSORS(message, tag.path))
         else:
-            finding = catalogue.MISSING_TENSORS(message, found.tag.path, severity="warning", heuristic=True)
             metadata.omits_frozen = True
-        metadata.findings.append(finding)
+            metadata.findings.append(catalogue.MISSING_TENSORS(message, tag.path, severity="warning", heuristic=True))
         return metadata
-    module_files.add_layers(metadata, found.tag, buffers, request)
+    module_files.add_layers(metadata, tag, buffers, options)
     if optimizers:
-        optimizer, names = unpartitioned.join_stages(optimizers), _parameters(metadata)
-        held = Counter(metadata.weights[name].shape for name in names)
-        if not optimizer.is_flat and (lacking := Counter(filter(None, map(shape_of, optimizer.state.values()))) - held):
-            message = f"The optimizer has {lacking.total()} parameters that no layer's file holds."
-            metadata.findings.append(catalogue.MISSING(message, found.tag.path))
+        optimizer, names = unpartitioned.join_pipeline_stages(optimizers), _parameter_names(metadata)
+        weight_shapes = Counter(metadata.weights[name].shape for name in names)
+        if not optimizer.is_flat and (
+            lost := Counter(filter(None, map(shape_of, optimizer.state.values()))) - weight_shapes
+        ):
+            message = f"The optimizer has {format_count(lost.total(), 'parameter')} that no layer's file holds."
+            metadata.findings.append(catalogue.MISSING(message, tag.path))
             metadata.names_complete = False
-        unpartitioned.attach(found.tag.storage, metadata, optimizer, names)
+        unpartitioned.add_optimizer(tag.storage, metadata, optimizer, names)
     return metadata
 
 
-def _with_experts(found: TagFiles, ranks: Ranks, metadata: MetadataBuilder, buffers: set[str]) -> MetadataBuilder:
-    _name_parallelism(metadata, "expert")
-    metadata.in_order, tag = False, found.tag
+def _add_experts(metadata: MetadataBuilder, tag: Folder, ranks: Ranks, buffers: set[str]) -> None:
+    _set_parallelism(metadata, "expert")
+    metadata.in_order = False
     if ranks.first is None:
         metadata.names_complete = False
-        return metadata
-    module_files.add_experts(metadata, tag, ranks.first.experts, buffers)
-    if not ranks.first.is_partitioned:
-        _add_expert_optimizers(metadata, tag, ranks.first.experts)
-    elif not ranks.optimizer_states:  # only they say how many slices there were, and so which experts had masters
+        return
+    module_files.add_experts(metadata, tag, ranks.first.experts_per_layer, buffers)
+    if not ranks.first.uses_zero:
+        _add_expert_optimizers(metadata, tag, ranks.first.experts_per_layer)
+    elif not ranks.optimizer_states:  # only those files say how the experts were spread, and so which had masters
         metadata.frozen = None
-        unpartitioned.lose_masters(metadata, _parameters(metadata))
-    return metadata
+        unpartitioned.mark_masters_lost(metadata, _parameter_names(metadata))
 
 
-def _add_expert_optimizers(metadata: MetadataBuilder, tag: Folder, counts: list[int]) -> None:
-    """Without ZeRO, each slice of the experts has a file with its whole optimizer. Its groups say how many."""
-    on_disk, scratch = list(filter(_EXPERT_OPTIMIZER.fullmatch, tag.files())), MetadataBuilder()
-    glanced = read_named(tag, on_disk, partial(unpartitioned.read_optimizer, scratch), scratch)
-    labels = (str(group.settings.get("name")) for held in glanced.values() if held for group in held.groups)
-    sizes = {int(match[1]) for match in map(_EXPERT_GROUP.fullmatch, labels) if match}
-    files = [f"expp_rank_{number}_mp_rank_00_optim_states.pt" for number in range(max(sizes, default=1))]
-    optimizers = read_named(tag, files, partial(unpartitioned.read_optimizer, metadata), metadata)
-    experts = {name: EXPERT.fullmatch(name) for name in _parameters(metadata)}
-    layers = dict(zip(dict.fromkeys(match[1] for match in experts.values() if match), counts, strict=False))
-    # Layers that are cut in different ways have no one slice for a file, and so nothing fits.
-    slice_of = {
-        n: int(m[2]) * len(files) // (layers.get(m[1]) or 1) if len(sizes) == 1 else -1 for n, m in experts.items() if m
+def _add_expert_optimizers(metadata: MetadataBuilder, tag: Folder, experts_per_layer: list[int]) -> None:
+    """Without ZeRO, each expert-parallel rank saves its whole optimizer, whose groups' names say how many there are."""
+    on_disk, scratch = filter(_EXPERT_OPTIMIZER_FILE.fullmatch, tag.files()), MetadataBuilder()
+    preview = read_torch_files(tag, on_disk, partial(unpartitioned.read_optimizer, scratch), scratch)
+    group_names = (str(group.settings.get("name")) for each in preview.values() if each for group in each.groups)
+    ep_sizes = {int(match[1]) for match in map(_EXPERT_GROUP_NAME.fullmatch, group_names) if match}
+    files = [f"expp_rank_{ep_rank}_mp_rank_00_optim_states.pt" for ep_rank in range(max(ep_sizes, default=1))]
+    optimizers = read_torch_files(tag, files, partial(unpartitioned.read_optimizer, metadata), metadata)
+    names = _parameter_names(metadata)
+    matches = [match for match in map(module_files.EXPERT_PARAMETER.fullmatch, names) if match]
+    experts_in = dict(zip(dict.fromkeys(match["layer"] for match in matches), experts_per_layer, strict=False))
+    ep_ranks = {
+        match[0]: int(match["expert"]) * len(files) // (experts_in.get(match["layer"]) or 1) for match in matches
     }
-    for number, file in enumerate(files):
+    for ep_rank, file in enumerate(files):
         if optimizer := optimizers.get(file):
-            unpartitioned.attach(
-                tag.storage, metadata, optimizer, [n for n in experts if slice_of.get(n, number) == number]
-            )
-    if len(optimizers) < len(files) or len(sizes) > 1:
-        attached = {name for held in metadata.optimizers for name in held.state}
-        unpartitioned.lose_masters(metadata, [name for name in experts if name not in attached])
+            # If layers differ in their expert parallelism, no file is known to hold any expert.
+            own = [name for name in names if name not in ep_ranks or (len(ep_sizes) == 1 and ep_ranks[name] == ep_rank)]
+            unpartitioned.add_optimizer(tag.storage, metadata, optimizer, own)
+    if len(optimizers) < len(files) or len(ep_sizes) > 1:
+        with_state = {name for each in metadata.optimizers for name in each.state}
+        unpartitioned.mark_masters_lost(metadata, [name for name in names if name not in with_state])
     if metadata.optimizers:
-        metadata.optimizers = [slices.join_optimizers(metadata.optimizers, {})]
+        metadata.optimizers = [model_parallel.join_optimizers(metadata.optimizers, {})]

@@ -1,228 +1,282 @@
-"""The model states and ZeRO's partitions as logical tensors.
+"""Turning the model states and ZeRO's flat partitions into named tensors.
 
-A trained parameter's authority is its fp32 master in the optimizer files. On stages 1 and 2 the `module` entry
+A trained parameter's primary copy is its fp32 master in the optimizer files. In stages 1 and 2, the `module` entry
 holds it again, in the training precision. Buffers and frozen parameters have no master.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from shardmend.checkpoints.formats.builder import MetadataBuilder
-from shardmend.checkpoints.formats.deepspeed.consistency import judge_model_states
+from shardmend.checkpoints.formats.deepspeed.consistency import check_consistency
 from shardmend.checkpoints.formats.deepspeed.engine import add_training_state
 from shardmend.checkpoints.formats.deepspeed.files import Model
-from shardmend.checkpoints.formats.deepspeed.names import state_dict_names
-from shardmend.checkpoints.formats.deepspeed.partitions import Flats, Zero2Chunks, Zero3Chunks, partition_numel
-from shardmend.checkpoints.formats.deepspeed.ranks import Ranks, TagFiles, gather, version_of
-from shardmend.checkpoints.formats.deepspeed.shares import Share, shares_of
+from shardmend.checkpoints.formats.deepspeed.module_files import EXPERT_PARAMETER
+from shardmend.checkpoints.formats.deepspeed.partitions import Group, Zero2Chunks, Zero3Chunks, partition_numel
+from shardmend.checkpoints.formats.deepspeed.ranks import Ranks, TagFiles, assign_ranks
 from shardmend.checkpoints.formats.part import ReadOptions
 from shardmend.checkpoints.metadata import Layout
 from shardmend.findings import catalogue
+from shardmend.findings.errors import unsupported_layout_error
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
-from shardmend.tensors.chunks import Chunk, StoredArray
+from shardmend.frameworks import deepspeed_config
+from shardmend.frameworks.releases import parse_version
+from shardmend.tensors.chunks import Shape, StoredArray
 from shardmend.tensors.dtypes import FLOAT32
 from shardmend.tensors.tensor import Copy, Tensor, unsharded_tensor
 
+_TIES_FIXED = (0, 10)
+"""Before this release, stage 3 compared the addresses of empty placeholders, and so listed false ties."""
 
-def describe_slice(found: TagFiles, ranks: Ranks, request: ReadOptions) -> MetadataBuilder:
-    """One slice of the model, as its model states and its ranks' optimizer states hold it."""
-    stage = f"ZeRO-{ranks.stage or '1 or 2'}" if ranks.has_partitions else "without ZeRO"
-    layout = Layout(f"DeepSpeed {stage}", zero_stage=(ranks.stage or None) if ranks.has_partitions else None)
+
+class _FlatGroup(NamedTuple):
+    """Parameters that are flattened into one tensor, of which each of `ranks` has one partition."""
+
+    flat_index: int
+    layout: Group
+    ranks: range
+
+
+def read_mp_rank(files: TagFiles, ranks: Ranks, options: ReadOptions) -> MetadataBuilder:
+    """Return the metadata of one model-parallel rank, which without such parallelism is the whole model."""
+    layout = Layout("DeepSpeed without ZeRO")
+    if ranks.has_partitions:
+        layout = Layout(f"DeepSpeed ZeRO-{ranks.stage or '1 or 2'}", zero_stage=ranks.stage or None)
     metadata = MetadataBuilder(layout, world_size=ranks.world_size, in_order=True)
-    metadata.files, metadata.ranks = list(ranks.files), ranks.files
-    metadata.findings, metadata.corrections = ranks.findings, ranks.restored
-    first, shares = ranks.first, list[Share]()
-    if first and ranks.model:
-        metadata.step = first.step
-        metadata.versions = {"DeepSpeed": first.version}
-        if first.lightning:
-            metadata.versions["Lightning"] = first.lightning
-        model, bare = with_bare_names(ranks.model)
-        shares = shares_of(ranks, model)
-        _describe(metadata, ranks, model, bare, shares)
-        judge_model_states(metadata, ranks, first, found.tag, request)
-        if request.include_optimizer_state:
-            add_training_state(metadata, found, ranks, model, bare, shares)
+    metadata.files, metadata.ranks = list(ranks.expected_paths), ranks.expected_paths
+    metadata.findings, metadata.corrections = ranks.findings, ranks.corrections  # shared, as `reject` may add more
+    groups: list[_FlatGroup] = []
+    first, model = ranks.first, ranks.model
+    if first and model:
+        metadata.step, metadata.versions = first.step, {"DeepSpeed": first.version}
+        if first.lightning_version:
+            metadata.versions["Lightning"] = first.lightning_version
+        groups = _flat_groups(ranks, model)
+        _add_weights(metadata, ranks, model, groups)
+        check_consistency(metadata, ranks, first, files.tag, options)
+        if options.include_optimizer_state:
+            add_training_state(
+                metadata, files, ranks, model, [(each.flat_index, each.layout.shapes) for each in groups]
+            )
     else:
-        _describe_by_neighbour(metadata, ranks, request)
+        metadata.names_complete = metadata.in_order = False
+        _add_weights_with_neighbours_shapes(metadata, ranks, options)
     for table in (ranks.model_states, ranks.optimizer_states):
         for states in table.values():
-            metadata.checksum_ranges += states.records
+            metadata.checksum_ranges += states.checksum_ranges
             metadata.findings += states.findings
-    metadata.findings = [_with_tensors(finding, metadata, ranks, shares) for finding in metadata.findings]
-    metadata.undated = ranks.has_partitions and all(s.step is None for s in ranks.optimizer_states.values())
+    metadata.findings = [_with_affected_weights(finding, metadata, groups) for finding in metadata.findings]
+    metadata.undated = ranks.has_partitions and all(states.step is None for states in ranks.optimizer_states.values())
     metadata.has_optimizer = any(states.has_state for states in ranks.optimizer_states.values())
     return metadata
 
 
-def _with_tensors(finding: Finding, metadata: MetadataBuilder, ranks: Ranks, shares: list[Share]) -> Finding:
-    """Name the weights of which a faulty file's rank holds a part."""
-    rank = ranks.files.get(finding.file or "")
-    if rank is None or finding.severity != "error" or finding.tensors:
-        return finding
-    if (finding.file or "").endswith("optim_states.pt"):
-        parts = {name: share.holders.index(rank) for share in shares if rank in share.holders for name in share.names}
-    else:
-        parts = dict.fromkeys(metadata.frozen or (), rank)
-    names = [
-        name
-        for name, tensor in metadata.weights.items()
-        if name in parts
-        and isinstance(rule := tensor.copies[0].chunks, (Zero2Chunks, Zero3Chunks))
-        and rule.involves(parts[name])
+def _flat_groups(ranks: Ranks, model: Model) -> list[_FlatGroup]:
+    """Return the groups, after rejecting each optimizer file that is a partition of other parameters."""
+    files, lengths = ranks.optimizer_states.values(), [len(shapes) for shapes in model.groups]
+    paddings = next((file.paddings for file in files if list(map(len, file.paddings)) == lengths), [])
+    fitting_counts = (file.partition_counts for file in files if len(file.partition_counts) == len(lengths))
+    counts = next(fitting_counts, [ranks.world_size] * len(lengths))
+    groups = [
+        _FlatGroup(index, Group(shapes, paddings[index] if paddings else None, ranks.stage or 2, count), holders)
+        for index, count in enumerate(counts)
+        for shapes, holders in _split_by_expert_rank(ranks, model, model.groups[index], count)
     ]
-    return replace(finding, tensors=tuple(names))
+    for rank, states in list(ranks.optimizer_states.items()):
+        own_groups = [group for group in groups if rank in group.ranks]
+        fits = (group.layout.fits(group.ranks.index(rank), states.masters[group.flat_index]) for group in own_groups)
+        if states.partition_counts != counts or states.paddings != paddings or not all(fits):
+            message = (
+                f"The file's weights are not rank {rank}'s partition of the parameters that the model states list."
+            )
+            ranks.reject(ranks.optimizer_states, rank, message)
+    return groups
 
 
-def _describe_by_neighbour(metadata: MetadataBuilder, ranks: Ranks, request: ReadOptions) -> None:
-    """Without model states the masters have no shapes. Another step's serve if every name and size agrees."""
-    metadata.names_complete = metadata.in_order = False
-    held = list(ranks.optimizer_states.values())
-    if ranks.stage == 3 or len(held) < ranks.world_size or len(set(held[0].partitions)) > 1:
+def _split_by_expert_rank(
+    ranks: Ranks, model: Model, shapes: dict[str, Shape], partition_count: int
+) -> Iterator[tuple[dict[str, Shape], range]]:
+    """Yield the parameters of a group, with the ranks that partition them.
+
+    All ranks do, except in a group of experts. With expert parallelism, each rank holds only some of the experts,
+    numbers them from 0 in its own files, and partitions their state with the other ranks that hold the same ones.
+    """
+    if partition_count == ranks.world_size:
+        yield shapes, range(ranks.world_size)
         return
-    sizes: dict[tuple[int, str], int] = defaultdict(int)
-    for states in held:
-        for index, slices in enumerate(states.slices):
-            for name, numel in slices.items():
-                sizes[index, name] += numel
-    in_order = sorted(sizes.items(), key=lambda item: item[0][0])
-    for folder in request.neighbours():
-        has_them = f"mp_rank_{ranks.index:02}_model_states.pt" in folder.entries
-        theirs = gather(TagFiles(folder, ReadOptions(optimizer=False)), ranks.index) if has_them else Ranks()
-        if not (theirs.model and theirs.first and theirs.world_size == ranks.world_size):
-            continue
-        listed = [
-            ((index, n), prod(shape)) for index, group in enumerate(theirs.model.groups) for n, shape in group.items()
-        ]
-        if listed == in_order:
-            model, _ = with_bare_names(theirs.model)
-            metadata.weights = dict(_trained(metadata, ranks, {}, shares_of(ranks, model)))
-            owners = {model.storages.get(name): name for name in metadata.weights}
-            for name in model.module.keys() - metadata.weights.keys():
-                if owner := owners.get(model.storages[name]):
-                    metadata.weights[name] = metadata.weights[owner]._replace(tied_to=owner)
-            metadata.absent = [name for name in model.module if name not in metadata.weights]
-            metadata.names_complete = True
-            message = "The shapes are taken from this file of another step. The masters' own names and sizes agree."
-            metadata.findings.append(catalogue.BORROWED(message, theirs.first.path, severity="note"))
-            return
+    path = ranks.first.path if ranks.first else ""
+    matches = [match for match in map(EXPERT_PARAMETER.fullmatch, shapes) if match]
+    if len(matches) < len(shapes) or ranks.world_size % partition_count:
+        raise unsupported_layout_error(
+            path, "part of a checkpoint with expert parallelism outside DeepSpeed's MoE layer"
+        )
+    local_experts: dict[str, int] = defaultdict(int)
+    for match in filter(None, map(EXPERT_PARAMETER.fullmatch, model.saved_names)):
+        local_experts[match["layer"]] = max(local_experts[match["layer"]], int(match["expert"]) + 1)
+    ep_size = ranks.world_size // partition_count
+    if ranks.first and matches and local_experts[matches[0]["layer"]] * ep_size not in ranks.first.experts_per_layer:
+        raise unsupported_layout_error(path, "part of a mixture-of-experts checkpoint with only some experts trained")
+    for ep_rank in range(ep_size):
+        renumbered = {}
+        for match in matches:
+            expert = ep_rank * local_experts[match["layer"]] + int(match["expert"])
+            renumbered[f"{match['layer']}{expert}{match['rest']}"] = shapes[match[0]]
+        if deepspeed_config.is_on(model.config, "use_data_before_expert_parallelism"):
+            yield renumbered, range(ep_rank * partition_count, (ep_rank + 1) * partition_count)
+        else:
+            yield renumbered, range(ep_rank, ranks.world_size, ep_size)
 
 
-def with_bare_names(model: Model) -> tuple[Model, dict[str, str]]:
-    """Return the model with one name for each weight, and that name for each of the spellings in its files."""
-    bare = state_dict_names(model)
-    return Model(
-        {bare[name]: array for name, array in model.module.items()},
-        {bare[name]: storage for name, storage in model.storages.items()},
-        model.other_entries,
-        frozenset(bare[name] for name in model.buffers),
-        [{bare[name]: shape for name, shape in group.items()} for group in model.groups],
-        {bare[name]: shape for name, shape in model.frozen.items()},
-        {bare[alias]: bare[name] for alias, name in model.shared.items()},
-        model.config,
-    ), bare
-
-
-def _describe(metadata: MetadataBuilder, ranks: Ranks, model: Model, bare: dict[str, str], shares: list[Share]) -> None:
-    path = ranks.first.path if ranks.first else None
-    stored = dict(_trained(metadata, ranks, model.module, shares))
+def _add_weights(metadata: MetadataBuilder, ranks: Ranks, model: Model, groups: list[_FlatGroup]) -> None:
+    """Add every weight in the order of the state dict, and then the parameters that the state dict lacks."""
+    assert ranks.first
+    path = ranks.first.path
+    stored = _trained_weights(ranks, model.module, groups)
+    _add_moments(metadata, ranks, groups)
     trained = set(stored)
     if ranks.stage == 3:
-        stored |= _frozen_shares(ranks, model, bare)
-    owners: dict[object, str | None] = {}
-    for name in stored.keys() & model.storages.keys():
-        owners[model.storages[name]] = None if model.storages[name] in owners else name
-    # Before 0.10, stage 3 compared the addresses of empty stand-ins, and so listed ties that are none.
-    listed = model.shared if ranks.stage != 3 or (ranks.first and version_of(ranks.first) >= (0, 10)) else {}
+        stored |= _partitioned_frozen_weights(ranks, model)
+    owners: dict[object, str | None] = {}  # None if several parameters have one placeholder
+    for name in stored.keys() & model.identities.keys():
+        owners[model.identities[name]] = None if model.identities[name] in owners else name
+    trusts_ties = ranks.stage != 3 or (ranks.first and parse_version(ranks.first.version) >= _TIES_FIXED)
+    tied = model.tied if trusts_ties else {}
 
     for name, array in model.module.items():
-        owner = owners.get(model.storages[name])
-        if owner is None and name in listed and (not array.numel or array == model.module.get(listed[name])):
-            owner = listed[name]
+        owner = owners.get(model.identities[name])
+        if owner is None and name in tied and (not array.numel or array == model.module.get(tied[name])):
+            owner = tied[name]
         if name in stored:
             metadata.weights[name] = stored[name]
         elif owner in stored:
             metadata.weights[name] = stored[owner]._replace(tied_to=owner)
         elif ranks.stage != 3 or name in model.buffers or array.numel > 1:
-            stored[name] = metadata.weights[name] = unsharded_tensor(
-                array, "buffer" if name in model.buffers else "parameter"
-            )
+            tensor = unsharded_tensor(array, "buffer" if name in model.buffers else "parameter")
             if name in model.buffers and 0 not in ranks.model_states:
-                copies = (stored[name].copies[0]._replace(origin="other rank"),)
-                stored[name] = metadata.weights[name] = stored[name]._replace(copies=copies)
-            owners[model.storages[name]] = name
-        elif name not in model.shared or model.shared[name] in model.module:
+                tensor = tensor._replace(copies=(tensor.copies[0]._replace(origin="other rank"),))
+            stored[name] = metadata.weights[name] = tensor
+            owners[model.identities[name]] = name
+        elif name not in model.tied or model.tied[name] in model.module:
             # Otherwise it is the second name of a frozen parameter that `exclude_frozen_parameters` left out.
             metadata.absent.append(name)
     metadata.weights |= {name: tensor for name, tensor in stored.items() if name not in metadata.weights}
 
-    if shares:
+    if groups:
         metadata.frozen = {name for name, tensor in stored.items() if tensor.role == "parameter"} - trained
     if metadata.absent:
-        message = f"It has only empty stand-ins for {format_names(metadata.absent)}, which the optimizer did not hold."
+        message = f"The file has only empty placeholders for {format_names(metadata.absent)}, and no other holds them."
         metadata.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=metadata.absent))
-    if model.other_entries:
-        metadata.findings.append(catalogue.not_tensors(model.other_entries, path))
+    if model.non_tensor_keys:
+        metadata.findings.append(catalogue.not_tensors(model.non_tensor_keys, path))
 
 
-def _trained(
-    metadata: MetadataBuilder, ranks: Ranks, module: dict[str, StoredArray], shares: list[Share]
-) -> Iterator[tuple[str, Tensor]]:
-    for share in shares:
-        group, held = share.group, [ranks.optimizer_states.get(rank) for rank in share.holders]
-        masters = [states.masters[share.flat] if states else None for states in held]
-        dtype = next((flat.dtype for flat in masters if flat), FLOAT32)
-        for name, shape in group.shapes.items():
-            copies = [Copy(dtype, group.chunks(name, masters))]
+def _add_weights_with_neighbours_shapes(metadata: MetadataBuilder, ranks: Ranks, options: ReadOptions) -> None:
+    """Without model states the masters have no shapes. Use another step's, if every name and size agrees."""
+    files = list(ranks.optimizer_states.values())
+    if ranks.stage == 3 or len(files) < ranks.world_size or len(set(files[0].partition_counts)) > 1:
+        return
+    numels: Counter[tuple[int, str]] = Counter()
+    for states in files:
+        numels.update(states.parameter_numels)
+    own_parameters = sorted(((index, name, numel) for (index, name), numel in numels.items()), key=lambda row: row[0])
+    for folder in options.neighbours():
+        if f"mp_rank_{ranks.mp_rank:02}_model_states.pt" not in folder.entries:
+            continue
+        neighbour = assign_ranks(TagFiles(folder, with_moments=False), ranks.mp_rank)
+        model = neighbour.model
+        if not (model and neighbour.first and neighbour.world_size == ranks.world_size):
+            continue
+        shapes = [(index, *item) for index, group in enumerate(model.groups) for item in group.items()]
+        if own_parameters != [(index, model.saved_names[name], prod(shape)) for index, name, shape in shapes]:
+            continue
+        groups = _flat_groups(ranks, model)
+        metadata.weights = _trained_weights(ranks, {}, groups)
+        _add_moments(metadata, ranks, groups)
+        owners = {model.identities.get(name): name for name in metadata.weights}
+        for name, identity in model.identities.items():
+            if name not in metadata.weights and (owner := owners.get(identity)):
+                metadata.weights[name] = metadata.weights[owner]._replace(tied_to=owner)
+        metadata.absent = [name for name in model.module if name not in metadata.weights]
+        metadata.names_complete = True
+        message = "The shapes were read from this file of another step. Its names and sizes match the optimizer files."
+        metadata.findings.append(catalogue.BORROWED(message, neighbour.first.path, severity="note"))
+        return
+
+
+def _trained_weights(ranks: Ranks, module: dict[str, StoredArray], groups: list[_FlatGroup]) -> dict[str, Tensor]:
+    weights = {}
+    for group in groups:
+        files = map(ranks.optimizer_states.get, group.ranks)
+        masters = [states.masters[group.flat_index] if states else None for states in files]
+        dtype = next((master.dtype for master in masters if master), FLOAT32)
+        for name, shape in group.layout.shapes.items():
+            copies = [Copy(dtype, group.layout.chunks(name, masters))]
             rounded = module.get(name)
             if ranks.stage != 3 and rounded and rounded.shape == shape and rounded.dtype.castable:
                 copies += unsharded_tensor(rounded).copies
-            yield name, Tensor(shape, tuple(copies), "parameter")
-        # Every rank has the same kinds of state, so a slice of experts that has lost all its ranks has lost those.
-        kinds = {
-            key: flat.dtype
-            for states in ranks.optimizer_states.values()
-            for key, flat in states.moments[share.flat].items()
-        }
-        for key, dtype in kinds.items():
-            flats = [states.moments[share.flat].get(key) if states else None for states in held]
-            fits = group.fits
-            chunks: Callable[[str, Flats], Iterable[Chunk]] = group.chunks
-            if _holds_whole_matrices(ranks, share, flats):
-                fits, chunks = group.fits_whole, group.chunks_from_whole
-            fitting = [flat if flat and fits(part, flat) else None for part, flat in enumerate(flats)]
-            for name, shape in group.shapes.items() if any(fitting) or not any(flats) else ():
-                metadata.optimizer_tensors[f"{name}.{key}"] = Tensor(
-                    shape, (Copy(dtype, chunks(name, fitting)),), "moment"
-                )
+            weights[name] = Tensor(shape, tuple(copies), "parameter")
+    return weights
 
 
-def _holds_whole_matrices(ranks: Ranks, share: Share, flats: Flats) -> bool:
-    """Whether this is Muon's momentum in whole matrices. With offloading or BF16_Optimizer, it is cut as any state."""
-    if ranks.stage == 3 or not any(share.flat in states.muon_groups for states in ranks.optimizer_states.values()):
-        return False
-    return all(share.group.fits_whole(part, flat) for part, flat in enumerate(flats) if flat)
+def _add_moments(metadata: MetadataBuilder, ranks: Ranks, groups: list[_FlatGroup]) -> None:
+    for group in groups:
+        layout = group.layout
+        moments = {rank: states.moments[group.flat_index] for rank, states in ranks.optimizer_states.items()}
+        is_muon = ranks.stage != 3 and any(
+            group.flat_index in each.muon_groups for each in ranks.optimizer_states.values()
+        )
+        # Every rank has the same keys, so experts that have lost all their ranks have lost these moments.
+        for key, dtype in {key: flat.dtype for each in moments.values() for key, flat in each.items()}.items():
+            flats = [moments.get(rank, {}).get(key) for rank in group.ranks]
+            # Muon's momentum is in whole matrices, except with offloading or `BF16_Optimizer`.
+            is_whole = is_muon and all(layout.fits_whole(index, flat) for index, flat in enumerate(flats) if flat)
+            usable = [
+                flat if flat and (is_whole or layout.fits(index, flat)) else None for index, flat in enumerate(flats)
+            ]
+            if any(flats) and not any(usable):  # this state does not have one value for each element
+                continue
+            for name, shape in layout.shapes.items():
+                chunks = layout.chunks_from_whole(name, usable) if is_whole else layout.chunks(name, usable)
+                metadata.optimizer_tensors[f"{name}.{key}"] = Tensor(shape, (Copy(dtype, chunks),), "moment")
 
 
-def _frozen_shares(ranks: Ranks, model: Model, bare: dict[str, str]) -> dict[str, Tensor]:
-    """Stage 3 keeps each rank's share of a frozen parameter in that rank's model states."""
-    shares = {}
+def _partitioned_frozen_weights(ranks: Ranks, model: Model) -> dict[str, Tensor]:
+    """Stage 3 keeps each rank's partition of a frozen parameter in that rank's model states."""
+    numels = {
+        model.saved_names[name]: partition_numel(prod(shape), ranks.world_size) for name, shape in model.frozen.items()
+    }
     for rank, states in list(ranks.model_states.items()):
-        arrays = {bare.get(name, name): array for name, array in states.fragments.items()}
-        if arrays.keys() == model.frozen.keys() and all(
-            array.strides is None and array.numel == partition_numel(prod(model.frozen[name]), ranks.world_size)
-            for name, array in arrays.items()
-        ):
-            shares[rank] = arrays
-        else:
-            message = f"The file's frozen weights are not rank {rank}'s share of the parameters that it lists."
+        fragments = states.frozen_fragments.items()
+        if numels != {name: array.numel if array.strides is None else None for name, array in fragments}:
+            message = f"The file's frozen weights are not rank {rank}'s partition of the parameters that it lists."
             ranks.reject(ranks.model_states, rank, message)
+    files = [ranks.model_states.get(rank) for rank in range(ranks.world_size)]
     tensors = {}
     for name, shape in model.frozen.items():
-        flats = [shares[rank][name] if rank in shares else None for rank in range(ranks.world_size)]
+        flats = [states.frozen_fragments[model.saved_names[name]] if states else None for states in files]
         dtype = next((flat.dtype for flat in flats if flat), FLOAT32)
         tensors[name] = Tensor(shape, (Copy(dtype, Zero3Chunks(flats, 0, prod(shape))),), "parameter")
     return tensors
+
+
+def _with_affected_weights(finding: Finding, metadata: MetadataBuilder, groups: list[_FlatGroup]) -> Finding:
+    """Add the weights of which a damaged file holds a part to its finding."""
+    path = finding.file or ""
+    rank = metadata.ranks.get(path)
+    if rank is None or finding.severity != "error" or finding.tensors:
+        return finding
+    if path.endswith("optim_states.pt"):
+        own_groups = [group for group in groups if rank in group.ranks]
+        partitions = {name: group.ranks.index(rank) for group in own_groups for name in group.layout.shapes}
+    else:
+        partitions = dict.fromkeys(metadata.frozen or (), rank)
+    names = []
+    for name, tensor in metadata.weights.items():
+        chunks = tensor.copies[0].chunks
+        if name in partitions and isinstance(chunks, (Zero2Chunks, Zero3Chunks)) and chunks.involves(partitions[name]):
+            names.append(name)
+    return replace(finding, tensors=tuple(names))

@@ -1,13 +1,14 @@
-"""Whole tensors from what each rank saved.
+"""Joining what each rank saved into whole tensors.
 
-A distributed tensor says where its part lies. Plain ones do not, so they are taken only in three cases: beside
-distributed ones, where they are buffers; if all ranks have the same; and if all are flat, as FSDP1's are.
+A DTensor or ShardedTensor says where its shard lies. A plain tensor does not, so plain tensors are accepted in only
+three cases: beside distributed ones, where they are buffers; if all ranks have the same values; and if all are flat,
+as FSDP1's shards are.
 """
 
 from collections.abc import Collection
 
 from shardmend.checkpoints.containers.distributed import Local
-from shardmend.checkpoints.formats.state_tree import Path
+from shardmend.checkpoints.formats.state_tree import KeyPath
 from shardmend.findings import catalogue
 from shardmend.findings.errors import unsupported_layout_error
 from shardmend.findings.finding import Finding
@@ -17,88 +18,104 @@ from shardmend.tensors.chunks import Box, Chunk, FlatRange
 from shardmend.tensors.geometry import cover_regions, full_region, place_chunk
 from shardmend.tensors.tensor import Copy, Origin, Role, Tensor
 
-Held = dict[int, dict[Path, Local]]
-"""By rank."""
-
-_ALONE = "If every rank saved the whole model, copy one of the files to a folder of its own and name that."
+COPY_ONE_FILE_FIX = "If every rank saved the whole model, copy one of the files to a folder of its own and use that."
 
 
-class Joiner:
+class ShardJoiner:
+    """Joins the tensors at some paths of the ranks' nested states. Raises `UnreadableError` if nothing says how."""
+
     def __init__(
-        self, path: str, held: Held, wanted: Collection[Path], is_whole: bool, *, is_optimizer: bool = False
+        self,
+        file: str,
+        by_rank: dict[int, dict[KeyPath, Local]],
+        paths: Collection[KeyPath],
+        *,
+        has_all_ranks: bool,
+        is_optimizer: bool = False,
     ) -> None:
-        """`is_whole`: whether `held` has every rank."""
-        self.path, self._held, self._is_whole = path, held, is_whole
+        self.file, self._by_rank = file, by_rank
         self.findings: list[Finding] = []
-        known = {at: local for tensors in held.values() for at, local in tensors.items()}
-        is_distributed = any(known[at].ranks for at in wanted)
-        self._alike = {at for at in wanted if _is_alike(at, known[at], by_name=is_distributed and not is_optimizer)}
-        plain = [at for at in wanted if at in self._alike and known[at].ranks is None]
-        contents = {tuple(_mark(rank, own.get(at)) for at in plain): rank for rank, own in reversed(held.items())}
-        may_differ = bool(plain) and (len(contents) > 1 or not is_whole)
-        self.is_flat = may_differ and not is_distributed and all(len(known[at].shape) == 1 for at in plain)
-        if self.is_flat and is_whole:  # hybrid sharding repeats whole ranks
-            self._held = {rank: held[rank] for rank in sorted(contents.values())}
+        examples = {path: shard for shards in by_rank.values() for path, shard in shards.items()}
+        is_distributed = any(examples[path].ranks for path in paths)
+        by_name = is_distributed and not is_optimizer
+        self._synchronized = {path for path in paths if _is_synchronized(path, examples[path], by_name=by_name)}
+        plain = [path for path in paths if path in self._synchronized and examples[path].ranks is None]
+        first_rank_by_content = {
+            tuple(_fingerprint(rank, shards.get(path)) for path in plain): rank
+            for rank, shards in reversed(by_rank.items())
+        }
+        may_differ = bool(plain) and (len(first_rank_by_content) > 1 or not has_all_ranks)
+        self.is_flat = may_differ and not is_distributed and all(len(examples[path].shape) == 1 for path in plain)
+        """Whether the tensors are FSDP1's flat shards, which can only be concatenated."""
+        if self.is_flat and has_all_ranks:  # hybrid sharding repeats whole ranks
+            self._by_rank = {rank: by_rank[rank] for rank in sorted(first_rank_by_content.values())}
         elif may_differ and not self.is_flat:
-            self._refuse_slices([at for at in plain if len(known[at].shape) > 1], is_distributed or is_optimizer)
+            if not (has_all_ranks or is_distributed or is_optimizer):
+                description = "one of several ranks' files, of which some are lost, that do not say how they join"
+                raise unsupported_layout_error(file, description, COPY_ONE_FILE_FIX)
+            self._require_equal([path for path in plain if len(examples[path].shape) > 1])
 
-    def _refuse_slices(self, matrices: list[Path], others_may_be_lost: bool) -> None:
-        """Plain matrices that differ between ranks may be slices along any axis."""
-        if not self._is_whole and not others_may_be_lost:
-            raise unsupported_layout_error(
-                self.path, "one of several ranks' files, of which some are lost, that do not say how they join", _ALONE
-            )
-        for at in matrices:
-            if len({_mark(rank, own[at]) for rank, own in self._held.items() if at in own}) > 1:
-                what = f"one of several ranks' files that hold different values of {shorten('.'.join(at))}"
-                raise unsupported_layout_error(self.path, f"{what}, and do not say how they join", _ALONE)
+    def _require_equal(self, matrices: list[KeyPath]) -> None:
+        """Refuse plain matrices that differ between ranks, since they may be slices along any axis."""
+        for path in matrices:
+            if len({_fingerprint(rank, shard) for rank, shard in self._shards_at(path).items()}) > 1:
+                what = f"one of several ranks' files that hold different values of {shorten('.'.join(path))}"
+                raise unsupported_layout_error(self.file, f"{what}, and do not say how they join", COPY_ONE_FILE_FIX)
 
-    def tensor(self, at: Path, role: Role) -> Tensor:
-        locals_ = {rank: tensors[at] for rank, tensors in self._held.items() if at in tensors}
-        first = next(iter(locals_.values()))
-        if self.is_flat and len(first.shape) == 1 and at in self._alike:
-            return self._end_to_end(list(locals_.values()), role)
-        own: dict[Box, Chunk] = {}
-        spare: dict[Box, Chunk] = {}
-        for local in locals_.values():
-            for offsets, array in local.parts if local[:2] == first[:2] else ():
-                box = Box(offsets, array.shape)
-                if array.numel:
-                    (spare if box in own else own).setdefault(box, place_chunk(first.shape, offsets, array))
-            if local[:2] != first[:2] and (first.ranks or at in self._alike) and local.parts:
-                message = f"It gives {shorten('.'.join(at))} another shape or type than the first rank does."
-                self.findings.append(catalogue.MIXED_STEPS(message, local.parts[0][1].file))
-        is_alike = bool(first.ranks) or at in self._alike
-        origins: tuple[Origin, Origin] = (
-            "own" if is_alike or 0 in locals_ else "other rank",
-            "own" if is_alike else "other rank",
-        )
-        copies = [
-            Copy(first.dtype, cover_regions(first.shape, full_region(first.shape), chunks.values())[0], origin)
-            for chunks, origin in zip((own, spare), origins, strict=True)
-        ]
-        return Tensor(first.shape, tuple(copies[: 1 + bool(spare)]), role)
+    def _shards_at(self, path: KeyPath) -> dict[int, Local]:
+        return {rank: shards[path] for rank, shards in self._by_rank.items() if path in shards}
 
-    def _end_to_end(self, locals_: list[Local], role: Role) -> Tensor:
-        chunks, at = [], 0
-        for array in (local.parts[0][1] for local in locals_):
-            if array.strides is not None or len(array.shape) != 1:
-                raise ValueError("its flat pieces are not flat")
-            chunks += [Chunk(FlatRange(at, at + array.numel), array)] * bool(array.numel)
-            at += array.numel
-        return Tensor((at,), (Copy(locals_[0].dtype, chunks),), role)
+    def join(self, path: KeyPath, role: Role) -> Tensor:
+        """Return the whole tensor. Where two ranks hold the same region, the second one gives a replica."""
+        shards = self._shards_at(path)
+        first = next(iter(shards.values()))
+        if self.is_flat and len(first.shape) == 1 and path in self._synchronized:
+            return _concatenate(list(shards.values()), role)
+        is_synchronized = bool(first.ranks) or path in self._synchronized
+        primary: dict[Box, Chunk] = {}
+        replica: dict[Box, Chunk] = {}
+        for shard in shards.values():
+            if (shard.shape, shard.dtype) == (first.shape, first.dtype):
+                for offsets, array in shard.parts:
+                    box = Box(offsets, array.shape)
+                    if array.numel:
+                        chunks = replica if box in primary else primary
+                        chunks.setdefault(box, place_chunk(first.shape, offsets, array))
+            elif is_synchronized and shard.parts:
+                message = f"The file gives {shorten('.'.join(path))} another shape or dtype than the first rank's does."
+                self.findings.append(catalogue.MIXED_STEPS(message, shard.parts[0][1].file))
+
+        def make_copy(chunks: dict[Box, Chunk], origin: Origin) -> Copy:
+            return Copy(first.dtype, cover_regions(first.shape, full_region(first.shape), chunks.values())[0], origin)
+
+        copies = [make_copy(primary, "own" if is_synchronized or 0 in shards else "other rank")]
+        if replica:
+            copies.append(make_copy(replica, "own" if is_synchronized else "other rank"))
+        return Tensor(first.shape, tuple(copies), role)
 
 
-def _is_alike(at: Path, local: Local, *, by_name: bool) -> bool:
-    """Whether ranks that all hold a tensor whole have the same values, as they need not for a buffer."""
-    if not at or not local.shape or not local.dtype.castable or at[-1] == "step" or is_buffer_name(at[-1]):
+def _concatenate(shards: list[Local], role: Role) -> Tensor:
+    chunks, numel = [], 0
+    for shard in shards:
+        _, array = shard.parts[0]
+        if array.strides is not None or len(array.shape) != 1:
+            raise ValueError("one of its flat shards is not a contiguous vector")
+        if array.numel:
+            chunks.append(Chunk(FlatRange(numel, numel + array.numel), array))
+        numel += array.numel
+    return Tensor((numel,), (Copy(shards[0].dtype, chunks),), role)
+
+
+def _is_synchronized(path: KeyPath, shard: Local, *, by_name: bool) -> bool:
+    """Return whether ranks that each hold this tensor whole must agree on it. They need not agree on a buffer."""
+    if not path or not shard.shape or not shard.dtype.castable or path[-1] == "step" or is_buffer_name(path[-1]):
         return False
-    return not by_name or is_parameter_name(at[-1], len(local.shape))
+    return not by_name or is_parameter_name(path[-1], len(shard.shape))
 
 
-def _mark(rank: int, local: Local | None) -> object:
-    """Equal for two ranks only if their values are."""
-    if local is None or not local.parts[0][1].numel:
+def _fingerprint(rank: int, shard: Local | None) -> object:
+    """Return a value that is equal for two ranks only if their tensors are, without reading the data."""
+    if shard is None or not (array := shard.parts[0][1]).numel:
         return None
-    record, offset_bytes, *_ = local.parts[0][1]
-    return local.shape, offset_bytes - record.offset_bytes, ("rank", rank) if record.crc is None else record.crc
+    crc = array.checksum_range.crc
+    return shard.shape, array.offset_bytes - array.checksum_range.offset_bytes, ("rank", rank) if crc is None else crc
