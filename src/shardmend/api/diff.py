@@ -1,4 +1,4 @@
-"""`diff`: whether two checkpoints of any layouts hold the same model."""
+"""`diff`: decide whether two checkpoints hold the same model, whatever their layouts."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -26,30 +26,36 @@ from shardmend.models.config_match import is_rebuilt_buffer
 from shardmend.models.names import canonical_name
 from shardmend.models.ties import tied_names, ties_embeddings
 from shardmend.models.wrappers import prefix_splits
+from shardmend.tensors.lazy_chunks import as_chunks
 
 Verdict = Literal["equal", "equal after rounding", "different"]
-_PREFIXES_TRIED = 5
+_MAX_PREFIXES = 5
+
+_Sides = tuple[LoadedCheckpoint, LoadedCheckpoint]
+_NamePairs = dict[str, tuple[str, str]]
+"""For each tensor, by the name under which it is reported, its names in the two checkpoints."""
 
 
 @dataclass(frozen=True)
 class DiffResult:
-    """The answer of `diff`. Tensors go by their names in `a`."""
+    """The result of `diff`. Tensors go by their names in `a`."""
 
     a: str
     b: str
     verdict: Verdict
     equal: int
     rounded: int
-    """How many tensors are equal once the more precise one is rounded."""
+    """The number of tensors that are equal once the more precise one is rounded."""
     different: dict[str, Distance]
-    """The furthest apart first."""
+    """The tensors that differ, with the largest relative difference first."""
     incomparable: dict[str, str]
-    """Why, for each tensor that is on one side only, has another shape, or is lost."""
+    """The reason for each tensor that is on one side only, has another shape, or is lost."""
     findings: tuple[Finding, ...]
     damaged: tuple[str, ...]
     """Those of `a` and `b` that `check` would not call healthy, whatever the verdict on their weights."""
 
     def to_json(self) -> dict[str, object]:
+        """Return the fields of `diff --json`."""
         different = {name: asdict(distance) for name, distance in self.different.items()}
         return vars(self) | {"different": different, "findings": [finding.to_json() for finding in self.findings]}
 
@@ -69,114 +75,136 @@ def diff(
     with closing(storage), on_cluster(ray):
         first = load_checkpoint(storage, path, load_options._replace(key=key))
         second = load_checkpoint(first.storage, open_storage(b)[1], load_options)
-        for side in (first, second):
+        sides = first, second
+        for side in sides:
             compare_copies(second.storage, side.metadata, side.damage, thorough=False)
-        pairs, incomparable = _pairs(first, second)
-        distances = _compare(first, second, pairs, incomparable, progress)
+        pairs, incomparable = _pair_names(first, second)
+        distances = _compare_weights(sides, pairs, incomparable, progress)
         findings = list(compare_auxiliary_files(first, second))
         # This comes last, so that implausible values are compared too, and not only called lost.
-        for side in (first, second):
+        for side in sides:
             verify_data(side.storage, side.metadata, side.damage, progress)
         storage.assert_unchanged()
-    apart = {name: distance for name, distance in distances.items() if distance.kind == "different"}
-    apart = dict(sorted(apart.items(), key=lambda item: -(item[1].relative or float("inf"))))
+    return _summarize(sides, distances, incomparable, findings)
+
+
+def _summarize(
+    sides: _Sides, distances: dict[str, Distance], incomparable: dict[str, str], findings: list[Finding]
+) -> DiffResult:
+    a, b = (side.paths.path for side in sides)
+    by_distance = sorted(distances, key=lambda name: distances[name].relative or float("inf"), reverse=True)
+    different = {name: distances[name] for name in by_distance if distances[name].kind == "different"}
     rounded = sum(distance.kind == "rounded" for distance in distances.values())
-    for side in (first, second):
+    for side in sides:
         if not side.metadata.completeness.names_complete:
-            incomparable[side.paths.path] = "some of its weights cannot be named"
-    if apart:
-        message = f"The values of {format_count(len(apart), 'tensor')} differ: {format_names(apart)}."
-        findings.append(catalogue.DIFFERENT(message, second.paths.path, tensors=apart))
+            incomparable[side.paths.path] = "the names of some of its weights are lost"
+    if different:
+        message = f"The values of {format_count(len(different), 'tensor')} differ: {format_names(different)}."
+        findings.append(catalogue.DIFFERENT(message, b, tensors=different))
     if incomparable:
-        message = f"Not comparable: {format_names([f'{name} ({why})' for name, why in incomparable.items()])}."
-        findings.append(catalogue.DIFFERENT(message, second.paths.path, tensors=incomparable))
-    verdict: Verdict = "different" if only_errors(findings) else "equal after rounding" if rounded else "equal"
+        reasons = format_names([f"{name} ({reason})" for name, reason in incomparable.items()])
+        findings.append(catalogue.DIFFERENT(f"These could not be compared: {reasons}.", b, tensors=incomparable))
+    verdict: Verdict = "equal after rounding" if rounded else "equal"
+    if only_errors(findings):
+        verdict = "different"
     damaged = []
-    for side in (first, second):
-        own = all_findings(side.metadata, side.damage)
-        findings += own
-        if only_errors(own):
+    for side in sides:
+        side_findings = all_findings(side.metadata, side.damage)
+        findings += side_findings
+        if only_errors(side_findings):
             damaged.append(side.paths.path)
-    paths, equal = (first.paths.path, second.paths.path), len(distances) - len(apart) - rounded
-    return DiffResult(*paths, verdict, equal, rounded, apart, incomparable, sort_by_severity(findings), tuple(damaged))
+    equal = len(distances) - len(different) - rounded
+    return DiffResult(
+        a, b, verdict, equal, rounded, different, incomparable, sort_by_severity(findings), tuple(damaged)
+    )
 
 
-def _stripped(checkpoint: LoadedCheckpoint) -> Iterator[dict[str, str]]:
-    """The names as they are, then without each further attribute that may be a wrapper's."""
-    names = [
-        name
-        for name in [*checkpoint.metadata.weights, *checkpoint.metadata.completeness.absent]
-        if not is_rebuilt_buffer(name)
-    ]
-    for prefix, _ in islice(prefix_splits(names[len(names) // 2] if names else ""), _PREFIXES_TRIED):
-        bare = {canonical_name(name.removeprefix(prefix)): name for name in names}
-        if len(bare) == len(names):
-            yield bare
+def _without_prefixes(checkpoint: LoadedCheckpoint) -> Iterator[dict[str, str]]:
+    """Yield maps from a short name to the stored name. Each strips one more prefix that a wrapper may have added."""
+    metadata = checkpoint.metadata
+    names = [name for name in [*metadata.weights, *metadata.completeness.absent] if not is_rebuilt_buffer(name)]
+    for prefix, _ in islice(prefix_splits(names[len(names) // 2] if names else ""), _MAX_PREFIXES):
+        by_short_name = {canonical_name(name.removeprefix(prefix)): name for name in names}
+        if len(by_short_name) == len(names):
+            yield by_short_name
 
 
-def _pairs(first: LoadedCheckpoint, second: LoadedCheckpoint) -> tuple[dict[str, tuple[str, str]], dict[str, str]]:
-    """For each tensor its names on both sides, and those that have none. A tied head may be left out of a save."""
+def _pair_names(first: LoadedCheckpoint, second: LoadedCheckpoint) -> tuple[_NamePairs, dict[str, str]]:
+    """Return the names that belong together, and a reason for each name that has no partner."""
     left, right = max(
-        product(_stripped(first), _stripped(second)),
+        product(_without_prefixes(first), _without_prefixes(second)),
         key=lambda both: len(both[0].keys() & both[1].keys()),
         default=({}, {}),
     )
-    pairs, lone = {left[name]: (left[name], right[name]) for name in left if name in right}, {}
-    for own, other, source, other_source in ((left, right, first, second), (right, left, second, first)):
-        may_tie = other_source.config is None or ties_embeddings(other_source.config)
-        tied = tied_names({"tie_word_embeddings": may_tie}, own)
-        bare = {name: short for short, name in own.items()}
-        for short, name in own.items():
-            if short not in other:
-                recorded = source.metadata.weights[name].tied_to if name in source.metadata.weights else None
-                if partner := other.get(tied.get(short) or bare.get(recorded or "", "") * may_tie):
-                    pairs[name] = (name, partner) if own is left else (partner, name)
-                else:
-                    lone[name] = f"only in {source.paths.path}"
-    return pairs, lone
+    pairs = {name: (name, right[short_name]) for short_name, name in left.items() if short_name in right}
+    unpaired = {}
+    for names, other_names, side, other_side in ((left, right, first, second), (right, left, second, first)):
+        # A save may leave out a tied weight, such as the head. It is then compared with the one that it is tied to.
+        may_tie = other_side.config is None or ties_embeddings(other_side.config)
+        ties = _tied_short_names(side, names) if may_tie else {}
+        for short_name, name in names.items():
+            if short_name in other_names:
+                continue
+            if partner := other_names.get(ties.get(short_name, "")):
+                pairs[name] = (name, partner) if side is first else (partner, name)
+            else:
+                unpaired[name] = f"only in {side.paths.path}"
+    return pairs, unpaired
 
 
-def _compare(
-    first: LoadedCheckpoint,
-    second: LoadedCheckpoint,
-    pairs: dict[str, tuple[str, str]],
-    incomparable: dict[str, str],
-    progress: Progress | None,
+def _tied_short_names(checkpoint: LoadedCheckpoint, names: dict[str, str]) -> dict[str, str]:
+    """Return the ties that the files record and those that Transformers would make, by their short names."""
+    short_names = {name: short_name for short_name, name in names.items()}
+    recorded = {
+        short_names[name]: short_names[tensor.tied_to]
+        for name, tensor in checkpoint.metadata.weights.items()
+        if name in short_names and tensor.tied_to in short_names
+    }
+    return recorded | tied_names({"tie_word_embeddings": True}, names)
+
+
+def _compare_weights(
+    sides: _Sides, pairs: _NamePairs, incomparable: dict[str, str], progress: Progress | None
 ) -> dict[str, Distance]:
-    """Checksums of both sides settle most tensors in one pass. If that pass finds damage, it is made again."""
-    sides = (first, second)
+    """Return the distance of each pair, and add those that have none to `incomparable`.
+
+    One pass computes the checksums of both sides, which settle most tensors. It is repeated if it finds damage.
+    """
+    first, second = sides
     while True:
         storage = first.damage.patch(second.damage.patch(second.storage))
-        sources = {name: both for name, names in pairs.items() if (both := _sources(sides, name, names, incomparable))}
-        executor = Executor(storage, progress, sum(source.size_bytes for both in sources.values() for source in both))
-        executor.run(tasks_for(None, 0, (source for both in sources.values() for source in both)), digest=True)
-        known = sum(len(side.damage.findings) for side in sides)
+        sources: dict[str, list[TensorSource]] = {}
+        for name, stored_names in pairs.items():
+            sources_or_reason = _plan_pair(sides, name, stored_names)
+            if isinstance(sources_or_reason, str):
+                incomparable[name] = sources_or_reason
+            else:
+                sources[name] = sources_or_reason
+        all_sources = [source for pair in sources.values() for source in pair]
+        executor = Executor(storage, progress, sum(source.size_bytes for source in all_sources))
+        executor.run(tasks_for(None, 0, all_sources), digest=True)
+        finding_count = sum(len(side.damage.findings) for side in sides)
         for index, side in enumerate(sides):
-            records = (chunk.array.checksum_range for both in sources.values() for chunk in both[index].chunks)
-            verify_checksums(executor, records, side.metadata.weights, side.damage)
-        if known == sum(len(side.damage.findings) for side in sides):
+            ranges = (each for pair in sources.values() for each in as_chunks(pair[index].chunks).checksum_ranges())
+            verify_checksums(executor, ranges, side.metadata.weights, side.damage)
+        if finding_count == sum(len(side.damage.findings) for side in sides):
             break
-    return {
-        name: Distance("equal")
-        if a.dtype == b.dtype and executor.digest(a.key) == executor.digest(b.key)
-        else measure_distance(storage, a, b)
-        for name, (a, b) in sources.items()
-    }
+    distances = {}
+    for name, (a, b) in sources.items():
+        is_equal = a.dtype == b.dtype and executor.digest(a.key) == executor.digest(b.key)
+        distances[name] = Distance("equal") if is_equal else measure_distance(storage, a, b)
+    return distances
 
 
-def _sources(
-    sides: tuple[LoadedCheckpoint, LoadedCheckpoint], name: str, names: tuple[str, str], incomparable: dict[str, str]
-) -> list[TensorSource]:
+def _plan_pair(sides: _Sides, name: str, stored_names: tuple[str, str]) -> list[TensorSource] | str:
+    """Return a tensor's source on each side, or the reason why they cannot be compared."""
     sources = []
-    for index, (side, own) in enumerate(zip(sides, names, strict=True)):
-        tensor = side.metadata.weights.get(own)
-        read_plan = plan_reads(tensor, side.damage) if tensor else None
-        if tensor is None or read_plan is None or read_plan.label == "lost":
-            incomparable[name] = f"lost in {side.paths.path}"
-            return []
+    for index, (side, stored_name) in enumerate(zip(sides, stored_names, strict=True)):
+        tensor = side.metadata.weights.get(stored_name)
+        if tensor is None or (read_plan := plan_reads(tensor, side.damage)).label == "lost":
+            return f"lost in {side.paths.path}"
         sources.append(TensorSource(f"{index}:{name}", tensor.shape, tensor.dtype, read_plan.chunks))
     a, b = sources
     if a.shape != b.shape or not (a.dtype == b.dtype or (a.dtype.castable and b.dtype.castable)):
-        incomparable[name] = f"{a.dtype.name} {list(a.shape)} against {b.dtype.name} {list(b.shape)}"
-        return []
+        return f"{a.dtype.name} {list(a.shape)} in the first and {b.dtype.name} {list(b.shape)} in the second"
     return sources

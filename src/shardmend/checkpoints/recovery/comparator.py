@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
-from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
+from shardmend.checkpoints.transfer.plan import TensorSource
 from shardmend.checkpoints.transfer.values import Caster
 from shardmend.storage.base import Storage
 from shardmend.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
@@ -24,6 +24,10 @@ from shardmend.tensors.slicing import ChunkSlicer
 _BAND_ELEMENTS = 1 << 18
 _INTERMEDIATE_TYPES = (FLOAT32, BFLOAT16, FLOAT16)
 """The types that values may have gone through. An export of 16-bit training weights may have been cast once more."""
+_RELATIVE_TOLERANCE = 2**-8 + 2**-10
+"""The largest gap between the bfloat16 and the float16 rounding of one value, relative to that value."""
+_ABSOLUTE_TOLERANCE = 2**-24
+"""The smallest float16."""
 _MAX_ISOLATED_MISMATCHES = 2
 _MIN_NUMEL_FOR_ISOLATED = 9
 
@@ -49,19 +53,12 @@ class Distance:
     """The norm of the difference over the norm of the first tensor, or None if that is not finite."""
 
 
-def are_identical(storage: Storage, first: TensorSource, second: TensorSource) -> bool:
-    """Return whether two sources produce the same bytes, by their checksums."""
-    executor = Executor(storage)
-    executor.run(tasks_for(None, 0, [first._replace(key="first"), second._replace(key="second")]), digest=True)
-    return executor.digest("first") == executor.digest("second")
-
-
 def measure_distance(storage: Storage, first: TensorSource, second: TensorSource) -> Distance:
     """Return the distance between two tensors, either of which may be the other after rounding."""
     dtypes = first.dtype, second.dtype
     # Each is a way to explain all differences so far: a side that is the more precise, and a type that it went through.
     roundings = [(side, via) for side in (0, 1) for via in _INTERMEDIATE_TYPES] if first.dtype.castable else []
-    # Neither 16-bit type contains the other. Two roundings of one value lie within half a last place of each type.
+    # Neither 16-bit type contains the other, so both sides may be roundings of a third value.
     may_share_origin = set(dtypes) == {BFLOAT16, FLOAT16}
     elements, largest, squared_difference, squared_norm = 0, 0.0, 0.0, 0.0
     for values in zip(_read_bands(storage, first), _read_bands(storage, second), strict=True):
@@ -73,7 +70,7 @@ def measure_distance(storage: Storage, first: TensorSource, second: TensorSource
             if not differs.any():
                 continue
             gaps = np.abs(a[differs] - b[differs])
-            may_share_origin &= bool((gaps <= np.abs(a[differs]) * (2**-8 + 2**-10) + 2**-24).all())
+            may_share_origin &= bool((gaps <= np.abs(a[differs]) * _RELATIVE_TOLERANCE + _ABSOLUTE_TOLERANCE).all())
             elements += len(gaps)
             squared_difference += float(gaps @ gaps)
             largest = max(largest, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
