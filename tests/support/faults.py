@@ -1,4 +1,4 @@
-"""Ways to damage a checkpoint. Each takes the victim's path and the true weights."""
+"""Faults to inject into a checkpoint. Those in `FINDING_BY_FAULT` take a file's path and the true weights."""
 
 import struct
 import zipfile
@@ -8,7 +8,7 @@ import torch
 
 
 def weight_at(data, truth):
-    """The offset of the first run of true weights that the bytes hold."""
+    """Return the offset of a row of the true weights in a file's bytes."""
     for tensor in truth.values():
         if tensor.ndim == 2 and tensor.dtype == torch.float32:
             for row in tensor:
@@ -18,6 +18,7 @@ def weight_at(data, truth):
 
 
 def patch(path, offset, new):
+    """Overwrite bytes of a file, and leave its checksums as they are."""
     data = path.read_bytes()
     path.write_bytes(data[:offset] + new + data[offset + len(new) :])
 
@@ -48,7 +49,7 @@ def flip_bit(path, truth):
 
 
 def patch_with_checksum(path, offset, new):
-    """Change bytes as a diverged run would have saved them: under a checksum that agrees."""
+    """Overwrite bytes and update their zip record's checksum, as if a diverged run had saved them."""
     data = path.read_bytes()
     header, descriptor = data.rfind(b"PK\x03\x04", 0, offset), data.find(b"PK\x07\x08", offset)
     patch(path, offset, new)
@@ -68,6 +69,7 @@ def infinity(path, truth):
 
 
 def older_step(path, _=None):
+    """Replace a file with the same file of the previous checkpoint."""
     path.write_bytes(
         type(path)(str(path).replace("checkpoint-2", "checkpoint-1").replace("step2", "step1")).read_bytes()
     )
@@ -88,6 +90,7 @@ def resave(path, change=lambda state: None):
 
 
 def write_zip(path, pickle, **storages):
+    """Write a torch file from the bytes of its pickle and of its storages."""
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("x/data.pkl", pickle)
         for key, data in storages.items():
@@ -104,6 +107,7 @@ SHARDS = {
 
 
 def shards_of(checkpoint, case):
+    """Return the files that hold the weights of a live case, in rank order."""
     return sorted(checkpoint.glob(SHARDS[case.split("-")[0]]))
 
 

@@ -1,4 +1,4 @@
-"""What the tests of verdicts share: models that Transformers saved, and ways to read a command's answer."""
+"""Helpers that save small models with Transformers, and read what a command reports about them."""
 
 import json
 import shlex

@@ -25,7 +25,7 @@ def rule(rule_id: str, severity: Severity, explanation: str, fix: str | None = N
 
 
 def all_rules() -> dict[str, Rule]:
-    """The rules of every subject, by id."""
+    """Import the rules of every subject, and return them by id."""
     for package in _RULE_PACKAGES:
         for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
             import_module(module.name)

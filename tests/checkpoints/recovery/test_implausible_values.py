@@ -45,8 +45,8 @@ FAULTS = {
 @pytest.mark.parametrize("container", ["safetensors", "torch"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_weight_that_cannot_be_the_trained_one_is_lost(fault, container, tmp_path, cli):
-    name, spoil, finding_id = FAULTS[fault]
-    folder = save_llama(tmp_path / "model", lambda model: spoil(model.get_parameter(name)))
+    name, corrupt, finding_id = FAULTS[fault]
+    folder = save_llama(tmp_path / "model", lambda model: corrupt(model.get_parameter(name)))
     stored = load_file(folder / "model.safetensors")
     if container == "torch":  # its checksums agree with the wrong values
         torch.save(stored, folder / "pytorch_model.bin")
@@ -66,7 +66,7 @@ def test_a_weight_that_cannot_be_the_trained_one_is_lost(fault, container, tmp_p
     assert_same(written(tmp_path / "out"), stored)
 
 
-def test_one_ranks_shard_of_zeros_in_every_matrix(tmp_path):
+def test_a_shard_of_zeros_in_every_matrix_is_damage(tmp_path):
     def lose_a_shard(model):
         for weight in model.parameters():
             weight.chunk(4)[1].zero_()
@@ -77,7 +77,7 @@ def test_one_ranks_shard_of_zeros_in_every_matrix(tmp_path):
 
 
 @pytest.mark.parametrize(("case", "status"), [("zero2", "recoverable"), ("zero3", "lost")])
-def test_a_rank_that_saved_zeros_under_valid_checksums(case, status, copy_of):
+def test_a_rank_that_saved_zeros_with_valid_checksums_is_damage(case, status, copy_of):
     def zero_weights(state):
         shards = state["optimizer_state_dict"]
         for flat in shards.get("fp32_flat_groups") or shards["single_partition_of_fp32_groups"]:
@@ -90,7 +90,7 @@ def test_a_rank_that_saved_zeros_under_valid_checksums(case, status, copy_of):
     assert not report.resumable
 
 
-def test_only_one_ranks_columns_of_a_tensor_parallel_matrix(tmp_path, cli):
+def test_a_tensor_parallel_matrix_with_only_one_ranks_columns_is_lost(tmp_path, cli):
     name, folder = "blocks.0.down.weight", shutil.copytree(DATA / "dcp-fsdp2-tp-2x2/ckpt", tmp_path / "in")
     weights = load_checkpoint(*open_storage(folder), LoadOptions()).metadata.weights
     for _, array in list(weights[name].copies[0].chunks)[1:]:
@@ -126,20 +126,20 @@ def test_lora_b_may_be_all_zeros_but_not_one_shard(tmp_path):
     ("start", "size", "lost"),
     [(8192, 4096, ("a.weight",)), (9001, 4096, ("a.weight",)), (36864, 8192, ("a.weight", "b.weight"))],
 )
-def test_a_zeroed_hole_is_filled_to_the_last_byte(start, size, lost, tmp_path):
+def test_a_zero_filled_range_is_repaired_to_the_last_byte(start, size, lost, tmp_path):
     torch.manual_seed(0)
     state = {f"{name}.weight": torch.randn(100, 100) for name in "abc"}
     save_file(state, tmp_path / "intact.safetensors")
-    holed = shutil.copy(tmp_path / "intact.safetensors", tmp_path / "holed.safetensors")
-    faults.patch(holed, start, bytes(size))
-    report = shardmend.check(holed)
+    damaged = shutil.copy(tmp_path / "intact.safetensors", tmp_path / "damaged.safetensors")
+    faults.patch(damaged, start, bytes(size))
+    report = shardmend.check(damaged)
     assert errors_of(report) == {"ckpt-zeroed-hole"}
     assert report.lost == lost
-    shardmend.repair(holed, tmp_path / "out", fill_from=tmp_path / "intact.safetensors")
+    shardmend.repair(damaged, tmp_path / "out", fill_from=tmp_path / "intact.safetensors")
     assert_same(written(tmp_path / "out"), state)
 
 
-def test_a_hole_that_a_conversion_has_put_under_a_checksum(tmp_path):
+def test_a_zero_filled_range_is_found_despite_a_valid_checksum(tmp_path):
     torch.manual_seed(0)
     weight = torch.randn(100, 100)
     weight.view(-1)[1234:3456] = 0
@@ -155,18 +155,21 @@ def layers_with_zero_rows(*names):
     return state
 
 
-def test_a_hole_of_whole_rows_is_found_and_only_those_rows_are_filled(tmp_path, cli):
-    holed, older = layers_with_zero_rows("1.k"), {name: weight + 1 for name, weight in layers_with_zero_rows().items()}
-    save_file(holed, tmp_path / "holed.safetensors")
+def test_zero_filled_rows_are_found_and_only_those_rows_are_replaced(tmp_path, cli):
+    damaged, older = (
+        layers_with_zero_rows("1.k"),
+        {name: weight + 1 for name, weight in layers_with_zero_rows().items()},
+    )
+    save_file(damaged, tmp_path / "damaged.safetensors")
     save_file(older, tmp_path / "older.safetensors")
-    report = shardmend.check(tmp_path / "holed.safetensors")
+    report = shardmend.check(tmp_path / "damaged.safetensors")
     assert errors_of(report) == {"ckpt-zeroed-hole"}
     assert report.lost == ("layers.1.k.weight",)
-    assert cli("merge", tmp_path / "holed.safetensors", tmp_path / "out").code == 3
+    assert cli("merge", tmp_path / "damaged.safetensors", tmp_path / "out").code == 3
 
-    shardmend.repair(tmp_path / "holed.safetensors", tmp_path / "out", fill_from=tmp_path / "older.safetensors")
-    holed["layers.1.k.weight"][16:32] = older["layers.1.k.weight"][16:32]
-    assert_same(written(tmp_path / "out"), holed)
+    shardmend.repair(tmp_path / "damaged.safetensors", tmp_path / "out", fill_from=tmp_path / "older.safetensors")
+    damaged["layers.1.k.weight"][16:32] = older["layers.1.k.weight"][16:32]
+    assert_same(written(tmp_path / "out"), damaged)
 
 
 @pytest.mark.parametrize("names", [("1.q", "1.k", "1.v"), ("0.k", "1.k", "2.k")], ids=["a pruned head", "padding"])
@@ -202,7 +205,7 @@ HEALTHY = {
 def test_legitimate_values_are_healthy(case, tmp_path):
     torch.manual_seed(0)
     save_file(HEALTHY[case](), tmp_path / "in.safetensors")
-    assert [found.id for found in shardmend.check(tmp_path / "in.safetensors").findings] == ["ckpt-unchecked"]
+    assert [finding.id for finding in shardmend.check(tmp_path / "in.safetensors").findings] == ["ckpt-unchecked"]
 
 
 @pytest.mark.parametrize(
@@ -218,7 +221,7 @@ def test_a_pretrained_model_is_healthy(name):
     if not isinstance(weights, str):
         pytest.skip(f"{name} is not in the Hugging Face cache; `make models` downloads it")
     report = shardmend.check(weights)
-    assert [found for found in report.findings if found.severity != "note"] == []
+    assert [finding for finding in report.findings if finding.severity != "note"] == []
 
 
 def test_minus_infinity_among_trained_values_is_no_mask(tmp_path):
@@ -229,7 +232,7 @@ def test_minus_infinity_among_trained_values_is_no_mask(tmp_path):
     assert shardmend.check(tmp_path / "in.safetensors").lost == ("experts.gate_up_proj",)
 
 
-def test_an_accepted_finding_travels_with_the_model(tmp_path, cli, here):
+def test_an_accepted_finding_is_recorded_in_every_later_export(tmp_path, cli, here):
     folder = save_llama(tmp_path / "model", lambda model: model.get_parameter(DOWN).zero_())
     commands = follow_advice(cli, "check", folder, "--accept", "ckpt-zero-weights")
     assert commands == [f"shardmend merge {folder} model-merged --accept ckpt-zero-weights"]

@@ -1,4 +1,4 @@
-"""`repair` gives all that the bytes allow, says where it came from, and never makes a value up."""
+"""`repair` recovers every value that is intact, says where it came from, and never invents one."""
 
 import json
 import shlex
@@ -53,7 +53,7 @@ def older_weights(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(("case", "labels"), [("zero2", {"verified", "reduced"}), ("zero2-fp32-tied", {"verified"})])
-def test_a_zero2_rank_comes_from_the_module(case, labels, fault, copy_of, live, out):
+def test_a_damaged_zero2_rank_is_recovered_from_the_16_bit_weights(case, labels, fault, copy_of, live, out):
     checkpoint, truth = copy_of(case), truth_of(live / case)
     fault(faults.shards_of(checkpoint, case)[1], truth)
     result = shardmend.repair(checkpoint, out, as_="state-dict")
@@ -62,7 +62,7 @@ def test_a_zero2_rank_comes_from_the_module(case, labels, fault, copy_of, live, 
 
 
 @pytest.mark.parametrize("case", ["zero2", "zero3", "hf"])
-def test_swapped_files_are_put_back(case, copy_of, live, out, tmp_path):
+def test_swapped_files_are_restored(case, copy_of, live, out, tmp_path):
     checkpoint = copy_of(case)
     faults.swap(*faults.shards_of(checkpoint, case)[:2])
     shardmend.repair(checkpoint, out)
@@ -71,7 +71,7 @@ def test_swapped_files_are_put_back(case, copy_of, live, out, tmp_path):
     assert contents(tmp_path / "restored") == contents(live / case / "run/checkpoint-2")
 
 
-def test_swapped_dcp_files_are_told_by_their_sizes(tmp_path, out):
+def test_swapped_dcp_files_are_recognised_by_their_sizes(tmp_path, out):
     case = DATA / "dcp-fsdp2-tp-2x2"
     checkpoint = shutil.copytree(case / "ckpt", tmp_path / "ckpt")
     faults.swap(checkpoint / "__0_0.distcp", checkpoint / "__3_0.distcp")
@@ -81,24 +81,25 @@ def test_swapped_dcp_files_are_told_by_their_sizes(tmp_path, out):
 
 @pytest.mark.parametrize("case", ["zero3", "zero3-odd"])
 @pytest.mark.parametrize(
-    "harmful_end", [lambda data: data[: data.index(b"PK\x01\x02")], lambda data: data[:-300] + bytes(300)]
+    "damage_end", [lambda data: data[: data.index(b"PK\x01\x02")], lambda data: data[:-300] + bytes(300)]
 )
-def test_zips_without_their_directories(harmful_end, case, copy_of, live, out):
+def test_zip_files_without_a_central_directory_are_recovered(damage_end, case, copy_of, live, out):
     checkpoint = copy_of(case)
     for file in checkpoint.glob("global_step2/*.pt"):
-        file.write_bytes(harmful_end(file.read_bytes()))
+        file.write_bytes(damage_end(file.read_bytes()))
     assert shardmend.check(checkpoint).status == "recoverable"
     assert set(shardmend.repair(checkpoint, out, as_="state-dict").labels) == {"verified"}
     assert_same(written(out), truth_of(live / case))
 
 
 @pytest.mark.parametrize("form", ["zip", "legacy", "safetensors"])
-def test_a_file_cut_anywhere_gives_the_tensors_before_the_cut(form, tmp_path, out):
+def test_a_truncated_file_gives_all_its_complete_tensors(form, tmp_path, out):
     state = {f"{index}.weight": torch.randn(30, 10) for index in range(6)}
     file = tmp_path / "weights"
-    save_file(state, file) if form == "safetensors" else torch.save(
-        state, file, _use_new_zipfile_serialization=form == "zip"
-    )
+    if form == "safetensors":
+        save_file(state, file)
+    else:
+        torch.save(state, file, _use_new_zipfile_serialization=form == "zip")
     data = file.read_bytes()
     for size in range(len(data) // 3, len(data), 211):
         file.write_bytes(data[:size])
@@ -122,12 +123,13 @@ def test_any_flipped_bit_is_located(data, draw):
 
 
 @pytest.mark.parametrize("case", ["zero3", "dcp"])
-def test_a_flipped_bit_is_put_back_and_the_odds_are_stated(case, copy_of, live, out, tmp_path):
+def test_a_flipped_bit_is_corrected_and_the_chance_of_error_is_stated(case, copy_of, live, out, tmp_path):
     checkpoint, truth = copy_of(case), truth_of(live / case)
     faults.flip_bit(faults.shards_of(checkpoint, case)[1], truth)
     result = shardmend.repair(checkpoint, out)
     assert_same(written(out), truth)
-    assert ("unchecked" in result.labels, "1 time in" in result.findings[0].message) == (True, True)
+    assert "unchecked" in result.labels
+    assert "1 time in" in result.findings[0].message
     shardmend.repair(checkpoint, tmp_path / "restored", as_="original")
     assert contents(tmp_path / "restored") == contents(live / case / "run/checkpoint-2")
 
@@ -161,7 +163,7 @@ def test_a_lost_index_is_replaced(case, name, copy_of, live, out, tmp_path):
     assert_same(state, truth_of(live / case))
 
 
-def test_a_neighbours_metadata_that_does_not_fit_is_not_used(copy_of, live):
+def test_mismatched_metadata_of_another_step_is_not_used(copy_of, live):
     checkpoint = copy_of("dcp")
     (checkpoint / "pytorch_model_fsdp_0/.metadata").unlink()
     shutil.copy(
@@ -172,14 +174,12 @@ def test_a_neighbours_metadata_that_does_not_fit_is_not_used(copy_of, live):
 
 
 @pytest.mark.parametrize(("case", "lost"), [("zero2-fp32-tied", 0), ("zero1", 5)])
-def test_lost_model_states_take_their_shapes_from_a_neighbour(case, lost, copy_of, live, out):
+def test_lost_model_states_take_their_shapes_from_another_step(case, lost, copy_of, live, out):
     checkpoint = copy_of(case)
     (checkpoint / "global_step2/mp_rank_00_model_states.pt").unlink()
     result = shardmend.repair(checkpoint, out, as_="state-dict", allow_partial=True)
-    assert (len(result.lost), assert_true_to_labels(out, truth_of(live / case)).keys()) == (
-        lost,
-        truth_of(live / case).keys(),
-    )
+    assert len(result.lost) == lost
+    assert assert_true_to_labels(out, truth_of(live / case)).keys() == truth_of(live / case).keys()
 
 
 def test_another_ranks_buffers_are_not_called_verified(tmp_path, out):
@@ -194,7 +194,7 @@ def test_another_ranks_buffers_are_not_called_verified(tmp_path, out):
     assert any("another rank's" in finding.message for finding in result.findings)
 
 
-def test_a_tied_weight_is_its_twins_copy(copy_of, live, out):
+def test_a_damaged_tied_weight_is_recovered_from_the_other_name(copy_of, live, out):
     checkpoint, truth = copy_of("dcp-tied"), truth_of(live / "dcp-tied")
     faults.zero_range(faults.shards_of(checkpoint, "dcp")[1], {"": truth["lm_head.weight"]})
     assert shardmend.check(checkpoint).status == "recoverable"
@@ -206,7 +206,7 @@ def test_a_tied_weight_is_its_twins_copy(copy_of, live, out):
 @pytest.mark.parametrize(
     "case", ["ds-trainer-z3-placeholders-w2", "fsdp-neox-flat-root-bin-sibling", "fsdp-neox-flat-root-indexed-renamed"]
 )
-def test_a_save_that_will_not_load_is_mended_from_its_sibling(case, level, out):
+def test_an_unloadable_model_is_repaired_from_a_sibling_file(case, level, out):
     source = next((DATA / case / "ckpt/checkpoint-3").glob(f"{level}*")) if level else DATA / case / "ckpt"
     assert shardmend.check(source).status == "recoverable"
     shardmend.repair(source, out)
@@ -215,7 +215,7 @@ def test_a_save_that_will_not_load_is_mended_from_its_sibling(case, level, out):
 
 
 @pytest.mark.parametrize("same_step", [True, False])
-def test_a_final_saves_sibling_is_the_checkpoint_of_its_step(same_step, tmp_path, out):
+def test_a_final_save_is_repaired_only_from_a_checkpoint_of_the_same_step(same_step, tmp_path, out):
     case = DATA / "fsdp-neox-flat-root-bin-sibling"
     run = shutil.copytree(case / "ckpt", tmp_path / "run")
     shutil.copy(run / "checkpoint-3/config.json", run)
@@ -230,11 +230,13 @@ def test_a_final_saves_sibling_is_the_checkpoint_of_its_step(same_step, tmp_path
 
 
 @pytest.mark.parametrize("case", ["fsdp-neox-flat-root-no-sibling", "fsdp-llama-flat-root-partial-embedding"])
-def test_what_is_in_no_file_is_named_and_the_rest_is_written_on_request(case, cli, out):
-    assert (cli("repair", DATA / case / "ckpt", out).code, out.exists()) == (3, False)
+def test_allow_partial_writes_the_intact_weights_and_names_the_lost_ones(case, cli, out):
+    assert cli("repair", DATA / case / "ckpt", out).code == 3
+    assert not out.exists()
     answer = cli("repair", DATA / case / "ckpt", out, "--allow-partial", "--json")
     labels = assert_true_to_labels(out, truth_of(DATA / case))
-    assert (answer.code, labels.keys()) == (3, truth_of(DATA / case).keys())
+    assert answer.code == 3
+    assert labels.keys() == truth_of(DATA / case).keys()
     assert {name for name, label in labels.items() if label == "lost"} == set(answer.json["lost"]) != set()
     (out / "config.json").unlink()
     assert set(shardmend.check(out).lost) == set(answer.json["lost"])
@@ -243,7 +245,7 @@ def test_what_is_in_no_file_is_named_and_the_rest_is_written_on_request(case, cl
 @pytest.mark.parametrize(
     ("folder", "best", "status"), [(".", None, "recoverable"), (".", "checkpoint-1", "lost"), ("best", None, "lost")]
 )
-def test_placeholders_alone_do_not_say_which_step_they_are_of(folder, best, status, tmp_path):
+def test_placeholders_are_not_filled_if_their_step_is_uncertain(folder, best, status, tmp_path):
     checkpoint = shutil.copytree(DATA / "ds-trainer-z3-placeholders-w2/ckpt", tmp_path / "run") / "checkpoint-3"
     state = json.loads((checkpoint / "trainer_state.json").read_text())
     (checkpoint / "trainer_state.json").write_text(json.dumps(state | {"best_model_checkpoint": best}))
@@ -253,20 +255,25 @@ def test_placeholders_alone_do_not_say_which_step_they_are_of(folder, best, stat
     assert shardmend.check(tmp_path / "run" / folder).status == status
 
 
-@pytest.mark.parametrize("mischief", ["empty config", "swapped and cut", "neighbour lacks it too"])
-def test_no_command_is_suggested_that_cannot_work(mischief, copy_of, cli, tmp_path, monkeypatch):
-    checkpoint = copy_of("zero3" if "neighbour" in mischief else "zero2")
-    shards = faults.shards_of(checkpoint, "zero2")
+@pytest.mark.parametrize(
+    ("case", "has_empty_config", "has_commands"),
+    [("zero2", True, True), ("zero2", False, True), ("zero3", False, False)],
+    ids=["empty config", "swapped and truncated", "the previous checkpoint lacks it too"],
+)
+def test_no_command_is_suggested_that_cannot_work(case, has_empty_config, has_commands, copy_of, cli, here):
+    checkpoint = copy_of(case)
+    shards = faults.shards_of(checkpoint, case)
     faults.swap(*shards[:2])
-    faults.empty(checkpoint / "config.json") if "config" in mischief else faults.truncate(shards[1])
+    if has_empty_config:
+        faults.empty(checkpoint / "config.json")
+    else:
+        faults.truncate(shards[1])
     for file in checkpoint.parent.glob("checkpoint-1/*/*rank_0*optim*"):
         file.unlink()
-    monkeypatch.chdir(tmp_path)
     commands = cli("check", "run", "--json").json["commands"]
-    assert (bool(commands), {cli(*shlex.split(command)[1:]).code for command in commands} - {0}) == (
-        "neighbour" not in mischief,
-        set(),
-    )
+    assert bool(commands) == has_commands
+    for command in commands:
+        assert cli(*shlex.split(command)[1:]).code == 0, command
 
 
 def test_the_base_gives_the_shapes_of_an_unknown_family_and_fills_the_rest(tmp_path, out):
@@ -312,7 +319,7 @@ def test_fill_from_takes_only_what_is_lost_and_says_how_much(case, copy_of, live
     assert any(finding.message.startswith(f"{stated:,} values") for finding in result.findings)
 
 
-def test_a_filler_is_tested_too(copy_of, live, out, tmp_path):
+def test_the_fill_from_checkpoint_is_checked_too(copy_of, live, out, tmp_path):
     checkpoint = copy_of("zero3")
     older, fallback = older_weights(checkpoint, tmp_path), checkpoint.parent / "checkpoint-1"
     faults.delete(faults.shards_of(checkpoint, "zero3")[1])
@@ -325,17 +332,18 @@ def test_a_filler_is_tested_too(copy_of, live, out, tmp_path):
         shardmend.repair(checkpoint, fallback, fill_from=fallback, overwrite=True)
 
 
-def test_a_dry_run_answers_as_the_real_one_and_writes_nothing(copy_of, live, cli, tmp_path, out):
+def test_a_dry_run_gives_the_same_result_and_writes_nothing(copy_of, live, cli, tmp_path, out):
     checkpoint = copy_of("zero2")
     faults.nan(faults.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
     before = fingerprint(tmp_path)
     dry = cli("repair", checkpoint, out, "--dry-run", "--json")
-    assert (dry.code, fingerprint(tmp_path)) == (0, before)
+    assert dry.code == 0
+    assert fingerprint(tmp_path) == before
     assert dry.json | {"dry_run": False} == cli("repair", checkpoint, out, "--json").json
 
 
 @pytest.mark.parametrize("text", ["global_step9", "\0" * 12, ""])
-def test_original_leaves_out_leftovers_and_mends_latest(text, copy_of, live, out):
+def test_as_original_omits_leftover_files_and_corrects_latest(text, copy_of, live, out):
     checkpoint = copy_of("zero3")
     last = faults.shards_of(checkpoint, "zero3")[-1]
     shutil.copy(last, last.with_name(last.name.replace("rank_2", "rank_3")))
@@ -345,11 +353,12 @@ def test_original_leaves_out_leftovers_and_mends_latest(text, copy_of, live, out
     assert contents(out) == contents(live / "zero3/run/checkpoint-2")
 
 
-def test_an_old_single_file_beside_newer_shards(copy_of, live, out, tmp_path):
+def test_an_old_single_file_beside_newer_shards_is_reported_and_omitted(copy_of, live, out, tmp_path):
     checkpoint = copy_of("hf")
     save_file(older_weights(checkpoint, tmp_path), checkpoint / "model.safetensors")
     report = shardmend.check(checkpoint)
-    assert (report.status, report.findings[0].file) == ("recoverable", str(checkpoint / "model.safetensors"))
+    assert report.status == "recoverable"
+    assert report.findings[0].file == str(checkpoint / "model.safetensors")
     shardmend.repair(checkpoint, out, as_="original")
     assert contents(out) == contents(live / "hf/run/checkpoint-2")
 
@@ -358,15 +367,13 @@ def test_original_is_refused_where_a_file_cannot_be_restored(copy_of, cli, out):
     checkpoint = copy_of("zero2")
     faults.delete(faults.shards_of(checkpoint, "zero2")[1])
     answer = cli("repair", checkpoint, out, "--as", "original")
-    assert (answer.code, "rank_1" in answer.err, "shardmend repair" in answer.err, out.exists()) == (
-        2,
-        True,
-        True,
-        False,
-    )
+    assert answer.code == 2
+    assert "rank_1" in answer.err
+    assert "shardmend repair" in answer.err
+    assert not out.exists()
 
 
-def test_when_all_optimizer_files_are_older_the_module_is_taken(copy_of, live, out):
+def test_the_16_bit_weights_are_used_if_all_optimizer_files_are_older(copy_of, live, out):
     checkpoint = copy_of("zero2")
     for file in faults.shards_of(checkpoint, "zero2"):
         faults.older_step(file)
@@ -375,11 +382,11 @@ def test_when_all_optimizer_files_are_older_the_module_is_taken(copy_of, live, o
 
 
 @pytest.mark.parametrize("fault", [faults.zero_range, faults.flip_bit])
-def test_local_damage_is_laid_to_the_copy_without_checksums(fault, copy_of, live, out):
+def test_local_damage_is_attributed_to_the_copy_without_checksums(fault, copy_of, live, out):
     checkpoint, truth = copy_of("dcp"), truth_of(live / "dcp")
     save_file(truth, checkpoint / "model.safetensors")
     fault(checkpoint / "model.safetensors", truth)
-    assert [found.file for found in shardmend.check(checkpoint).findings if found.severity == "error"] == [
+    assert [finding.file for finding in shardmend.check(checkpoint).findings if finding.severity == "error"] == [
         str(checkpoint / "model.safetensors")
     ]
     assert set(shardmend.repair(checkpoint, out).labels) == {"verified"}
@@ -391,22 +398,25 @@ def test_a_clamped_scalar_is_only_a_warning(copy_of):
         checkpoint / "global_step2/mp_rank_00_model_states.pt", lambda state: state["module"]["scale"].fill_(0.5)
     )
     report = shardmend.check(checkpoint)
-    assert (report.status, [found.id for found in report.findings]) == ("healthy", ["ckpt-copies-disagree"])
+    assert report.status == "healthy"
+    assert [finding.id for finding in report.findings] == ["ckpt-copies-disagree"]
 
 
 @pytest.mark.parametrize(
     ("case", "fault"),
     [("zero2", faults.delete), ("zero3", faults.delete), ("dcp", faults.flip_bit), ("hf", faults.truncate)],
 )
-def test_every_suggested_command_works(case, fault, copy_of, live, cli, tmp_path, monkeypatch):
+def test_every_suggested_command_works(case, fault, copy_of, live, cli, here):
     checkpoint = copy_of(case)
-    victim = faults.shards_of(checkpoint, case)[1]
-    fault(victim, truth_of(live / case))
-    monkeypatch.chdir(tmp_path)
+    damaged_file = faults.shards_of(checkpoint, case)[1]
+    fault(damaged_file, truth_of(live / case))
     answer = cli("check", "run", "--json").json
     first = answer["findings"][0]
-    assert (first["file"], first["rank"]) == (str(victim.relative_to(tmp_path)), None if case == "hf" else 1)
-    assert (bool(first["tensors"]), first["fix"].endswith(answer["commands"][0])) == (True, True)
+    assert first["file"] == str(damaged_file.relative_to(here))
+    assert first["rank"] == (None if case == "hf" else 1)
+    assert first["tensors"]
+    assert first["fix"].endswith(answer["commands"][0])
     for command in answer["commands"]:
-        done = cli(*shlex.split(command)[1:])
-        assert (done.code, bool(done.out)) == (3 if "--allow-partial" in command else 0, True), command
+        result = cli(*shlex.split(command)[1:])
+        assert result.code == (3 if "--allow-partial" in command else 0), command
+        assert result.out, command

@@ -1,4 +1,4 @@
-"""A seal proves what the files cannot, and its parity gives any K of them back."""
+"""A seal detects any change to a checkpoint's files, and a parity of K rebuilds any K of them."""
 
 import itertools
 import random
@@ -31,14 +31,16 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("case", faults.SHARDS)
-def test_sealing_only_adds_files_and_says_what_they_cost(case, copy_of, cli):
+def test_sealing_only_adds_files_and_reports_their_size(case, copy_of, cli):
     checkpoint = copy_of(case)
     before = fingerprint(checkpoint)
     answer = cli("seal", faults.shards_of(checkpoint, case)[0], "--parity", 1, "--json")
     assert fingerprint(checkpoint).items() > before.items()
     assert answer.json["seal_bytes"] == sum(path.stat().st_size for path in files_in(checkpoint) if path not in before)
     report = shardmend.check(checkpoint)
-    assert (report.sealed, report.findings, set(report.labels)) == (True, (), {"verified"})
+    assert report.sealed
+    assert report.findings == ()
+    assert set(report.labels) == {"verified"}
 
 
 def test_the_frameworks_still_load_a_sealed_checkpoint(live, tmp_path):
@@ -57,48 +59,43 @@ def test_the_frameworks_still_load_a_sealed_checkpoint(live, tmp_path):
 
 
 @pytest.mark.parametrize(("case", "count"), [("zero3", 1), ("dcp", 1), ("hf", 2), ("zero2", 3)])
-def test_any_k_files_come_back_byte_for_byte(case, count, copy_of, tmp_path, monkeypatch):
+def test_any_k_files_are_rebuilt_byte_for_byte(case, count, copy_of, tmp_path, monkeypatch):
     monkeypatch.setattr(parity, "SLICES_BYTES", 5000)  # several slices to a stripe, as with hundreds of files
-    checkpoint, chance = copy_of(case), random.Random(0)
+    checkpoint, rng = copy_of(case), random.Random(0)
     shutil.rmtree(checkpoint.parent / "checkpoint-1")
     shardmend.seal(checkpoint, parity=count)
     original, saved = contents(checkpoint), {path: path.read_bytes() for path in files_in(checkpoint)}
+    injectors = [faults.delete, faults.empty, faults.truncate, lambda path: faults.patch(path, 3, b"garbage")]
     choices = list(itertools.combinations(saved, count))
-    for victims in chance.sample(choices, min(len(choices), 45)):
-        for victim in victims:
-            chance.choice(
-                [faults.delete, faults.empty, faults.truncate, lambda path: faults.patch(path, 3, b"garbage")]
-            )(victim)
+    for damaged_files in rng.sample(choices, min(len(choices), 45)):
+        for damaged_file in damaged_files:
+            rng.choice(injectors)(damaged_file)
         shardmend.repair(checkpoint, tmp_path / "out", as_="original", overwrite=True, sync=False)
-        assert contents(tmp_path / "out") == original, victims
-        for victim in victims:
-            victim.write_bytes(saved[victim])
+        assert contents(tmp_path / "out") == original, damaged_files
+        for damaged_file in damaged_files:
+            damaged_file.write_bytes(saved[damaged_file])
 
 
-def test_one_file_too_many_is_lost(copy_of, cli, tmp_path):
+def test_losing_more_files_than_the_parity_loses_the_checkpoint(copy_of, cli, tmp_path):
     checkpoint = copy_of("zero3")
     shardmend.seal(checkpoint, parity=1)
     for shard in faults.shards_of(checkpoint, "zero3")[:2]:
         shard.unlink()
-    assert [
-        cli(*words).code
-        for words in (["check", checkpoint], ["repair", checkpoint, tmp_path / "out", "--as", "original"])
-    ] == [3, 3]
+    assert cli("check", checkpoint).code == 3
+    assert cli("repair", checkpoint, tmp_path / "out", "--as", "original").code == 3
 
 
 @pytest.mark.parametrize("case", ["dcp", "hf"])
 @pytest.mark.parametrize("fault", [faults.older_step, faults.zero_range])
-def test_without_parity_damage_is_proved_and_the_rest_is_kept(case, fault, copy_of, live, tmp_path):
+def test_without_parity_damage_is_detected_and_the_rest_is_kept(case, fault, copy_of, live, tmp_path):
     checkpoint, truth = copy_of(case), truth_of(live / case)
     shardmend.seal(checkpoint)
-    victim = faults.shards_of(checkpoint, case)[1]
-    fault(victim, truth)
+    damaged_file = faults.shards_of(checkpoint, case)[1]
+    fault(damaged_file, truth)
     report = shardmend.check(checkpoint)
-    assert (report.status, report.findings[0].id, report.findings[0].file) == (
-        "lost",
-        "ckpt-changed-since-seal",
-        str(victim),
-    )
+    assert report.status == "lost"
+    assert report.findings[0].id == "ckpt-changed-since-seal"
+    assert report.findings[0].file == str(damaged_file)
     if len(report.lost) < len(truth):
         shardmend.repair(checkpoint, tmp_path / "out", allow_partial=True)
         assert set(assert_true_to_labels(tmp_path / "out", truth).values()) == {"verified", "lost"}
@@ -115,7 +112,7 @@ def test_swaps_and_flipped_bits_need_no_parity(case, copy_of, live, tmp_path):
     assert contents(tmp_path / "out") == original
 
 
-def test_a_bad_block_does_not_condemn_its_whole_record(tmp_path):
+def test_a_bad_block_does_not_lose_its_whole_record(tmp_path):
     flat = torch.randn(10, 50, 50)
     state = {f"{index}.weight": tensor for index, tensor in enumerate(flat)}
     torch.save(state, tmp_path / "in.pt")
@@ -124,22 +121,24 @@ def test_a_bad_block_does_not_condemn_its_whole_record(tmp_path):
     assert shardmend.check(tmp_path / "in.pt").lost == ("4.weight",)
 
 
-def test_a_changed_header_is_not_believed(tmp_path):
+def test_a_changed_header_is_not_used(tmp_path):
     save_file({"a.weight": torch.randn(50, 50), "b.weight": torch.randn(50, 50)}, tmp_path / "model.safetensors")
     shardmend.seal(tmp_path)
     faults.patch(
         tmp_path / "model.safetensors", (tmp_path / "model.safetensors").read_bytes().index(b"b.weight"), b"xy"
     )
     report = shardmend.check(tmp_path)
-    assert (report.status, report.labels) == ("lost", {})
+    assert report.status == "lost"
+    assert report.labels == {}
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "last.ckpt"])
 @pytest.mark.parametrize("by_name", [True, False])
-def test_the_only_file_of_weights_comes_back(name, by_name, tmp_path):
+def test_the_only_weights_file_is_rebuilt(name, by_name, tmp_path):
     (tmp_path / "in").mkdir()
     state, file = {"a.weight": torch.randn(9, 9)}, tmp_path / "in" / name
-    save_file(state, file) if name.startswith("model") else torch.save(state, file)
+    save = save_file if name.endswith(".safetensors") else torch.save
+    save(state, file)
     shardmend.seal(file, parity=1)
     file.unlink()
     shardmend.repair(file if by_name else file.parent, tmp_path / "out")
@@ -162,15 +161,17 @@ def test_a_damaged_checkpoint_is_not_sealed(copy_of, live, cli):
     checkpoint = copy_of("zero2")
     faults.nan(faults.shards_of(checkpoint, "zero2")[0], truth_of(live / "zero2"))
     before = fingerprint(checkpoint)
-    assert (cli("seal", checkpoint).code, fingerprint(checkpoint)) == (1, before)
+    assert cli("seal", checkpoint).code == 1
+    assert fingerprint(checkpoint) == before
 
 
-def test_sealing_again_keeps_the_parity_and_does_not_bless_a_change(copy_of, cli):
+def test_sealing_again_keeps_the_parity_and_refuses_a_changed_file(copy_of, cli):
     checkpoint = copy_of("hf")
     shardmend.seal(checkpoint, parity=2)
     assert shardmend.seal(checkpoint).parity == 2
     (checkpoint / "generation_config.json").write_text("{}")
-    assert [cli("seal", checkpoint, *words).code for words in ([], ["--overwrite"])] == [1, 0]
+    assert cli("seal", checkpoint).code == 1
+    assert cli("seal", checkpoint, "--overwrite").code == 0
     assert shardmend.check(checkpoint).status == "healthy"
 
 
@@ -190,7 +191,9 @@ def saved_again_after_sealing(case, copy_of, live):
 @pytest.mark.parametrize("case", [case for case in faults.SHARDS if case != "hf"])
 def test_a_step_that_is_saved_again_outdates_its_seal(case, copy_of, live):
     report = shardmend.check(saved_again_after_sealing(case, copy_of, live))
-    assert (report.status, report.sealed, report.findings[0].id) == ("healthy", False, "ckpt-bad-seal")
+    assert report.status == "healthy"
+    assert not report.sealed
+    assert report.findings[0].id == "ckpt-bad-seal"
 
 
 def test_other_weights_without_an_optimizer_do_not_outdate_a_seal(copy_of, live):
@@ -206,13 +209,14 @@ def test_an_outdated_seal_does_not_rebuild_a_lost_rank_from_the_older_save(copy_
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_list_from_another_seal_is_outvoted(count, copy_of):
+def test_an_index_copy_from_another_seal_is_ignored(count, copy_of):
     checkpoint = copy_of("hf")
     for folder in checkpoint.parent.iterdir():
         shardmend.seal(folder, parity=count)
     faults.older_step(checkpoint / "shardmend-seal/seal-0.json")
     report = shardmend.check(checkpoint)
-    assert (report.status, [found.id for found in report.findings]) == ("healthy", ["ckpt-bad-seal"])
+    assert report.status == "healthy"
+    assert [finding.id for finding in report.findings] == ["ckpt-bad-seal"]
 
 
 def test_each_tag_of_a_deepspeed_folder_has_its_own_seal(copy_of, live, tmp_path):
@@ -220,7 +224,8 @@ def test_each_tag_of_a_deepspeed_folder_has_its_own_seal(copy_of, live, tmp_path
     folder = shutil.move(run / "checkpoint-1", tmp_path / "tags")
     shardmend.seal(folder, parity=1)
     shutil.copytree(run / "checkpoint-2", folder, dirs_exist_ok=True)
-    assert (shardmend.check(folder).status, shardmend.check(folder).sealed) == ("healthy", False)
+    assert shardmend.check(folder).status == "healthy"
+    assert not shardmend.check(folder).sealed
     shardmend.seal(folder, parity=1)
     for tag in folder.glob("global_step*"):
         next(tag.glob("*rank_1*optim*")).unlink()
@@ -229,7 +234,7 @@ def test_each_tag_of_a_deepspeed_folder_has_its_own_seal(copy_of, live, tmp_path
     assert_same(written(tmp_path / "out"), truth_of(live / "zero3"))
 
 
-def test_reading_a_sealed_weight_tests_the_seal(copy_of, live):
+def test_reading_a_sealed_weight_verifies_the_seal(copy_of, live):
     checkpoint = copy_of("dcp")
     shardmend.seal(checkpoint)
     faults.older_step(faults.shards_of(checkpoint, "dcp")[1])
@@ -247,12 +252,12 @@ def test_a_seal_of_schema_1_still_rebuilds(count, tmp_path):
     assert contents(tmp_path / "out") == contents(stored)
 
 
-@pytest.mark.parametrize("has_lists", [True, False])
-def test_overwrite_keeps_the_parity_unless_told_otherwise(has_lists, copy_of):
+@pytest.mark.parametrize("has_index", [True, False])
+def test_overwrite_keeps_the_parity_unless_told_otherwise(has_index, copy_of):
     checkpoint = copy_of("hf")
     shardmend.seal(checkpoint, parity=2)
     (checkpoint / "generation_config.json").write_text("{}")
-    if not has_lists:
+    if not has_index:
         for file in checkpoint.glob("shardmend-seal/seal-*.json"):
             file.unlink()
     assert shardmend.seal(checkpoint, overwrite=True).parity == 2

@@ -11,8 +11,8 @@ from support.oracle import assert_same, errors_of, written
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def hard_values(dtype):
-    """Every 16-bit pattern or, for wider types, each side of every rounding boundary, and random bits."""
+def edge_cases(dtype):
+    """Return every 16-bit pattern or, for wider types, each side of every rounding boundary, and random bits."""
     upper = np.arange(1 << 16, dtype=np.uint32)
     if dtype.itemsize == 2:
         return torch.from_numpy(upper.astype(np.uint16)).view(dtype)
@@ -24,8 +24,8 @@ def hard_values(dtype):
 
 @pytest.mark.parametrize("option", TYPES)
 @pytest.mark.parametrize("source", [torch.float64, *TYPES.values()])
-def test_a_cast_equals_torchs(source, option, tmp_path):
-    values = hard_values(source)
+def test_casts_round_as_torch_does(source, option, tmp_path):
+    values = edge_cases(source)
     values = values[values.to(TYPES[option]).isfinite()]
     state = {"a.weight": values, "count": torch.tensor([2**60 + 1]), "flag": torch.tensor([True])}
     state["scaled"] = torch.ones(3).to(torch.float8_e4m3fn)
@@ -39,7 +39,9 @@ def test_a_cast_equals_torchs(source, option, tmp_path):
 def test_a_finite_value_that_overflows_fp16_is_an_error(name, source, cli, tmp_path):
     torch.save({name: torch.tensor([[1.0, -65520.0]]).to(source)}, tmp_path / "in.pt")
     answer = cli("merge", tmp_path / "in.pt", tmp_path / "out", "--dtype", "fp16")
-    assert (answer.code, name in answer.err, "bf16" in answer.err) == (2, True, True)
+    assert answer.code == 2
+    assert name in answer.err
+    assert "bf16" in answer.err
     assert [path.name for path in tmp_path.iterdir()] == ["in.pt"]
 
 
@@ -68,21 +70,21 @@ def test_an_infinite_mask_is_cast(option, tmp_path):
         ("a.weight", -57344.0, []),
     ],
 )
-def test_values_that_are_not_finite(name, value, severities, dtype, tmp_path):
+def test_the_severity_of_a_non_finite_value_depends_on_the_tensor(name, value, severities, dtype, tmp_path):
     tensor = torch.ones(40, 40)
     tensor[-1, -1] = value
     torch.save({name: tensor.to(dtype)}, tmp_path / "in.pt")
     report = shardmend.check(tmp_path / "in.pt")
-    assert [found.severity for found in report.findings] == severities
+    assert [finding.severity for finding in report.findings] == severities
     assert report.lost == ((name,) if severities == ["error"] else ())
 
 
-def test_a_parameter_is_not_excused_by_its_name(tmp_path):
+def test_an_infinite_parameter_is_damage_even_if_it_is_named_mask(tmp_path):
     torch.save({"mask": torch.nn.Parameter(torch.tensor([-torch.inf]))}, tmp_path / "in.pt")
     assert errors_of(shardmend.check(tmp_path / "in.pt")) == {"ckpt-non-finite"}
 
 
-def test_the_maximum_of_amsgrad_is_not_excused_by_its_name(tmp_path):
+def test_an_infinite_amsgrad_maximum_is_damage(tmp_path):
     layer = torch.nn.Linear(2, 2)
     optimizer = torch.optim.Adam(layer.parameters(), amsgrad=True)
     layer(torch.ones(2)).sum().backward()

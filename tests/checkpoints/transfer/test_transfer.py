@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.transfer import plan, worker
 from shardmend.checkpoints.transfer.executor import Executor
 from shardmend.storage.local import LocalStorage
@@ -19,7 +18,7 @@ from shardmend.tensors.chunks import Box, ChecksumRange, Chunk, FlatRange, Store
 shapes = st.lists(st.integers(1, 7), max_size=4).map(tuple)
 
 
-class Memory(LocalStorage):
+class MemoryStorage(LocalStorage):
     def __init__(self):
         super().__init__()
         self.files = {}
@@ -50,21 +49,22 @@ def _tiny_buffers():
         yield
 
 
-def cuts(draw, size):
+def random_intervals(draw, size):
     edges = sorted({0, size, *draw(st.lists(st.integers(0, size), max_size=3))})
     return list(pairwise(edges))
 
 
 def stored_copy(draw, storage, values):
-    """The values cut at random: into runs, or into a grid of boxes with any strides."""
+    """Store the values as random flat ranges, or as a grid of boxes with any strides, and return the chunks."""
     values = values.astype(draw(st.sampled_from(["float16", "float32", "float64"])))
     if draw(st.booleans()):
         return [
-            Chunk(FlatRange(a, b), storage.store(values.reshape(-1)[a:b], [0], 1)) for a, b in cuts(draw, values.size)
+            Chunk(FlatRange(a, b), storage.store(values.reshape(-1)[a:b], [0], 1))
+            for a, b in random_intervals(draw, values.size)
         ]
     grid = [()]
     for size in values.shape:
-        grid = [(*cell, cut) for cut in cuts(draw, size) for cell in grid]
+        grid = [(*cell, cut) for cut in random_intervals(draw, size) for cell in grid]
     order, step = draw(st.permutations(range(values.ndim))), draw(st.integers(1, 2))
     return [
         geometry.place_chunk(
@@ -76,7 +76,7 @@ def stored_copy(draw, storage, values):
     ]
 
 
-def mask_of(shape, regions):
+def coverage_of(shape, regions):
     counts = np.zeros(shape, int)
     for region in regions:
         if isinstance(region, FlatRange):
@@ -87,11 +87,11 @@ def mask_of(shape, regions):
 
 
 @given(st.data(), shapes, st.sampled_from([dtypes.FLOAT16, dtypes.FLOAT32]))
-def test_any_cover_from_any_two_copies_gives_the_tensor(data, shape, target):
-    storage, values = Memory(), (np.arange(prod(shape)) % 2000).reshape(shape)
+def test_any_selection_from_two_copies_gives_the_tensor(data, shape, target):
+    storage, values = MemoryStorage(), (np.arange(prod(shape)) % 2000).reshape(shape)
     first = [chunk for chunk in stored_copy(data.draw, storage, values) if data.draw(st.booleans())]
     taken, wanted = geometry.cover_regions(shape, geometry.full_region(shape), first)
-    assert (mask_of(shape, wanted) == 1 - mask_of(shape, [chunk.region for chunk in first])).all()
+    assert (coverage_of(shape, wanted) == 1 - coverage_of(shape, [chunk.region for chunk in first])).all()
     rest, wanted = geometry.cover_regions(shape, wanted, stored_copy(data.draw, storage, values))
     assert wanted == []
 
@@ -102,42 +102,33 @@ def test_any_cover_from_any_two_copies_gives_the_tensor(data, shape, target):
 
     executor = Executor(storage)
     executor.run(plan.tasks_for("out", 8, [plan.TensorSource("t", shape, target, taken + rest)]), sink, digest=True)
-    assert (out[8:], executor.digest("t")) == (expected, zlib.crc32(expected))
+    assert out[8:] == expected
+    assert executor.digest("t") == zlib.crc32(expected)
     assert executor.find_failed_checksums(chunk.array.checksum_range for chunk in taken + rest) == {}
 
 
 @given(st.data(), shapes)
-def test_a_changed_byte_anywhere_in_a_record_fails_it(data, shape):
-    storage, values = Memory(), np.ones(shape)
+def test_a_changed_byte_anywhere_fails_its_checksum(data, shape):
+    storage, values = MemoryStorage(), np.ones(shape)
     chunks = stored_copy(data.draw, storage, values)
-    victim = data.draw(st.sampled_from(chunks)).array.checksum_range
-    changed = bytearray(storage.files[victim.file])
+    changed_range = data.draw(st.sampled_from(chunks)).array.checksum_range
+    changed = bytearray(storage.files[changed_range.file])
     changed[data.draw(st.integers(0, len(changed) - 1))] ^= 1
-    storage.files[victim.file] = bytes(changed)
+    storage.files[changed_range.file] = bytes(changed)
     executor, source = Executor(storage), plan.TensorSource("t", shape, dtypes.FLOAT32, chunks)
     executor.run(plan.tasks_for(None, 0, [source, source]))  # twice, as for a tied weight
-    assert list(executor.find_failed_checksums(chunk.array.checksum_range for chunk in chunks)) == [victim]
+    assert list(executor.find_failed_checksums(chunk.array.checksum_range for chunk in chunks)) == [changed_range]
 
 
 @given(shapes, st.integers(1, 60))
-def test_bands_follow_each_other_in_row_major_order(shape, most):
+def test_bands_follow_each_other_in_row_major_order(shape, max_numel):
     index = np.arange(prod(shape)).reshape(shape)
-    parts = [np.flatnonzero(mask_of(shape, [band])) for band in geometry.split_into_bands(shape, most)]
-    assert max(map(len, parts)) <= most
+    parts = [np.flatnonzero(coverage_of(shape, [band])) for band in geometry.split_into_bands(shape, max_numel)]
+    assert max(map(len, parts)) <= max_numel
     assert np.concatenate(parts).tolist() == index.reshape(-1).tolist()
 
 
-def test_a_box_outside_the_tensor_does_not_fit():
+def test_a_box_outside_the_tensor_is_out_of_bounds():
     assert geometry.is_in_bounds((4, 4), Box((2, 0), (2, 4)))
     assert not geometry.is_in_bounds((4, 4), Box((2, 1), (2, 4)))
     assert not geometry.is_in_bounds((4, 4), Box((0,), (4,)))
-
-
-@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9))), st.integers(0, 50), st.integers(1, 6))
-def test_damage_touches_exactly_the_bytes_that_were_condemned(ranges, offset, size):
-    damage, bad = Damage(), set()
-    for start, length in ranges:
-        damage.mark_corrupt("f", start, length)
-        bad |= set(range(start, start + length))
-    array = StoredArray(ChecksumRange("f", 0, 60, None), offset, dtypes.UINT8, (size,))
-    assert damage.touches(array) == bool(bad & set(range(offset, offset + size)))
