@@ -14,7 +14,7 @@ class FlatSlice(NamedTuple):
     """Consecutive elements of a tensor or, with no tensor, that many zeros."""
 
     tensor: Tensor | None
-    run: FlatRange
+    flat_range: FlatRange
 
 
 class ChunkSlicer:

@@ -191,7 +191,7 @@ def test_another_ranks_buffers_are_not_called_verified(tmp_path, out):
         "tokens_seen",
         "mask",
     }
-    assert any("another rank's" in finding.message for finding in result.findings)
+    assert any("another rank" in finding.message for finding in result.findings)
 
 
 def test_a_damaged_tied_weight_is_recovered_from_the_other_name(copy_of, live, out):

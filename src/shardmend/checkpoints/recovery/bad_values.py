@@ -108,8 +108,8 @@ def _report_non_finite(
     if assessment == "probably intended":
         message += " That is normal for a mask, a limit or a statistic that has no value yet."
         damage.findings.append(catalogue.NON_FINITE(message, file, tensors=names, severity="warning"))
-    elif damage.add_heuristic_finding(
-        catalogue.NON_FINITE(message, file, tensors=names, heuristic=assessment != "damage")
-    ):
+        return
+    finding = catalogue.NON_FINITE(message, file, tensors=names, heuristic=assessment != "damage")
+    if damage.add_heuristic_finding(finding):
         for _, array, _ in anomalies:
             damage.mark_array_corrupt(array)

@@ -54,10 +54,9 @@ def verify_checksums(
             affected[array.checksum_range][name] = None
     corrupt: dict[str, list[ChecksumRange]] = defaultdict(list)
     patched = []
+    may_patch = len(failed) <= _MAX_FLIPPED_BITS
     for checksum_range, difference in failed.items():
-        if len(failed) <= _MAX_FLIPPED_BITS and _patch_bit(
-            checksum_range, difference, affected[checksum_range], damage
-        ):
+        if may_patch and _patch_bit(checksum_range, difference, affected[checksum_range], damage):
             patched.append(checksum_range)
         else:
             damage.mark_corrupt(checksum_range.file, checksum_range.offset_bytes, checksum_range.size_bytes)
@@ -65,9 +64,8 @@ def verify_checksums(
     for file, ranges in corrupt.items():
         names = dict.fromkeys(name for checksum_range in ranges for name in affected[checksum_range])
         where = f" in {format_names(names)}" if names else ""
-        message = (
-            f"Bytes{where} have changed since the save: the file has {format_count(len(ranges), 'wrong checksum')}."
-        )
+        wrong_checksums = format_count(len(ranges), "wrong checksum")
+        message = f"Bytes{where} have changed since the save: the file has {wrong_checksums}."
         damage.findings.append(catalogue.BAD_CHECKSUM(message, file, tensors=names))
     return patched
 

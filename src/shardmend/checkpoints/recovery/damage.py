@@ -168,21 +168,18 @@ def _select_intact(shape: Shape, copy: Copy, wanted: list[Region], damage: Damag
         return ChunkSelection(chunks, tuple(selected)), missing
     # Boxes are always listed, so a list that shares their objects costs little.
     intact = damage.intact_chunks(chunks)
-    if wanted != full_region(shape):
-        intact, missing = cover_regions(shape, wanted, intact)
-    elif sum(chunk.region.numel for chunk in intact) == prod(shape):
-        missing = []
-    else:
-        _, missing = cover_regions(shape, wanted, intact)
-    return as_chunks(intact), missing
+    wants_all = wanted == full_region(shape)
+    if wants_all and sum(chunk.region.numel for chunk in intact) == prod(shape):
+        return as_chunks(intact), []
+    parts, missing = cover_regions(shape, wanted, intact)
+    return as_chunks(intact if wants_all else parts), missing
 
 
 def _intact_ranges(chunks: FlatChunks, start: int, stop: int, damage: Damage) -> Iterator[tuple[int, int]]:
     for low, high, array, _ in chunks.extents(start, stop):
         if damage.touches(array):
-            yield from (
-                region for region, _ in damage.intact_chunks(chunks.between(low, high)) if isinstance(region, FlatRange)
-            )
+            intact = damage.intact_chunks(chunks.between(low, high))
+            yield from (chunk.region for chunk in intact if isinstance(chunk.region, FlatRange))
         else:
             yield low, high
 

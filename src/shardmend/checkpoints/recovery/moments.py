@@ -68,10 +68,10 @@ def reset_lost_moments(storage: Storage, optimizer: OptimizerState, damage: Dama
         elif means.get(key):
             value = _SAFETY_FACTOR * (means[key].get(_NUMBER.sub("#", name)) or max(means[key].values()))
         else:
-            why = "none of it survives to estimate it by" if key in means else "no value is known to be safe for it"
+            why = "no intact values remain for an estimate" if key in means else "no safe replacement value is known"
             raise ShardmendError(
-                f"{key!r} of {name} is lost in {optimizer.file}, and {why}.",
-                "Write a model with `shardmend repair`, and start a new optimizer with a warm-up.",
+                f"The optimizer state {key!r} of {name} is lost in {optimizer.file}, and {why}.",
+                "Recover the model with `shardmend repair`, and start a new optimizer with a warm-up.",
             )
         optimizer.state[name][key] = tensor = _with_constant_fallback(tensors[name, key], min(value, _MAX_ESTIMATE))
         counts[name] = max(counts.get(name, 0), plan_reads(tensor, damage).borrowed_elements().total())

@@ -117,9 +117,8 @@ class SealVerification:
         if not bad:
             chance = "A false match has a chance of 1 in 2**64."
             return catalogue.FLIPPED_BIT(f"A bit of byte {min(flips):,} is flipped, as the seal shows. {chance}", path)
-        return catalogue.CHANGED(
-            f"{count:,} of the file's {file.blocks:,} blocks have changed since it was sealed.", path
-        )
+        message = f"The file has changed since it was sealed, in {count:,} of {file.blocks:,} blocks."
+        return catalogue.CHANGED(message, path)
 
     def _find_flip(self, path: str, block: int) -> tuple[int, int] | None:
         data = bytearray(self._read(path, block, 0, self._block_bytes))
@@ -134,9 +133,8 @@ class SealVerification:
         lost = sorted(bad & self._lost_stripes)
         if not lost or len(lost) < len(bad):
             source = self._sources[path].source if path in self._sources else None
-            self.restored_files[path] = VirtualFile(
-                self._files[path].size_bytes, partial(self._read_into, path), source
-            )
+            size_bytes = self._files[path].size_bytes
+            self.restored_files[path] = VirtualFile(size_bytes, partial(self._read_into, path), source)
         if lost:
             self.beyond_repair[path] = [(block * self._block_bytes, self._length(path, block)) for block in lost]
         message = cause.message + ("" if lost else " The seal can restore the file.")
@@ -147,7 +145,8 @@ class SealVerification:
         text = self.seal.text
         for path in (join(folder, name) for name in index_names(len(self.seal.parity))):
             entry = self._storage.stat(path)
-            if entry != (False, len(text)) or self._storage.read(path, 0, len(text)) != text:
+            has_right_size = entry is not None and not entry.is_folder and entry.size_bytes == len(text)
+            if not has_right_size or self._storage.read(path, 0, len(text)) != text:
                 self.restored_files[path] = file_from_bytes(text)
                 self.findings.append(catalogue.BAD_SEAL("This copy of the seal's index is missing or damaged.", path))
 

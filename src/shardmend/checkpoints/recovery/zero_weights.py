@@ -178,9 +178,8 @@ def _with_unexplained_block(with_one_block: list[_CopyZeros], matrices: list[_Co
 
 def _report_lost_rows(damage: Damage, copy: _CopyZeros) -> None:
     """Report a block of zero rows, and mark only its own bytes as corrupt, so that a repair keeps the other rows."""
-    if any(
-        finding.id == catalogue.ZERO_FILLED_RANGE.id and copy.name in finding.tensors for finding in damage.findings
-    ):
+    rule = catalogue.ZERO_FILLED_RANGE
+    if any(finding.id == rule.id and copy.name in finding.tensors for finding in damage.findings):
         return  # The block cuts a row, so `zero_ranges` has reported it, and it was accepted.
     block, row_length = copy.blocks[0], copy.tensor.numel // copy.tensor.shape[0]
     message = f"Rows {block.start // row_length:,} to {(block.stop - 1) // row_length:,} of {copy.name} are all zeros."
@@ -188,7 +187,7 @@ def _report_lost_rows(damage: Damage, copy: _CopyZeros) -> None:
         if not isinstance(region, FlatRange):
             continue
         start, stop, itemsize = max(region.start, block.start), min(region.stop, block.stop), array.dtype.itemsize
-        finding = catalogue.ZERO_FILLED_RANGE(message, array.file, tensors=[copy.name], heuristic=True)
+        finding = rule(message, array.file, tensors=[copy.name], heuristic=True)
         if start < stop and damage.add_heuristic_finding(finding):
             offset_bytes = array.offset_bytes + (start - region.start) * itemsize
             damage.mark_corrupt(array.file, offset_bytes, (stop - start) * itemsize)

@@ -147,9 +147,8 @@ class Executor:
         for span in spans:
             self._read.add(checksum_range, span)
         read = ((span.offset_bytes, span.offset_bytes + span.size_bytes) for span in spans)
-        return array(
-            "q", (edge for gap in gaps_between(read, start, start + checksum_range.size_bytes) for edge in gap)
-        )
+        gaps = gaps_between(read, start, start + checksum_range.size_bytes)
+        return array("q", (edge for gap in gaps for edge in gap))
 
 
 def _with_crc(checksum_ranges: Iterable[ChecksumRange]) -> list[ChecksumRange]:

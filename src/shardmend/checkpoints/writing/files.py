@@ -74,14 +74,14 @@ class TensorSlicer:
         """Yield the sources of one torch storage in a rank's file, with zeros for its padding."""
         position_bytes = 0
         for cut in stored.cuts(rank):
-            if cut.run.numel <= 0:
+            if cut.flat_range.numel <= 0:
                 continue
             if cut.tensor is None:
-                zeros = constant_array(UINT8, cut.run.numel * stored.dtype.itemsize)
+                zeros = constant_array(UINT8, cut.flat_range.numel * stored.dtype.itemsize)
                 yield TensorSource(key, zeros.shape, UINT8, single_chunk(zeros), position_bytes)
                 position_bytes += zeros.numel
                 continue
-            for shape, chunks in self._slicer_for(cut.tensor).blocks(cut.run):
+            for shape, chunks in self._slicer_for(cut.tensor).blocks(cut.flat_range):
                 source = TensorSource(key, shape, stored.dtype, chunks, position_bytes)
                 yield source
                 position_bytes += source.size_bytes
