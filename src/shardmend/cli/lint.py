@@ -9,7 +9,7 @@ from shardmend.cli.options import json_option
 from shardmend.findings import formatting
 from shardmend.findings.finding import only_errors
 from shardmend.frameworks.releases import format_version
-from shardmend.preflight.configs.deepspeed.job import Release
+from shardmend.preflight.configs.deepspeed.job import DEFAULT_RELEASE, Release
 from shardmend.preflight.configs.fixing import Change, plan_fixes
 from shardmend.preflight.configs.lint import lint
 from shardmend.preflight.configs.report import LintOptions, LintReport
@@ -81,11 +81,11 @@ def _release(version: str | None, python: str | None) -> Release:
     if version:
         return Release.parse(version, "as given")
     if not python:
-        return Release.here()
+        return Release.installed()
     from shardmend.preflight.environment.interpreter import installed_packages
 
     found = installed_packages(python).get("deepspeed")
-    return Release.parse(found, f"installed for {python}") if found else Release.newest()
+    return Release.parse(found, f"installed for {python}") if found else DEFAULT_RELEASE
 
 
 def _repeated() -> list[str]:

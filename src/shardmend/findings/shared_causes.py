@@ -1,11 +1,11 @@
-"""Failures that a log shows afterwards and that a config shows beforehand."""
+"""The rules that `lint` shares with `logs` or `doctor`."""
 
 from shardmend.findings.catalogue import rule
 
 AUTO_UNRESOLVED = rule(
     "auto-unresolved",
     "error",
-    'A setting is "auto", and nothing on this route fills it in. DeepSpeed takes it as text and raises a '
+    'A setting is "auto", and nothing fills it in. DeepSpeed takes it as text and raises a '
     "`TypeError`, at times only at the first step. The Trainer and Accelerate say `not found in kwargs`.",
     "Write the value. With the Trainer, build `TrainingArguments` before you load the model.",
 )

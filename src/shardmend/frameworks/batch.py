@@ -70,6 +70,20 @@ class PartialBatch:
             return self.samples % self.known_product == 0
         return self.samples == self.known_product
 
+    @property
+    def formula(self) -> str:
+        """Return the product of the factors as text, such as "2 micro batch x accumulation x 4 ranks"."""
+        factors = zip(self.factors, ("micro batch", "accumulation", "ranks"), strict=True)
+        return " x ".join(name if factor is None else f"{factor} {name}" for factor, name in factors)
+
+    def nearest(self) -> Batch | None:
+        """Return the batch with the known factors that comes closest to `samples`, or None without that or `ranks`."""
+        if not self.samples or not self.ranks:
+            return None
+        micro_batch = self.micro_batch or max(round(self.samples / self.known_product), 1)
+        accumulation = self.accumulation or max(round(self.samples / (micro_batch * self.ranks)), 1)
+        return Batch(micro_batch, accumulation, self.ranks)
+
     def solve(self) -> "PartialBatch":
         """Return the batch with its unknown figure filled in, if there is exactly one and the others determine it."""
         figures = (self.samples, *self.factors)

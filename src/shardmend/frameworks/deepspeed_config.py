@@ -9,6 +9,7 @@ A setting without a value is in one of three states, which `lookup` keeps distin
 The last two are called deferred. A switch that is deferred counts as off, so ask `is_deferred` where that matters.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
@@ -22,6 +23,7 @@ OffloadTarget = Literal["optimizer", "param"]
 T = TypeVar("T")
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+OFFLOAD_TARGETS: tuple[OffloadTarget, ...] = ("optimizer", "param")
 OFFLOAD_DEVICES = ("cpu", "nvme")
 
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
@@ -78,6 +80,15 @@ def as_integer(value: object) -> int | None:
     if isinstance(value, str) and (match := re.fullmatch(r"\s*([+-]?\d{1,30}(?:_\d{3})*)(?:\.0+)?\s*", value)):
         return int(match[1])
     return int(value) if isinstance(value, int) or (isinstance(value, float) and value.is_integer()) else None
+
+
+def as_float(value: object) -> float | None:
+    """Return the finite number that a number or a string stands for, or None if it is not one."""
+    try:
+        number = float(value) if isinstance(value, (str, int, float)) else math.nan
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 def is_on(config: Config, path: str) -> bool:
@@ -144,6 +155,13 @@ def stated_batch(config: Config, ranks: int | None) -> PartialBatch:
     sizes = [as_integer(lookup(config, key)) for key in BATCH_KEYS]
     samples, micro_batch, accumulation = (size if size and size > 0 else None for size in sizes)
     return PartialBatch(samples, micro_batch, accumulation, ranks)
+
+
+def has_model_parallelism(config: Config) -> bool:
+    """Return whether several ranks may share one batch, through pipeline, tensor or sequence parallelism."""
+    tensor_size = section(config, "tensor_parallel").get("autotp_size", 1)
+    sequence_size = config.get("sequence_parallel_size", 1)
+    return bool(section(config, "pipeline")) or tensor_size not in (0, 1) or sequence_size not in (0, 1)
 
 
 def batch_settings(batch: Batch) -> dict[str, int]:

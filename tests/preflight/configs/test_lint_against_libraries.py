@@ -210,7 +210,7 @@ def current(table):
 
 
 def test_the_tables_are_of_the_installed_deepspeed():
-    assert Release.here().version == NEWEST_DEEPSPEED
+    assert Release.installed().version == NEWEST_DEEPSPEED
 
 
 def test_validated_blocks_have_deepspeeds_keys():
@@ -219,27 +219,27 @@ def test_validated_blocks_have_deepspeeds_keys():
     from deepspeed.runtime import config, precision_config
     from deepspeed.runtime.zero import config as zero
 
-    inner = keys.TOP["zero_optimization"].keys
+    inner = keys.TOP_LEVEL["zero_optimization"].keys
     models = [
-        (keys.TOP["zero_optimization"], zero.DeepSpeedZeroConfig),
+        (keys.TOP_LEVEL["zero_optimization"], zero.DeepSpeedZeroConfig),
         (inner["offload_optimizer"], zero.DeepSpeedZeroOffloadOptimizerConfig),
         (inner["offload_param"], zero.DeepSpeedZeroOffloadParamConfig),
         (inner["leaf_module"], zero.DeepSpeedZeroLeafModuleConfig),
-        (keys.TOP["fp16"], precision_config.DeepSpeedFP16Config),
-        (keys.TOP["bf16"], precision_config.DeepSpeedBF16Config),
-        (keys.TOP["compile"], config.CompileConfig),
-        (keys.TOP["hybrid_engine"], config.HybridEngineConfig),
-        (keys.TOP["comms_logger"], CommsLoggerConfig),
-        (keys.TOP["tensorboard"], monitor.TensorBoardConfig),
-        (keys.TOP["csv_monitor"], monitor.CSVConfig),
-        (keys.TOP["wandb"], monitor.WandbConfig),
-        (keys.TOP["comet"], monitor.CometConfig),
+        (keys.TOP_LEVEL["fp16"], precision_config.DeepSpeedFP16Config),
+        (keys.TOP_LEVEL["bf16"], precision_config.DeepSpeedBF16Config),
+        (keys.TOP_LEVEL["compile"], config.CompileConfig),
+        (keys.TOP_LEVEL["hybrid_engine"], config.HybridEngineConfig),
+        (keys.TOP_LEVEL["comms_logger"], CommsLoggerConfig),
+        (keys.TOP_LEVEL["tensorboard"], monitor.TensorBoardConfig),
+        (keys.TOP_LEVEL["csv_monitor"], monitor.CSVConfig),
+        (keys.TOP_LEVEL["wandb"], monitor.WandbConfig),
+        (keys.TOP_LEVEL["comet"], monitor.CometConfig),
     ]
     for block, model in models:
         assert current(block.keys) == {
             each for name, field in model.model_fields.items() for each in (name, field.alias or name)
         }
-    assert keys.TOP.keys() - current(keys.TOP) == config._REMOVED_TOP_LEVEL_CONFIG_KEYS.keys()
+    assert keys.TOP_LEVEL.keys() - current(keys.TOP_LEVEL) == config._REMOVED_TOP_LEVEL_CONFIG_KEYS.keys()
     assert inner.keys() - current(inner) == config._REMOVED_ZERO_CONFIG_KEYS.keys()
 
 
@@ -261,9 +261,9 @@ def test_the_top_level_has_every_key_that_deepspeed_asks_for():
             return self
 
     config.DeepSpeedConfig(Noting(train_batch_size=1))
-    assert asked - keys.TOP.keys() == set()
+    assert asked - keys.TOP_LEVEL.keys() == set()
     # `deepspeed.initialize` reads this one itself.
-    assert current(keys.TOP) - asked <= {"data_parallel_size", "sequence_parallel_size"}
+    assert current(keys.TOP_LEVEL) - asked <= {"data_parallel_size", "sequence_parallel_size"}
 
 
 def parameters_of(constructor):
@@ -275,7 +275,7 @@ def test_optimizers_and_schedulers_have_the_libraries_parameters():
     from deepspeed.ops import adagrad, adam, lamb, lion
     from deepspeed.runtime import config, lr_schedules
 
-    assert {name for name, (_, removed) in optimizer.OWN_TYPES.items() if removed > NEWEST_DEEPSPEED} == {
+    assert {name for name, (_, removed) in optimizer.DEEPSPEED_TYPES.items() if removed > NEWEST_DEEPSPEED} == {
         *config.DEEPSPEED_OPTIMIZERS
     }
     assert optimizer.TORCH_PARAMETERS.keys() == {name for name in dir(torch.optim) if name[0].isupper()} - {
@@ -283,9 +283,11 @@ def test_optimizers_and_schedulers_have_the_libraries_parameters():
         "Optimizer",
     }
     classes = vars(torch.optim) | vars(adam) | vars(adagrad) | vars(lamb) | vars(lion) | vars(lr_schedules)
-    for name, ours in (optimizer.TORCH_PARAMETERS | optimizer.OWN_PARAMETERS | scheduler.OWN_PARAMETERS).items():
+    for name, ours in (
+        optimizer.TORCH_PARAMETERS | optimizer.DEEPSPEED_PARAMETERS | scheduler.DEEPSPEED_PARAMETERS
+    ).items():
         assert set(ours.split()) == parameters_of(classes[name]) - {"adamw_mode", "max_grad_norm"}, name
-    assert scheduler.OWN_PARAMETERS.keys() == set(lr_schedules.VALID_LR_SCHEDULES)
+    assert scheduler.DEEPSPEED_PARAMETERS.keys() == set(lr_schedules.VALID_LR_SCHEDULES)
     assert set(torch.optim.lr_scheduler.__all__) - {"LRScheduler"} == scheduler.TORCH_TYPES
 
 
@@ -295,8 +297,8 @@ def test_the_tables_are_of_the_installed_accelerate():
     from accelerate.commands.config.config_args import ClusterConfig, SageMakerConfig
     from accelerate.utils import constants
 
-    assert set(accelerate_keys.TOP) == {field.name for field in dataclasses.fields(ClusterConfig)}
-    assert set(accelerate_keys.SAGEMAKER_TOP) == {field.name for field in dataclasses.fields(SageMakerConfig)}
+    assert set(accelerate_keys.TOP_LEVEL) == {field.name for field in dataclasses.fields(ClusterConfig)}
+    assert set(accelerate_keys.SAGEMAKER_TOP_LEVEL) == {field.name for field in dataclasses.fields(SageMakerConfig)}
     groups = {
         group.title: {each.dest for each in group._group_actions}
         for group in launch.launch_command_parser()._action_groups

@@ -47,7 +47,7 @@ def test_the_page_has_the_verdict_the_run_and_a_next_command_that_works(cli, wri
     assert (answer.code, answer.out.split(":")[0]) == (1, "will fail")
     assert "8 = 2 micro batch x 1 accumulation x 4 ranks" in answer.out
     assert "0.20.3 (installed here)" in answer.out
-    assert "my $config.json:5: The stage is text" in answer.out
+    assert "my $config.json:5: The stage is a string" in answer.out
     assert cli(*shlex.split(answer.out.rpartition("Next: shardmend ")[2])).out.startswith("no faults")
 
 
@@ -74,7 +74,7 @@ def test_fix_leaves_a_dashed_list_and_a_block_alone(cli, write, setting):
 
 def test_a_fix_that_would_break_the_syntax_is_not_written(cli, write, monkeypatch):
     path = write("run.yaml", YAML)
-    monkeypatch.setattr(fixing, "edited", lambda source, _: decode_source(source.path, b"distributed_type: ["))
+    monkeypatch.setattr(fixing, "apply_edits", lambda source, _: decode_source(source.path, b"distributed_type: ["))
     assert (cli("lint", path, "--fix").code, path.read_bytes()) == (2, YAML.encode())
 
 
@@ -139,12 +139,12 @@ def aliased(line):
         ("ds.json", bytes(range(256)), "binary"),
         ("ds.json", " " * 300_000 + "{}", "limit"),
         ("ds.json", '{"a":' * 1500, "nests too deeply"),
-        ("ds.json", '{"model_type": "llama", "vocab_size": 8}', "is no DeepSpeed"),
+        ("ds.json", '{"model_type": "llama", "vocab_size": 8}', "is not a DeepSpeed"),
         ("run.yaml", aliased("[*, *, *]"), "aliases"),
         ("run.yaml", aliased("{<<: [*, *, *]}"), "aliases"),
         ("run.yaml", "&a [*a]", "aliases"),
         ("run.yaml", "[" * 5000, "nests too deeply"),
-        ("run.yaml", "# only a comment", "is no DeepSpeed"),
+        ("run.yaml", "# only a comment", "is not a DeepSpeed"),
         ("a.py", "print 1", "line 1"),
         (
             "a.py",
@@ -152,7 +152,7 @@ def aliased(line):
             "expand",
         ),
         ("a.ipynb", "[]", "notebook"),
-        ("notes.txt", "hello", "is no DeepSpeed"),
+        ("notes.txt", "hello", "is not a DeepSpeed"),
     ],
     ids=lambda value: str(value)[:16],
 )
@@ -252,7 +252,7 @@ def test_a_mangled_file_is_judged_or_refused_and_its_fixes_converge(name, traine
     try:
         for _ in range(8):
             edits = [edit for issue in lint([name], LintOptions(trainer), [source]).issues for edit in issue.edits]
-            source = fixing.edited(source, edits)
+            source = fixing.apply_edits(source, edits)
     except ShardmendError:
         return
     assert edits == []

@@ -1,1 +1,1 @@
-"""`lint`: what DeepSpeed, Accelerate and the Trainer will make of a config, a script or a launch line."""
+"""`lint`: check configs, training scripts and launch scripts. Each rule is defined beside the check that uses it."""

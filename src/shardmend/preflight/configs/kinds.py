@@ -1,4 +1,4 @@
-"""What kind of file this is, by its name and else by its text."""
+"""Detect the kind of a file from its name or its content."""
 
 import os
 import re
@@ -8,13 +8,13 @@ from shardmend.preflight.configs.reading.source import BOM, SourceFile, Unrecogn
 
 Kind = Literal["python", "shell", "accelerate", "deepspeed"]
 
-_BY_SUFFIX: dict[str, Kind] = {
+_KIND_BY_SUFFIX: dict[str, Kind] = {
     **dict.fromkeys((".py", ".ipynb"), "python"),
     **dict.fromkeys((".sh", ".bash", ".sbatch", ".slurm"), "shell"),
     **dict.fromkeys((".yaml", ".yml"), "accelerate"),
     **dict.fromkeys((".json", ".hjson", ".jsonc"), "deepspeed"),
 }
-_SIGNS: dict[Kind, str] = {
+_CONTENT_PATTERNS: dict[Kind, str] = {
     "python": r"(?m)^(?:import \w|from [\w.]+ import )",
     "shell": r"#SBATCH|torchrun\b|accelerate launch|torch\.distributed\.(?:run|launch)|\bdeepspeed +(?:--|\S+\.py)",
     "accelerate": r"""(?m)^[^\w\n]*(?:distributed_type|compute_environment)["']? *:""",
@@ -22,29 +22,29 @@ _SIGNS: dict[Kind, str] = {
 }
 
 
-def unrecognised(source: SourceFile) -> UnrecognisedFileError:
-    return UnrecognisedFileError(
-        f"{source.path} is no DeepSpeed or Accelerate config, Python script, notebook or launch script.",
-        "To pass over such files, add --skip-unknown.",
-    )
+def unknown_kind_error(source: SourceFile) -> UnrecognisedFileError:
+    """Return the error for a file that `lint` has no checks for."""
+    message = f"{source.path} is not a DeepSpeed or Accelerate config, a Python script, a notebook or a launch script."
+    return UnrecognisedFileError(message, "To skip such files, add --skip-unknown.")
 
 
 def is_json(source: SourceFile) -> bool:
-    """Accelerate goes by the name alone."""
+    """Return whether Accelerate reads this config as JSON, which it decides by the name alone."""
     return source.path.endswith(".json")
 
 
 def detect_kind(source: SourceFile, *, require_content: bool) -> Kind:
-    """With `require_content`, a name is not enough to make a file a config."""
+    """Return the kind of a file. With `require_content`, a suffix alone is not enough to make it a config."""
     text = source.text.removeprefix(BOM)
-    kind = _BY_SUFFIX.get(os.path.splitext(source.path)[1].lower())
-    if kind == "deepspeed" and re.search(r'"distributed_type"\s*:', text):
+    kind = _KIND_BY_SUFFIX.get(os.path.splitext(source.path)[1].lower())
+    if kind is None:
+        if text.lstrip().startswith("{"):
+            return "deepspeed"
+        for candidate, pattern in _CONTENT_PATTERNS.items():
+            if re.search(pattern, text):
+                return candidate
+    elif kind == "deepspeed" and re.search(r'"distributed_type"\s*:', text):
         return "accelerate"
-    if kind and (not require_content or kind in ("python", "shell") or re.search(_SIGNS[kind], text)):
+    elif not require_content or kind in ("python", "shell") or re.search(_CONTENT_PATTERNS[kind], text):
         return kind
-    if not kind and text.lstrip().startswith("{"):
-        return "deepspeed"
-    for each, sign in () if kind else _SIGNS.items():
-        if re.search(sign, text):
-            return each
-    raise unrecognised(source)
+    raise unknown_kind_error(source)

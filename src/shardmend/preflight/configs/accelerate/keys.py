@@ -1,4 +1,4 @@
-"""The keys and choices of Accelerate 1.16. A test holds them to the installed release."""
+"""The keys and choices of Accelerate 1.16. A test compares them with the installed release."""
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -6,25 +6,25 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 _SHARED = "compute_environment distributed_type mixed_precision use_cpu debug num_machines gpu_ids enable_cpu_affinity"
-TOP = _names(
+TOP_LEVEL = _names(
     f"{_SHARED} num_processes machine_rank main_process_ip main_process_port rdzv_backend same_network "
     "main_training_function fp8_config deepspeed_config fsdp_config parallelism_config megatron_lm_config "
     "mpirun_config dynamo_config downcast_bf16 tpu_name tpu_zone tpu_use_cluster tpu_use_sudo command_file commands "
     "tpu_vm tpu_env"
 )
-SAGEMAKER_TOP = _names(
+SAGEMAKER_TOP_LEVEL = _names(
     f"{_SHARED} ec2_instance_type iam_role_name image_uri profile region base_job_name pytorch_version "
     "transformers_version py_version sagemaker_inputs_file sagemaker_metrics_file additional_args dynamo_config"
 )
-CONVERTED = ("fp16", "dynamo_backend")
-"""Old keys, which the loader turns into new ones."""
+DEPRECATED = ("fp16", "dynamo_backend")
+"""Accelerate's loader converts these keys to their successors."""
 
-IN_THE_JSON = _names(
+JSON_SETTINGS = _names(
     "gradient_accumulation_steps gradient_clipping zero_stage offload_optimizer_device offload_param_device "
     "offload_optimizer_nvme_path offload_param_nvme_path zero3_save_16bit_model"
 )
-"""With a `deepspeed_config_file`, these may stand only there."""
-DEEPSPEED = IN_THE_JSON + _names(
+"""With a `deepspeed_config_file`, these settings are allowed only in that file."""
+DEEPSPEED = JSON_SETTINGS + _names(
     "deepspeed_config_file zero3_init_flag deepspeed_hostfile deepspeed_exclusion_filter deepspeed_inclusion_filter "
     "deepspeed_multinode_launcher deepspeed_moe_layer_cls_names"
 )
@@ -43,7 +43,6 @@ DYNAMO_BACKENDS = _names(
     "NO EAGER AOT_EAGER INDUCTOR AOT_TS_NVFUSER NVPRIMS_NVFUSER CUDAGRAPHS OFI FX2TRT ONNXRT TENSORRT "
     "AOT_TORCHXLA_TRACE_ONCE TORCHXLA_TRACE_ONCE TVM HPU_BACKEND NEURON"
 )
-# The first three may also be given by number, counting from 1.
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
 PREFETCHES = ("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH")
 STATE_DICTS = ("FULL_STATE_DICT", "LOCAL_STATE_DICT", "SHARDED_STATE_DICT")

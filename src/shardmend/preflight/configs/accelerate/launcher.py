@@ -1,146 +1,211 @@
-"""The top level of the config: its keys, the kind of launch, and the count of processes."""
+"""Check the top level of an Accelerate config: its keys, the distributed type and the number of processes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from shardmend.findings import configs as rules
+from shardmend.findings.catalogue import rule
 from shardmend.findings.formatting import format_count, format_names
-from shardmend.findings.scripts import GPU_COUNT
+from shardmend.frameworks.deepspeed_config import as_boolean
 from shardmend.preflight.configs.accelerate import keys
-from shardmend.preflight.configs.accelerate.values import as_text, bad, check_choice, check_count, whole
-from shardmend.preflight.configs.deepspeed.job import as_boolean
-from shardmend.preflight.configs.reading.source import Issue
-from shardmend.preflight.configs.reading.tree import Node, nearest
-
-_SECTION_TYPES = {"deepspeed_config": "DEEPSPEED", "fsdp_config": "FSDP"}
+from shardmend.preflight.configs.accelerate.values import (
+    bad_value,
+    check_choice,
+    check_count,
+    parse_count,
+    string_literal,
+)
+from shardmend.preflight.configs.deepspeed.structure import STRING_BOOLEAN
+from shardmend.preflight.configs.launch.checks import GPU_COUNT
+from shardmend.preflight.configs.reading.source import UNCHECKED, Issue
+from shardmend.preflight.configs.reading.tree import Node, closest_name
 
 
 def is_accelerate_config(root: Node) -> bool:
-    known = [entry.key in keys.TOP for entry in root]
-    return bool(root["distributed_type"] or root["compute_environment"] or (known and 2 * sum(known) >= len(known)))
+    """Return whether a document has a distinctive key, or at least half of its keys are Accelerate's."""
+    matches = [entry.key in keys.TOP_LEVEL for entry in root]
+    is_likely = matches and 2 * sum(matches) >= len(matches)
+    return bool(root["distributed_type"] or root["compute_environment"] or is_likely)
 
 
-def type_of(config: Node) -> str:
+def distributed_type(config: Node) -> str:
+    """Return the distributed type. YAML reads an unquoted NO as false, which Accelerate accepts."""
     value = config["distributed_type"].value
     return "NO" if value is False else str(value)
 
 
-def precision_of(config: Node) -> tuple[Node, str | None]:
-    """The key that sets the precision, and its value. None if the config leaves that to a flag."""
-    node = config["mixed_precision"]
-    if not node and config["fp16"].value:
-        return config["fp16"], "fp16"
-    return node, None if node.is_unset else str(node.value or "no").lower()
+def precision_node(config: Node) -> Node:
+    """Return the key that sets the precision: `mixed_precision`, or else the deprecated `fp16`."""
+    return config["fp16"] if not config["mixed_precision"] and config["fp16"].value else config["mixed_precision"]
 
 
-def world_size_of(config: Node) -> int | None:
-    processes, machines = whole(config["num_processes"]), whole(config["num_machines"]) or 1
-    return 1 if type_of(config) == "NO" else (processes or 0) // machines * machines or None
+def mixed_precision(config: Node) -> str | None:
+    """Return the precision, or None if the config leaves it to a flag."""
+    node = precision_node(config)
+    if node.key == "fp16":
+        return "fp16"
+    return None if node.is_unset else str(node.value or "no").lower()
 
 
-def batch_ranks_of(config: Node) -> int | None:
-    """The ranks that each take a batch of their own. None where some share one."""
-    sharing = (config[f"parallelism_config.parallelism_config_{kind}_size"] for kind in ("sp", "cp", "tp"))
-    return None if any((whole(size) or 1) > 1 for size in sharing) else world_size_of(config)
+def machine_count(config: Node) -> int:
+    """Return the number of machines, which is 1 by default."""
+    return parse_count(config["num_machines"]) or 1
 
 
-def overridden(config: Node, flags: Mapping[str, str]) -> Node:
-    """Without the settings that flags of `accelerate launch` replace. The counts are the flags' own."""
-    kept = [node for node in config.entries or () if node.key not in flags]
+def world_size(config: Node) -> int | None:
+    """Return the number of processes that Accelerate starts, or None if the config does not say."""
+    if distributed_type(config) == "NO":
+        return 1
+    processes = parse_count(config["num_processes"]) or 0
+    return processes - processes % machine_count(config) or None
+
+
+def data_parallel_size(config: Node) -> int | None:
+    """Return the number of ranks, or None if it is unknown or if some ranks share a batch."""
+    sizes = (config[f"parallelism_config.parallelism_config_{kind}_size"] for kind in ("sp", "cp", "tp"))
+    return None if any((parse_count(size) or 1) > 1 for size in sizes) else world_size(config)
+
+
+def apply_flags(config: Node, flags: Mapping[str, str]) -> Node:
+    """Return the config without the settings that flags of `accelerate launch` override, and with the flags' counts."""
+    entries = [node for node in config.entries or () if node.key not in flags]
     for name in flags.keys() & {"num_processes", "num_machines"}:
-        given = Node(config.source, (name,), config[name].line, flags[name])
-        kept.append(replace(given, value=whole(given)))
+        flag = Node(config.source, (name,), config[name].line, flags[name])
+        entries.append(replace(flag, value=parse_count(flag)))
     if "num_machines" in flags and not flags["num_machines"].isdigit():
-        kept = [node for node in kept if node.key != "gpu_ids"]  # right or wrong by the number of machines
-    return replace(config, entries=kept)
+        entries = [node for node in entries if node.key != "gpu_ids"]  # Its check needs the number of machines.
+    return replace(config, entries=entries)
+
+
+ACCEL_SECTION_UNUSED = rule(
+    "accel-section-unused",
+    "warning",
+    "A `deepspeed_config` or `fsdp_config` is filled in under another `distributed_type`, so nothing is sharded.",
+)
 
 
 def check_launcher(config: Node) -> Iterator[Issue]:
+    """Yield the issues at the top level of a config."""
     if config["compute_environment"].value == "AMAZON_SAGEMAKER":
-        yield from _keys(config, keys.SAGEMAKER_TOP)
-        yield config.issue(rules.UNCHECKED, "Of a SageMaker config, only the names of the keys are checked.")
+        yield from _check_keys(config, keys.SAGEMAKER_TOP_LEVEL)
+        yield config.issue(UNCHECKED, "This is a SageMaker config, so only the names of its keys were checked.")
         return
-    yield from _keys(config, keys.TOP)
-    yield from _values(config)
-    yield from _gpu_ids(config)
-    yield from _processes(config)
-    for section, kind in _SECTION_TYPES.items():
-        if config[section].entries and type_of(config) != kind and type_of(config) in keys.DISTRIBUTED_TYPES:
-            message = f"{section} is ignored, since distributed_type is {type_of(config)}."
-            fix = f"Set distributed_type: {kind}, or delete the section."
-            yield config[section].issue(rules.ACCEL_SECTION_UNUSED, message, fix)
+    yield from _check_keys(config, keys.TOP_LEVEL)
+    for check in (_check_values, _check_gpu_ids, _check_processes):
+        yield from check(config)
+    kind = distributed_type(config)
+    for section, required_kind in (("deepspeed_config", "DEEPSPEED"), ("fsdp_config", "FSDP")):
+        if config[section].entries and kind != required_kind and kind in keys.DISTRIBUTED_TYPES:
+            message = f"{section} is ignored, because distributed_type is {kind}."
+            fix = f"Set distributed_type: {required_kind}, or delete the section."
+            yield config[section].issue(ACCEL_SECTION_UNUSED, message, fix)
 
 
-def _section_of(key: str) -> str | None:
-    return next((name for name, known in keys.SECTIONS.items() if key in known or f"fsdp_{key}" in known), None)
+YAML_LOST_INDENT = rule(
+    "yaml-lost-indent",
+    "error",
+    "A section is empty and its keys are at the top level, often after a paste. Accelerate's advice to upgrade does "
+    "not help.",
+    "Indent those keys by two spaces, under the section.",
+)
+ACCEL_UNKNOWN_KEY = rule(
+    "accel-unknown-key", "error", "Accelerate refuses a key that it does not know at the top level.", "Delete the key."
+)
+ACCEL_MISSING_KEY = rule(
+    "accel-missing-key",
+    "error",
+    "An Accelerate config has no `distributed_type`.",
+    "Add distributed_type: MULTI_GPU, DEEPSPEED, FSDP or 'NO'.",
+)
 
 
-def _keys(config: Node, known: tuple[str, ...]) -> Iterator[Issue]:
-    unknown = [node for node in config if node.key not in known + keys.CONVERTED]
+def _find_section(key: str) -> str | None:
+    return next((name for name, names in keys.SECTIONS.items() if key in names or f"fsdp_{key}" in names), None)
+
+
+def _check_keys(config: Node, valid_keys: tuple[str, ...]) -> Iterator[Issue]:
+    unknown = [node for node in config if node.key not in valid_keys + keys.DEPRECATED]
     for section in keys.SECTIONS:
-        strays = [node.key for node in unknown if _section_of(node.key) == section]
-        if strays and config[section] and config[section].is_unset:
-            message = f"{section} is empty, and Accelerate refuses its keys at the top level: {format_names(strays)}."
-            yield config[section].issue(rules.YAML_LOST_INDENT, message)
-            unknown = [node for node in unknown if node.key not in strays]
+        unindented = [node.key for node in unknown if _find_section(node.key) == section]
+        if unindented and config[section] and config[section].is_unset:
+            message = (
+                f"{section} is empty, and Accelerate refuses its keys at the top level: {format_names(unindented)}."
+            )
+            yield config[section].issue(YAML_LOST_INDENT, message)
+            unknown = [node for node in unknown if node.key not in unindented]
     for node in unknown:
-        home, meant = _section_of(node.key), nearest(node.key, known)
-        fix = f"Move it under {home}." if home else f"Did you mean {meant}?" if meant else None
-        yield node.issue(rules.ACCEL_UNKNOWN_KEY, f"Accelerate refuses the key {node.name} at the top level.", fix)
+        fix = None
+        if parent := _find_section(node.key):
+            fix = f"Move it under {parent}."
+        elif intended := closest_name(node.key, valid_keys):
+            fix = f"Did you mean {intended}?"
+        yield node.issue(ACCEL_UNKNOWN_KEY, f"Accelerate refuses the key {node.name} at the top level.", fix)
     if config["distributed_type"].is_unset:
-        yield config.issue(rules.ACCEL_MISSING_KEY, "There is no distributed_type, and Accelerate needs one.")
+        yield config.issue(ACCEL_MISSING_KEY, "There is no distributed_type, and Accelerate needs one.")
 
 
-def _values(config: Node) -> Iterator[Issue]:
-    place = config["compute_environment"]
-    if place and place.is_unset:  # all but LOCAL_MACHINE is read as SageMaker's
-        yield bad(place, "LOCAL_MACHINE or AMAZON_SAGEMAKER", "Write LOCAL_MACHINE.")
-    yield from check_choice(place, ("LOCAL_MACHINE", "AMAZON_SAGEMAKER"), any_case=False)
+def _check_values(config: Node) -> Iterator[Issue]:
+    environment, processes, kind = config["compute_environment"], config["num_processes"], distributed_type(config)
+    if environment and environment.is_unset:  # Accelerate reads anything but LOCAL_MACHINE as a SageMaker config.
+        yield bad_value(environment, "LOCAL_MACHINE or AMAZON_SAGEMAKER", "Write LOCAL_MACHINE.")
+    yield from check_choice(environment, ("LOCAL_MACHINE", "AMAZON_SAGEMAKER"), any_case=False)
     if config["distributed_type"].value is not False:
         yield from check_choice(config["distributed_type"], keys.DISTRIBUTED_TYPES, any_case=False)
     yield from check_choice(config["mixed_precision"], keys.PRECISIONS)
     for name in ("dynamo_backend", "dynamo_config.dynamo_backend"):
         yield from check_choice(config[name], keys.DYNAMO_BACKENDS)
-    yield from check_count(config["num_machines"], quoted=False)
-    # On one machine the count goes to torchrun as text, and torchrun can count the GPUs itself.
-    may_be_text = whole(config["num_machines"]) in (None, 1) and type_of(config) not in ("NO", "MULTI_CPU")
-    is_unused = type_of(config) == "NO" and config["num_processes"].number is not None
-    if not is_unused and config["num_processes"].value not in ((-1, "auto", "gpu") if may_be_text else (-1,)):
-        yield from check_count(config["num_processes"], quoted=may_be_text)
+    yield from check_count(config["num_machines"], allow_string=False)
+    # On one machine the count goes to torchrun as a string, and torchrun can count the GPUs itself.
+    allow_string = parse_count(config["num_machines"]) in (None, 1) and kind not in ("NO", "MULTI_CPU")
+    is_automatic = processes.value == -1 or (allow_string and processes.value in ("auto", "gpu"))
+    if not is_automatic and (kind != "NO" or processes.number is None):
+        yield from check_count(processes, allow_string=allow_string)
     for node in (config["debug"], config["same_network"], config["enable_cpu_affinity"]):
         if isinstance(node.value, str) and as_boolean(node.value) is False:
-            message = f"{node.name} is the text {node.shown}, which counts as true."
-            yield node.issue(rules.STRING_BOOLEAN, message, becomes="false")
+            message = f"{node.name} is the string {node.display}, which counts as true."
+            yield node.issue(STRING_BOOLEAN, message, replacement="false")
     for section in keys.SECTIONS:
         if config[section].value:
-            yield bad(config[section], "a section of indented keys, each with a space after its colon")
+            yield bad_value(config[section], "a section of indented keys, each with a space after its colon")
 
 
-def _gpu_ids(config: Node) -> Iterator[Issue]:
-    node, machines = config["gpu_ids"], whole(config["num_machines"]) or 1
+def _check_gpu_ids(config: Node) -> Iterator[Issue]:
+    node, machines, kind = config["gpu_ids"], machine_count(config), distributed_type(config)
     if node.is_unset or node.value == "all":
         return
     if not isinstance(node.value, str):
         ids = node.value if isinstance(node.value, list) else [node.value]
-        are_ids = ids and all(type(each) is int for each in ids)
-        becomes = as_text(node, ",".join(map(str, ids))) if are_ids else None
-        yield bad(node, "text, such as '0,1' or all", becomes=becomes)
+        are_integers = ids and all(type(gpu_id) is int for gpu_id in ids)
+        replacement = string_literal(node, ",".join(map(str, ids))) if are_integers else None
+        yield bad_value(node, "a string, such as '0,1' or all", replacement=replacement)
         return
-    gpus, processes = len(node.value.split(",")), (world_size_of(config) or 0) // machines
-    if gpus == 1 and machines == 1 and type_of(config) in keys.MULTI_DEVICE:
-        yield bad(node, f"two ids or more under {type_of(config)}", "Name more GPUs, or set distributed_type: 'NO'.")
+    gpus, processes = len(node.value.split(",")), (world_size(config) or 0) // machines
+    if gpus == 1 and machines == 1 and kind in keys.MULTI_DEVICE:
+        yield bad_value(node, f"two or more ids for {kind}", "Name more GPUs, or set distributed_type: 'NO'.")
     elif processes > gpus:
-        message = f"{processes} processes a machine are to share the {format_count(gpus, 'GPU')} of gpu_ids."
-        yield node.issue(GPU_COUNT, message, severity="warning")  # a flag may still change either
+        message = f"Each machine starts {processes} processes, but gpu_ids names {format_count(gpus, 'GPU')}."
+        yield node.issue(GPU_COUNT, message, severity="warning")  # A flag may still change either number.
 
 
-def _processes(config: Node) -> Iterator[Issue]:
+ACCEL_SINGLE_PROCESS = rule(
+    "accel-single-process",
+    "warning",
+    "With `distributed_type: NO` one process starts, whatever `num_processes` says.",
+    "Set distributed_type: MULTI_GPU, or num_processes: 1.",
+)
+ACCEL_PROCESS_SPLIT = rule(
+    "accel-process-split",
+    "warning",
+    "`num_processes` is not a multiple of `num_machines`. Accelerate rounds down.",
+    "Give num_processes as the total over all machines.",
+)
+
+
+def _check_processes(config: Node) -> Iterator[Issue]:
     node = config["num_processes"]
-    processes, machines = whole(node) or 0, whole(config["num_machines"]) or 1
-    if type_of(config) == "NO":
+    processes, machines = parse_count(node) or 0, machine_count(config)
+    if distributed_type(config) == "NO":
         if processes > 1:
-            message = f"num_processes is {processes}, and distributed_type NO starts one."
-            yield node.issue(rules.ACCEL_SINGLE_PROCESS, message)
+            yield node.issue(ACCEL_SINGLE_PROCESS, f"num_processes is {processes}, but distributed_type NO starts one.")
     elif processes % machines:
-        message = f"{processes} processes on {machines} machines: Accelerate starts {processes // machines * machines}."
-        yield node.issue(rules.ACCEL_PROCESS_SPLIT, message)
+        message = f"Accelerate starts only {world_size(config) or 0} of {processes} processes on {machines} machines."
+        yield node.issue(ACCEL_PROCESS_SPLIT, message)

@@ -1,64 +1,83 @@
-"""Values as Accelerate takes them: most go through `str()` into an environment variable, and are parsed again."""
+"""Check single values of an Accelerate config. Most pass through `str()` and an environment variable."""
 
 from collections.abc import Collection, Iterator
 
-from shardmend.findings import configs as rules
-from shardmend.preflight.configs.deepspeed.job import as_boolean
-from shardmend.preflight.configs.deepspeed.structure import as_real
+from shardmend.findings.catalogue import rule
+from shardmend.frameworks.deepspeed_config import as_boolean, as_float
 from shardmend.preflight.configs.kinds import is_json
 from shardmend.preflight.configs.reading.source import Issue
-from shardmend.preflight.configs.reading.tree import Node, nearest
+from shardmend.preflight.configs.reading.tree import Node, closest_name
 
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "fp32": "no", "float32": "no", "none": "no", "false": "no"}
+_MAX_DIGITS = 19
+
+ACCEL_BAD_VALUE = rule(
+    "accel-bad-value",
+    "error",
+    "A value in an Accelerate config has the wrong type or spelling. YAML reads a bare `no` as false and `1e8` as "
+    "text, and the error that follows names neither the key nor the file.",
+    "Correct the value.",
+)
+ACCEL_NESTED_KEY_IGNORED = rule(
+    "accel-nested-key-ignored",
+    "warning",
+    "Accelerate ignores unknown keys in `deepspeed_config` and `fsdp_config`. A misnamed stage gives stage 2.",
+    "Delete the key.",
+)
 
 
-def bad(node: Node, wanted: str, fix: str | None = None, *, becomes: str | None = None) -> Issue:
-    reading = "YAML reads it as" if isinstance(node.value, bool) else "it is"
-    message = f"{node.name} must be {wanted}, and {reading} {node.shown}. The launch fails."
-    return node.issue(rules.ACCEL_BAD_VALUE, message, fix, becomes=becomes)
+def bad_value(node: Node, expected: str, fix: str | None = None, *, replacement: str | None = None) -> Issue:
+    """Return the issue for a value that makes the launch fail."""
+    actual = "YAML reads it as" if isinstance(node.value, bool) else "it is"
+    message = f"{node.name} must be {expected}, but {actual} {node.display}. The launch fails."
+    return node.issue(ACCEL_BAD_VALUE, message, fix, replacement=replacement)
 
 
-def as_text(node: Node, word: str) -> str:
-    """A word of ours, as this file has to spell it for it to be read as text."""
+def ignored_key(node: Node, valid_keys: Collection[str], consequence: str = "", fix: str | None = None) -> Issue:
+    """Return the issue for an unknown key inside a section."""
+    intended = closest_name(node.key, valid_keys)
+    message = f"Accelerate does not know the key {node.name}, and silently ignores it.{consequence}"
+    return node.issue(ACCEL_NESTED_KEY_IGNORED, message, fix or (f"Did you mean {intended}?" if intended else None))
+
+
+def string_literal(node: Node, word: str) -> str:
+    """Return `word` with the quotes that it needs to be read as a string in the node's file."""
     if is_json(node.source):
         return f'"{word}"'
     return word if word[0].isalpha() and word.lower() != "no" else f"'{word}'"
 
 
+def parse_count(node: Node) -> int | None:
+    """Return the value as an integer if it consists of digits only, and otherwise None."""
+    text = str(node.value).strip()
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None
+
+
 def check_choice(node: Node, choices: Collection[str], *, any_case: bool = True) -> Iterator[Issue]:
+    """Yield an issue if the value is set and is not one of `choices`."""
     by_lower = {choice.lower(): choice for choice in choices}
     word = "" if node.is_block else str(node.value).lower()
     if node.is_unset or node.value in list(choices) or (any_case and isinstance(node.value, str) and word in by_lower):
         return
-    wanted = "one of " + ", ".join(choices)
-    if meant := by_lower.get(word) or by_lower.get(_SYNONYMS.get(word, "")):
-        yield bad(node, wanted, becomes=as_text(node, meant))
+    expected = "one of " + ", ".join(choices)
+    if intended := by_lower.get(word) or by_lower.get(_SYNONYMS.get(word, "")):
+        yield bad_value(node, expected, replacement=string_literal(node, intended))
     else:
-        close = nearest(word, choices)
-        yield bad(node, wanted, f"Did you mean {close}?" if close else None)
+        similar = closest_name(word, choices)
+        yield bad_value(node, expected, f"Did you mean {similar}?" if similar else None)
 
 
-def whole(node: Node) -> int | None:
-    text = str(node.value).strip()
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
-
-
-def check_count(node: Node, least: int = 1, *, quoted: bool = True) -> Iterator[Issue]:
-    """`quoted` says whether the number may be text."""
-    count = whole(node)
-    if node.is_unset or (count is not None and count >= least and (quoted or node.number is not None)):
+def check_count(node: Node, minimum: int = 1, *, allow_string: bool = True) -> Iterator[Issue]:
+    """Yield an issue if the value is set and is not an integer of at least `minimum`."""
+    count = parse_count(node)
+    if node.is_unset or (count is not None and count >= minimum and (allow_string or node.number is not None)):
         return
-    number = None if isinstance(node.value, bool) else as_real(node.value)
-    becomes = str(int(number)) if number is not None and number.is_integer() and number >= least else None
-    yield bad(node, f"a whole number of at least {least}, in plain digits", becomes=becomes)
+    number = None if isinstance(node.value, bool) else as_float(node.value)
+    replacement = str(int(number)) if number is not None and number.is_integer() and number >= minimum else None
+    yield bad_value(node, f"an integer of at least {minimum}, in plain digits", replacement=replacement)
 
 
 def check_boolean(node: Node) -> Iterator[Issue]:
+    """Yield an issue if the key is present and Accelerate cannot parse its value as a boolean."""
     if node and as_boolean(str(node.value)) is None:
-        yield bad(node, "true or false")
-
-
-def ignored_key(node: Node, known: Collection[str], outcome: str = "", fix: str | None = None) -> Issue:
-    meant = nearest(node.key, known)
-    message = f"Accelerate does not know {node.name}, and ignores it without a word.{outcome}"
-    return node.issue(rules.ACCEL_NESTED_KEY_IGNORED, message, fix or (f"Did you mean {meant}?" if meant else None))
+        yield bad_value(node, "true or false")

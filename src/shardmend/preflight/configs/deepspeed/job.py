@@ -1,105 +1,95 @@
-"""A DeepSpeed config with all that decides its meaning: the route, the release and the number of ranks."""
+"""A DeepSpeed config together with everything else that decides what it means."""
 
-import re
 from dataclasses import dataclass
-from importlib import metadata
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardmend.findings.errors import ShardmendError
+from shardmend.frameworks import deepspeed_config
+from shardmend.frameworks.batch import PartialBatch
+from shardmend.frameworks.releases import NEWEST_DEEPSPEED, Version, parse_version
 from shardmend.preflight.configs.reading.tree import Node
 
-Route = Literal["raw", "accelerate", "trainer"]
-Version = tuple[int, ...]
-
-NEWEST_DEEPSPEED: Version = (0, 20, 3)
-OLDEST: Version = (0, 7, 0)
-"""The releases between these two are the ones whose source the tables follow."""
-
-_TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
-_FALSE_WORDS = frozenset({"0", "off", "f", "false", "n", "no"})
-
-
-def format_version(version: Version) -> str:
-    return ".".join(map(str, version))
+Integration = Literal["raw", "accelerate", "trainer"]
+"""How a config reaches DeepSpeed: directly in `deepspeed.initialize`, through Accelerate, or through the Trainer."""
 
 
 class Release(NamedTuple):
+    """The DeepSpeed release that configs are checked against, and a phrase that says how it was chosen."""
+
     version: Version
     origin: str
 
     @classmethod
     def parse(cls, text: str, origin: str) -> "Release":
-        match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", text.strip())
-        if not match:
-            raise ShardmendError(f"{text!r} is not a DeepSpeed version.", "Give one such as 0.16.4.")
-        return cls(tuple(int(part or 0) for part in match.groups()), origin)
+        """Return the release for a version such as "0.16" or "0.16.4+cu121"."""
+        version = parse_version(text)
+        if len(version) < 2:
+            raise ShardmendError(f"{text!r} is not a DeepSpeed version.", "Give a version such as 0.16.4.")
+        return cls((*version, 0)[:3], origin)
 
     @classmethod
-    def newest(cls) -> "Release":
-        return cls(NEWEST_DEEPSPEED, "the newest known; none is installed")
+    def installed(cls) -> "Release":
+        """Return the release in this Python environment, or the newest known one if there is none."""
+        from importlib import metadata  # It is slow to import, and `explain` imports this module.
 
-    @classmethod
-    def here(cls) -> "Release":
         try:
             return cls.parse(metadata.version("deepspeed"), "installed here")
         except metadata.PackageNotFoundError:
-            return cls.newest()
+            return DEFAULT_RELEASE
 
 
-def as_boolean(value: object) -> bool | None:
-    """What pydantic and Accelerate's `str_to_bool` make of a value. None if they refuse it."""
-    word = str(int(value) if isinstance(value, float) and value in (0, 1) else value).lower()
-    return True if word in _TRUE_WORDS else False if word in _FALSE_WORDS else None
-
-
-def as_whole(value: object) -> int | None:
-    """The integer that pydantic makes of a value. None if it refuses it."""
-    if isinstance(value, str) and (match := re.fullmatch(r"\s*([+-]?\d{1,30}(?:_\d{3})*)(?:\.0+)?\s*", value)):
-        return int(match[1])
-    return int(value) if isinstance(value, int) or (isinstance(value, float) and value.is_integer()) else None
+DEFAULT_RELEASE = Release(NEWEST_DEEPSPEED, "the newest known; none is installed")
 
 
 @dataclass(frozen=True)
 class Job:
+    """A config to check. `frameworks.deepspeed_config` interprets its values, and its nodes give their lines."""
+
     config: Node
-    route: Route
+    integration: Integration
     version: Version
     world_size: int | None = None
 
+    @cached_property
+    def values(self) -> deepspeed_config.Config:
+        """Return the config as plain dicts."""
+        return self.config.to_dict()
+
+    @property
+    def uses_accelerate(self) -> bool:
+        """Return whether Accelerate processes the config before DeepSpeed, as it also does for the Trainer."""
+        return self.integration != "raw"
+
     @property
     def zero(self) -> Node:
+        """Return the `zero_optimization` block."""
         return self.config["zero_optimization"]
 
     @property
     def stage(self) -> int | None:
-        """None where it is left to a flag, or invalid."""
-        if isinstance(self.zero.value, bool):  # the form of 2020
-            return int(self.zero.value)
-        stage = 0 if self.zero["stage"].is_unset else as_whole(self.zero["stage"].value)
-        return stage if stage in range(4) else None
+        """Return the ZeRO stage, or None if it is deferred or invalid."""
+        return deepspeed_config.zero_stage(self.values)
 
-    def zero_key(self, name: str) -> Node:
-        """A stage-3 key, which may be written with or without its prefix."""
+    def stage3_key(self, name: str) -> Node:
+        """Return a ZeRO setting that may be written with or without the prefix `stage3_`."""
         return self.zero[f"stage3_{name}"] or self.zero[name]
 
     def precision_block(self, name: str) -> Node:
-        alias = self.config["bfloat16"]
-        return alias if name == "bf16" and alias and self.config[name].is_unset else self.config[name]
+        """Return the block that DeepSpeed reads for "fp16" or "bf16"."""
+        return self.config[deepspeed_config.precision_key(self.values, name)]
 
     def is_enabled(self, precision: str) -> bool:
-        return bool(as_boolean(self.precision_block(precision)["enabled"].value))
-
-    def offload(self, what: str) -> tuple[Node, str | None]:
-        """The key that says where the `optimizer` or each `param` goes, and the device. None if it is not known."""
-        legacy = self.zero["cpu_offload" if what == "optimizer" else "cpu_offload_param"]
-        if as_boolean(legacy.value):
-            return legacy, "cpu"
-        device = self.zero[f"offload_{what}.device"]
-        return device, None if device.is_deferred else str(device.value or "none")
+        """Return whether "fp16" or "bf16" is certainly enabled."""
+        return deepspeed_config.is_precision_enabled(self.values, precision)
 
     @property
-    def data_parallel_size(self) -> int | None:
-        """None where the ranks are not counted, or some of them share one batch."""
-        sizes = (self.config[key] for key in ("tensor_parallel.autotp_size", "sequence_parallel_size"))
-        shared = self.config["pipeline"].entries or any(size and size.value not in (0, 1) for size in sizes)
-        return None if shared else self.world_size
+    def batch(self) -> PartialBatch:
+        """Return the batch sizes that are known before the job starts."""
+        ranks = None if deepspeed_config.has_model_parallelism(self.values) else self.world_size
+        stated = deepspeed_config.stated_batch(self.values, ranks)
+        samples, micro_batch, accumulation = (self.config[key] for key in deepspeed_config.BATCH_KEYS)
+        # DeepSpeed derives the accumulation from the other two sizes, but Accelerate writes 1 before it can.
+        if accumulation.is_unset and (self.uses_accelerate or samples.is_unset or micro_batch.is_unset):
+            return PartialBatch(stated.samples, stated.micro_batch, 1, ranks)
+        return stated

@@ -1,73 +1,80 @@
-"""What the run will resolve to. DeepSpeed stopped printing that in 0.17.6."""
+"""Describe the settings that a DeepSpeed config resolves to. DeepSpeed stopped printing them in 0.17.6."""
 
-from shardmend.preflight.configs.deepspeed.batch import batch_of
-from shardmend.preflight.configs.deepspeed.job import Job, as_boolean
-from shardmend.preflight.configs.reading.tree import COMPUTED, Node
+from shardmend.frameworks.deepspeed_config import COMPUTED, OFFLOAD_DEVICES, as_boolean, offload_device
+from shardmend.preflight.configs.deepspeed.job import Job
+from shardmend.preflight.configs.reading.tree import Node
 
-_CLIPS_BY_DEFAULT = (0, 19, 3)
-
-
-def _filler(job: Job, node: Node) -> str:
-    if node.value is COMPUTED:
-        return "computed by the code"
-    return {"trainer": "from TrainingArguments", "accelerate": "from the launch flags", "raw": "not valid"}[job.route]
+_CLIPS_BY_DEFAULT_SINCE = (0, 19, 3)
+_FROM_CODE = "computed by the code"
+_SOURCE_OF_AUTO = {"trainer": "from TrainingArguments", "accelerate": "from the launch flags", "raw": "not valid"}
 
 
-def _precision(job: Job) -> str:
+def describe_settings(job: Job) -> dict[str, str]:
+    """Return a short description of each main setting, by its name."""
+    optimizer_device, param_device = offload_device(job.values, "optimizer"), offload_device(job.values, "param")
+    return {
+        "batch": _describe_batch(job),
+        "precision": _describe_precision(job),
+        "stage": _describe_stage(job),
+        "offload": describe_offload(job.stage, optimizer_device, param_device),
+        "clipping": _describe_clipping(job),
+    }
+
+
+def describe_offload(stage: int | None, optimizer_device: str | None, param_device: str | None) -> str:
+    """Describe what DeepSpeed really offloads at a stage. None stands for a value that is not known yet."""
+    if stage is None or optimizer_device is None or param_device is None:
+        return "none" if optimizer_device == param_device == "none" else "decided at launch"
+    offloaded = []
+    if stage and optimizer_device in OFFLOAD_DEVICES:
+        offloaded.append(f"optimizer to {optimizer_device if stage == 3 else 'cpu'}")
+    if stage == 3 and param_device in OFFLOAD_DEVICES:
+        offloaded.append(f"parameters to {param_device}")
+    return ", ".join(offloaded) or "none"
+
+
+def _describe_deferred(job: Job, node: Node) -> str:
+    return _FROM_CODE if node.value is COMPUTED else _SOURCE_OF_AUTO[job.integration]
+
+
+def _describe_precision(job: Job) -> str:
     if enabled := [name for name in ("fp16", "bf16") if job.is_enabled(name)]:
         return " and ".join(enabled)
-    if (autocast := job.config["torch_autocast.enabled"].value) and autocast is not COMPUTED:
+    autocast = job.config["torch_autocast.enabled"].value
+    if autocast and autocast is not COMPUTED:
         return "fp32 weights under torch's autocast"
-    flags = [job.precision_block(name)["enabled"] for name in ("fp16", "bf16")]
-    computed = next((flag for flag in flags if flag.value is COMPUTED), None)
-    if computed is not None:
-        return _filler(job, computed)
-    if job.route == "raw" or all(as_boolean(flag.value) is False for flag in flags):
+    switches = [job.precision_block(name)["enabled"].value for name in ("fp16", "bf16")]
+    if COMPUTED in switches:
+        return _FROM_CODE
+    if not job.uses_accelerate or all(as_boolean(switch) is False for switch in switches):
         return "fp32"
-    return f"{_filler(job, flags[0])}, else fp32"
+    return f"{_SOURCE_OF_AUTO[job.integration]}, else fp32"
 
 
-def _stage(job: Job) -> str:
-    stage = job.zero["stage"]
-    if stage.value == "auto":
-        return "0" if job.route == "raw" else "from --zero_stage, else 2"
-    return _filler(job, stage) if stage.value is COMPUTED else "not valid" if job.stage is None else str(job.stage)
+def _describe_stage(job: Job) -> str:
+    if job.zero["stage"].value == "auto":
+        return "from --zero_stage, else 2" if job.uses_accelerate else "0"
+    if job.zero["stage"].value is COMPUTED:
+        return _FROM_CODE
+    return "not valid" if job.stage is None else str(job.stage)
 
 
-def offload_in_force(stage: int | None, optimizer: str | None, parameters: str | None) -> str:
-    if stage is None or optimizer is None or parameters is None:
-        return "none" if optimizer == parameters == "none" else "decided at launch"
-    places = []
-    if stage and optimizer in ("cpu", "nvme"):
-        places.append(f"optimizer to {optimizer if stage == 3 else 'cpu'}")
-    if stage == 3 and parameters in ("cpu", "nvme"):
-        places.append(f"parameters to {parameters}")
-    return ", ".join(places) or "none"
-
-
-def _clipping(job: Job) -> str:
+def _describe_clipping(job: Job) -> str:
     node = job.config["gradient_clipping"]
     if node.is_deferred:
-        return "1.0, or from the launch flags" if job.route == "accelerate" else _filler(job, node)
+        return "1.0, or from the launch flags" if job.integration == "accelerate" else _describe_deferred(job, node)
     if node:
-        return node.shown if node.value else "none"
-    default = "1.0 by default" if job.version >= _CLIPS_BY_DEFAULT else "none"
-    return f"{default}; max_grad_norm is not passed on" if job.route == "trainer" else default
+        return node.display if node.value else "none"
+    default = "1.0 by default" if job.version >= _CLIPS_BY_DEFAULT_SINCE else "none"
+    return f"{default}; max_grad_norm is not passed on" if job.integration == "trainer" else default
 
 
-def _batch(job: Job) -> str:
-    batch, micro = batch_of(job).solved(), job.config["train_micro_batch_size_per_gpu"]
-    total = f"{batch.train} {'=' if batch.adds_up else '!='} " if batch.train else ""
-    if batch.micro is None and micro.is_deferred:
-        return f"{total}{batch.factors}, {'from the data loader' if job.route == 'accelerate' else _filler(job, micro)}"
-    return total + batch.factors + " (--world-size gives the ranks)" * (batch.ranks is None and not job.world_size)
-
-
-def resolved(job: Job) -> dict[str, str]:
-    return {
-        "batch": _batch(job),
-        "precision": _precision(job),
-        "stage": _stage(job),
-        "offload": offload_in_force(job.stage, job.offload("optimizer")[1], job.offload("param")[1]),
-        "clipping": _clipping(job),
-    }
+def _describe_batch(job: Job) -> str:
+    batch, micro_batch = job.batch.solve(), job.config["train_micro_batch_size_per_gpu"]
+    text = batch.formula
+    if batch.samples:
+        text = f"{batch.samples} {'=' if batch.is_consistent else '!='} {text}"
+    if batch.micro_batch is None and micro_batch.is_deferred:
+        origin = "from the data loader" if job.integration == "accelerate" else _describe_deferred(job, micro_batch)
+        return f"{text}, {origin}"
+    return text if batch.ranks or job.world_size else f"{text} (--world-size gives the ranks)"

@@ -1,210 +1,245 @@
-"""Each key and value against the table: unknown, misplaced and removed keys, wrong types, and "auto"."""
+"""Check each key and value against the table in `keys`: unknown, misplaced or removed keys, types, and "auto"."""
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from shardmend.findings import configs as rules
+from shardmend.findings.catalogue import rule
 from shardmend.findings.shared_causes import AUTO_UNRESOLVED
+from shardmend.frameworks.deepspeed_config import COMPUTED, as_boolean, as_float, as_integer
 from shardmend.frameworks.releases import format_version
 from shardmend.preflight.configs.deepspeed import keys
-from shardmend.preflight.configs.deepspeed.job import Job, as_boolean, as_whole
+from shardmend.preflight.configs.deepspeed.job import Job
 from shardmend.preflight.configs.deepspeed.keys import Key
 from shardmend.preflight.configs.reading.source import Issue
-from shardmend.preflight.configs.reading.tree import COMPUTED, Node, nearest
+from shardmend.preflight.configs.reading.tree import Node, closest_name
 
-_PYDANTIC_2 = (0, 15, 0)
-"""Before it, a fraction was cut to a whole number without an error."""
-_COMMENT = re.compile(r"[_/#$].*|comments?\d*|description|notes?", re.DOTALL)
+_PYDANTIC_2_SINCE = (0, 15, 0)
+"""Older releases truncate a fraction to an integer without an error."""
+_MIN_SIZE_TO_ROUND = 1000
+"""A fraction in a larger number cannot matter. In a stage or a loss scale, it shows that something else was meant."""
+_COMMENT_KEY = re.compile(r"[_/#$].*|comments?\d*|description|notes?", re.DOTALL)
 _DEFAULTS = {"stage": "stage 0, with nothing sharded", "enabled": "false", "device": "no offload"}
-_PARAMETER_HOMES = {
-    **dict.fromkeys(
-        ("lr", "betas", "eps", "weight_decay", "momentum", "torch_adam", "adam_w_mode"), "optimizer.params"
-    ),
-    **dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "warmup_type"), "scheduler.params"),
-    **dict.fromkeys(("total_num_steps", "warmup_min_ratio", "cos_min_ratio"), "scheduler.params"),
-}
-
-
-def _homes() -> dict[str, str]:
-    """The block that each key belongs in, where only one has it."""
-    found: dict[str, set[str]] = {name: {"the top level"} for name in keys.TOP}
-    for block in ("zero_optimization", "fp16", "activation_checkpointing", "checkpoint", "data_types"):
-        for name, key in (keys.TOP[block].keys or {}).items():
-            found.setdefault(name, set()).add(block)
-            for inner in key.keys or () if name == "offload_optimizer" else ():
-                found.setdefault(inner, set()).add(f"{block}.{name}")
-    return {name: homes.pop() for name, homes in found.items() if len(homes) == 1 and name != "enabled"}
-
-
-_HOMES = _homes() | _PARAMETER_HOMES
 
 
 def check_structure(job: Job) -> Iterator[Issue]:
-    yield from _block(job, job.config, keys.TOP, validated=False)
-    if job.route != "raw":
-        yield from _unfilled(job)
+    """Yield the issues with the names, places and types of a config's keys."""
+    yield from _check_block(job, job.config, keys.TOP_LEVEL, validated=False)
+    if job.uses_accelerate:
+        yield from _check_auto_is_filled(job)
 
 
-def _block(job: Job, block: Node, table: Mapping[str, Key], *, validated: bool) -> Iterator[Issue]:
+AUTO_DROPPED = rule(
+    "auto-dropped",
+    "warning",
+    'Without the Trainer or Accelerate, DeepSpeed drops an "auto" in its precision and ZeRO blocks and takes the '
+    "default: fp32, or stage 0.",
+    'Replace "auto" with the value that you want.',
+)
+REMOVED_KEY = rule(
+    "removed-key",
+    "error",
+    "The feature was removed from DeepSpeed, which refuses its key even when it is switched off.",
+    "Delete the key.",
+)
+
+
+def _check_block(job: Job, block: Node, table: Mapping[str, Key], *, validated: bool) -> Iterator[Issue]:
+    """Check a block and those inside it. `validated` says whether DeepSpeed reads the block with pydantic."""
     for node in block:
         key = table.get(node.key)
-        if node.value == "auto" and validated and job.route == "raw":
+        if node.value == "auto" and validated and not job.uses_accelerate:
             default = _DEFAULTS.get(node.key, "the default")
-            yield node.issue(rules.AUTO_DROPPED, f'{node.name} is "auto". DeepSpeed drops it and takes {default}.')
+            yield node.issue(AUTO_DROPPED, f'{node.name} is "auto". DeepSpeed drops it and uses {default}.')
         elif key is None or key.since > job.version:
-            if validated or not _COMMENT.fullmatch(node.key):
-                yield _unknown(job, node, table, validated=validated)
+            if validated or not _COMMENT_KEY.fullmatch(node.key):
+                yield _unknown_key(job, node, table, validated=validated)
         elif key.removed <= job.version:
-            yield node.issue(
-                rules.REMOVED_KEY, f"{node.name} is refused since DeepSpeed {format_version(key.removed)}."
-            )
+            yield node.issue(REMOVED_KEY, f"DeepSpeed refuses {node.name} since {format_version(key.removed)}.")
         elif node.is_block and key.keys is not None:
-            yield from _block(job, node, key.keys, validated=key.validated <= job.version)
-        elif issue := _value(job, node, key, validated=validated):
+            yield from _check_block(job, node, key.keys, validated=key.validated_since <= job.version)
+        elif issue := _check_value(job, node, key, validated=validated):
             yield issue
 
 
-def _unknown(job: Job, node: Node, table: Mapping[str, Key], *, validated: bool) -> Issue:
-    rule = rules.UNKNOWN_KEY_REFUSED if validated else rules.UNKNOWN_KEY_IGNORED
-    outcome = "refuses it" if validated else "ignores it without a word"
+UNKNOWN_KEY_IGNORED = rule(
+    "unknown-key-ignored",
+    "warning",
+    "DeepSpeed silently ignores this key. A misspelt ZeRO block gives stage 0.",
+    "Delete it, unless your own code reads it.",
+)
+UNKNOWN_KEY_REFUSED = rule(
+    "unknown-key-refused",
+    "error",
+    "A block that DeepSpeed validates has a key that it does not know: `Extra inputs are not permitted`.",
+    "Delete the key.",
+)
+MISPLACED_KEY = rule(
+    "misplaced-key", "warning", "A valid key is at a level where DeepSpeed does not look for it.", "Move the key."
+)
+
+
+def _find_parent_blocks() -> dict[str, str]:
+    """Return the block that each key belongs in, for the keys that only one block has."""
+    candidates = defaultdict(set, {name: {"the top level"} for name in keys.TOP_LEVEL})
+    for block in ("zero_optimization", "fp16", "activation_checkpointing", "checkpoint", "data_types"):
+        for name in keys.TOP_LEVEL[block].keys or ():
+            candidates[name].add(block)
+    for name in keys.OFFLOAD_OPTIMIZER:
+        candidates[name].add("zero_optimization.offload_optimizer")
+    parents = {name: blocks.pop() for name, blocks in candidates.items() if len(blocks) == 1 and name != "enabled"}
+    for name in ("lr", "betas", "eps", "weight_decay", "momentum", "torch_adam", "adam_w_mode"):
+        parents[name] = "optimizer.params"
+    warmup = ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "warmup_type", "warmup_min_ratio")
+    return parents | dict.fromkeys((*warmup, "total_num_steps", "cos_min_ratio"), "scheduler.params")
+
+
+_PARENT_BLOCKS = _find_parent_blocks()
+
+
+def _unknown_key(job: Job, node: Node, table: Mapping[str, Key], *, validated: bool) -> Issue:
+    unknown_key = UNKNOWN_KEY_REFUSED if validated else UNKNOWN_KEY_IGNORED
+    outcome = "refuses it" if validated else "silently ignores it"
     if node.key in table:
-        message = f"{node.name} came with DeepSpeed {format_version(table[node.key].since)}. This release {outcome}."
-        return node.issue(rule, message, "Delete it, or upgrade DeepSpeed.")
-    home = _HOMES.get(node.key)
-    if node.path[0] in ("optimizer", "scheduler") and home is None and node.key not in keys.OTHER_NAMES:
-        home = None if nearest(node.key, table) else f"{node.path[0]}.params"
-    if home:
-        place = f"{'at' if home == 'the top level' else 'in'} {home}"
-        message = f"{node.name} belongs {place}. Here DeepSpeed {outcome}."
-        return node.issue(rule if validated else rules.MISPLACED_KEY, message, f"Move it to {home}.")
-    current = [name for name, key in table.items() if key.since <= job.version < key.removed]
-    meant = keys.OTHER_NAMES.get(node.key) or nearest(node.key, current)
-    where = "" if meant in current else f", in {_HOMES.get(meant or '', 'its block')}"
-    fix = f"Did you mean {meant}{where}?" if meant else None
-    cost = " The run is at stage 0." if meant == "zero_optimization" and not job.zero else ""
-    return node.issue(rule, f"{node.name} is not a key of DeepSpeed's, which {outcome}.{cost}", fix)
+        message = f"{node.name} was added in DeepSpeed {format_version(table[node.key].since)}. This release {outcome}."
+        return node.issue(unknown_key, message, "Delete the key, or upgrade DeepSpeed.")
+    parent = _PARENT_BLOCKS.get(node.key)
+    if node.path[0] in ("optimizer", "scheduler") and parent is None and node.key not in keys.SYNONYMS:
+        parent = None if closest_name(node.key, table) else f"{node.path[0]}.params"
+    if parent:
+        message = f"{node.name} is in the wrong place, so DeepSpeed {outcome}."
+        return node.issue(unknown_key if validated else MISPLACED_KEY, message, f"Move it to {parent}.")
+    valid_names = [name for name, key in table.items() if key.since <= job.version < key.removed]
+    intended = keys.SYNONYMS.get(node.key) or closest_name(node.key, valid_names)
+    message = f"DeepSpeed does not know the key {node.name}, and {outcome}."
+    if intended == "zero_optimization" and not job.zero:
+        message += " The run will use stage 0."
+    if intended and intended not in valid_names:
+        intended += f", in {_PARENT_BLOCKS.get(intended, 'its block')}"
+    return node.issue(unknown_key, message, f"Did you mean {intended}?" if intended else None)
 
 
-def _value(job: Job, node: Node, key: Key, *, validated: bool) -> Issue | None:
-    if node.value is COMPUTED or (node.value == "auto" and job.route != "raw"):
+BAD_VALUE = rule("bad-value", "error", "A value has the wrong type, or is out of range.", "Correct the value.")
+STRING_BOOLEAN = rule(
+    "string-boolean",
+    "warning",
+    'A boolean is written as a string that nothing converts, so it means the opposite: "false" counts as true.',
+    "Write true or false, without quotes.",
+)
+
+
+def _bad_value(node: Node, expected: str, fix: str | None = None, *, replacement: str | None = None) -> Issue:
+    message = f"{node.name} is {node.display}, but the launch fails unless it is {expected}."
+    return node.issue(BAD_VALUE, message, fix, replacement=replacement)
+
+
+def _check_value(job: Job, node: Node, key: Key, *, validated: bool) -> Issue | None:
+    if node.value is COMPUTED:
         return None
-    if node.name == "steps_per_print" and job.route != "raw":  # Accelerate overwrites it
+    if job.uses_accelerate and (node.value == "auto" or node.name == "steps_per_print"):  # Accelerate overwrites these.
         return None
     if node.name == "steps_per_print" and node.number == 0:
-        return _bad(node, "above 0", "To print nothing, delete it.")
+        return _bad_value(node, "above 0", "To print nothing, delete the key.")
     if node.name == "gradient_clipping" and node.is_unset:
-        return _bad(node, "a number", "For no clipping, write 0.")
+        return _bad_value(node, "a number", "For no clipping, write 0.")
     if node.is_unset and (key.nullable or (key.kind != "block" and not validated)):
         return None
     if key.kind == "block":
-        return _not_a_block(job, node)
-    if key.kind == "switch" or (key.kind == "boolean" and not validated):
-        return _switch(node)
-    if key.kind in ("count", "number") or (key.kind in ("whole", "real") and not validated):
-        return _plain_number(node, key)
+        return _check_is_block(job, node)
+    if key.kind == "raw_boolean" or (key.kind == "boolean" and not validated):
+        return _check_raw_boolean(node)
+    if key.kind in ("raw_count", "raw_number") or (key.kind in ("integer", "float") and not validated):
+        return _check_raw_number(node, key)
     if key.kind == "boolean":
-        return _boolean(job, node)
-    if key.kind in ("whole", "real"):
-        return _converted_number(job, node, key)
+        return _check_boolean(job, node)
+    if key.kind in ("integer", "float"):
+        return _check_number(job, node, key)
     word = node.value.lower() if key.kind == "any" and isinstance(node.value, str) else node.value
     if key.choices and word not in key.choices:
-        meant = nearest(str(node.value), key.choices)
-        return _bad(node, "one of " + ", ".join(key.choices), f'Did you mean "{meant}"?' if meant else None)
-    return _bad(node, "text") if key.kind == "text" and not isinstance(node.value, str) else None
+        intended = closest_name(str(node.value), key.choices)
+        return _bad_value(node, "one of " + ", ".join(key.choices), f'Did you mean "{intended}"?' if intended else None)
+    return _bad_value(node, "a string") if key.kind == "string" and not isinstance(node.value, str) else None
 
 
-def _bad(node: Node, wanted: str, fix: str | None = None, *, becomes: str | None = None) -> Issue:
-    message = f"{node.name} is {node.shown}, and the launch fails unless it is {wanted}."
-    return node.issue(rules.BAD_VALUE, message, fix, becomes=becomes)
-
-
-def _not_a_block(job: Job, node: Node) -> Issue | None:
-    is_switch = isinstance(node.value, bool)
-    if node.is_block or (node is job.zero and is_switch and job.route == "raw"):
+def _check_is_block(job: Job, node: Node) -> Issue | None:
+    is_boolean = isinstance(node.value, bool)
+    if node.is_block or (node is job.zero and is_boolean and not job.uses_accelerate):
         return None
-    if is_switch and node.key in ("fp16", "bf16", "bfloat16"):
-        return _bad(node, "a block", becomes=f'{{"enabled": {node.shown}}}')
-    return _bad(node, "a block")
+    if is_boolean and node.key in ("fp16", "bf16", "bfloat16"):
+        return _bad_value(node, "a block", replacement=f'{{"enabled": {node.display}}}')
+    return _bad_value(node, "a block")
 
 
-def _spelled(value: bool) -> str:
-    return "true" if value else "false"
-
-
-def _switch(node: Node) -> Issue | None:
+def _check_raw_boolean(node: Node) -> Issue | None:
     if not isinstance(node.value, str):
         return None
-    meant = as_boolean(node.value)
-    becomes = None if meant is None else _spelled(meant)
-    if node.name in ("wall_clock_breakdown", "flops_profiler.enabled"):  # DeepSpeed joins these two with `|`
-        return _bad(node, "true or false, without quotes", becomes=becomes)
-    if meant or not node.value:
+    intended = as_boolean(node.value)
+    replacement = None if intended is None else str(intended).lower()
+    if node.name in ("wall_clock_breakdown", "flops_profiler.enabled"):  # DeepSpeed combines these two with `|`.
+        return _bad_value(node, "true or false, without quotes", replacement=replacement)
+    if intended or not node.value:
         return None
-    return node.issue(
-        rules.STRING_BOOLEAN, f"{node.name} is the text {node.shown}, which counts as true.", becomes=becomes
-    )
+    message = f"{node.name} is the string {node.display}, which counts as true."
+    return node.issue(STRING_BOOLEAN, message, replacement=replacement)
 
 
-def _boolean(job: Job, node: Node) -> Issue | None:
-    meant = as_boolean(node.value)
-    if meant is None:
-        return _bad(node, "true or false")
-    if job.route == "trainer" and isinstance(node.value, str) and node.name in ("fp16.enabled", "bf16.enabled"):
-        return _bad(node, "true or false without quotes, like the Trainer's own flag", becomes=_spelled(meant))
+def _check_boolean(job: Job, node: Node) -> Issue | None:
+    intended = as_boolean(node.value)
+    if intended is None:
+        return _bad_value(node, "true or false")
+    if job.integration == "trainer" and isinstance(node.value, str) and node.name in ("fp16.enabled", "bf16.enabled"):
+        return _bad_value(node, "true or false, without quotes", replacement=str(intended).lower())
     return None
 
 
-def as_real(value: object) -> float | None:
-    try:
-        number = float(value) if isinstance(value, str | int | float) else math.nan
-    except (ValueError, OverflowError):
+def unquote_number(node: Node) -> str | None:
+    """Return the number that a string stands for, as it should be written, or None if it is not a number."""
+    number = as_float(node.value) if isinstance(node.value, str) else None
+    if number is None:
         return None
-    return number if math.isfinite(number) else None
+    return str(int(number)) if number.is_integer() else repr(number)
 
 
-def unquoted(node: Node) -> str | None:
-    """The number that a text stands for, as it should be written."""
-    number = as_real(node.value) if isinstance(node.value, str) else None
-    return None if number is None else str(int(number)) if number.is_integer() else repr(number)
+def _check_raw_number(node: Node, key: Key) -> Issue | None:
+    if node.value == "auto":
+        return raw_auto_issue(node)
+    if node.number is None:
+        return _bad_value(node, "a number", replacement=unquote_number(node))
+    if key.kind == "raw_count" and (as_integer(node.value) or 0) < 1:
+        return _bad_value(node, "an integer above 0")
+    return None
 
 
-def raw_auto(node: Node) -> Issue:
+def _check_number(job: Job, node: Node, key: Key) -> Issue | None:
+    is_integer = key.kind == "integer"
+    number = as_integer(node.value) if is_integer else as_float(node.value)
+    if number is None and is_integer and node.number is not None and math.isfinite(node.number):
+        if job.version < _PYDANTIC_2_SINCE:
+            return None
+        rounded = str(int(node.number)) if node.number > _MIN_SIZE_TO_ROUND else None
+        return _bad_value(node, "an integer", replacement=rounded)
+    if number is None:
+        return _bad_value(node, "an integer" if is_integer else "a number", replacement=unquote_number(node))
+    if not key.minimum <= number <= key.maximum:
+        expected = f"at least {key.minimum}" if key.maximum == math.inf else f"from {key.minimum} to {key.maximum}"
+        return _bad_value(node, expected)
+    return None
+
+
+def raw_auto_issue(node: Node) -> Issue:
+    """Return the issue for an "auto" that reaches DeepSpeed without passing through Accelerate."""
     message = f'{node.name} is "auto", which only the Trainer or Accelerate fill in. DeepSpeed raises TypeError.'
     return node.issue(AUTO_UNRESOLVED, message, "Write the value, or lint with --trainer hf if the Trainer reads this.")
 
 
-def _plain_number(node: Node, key: Key) -> Issue | None:
-    if node.value == "auto":
-        return raw_auto(node)
-    if node.number is None:
-        return _bad(node, "a number", becomes=unquoted(node))
-    if key.kind == "count" and (as_whole(node.value) or 0) < 1:
-        return _bad(node, "a whole number above 0")
-    return None
-
-
-def _converted_number(job: Job, node: Node, key: Key) -> Issue | None:
-    number = as_whole(node.value) if key.kind == "whole" else as_real(node.value)
-    if number is None and key.kind == "whole" and node.number is not None and math.isfinite(node.number):
-        if job.version < _PYDANTIC_2:
-            return None
-        # Of a size, the fraction cannot matter. Of a stage or a loss scale it shows that something else was meant.
-        return _bad(node, "a whole number", becomes=str(int(node.number)) if node.number > 1000 else None)
-    if number is None:
-        return _bad(node, "a whole number" if key.kind == "whole" else "a number", becomes=unquoted(node))
-    if key.least is not None and not key.least <= number <= (math.inf if key.most is None else key.most):
-        return _bad(node, f"at least {key.least}" if key.most is None else f"from {key.least} to {key.most}")
-    return None
-
-
-def _unfilled(job: Job) -> Iterator[Issue]:
+def _check_auto_is_filled(job: Job) -> Iterator[Issue]:
     """Accelerate visits every key at every depth, and raises at an "auto" that it has no value for."""
-    filled = keys.FILLED_BY_TRAINER if job.route == "trainer" else keys.FILLED_BY_ACCELERATE
-    if job.route == "accelerate" and job.config["train_micro_batch_size_per_gpu"].is_unset:
+    filled = keys.FILLED_BY_TRAINER if job.integration == "trainer" else keys.FILLED_BY_ACCELERATE
+    library = "the Trainer" if job.integration == "trainer" else "Accelerate"
+    if job.integration == "accelerate" and job.config["train_micro_batch_size_per_gpu"].is_unset:
         filled -= {"train_batch_size"}
     for node in job.config.walk():
         if node.value == "auto" and node.name not in (*filled, "steps_per_print"):
-            who = "the Trainer" if job.route == "trainer" else "Accelerate"
-            message = f'{node.name} is "auto", which {who} does not fill in here: "not found in kwargs".'
+            message = f'{node.name} is "auto", but {library} does not fill it in and raises "not found in kwargs".'
             yield node.issue(AUTO_UNRESOLVED, message, "Write the value, or delete the key.")

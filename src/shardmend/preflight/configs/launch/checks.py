@@ -1,15 +1,16 @@
-"""A launch against its allocation and its config."""
+"""Check a launch command against its SLURM allocation and its DeepSpeed config."""
 
 import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from shardmend.findings import scripts as rules
+from shardmend.findings.catalogue import rule
 from shardmend.findings.formatting import format_count, shorten
-from shardmend.preflight.configs.deepspeed.job import Job, as_boolean
-from shardmend.preflight.configs.deepspeed.structure import as_real
-from shardmend.preflight.configs.launch.launches import Launch, allocation_of, count, directives_of, slurm_flags
+from shardmend.frameworks.deepspeed_config import as_boolean, as_float
+from shardmend.preflight.configs.deepspeed.job import Job
+from shardmend.preflight.configs.launch import launches
+from shardmend.preflight.configs.launch.launches import Launch, flag_count
 from shardmend.preflight.configs.launch.shell import UNKNOWN, Command
 from shardmend.preflight.configs.reading.source import BOM, Issue, SourceFile
 
@@ -21,116 +22,180 @@ _TRAINER_FLAGS = {
     "weight_decay": "optimizer.params.weight_decay",
     "adam_epsilon": "optimizer.params.eps",
 }
-_WAYS_TO_NODES = re.compile(r"\b(?:srun|ssh|pdsh|mpirun|mpiexec)\b")
+_REMOTE_COMMANDS = re.compile(r"\b(?:srun|ssh|pdsh|mpirun|mpiexec)\b")
 
 
-class Shape(NamedTuple):
-    """How many nodes the launcher expects, and how many processes it starts on each. None is not known."""
+class ProcessLayout(NamedTuple):
+    """The number of nodes that a launcher expects, and of processes that it starts on each. None means unknown."""
 
     nodes: int | None
     per_node: int | None
 
     @property
     def world_size(self) -> int | None:
+        """Return the total number of processes, or None if it is unknown."""
         return self.nodes * self.per_node if self.nodes and self.per_node else None
 
 
-def process_layout(launch: Launch, processes: int | None = None, machines: int | None = None) -> Shape:
-    """`processes` and `machines` are those of an Accelerate config, which flags override."""
+def process_layout(launch: Launch, processes: int | None = None, machines: int | None = None) -> ProcessLayout:
+    """Return the layout of a launch. `processes` and `machines` come from an Accelerate config, and flags win."""
 
-    def figure(default: int | None, *names: str) -> int | None:
+    def count_from(default: int | None, *names: str) -> int | None:
         given = any(name in launch.flags for name in (*names, UNKNOWN))
-        return count(launch.flags, *names) if given else default
+        return flag_count(launch.flags, *names) if given else default
 
     if launch.launcher == "torchrun":
-        return Shape(figure(1, "nnodes"), figure(1, "nproc_per_node", "nproc"))
+        return ProcessLayout(count_from(1, "nnodes"), count_from(1, "nproc_per_node", "nproc"))
     if launch.launcher == "deepspeed":
-        alone = None if {"hostfile", "H", "include", "i"} & launch.flags.keys() else 1
-        return Shape(figure(alone, "num_nodes"), figure(None, "num_gpus", "num_accelerators"))
-    nodes, total = figure(machines, "num_machines"), figure(processes, "num_processes")
-    return Shape(nodes, total // nodes or None if total and nodes else None)
+        default_nodes = None if {"hostfile", "H", "include", "i"} & launch.flags.keys() else 1
+        return ProcessLayout(count_from(default_nodes, "num_nodes"), count_from(None, "num_gpus", "num_accelerators"))
+    nodes, total = count_from(machines, "num_machines"), count_from(processes, "num_processes")
+    return ProcessLayout(nodes, total // nodes or None if total and nodes else None)
 
 
-def _line_ends(source: SourceFile) -> Iterator[Issue]:
-    marks = {"is UTF-16": source.is_utf16, "has a byte order mark": source.text.startswith(BOM)}
-    marks["has Windows or old Mac line ends"] = bool(re.match(r"[^\n]*\r", source.text))
-    if what := next((text for text, applies in marks.items() if applies), None):
-        fails = source.is_utf16 or re.search(r"#SBATCH|#!/|\\\r", source.text)
-        message = f"The script {what}, so neither sbatch nor a shell reads it as meant."
-        yield source.issue(rules.LINE_ENDS, 1, message, severity=None if fails else "warning")
+LINE_ENDS = rule(
+    "launch-line-ends",
+    "error",
+    "A shell script has Windows line ends, a byte order mark or UTF-16 text. `sbatch` refuses it, and in a shell a "
+    "backslash no longer continues a line.",
+    "Save it as UTF-8 with Unix line ends, for instance with dos2unix.",
+)
+FLAG_IGNORED = rule(
+    "launch-flag-ignored",
+    "warning",
+    "A flag or a variable of a launch line does not reach the program it is meant for.",
+)
 
 
-def check_text(source: SourceFile, commands: list[Command], launches: list[Launch]) -> Iterator[Issue]:
-    yield from _line_ends(source)
-    launching = {id(launch.command) for launch in launches}
-    for before, command in pairwise(commands):
-        if id(before) in launching and command.words and command.words[0].startswith("--"):
+def _check_line_ends(source: SourceFile) -> Iterator[Issue]:
+    if source.is_utf16:
+        problem = "is UTF-16"
+    elif source.text.startswith(BOM):
+        problem = "has a byte order mark"
+    elif re.match(r"[^\n]*\r", source.text):
+        problem = "has Windows or old Mac line ends"
+    else:
+        return
+    fails = source.is_utf16 or re.search(r"#SBATCH|#!/|\\\r", source.text)
+    message = f"The script {problem}, so neither sbatch nor a shell reads it correctly."
+    yield source.issue(LINE_ENDS, 1, message, severity=None if fails else "warning")
+
+
+def check_shell_syntax(source: SourceFile, commands: list[Command], all_launches: list[Launch]) -> Iterator[Issue]:
+    """Yield the issues with a script's encoding, line ends and line continuations."""
+    yield from _check_line_ends(source)
+    launch_ids = {id(launch.command) for launch in all_launches}
+    for previous, command in pairwise(commands):
+        if id(previous) in launch_ids and command.words and command.words[0].startswith("--"):
             message = f"{shorten(command.words[0], 60)} and what follows it are cut off from the launch above."
             fix = "End each line but the last with a backslash, with no space, comment or empty line after it."
-            yield source.issue(rules.FLAG_IGNORED, command.line, message, fix)
+            yield source.issue(FLAG_IGNORED, command.line, message, fix)
 
 
-def check_launch(launch: Launch, shape: Shape) -> Iterator[Issue]:
-    has_srun = "srun" in launch.before
-    step = slurm_flags(launch.before[launch.before.index("srun") :]) if has_srun else {}
-    directives = directives_of(launch.source)
-    if "ntasks_per_node" in step or "nodes" in step:
+TASK_COUNT = rule(
+    "launch-task-count",
+    "error",
+    "`srun` starts several launchers on a node, and each starts a process for every GPU.",
+    "Set --ntasks-per-node=1: the launcher starts the other processes.",
+)
+
+
+def check_launch(launch: Launch, layout: ProcessLayout) -> Iterator[Issue]:
+    """Yield the issues with the numbers of nodes, tasks and GPUs that a launch uses."""
+    has_srun = "srun" in launch.prefix
+    srun_flags = launches.parse_slurm_flags(launch.prefix[launch.prefix.index("srun") :]) if has_srun else {}
+    directives = launches.parse_directives(launch.source)
+    if "ntasks_per_node" in srun_flags or "nodes" in srun_flags:
         directives.pop("ntasks", None)
-    allocation = allocation_of(directives | step)
-    if has_srun and (allocation.tasks_per_node or 1) > 1 and shape.per_node != 1:
+    allocation = launches.parse_allocation(directives | srun_flags)
+    if has_srun and (allocation.tasks_per_node or 1) > 1 and layout.per_node != 1:
         message = f"srun starts {allocation.tasks_per_node} copies of {launch.launcher} on each node."
-        yield launch.issue(rules.TASK_COUNT, message)
+        yield launch.issue(TASK_COUNT, message)
     # A step on some of the nodes is often one of several, started in a loop. deepspeed reaches the nodes itself.
-    is_partial = bool(step.keys() & {"w", "nodelist"}) or 1 in (count(step, "nodes"), count(step, "ntasks"))
-    if allocation.nodes and shape.nodes and launch.launcher != "deepspeed" and not is_partial:
-        yield from _nodes(launch, shape.nodes, allocation.nodes)
-    yield from _gpus(launch, shape.per_node, allocation.gpus_per_node)
-    late = {"nproc_per_node", "nnodes"} & launch.script_flags.keys() - launch.flags.keys()
-    if launch.launcher == "torchrun" and late and UNKNOWN not in launch.flags:
-        message = f"--{min(late)} stands after the script, so torchrun hands it on and does not read it."
-        yield launch.issue(rules.FLAG_IGNORED, message, "Put it before the script.")
+    is_partial = bool(srun_flags.keys() & {"w", "nodelist"}) or 1 in (
+        flag_count(srun_flags, "nodes"),
+        flag_count(srun_flags, "ntasks"),
+    )
+    if allocation.nodes and layout.nodes and launch.launcher != "deepspeed" and not is_partial:
+        yield from _check_nodes(launch, layout.nodes, allocation.nodes)
+    yield from _check_gpus(launch, layout.per_node, allocation.gpus_per_node)
+    misplaced = {"nproc_per_node", "nnodes"} & launch.script_flags.keys() - launch.flags.keys()
+    if launch.launcher == "torchrun" and misplaced and UNKNOWN not in launch.flags:
+        message = f"--{min(misplaced)} comes after the script, so torchrun passes it to the script."
+        yield launch.issue(FLAG_IGNORED, message, "Put it before the script.")
 
 
-def _nodes(launch: Launch, expected: int, allocated: int) -> Iterator[Issue]:
+NODE_COUNT = rule(
+    "launch-node-count",
+    "error",
+    "The launcher is started on a different number of nodes than it expects. It waits for missing nodes, or each "
+    "node trains a model of its own.",
+    "Start it with srun, once on each node, and give it $SLURM_NNODES as the number of nodes.",
+)
+IDLE_GPUS = rule(
+    "launch-idle-gpus",
+    "note",
+    "The job starts fewer processes than it has GPUs.",
+    "Start one process for each GPU.",
+)
+
+
+def _check_nodes(launch: Launch, expected: int, allocated: int) -> Iterator[Issue]:
     waits = f"{launch.launcher} waits for {format_count(expected, 'node')}"
-    if "srun" in launch.before:
+    if "srun" in launch.prefix:
         if expected == 1 < allocated:
-            message = f"{launch.launcher} is told of one node and started on {allocated}: each trains on its own."
-            yield launch.issue(rules.NODE_COUNT, message, severity="warning")
+            message = f"{launch.launcher} expects one node but runs on {allocated}, so each trains separately."
+            yield launch.issue(NODE_COUNT, message, severity="warning")
         elif expected != allocated:
-            yield launch.issue(rules.NODE_COUNT, f"{waits}, and srun starts it on {allocated}.")
-    elif not _WAYS_TO_NODES.search(launch.source.text):
+            yield launch.issue(NODE_COUNT, f"{waits}, but srun starts it on {allocated}.")
+    elif not _REMOTE_COMMANDS.search(launch.source.text):
         # Accelerate may reach the other nodes itself, through DeepSpeed's launcher.
         if expected > 1 and launch.launcher == "torchrun":
-            yield launch.issue(rules.NODE_COUNT, f"{waits}, and without srun it runs on the first alone.")
+            yield launch.issue(NODE_COUNT, f"{waits}, but without srun it runs only on the first.")
         elif expected == 1 < allocated:
-            yield launch.issue(rules.IDLE_GPUS, f"Only one of the job's {allocated} nodes is used.")
+            yield launch.issue(IDLE_GPUS, f"Only one of the job's {allocated} nodes is used.")
 
 
-def _gpus(launch: Launch, processes: int | None, allocated: int | None) -> Iterator[Issue]:
+GPU_COUNT = rule(
+    "launch-gpu-count",
+    "error",
+    "A node would start more processes than it has GPUs: `invalid device ordinal`, or `Duplicate GPU detected`.",
+    "Start one process for each GPU.",
+)
+
+
+def _check_gpus(launch: Launch, processes: int | None, allocated: int | None) -> Iterator[Issue]:
     visible = launch.command.visible_devices
     ids = [] if UNKNOWN in visible else [each for each in visible.split(",") if each]
     if launch.launcher == "deepspeed" and ids and {"num_gpus", "num_nodes"} & launch.flags.keys():
         if ids != [str(index) for index in range(processes or len(ids))]:
             message = "With --num_gpus or --num_nodes, deepspeed ignores CUDA_VISIBLE_DEVICES and counts from GPU 0."
-            yield launch.issue(rules.FLAG_IGNORED, message, f"Use --include localhost:{','.join(ids)} alone.")
+            yield launch.issue(FLAG_IGNORED, message, f"Use --include localhost:{','.join(ids)} instead.")
         ids = []
     gpus = min(filter(None, (len(ids), allocated)), default=None)
     if not gpus or not processes or gpus == processes:
         return
     origin = "the allocation" if gpus == allocated else "CUDA_VISIBLE_DEVICES"
-    message = f"{launch.launcher} starts {processes} on each node, and {origin} has {format_count(gpus, 'GPU')}."
+    message = f"{launch.launcher} starts {processes} processes per node, but {origin} has {format_count(gpus, 'GPU')}."
     if processes > gpus:
-        yield launch.issue(rules.GPU_COUNT, message)
+        yield launch.issue(GPU_COUNT, message)
     elif gpus == allocated:
         fix = "num_processes is the total over all nodes." if launch.launcher == "accelerate" else None
-        yield launch.issue(rules.IDLE_GPUS, message, fix)
+        yield launch.issue(IDLE_GPUS, message, fix)
+
+
+FLAG_CONFLICT = rule(
+    "launch-flag-conflict",
+    "error",
+    "A flag contradicts the DeepSpeed config, and the Trainer refuses to start.",
+    'Write "auto" for that setting in the config.',
+)
 
 
 def check_trainer_flags(launch: Launch, job: Job) -> Iterator[Issue]:
-    """The Trainer demands that each literal value of the config equals its own argument."""
+    """Yield an issue for each flag that differs from a literal value in the config, which the Trainer refuses."""
     given: dict[str, tuple[str, object]] = {
-        key: (flag, as_real(launch.script_flags.get(flag))) for flag, key in _TRAINER_FLAGS.items()
+        key: (flag, as_float(launch.script_flags.get(flag))) for flag, key in _TRAINER_FLAGS.items()
     }
     for flag in {"fp16", "bf16"} & launch.script_flags.keys():
         given[f"{flag}.enabled"] = (flag, as_boolean(launch.script_flags[flag] or "true"))
@@ -138,5 +203,5 @@ def check_trainer_flags(launch: Launch, job: Job) -> Iterator[Issue]:
         node = job.config[key]
         if value is not None and isinstance(node.value, int | float) and node.value != value:
             written = f"--{flag} {launch.script_flags[flag]}".strip()
-            message = f"{written} contradicts {key}, which is {node.shown} on line {node.line} of {node.source.path}."
-            yield launch.issue(rules.FLAG_CONFLICT, message)
+            message = f"{written} contradicts {key}, which is {node.display} on line {node.line} of {node.source.path}."
+            yield launch.issue(FLAG_CONFLICT, message)

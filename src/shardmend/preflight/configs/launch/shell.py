@@ -1,7 +1,7 @@
-"""A shell script as a list of commands, without running any of it.
+"""Parse a shell script into commands, without running any of it.
 
-A variable that is assigned once is put in. Anything else that the shell would compute becomes `UNKNOWN`, and no
-rule judges a word that holds it.
+A variable that is assigned once is substituted. Anything else that the shell would compute becomes `UNKNOWN`,
+and the checks skip any word that contains it.
 """
 
 import re
@@ -13,10 +13,11 @@ from shardmend.preflight.configs.reading.source import BOM, SourceFile
 
 UNKNOWN = "\0"
 _MAX_VALUE_CHARS = 10_000
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
-_COMPUTED = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
-_PIECE = rf"""{_COMPUTED}|\$\{{[^}}]{{0,200}}\}}|"(?:{_COMPUTED}|\\.|[^"\\$`]|\$(?!\())*"|'[^']*'|\\[^\n]|=\([^()]*\)"""
+_SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
+_QUOTED = rf""""(?:{_SUBSTITUTION}|\\.|[^"\\$`]|\$(?!\())*"|'[^']*'"""
+_PIECE = rf"{_SUBSTITUTION}|\$\{{[^}}]{{0,200}}\}}|{_QUOTED}|\\[^\n]|=\([^()]*\)"
 _TOKEN = re.compile(
     r"(?P<skip>\\\r?\n|[ \t\r]+|#[^\n]*)"
     r"|(?P<document><<-?[ \t]*['\"]?(?P<tag>\w+).*?(?:\n[ \t]*(?P=tag)\b|\Z))"
@@ -24,17 +25,19 @@ _TOKEN = re.compile(
     rf"|(?P<word>(?:{_PIECE}|[<>]&|[^\s;&|()\\])+)",
     re.DOTALL,
 )
-_VARIABLE = rf"{_COMPUTED}|\$\{{(\w+)\}}|\$(\w+)|\$\{{[^}}]{{0,200}}\}}|\$[@*]"
+_VARIABLE = rf"{_SUBSTITUTION}|\$\{{(\w+)\}}|\$(\w+)|\$\{{[^}}]{{0,200}}\}}|\$[@*]"
 _EXPANSION = re.compile(rf"""{_VARIABLE}|('[^']*')|(\\\r?\n)|\\(.)|["]""", re.DOTALL)
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _KEYWORDS = ("export", "local", "then", "else", "do", "{", "exec", "time", "nohup", "env", "eval", "!")
 
 
 class Command(NamedTuple):
+    """One command of a script, with its words expanded."""
+
     line: int
     words: list[str]
     visible_devices: str
-    """CUDA_VISIBLE_DEVICES, as the script sets it for this command."""
+    """The value that the script gives CUDA_VISIBLE_DEVICES for this command."""
 
 
 def split_statements(source: SourceFile) -> Iterator[tuple[int, list[str]]]:
@@ -57,25 +60,32 @@ def _expand(word: str, variables: dict[str, str]) -> str:
             return variables.get(name, UNKNOWN)
         if single_quoted:
             return single_quoted[1:-1]
-        return " " if continuation else escaped or ("" if match[0] == '"' else UNKNOWN)
+        if continuation:
+            return " "
+        return escaped or ("" if match[0] == '"' else UNKNOWN)
 
     expanded = _EXPANSION.sub(replacement, word)
     return expanded if len(expanded) <= _MAX_VALUE_CHARS else UNKNOWN
 
 
 def parse_commands(source: SourceFile) -> list[Command]:
+    """Return the commands of a script in order."""
     assignments = Counter(re.findall(r"(?m)(?<![\w-])(\w+)\+?=", re.sub(r"(?m)^[ \t]*#.*", "", source.text)))
     variables: dict[str, str] = {}
     commands = []
     for line, words in split_statements(source):
-        own = {}
+        assigned = {}
         while words and (words[0] in _KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
             if assignment := _ASSIGNMENT.fullmatch(words.pop(0)):
-                own[assignment[1]] = UNKNOWN if assignment[2].startswith("(") else _expand(assignment[2], variables)
+                assigned[assignment[1]] = (
+                    UNKNOWN if assignment[2].startswith("(") else _expand(assignment[2], variables)
+                )
         if words:
             # Splitting quoted text too finds the launcher in `bash -c "..."`.
             expanded = [part for word in words for part in _expand(word, variables).split()]
-            commands.append(Command(line, expanded, own.get(_VISIBLE, variables.get(_VISIBLE, UNKNOWN))))
+            commands.append(
+                Command(line, expanded, assigned.get(_VISIBLE_DEVICES, variables.get(_VISIBLE_DEVICES, UNKNOWN)))
+            )
         else:
-            variables |= {name: value if assignments[name] == 1 else UNKNOWN for name, value in own.items()}
+            variables |= {name: value if assignments[name] == 1 else UNKNOWN for name, value in assigned.items()}
     return commands

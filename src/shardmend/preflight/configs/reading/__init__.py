@@ -1,1 +1,1 @@
-"""Files as text, and JSON, YAML and Python dicts as one kind of tree that remembers where each value stands."""
+"""Read files, and parse JSON, YAML and Python dicts into one kind of tree that records the line of each key."""

@@ -1,28 +1,31 @@
-"""A file's text, exactly as it was saved, so that a fix can change a few characters and keep the rest."""
+"""Read a file's text exactly as it was saved, so that a fix can change a few characters and keep the rest."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from shardmend.findings.catalogue import rule
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, Rule, Severity
 from shardmend.findings.formatting import format_bytes
-from shardmend.storage.local import LocalStorage
 from shardmend.storage.text import as_utf8
 from shardmend.storage.urls import refuse_url
 
 BOM = "\ufeff"
 MAX_CONFIG_BYTES = 256 << 10
 """Real configs are under 10 kB, and their parsers are pure Python."""
-_MAX_BYTES = {".py": 2 << 20, ".ipynb": 64 << 20}
+_MAX_BYTES_BY_SUFFIX = {".py": 2 << 20, ".ipynb": 64 << 20}
+
+
+UNCHECKED = rule("lint-unchecked", "note", "Part of a file could not be checked. The message gives the reason.")
 
 
 class Edit(NamedTuple):
-    """Put `text` in place of the characters from `start` up to `end`."""
+    """Replaces the characters from `start` up to `end` by `text`."""
 
     start: int
     end: int
@@ -30,14 +33,15 @@ class Edit(NamedTuple):
 
 
 class Issue(NamedTuple):
+    """A finding in a source file. It has edits only if there is just one thing that the author can have meant."""
+
     finding: Finding
     source: "SourceFile"
     edits: tuple[Edit, ...] = ()
-    """Only where there is one thing that the author can have meant."""
 
 
 class ParseError(Exception):
-    """The file has a syntax error, and nothing more can be said about it."""
+    """The file has a syntax error that prevents any further checks. `issue` describes it."""
 
     def __init__(self, source: "SourceFile", rule: Rule, line: int, message: str) -> None:
         fix = None
@@ -48,26 +52,30 @@ class ParseError(Exception):
 
 
 class UnrecognisedFileError(ShardmendError):
-    """The file is of no kind that `lint` knows, or past a limit that files of those kinds stay within."""
+    """The file is not of a kind that `lint` knows, or it exceeds a limit that real files of its kind stay within."""
 
 
 @dataclass(frozen=True, eq=False)
 class SourceFile:
+    """A file's bytes and its decoded text."""
+
     path: str
     text: str
-    """With its byte order mark and line ends. Bytes that are not UTF-8 are kept as surrogates."""
+    """It includes the byte order mark and the original line ends. Bytes that are not UTF-8 are kept as surrogates."""
     data: bytes = b""
 
     @property
     def is_utf16(self) -> bool:
+        """Return whether the file was saved as UTF-16."""
         return b"\0" in self.data
 
     @cached_property
-    def line_starts(self) -> list[int]:
+    def _line_starts(self) -> list[int]:
         return [0, *(match.end() for match in re.finditer(r"\r\n?|\n", self.text))]
 
     def line_at(self, offset: int) -> int:
-        return bisect_right(self.line_starts, offset)
+        """Return the line number of a character offset, counting from 1."""
+        return bisect_right(self._line_starts, offset)
 
     def issue(
         self,
@@ -79,33 +87,38 @@ class SourceFile:
         edits: Iterable[Edit] = (),
         severity: Severity | None = None,
     ) -> Issue:
-        return Issue(replace(rule(message, self.path, fix=fix, severity=severity), line=line), self, tuple(edits))
+        """Return an issue at a line of this file. The fix and the severity default to the rule's."""
+        return Issue(rule(message, self.path, line=line, fix=fix, severity=severity), self, tuple(edits))
 
-    def encoding_issues(self, rule: Rule) -> list[Issue]:
-        """The libraries open their configs as UTF-8."""
+    def check_encoding(self, rule: Rule) -> list[Issue]:
+        """Return an issue if the file is not UTF-8, which is how the libraries open their configs."""
         if self.is_utf16:
             message = "The file is UTF-16, and reading it raises UnicodeDecodeError."
             # A fixed file is always written as UTF-8, so an edit that changes nothing is enough.
             return [self.issue(rule, 1, message, "Save it as UTF-8.", edits=[Edit(0, 0, "")])]
-        if stray := re.search("[\udc80-\udcff]", self.text):
+        if invalid_byte := re.search("[\udc80-\udcff]", self.text):
             message = "This line is not UTF-8, and reading it raises UnicodeDecodeError."
-            return [self.issue(rule, self.line_at(stray.start()), message, "Save the file as UTF-8.")]
+            return [self.issue(rule, self.line_at(invalid_byte.start()), message, "Save the file as UTF-8.")]
         return []
 
 
-def too_complex(path: str, what: str) -> ShardmendError:
-    return UnrecognisedFileError(f"{path} is refused: {what}.", "No real config or script needs that.")
+def too_complex_error(path: str, reason: str) -> ShardmendError:
+    """Return the error for a file that exceeds a limit on size or nesting."""
+    return UnrecognisedFileError(f"{path} was not checked: {reason}.", "Make sure that it is the right file.")
 
 
 def read_source(path: str) -> SourceFile:
+    """Read a local config, script or notebook."""
+    from shardmend.storage.local import LocalStorage  # `explain` imports this module only for its rule.
+
     refuse_url(path, "Download the file first.")
     with closing(LocalStorage()) as storage:
         entry = storage.stat(path)
         if entry is None:
-            raise ShardmendError(f"{path} does not exist, or is no regular file.")
+            raise ShardmendError(f"{path} does not exist, or is not a regular file.")
         if entry.is_folder:
             raise ShardmendError(f"{path} is a folder.", "Name the configs and scripts in it.")
-        limit = next((size for suffix, size in _MAX_BYTES.items() if path.endswith(suffix)), MAX_CONFIG_BYTES)
+        limit = next((size for suffix, size in _MAX_BYTES_BY_SUFFIX.items() if path.endswith(suffix)), MAX_CONFIG_BYTES)
         if entry.size_bytes > limit:
             size = format_bytes(entry.size_bytes)
             raise UnrecognisedFileError(
@@ -115,11 +128,12 @@ def read_source(path: str) -> SourceFile:
 
 
 def decode_source(path: str, data: bytes) -> SourceFile:
+    """Return the source for a file's bytes. Raise `UnrecognisedFileError` if they are empty or binary."""
     text = (as_utf8(data) if b"\0" in data else data).decode(errors="surrogateescape")
     if not text.strip(BOM + " \t\r\n"):
         raise UnrecognisedFileError(f"{path} is empty.")
     # Any bytes decode as UTF-16, but not to mostly ASCII.
-    odd = re.findall("[^\t-~]" if b"\0" in data else "[\x01-\x08\udc80-\udcff]", text[:4096])
-    if "\0" in text or len(odd) > min(len(text), 4096) // 3:
+    unusual = re.findall("[^\t-~]" if b"\0" in data else "[\x01-\x08\udc80-\udcff]", text[:4096])
+    if "\0" in text or len(unusual) > min(len(text), 4096) // 3:
         raise UnrecognisedFileError(f"{path} is binary data, not a config or a script.")
     return SourceFile(path, text, data)
