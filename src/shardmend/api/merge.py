@@ -1,24 +1,23 @@
 """The public functions `merge` and `repair`."""
 
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Literal, get_args
 
 from shardmend.checkpoints.export.adapter_config import ADAPTER_CONFIG, AdapterOptions
 from shardmend.checkpoints.export.planning import ExportOptions, Form
 from shardmend.checkpoints.loading.base_model import find_base
-from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
-from shardmend.checkpoints.loading.locate import PathLike, locate_checkpoint, open_storage
+from shardmend.checkpoints.loading.load import LoadOptions
+from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.checkpoints.merging import Merger
-from shardmend.checkpoints.resharding.restore import load_all_parts, restore_original
+from shardmend.checkpoints.resharding.restore import restore_original
 from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.checkpoints.transfer.executor import Progress
-from shardmend.checkpoints.writing.destination import Destination, refuse_overlap
+from shardmend.checkpoints.writing.destination import Destination
 from shardmend.checkpoints.writing.result import ExportResult
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import join
+from shardmend.storage.base import Storage, is_folder, join
 from shardmend.tensors import dtypes
 
 _SIZE = re.compile(r"(?i)\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(i?))?b?\s*")
@@ -52,10 +51,11 @@ def merge(
     load_options = LoadOptions(
         optimizer=optimizer, include_optimizer_state=optimizer, key=key, progress=progress, accept=parse_accept(accept)
     )
-    options = _export_options(as_, dtype, max_shard_size, lora_alpha, adapter_config, with_optimizer=optimizer)
     destination = Destination(open_storage(dst)[1], overwrite, sync)
-    with on_cluster(ray), _open_merger(src, destination, base, [], load_options, options) as merger:
-        return merger.merge()
+    storage, path = open_storage(src)
+    with on_cluster(ray), closing(storage):
+        options = _export_options(storage, as_, dtype, base, lora_alpha, adapter_config, max_shard_size)
+        return Merger(storage, path, load_options, destination, options).merge()
 
 
 def repair(
@@ -94,7 +94,6 @@ def repair(
             "--as original restores the files as they were, so it takes no --dtype, --base, --fill-from, "
             "--allow-partial or --key."
         )
-    fallbacks = [] if fill_from is None else [open_storage(fill_from)[1]]
     load_options = LoadOptions(
         optimizer=optimizer or is_original,
         include_optimizer_state=optimizer and not is_original,
@@ -103,21 +102,16 @@ def repair(
         framework_loader=is_original,
         accept=parse_accept(accept),
     )
-    form: Form = "auto" if as_ == "original" else as_
-    options = _export_options(form, dtype, max_shard_size, lora_alpha, adapter_config, with_optimizer=optimizer)
     destination = Destination(open_storage(dst)[1], overwrite, sync, dry_run)
-    if is_original:
-        storage, path = open_storage(src)
-        with on_cluster(ray), closing(storage):
-            checkpoint = load_all_parts(storage, path, load_options)
-            refuse_overlap(checkpoint, path, destination.path, options.input_paths())
-            return restore_original(checkpoint, load_options, destination, reset_moments=reset_moments)
-    options = options._replace(reset_moments=reset_moments)
-    with on_cluster(ray), _open_merger(src, destination, base, fallbacks, load_options, options) as merger:
-        base_model = merger.options.base
-        if base_model and base_model.shapes:
-            fallbacks.append(base_model.folder.path)
-        return merger.repair(fallbacks, allow_partial=allow_partial)
+    storage, path = open_storage(src)
+    with on_cluster(ray), closing(storage):
+        form: Form = "auto" if as_ == "original" else as_
+        options = _export_options(storage, form, dtype, base, lora_alpha, adapter_config, max_shard_size)
+        fill_from = None if fill_from is None else open_storage(fill_from)[1]
+        options = options._replace(reset_moments=reset_moments, fill_from=fill_from)
+        if is_original:
+            return restore_original(storage, path, load_options, destination, options)
+        return Merger(storage, path, load_options, destination, options).repair(allow_partial=allow_partial)
 
 
 def _require_choice(value: str, *choices: str) -> None:
@@ -126,31 +120,28 @@ def _require_choice(value: str, *choices: str) -> None:
 
 
 def _export_options(
+    storage: Storage,
     form: Form,
     dtype: str | None,
-    max_shard_size: int | str,
+    base: PathLike | None,
     lora_alpha: float | None,
     adapter_config: PathLike | None,
-    *,
-    with_optimizer: bool,
+    max_shard_size: int | str,
 ) -> ExportOptions:
-    adapter = _adapter_options(lora_alpha, adapter_config)
     if dtype is not None:
         _require_choice(dtype, *dtypes.BY_OPTION)
-    if form == "lora-merged" and with_optimizer:
-        raise ShardmendError("--optimizer does not go with --as lora-merged: its state belongs to the adapter.")
-    output_dtype = dtypes.BY_OPTION.get(dtype or "")
-    return ExportOptions(form, output_dtype, adapter=adapter, max_shard_bytes=_parse_size(max_shard_size))
-
-
-def _adapter_options(alpha: float | None, config: PathLike | None) -> AdapterOptions:
-    if alpha is not None and not 0 < alpha < _MAX_LORA_ALPHA:
-        raise ShardmendError(f"--lora-alpha has to be a positive number, not {alpha}.")
-    if config is None:
-        return AdapterOptions(None, alpha)
-    storage, path = open_storage(config)
-    entry = storage.stat(path)
-    return AdapterOptions(join(path, ADAPTER_CONFIG) if entry and entry.is_folder else path, alpha)
+    if lora_alpha is not None and not 0 < lora_alpha < _MAX_LORA_ALPHA:
+        raise ShardmendError(f"--lora-alpha has to be a positive number, not {lora_alpha}.")
+    config_path = None if adapter_config is None else open_storage(adapter_config)[1]
+    if config_path and is_folder(storage, config_path):
+        config_path = join(config_path, ADAPTER_CONFIG)
+    return ExportOptions(
+        form=form,
+        dtype=dtypes.BY_OPTION.get(dtype or ""),
+        max_shard_bytes=_parse_size(max_shard_size),
+        adapter=AdapterOptions(config_path, lora_alpha),
+        base=None if base is None else find_base(base, storage),
+    )
 
 
 def _parse_size(size: int | str) -> int:
@@ -161,26 +152,3 @@ def _parse_size(size: int | str) -> int:
         if size_bytes := int(float(number) * (1024 if is_binary else 1000) ** power):
             return size_bytes
     raise ShardmendError(f"{size!r} is not a shard size.", "Give a size such as 5GB or 500MiB.")
-
-
-@contextmanager
-def _open_merger(
-    src: PathLike,
-    destination: Destination,
-    base: PathLike | None,
-    fallbacks: list[str],
-    load_options: LoadOptions,
-    options: ExportOptions,
-) -> Iterator[Merger]:
-    """Load the source, and refuse all that can be refused before any weight is read. Close the source afterwards."""
-    storage, path = open_storage(src)
-    with closing(storage):
-        if base is not None:
-            base_model = find_base(base, storage)
-            options = options._replace(base=base_model)
-            load_options = load_options._replace(base_shapes=base_model.shapes)
-        checkpoint = load_checkpoint(storage, path, load_options)
-        located = [locate_checkpoint(storage, fallback).path for fallback in fallbacks]
-        refuse_overlap(checkpoint, path, destination.path, [*located, *fallbacks, *options.input_paths()])
-        destination.refuse_occupied()
-        yield Merger(checkpoint, load_options, destination, options)

@@ -94,11 +94,11 @@ def seal(
         }
         accepted = tuple(accepted_ids(report.findings))
         left_out = external_link_warnings(storage, checkpoint, root)
-        with keeping_mtime(root) as put_back_mtime, closing(destination.create_output()) as output:
+        with keeping_mtime(root) as put_back_mtime, closing(destination.create_output()) as (output, commit):
             put_back_mtime()  # a live job may rotate its checkpoints while the seal is written
             made = write_seal(storage, root, sizes, output, parity, progress, accepted)
             storage.assert_unchanged()
-            output.commit()
+            commit()
     seal_bytes = len(made.text) * (parity + 1) + sum(file.size_bytes for file in made.parity)
     findings = tuple(
         found for found in [*named.findings, *report.findings, *left_out] if found.id != catalogue.BAD_SEAL.id

@@ -7,8 +7,10 @@ damage, the output is discarded and the next best plans are streamed.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+
+from isal.isal_zlib import crc32
 
 from shardmend.checkpoints.checking.next_actions import build_report
 from shardmend.checkpoints.checking.verification import verify_checkpoint
@@ -19,35 +21,44 @@ from shardmend.checkpoints.export.planning import ExportOptions, plan_export
 from shardmend.checkpoints.export.weight_files import WeightFiles
 from shardmend.checkpoints.formats import manifest, named_optimizer
 from shardmend.checkpoints.loading.fallbacks import with_fallback_weights, with_sibling_copies
-from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
+from shardmend.checkpoints.loading.locate import locate_checkpoint
 from shardmend.checkpoints.loading.shapes import without_omission_warnings
 from shardmend.checkpoints.recovery.audit import verify_data
 from shardmend.checkpoints.recovery.damage import ReadPlan, plan_reads
 from shardmend.checkpoints.recovery.replicas import compare_copies
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings, has_lost_weights
 from shardmend.checkpoints.transfer.executor import Executor
-from shardmend.checkpoints.writing.destination import Destination
-from shardmend.checkpoints.writing.result import ExportResult, describe_source, report_substitutions
+from shardmend.checkpoints.writing.destination import Destination, refuse_overlap
+from shardmend.checkpoints.writing.result import ExportResult, describe_output, describe_source, report_substitutions
 from shardmend.checkpoints.writing.writer import OutputWriter
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import only_errors, sort_by_severity
 from shardmend.findings.formatting import format_names
+from shardmend.storage.base import Storage
 
 _ReadPlans = dict[str, ReadPlan]
 
 
-@dataclass
 class Merger:
     """Writes one checkpoint as a model. `checkpoint` is replaced whenever more copies of its weights are found."""
 
-    checkpoint: LoadedCheckpoint
-    load_options: LoadOptions
-    destination: Destination
-    options: ExportOptions
-
-    def __post_init__(self) -> None:
-        self._optimizer_source = self.checkpoint if self.load_options.include_optimizer_state else None
+    def __init__(
+        self, storage: Storage, path: str, load_options: LoadOptions, destination: Destination, options: ExportOptions
+    ) -> None:
+        """Load the checkpoint at `path`, and refuse all that can be refused before any weight is read."""
+        if options.form == "lora-merged" and load_options.include_optimizer_state:
+            raise ShardmendError("--optimizer does not go with --as lora-merged: its state belongs to the adapter.")
+        self.destination, self.options = destination, options
+        self.load_options = load_options._replace(base_shapes=options.base.shapes if options.base else None)
+        self.checkpoint = load_checkpoint(storage, path, self.load_options)
+        self._optimizer_source = self.checkpoint if load_options.include_optimizer_state else None
+        inputs = [options.adapter.config_path, options.base.folder.path if options.base else None]
+        if options.fill_from:
+            inputs += [options.fill_from, locate_checkpoint(storage, options.fill_from).path]
+        refuse_overlap(self.checkpoint, path, destination.path, inputs)
+        destination.refuse_occupied()
 
     def merge(self) -> ExportResult:
         """Write the model, or raise `DamagedCheckpointError` if the checkpoint has any error."""
@@ -58,8 +69,11 @@ class Merger:
             return result
         raise self._damage_error()
 
-    def repair(self, fallbacks: list[str], *, allow_partial: bool) -> ExportResult:
-        """Write the model from what is intact, and take lost values from `fallbacks`, in their order."""
+    def repair(self, *, allow_partial: bool) -> ExportResult:
+        """Write the model from what is intact. Take lost values from `--fill-from`, and then from `--base`."""
+        fallbacks = [self.options.fill_from] if self.options.fill_from else []
+        if self.options.base and self.options.base.shapes:
+            fallbacks.append(self.options.base.folder.path)
         self._add_frozen_weights(fallbacks)
         if allow_partial:
             self._count_omitted_as_lost()
@@ -176,25 +190,17 @@ class Merger:
         small_files = weights.indexes | plan.small_files
         weight_sizes = {name: file.size_bytes for name, file in weights.files.items()}
         sizes = weight_sizes | {name: len(data) for name, data in small_files.items()}
+        header_crcs = {name: crc32(file.header) for name, file in weights.files.items()}
         source = describe_source(self.checkpoint)
-        record = manifest.render(
-            source, weights.header_crcs(), entries, lost, completeness.names_complete, findings, sizes
-        )
+        record = manifest.render(source, header_crcs, entries, lost, completeness.names_complete, findings, sizes)
         # The files that make the folder loadable come last, for destinations where files appear one by one.
         small_files = {manifest.NAME: record} | small_files
         writer.commit(small_files)
         weight_entries = [entry for entry in entries.values() if not entry.file.startswith(named_optimizer.STEM)]
         labels = Counter[str](entry.label for entry in weight_entries) + Counter(lost=len(lost))
+        listed = weight_sizes | dict.fromkeys(reversed(small_files), 0)  # the reported size is that of the weights
         return ExportResult(
-            path=self.destination.path,
-            source=self.checkpoint.paths.path,
-            layout=metadata.layout.label,
-            step=metadata.step,
-            world_size=metadata.world_size,
-            files=(*weights.files, *reversed(small_files)),
-            size_bytes=sum(weight_sizes.values()),
-            findings=findings,
-            labels=dict(labels),
+            **vars(describe_output(self.destination.path, self.checkpoint, listed, findings, labels)),
             dtypes=dict(Counter(entry.dtype.name for entry in weight_entries)),
             model_class=plan.model_class,
             lost=lost,

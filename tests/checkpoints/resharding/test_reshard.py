@@ -253,7 +253,7 @@ def unequal_steps(state):
         ("hf-sharded-bin-torch21", ["--to=dcp"], "no optimizer state"),
         ("ds-z3-bf16-w11", ["--ranks=0"], "between 1 and"),
         ("ds-z3-bf16-w11", ["--config", DATA / "ds-autotp-z1-w4/ckpt/config.json"], "not a DeepSpeed config"),
-        ("ds-z3-bf16-w11", ["--config", DATA / "README.md"], "give --config another"),
+        ("ds-z3-bf16-w11", ["--config", DATA / "README.md"], "pass another one to --config"),
         (lambda state: None, ["--to=zero2"], "--ranks"),
         (unequal_steps, ["--to=zero2", "--ranks=2"], "counts steps for a whole group"),
         (

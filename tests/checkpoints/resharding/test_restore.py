@@ -1,10 +1,12 @@
-"""`repair --as original` gives DeepSpeed a tag folder and a `latest`, whatever the tag is called."""
+"""`repair --as original` writes a healthy copy, with a tag folder and a `latest` that DeepSpeed finds."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
 import shardmend
+from shardmend.checkpoints.loading import load
 
 from support import faults
 from support.oracle import DATA, assert_continues, contents
@@ -85,3 +87,21 @@ def test_a_damaged_export_beside_the_named_tag_is_not_copied_unchecked(tmp_path)
     tag = next((DATA / "ds-trainer-z3-placeholders-w2").rglob("global_step*"))
     shardmend.repair(tag, tmp_path / "out", as_="original")
     assert shardmend.check(tmp_path / "out").status == "healthy"
+
+
+@pytest.mark.parametrize("case", ["healthy", "sealed", "only the tag named", "a rank lost", "reshard"])
+def test_the_metadata_is_read_once(case, copy_of, tmp_path, monkeypatch):
+    folder = copy_of("zero2")
+    if case == "sealed":
+        shardmend.seal(folder)
+    if case == "a rank lost":
+        folder = shutil.copytree(DATA / "ds-z2-fp16-w3-offload/ckpt", tmp_path / "fp16")
+        faults.delete(next(folder.glob("*/*rank_1_*optim_states.pt")))
+    read_parts = Mock(wraps=load.read_parts)
+    monkeypatch.setattr(load, "read_parts", read_parts)
+    if case == "reshard":
+        shardmend.reshard(folder, tmp_path / "out", ranks=2)
+    else:
+        path = folder / "global_step2" if case == "only the tag named" else folder
+        shardmend.repair(path, tmp_path / "out", as_="original", reset_moments=True)
+    assert read_parts.call_count == 1

@@ -5,10 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from shardmend.checkpoints.export.adapter_config import ADAPTER_CONFIG, Adapter, AdapterOptions, find_adapter
+from shardmend.checkpoints.export.adapter_config import (
+    ADAPTER_CONFIG,
+    MODULE_COPY,
+    Adapter,
+    AdapterOptions,
+    find_adapter,
+    lora_scales,
+)
 from shardmend.checkpoints.export.conversion import ExportPlan
 from shardmend.checkpoints.export.lora import LoraMerger, without_base_layer
-from shardmend.checkpoints.export.lora_scale import lora_scales
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, reload_checkpoint
 from shardmend.checkpoints.recovery.damage import ReadPlan
@@ -93,7 +99,7 @@ def _may_differ_from_base(checkpoint: LoadedCheckpoint, adapter: Adapter, name: 
     stored_name, frozen = adapter.names[name], checkpoint.metadata.training.frozen
     tensor = checkpoint.metadata.weights[stored_name]
     is_adapter_tensor = is_adapter_name(name) or name.endswith(".lora_magnitude_vector") or "token_adapter" in name
-    if is_adapter_tensor or name in adapter.modules_to_save:
+    if is_adapter_tensor or MODULE_COPY in stored_name:
         return True
     if is_buffer_name(name):
         return ".running_" in name

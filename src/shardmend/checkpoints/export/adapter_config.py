@@ -1,5 +1,6 @@
-"""Finding a PEFT adapter among a checkpoint's weights, and reading or inferring its config."""
+"""Finding a PEFT adapter among a checkpoint's weights, reading or inferring its config, and LoRA's scales."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -11,13 +12,15 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.formatting import format_names
+from shardmend.findings.formatting import format_names, shorten
 from shardmend.models.names import PEFT_PREFIX, is_adapter_name, is_buffer_name, peft_saved_name
 from shardmend.storage.base import join
 from shardmend.storage.text import read_json, read_option_json
 from shardmend.tensors.tensor import Tensor
 
 ADAPTER_CONFIG = "adapter_config.json"
+MODULE_COPY = ".modules_to_save."
+"""It occurs in the live name of PEFT's trainable copy of a whole module."""
 LORA_FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.weight)?", re.DOTALL)
 """The saved name of one of LoRA's two factors."""
 _ROOT_PREFIX = re.compile(rf"(.*?({re.escape(PEFT_PREFIX)})+)?", re.DOTALL)
@@ -25,6 +28,13 @@ _ROOT_PREFIX = re.compile(rf"(.*?({re.escape(PEFT_PREFIX)})+)?", re.DOTALL)
 _ADAPTER_TENSOR = re.compile(
     r"(.+\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|ia3_l))(\.weight|\.bias)?", re.DOTALL
 )
+_MAX_SETTING = 1e9
+_MAX_QUANTIFIERS = 3
+_MAX_ALTERNATIVES = 256
+_MAX_PATTERN_LENGTH = 1000
+_MAX_MATCHED_LENGTH = 256
+_QUANTIFIER = re.compile(r"(?<![\\(])[*+?{]")
+_REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]|\\[1-9]|\(\?[^:]")
 
 
 class AdapterOptions(NamedTuple):
@@ -39,8 +49,6 @@ class Adapter(NamedTuple):
 
     names: dict[str, str]
     """The stored name of each tensor, frozen ones included, by the name that PEFT would save without its prefix."""
-    modules_to_save: set[str]
-    """The keys of `names` whose stored names show that they belong to PEFT's `modules_to_save`."""
     config: dict[str, Any]
     findings: list[Finding]
 
@@ -89,15 +97,14 @@ def find_adapter(checkpoint: LoadedCheckpoint, options: AdapterOptions) -> Adapt
         )
     root = roots.pop()
     names = {
-        saved_name.removeprefix(root).replace(".modules_to_save.", "."): name
+        saved_name.removeprefix(root).replace(MODULE_COPY, "."): name
         for name, (saved_name, adapter) in saved.items()
         if adapter in (None, chosen) and name.startswith(root)
     }
     if outside := [name for name in saved if not name.startswith(root) and _may_be_trained(name, checkpoint)]:
         message = f"Tensors outside the PEFT model are left out: {format_names(outside)}."
         findings.append(catalogue.NOT_INCLUDED(message, path, fix=STATE_DICT_HINT, severity="warning", heuristic=True))
-    modules_to_save = {name for name, stored_name in names.items() if ".modules_to_save." in stored_name}
-    adapter = Adapter(names, modules_to_save, {}, findings)
+    adapter = Adapter(names, {}, findings)
     config = _read_config(checkpoint, options) or _infer_config(path, adapter, weights, options.alpha)
     return adapter._replace(config=config)
 
@@ -154,7 +161,7 @@ def _infer_config(path: str, adapter: Adapter, weights: Mapping[str, Tensor], al
     fix = "For rsLoRA or an alpha_pattern, use --adapter-config."
     adapter.findings.append(catalogue.ADJUSTED(message, path, fix=fix))
     usual_rank = Counter(ranks.values()).most_common(1)[0][0]
-    saved_modules = {adapter.names[name].partition(".modules_to_save.")[0] for name in adapter.modules_to_save}
+    saved_modules = {name.partition(MODULE_COPY)[0] for name in adapter.names.values() if MODULE_COPY in name}
     config = {
         "peft_type": "LORA",
         "r": usual_rank,
@@ -168,3 +175,46 @@ def _infer_config(path: str, adapter: Adapter, weights: Mapping[str, Tensor], al
     if any(name.endswith(".lora_B.bias") for name in adapter.names):
         config["lora_bias"] = True
     return config
+
+
+def lora_scales(path: str, adapter: Adapter, weights: Mapping[str, Tensor]) -> dict[str, float]:
+    """Return the factor of each module's `B @ A`. Refuses a config whose ranks differ from those of the tensors."""
+    config, scales = adapter.config, {}
+    for match in filter(None, map(LORA_FACTOR.fullmatch, adapter.names)):
+        module, side, shape = match["module"], match["side"], weights[adapter.names[match[0]]].shape
+        rank = _module_setting(config, "r", "rank_pattern", module)
+        alpha = _module_setting(config, "lora_alpha", "alpha_pattern", module)
+        if not rank or len(shape) < 2 or shape[0 if side == "A" else 1] != rank:
+            raise ShardmendError(
+                f"The adapter's config gives {shorten(module)} the rank {rank:g}, but its lora_{side} in {path} "
+                f"is {list(shape)}.",
+                "Name the config that it was trained with, with --adapter-config.",
+            )
+        scales[module] = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return scales
+
+
+def _module_setting(config: Mapping[str, Any], key: str, patterns_key: str, module: str) -> float:
+    """Return the value of the first pattern that matches the end of the module's name, or else that of `key`."""
+    patterns = config.get(patterns_key) or {}
+    if not isinstance(patterns, dict):
+        raise ShardmendError(f"The {patterns_key} of {ADAPTER_CONFIG} is not a JSON object.")
+    value = next((patterns[pattern] for pattern in patterns if _matches(pattern, module)), config.get(key))
+    if not isinstance(value, (int, float)) or not abs(value) < _MAX_SETTING:
+        raise ShardmendError(f"{ADAPTER_CONFIG} has no number for the {key} of {shorten(module)}.")
+    return value
+
+
+def _matches(pattern: str, module: str) -> bool:
+    """Match as PEFT does, by a regular expression. Refuse one that could backtrack for a very long time."""
+    alternatives = math.prod(part.count("|") + 1 for part in pattern.split("("))
+    is_simple = len(_QUANTIFIER.findall(pattern)) <= _MAX_QUANTIFIERS and alternatives <= _MAX_ALTERNATIVES
+    try:
+        if is_simple and len(pattern) <= _MAX_PATTERN_LENGTH and not _REPEATED_GROUP.search(pattern):
+            return re.match(rf"(.*\.)?({pattern})$", module[-_MAX_MATCHED_LENGTH:]) is not None
+    except (re.error, RecursionError, OverflowError):
+        pass
+    raise ShardmendError(
+        f"The pattern {shorten(pattern, 60)!r} in {ADAPTER_CONFIG} is invalid, or too complex to run safely.",
+        "Replace it with the full names of the modules.",
+    )

@@ -106,9 +106,9 @@ class ConfigMatcher:
             return wrappers.training_wrapper_prefix(self.weights)
         if not (self.config or self.is_wrapped):
             return ""
-        prefixes = find_body_prefixes(self.config, self.weights) or [
-            match.wrapper for match in self._base_matches(self.weights)
-        ]
+        prefixes = find_body_prefixes(self.config, self.weights)
+        if not prefixes:
+            prefixes = [match.wrapper for match in self._base_matches(self.weights)]
         if len(prefixes) > 1:
             listed = format_names([repr(prefix) for prefix in prefixes])
             raise ShardmendError(

@@ -59,23 +59,25 @@ class OutputTensor(NamedTuple):
     """The factors A and B of `update`."""
 
 
+def stored_source(key: str, tensors: Mapping[str, Tensor], read_plans: Mapping[str, ReadPlan]) -> TensorSource:
+    """Return the source that produces a stored tensor unchanged."""
+    return TensorSource(key, tensors[key].shape, tensors[key].dtype, read_plans[key].chunks)
+
+
 def convert_tensors(
     plan: ExportPlan, tensors: Mapping[str, Tensor], read_plans: Mapping[str, ReadPlan], dtype: DType | None
 ) -> dict[str, dict[str, OutputTensor]]:
     """Return the output's tensors by stem and name, including the lost ones. The mappings are by key."""
 
-    def as_stored(key: str) -> TensorSource:
-        return TensorSource(key, tensors[key].shape, tensors[key].dtype, read_plans[key].chunks)
-
     def convert(key: str) -> OutputTensor:
-        source = as_stored(key)
+        source = stored_source(key, tensors, read_plans)
         if dtype and source.dtype.castable and tensors[key].role != "moment":
             source = source._replace(dtype=dtype)
         update = plan.lora_updates.get(key)
         factor_keys = (update.a, update.b) if update else ()
         # A sum gets the worst label of its terms.
         label = max((read_plans[term].label for term in (key, *factor_keys)), key=get_args(Label).index)
-        factors = tuple(map(as_stored, factor_keys))
+        factors = tuple(stored_source(factor, tensors, read_plans) for factor in factor_keys)
         return OutputTensor(source, label, read_plans[key].borrowed_elements(), update, factors)
 
     return {stem: {name: convert(key) for name, key in keys.items()} for stem, keys in plan.keys_by_stem.items()}

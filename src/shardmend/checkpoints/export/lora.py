@@ -7,16 +7,14 @@ resized embeddings.
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from shardmend.checkpoints.export.adapter_config import LORA_FACTOR, Adapter, AdapterOptions, find_adapter
+from shardmend.checkpoints.export.adapter_config import LORA_FACTOR, Adapter, AdapterOptions, find_adapter, lora_scales
 from shardmend.checkpoints.export.config_matching import LAYER_INDEX
-from shardmend.checkpoints.export.conversion import ExportPlan, LoraUpdate
-from shardmend.checkpoints.export.lora_scale import lora_scales
+from shardmend.checkpoints.export.conversion import ExportPlan, LoraUpdate, stored_source
 from shardmend.checkpoints.export.model import are_equal, plan_transformers_model
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.recovery.comparator import measure_distance
 from shardmend.checkpoints.recovery.damage import ReadPlan, plan_reads
-from shardmend.checkpoints.transfer.plan import TensorSource
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
@@ -219,13 +217,11 @@ class LoraMerger:
             raise self._wrong_base_error(f"it has no {shorten(name)}, or Transformers saves that under another name")
         if base_tensor and base_tensor.shape == tensor.shape and base_tensor.dtype.castable:
             storage = self._damage.patch(self._checkpoint.storage)
-            if measure_distance(storage, self._source(base_key), self._source(key)).kind != "different":
+            sources = (stored_source(each, self._tensors, self._read_plans) for each in (base_key, key))
+            if measure_distance(storage, *sources).kind != "different":
                 return False
         self._keys[merged_name] = key
         return True
-
-    def _source(self, key: str) -> TensorSource:
-        return TensorSource(key, self._tensors[key].shape, self._tensors[key].dtype, self._read_plans[key].chunks)
 
     def _add_update(self, module: str, scale: float) -> None:
         names = self._adapter.names

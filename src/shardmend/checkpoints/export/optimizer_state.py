@@ -31,9 +31,9 @@ def recover_optimizers(
             f"The optimizer state of {format_names(lost)} is lost in {checkpoint.paths.path}.",
             "To continue with those moments reset, add --reset-moments.",
         )
-    findings = [
-        finding for optimizer in optimizers for finding in reset_lost_moments(checkpoint.storage, optimizer, damage)
-    ]
+    findings = []
+    for optimizer in optimizers:
+        findings += reset_lost_moments(checkpoint.storage, optimizer, damage)
     return optimizers, findings
 
 

@@ -34,11 +34,7 @@ class ExportOptions(NamedTuple):
     adapter: AdapterOptions = AdapterOptions()
     max_shard_bytes: int = 5 * 10**9
     reset_moments: bool = False
-
-    def input_paths(self) -> list[str]:
-        """Return the paths that these options name as inputs."""
-        paths = [self.adapter.config_path, self.base.folder.path if self.base else None]
-        return [path for path in paths if path]
+    fill_from: str | None = None
 
 
 def plan_export(checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan], options: ExportOptions) -> ExportPlan:

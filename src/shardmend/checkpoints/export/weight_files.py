@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
-from isal.isal_zlib import crc32
+from numpy.typing import NDArray
 
 from shardmend.checkpoints.export.conversion import OutputTensor
 from shardmend.checkpoints.formats import manifest, model_files
@@ -87,10 +87,6 @@ class WeightFiles:
             f"Use {wider}no --dtype.",
         )
 
-    def header_crcs(self) -> dict[str, int]:
-        """Return the CRC-32 of each file's header."""
-        return {name: crc32(file.header) for name, file in self.files.items()}
-
     def manifest_entries(self) -> dict[str, manifest.Entry]:
         """Return the manifest's entry for each tensor. Call it after `verify`."""
         entries = {}
@@ -109,12 +105,12 @@ def _with_lora_update(storage: Storage, tensor: OutputTensor) -> TensorSource:
     """Return a tensor's source with its LoRA factors read. The writer asks for one at a time, so few are in memory."""
     if tensor.update is None:
         return tensor.source
-    a, b = (
-        np.frombuffer(read_into_memory(Executor(storage), [factor._replace(dtype=FLOAT32)]), np.float32).reshape(
-            factor.shape
-        )
-        for factor in tensor.factors
-    )
+    a, b = (_read_float32(storage, factor) for factor in tensor.factors)
     with np.errstate(all="ignore"):
         b *= np.float32(tensor.update.scale)
     return tensor.source._replace(update=LowRank(a.T, b.T) if tensor.update.is_transposed else LowRank(b, a))
+
+
+def _read_float32(storage: Storage, source: TensorSource) -> NDArray[np.float32]:
+    data = read_into_memory(Executor(storage), [source._replace(dtype=FLOAT32)])
+    return np.frombuffer(data, np.float32).reshape(source.shape)

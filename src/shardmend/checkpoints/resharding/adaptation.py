@@ -6,6 +6,7 @@ DeepSpeed, but no parameter's settings ever do. Each step returns a new state, a
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardmend.checkpoints.formats.optimizer_kinds import is_adam
@@ -93,10 +94,15 @@ def add_adam_mode(training: TrainingState) -> TrainingState:
     is_decoupled = deepspeed_config.saved_adam_w_mode(engine.config, engine.version) if engine else None
     if is_decoupled is None:
         return training
-    groups = list(training.groups)
-    for index, group in enumerate(groups):
-        if is_adam(group, training.state):
-            groups[index] = group._replace(settings={"decoupled_weight_decay": is_decoupled} | group.settings)
+    return with_adam_defaults(training, lambda _: {"decoupled_weight_decay": is_decoupled})
+
+
+def with_adam_defaults(training: TrainingState, defaults: Callable[[ParamGroup], dict[str, object]]) -> TrainingState:
+    """Return the state with default settings added to each group that belongs to an Adam."""
+    groups = [
+        group._replace(settings=defaults(group) | group.settings) if is_adam(group, training.state) else group
+        for group in training.groups
+    ]
     return replace(training, groups=groups)
 
 

@@ -18,8 +18,9 @@ from shardmend.checkpoints.resharding.torch_target import DcpTarget, TorchFilesT
 from shardmend.checkpoints.resharding.write import OutputLayout, write_training_checkpoint
 from shardmend.checkpoints.resharding.zero_target import ZeroTarget
 from shardmend.checkpoints.writing.destination import Destination
+from shardmend.checkpoints.writing.result import OutputResult
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.finding import only_errors
 from shardmend.findings.formatting import format_count
 from shardmend.frameworks import deepspeed_config, trainer
 from shardmend.frameworks.batch import Batch
@@ -45,35 +46,24 @@ class ReshardOptions:
 
 
 @dataclass(frozen=True)
-class ReshardResult:
-    """What `reshard` wrote. `layout`, `step` and `world_size` are those of the source."""
+class ReshardResult(OutputResult):
+    """What `reshard` wrote, and how to resume from it."""
 
-    path: str
     to: str
     ranks: int
-    source: str
-    layout: str
-    step: int | None
-    world_size: int | None
-    files: tuple[str, ...]
-    size_bytes: int
-    labels: dict[str, int]
     batch: Batch | None
     """The micro batch and accumulation to resume with. None if the files do not give the run's own."""
     source_batch: Batch | None
     loop: str | None
     """`trainer` or `accelerate`, if the files are named for that library."""
-    findings: tuple[Finding, ...]
     resume: ResumeCall
     """`str` of this is the line of Python that resumes from `path`."""
 
     def to_json(self) -> dict[str, object]:
         """Return the object that `--json` prints."""
-        return vars(self) | {
+        return super().to_json() | {
             "batch": self.batch and self.batch.to_json(),
             "source_batch": self.source_batch and self.source_batch.to_json(),
-            "files": list(self.files),
-            "findings": [finding.to_json() for finding in self.findings],
             "resume": str(self.resume),
         }
 
@@ -118,20 +108,12 @@ def reshard_checkpoint(
     layout = OutputLayout(target, ranks, batch, updated_files)
     written = write_training_checkpoint(checkpoint, training, layout, destination, load_options.progress)
     return ReshardResult(
-        path=written.path,
+        **vars(written),
         to=target.name,
         ranks=ranks,
-        source=written.source,
-        layout=written.layout,
-        step=written.step,
-        world_size=written.world_size,
-        files=written.files,
-        size_bytes=written.size_bytes,
-        labels=written.labels,
         batch=batch,
         source_batch=source_batch,
         loop=training.loop,
-        findings=written.findings,
         resume=target.resume_call(training, written.path),
     )
 

@@ -13,6 +13,7 @@ from functools import partial
 from shardmend.checkpoints.checking.next_actions import build_report, can_rewrite_zero
 from shardmend.checkpoints.checking.verification import verify_checkpoint
 from shardmend.checkpoints.export.optimizer_state import recover_optimizers
+from shardmend.checkpoints.export.planning import ExportOptions
 from shardmend.checkpoints.formats import deepspeed, manifest, seal_folder
 from shardmend.checkpoints.formats.part import list_folder
 from shardmend.checkpoints.loading.file_list import external_link_warnings, list_checkpoint_files
@@ -30,16 +31,16 @@ from shardmend.checkpoints.resharding.extraction import extract_training_state
 from shardmend.checkpoints.resharding.resume_call import names_tag
 from shardmend.checkpoints.resharding.write import OutputLayout, write_training_checkpoint
 from shardmend.checkpoints.resharding.zero_target import ZeroTarget
-from shardmend.checkpoints.writing.destination import Destination
+from shardmend.checkpoints.writing.destination import Destination, refuse_overlap
 from shardmend.checkpoints.writing.files import CopiedFile
 from shardmend.checkpoints.writing.overwrite import Contents, reason_to_keep
-from shardmend.checkpoints.writing.result import ExportResult, describe_source
+from shardmend.checkpoints.writing.result import ExportResult, describe_output, describe_source
 from shardmend.checkpoints.writing.writer import OutputWriter
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import accepted_ids
 from shardmend.findings.action import Action, Remedy
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, only_errors, sort_by_severity
+from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_names
 from shardmend.storage.base import Storage, is_folder, join
 from shardmend.storage.local_commit import is_entry_point
@@ -50,23 +51,13 @@ _MAX_CORRECTION_ROUNDS = 3
 _Copies = dict[str, CopiedFile]
 
 
-def load_all_parts(storage: Storage, path: str, options: LoadOptions) -> LoadedCheckpoint:
-    """Load the whole checkpoint even if `path` names one part of it, since the other parts are copied too."""
-    # Only a seal can say what a missing file was part of.
-    paths = locate_checkpoint(storage, path) if storage.stat(path) else load_checkpoint(storage, path, options).paths
-    if paths.weights and paths.weights[0].kind != "loose" and paths.path != paths.home:
-        parts = [part for part in parts_beside(storage, paths.home) if part.kind in ("training", "export")]
-        if len(parts) > 1 and (whole := locate_checkpoint(storage, paths.home)).home == paths.home:
-            path, paths = paths.home, whole
-    may_be_rewritten = _latest_file_name(storage, paths) is not None
-    return load_checkpoint(storage, path, options._replace(include_optimizer_state=may_be_rewritten))
-
-
 def restore_original(
-    checkpoint: LoadedCheckpoint, options: LoadOptions, destination: Destination, *, reset_moments: bool
+    storage: Storage, path: str, options: LoadOptions, destination: Destination, export: ExportOptions
 ) -> ExportResult:
-    """Write a healthy copy of a checkpoint from `load_all_parts`. Lost moments are refused unless `reset_moments`."""
-    if not destination.overwrite:  # what may be overwritten is known only once the output's files are
+    """Write a healthy copy of the checkpoint at `path`. Lost moments are refused unless `export.reset_moments`."""
+    checkpoint = _load_all_parts(storage, path, options)
+    refuse_overlap(checkpoint, path, destination.path, [export.adapter.config_path])
+    if not destination.overwrite:  # whether it may be replaced depends on the files that will be copied
         destination.refuse_occupied()
     seal_check, findings = checkpoint.seal_check, list(all_findings(checkpoint.metadata, checkpoint.damage))
     # Only the seal knows that these are damaged. An index can be rebuilt, but then the seal no longer matches.
@@ -84,7 +75,7 @@ def restore_original(
     if engine is None or not can_rewrite_zero(checkpoint) or has_lost_weights(checkpoint.metadata, checkpoint.damage):
         raise error
     lost = parameters_with_lost_state(checkpoint.metadata.training.optimizers, checkpoint.damage)
-    if lost and not reset_moments:
+    if lost and not export.reset_moments:
         raise ShardmendError(
             f"{error} The optimizer state of {format_names(lost, 2)} is lost.",
             f"To resume with those moments reset, add --reset-moments. {error.fix}",
@@ -93,7 +84,19 @@ def restore_original(
     optimizers, resets = recover_optimizers(checkpoint, None, reset=True)
     training = replace(extract_training_state(checkpoint, optimizers), findings=resets)
     layout = OutputLayout(ZeroTarget(engine.stage), engine.data_ranks, read_batch(checkpoint), {}, keeps_exports=True)
-    return write_training_checkpoint(checkpoint, training, layout, destination, options.progress)
+    return ExportResult(**vars(write_training_checkpoint(checkpoint, training, layout, destination, options.progress)))
+
+
+def _load_all_parts(storage: Storage, path: str, options: LoadOptions) -> LoadedCheckpoint:
+    """Load the whole checkpoint even if `path` names one part of it, since the other parts are copied too."""
+    # Only a seal can say what a missing file was part of.
+    paths = locate_checkpoint(storage, path) if storage.stat(path) else load_checkpoint(storage, path, options).paths
+    if paths.weights and paths.weights[0].kind != "loose" and paths.path != paths.home:
+        parts = [part for part in parts_beside(storage, paths.home) if part.kind in ("training", "export")]
+        if len(parts) > 1 and (whole := locate_checkpoint(storage, paths.home)).home == paths.home:
+            path, paths = paths.home, whole
+    may_be_rewritten = _latest_file_name(storage, paths) is not None
+    return load_checkpoint(storage, path, options._replace(include_optimizer_state=may_be_rewritten))
 
 
 def _cannot_restore_error(checkpoint: LoadedCheckpoint, options: LoadOptions, causes: list[Finding]) -> ShardmendError:
@@ -165,18 +168,8 @@ def _copy(
     with closing(OutputWriter(destination, storage, copies, options.progress)) as writer:
         writer.write()
         writer.commit()
-    return ExportResult(
-        path=destination.path,
-        source=report.path,
-        layout=report.layout,
-        step=report.step,
-        world_size=report.world_size,
-        files=tuple(copies),
-        size_bytes=sum(file.size_bytes for file in copies.values()),
-        findings=sort_by_severity(findings),
-        labels=report.labels,
-        dtypes={},
-    )
+    sizes = {name: file.size_bytes for name, file in copies.items()}
+    return ExportResult(**vars(describe_output(destination.path, view, sizes, findings, report.labels)))
 
 
 def _manifest_with_accepted(

@@ -22,10 +22,10 @@ from shardmend.checkpoints.resharding.adaptation import Target
 from shardmend.checkpoints.transfer.executor import Executor, Progress
 from shardmend.checkpoints.writing.destination import Destination
 from shardmend.checkpoints.writing.files import ArchiveFile, CopiedFile, OutputFile, TensorSlicer
-from shardmend.checkpoints.writing.result import ExportResult, describe_source, report_substitutions
+from shardmend.checkpoints.writing.result import OutputResult, describe_output, describe_source, report_substitutions
 from shardmend.checkpoints.writing.writer import OutputWriter, inconsistent_read_error
 from shardmend.findings import catalogue
-from shardmend.findings.finding import Finding, only_errors, sort_by_severity
+from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_names
 from shardmend.frameworks.batch import Batch
 from shardmend.frameworks.trainer import RNG_STATE_FILE
@@ -51,7 +51,7 @@ def write_training_checkpoint(
     layout: OutputLayout,
     destination: Destination,
     progress: Progress | None,
-) -> ExportResult:
+) -> OutputResult:
     """Write the training state of a verified checkpoint. Its checksums are verified again as the data is streamed."""
     metadata, damage, storage = checkpoint.metadata, checkpoint.damage, checkpoint.storage
     try:
@@ -81,19 +81,9 @@ def write_training_checkpoint(
     with closing(OutputWriter(destination, damage.patch(storage), files, progress)) as writer:
         writer.write(partial(_refuse_new_damage, damage))
         writer.commit()
-    substitutions = report_substitutions(metadata, read_plans)
-    return ExportResult(
-        path=destination.path,
-        source=checkpoint.paths.path,
-        layout=metadata.layout.label,
-        step=metadata.step,
-        world_size=metadata.world_size,
-        files=tuple(reversed(files)),
-        size_bytes=sum(file.size_bytes for file in files.values()),
-        findings=sort_by_severity([*all_findings(metadata, damage), *substitutions, *training.findings, *skipped]),
-        labels=dict(Counter[str](labels.values())),
-        dtypes={},
-    )
+    findings = [*all_findings(metadata, damage), *report_substitutions(metadata, read_plans), *training.findings]
+    sizes = {name: files[name].size_bytes for name in reversed(files)}
+    return describe_output(destination.path, checkpoint, sizes, findings + skipped, Counter[str](labels.values()))
 
 
 def _resume_record(training: TrainingState, layout: OutputLayout, findings: list[Finding]) -> dict[str, object]:

@@ -61,7 +61,7 @@ class ZeroTarget(Target):
         config = training.config
         if engine is None or engine.config.get("optimizer") != config.get("optimizer"):
             training = _change_optimizer(training, source)
-        training = _add_bias_correction(training)
+        training = adaptation.with_adam_defaults(training, _bias_correction_default)
         if engine is None or bool(engine.config.get("scheduler")) != bool(config.get("scheduler")):
             training = _change_scheduler(training)
         if engine is None or bool(engine.config.get("optimizer")) != bool(config.get("optimizer")):
@@ -175,14 +175,9 @@ def _join_groups(training: TrainingState, source: LoadedCheckpoint) -> TrainingS
     return adaptation.with_groups(training, [first._replace(members=members)], training.groups.index(first))
 
 
-def _add_bias_correction(training: TrainingState) -> TrainingState:
-    """Add the setting that DeepSpeed's own Adams read. torch's Adam always corrects, and so does not save it."""
-    groups = list(training.groups)
-    for index, group in enumerate(groups):
-        if optimizer_kinds.is_adam(group, training.state):
-            default = {"bias_correction": group.settings.get("correct_bias", True)}
-            groups[index] = group._replace(settings=default | group.settings)
-    return replace(training, groups=groups)
+def _bias_correction_default(group: ParamGroup) -> dict[str, object]:
+    """Return the setting that DeepSpeed's own Adams read. torch's Adam always corrects, and so does not save it."""
+    return {"bias_correction": group.settings.get("correct_bias", True)}
 
 
 def _change_scheduler(training: TrainingState) -> TrainingState:

@@ -1,9 +1,11 @@
 """Where an output may go: never onto the input, and never onto data that `--overwrite` may not replace."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
@@ -11,34 +13,22 @@ from shardmend.checkpoints.loading.locate import parts_beside
 from shardmend.checkpoints.writing.overwrite import Contents, list_contents, reason_to_keep
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.anywhere import AnyStorage
-from shardmend.storage.base import (
-    DestinationOccupiedError,
-    Output,
-    Receipts,
-    RemoteWriter,
-    Storage,
-    is_within,
-    join,
-    written_meanwhile,
-)
+from shardmend.storage.base import DestinationOccupiedError, Output, Storage, is_within, join, written_meanwhile
 from shardmend.storage.overlay import NoOutput
 from shardmend.storage.stopping import COMMITTING
 from shardmend.storage.text import read_small
 from shardmend.storage.urls import is_url
 
 
-@dataclass(frozen=True)
-class _FolderState:
-    contents: Contents
-    manifest: bytes = b""
-    """It distinguishes two outputs whose files have the same sizes."""
+class PendingOutput(NamedTuple):
+    """An output that has been started, and the function to call in place of its own `commit`."""
 
+    output: Output
+    commit: Callable[[], None]
 
-def _read_folder_state(storage: Storage, folder: str) -> _FolderState:
-    contents = list_contents(storage, folder)
-    if contents.get(manifest.NAME):
-        return _FolderState(contents, read_small(storage, join(folder, manifest.NAME)))
-    return _FolderState(contents)
+    def close(self) -> None:
+        """Release the output, and remove it unless it was committed."""
+        self.output.close()
 
 
 @dataclass(frozen=True)
@@ -57,72 +47,45 @@ class Destination:
         with closing(AnyStorage()) as storage:
             self._require_replaceable(storage)
 
-    def create_output(self) -> Output:
+    def create_output(self) -> PendingOutput:
         """Start an output. Its commit fails if the folder has changed in the meantime."""
         with closing(AnyStorage()) as storage:
-            state = self._require_replaceable(storage)
+            contents = self._require_replaceable(storage)
             if self.dry_run:
-                return NoOutput()
+                return PendingOutput(NoOutput(), lambda: None)
+            record = self._read_manifest(storage, contents)
             output = storage.create_output(self.path, overwrite=self.overwrite, sync=self.sync)
-            return _GuardedOutput(output, self.path, state if self.overwrite else None)
+        return PendingOutput(output, partial(self._commit, output, contents, record))
 
-    def _require_replaceable(self, storage: Storage) -> _FolderState:
+    def _commit(self, output: Output, contents: Contents, record: bytes) -> None:
+        if self.overwrite:
+            with closing(AnyStorage()) as storage:  # a new one, since a storage caches a bucket's listings
+                if list_contents(storage, self.path) != contents or self._read_manifest(storage, contents) != record:
+                    raise written_meanwhile(self.path)
+        COMMITTING.set()
+        output.commit()
+
+    def _read_manifest(self, storage: Storage, contents: Contents) -> bytes:
+        """Return the folder's manifest, which distinguishes two outputs whose files have the same sizes."""
+        return read_small(storage, join(self.path, manifest.NAME)) if contents.get(manifest.NAME) else b""
+
+    def _require_replaceable(self, storage: Storage) -> Contents:
         """Return what the folder holds, or refuse if that has to be kept."""
         try:
             storage.refuse_occupied(self.path, overwrite=False)
         except DestinationOccupiedError as occupied:
-            state = _read_folder_state(storage, self.path)
-            reason = self.reason_to_keep(storage, self.path, state.contents)
+            contents = list_contents(storage, self.path)
+            reason = self.reason_to_keep(storage, self.path, contents)
             if reason and self.overwrite:
-                raise ShardmendError(
-                    f"{self.path} will not be replaced: {reason}.",
-                    "Write somewhere else, or move those files away first.",
-                ) from None
+                fix = "Write somewhere else, or move those files away first."
+                raise ShardmendError(f"{self.path} will not be replaced: {reason}.", fix) from None
             if reason:
                 raise
             if not self.overwrite:
-                raise ShardmendError(
-                    str(occupied), "Name a new folder, or add --overwrite to replace the model in this one."
-                ) from None
-            return state
-        return _FolderState({})
-
-
-class _GuardedOutput(Output):
-    """An output that replaces its folder only if that is still in the `expected` state. None replaces nothing."""
-
-    def __init__(self, output: Output, folder: str, expected: _FolderState | None) -> None:
-        self._output, self._folder, self._expected = output, folder, expected
-
-    @property
-    def part_bytes(self) -> int:
-        return self._output.part_bytes
-
-    def delegate(self) -> RemoteWriter | None:
-        return self._output.delegate()
-
-    def accept(self, receipts: Receipts) -> None:
-        self._output.accept(receipts)
-
-    def reserve(self, sizes_bytes: dict[str, int]) -> None:
-        self._output.reserve(sizes_bytes)
-
-    def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
-        self._output.write(name, offset_bytes, data)
-
-    def put(self, name: str, data: bytes) -> None:
-        self._output.put(name, data)
-
-    def commit(self) -> None:
-        if self._expected is not None:
-            with closing(AnyStorage()) as storage:  # a new one, since a storage caches a bucket's listings
-                if _read_folder_state(storage, self._folder) != self._expected:
-                    raise written_meanwhile(self._folder)
-        COMMITTING.set()
-        self._output.commit()
-
-    def close(self) -> None:
-        self._output.close()
+                fix = "Name a new folder, or add --overwrite to replace the model in this one."
+                raise ShardmendError(str(occupied), fix) from None
+            return contents
+        return {}
 
 
 def _target_and_links(storage: Storage, path: str) -> set[str]:
@@ -137,10 +100,10 @@ def _target_and_links(storage: Storage, path: str) -> set[str]:
     return locations
 
 
-def refuse_overlap(checkpoint: LoadedCheckpoint, source: str, destination: str, other_inputs: list[str]) -> None:
+def refuse_overlap(checkpoint: LoadedCheckpoint, source: str, destination: str, others: Iterable[str | None]) -> None:
     """Refuse a destination that contains an input or lies inside one. `source` is the path that the user gave."""
     storage, paths = checkpoint.storage, checkpoint.paths
-    target = storage.resolve(destination)
+    target, other_inputs = storage.resolve(destination), list(filter(None, others))
     parts = [part.path for part in [*paths.weights, *paths.support, *parts_beside(storage, paths.home)]]
     inputs = [source, paths.path, paths.home, *parts, *other_inputs]
     if checkpoint.config_path:

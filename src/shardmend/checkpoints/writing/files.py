@@ -1,9 +1,9 @@
 """The files of an output, described so that the writer can stream them.
 
-Every file is data, which is streamed from the source, and framing: the headers and directories around the data.
+`data` yields the offset and the sources of each stretch that is streamed from the input. `framing` yields the offset
+and the bytes of everything else, such as headers and zip directories. Both go in order, and together cover the file.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,22 +22,8 @@ CrcLookup = Callable[[str], int]
 """Returns the CRC-32 of the sources that have a key."""
 
 
-class OutputFile(ABC):
-    """A file to write. Its data and its framing together cover it exactly once."""
-
-    size_bytes: int
-
-    @abstractmethod
-    def data(self) -> Iterator[tuple[int, Iterable[TensorSource]]]:
-        """Yield the offset and the sources of each stretch of data, in order."""
-
-    def framing(self, crc_of: CrcLookup) -> Iterator[tuple[int, bytes]]:
-        """Yield the offset and the bytes of everything else, in order."""
-        return iter(())
-
-
 @dataclass
-class CopiedFile(OutputFile):
+class CopiedFile:
     """A copy of the file at `path`."""
 
     path: str
@@ -48,7 +34,7 @@ class CopiedFile(OutputFile):
 
 
 @dataclass
-class SafetensorsFile(OutputFile):
+class SafetensorsFile:
     """A header, and then tensors back to back."""
 
     header: bytes
@@ -95,7 +81,7 @@ class TensorSlicer:
         return self._slicers[id(tensor)]
 
 
-class ArchiveFile(OutputFile):
+class ArchiveFile:
     """Any number of `torch.save` archives and literal bytes, end to end. Its framing holds the CRCs of its data."""
 
     def __init__(self, name: str, parts: list[Archive | bytes], slicer: TensorSlicer) -> None:
@@ -126,3 +112,6 @@ class ArchiveFile(OutputFile):
 
     def _keys_in(self, start: int, archive: Archive) -> Iterator[str]:
         return (f"{start}.{index} of {self._name}" for index in range(len(archive.pickled.storages)))
+
+
+OutputFile = CopiedFile | SafetensorsFile | ArchiveFile

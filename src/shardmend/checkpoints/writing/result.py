@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.checkpoints.recovery.damage import ReadPlan
 from shardmend.findings import catalogue
-from shardmend.findings.finding import Finding
+from shardmend.findings.finding import Finding, sort_by_severity
 from shardmend.findings.formatting import format_count, format_names
 
 _CHECKPOINT_NAME = re.compile(r"((checkpoint|ckpt|global_step|step|epoch|iter)[-_=]?\d+[-_]?)+(\.\w+)?")
@@ -22,8 +22,8 @@ _ORIGIN_DESCRIPTIONS = {
 
 
 @dataclass(frozen=True)
-class ExportResult:
-    """What `merge` or `repair` wrote. `layout`, `step` and `world_size` are those of the source."""
+class OutputResult:
+    """What a command wrote. `layout`, `step` and `world_size` are those of the source."""
 
     path: str
     source: str
@@ -35,8 +35,19 @@ class ExportResult:
     findings: tuple[Finding, ...]
     labels: dict[str, int]
     """How many tensors have each label. shardmend.json gives the label of each tensor."""
-    dtypes: dict[str, int]
-    """How many tensors have each dtype."""
+
+    def to_json(self) -> dict[str, object]:
+        """Return the object that `--json` prints."""
+        fields = {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}
+        return fields | {"findings": [finding.to_json() for finding in self.findings]}
+
+
+@dataclass(frozen=True)
+class ExportResult(OutputResult):
+    """What `merge` or `repair` wrote."""
+
+    dtypes: dict[str, int] = field(default_factory=dict)
+    """How many tensors have each dtype. Empty for a checkpoint in its original format."""
     model_class: str | None = None
     """The Transformers class that loads the output, if that is known."""
     lost: tuple[str, ...] = ()
@@ -46,10 +57,26 @@ class ExportResult:
     omitted: tuple[str, ...] = ()
     """The frozen weights that the checkpoint was saved without, and that the output lacks too."""
 
-    def to_json(self) -> dict[str, object]:
-        """Return the object that `--json` prints."""
-        lists = {"files": list(self.files), "lost": list(self.lost), "omitted": list(self.omitted)}
-        return vars(self) | lists | {"findings": [finding.to_json() for finding in self.findings]}
+
+def describe_output(
+    path: str,
+    source: LoadedCheckpoint,
+    sizes: Mapping[str, int],
+    findings: Iterable[Finding],
+    labels: Mapping[str, int],
+) -> OutputResult:
+    """Return the result for the output at `path`, which holds files of these sizes."""
+    return OutputResult(
+        path=path,
+        source=source.paths.path,
+        layout=source.metadata.layout.label,
+        step=source.metadata.step,
+        world_size=source.metadata.world_size,
+        files=tuple(sizes),
+        size_bytes=sum(sizes.values()),
+        findings=sort_by_severity(findings),
+        labels=dict(labels),
+    )
 
 
 def publishable_path(path: str, *, is_file: bool = False) -> str:

@@ -36,7 +36,7 @@ class OutputWriter:
         self._total_bytes = sum(file.size_bytes for file in files.values()) - header_bytes
         self._executor = Executor(storage, progress, self._total_bytes)
         self._pending_headers: dict[str, bytes] = {}
-        self._output = destination.create_output()
+        self._output, self._commit = destination.create_output()
 
     def write(self, verify: Callable[[Executor], None] | None = None) -> None:
         """Stream the files, and refuse if the source has changed meanwhile.
@@ -61,7 +61,7 @@ class OutputWriter:
             self._output.write(name, 0, header)
         for name, data in (small_files or {}).items():
             self._output.put(name, data)
-        self._output.commit()
+        self._commit()
 
     def close(self) -> None:
         """Release the output, and remove it unless it was committed."""
@@ -91,15 +91,15 @@ class OutputWriter:
         if self._archives:
             stretches = (sources for file in self._archives.values() for _, sources in file.data())
             first_pass.run(tasks_for(None, 0, chain.from_iterable(stretches)), digest=True)
-        if names := [*self._safetensors, *self._archives]:
-            tasks = (tasks_for(name, 0, _contents(self._files[name], first_pass.digest)) for name in names)
+        if files := self._safetensors | self._archives:
+            tasks = (tasks_for(name, 0, _contents(file, first_pass.digest)) for name, file in files.items())
             self._executor.write(chain.from_iterable(tasks), self._output, digest=True)
         for name, file in self._archives.items():
             if any(self._executor.digest(key) != first_pass.digest(key) for key in file.storage_keys()):
                 raise inconsistent_read_error(f"The source of {name}")
 
 
-def _contents(file: OutputFile, crc_of: CrcLookup) -> Iterator[TensorSource | bytes]:
+def _contents(file: SafetensorsFile | ArchiveFile, crc_of: CrcLookup) -> Iterator[TensorSource | bytes]:
     """Yield a file's data and framing from its first byte to its last."""
     data: _Stretches = file.data()
     framing: _Stretches = ((offset_bytes, [frame]) for offset_bytes, frame in file.framing(crc_of))
