@@ -253,3 +253,19 @@ def test_the_parameters_kept_in_fp32_are_those_that_deepspeed_keeps(model_type, 
 def test_the_table_of_fp32_modules_is_current():
     tool = runpy.run_path(str(Path(__file__).parents[3] / "tools/fp32_modules.py"))
     assert tool["TABLE"].read_text() == tool["render"](), "Run `python tools/fp32_modules.py`."
+
+
+def test_a_schedulers_minimum_rates_follow_the_new_groups(tmp_path):
+    def with_empty_group(parameters):
+        return torch.optim.AdamW([{"params": []}, {"params": [parameter for _, parameter in parameters]}])
+
+    def plateau(optimizer, min_lr):
+        return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, min_lr=min_lr).state_dict()
+
+    saved = plateau(with_empty_group(network().named_parameters()), [0.1, 0.2])
+    save_run(tmp_path / "in", with_empty_group, scheduler=saved)
+    (tmp_path / "in/trainer_state.json").write_text('{"global_step": 3}')
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW"}}))
+    shardmend.reshard(tmp_path / "in", tmp_path / "out", ranks=2, config=tmp_path / "ds.json")
+    expected = plateau(torch.optim.AdamW(network().parameters()), 0.2)
+    assert torch.load(tmp_path / "out/scheduler.pt")["min_lrs"] == expected["min_lrs"]

@@ -18,12 +18,12 @@ from shardmend.findings.finding import Severity
 from shardmend.findings.formatting import format_names, shorten
 from shardmend.frameworks import deepspeed_config
 from shardmend.frameworks.batch import Batch
+from shardmend.frameworks.saved_state import PER_GROUP_SCHEDULER_KEYS
 from shardmend.models.families import Config
 from shardmend.models.weight_decay import is_decayed
 from shardmend.tensors.optimizer import OptimizerState, ParamGroup, ParamKey, as_number
 
 RESUME_HINT = "In your own training loop, `shardmend.training.resume` loads the source checkpoint by name."
-_PER_GROUP_KEYS = ("base_lrs", "_last_lr", "lr_lambdas")
 
 
 class Target(ABC):
@@ -70,7 +70,7 @@ def with_groups(training: TrainingState, groups: list[ParamGroup], old_index: in
     scheduler = training.extras.get("lr_scheduler")
     if isinstance(scheduler, dict):
         scheduler = dict(scheduler)
-        for key in _PER_GROUP_KEYS:
+        for key in PER_GROUP_SCHEDULER_KEYS:
             if isinstance(scheduler.get(key), list) and len(scheduler[key]) > old_index:
                 scheduler[key] = [scheduler[key][old_index]] * len(groups)
         training = with_scheduler(training, scheduler)
