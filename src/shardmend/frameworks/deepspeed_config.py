@@ -189,10 +189,6 @@ def saved_adam_w_mode(config: Config, version: str) -> bool | None:
     return adam_w_mode(config) if is_stated or parse_version(version) >= _SAVES_WHOLE_CONFIG else None
 
 
-def release(version: str) -> tuple[int, ...]:
-    return parse_version(version)
-
-
 def uses_bf16_optimizer(config: Config, stage: int) -> bool:
     """Return whether stage 1 runs as `BF16_Optimizer`, which neither reorders nor aligns the parameters."""
     in_fp32 = lookup(config, "data_types.grad_accum_dtype") == "fp32"
