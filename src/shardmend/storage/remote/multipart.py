@@ -97,7 +97,7 @@ class S3MultipartClient(MultipartClient):
 
     def send(self, key: str, upload: str, number: int, data: mmap) -> str:
         data.seek(0)
-        part = {"PartNumber": number, "ResponseBody": data, "ContentMD5": md5_of(data)}
+        part = {"PartNumber": number, "Body": data, "ContentMD5": md5_of(data)}
         return _field(self._call("upload_part", key, UploadId=upload, **part, **self._customer_key), "ETag")
 
     def complete(self, key: str, upload: str, etags: Sequence[str]) -> None:
@@ -106,7 +106,7 @@ class S3MultipartClient(MultipartClient):
             "complete_multipart_upload",
             key,
             UploadId=upload,
-            MultipartUpload={"PartUploader": parts},
+            MultipartUpload={"Parts": parts},
             **self._customer_key,
         )
 
