@@ -1,1 +1,1 @@
-"""Single files that hold tensors. Every length is checked here, and trusted afterwards."""
+"""Single files that hold tensors: pickle, zip and safetensors. Lengths are validated here, and trusted afterwards."""

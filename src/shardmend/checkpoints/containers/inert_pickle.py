@@ -1,8 +1,8 @@
 """A pickle reader that imports nothing and calls nothing.
 
 Plain values come back as themselves. A name becomes a `Global`, and whatever would have been made by calling
-one becomes an `Instance` that only records the call. It is our own machine because the standard one, even with
-`find_class` overridden, allocates what a length claims and hashes keys of any depth.
+one becomes an `Instance` that only records the call. The standard unpickler is not used because, even with
+`find_class` overridden, it allocates whatever a length claims and hashes keys of any depth.
 """
 
 import struct
@@ -11,24 +11,24 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 MAX_DEPTH = 200
-"""Containers within containers. Checkpoints use about ten."""
+"""How deeply containers may nest. Checkpoints use about ten levels."""
 MAX_STACK = 1_000_000
-"""Values that wait for their container. Python's pickler hands them over 1,000 at a time."""
+"""How many values may wait for their container. Python's pickler adds them 1,000 at a time."""
 MAX_KEY_ITEMS = 256
-"""Values in one dictionary key. Hashing a tuple that repeats itself takes exponential time."""
+"""How many values one dictionary key may hold. Hashing a tuple that repeats itself takes exponential time."""
 MIN_BYTES_PER_OBJECT = 4
-"""On average. Checkpoints spend ten or more, and an object takes about 100 in memory."""
-_FREE_OBJECTS = 250_000
-_PROBE_EVERY_BYTES = 1 << 16
-_PROBE_VISITS = 2_000
+"""The lowest average. Checkpoints use ten or more, and an object takes about 100 bytes of memory."""
+_BASE_OBJECT_LIMIT = 250_000
+_CHECK_EVERY_BYTES = 1 << 16
+_MAX_CHECKED_VALUES = 2_000
 
 
 class BadPickle(ValueError):
-    pass
+    """The data is not a valid pickle."""
 
 
 class PickleLimit(Exception):
-    pass
+    """The pickle would take far more time or memory than any checkpoint's does."""
 
 
 class ShortPickle(BadPickle):
@@ -41,6 +41,8 @@ class ShortPickle(BadPickle):
 
 @dataclass(frozen=True, slots=True)
 class Global:
+    """The name of a class or function, which is never imported."""
+
     module: str
     name: str
 
@@ -65,7 +67,7 @@ class Instance:
 
     @property
     def name(self) -> str:
-        """The class or function's own name. Modules move between releases, and names stay."""
+        """The name of the class or function without its module, which may change between releases."""
         return self.kind.name if isinstance(self.kind, Global) else ""
 
     @property
@@ -90,7 +92,7 @@ class Ordered(dict[Any, Any]):
 
 
 class Members(list[Any]):
-    """A set."""
+    """A set, kept as a list so that its items are never hashed."""
 
     __slots__ = ()
 
@@ -105,6 +107,8 @@ class Persistent:
 
 
 class Unpickled(NamedTuple):
+    """A pickle's value, and everything outside itself that it refers to."""
+
     value: Any
     end: int
     """The offset of the first byte after the pickle."""
@@ -115,10 +119,10 @@ class Unpickled(NamedTuple):
 
 
 def entries_of(value: object) -> dict[Any, Any]:
-    """The entries of a dictionary, or of an instance of a subclass of one."""
+    """Return the entries of a dictionary, or of an instance of a subclass of one."""
     entries = value.items if isinstance(value, Instance) else value
     if not isinstance(entries, dict):
-        raise BadPickle("what should be a dictionary of tensors is something else")
+        raise BadPickle("it does not hold a dictionary of tensors")
     return entries
 
 
@@ -166,23 +170,23 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
     called: set[Global | None] = set()
     objects = 0
     push, pop = stack.append, stack.pop
-    at, size, next_probe = start, len(data), start + _PROBE_EVERY_BYTES
+    position, size, next_check = start, len(data), start + _CHECK_EVERY_BYTES
     try:
         # One flat loop, with the most frequent opcodes first: this is where opening a checkpoint spends its time.
         while True:
-            op = data[at]
-            at += 1
+            op = data[position]
+            position += 1
             if op == 0x94:  # MEMOIZE
                 memo[len(memo)] = stack[-1]
             elif op == 0x68:  # BINGET
-                push(memo[data[at]])
-                at += 1
+                push(memo[data[position]])
+                position += 1
             elif op == 0x72:  # LONG_BINPUT
-                memo[_UINT32(data, at)[0]] = stack[-1]
-                at += 4
+                memo[_UINT32(data, position)[0]] = stack[-1]
+                position += 4
             elif op == 0x4B:  # BININT1
-                push(data[at])
-                at += 1
+                push(data[position])
+                position += 1
             elif op in _CONSTANTS:
                 push(_CONSTANTS[op])
             elif op == 0x28:  # MARK
@@ -207,50 +211,50 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
                 _set_items(stack[mark - 1], stack[mark:])
                 del stack[mark:]
             elif op == 0x4D:  # BININT2
-                push(data[at] | data[at + 1] << 8)
-                at += 2
+                push(data[position] | data[position + 1] << 8)
+                position += 2
             elif op == 0x6A:  # LONG_BINGET
-                push(memo[_UINT32(data, at)[0]])
-                at += 4
+                push(memo[_UINT32(data, position)[0]])
+                position += 4
             elif op == 0x71:  # BINPUT
-                memo[data[at]] = stack[-1]
-                at += 1
+                memo[data[position]] = stack[-1]
+                position += 1
             elif op in _SIZED:
                 width, convert = _SIZED[op]
-                end = at + width + int.from_bytes(data[at : at + width], "little")
+                end = position + width + int.from_bytes(data[position : position + width], "little")
                 if end > size:
                     raise ShortPickle(end)
-                push(convert(data[at + width : end]))
-                at = end
+                push(convert(data[position + width : end]))
+                position = end
             elif op == 0x74:  # TUPLE
                 mark = marks.pop()
                 stack[mark:] = [tuple(stack[mark:])]
             elif op == 0x4A:  # BININT
-                push(_INT32(data, at)[0])
-                at += 4
+                push(_INT32(data, position)[0])
+                position += 4
             elif op == 0x51:  # BINPERSID
                 stack[-1] = Persistent(stack[-1])
                 persistent.append(stack[-1])
             elif op == 0x47:  # BINFLOAT
-                push(_DOUBLE(data, at)[0])
-                at += 8
+                push(_DOUBLE(data, position)[0])
+                position += 8
             elif op == 0x2E:  # STOP
-                return Unpickled(pop(), at, persistent, named, called)
+                return Unpickled(pop(), position, persistent, named, called)
             else:
-                at = _rare_opcode(op, data, at, stack, marks, named)
+                position = _rare_opcode(op, data, position, stack, marks, named)
                 objects += 1
-            if at > next_probe:
-                if max(objects, len(memo)) > _FREE_OBJECTS + (at - start) // MIN_BYTES_PER_OBJECT:
-                    raise PickleLimit(f"its pickle makes more than one object for every {MIN_BYTES_PER_OBJECT} bytes")
-                _probe(stack, marks)
-                next_probe = at + _PROBE_EVERY_BYTES
+            if position > next_check:
+                if max(objects, len(memo)) > _BASE_OBJECT_LIMIT + (position - start) // MIN_BYTES_PER_OBJECT:
+                    raise PickleLimit(f"its pickle creates more than one object for every {MIN_BYTES_PER_OBJECT} bytes")
+                _check_depth(stack, marks)
+                next_check = position + _CHECK_EVERY_BYTES
     except (IndexError, KeyError, struct.error, UnicodeDecodeError):
-        if at + 8 > size:
+        if position + 8 > size:
             raise ShortPickle(size + 1) from None
-        raise BadPickle(f"its pickle is broken at byte {at - 1:,}") from None
+        raise BadPickle(f"its pickle is broken at byte {position - 1:,}") from None
 
 
-def _rare_opcode(op: int, data: bytes, at: int, stack: list[Any], marks: list[int], named: set[Global]) -> int:
+def _rare_opcode(op: int, data: bytes, position: int, stack: list[Any], marks: list[int], named: set[Global]) -> int:
     if op in (0x5D, 0x8F):  # EMPTY_LIST, EMPTY_SET
         stack.append([] if op == 0x5D else Members())
     elif op in (0x61, 0x65, 0x90):  # APPEND, APPENDS, ADDITEMS
@@ -267,11 +271,15 @@ def _rare_opcode(op: int, data: bytes, at: int, stack: list[Any], marks: list[in
         del stack[-2:]
     elif op in (0x63, 0x93):  # GLOBAL, STACK_GLOBAL
         if op == 0x63:
-            lines = data[at : at + 1024].split(b"\n", 2)
+            lines = data[position : position + 1024].split(b"\n", 2)
             if len(lines) < 3:
-                raise ShortPickle(len(data) + 1) if at + 1024 > len(data) else BadPickle("a name in it has no end")
+                raise (
+                    ShortPickle(len(data) + 1)
+                    if position + 1024 > len(data)
+                    else BadPickle("a name in its pickle is not terminated")
+                )
             stack += map(_text, lines[:2])
-            at += len(lines[0]) + len(lines[1]) + 2
+            position += len(lines[0]) + len(lines[1]) + 2
         name, module = stack.pop(), stack.pop()
         if type(module) is not str or type(name) is not str:
             raise BadPickle("a name in its pickle is not text")
@@ -292,10 +300,10 @@ def _rare_opcode(op: int, data: bytes, at: int, stack: list[Any], marks: list[in
     elif op == 0x32:  # DUP
         stack.append(stack[-1])
     elif op in (0x80, 0x95):  # PROTO, FRAME
-        at += 1 if op == 0x80 else 8
+        position += 1 if op == 0x80 else 8
     else:
-        raise BadPickle(f"byte {at - 1:,} of its pickle is no opcode of protocols 2 to 5")
-    return at
+        raise BadPickle(f"byte {position - 1:,} of its pickle is not an opcode of protocols 2 to 5")
+    return position
 
 
 def _call(kind: object, args: object, is_new: bool) -> object:
@@ -315,7 +323,7 @@ def _set_items(target: object, flat: list[Any]) -> None:
         target.items = target.items or {}
         target = target.items
     if not isinstance(target, dict) or len(flat) % 2:
-        raise BadPickle("its pickle sets items of something that is no dictionary")
+        raise BadPickle("its pickle sets items of something that is not a dictionary")
     for index in range(0, len(flat), 2):
         key = flat[index]
         if type(key) is not str and type(key) is not Instance:
@@ -338,13 +346,13 @@ def _check_key(key: object) -> None:
             raise PickleLimit("a key in its pickle is an integer of more than 64 bits")
 
 
-def _probe(stack: list[Any], marks: list[int]) -> None:
-    """Stop early if the pickle is building a tower. Code that walks the result bounds its own depth."""
+def _check_depth(stack: list[Any], marks: list[int]) -> None:
+    """Stop early if the newest values nest too deeply. Code that walks the result bounds its own depth."""
     if len(stack) > MAX_STACK:
-        raise PickleLimit(f"its pickle piles up more than {MAX_STACK:,} values")
+        raise PickleLimit(f"its pickle puts more than {MAX_STACK:,} values on the stack")
     pending = [(value, len(marks)) for value in stack[-3:] or [None]]
     seen: set[int] = set()
-    while pending and len(seen) < _PROBE_VISITS:
+    while pending and len(seen) < _MAX_CHECKED_VALUES:
         value, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise PickleLimit(f"its pickle nests more than {MAX_DEPTH} levels deep")

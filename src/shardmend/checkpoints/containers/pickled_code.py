@@ -43,12 +43,13 @@ def code_findings(path: str, pickle: Unpickled) -> list[Finding]:
     """Return a finding if the pickle would run code. It is a heuristic unless the function is a well-known one."""
     certain = sorted(str(name) for name in pickle.named if _runs_commands(name))
     if certain:
-        return [catalogue.PICKLED_CODE(f"Loading it would run {format_names(certain)}. shardmend ran nothing.", path)]
+        message = f"Loading the file would run {format_names(certain)}. shardmend ran nothing."
+        return [catalogue.PICKLED_CODE(message, path)]
     unknown = sorted(str(name) for name in pickle.named if _may_run_code(name, is_called=name in pickle.called))
     if None in pickle.called:
         unknown.append("a function that the pickle itself looks up")
     if unknown:
-        message = f"Loading it would use {format_names(unknown)}, which may run code. shardmend ran nothing."
+        message = f"Loading the file would use {format_names(unknown)}, which may run code. shardmend ran nothing."
         return [catalogue.PICKLED_CODE(message, path, heuristic=True)]
     return []
 

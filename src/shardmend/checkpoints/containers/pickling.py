@@ -9,34 +9,35 @@ from typing import Any
 
 from shardmend.checkpoints.containers.inert_pickle import Global, Instance, Members, Ordered, Persistent, Size
 
-_BATCH = 1000
+_BATCH_SIZE = 1000
 _CONSTANTS = {None: b"N", True: b"\x88", False: b"\x89"}
 
 
 def call(name: str, *args: object) -> Instance:
+    """Return a value that unpickles as a call of the function with this dotted name."""
     module, _, function = name.rpartition(".")
     return Instance(Global(module, function), args)
 
 
 def instance(name: str, state: object) -> Instance:
-    """An object of a class, with this state."""
+    """Return a value that unpickles as an object of the class with this dotted name, and with this state."""
     module, _, kind = name.rpartition(".")
     return Instance(Global(module, kind), (), state, is_new=True)
 
 
-def dumps(value: object, stand_in: Callable[[Any], object] | None = None) -> bytes:
-    """`stand_in` gives what to write for a value of any other type. Raises ValueError for what cannot be written."""
-    pickler = _Pickler(stand_in)
+def dumps(value: object, reduce: Callable[[Any], object] | None = None) -> bytes:
+    """Return a value as a pickle, or raise `ValueError`. `reduce` gives the `Instance` for any unknown type."""
+    pickler = _Pickler(reduce)
     try:
         pickler.save(value)
     except RecursionError:
-        raise ValueError("a value holds itself in a way that no pickle can") from None
+        raise ValueError("a value refers to itself in a way that cannot be pickled") from None
     return b"\x80\x02" + pickler.out + b"."
 
 
 class _Pickler:
-    def __init__(self, stand_in: Callable[[Any], object] | None) -> None:
-        self.out, self._stand_in = bytearray(), stand_in
+    def __init__(self, reduce: Callable[[Any], object] | None) -> None:
+        self.out, self._reduce = bytearray(), reduce
         self._memo: dict[object, bytes] = {}
         self._alive: list[object] = []
         """Everything in the memo, so that no other object takes its id."""
@@ -48,30 +49,30 @@ class _Pickler:
             self.out += _integer(value)
         elif type(value) is float:
             self.out += b"G" + struct.pack(">d", value)
-        elif known := self._memo.get(_identity(value)):
-            self.out += known
+        elif reference := self._memo.get(_identity(value)):
+            self.out += reference
         elif type(value) is str:
             data = value.encode("utf-8", "surrogatepass")
-            self._begin(value, b"X" + struct.pack("<I", len(data)) + data)
+            self._write_and_memoize(value, b"X" + struct.pack("<I", len(data)) + data)
         elif type(value) is tuple:
             self.out += b"("
             self._save_all(value)
-            self._begin(value, b"t")
+            self._write_and_memoize(value, b"t")
         elif type(value) is list:
-            self._begin(value, b"]")
-            self._fill(value, b"e")
+            self._write_and_memoize(value, b"]")
+            self._save_in_batches(value, b"e")
         elif type(value) is dict:
-            self._begin(value, b"}")
+            self._write_and_memoize(value, b"}")
             self._set_items(value)
         elif type(value) is Global:
-            self._global(value)
+            self._save_global(value)
         elif type(value) is Persistent:
             self.save(value.id)
             self.out += b"Q"
         else:
-            self._instance(value, self._as_instance(value))
+            self._save_instance(value, self._as_instance(value))
 
-    def _begin(self, value: object, opcodes: bytes) -> None:
+    def _write_and_memoize(self, value: object, opcodes: bytes) -> None:
         index = struct.pack("<I", len(self._alive))
         self.out += opcodes + b"r" + index
         self._memo[_identity(value)] = b"j" + index
@@ -81,23 +82,23 @@ class _Pickler:
         for value in values:
             self.save(value)
 
-    def _fill(self, values: Sequence[object], opcode: bytes) -> None:
-        for start in range(0, len(values), _BATCH):
+    def _save_in_batches(self, values: Sequence[object], opcode: bytes) -> None:
+        for start in range(0, len(values), _BATCH_SIZE):
             self.out += b"("
-            self._save_all(values[start : start + _BATCH])
+            self._save_all(values[start : start + _BATCH_SIZE])
             self.out += opcode
 
     def _set_items(self, items: dict[Any, Any]) -> None:
-        self._fill([part for item in items.items() for part in item], b"u")
+        self._save_in_batches([part for item in items.items() for part in item], b"u")
 
-    def _global(self, name: Global) -> None:
+    def _save_global(self, name: Global) -> None:
         if not str(name).isprintable():  # a line break would end the name, and the rest would be opcodes
-            raise ValueError("a class has an impossible name")
+            raise ValueError("a class has an invalid name")
         outer, dot, inner = name.name.rpartition(".")
         if dot:
-            self._instance(name, call("builtins.getattr", Global(name.module, outer), inner))
+            self._save_instance(name, call("builtins.getattr", Global(name.module, outer), inner))
         else:
-            self._begin(name, f"c{name.module}\n{name.name}\n".encode())
+            self._write_and_memoize(name, f"c{name.module}\n{name.name}\n".encode())
 
     def _as_instance(self, value: Any) -> Instance:
         if type(value) is Ordered:
@@ -110,20 +111,20 @@ class _Pickler:
             return call("builtins.set", list(value))
         if type(value) is bytes:
             return call("_codecs.encode", value.decode("latin-1"), "latin1")
-        made = value if type(value) is Instance or self._stand_in is None else self._stand_in(value)
-        assert isinstance(made, Instance)
-        return made
+        reduced = value if type(value) is Instance or self._reduce is None else self._reduce(value)
+        assert isinstance(reduced, Instance)
+        return reduced
 
-    def _instance(self, value: object, made: Instance) -> None:
-        if made.keywords:
-            self._save_all([Global("copyreg", "__newobj_ex__"), (made.kind, made.args, made.keywords)])
+    def _save_instance(self, value: object, reduced: Instance) -> None:
+        if reduced.keywords:
+            self._save_all([Global("copyreg", "__newobj_ex__"), (reduced.kind, reduced.args, reduced.keywords)])
         else:
-            self._save_all([made.kind, made.args])
-        self._begin(value, b"\x81" if made.is_new and not made.keywords else b"R")
-        self._fill(made.appended or (), b"e")
-        self._set_items(made.items or {})
-        if made.state is not None:
-            self.save(made.state)
+            self._save_all([reduced.kind, reduced.args])
+        self._write_and_memoize(value, b"\x81" if reduced.is_new and not reduced.keywords else b"R")
+        self._save_in_batches(reduced.appended or (), b"e")
+        self._set_items(reduced.items or {})
+        if reduced.state is not None:
+            self.save(reduced.state)
             self.out += b"b"
 
 
@@ -137,4 +138,6 @@ def _integer(value: int) -> bytes:
     if -(2**31) <= value < 2**31:
         return b"J" + struct.pack("<i", value)
     data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-    return (b"\x8a" + bytes([len(data)]) if len(data) < 256 else b"\x8b" + struct.pack("<I", len(data))) + data
+    if len(data) < 256:
+        return b"\x8a" + bytes([len(data)]) + data
+    return b"\x8b" + struct.pack("<I", len(data)) + data

@@ -1,4 +1,4 @@
-"""safetensors: the length of a header, a JSON header, then every tensor's bytes with no gaps. No checksum."""
+"""The safetensors format: a header's length, the JSON header, and then all tensors' bytes. It has no checksums."""
 
 import json
 from collections.abc import Iterable
@@ -21,11 +21,14 @@ from shardmend.tensors.dtypes import DType
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 
-_FREE_VALUES = 500_000
+_BASE_VALUE_LIMIT = 500_000
+_MIN_BYTES_PER_VALUE = 6
 _DATA_ALIGNMENT = 64
 
 
 class SafetensorsFile(NamedTuple):
+    """The parsed header of a safetensors file."""
+
     arrays: dict[str, StoredArray]
     """In the order of their data."""
     metadata: dict[str, str]
@@ -34,10 +37,12 @@ class SafetensorsFile(NamedTuple):
 
 
 def is_safetensors(head: bytes) -> bool:
+    """Return whether a file's first bytes are those of a safetensors file."""
     return head[8:].lstrip().startswith(b"{")
 
 
 def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
+    """Read and validate a header. Raise `DamagedFileError` if it is unusable, and report truncated data."""
     size_bytes = size_of(storage, path)
     head = storage.read(path, 0, min(size_bytes, 32))
     if size_bytes > 8 and not is_safetensors(head):
@@ -46,39 +51,39 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
     if start > max(8 + MAX_HEADER_BYTES, size_bytes):
         raise checked.malformed(path, f"its header claims {start:,} bytes, and the file has {size_bytes:,}")
     if start > 8 + MAX_HEADER_BYTES:
-        raise over_limit_error(
-            path, f"its header claims {format_bytes(start)}, and the limit is {format_bytes(MAX_HEADER_BYTES)}"
-        )
+        reason = f"its header claims {format_bytes(start)}, and the limit is {format_bytes(MAX_HEADER_BYTES)}"
+        raise over_limit_error(path, reason)
     if start > size_bytes:
-        raise DamagedFileError(
-            catalogue.TRUNCATED(f"The file ends after {format_bytes(size_bytes)}, inside its header.", path)
-        )
+        message = f"The file is truncated: it ends after {format_bytes(size_bytes)}, inside its header."
+        raise DamagedFileError(catalogue.TRUNCATED(message, path))
     raw = storage.read(path, 0, start)
-    if raw.count(b"{") + raw.count(b"[") + raw.count(b",") > _FREE_VALUES + start // 6:
-        raise over_limit_error(path, "its header holds more than one value for every 6 bytes")
+    if raw.count(b"{") + raw.count(b"[") + raw.count(b",") > _BASE_VALUE_LIMIT + start // _MIN_BYTES_PER_VALUE:
+        raise over_limit_error(path, f"its header holds more than one value for every {_MIN_BYTES_PER_VALUE} bytes")
     with checked.parsing(path):
         try:
-            header = json.loads(raw[8:].decode(), object_pairs_hook=_without_repeats)
+            header = json.loads(raw[8:].decode(), object_pairs_hook=_reject_duplicates)
         except RecursionError:
             raise over_limit_error(path, "its header nests too deeply") from None
         metadata = header.pop("__metadata__", None) or {}
         not_text = [key for key, value in metadata.items() if not isinstance(value, str)]
         metadata = {key: value for key, value in metadata.items() if key not in not_text}
         arrays = {checked.tensor_name(name): _array(path, start, name, entry) for name, entry in header.items()}
-        arrays = dict(sorted(arrays.items(), key=lambda item: item[1].checksum_range[1:3]))
+        arrays = dict(
+            sorted(arrays.items(), key=lambda item: (item[1].offset_bytes, item[1].checksum_range.size_bytes))
+        )
         end = start
         for name, array in arrays.items():
             if array.offset_bytes != end:
                 raise ValueError(f"{shorten(name)} does not start where the tensor before it ends")
             end += array.span_bytes
         if end < size_bytes:
-            raise ValueError(f"it goes on for {format_bytes(size_bytes - end)} after its last tensor")
-    cut = f"The file is cut short: it has {size_bytes:,} of the {end:,} bytes that its header claims."
-    findings = [catalogue.TRUNCATED(cut, path)] if end > size_bytes else []
+            raise ValueError(f"it has {format_bytes(size_bytes - end)} of extra data after its last tensor")
+    findings = []
+    if end > size_bytes:
+        message = f"The file is truncated: it has {size_bytes:,} of the {end:,} bytes that its header describes."
+        findings.append(catalogue.TRUNCATED(message, path))
     if not_text:
-        message = (
-            f"safetensors cannot read the file: the value of {shorten(not_text[0])!r} in its metadata is not text."
-        )
+        message = f"safetensors cannot read the file: {shorten(not_text[0])!r} in its metadata is not text."
         findings.append(catalogue.MALFORMED(message, path))
     for name, array in arrays.items():
         if array.offset_bytes + array.span_bytes > size_bytes:
@@ -86,7 +91,7 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
     return SafetensorsFile(arrays, metadata, crc32(raw), findings)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) != len(pairs):
         raise ValueError("its header has one name twice")
@@ -98,14 +103,14 @@ def _array(path: str, start: int, name: str, entry: dict[str, Any]) -> StoredArr
     if code not in dtypes.BY_CODE:
         raise unsupported_layout_error(path, f"a file with tensors of type {shorten(code, 20)}")
     dtype, shape = dtypes.BY_CODE[code], checked.shape(entry["shape"], "a tensor's shape")
-    begin, end = checked.counts(entry["data_offsets"], "a tensor's place")
+    begin, end = checked.counts(entry["data_offsets"], "a tensor's data_offsets")
     if end - begin != prod(shape) * dtype.itemsize:
         raise ValueError(f"the shape {list(shape)} of {shorten(name)} does not fit its {end - begin:,} bytes")
     return StoredArray(ChecksumRange(path, start + begin, end - begin, None), start + begin, dtype, shape)
 
 
 def header_for(tensors: Iterable[tuple[str, DType, Shape]]) -> bytes:
-    """The start of a file whose data is these tensors, in this order."""
+    """Return the start of a file whose data is these tensors, in this order."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, dtype, shape in tensors:

@@ -1,4 +1,4 @@
-"""Many small torch.save zips laid end to end, as DCP writes them, each with one tensor or one other value.
+"""Reading the small, concatenated `torch.save` zips of DCP, each with one tensor or one other value.
 
 Two chunks of one shape and type differ only in their data and its CRC. So a chunk whose other bytes equal those
 of one that was parsed in full is not parsed again, which is five times faster.
@@ -26,7 +26,7 @@ _PATTERNS_PER_SIZE = 16
 
 class _Pattern(NamedTuple):
     head: bytes
-    """All that stands before the data."""
+    """The bytes before the data."""
     tail_bytes: int
     """The length of all that follows the data: the small members, and the zip directory."""
     mask: int
@@ -34,25 +34,27 @@ class _Pattern(NamedTuple):
     """Those bytes as one number, with the ones that vary masked out."""
     crc_offset: int
     array: StoredArray
-    """As if the chunk started its file."""
+    """Its offsets count from the start of the chunk."""
 
 
 class ChunkReader:
-    """Its methods raise `FileFault` for a broken chunk."""
+    """Opens the zips at given places in files. Its methods raise `DamagedFileError` for a broken one."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self._opener = storage, TorchOpener(storage)
         self._patterns: dict[int, list[_Pattern]] = defaultdict(list)
         self.findings: list[Finding] = []
-        """The faults of chunks whose data could still be read."""
+        """The damage to chunks whose data could still be read."""
 
     def value(self, path: str, start: int, size_bytes: int) -> TorchFile:
+        """Open a zip that may hold any value."""
         with checked.parsing(path):
             return self._opener.open_zip(ZipArchive(self._storage, path, start, size_bytes))
 
     def array(self, path: str, start: int, size_bytes: int) -> StoredArray:
+        """Return the array of a zip that holds one tensor."""
         patterns = self._patterns[size_bytes]
-        if patterns and (array := self._like(patterns, path, start, size_bytes)):
+        if patterns and (array := self._match_pattern(patterns, path, start, size_bytes)):
             return array
         with checked.parsing(path):
             archive = ZipArchive(self._storage, path, start, size_bytes)
@@ -63,25 +65,25 @@ class ChunkReader:
             elif (
                 len(patterns) < _PATTERNS_PER_SIZE
                 and array.checksum_range.crc
-                and array.checksum_range == archive.record(b"data/0")
+                and array.checksum_range == archive.data_range(b"data/0")
             ):
-                self._learn(archive, array, start, size_bytes)
+                self._add_pattern(archive, array, start, size_bytes)
         return array
 
-    def _like(self, patterns: list[_Pattern], path: str, start: int, size_bytes: int) -> StoredArray | None:
+    def _match_pattern(self, patterns: list[_Pattern], path: str, start: int, size_bytes: int) -> StoredArray | None:
         head = self._storage.read(path, start, min(size_bytes, _MAX_FRAME_BYTES))
         for pattern in patterns:
             if head.startswith(pattern.head):
                 tail = self._storage.read(path, start + size_bytes - pattern.tail_bytes, pattern.tail_bytes)
                 if int.from_bytes(tail, "little") & pattern.mask != pattern.tail:
                     return None
-                like, offset_bytes, dtype, shape, strides = pattern.array
+                array, data = pattern.array, pattern.array.checksum_range
                 crc = int.from_bytes(tail[pattern.crc_offset : pattern.crc_offset + 4], "little")
-                record = ChecksumRange(path, start + like.offset_bytes, like.size_bytes, crc)
-                return StoredArray(record, start + offset_bytes, dtype, shape, strides)
+                checksum_range = ChecksumRange(path, start + data.offset_bytes, data.size_bytes, crc)
+                return StoredArray(checksum_range, start + array.offset_bytes, array.dtype, array.shape, array.strides)
         return None
 
-    def _learn(self, archive: ZipArchive, array: StoredArray, start: int, size_bytes: int) -> None:
+    def _add_pattern(self, archive: ZipArchive, array: StoredArray, start: int, size_bytes: int) -> None:
         head_bytes = array.checksum_range.offset_bytes - start
         tail_start = head_bytes + array.checksum_range.size_bytes
         tail_bytes = size_bytes - tail_start
@@ -90,7 +92,7 @@ class ChunkReader:
         crc_offset = archive.members[b"data/0"].crc_offset - tail_start
         varying = [(_DESCRIPTOR_CRC_OFFSET, _CRC_BITS), (crc_offset, _CRC_BITS)]
         if _SERIALIZATION_ID in archive.members:
-            identifier = archive.record(_SERIALIZATION_ID)
+            identifier = archive.data_range(_SERIALIZATION_ID)
             offset = identifier.offset_bytes - start - tail_start
             varying.append((offset, _DIGIT_BITS * identifier.size_bytes))
             varying.append((offset + identifier.size_bytes + _DESCRIPTOR_CRC_OFFSET, _CRC_BITS))
@@ -102,8 +104,8 @@ class ChunkReader:
             mask &= ~(int.from_bytes(bits, "little") << 8 * offset)
         head = self._storage.read(archive.path, start, head_bytes)
         tail = int.from_bytes(self._storage.read(archive.path, start + tail_start, tail_bytes), "little")
-        moved = array._replace(
+        relative = array._replace(
             checksum_range=array.checksum_range._replace(offset_bytes=head_bytes),
             offset_bytes=array.offset_bytes - start,
         )
-        self._patterns[size_bytes].append(_Pattern(head, tail_bytes, mask, tail & mask, crc_offset, moved))
+        self._patterns[size_bytes].append(_Pattern(head, tail_bytes, mask, tail & mask, crc_offset, relative))

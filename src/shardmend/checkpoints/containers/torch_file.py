@@ -1,4 +1,4 @@
-"""What `torch.save` writes, in its zip and its legacy form: one pickle, and storages that the pickle refers to."""
+"""Reading what `torch.save` writes, in its zip and its legacy form: a pickle, and the storages that it refers to."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,15 +37,16 @@ STORAGE_TYPES = {
 _TENSOR_CALLS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETER_CALLS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _SHARDED_CLASSES = ("DTensor", "ShardedTensor")
-_CACHED_BYTES = 4 << 20
+_MAX_CACHED_BYTES = 4 << 20
 
 
 def is_torch_file(head: bytes) -> bool:
+    """Return whether a file's first bytes are those of either form."""
     return head.startswith(zip_archive.MAGIC) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32])
 
 
 def is_tensor(value: object) -> bool:
-    """Whether a pickled value is a tensor of any kind, readable or not."""
+    """Return whether a pickled value is a tensor of any kind, readable or not."""
     if not isinstance(value, Instance) or not isinstance(value.kind, Global):
         return False
     rebuilt = value.kind.module.startswith("torch") and value.kind.name.startswith("_rebuild")
@@ -53,10 +54,12 @@ def is_tensor(value: object) -> bool:
 
 
 def is_parameter(value: Instance) -> bool:
+    """Return whether a pickled tensor is an `nn.Parameter`."""
     return value.name in _PARAMETER_CALLS
 
 
 def dtype_named(path: str, name: str) -> DType:
+    """Return the dtype with this name, or that of the storage class with this name."""
     dtype = dtypes.BY_NAME.get(STORAGE_TYPES.get(name, name))
     if dtype is None:
         raise unsupported_layout_error(path, f"a file with tensors of type {name}")
@@ -64,15 +67,16 @@ def dtype_named(path: str, name: str) -> DType:
 
 
 def _storages(path: str, pickle: Unpickled) -> dict[str, tuple[int, DType]]:
-    """The number and type of each storage's elements."""
-    ids = (item.id for item in pickle.persistent if item.id[0] == "storage")
-    return {
-        checked.expect(key, str, "a storage's key"): (
-            checked.count(numel, "a storage's size"),
-            dtype_named(path, kind.name),
-        )
-        for _, kind, key, _, numel, *_ in ids
-    }
+    """Return the number and dtype of each storage's elements."""
+    storages = {}
+    for _, kind, key, _, numel, *_ in (item.id for item in pickle.persistent if item.id[0] == "storage"):
+        checked.expect(key, str, "a storage's key")
+        storages[key] = checked.count(numel, "a storage's size"), dtype_named(path, kind.name)
+    return storages
+
+
+def _member_name(storage_key: str) -> bytes:
+    return b"data/" + storage_key.encode()
 
 
 class TorchFile:
@@ -82,9 +86,9 @@ class TorchFile:
         self,
         path: str,
         pickle: Unpickled,
-        record_of: Callable[[str], ChecksumRange],
+        range_of: Callable[[str], ChecksumRange],
         saved_as: str | None,
-        faults: list[Finding],
+        damage: list[Finding],
     ) -> None:
         self.path = path
         self.value: Any = pickle.value
@@ -92,45 +96,48 @@ class TorchFile:
         self.saved_as = saved_as
         """The file's stem when it was saved. It survives a rename."""
         self._pickle = pickle
-        self._record_of = record_of
-        self._faults = faults
+        self._range_of = range_of
+        self._damage = damage
 
     def findings(self) -> list[Finding]:
-        """What is wrong with the file, as far as its arrays and records have been asked for."""
-        return self._faults[:1] + code_findings(self.path, self._pickle)
+        """Return what is wrong with the file. Damage to a storage shows only once that has been asked for."""
+        return self._damage[:1] + code_findings(self.path, self._pickle)
 
     def storage_keys(self) -> list[str]:
+        """Return the key of each storage that the pickle refers to."""
         return list({checked.expect(item.id[2], str, "a storage's key"): None for item in self._pickle.persistent})
 
     def checksum_ranges(self) -> list[ChecksumRange]:
-        return [record for key in self.storage_keys() if (record := self._record_of(key)).size_bytes]
+        """Return where each storage's bytes lie."""
+        return [data for data in map(self._range_of, self.storage_keys()) if data.size_bytes]
 
     def array(self, value: object) -> StoredArray:
-        """Where a pickled tensor's elements lie."""
+        """Return where a pickled tensor's elements lie."""
         call, args = self._plain_call(value)
         _, storage_type, key, _, storage_numel = checked.expect(args[0], Persistent, "a tensor's storage").id[:5]
         storage_dtype = dtype_named(self.path, storage_type.name)
         dtype = dtype_named(self.path, args[6].name) if call == "_rebuild_tensor_v3" else storage_dtype
         if isinstance(args[-1], dict) and (args[-1].get("neg") or args[-1].get("conj")):
             raise unsupported_layout_error(self.path, "a file with lazily negated or conjugated tensors")
-        record = self._record_of(checked.expect(key, str, "a storage's key"))
-        if checked.count(storage_numel, "a storage's size") * storage_dtype.itemsize != record.size_bytes:
+        data = self._range_of(checked.expect(key, str, "a storage's key"))
+        if checked.count(storage_numel, "a storage's size") * storage_dtype.itemsize != data.size_bytes:
             raise ValueError(f"its storage {key[:40]} is not of the size that its pickle claims")
         shape, strides = checked.shape(args[2], "a tensor's shape"), checked.counts(args[3], "a tensor's strides")
         if len(shape) != len(strides):
             raise ValueError("a tensor's shape and strides differ in length")
-        skip = checked.count(args[1], "a tensor's offset")
-        array = StoredArray(record, record.offset_bytes, dtype, ()).view(skip, shape, strides)
-        if array.numel and skip * dtype.itemsize + array.span_bytes > record.size_bytes:
+        offset = checked.count(args[1], "a tensor's offset")
+        array = StoredArray(data, data.offset_bytes, dtype, ()).view(offset, shape, strides)
+        if array.numel and offset * dtype.itemsize + array.span_bytes > data.size_bytes:
             raise ValueError(f"a tensor of shape {list(shape)} claims more bytes than its storage holds")
         return array
 
     def storage_key(self, value: object) -> str:
+        """Return the key of a pickled tensor's storage."""
         return checked.expect(self._plain_call(value)[1][0].id[2], str, "a storage's key")
 
     def _plain_call(self, value: object) -> tuple[str, tuple[Any, ...]]:
-        """See through parameters and subclasses to the call that makes the plain tensor."""
-        call = checked.expect(value, Instance, "what should be a tensor")
+        """Unwrap parameters and subclasses, and return the call that makes the plain tensor."""
+        call = checked.expect(value, Instance, "a tensor")
         for _ in range(4):
             if call.name in _TENSOR_CALLS:
                 return call.name, call.args
@@ -143,25 +150,25 @@ class TorchFile:
                     call = Instance(call.args[0], checked.expect(call.args[2], tuple, "a tensor's arguments"))
         if call.name in _SHARDED_CLASSES:
             raise UnreadableError(
-                f"{self.path} holds one rank's part of each {call.name}, and its name does not say which rank's.",
+                f"{self.path} holds one rank's shard of each {call.name}, and its name does not say which rank's.",
                 "Put all the ranks' files in one folder, with names such as model_rank0.pt and model_rank1.pt.",
             )
         if not is_tensor(call):
-            raise ValueError("what should be a tensor is something else")
+            raise ValueError("it has another kind of value where a tensor should be")
         kind = call.args[0].name if call.name == "_rebuild_wrapper_subclass" else call.name.removeprefix("_rebuild_")
         raise unsupported_layout_error(self.path, f"a file with tensors of the kind {kind}")
 
 
-def scan_for_code(storage: Storage, path: str, most_plain_bytes: int = MAX_PICKLE_BYTES) -> list[Finding]:
+def scan_for_code(storage: Storage, path: str, max_plain_bytes: int = MAX_PICKLE_BYTES) -> list[Finding]:
     """Return a finding if loading this torch file or plain pickle would run code.
 
     Raises `ShardmendError` if the pickle cannot be read.
     """
     if is_torch_file(storage.read(path, 0, min(size_of(storage, path), 32))):
-        found = TorchOpener(storage).open(path).findings()
-        return [finding for finding in found if finding.id == catalogue.PICKLED_CODE.id]
+        findings = TorchOpener(storage).open(path).findings()
+        return [finding for finding in findings if finding.id == catalogue.PICKLED_CODE.id]
     with checked.parsing(path):
-        return code_findings(path, unpickle(read_small(storage, path, most_plain_bytes)))
+        return code_findings(path, unpickle(read_small(storage, path, max_plain_bytes)))
 
 
 class TorchOpener:
@@ -173,11 +180,12 @@ class TorchOpener:
         self._cached_bytes = 0
 
     def open(self, path: str) -> TorchFile:
+        """Open a file of either form. Raise `DamagedFileError` if not even its pickle can be read."""
         size_bytes = size_of(self._storage, path)
         head = self._storage.read(path, 0, min(size_bytes, 32))
         if not is_torch_file(head):
-            start = "with zeros" if not any(head) else "like neither of the forms that torch.save writes"
-            raise checked.malformed(path, f"it starts {start}")
+            reason = "it does not start as a torch.save file does" if any(head) else "it starts with zeros"
+            raise checked.malformed(path, reason)
         with checked.parsing(path):
             if head.startswith(zip_archive.MAGIC):
                 return self._open_or_salvage(zip_archive.ZipArchive(self._storage, path, 0, size_bytes, salvage=True))
@@ -188,17 +196,17 @@ class TorchOpener:
         try:
             with checked.parsing(archive.path):
                 file = self.open_zip(archive)
-        except DamagedFileError as fault:
-            if not archive.ignore_directory(fault.finding):
+        except DamagedFileError as error:
+            if not archive.ignore_directory(error.finding):
                 raise
             return self.open_zip(archive)
-        if all(b"data/" + key.encode() in archive.members for key in file.storage_keys()):
+        if all(_member_name(key) in archive.members for key in file.storage_keys()):
             return file
         unlisted = checked.malformed(archive.path, "its zip directory does not list all of its storages")
         return self.open_zip(archive) if archive.ignore_directory(unlisted.finding) else file
 
     def open_zip(self, archive: zip_archive.ZipArchive) -> TorchFile:
-        """Call it under `checked.parsing`."""
+        """Open a zip as a torch file. Call this under `checked.parsing`."""
         path = archive.path
         if b"constants.pkl" in archive.members:
             raise unsupported_layout_error(path, "a TorchScript archive")
@@ -207,21 +215,16 @@ class TorchOpener:
             raise unsupported_layout_error(path, "a file from a big-endian machine")
         archive.check_format_members()
         if data not in self._pickles:
-            if self._cached_bytes > _CACHED_BYTES:
+            if self._cached_bytes > _MAX_CACHED_BYTES:
                 self._pickles, self._cached_bytes = {}, 0
             self._pickles[data] = unpickle(data)
             self._cached_bytes += len(data)
+        pickle = self._pickles[data]
         if archive.findings:
-            archive.walk(
-                {
-                    b"data/" + key.encode(): n * dtype.itemsize
-                    for key, (n, dtype) in _storages(path, self._pickles[data]).items()
-                }
-            )
+            storages = _storages(path, pickle).items()
+            archive.walk({_member_name(key): numel * dtype.itemsize for key, (numel, dtype) in storages})
         saved_as = None if archive.folder == b"archive" else archive.folder.decode("utf-8", "replace")
-        return TorchFile(
-            path, self._pickles[data], lambda key: archive.record(b"data/" + key.encode()), saved_as, archive.findings
-        )
+        return TorchFile(path, pickle, lambda key: archive.data_range(_member_name(key)), saved_as, archive.findings)
 
     def _open_legacy(self, path: str, size_bytes: int) -> TorchFile:
         pickles = self._legacy_pickles(path, size_bytes)
@@ -230,24 +233,28 @@ class TorchOpener:
             raise unsupported_layout_error(path, "a file from a big-endian machine")
         if any(item.id[0] == "storage" and item.id[5] is not None for item in pickle.persistent):
             raise unsupported_layout_error(path, "a file with the storage views of torch before 0.4")
-        storages, records, at = _storages(path, pickle), {}, keys.end
+        storages, ranges, offset = _storages(path, pickle), {}, keys.end
         for key in checked.expect(keys.value, list, "its list of storages"):
             numel, dtype = storages[checked.expect(key, str, "a storage's key")]
-            end = at + 8 + numel * dtype.itemsize
-            records[key] = ChecksumRange(path, at + 8, end - at - 8, None, size_bytes if end > size_bytes else None)
-            if at + 8 <= size_bytes and int.from_bytes(self._storage.read(path, at, 8), "little") != numel:
+            end = offset + 8 + numel * dtype.itemsize
+            truncated_at = size_bytes if end > size_bytes else None
+            ranges[key] = ChecksumRange(path, offset + 8, end - offset - 8, None, truncated_at)
+            if offset + 8 <= size_bytes and int.from_bytes(self._storage.read(path, offset, 8), "little") != numel:
                 raise ValueError(f"its storage {key[:40]} is not of the size that its pickle claims")
-            at = end
-        cut = catalogue.TRUNCATED(f"The file is cut short: it has {size_bytes:,} of its {at:,} bytes.", path)
-        kept = [item for item in pickle.persistent if item.id[0] == "storage"]
+            offset = end
+        damage = []
+        if offset > size_bytes:
+            message = f"The file is truncated: it has {size_bytes:,} of its {offset:,} bytes."
+            damage.append(catalogue.TRUNCATED(message, path))
+        persistent = [item for item in pickle.persistent if item.id[0] == "storage"]
         # torch.load unpickles all five.
-        named = {name for one in pickles for name in one.named}
-        called = {name for one in pickles for name in one.called}
-        pickle = pickle._replace(persistent=kept, named=named, called=called)
-        return TorchFile(path, pickle, records.__getitem__, None, [cut] * (at > size_bytes))
+        named = {name for each in pickles for name in each.named}
+        called = {name for each in pickles for name in each.called}
+        pickle = pickle._replace(persistent=persistent, named=named, called=called)
+        return TorchFile(path, pickle, ranges.__getitem__, None, damage)
 
     def _legacy_pickles(self, path: str, size_bytes: int) -> list[Unpickled]:
-        """The five pickles at the start of the file. Nothing says how long they are."""
+        """Read the five pickles at the start of the file. Nothing says how long they are."""
         head_bytes = 1 << 20
         while True:
             head = self._storage.read(path, 0, min(head_bytes, size_bytes))
@@ -259,9 +266,8 @@ class TorchOpener:
                 if short.needed_bytes > size_bytes:
                     raise
                 if short.needed_bytes > MAX_PICKLE_BYTES:
-                    raise over_limit_error(
-                        path, f"its pickle is larger than {format_bytes(MAX_PICKLE_BYTES)}"
-                    ) from None
+                    reason = f"its pickle is larger than {format_bytes(MAX_PICKLE_BYTES)}"
+                    raise over_limit_error(path, reason) from None
                 head_bytes = min(short.needed_bytes * 4, MAX_PICKLE_BYTES)
             else:
                 return pickles

@@ -1,6 +1,6 @@
-"""Laying out a file as `torch.save` would, so that its tensors can be streamed into their places.
+"""Laying out a file as `torch.save` would, so that its tensors can be streamed to their offsets.
 
-The sizes are known in advance and the checksums only afterwards, so the frame around the data is written last.
+The sizes are known in advance and the checksums only afterwards, so the zip structure around the data is written last.
 """
 
 import struct
@@ -30,24 +30,26 @@ _WITH_DESCRIPTOR, _UTF8 = 0x08, 0x800
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """A tensor with a storage of its own. Where it stands twice in a state, the two are tied."""
+    """A tensor to write, with a storage of its own. If one object is in a state twice, the two entries are tied."""
 
     dtype: DType
     shape: Shape
     cuts: Callable[[int], Iterable[FlatSlice]]
-    """Its elements in the file of each rank. Ranks whose files differ in nothing else share one pickle."""
+    """Gives its elements in the file of each rank. Ranks whose files differ in nothing else share one pickle."""
 
     @property
     def size_bytes(self) -> int:
+        """The size of the storage."""
         return prod(self.shape) * self.dtype.itemsize
 
 
 def stored(tensor: Tensor, dtype: DType | None = None) -> Stored:
+    """Return a whole tensor to write, cast to `dtype` if that is given."""
     return Stored(dtype or tensor.dtype, tensor.shape, lambda _: [FlatSlice(tensor, FlatRange(0, tensor.numel))])
 
 
 class Pickled:
-    """A state in which tensors are `Tensor` or `Stored`."""
+    """The pickle of a state whose tensors are `Tensor` or `Stored` objects, and the storages that it refers to."""
 
     def __init__(self, state: object) -> None:
         self.storages: list[Stored] = []
@@ -78,24 +80,26 @@ class _Member(NamedTuple):
         return self.header_offset + len(self.header)
 
     def descriptor(self, crc: int) -> bytes:
+        if not self.size_bytes:
+            return b""
         sizes = "QQ" if max(self.size_bytes, self.header_offset) >= ZIP64_FROM else "II"
-        return struct.pack(f"<4sI{sizes}", b"PK\x07\x08", crc, self.size_bytes, self.size_bytes) * bool(self.size_bytes)
+        return struct.pack(f"<4sI{sizes}", b"PK\x07\x08", crc, self.size_bytes, self.size_bytes)
 
     def directory_entry(self, crc: int) -> bytes:
         fields = self.size_bytes, self.size_bytes, self.header_offset
-        wide = [field for field in fields if field >= ZIP64_FROM]
-        extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) * bool(wide)
-        stored_bytes, size_bytes, offset = (0xFFFFFFFF if field >= ZIP64_FROM else field for field in fields)
-        version, flags = 45 if wide else 20, _flags(self.size_bytes)
-        lengths = len(self.name), len(extra)
-        entry = _CENTRAL.pack(
-            b"PK\x01\x02", version, version, flags, 0, crc, stored_bytes, size_bytes, *lengths, offset
+        zip64_fields = [field for field in fields if field >= ZIP64_FROM]
+        extra = (
+            struct.pack(f"<HH{len(zip64_fields)}Q", 1, 8 * len(zip64_fields), *zip64_fields) if zip64_fields else b""
         )
+        *sizes, offset = (0xFFFFFFFF if field >= ZIP64_FROM else field for field in fields)
+        version, flags = 45 if zip64_fields else 20, _flags(self.size_bytes)
+        lengths = len(self.name), len(extra)
+        entry = _CENTRAL.pack(b"PK\x01\x02", version, version, flags, 0, crc, *sizes, *lengths, offset)
         return entry + self.name + extra
 
 
 def _flags(size_bytes: int) -> int:
-    return _UTF8 | _WITH_DESCRIPTOR * bool(size_bytes)
+    return _UTF8 | _WITH_DESCRIPTOR if size_bytes else _UTF8
 
 
 class Archive(NamedTuple):
@@ -108,34 +112,35 @@ class Archive(NamedTuple):
     def _members(self) -> Iterator[_Member]:
         contents: list[tuple[str, int, bytes | None]] = [("data.pkl", len(self.pickled.data), self.pickled.data)]
         contents.append(("byteorder", 6, b"little"))
-        contents += [(f"data/{key}", held.size_bytes, None) for key, held in enumerate(self.pickled.storages)]
+        contents += [(f"data/{key}", storage.size_bytes, None) for key, storage in enumerate(self.pickled.storages)]
         contents.append(("version", 2, b"3\n"))
-        at = 0
-        for short, size_bytes, data in contents:
-            name = f"{self.stem}/{short}".encode()
-            is_wide = max(size_bytes, at) >= ZIP64_FROM
-            extra = struct.pack("<HH16x", 1, 16) * is_wide
-            padding = -(at + _LOCAL.size + len(name) + len(extra) + 4) % ALIGNMENT
+        offset = 0
+        for member_name, size_bytes, data in contents:
+            name = f"{self.stem}/{member_name}".encode()
+            is_zip64 = max(size_bytes, offset) >= ZIP64_FROM
+            extra = struct.pack("<HH16x", 1, 16) if is_zip64 else b""
+            padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % ALIGNMENT
             extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
-            header = _LOCAL.pack(b"PK\x03\x04", 45 if is_wide else 20, _flags(size_bytes), 0, len(name), len(extra))
-            member = _Member(name, at, header + name + extra, size_bytes, data)
+            header = _LOCAL.pack(b"PK\x03\x04", 45 if is_zip64 else 20, _flags(size_bytes), 0, len(name), len(extra))
+            member = _Member(name, offset, header + name + extra, size_bytes, data)
             yield member
-            at = member.data_offset + size_bytes + len(member.descriptor(0))
+            offset = member.data_offset + size_bytes + len(member.descriptor(0))
 
     def size_bytes(self) -> int:
+        """Return the size of the whole zip."""
         *_, (offset, tail) = self.frame([0] * len(self.pickled.storages))
         return offset + len(tail)
 
     def places(self) -> Iterator[tuple[int, Stored]]:
-        """Where each storage's data goes."""
+        """Yield each storage, after the offset of its data."""
         offsets = (member.data_offset for member in self._members() if member.data is None)
         return zip(offsets, self.pickled.storages, strict=True)
 
     def frame(self, crcs: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        """All other bytes, with their offsets, given the storages' checksums."""
-        rest, directory, start, pending = iter(crcs), list[bytes](), 0, bytearray()
+        """Yield the offset and content of all bytes outside the storages, given the storages' checksums."""
+        storage_crcs, directory, start, pending = iter(crcs), list[bytes](), 0, bytearray()
         for member in self._members():
-            crc = next(rest) if member.data is None else crc32(member.data)
+            crc = next(storage_crcs) if member.data is None else crc32(member.data)
             pending += member.header + (member.data or b"")
             if member.data is None and member.size_bytes:
                 yield start, bytes(pending)
@@ -149,5 +154,5 @@ def _directory(entries: list[bytes], offset: int) -> bytes:
     listing, count = b"".join(entries), len(entries)
     end64 = struct.pack("<4sQHH8xQQQQ", b"PK\x06\x06", 44, 45, 45, count, count, len(listing), offset)
     locator = struct.pack("<4s4xQI", b"PK\x06\x07", offset + len(listing), 1)
-    short = min(count, 0xFFFF), min(count, 0xFFFF), min(len(listing), 0xFFFFFFFF), min(offset, 0xFFFFFFFF)
-    return listing + end64 + locator + struct.pack("<4s4xHHII2x", b"PK\x05\x06", *short)
+    fields32 = min(count, 0xFFFF), min(count, 0xFFFF), min(len(listing), 0xFFFFFFFF), min(offset, 0xFFFFFFFF)
+    return listing + end64 + locator + struct.pack("<4s4xHHII2x", b"PK\x05\x06", *fields32)

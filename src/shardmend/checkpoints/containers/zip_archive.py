@@ -1,6 +1,6 @@
-"""The zip files that torch writes: stored members under one folder, with zip64 where it is needed.
+"""Reading the zip files that torch writes: uncompressed members under one folder, with zip64 where it is needed.
 
-An archive may be a whole file or, as in DCP, a stretch of one. Offsets inside it count from its own start.
+An archive may be a whole file or, as in DCP, a range of one. Offsets inside it count from its own start.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ MAX_DIRECTORY_BYTES = 128 << 20
 """Room for a million tensors in one file."""
 
 _WINDOW_BYTES = 2048
-"""Read at least this much at once. It takes in all the headers at either end of a DCP chunk."""
+"""The smallest read. It covers all the headers at either end of a DCP chunk."""
 _MAX_COMMENT_BYTES = 0xFFFF
-_IN_ZIP64 = 0xFFFFFFFF
+_ZIP64_MARKER = 0xFFFFFFFF
 _END = struct.Struct("<4sHHHHIIH")
 _END64_LOCATOR = struct.Struct("<4s4xQI")
 _END64 = struct.Struct("<4sQ4xIIQQQQ")
@@ -42,6 +42,8 @@ _LOCAL = struct.Struct("<4s22xHH")
 
 
 class Member(NamedTuple):
+    """One file in the archive."""
+
     header_offset: int
     size_bytes: int
     crc: int
@@ -65,10 +67,10 @@ class _DirectoryEntry(NamedTuple):
 
 
 class ZipArchive:
-    """Raises ValueError for a broken structure, so use it under `checked.parsing`."""
+    """An opened archive. Its methods raise `ValueError` for a broken structure, so use `checked.parsing`."""
 
     def __init__(self, storage: Storage, path: str, start: int, size_bytes: int, *, salvage: bool = False) -> None:
-        """With `salvage`, damage that spares some members goes to `findings`, and their records say what is cut."""
+        """With `salvage`, damage that spares some members goes to `findings`, and `data_range` says what is lost."""
         self._storage, self.path, self._start, self._size = storage, path, start, size_bytes
         self._window, self._window_start = b"", 0
         self.folder = b""
@@ -82,21 +84,21 @@ class ZipArchive:
         try:
             with parsing(path):
                 self._read_directory()
-        except DamagedFileError as fault:
-            if not self.ignore_directory(fault.finding):
+        except DamagedFileError as error:
+            if not self.ignore_directory(error.finding):
                 raise
-        self._note_whether_crcs_are_stored()
+        self._detect_crcs()
 
-    def ignore_directory(self, fault: Finding) -> bool:
-        """Find the members by their own headers, after this fault in the directory. Returns whether that works."""
+    def ignore_directory(self, damage: Finding) -> bool:
+        """Find the members by their own headers, because of this damage to the directory. Return whether that works."""
         if not self._salvage or self._walked is not None:
             return False
-        self.folder, self.members, self.findings, self._walked = b"", {}, [fault], {}
+        self.folder, self.members, self.findings, self._walked = b"", {}, [damage], {}
         self.walk({})
-        self._note_whether_crcs_are_stored()
+        self._detect_crcs()
         return b"data.pkl" in self.members
 
-    def _note_whether_crcs_are_stored(self) -> None:
+    def _detect_crcs(self) -> None:
         """After `set_crc32_options(False)`, torch writes 0 for every CRC."""
         self._has_crcs = any(member.crc for member in self.members.values())
 
@@ -112,10 +114,10 @@ class ZipArchive:
         for tail_bytes in (_WINDOW_BYTES, _MAX_COMMENT_BYTES + _END.size):
             start = max(self._size - tail_bytes, 0)
             tail = self._bytes(start, self._size - start)
-            at = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
-            if at >= 0:
-                return start + at
-        message = f"The file is cut short after {format_bytes(self._size)}: its zip directory is missing."
+            position = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+            if position >= 0:
+                return start + position
+        message = f"The file is truncated: it ends after {format_bytes(self._size)}, without its zip directory."
         raise DamagedFileError(catalogue.TRUNCATED(message, self.path))
 
     def _read_directory(self) -> None:
@@ -128,64 +130,65 @@ class ZipArchive:
             if magic != b"PK\x06\x06":
                 raise ValueError("its zip64 end record is not where it should be")
             if disks != 1 or record_bytes < _END64.size - 12:
-                self._note_refused_by_torch("its zip64 end record is broken")
+                self._report_unloadable("its zip64 end record is broken")
         if disk or directory_disk or on_disk != entries:
-            self._note_refused_by_torch("its zip directory claims to span several disks")
+            self._report_unloadable("its zip directory claims to span several disks")
         if MAX_DIRECTORY_BYTES < size_bytes <= self._size:
             raise over_limit_error(self.path, f"its zip directory is larger than {format_bytes(MAX_DIRECTORY_BYTES)}")
         self.directory_offset = offset
-        directory, at = self._bytes(offset, size_bytes), 0
+        directory, position = self._bytes(offset, size_bytes), 0
         if entries * _CENTRAL.size > size_bytes:
             raise ValueError("its zip directory claims more members than it holds")
         for _ in range(entries):
-            at = self._read_entry(directory, at)
-        if at != size_bytes or len(self.members) != entries:
+            position = self._read_entry(directory, position)
+        if position != size_bytes or len(self.members) != entries:
             raise ValueError("its zip directory does not hold the members that it counts")
 
-    def _read_entry(self, directory: bytes, at: int) -> int:
-        entry = _DirectoryEntry._make(_CENTRAL.unpack_from(directory, at))
+    def _read_entry(self, directory: bytes, position: int) -> int:
+        entry = _DirectoryEntry._make(_CENTRAL.unpack_from(directory, position))
         if entry.magic != b"PK\x01\x02":
             raise ValueError("its zip directory is broken")
-        name_end = at + _CENTRAL.size + entry.name_length
-        folder, _, name = directory[at + _CENTRAL.size : name_end].partition(b"/")
+        name_end = position + _CENTRAL.size + entry.name_length
+        folder, _, name = directory[position + _CENTRAL.size : name_end].partition(b"/")
         size, stored, offset = entry.size_bytes, entry.stored_bytes, entry.header_offset
-        if _IN_ZIP64 in (size, stored, offset):
-            size, stored, offset = _widened(directory[name_end : name_end + entry.extra_length], [size, stored, offset])
+        if _ZIP64_MARKER in (size, stored, offset):
+            size, stored, offset = _read_zip64_fields(
+                directory[name_end : name_end + entry.extra_length], [size, stored, offset]
+            )
         # A flipped bit can say "deflated" too, and the member's own header then disagrees.
         if entry.method == _DEFLATED and size and self._bytes(offset + 8, 1)[0] == _DEFLATED:
-            raise unsupported_layout_error(
-                self.path, "a compressed zip", "If it is an archive of a checkpoint, unpack it first."
-            )
+            fix = "If it is an archive of a checkpoint, unpack it first."
+            raise unsupported_layout_error(self.path, "a compressed zip", fix)
         if stored != size or offset + size > self._size:
-            raise ValueError(f"its member {_shown(name)} claims more bytes than the file holds")
+            raise ValueError(f"its member {_printable(name)} claims more bytes than the file holds")
         if not name.isascii():
-            raise ValueError(f"its zip directory lists the impossible member {_shown(name)}")
+            raise ValueError(f"its zip directory lists a member with the invalid name {_printable(name)}")
         if self.members and folder != self.folder:
             raise ValueError("the members in its zip directory are not all in one folder")
         is_unreadable = size and (entry.method or entry.attributes & _FOLDER_ATTRIBUTE)
         if is_unreadable or entry.flags & _UNSUPPORTED_FLAGS or entry.disk > 1:
-            self._note_refused_by_torch(f"the zip directory's entry for {_shown(name)} is broken")
+            self._report_unloadable(f"the zip directory's entry for {_printable(name)} is broken")
         self.folder = folder
-        self.members[name] = Member(offset, size, entry.crc, self.directory_offset + at + _CENTRAL_CRC_OFFSET)
+        self.members[name] = Member(offset, size, entry.crc, self.directory_offset + position + _CENTRAL_CRC_OFFSET)
         return name_end + entry.extra_length + entry.comment_length
 
-    def _note_refused_by_torch(self, reason: str) -> None:
-        """Record a fault that spares the data, but that torch's own zip reader does not get past."""
+    def _report_unloadable(self, reason: str) -> None:
+        """Report damage that spares the data, but that torch's own zip reader does not get past."""
         self.findings.append(catalogue.MALFORMED(f"torch.load cannot read the file: {reason}.", self.path))
 
     def check_format_members(self) -> None:
-        """Verify the small members that `torch.load` reads before any tensor. Faults go to `findings`."""
+        """Verify the small members that `torch.load` reads before any tensor. Damage goes to `findings`."""
         if b"version" not in self.members and b".data/version" not in self.members:
-            self._note_refused_by_torch("its zip has no member that gives the format's version")
+            self._report_unloadable("its zip has no member that gives the format's version")
         for name in _FORMAT_MEMBERS:
             try:
                 if name in self.members:
                     self.read(name, _MAX_COMMENT_BYTES)
             except (ValueError, DamagedFileError):
-                self._note_refused_by_torch(f"its member {_shown(name)} is broken")
+                self._report_unloadable(f"its member {_printable(name)} is broken")
 
     def walk(self, sizes_bytes: Mapping[bytes, int]) -> None:
-        """Without a directory: go from one local header to the next, as far as the storages' sizes are known.
+        """Find members without the directory, from one local header to the next, while the storages' sizes are known.
 
         A local header has no size. That follows the data, in a descriptor with the CRC.
         """
@@ -198,47 +201,49 @@ class ZipArchive:
             self._walked.setdefault(name, ChecksumRange(self.path, self._size, size_bytes, None, self._size))
 
     def _walk_member(self, walked: dict[bytes, ChecksumRange], sizes_bytes: Mapping[bytes, int]) -> bool:
-        at = self._walked_to
-        magic, name_length, extra_length = _LOCAL.unpack(self._bytes(at, _LOCAL.size))
-        folder, _, name = self._bytes(at + _LOCAL.size, name_length).partition(b"/")
+        position = self._walked_to
+        magic, name_length, extra_length = _LOCAL.unpack(self._bytes(position, _LOCAL.size))
+        folder, _, name = self._bytes(position + _LOCAL.size, name_length).partition(b"/")
         if magic != MAGIC or name in walked or (name.startswith(b"data/") and name not in sizes_bytes):
             return False
-        self.folder, data = self.folder or folder, at + _LOCAL.size + name_length + extra_length
+        self.folder, data = self.folder or folder, position + _LOCAL.size + name_length + extra_length
         size_bytes = sizes_bytes[name] if name in sizes_bytes else self._measure(data)
         end = data + size_bytes
         if end + _DESCRIPTOR.size > self._size:
             walked[name] = ChecksumRange(self.path, data, size_bytes, None, self._size)
             return False
-        magic, crc, _ = (
-            _DESCRIPTOR.unpack(self._bytes(end, _DESCRIPTOR.size)) if size_bytes else (_DESCRIPTOR_MAGIC, 0, 0)
-        )
-        if magic != _DESCRIPTOR_MAGIC:
-            return False
-        self.members[name] = Member(at, size_bytes, crc, 0)
-        walked[name] = ChecksumRange(
-            self.path, data, size_bytes, crc if any(m.crc for m in self.members.values()) else None
-        )
-        # A descriptor's two sizes have 4 bytes each, or 8 in zip64.
-        self._walked_to = end + (0 if not size_bytes else 16 if self._bytes(end + 16, 2) == b"PK" else 24)
+        crc = 0
+        if size_bytes:  # an empty member has no descriptor
+            magic, crc, _ = _DESCRIPTOR.unpack(self._bytes(end, _DESCRIPTOR.size))
+            if magic != _DESCRIPTOR_MAGIC:
+                return False
+        self.members[name] = Member(position, size_bytes, crc, 0)
+        has_crcs = any(member.crc for member in self.members.values())
+        walked[name] = ChecksumRange(self.path, data, size_bytes, crc if has_crcs else None)
+        if size_bytes:  # a descriptor's two sizes have 4 bytes each, or 8 in zip64
+            end += 16 if self._bytes(end + 16, 2) == b"PK" else 24
+        self._walked_to = end
         return True
 
     def _measure(self, data: int) -> int:
-        """The size of a small member: the first descriptor that states its own distance ends it."""
-        for most_bytes in (1 << 12, 1 << 20, MAX_DIRECTORY_BYTES):
-            window = self._bytes(data, max(min(most_bytes, self._size - data), 0))
-            at = window.find(_DESCRIPTOR_MAGIC)
-            while 0 <= at <= len(window) - _DESCRIPTOR.size:
-                if _DESCRIPTOR.unpack_from(window, at)[2] == at:
-                    return at
-                at = window.find(_DESCRIPTOR_MAGIC, at + 1)
+        """Return a small member's size. It ends at the first descriptor that states its own distance from `data`."""
+        for max_bytes in (1 << 12, 1 << 20, MAX_DIRECTORY_BYTES):
+            window = self._bytes(data, max(min(max_bytes, self._size - data), 0))
+            position = window.find(_DESCRIPTOR_MAGIC)
+            while 0 <= position <= len(window) - _DESCRIPTOR.size:
+                if _DESCRIPTOR.unpack_from(window, position)[2] == position:
+                    return position
+                position = window.find(_DESCRIPTOR_MAGIC, position + 1)
         raise ValueError
 
-    def record(self, name: bytes) -> ChecksumRange:
+    def data_range(self, name: bytes) -> ChecksumRange:
+        """Return where a member's data lies in the file, with its CRC."""
         if self._walked is not None and name in self._walked:
             return self._walked[name]
         if name not in self.members:
-            raise ValueError(f"its zip has no member {_shown(name)}")
-        offset, size_bytes, crc, _ = self.members[name]
+            raise ValueError(f"its zip has no member {_printable(name)}")
+        member = self.members[name]
+        offset, size_bytes = member.header_offset, member.size_bytes
         if size_bytes:
             # Only the local header knows the padding that aligns the data.
             full_name = self.folder + b"/" + name
@@ -246,34 +251,36 @@ class ZipArchive:
             magic, name_length, extra_length = _LOCAL.unpack_from(header)
             offset += _LOCAL.size + name_length + extra_length
             if magic != MAGIC or header[_LOCAL.size :] != full_name or offset + size_bytes > self._size:
-                broken = f"the header of its member {_shown(name)} is broken"
+                broken = f"the header of its member {_printable(name)} is broken"
                 if not (self._salvage and name.startswith(b"data/")):
                     raise ValueError(broken)
                 self.findings.append(malformed(self.path, broken).finding)
                 return ChecksumRange(self.path, self._size, size_bytes, None, self._size)
-        return ChecksumRange(self.path, self._start + offset, size_bytes, crc if self._has_crcs else None)
+        return ChecksumRange(self.path, self._start + offset, size_bytes, member.crc if self._has_crcs else None)
 
-    def read(self, name: bytes, most_bytes: int) -> bytes:
-        """A small member, verified."""
-        record = self.record(name)
-        if record.size_bytes > most_bytes:
-            raise over_limit_error(self.path, f"its member {_shown(name)} is larger than {format_bytes(most_bytes)}")
-        data = self._bytes(record.offset_bytes - self._start, record.size_bytes)
-        if record.crc not in (None, crc32(data)):
-            raise DamagedFileError(catalogue.BAD_CHECKSUM(f"The file's {_shown(name)} fails its checksum.", self.path))
+    def read(self, name: bytes, max_bytes: int) -> bytes:
+        """Return the data of a small member, after verifying its CRC."""
+        member = self.data_range(name)
+        if member.size_bytes > max_bytes:
+            raise over_limit_error(self.path, f"its member {_printable(name)} is larger than {format_bytes(max_bytes)}")
+        data = self._bytes(member.offset_bytes - self._start, member.size_bytes)
+        if member.crc not in (None, crc32(data)):
+            raise DamagedFileError(
+                catalogue.BAD_CHECKSUM(f"The file's {_printable(name)} fails its checksum.", self.path)
+            )
         return data
 
 
-def _shown(name: bytes) -> str:
+def _printable(name: bytes) -> str:
     return shorten(name.decode("utf-8", "replace"), 60)
 
 
-def _widened(extra: bytes, fields: list[int]) -> list[int]:
+def _read_zip64_fields(extra: bytes, fields: list[int]) -> list[int]:
     """Replace each field that did not fit in 32 bits by its value from the zip64 extra field."""
-    at = 0
+    position = 0
     while True:
-        kind, length = struct.unpack_from("<HH", extra, at)
+        kind, length = struct.unpack_from("<HH", extra, position)
         if kind == 1:
-            values = list(struct.unpack_from(f"<{length // 8}Q", extra, at + 4))
-            return [values.pop(0) if field == _IN_ZIP64 else field for field in fields]
-        at += 4 + length
+            values = list(struct.unpack_from(f"<{length // 8}Q", extra, position + 4))
+            return [values.pop(0) if field == _ZIP64_MARKER else field for field in fields]
+        position += 4 + length

@@ -7,7 +7,7 @@ as FSDP1's shards are.
 
 from collections.abc import Collection
 
-from shardmend.checkpoints.containers.distributed import Local
+from shardmend.checkpoints.containers.distributed import LocalShard
 from shardmend.checkpoints.formats.state_tree import KeyPath
 from shardmend.findings import catalogue
 from shardmend.findings.errors import unsupported_layout_error
@@ -27,7 +27,7 @@ class ShardJoiner:
     def __init__(
         self,
         file: str,
-        by_rank: dict[int, dict[KeyPath, Local]],
+        by_rank: dict[int, dict[KeyPath, LocalShard]],
         paths: Collection[KeyPath],
         *,
         has_all_ranks: bool,
@@ -62,7 +62,7 @@ class ShardJoiner:
                 what = f"one of several ranks' files that hold different values of {shorten('.'.join(path))}"
                 raise unsupported_layout_error(self.file, f"{what}, and do not say how they join", COPY_ONE_FILE_FIX)
 
-    def _shards_at(self, path: KeyPath) -> dict[int, Local]:
+    def _shards_at(self, path: KeyPath) -> dict[int, LocalShard]:
         return {rank: shards[path] for rank, shards in self._by_rank.items() if path in shards}
 
     def join(self, path: KeyPath, role: Role) -> Tensor:
@@ -94,7 +94,7 @@ class ShardJoiner:
         return Tensor(first.shape, tuple(copies), role)
 
 
-def _concatenate(shards: list[Local], role: Role) -> Tensor:
+def _concatenate(shards: list[LocalShard], role: Role) -> Tensor:
     chunks, numel = [], 0
     for shard in shards:
         _, array = shard.parts[0]
@@ -106,14 +106,14 @@ def _concatenate(shards: list[Local], role: Role) -> Tensor:
     return Tensor((numel,), (Copy(shards[0].dtype, chunks),), role)
 
 
-def _is_synchronized(path: KeyPath, shard: Local, *, by_name: bool) -> bool:
+def _is_synchronized(path: KeyPath, shard: LocalShard, *, by_name: bool) -> bool:
     """Return whether ranks that each hold this tensor whole must agree on it. They need not agree on a buffer."""
     if not path or not shard.shape or not shard.dtype.castable or path[-1] == "step" or is_buffer_name(path[-1]):
         return False
     return not by_name or is_parameter_name(path[-1], len(shard.shape))
 
 
-def _fingerprint(rank: int, shard: Local | None) -> object:
+def _fingerprint(rank: int, shard: LocalShard | None) -> object:
     """Return a value that is equal for two ranks only if their tensors are, without reading the data."""
     if shard is None or not (array := shard.parts[0][1]).numel:
         return None

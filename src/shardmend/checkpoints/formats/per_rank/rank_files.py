@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardmend.checkpoints.containers import checked
-from shardmend.checkpoints.containers.distributed import Local, local_part
+from shardmend.checkpoints.containers.distributed import LocalShard, local_shard
 from shardmend.checkpoints.containers.inert_pickle import Instance
 from shardmend.checkpoints.containers.scalars import read_scalar
 from shardmend.checkpoints.containers.torch_file import TorchFile, TorchOpener, is_tensor
@@ -48,7 +48,7 @@ class RankFiles(NamedTuple):
 
 class _RankState(NamedTuple):
     path: str
-    shards: dict[KeyPath, Local]
+    shards: dict[KeyPath, LocalShard]
 
 
 def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, is_model: bool) -> MetadataBuilder:
@@ -110,7 +110,7 @@ def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, i
 
 def _parse_rank(file: TorchFile) -> _RankState:
     leaves = state_tree.leaves(file.value, file.pickle_bytes)
-    shards = {path: local_part(file, leaf) for path, leaf in leaves if isinstance(leaf, Instance) and is_tensor(leaf)}
+    shards = {path: local_shard(file, leaf) for path, leaf in leaves if isinstance(leaf, Instance) and is_tensor(leaf)}
     return _RankState(file.path, shards)
 
 
@@ -186,7 +186,7 @@ def _state_with_whole_tensors(file: TorchFile, leaves: dict[KeyPath, object], te
         if id(value) in joined:
             return joined[id(value)]
         # One rank's shard of any other distributed tensor is of no use.
-        return unsharded_tensor(file.array(value), "moment") if local_part(file, value).ranks is None else None
+        return unsharded_tensor(file.array(value), "moment") if local_shard(file, value).ranks is None else None
 
     tree = map_tensors(file.value, convert)
     for path, tensor in tensors.items():
