@@ -1,4 +1,4 @@
-"""Fuzz one parser with atheris. Whatever it is given, it has to answer or raise `ShardmendError`.
+"""Fuzz one parser with atheris. For any input, it has to return or raise `ShardmendError`.
 
     pip install atheris
     python fuzz/containers.py pickle|zip|legacy|safetensors|dcp CORPUS -max_total_time=600 -rss_limit_mb=512 -timeout=5
@@ -24,15 +24,15 @@ with atheris.instrument_imports(include=["shardmend"]):
     from shardmend.storage.overlay import Overlay, file_from_bytes
 
 DATA = Path(__file__).parent.parent / "tests/data"
-SAVE = """
+SAVE_SCRIPT = """
 import sys, torch
 for number, value in enumerate([torch.nn.Linear(2, 2), {"model": {"a.weight": torch.ones(2, 3).T.half()}, "step": 1}]):
     torch.save(value, f"{sys.argv[1]}/{number}", _use_new_zipfile_serialization=sys.argv[2] == "zip")
 """
 
 
-def stored(data):
-    """One file, in memory."""
+def storage_with(data):
+    """Return a storage whose only file is in memory."""
     return Overlay(LocalStorage(), {"/fuzz/input": file_from_bytes(data)})
 
 
@@ -43,20 +43,20 @@ def fuzz_pickle(data):
 
 
 def fuzz_file(data):
-    folder = Folder(stored(data), "/fuzz", {})
+    folder = Folder(storage_with(data), "/fuzz", {})
     metadata = torch_state.lone_file(folder, "input").read(ReadOptions(optimizer=True))
-    for tensor in [*metadata.weights.values(), *metadata.optimizer.values()]:
+    for tensor in [*metadata.weights.values(), *metadata.optimizer_tensors.values()]:
         for _, array in tensor.copies[0].chunks:
             assert array.checksum_range.truncated_at is not None or array.offset_bytes + array.span_bytes <= len(data)
 
 
 def fuzz_dcp(data):
-    metadata_file.read_dcp_metadata(stored(data), "/fuzz/input")
+    metadata_file.read_dcp_metadata(storage_with(data), "/fuzz/input")
 
 
-def fill(target, corpus):
+def seed_corpus(target, corpus):
     if target in ("zip", "legacy"):
-        subprocess.run([sys.executable, "-c", SAVE, corpus, target], check=True)
+        subprocess.run([sys.executable, "-c", SAVE_SCRIPT, corpus, target], check=True)
         return
     pattern = {"pickle": "*.pt", "safetensors": "*.safetensors", "dcp": ".metadata"}[target]
     for number, path in enumerate(sorted(DATA.rglob(pattern), key=lambda path: path.stat().st_size)[:12]):
@@ -80,15 +80,15 @@ def main():
     target, corpus = sys.argv.pop(1), Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)
     if not any(corpus.iterdir()):
-        fill(target, corpus)
+        seed_corpus(target, corpus)
     zip_archive.crc32 = lambda data: AnyCrc()
     parse = {"pickle": fuzz_pickle, "dcp": fuzz_dcp}.get(target, fuzz_file)
 
-    def one_input(data):
+    def test_one_input(data):
         with contextlib.suppress(ShardmendError):
             parse(data)
 
-    atheris.Setup(sys.argv, one_input)
+    atheris.Setup(sys.argv, test_one_input)
     atheris.Fuzz()
 
 
