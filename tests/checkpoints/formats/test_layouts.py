@@ -28,28 +28,30 @@ STORED = [
 def assert_merges_to(source, truth, out, warnings=()):
     before = fingerprint(source if source.is_dir() else source.parent)
     report = shardmend.check(source)
-    assert (report.status, [f.id for f in report.findings if f.severity != "note"]) == ("healthy", [*warnings])
+    assert report.status == "healthy"
+    assert [finding.id for finding in report.findings if finding.severity != "note"] == list(warnings)
     checkpoint = shardmend.open(source)
     assert checkpoint.weights.keys() == truth.keys()
     for name, weight in checkpoint.weights.items():
-        array, true = weight.read(), truth[name].detach()
-        assert (array.shape, f"torch.{array.dtype}") == (true.shape, str(true.dtype))
-        assert array.tobytes() == true.contiguous().flatten().clone().view(torch.uint8).numpy().tobytes()
+        array, expected = weight.read(), truth[name].detach()
+        assert array.shape == expected.shape
+        assert f"torch.{array.dtype}" == str(expected.dtype)
+        assert array.tobytes() == expected.contiguous().flatten().clone().view(torch.uint8).numpy().tobytes()
     assert fingerprint(source if source.is_dir() else source.parent) == before
     shardmend.merge(source, out, as_="state-dict")
     assert_same(written(out), truth)
 
 
 @pytest.mark.parametrize("case", LIVE)
-def test_a_live_run(case, live, tmp_path):
+def test_a_fresh_checkpoint_gives_the_weights_of_its_process(case, live, tmp_path):
     assert_merges_to(live / case / "run", truth_of(live / case), tmp_path / "out")
     unchecked = case in ("hf", "dcp-safetensors")
     assert set(labels_of(tmp_path / "out").values()) == {"unchecked" if unchecked else "verified"}
 
 
 @pytest.mark.parametrize("case", STORED)
-def test_a_stored_checkpoint(case, tmp_path):
-    warnings = ["ckpt-bad-converter"] * ("0.16.0" in case)
+def test_a_checkpoint_from_another_release_gives_the_recorded_weights(case, tmp_path):
+    warnings = ["ckpt-bad-converter"] if "0.16.0" in case else []
     assert_merges_to(DATA / case / "ckpt", truth_of(DATA / case), tmp_path / "out", warnings)
 
 
@@ -59,16 +61,18 @@ def test_from_pretrained_gives_the_live_logits(case, live, tmp_path):
     shardmend.merge(live / case / "run", tmp_path / "out", dtype="bf16" if logits.dtype == torch.bfloat16 else None)
     model = load_strictly(transformers.AutoModelForCausalLM, tmp_path / "out")
     with torch.no_grad():
-        got = model(torch.arange(3, 11).view(1, 8)).logits
+        actual = model(torch.arange(3, 11).view(1, 8)).logits
     # Training in bf16 also rounds the rotary frequencies, which are not saved.
-    torch.testing.assert_close(got, logits, **({"atol": 4e-3, "rtol": 0} if got.dtype == torch.bfloat16 else {}))
+    tolerance = {"atol": 4e-3, "rtol": 0} if actual.dtype == torch.bfloat16 else {}
+    torch.testing.assert_close(actual, logits, **tolerance)
     assert ("lm_head.weight" in written(tmp_path / "out")) == ("tied" not in case)
 
 
 def test_one_ranks_dtensors_are_refused_under_any_name(cli, tmp_path):
     (tmp_path / "model.pt").write_bytes(min((DATA / "fsdp-verl-fsdp1-torch23/ckpt").glob("model_*")).read_bytes())
-    answer = cli("check", tmp_path / "model.pt")
-    assert (answer.code, "DTensor" in answer.err) == (2, True)
+    result = cli("check", tmp_path / "model.pt")
+    assert result.code == 2
+    assert "DTensor" in result.err
 
 
 def small_model():
@@ -85,11 +89,12 @@ def file(tmp_path):
 @pytest.mark.parametrize(
     "options", [{}, {"pickle_protocol": 4}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}]
 )
-def test_every_type_and_view(options, file, tmp_path):
+def test_every_dtype_and_strided_view_is_read(options, file, tmp_path):
     base = torch.arange(360.0).reshape(6, 5, 12)
-    kinds = ["float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64"]
-    kinds += ["float8_e4m3fn", "float8_e5m2", "uint16"] * ("_use_new_zipfile_serialization" not in options)
-    state = {f"{kind}.weight": base[0, :3, :5].to(getattr(torch, kind)) for kind in kinds}
+    dtypes = ["float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64"]
+    if "_use_new_zipfile_serialization" not in options:
+        dtypes += ["float8_e4m3fn", "float8_e5m2", "uint16"]
+    state = {f"{kind}.weight": base[0, :3, :5].to(getattr(torch, kind)) for kind in dtypes}
     views = [base.permute(2, 0, 1), base[1:, ::2, 3:9], base[2], base[0, 0].expand(4, 12), base[3, 4, 5], base[:0]]
     state |= {f"view.{index}": view for index, view in enumerate(views)}
     torch.save(state, file, **options)
@@ -117,30 +122,30 @@ def test_the_model_is_found_in_a_nested_state(wrap, file, tmp_path):
     assert_merges_to(file, model.state_dict(), tmp_path / "out")
 
 
-def test_a_model_is_known_by_its_matrices_and_the_rest_is_named(file):
+def test_the_model_is_recognised_by_its_matrices_and_other_weights_are_reported(file):
     model = {"W_in": torch.ones(2, 3), "W_out": torch.ones(3, 2)}
     torch.save({"sae": model, "loss": torch.tensor(0.5)}, file)
     assert shardmend.open(file).weights.keys() == model.keys()
     torch.save({"model": model, "prompt": {"tokens": torch.ones(4, 2)}}, file)
-    assert [(found.severity, "prompt" in found.message) for found in shardmend.open(file).findings] == [
-        ("warning", True)
-    ]
+    [finding] = shardmend.open(file).findings
+    assert finding.severity == "warning"
+    assert "prompt" in finding.message
 
 
-def test_an_empty_tensor_is_not_always_a_stand_in(file, tmp_path):
+def test_an_empty_tensor_is_not_always_a_placeholder(file, tmp_path):
     state = {"a.weight": torch.ones(2, 2), "loss_weight": torch.ones(0)}
     torch.save(state, file)
     assert_merges_to(file, state, tmp_path / "out")
 
 
-def test_a_whole_pickled_module(file, tmp_path):
+def test_a_whole_pickled_module_gives_its_state_dict(file, tmp_path):
     model = small_model()
     model.register_buffer("scratch", torch.ones(2), persistent=False)
     torch.save(model, file)
     assert_merges_to(file, model.state_dict(), tmp_path / "out")
 
 
-def test_a_real_attribute_called_module_stays(file, tmp_path):
+def test_a_submodule_called_module_keeps_its_name(file, tmp_path):
     state = {"module.weight": torch.ones(2, 2), "head.weight": torch.zeros(2, 2)}
     torch.save(state, file)
     assert_merges_to(file, state, tmp_path / "out")
@@ -165,25 +170,25 @@ def test_a_file_without_crcs_is_healthy_and_unchecked(file, tmp_path):
     assert set(labels_of(tmp_path / "out").values()) == {"unchecked"}
 
 
-def test_zip64_fields(file, tmp_path, monkeypatch):
+def test_zip64_fields_are_read(file, tmp_path, monkeypatch):
     """Python's zipfile, told that everything is too large for 32 bits, writes what torch does past 4 GiB."""
     torch.save(small_model().state_dict(), tmp_path / "plain.pt")
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1)
-    with zipfile.ZipFile(tmp_path / "plain.pt") as plain, zipfile.ZipFile(file, "w") as wide:
+    with zipfile.ZipFile(tmp_path / "plain.pt") as plain, zipfile.ZipFile(file, "w") as zip64:
         for name in plain.namelist():
-            wide.writestr(name, plain.read(name))
+            zip64.writestr(name, plain.read(name))
     assert b"\xff" * 8 in file.read_bytes()
     assert_merges_to(file, small_model().state_dict(), tmp_path / "out")
 
 
-def test_a_name_that_save_model_dropped_comes_back(file, tmp_path):
+def test_a_tied_name_that_save_model_dropped_is_restored(file, tmp_path):
     model = small_model()
     model[2].weight = model[0].weight
     save_model(model, file.with_name("model.safetensors"))
     assert_merges_to(file.parent, model.state_dict(), tmp_path / "out")
 
 
-def test_the_more_precise_of_two_exports_is_taken(file, tmp_path):
+def test_the_more_precise_of_two_exports_is_used(file, tmp_path):
     weight = torch.randn(5, 5)
     torch.save({"a.weight": weight}, file.with_name("pytorch_model.bin"))
     save_file({"a.weight": weight.bfloat16()}, file.with_name("model.safetensors"))
@@ -197,5 +202,6 @@ def test_the_more_precise_of_two_exports_is_taken(file, tmp_path):
 )
 def test_tensors_of_other_kinds_are_refused_by_name(value, name, file, cli):
     torch.save({"a.weight": torch.ones(2, 2), "b.weight": value()}, file)
-    answer = cli("check", file)
-    assert (answer.code, name in answer.err) == (2, True)
+    result = cli("check", file)
+    assert result.code == 2
+    assert name in result.err

@@ -26,38 +26,43 @@ PATTERNS = (
 CASES = sorted(path.name for pattern in PATTERNS for path in DATA.glob(pattern))
 
 
-def copied(case, tmp_path):
+def copy_checkpoint(case, tmp_path):
     return shutil.copytree(DATA / case / "ckpt", tmp_path / "ckpt")
+
+
+def moments_by_name(state_dict):
+    names = {}
+    for group in state_dict["param_groups"]:
+        names.update(zip(group["params"], group["param_names"], strict=True))
+    moments = {}
+    for index, state in state_dict["state"].items():
+        moments |= {f"{names[index]}.{key}": tensor for key, tensor in state.items() if key != "step"}
+    return moments
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_weights_and_moments_are_those_of_the_live_process(case, tmp_path):
     source, moments = DATA / case / "ckpt", DATA / case / "optimizer-truth.safetensors"
     report = shardmend.check(source)
-    assert (report.status, [found for found in report.findings if found.severity != "note"]) == ("healthy", [])
+    assert report.status == "healthy"
+    assert [finding for finding in report.findings if finding.severity != "note"] == []
     assert report.resumable == moments.exists()
     shardmend.merge(source, tmp_path / "out", as_="state-dict", optimizer=moments.exists())
     assert_same(written(tmp_path / "out"), truth_of(DATA / case))
     assert shardmend.diff(source, DATA / case / "truth.safetensors").verdict == "equal"
     if moments.exists():
-        true = {name: tensor for name, tensor in load_file(moments).items() if not name.endswith(".step")}
-        assert_same(moments_in(tmp_path / "out"), true)
+        expected = {name: tensor for name, tensor in load_file(moments).items() if not name.endswith(".step")}
+        assert_same(moments_in(tmp_path / "out"), expected)
         shardmend.reshard(source, tmp_path / "torch", to="torch")
         saved = torch.load(next(tmp_path.glob("torch/optimizer.*")))
-        places = {
-            p: n for group in saved["param_groups"] for p, n in zip(group["params"], group["param_names"], strict=True)
-        }
-        state = {
-            f"{places[p]}.{key}": t for p, held in saved["state"].items() for key, t in held.items() if key != "step"
-        }
-        assert_same(state, true)
+        assert_same(moments_by_name(saved), expected)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_lost_or_damaged_file_goes_unnoticed_or_gives_wrong_weights(case, tmp_path):
-    source, truth = copied(case, tmp_path), truth_of(DATA / case)
+    source, truth = copy_checkpoint(case, tmp_path), truth_of(DATA / case)
     files = [path for path in sorted(source.rglob("*")) if path.suffix in (".pt", ".bin")]
-    # Nothing reads the first kind. Nothing shows that a frozen layer's file was ever there.
+    # Nothing reads the fp32.pt of a frozen parameter, and nothing shows that a frozen layer's file ever existed.
     files = [path for path in files if path.name != "fp32.pt" or (path.parent / "exp_avg.pt").exists()]
     files = [path for path in files if path.name != "layer_02-model_states.pt"]
     for number, path in enumerate(random.Random(case).sample(files, min(len(files), 8))):
@@ -72,23 +77,23 @@ def test_no_lost_or_damaged_file_goes_unnoticed_or_gives_wrong_weights(case, tmp
                 assert report.status != "healthy", path
                 if report.status == "recoverable":
                     shardmend.repair(source, out, as_="state-dict")
-                    assert_true_or_rounded(out, truth)
+                    assert_exact_or_rounded(out, truth)
             path.write_bytes(data)
 
 
-def assert_true_or_rounded(out, truth):
-    got, labels = written(out), labels_of(out)
-    assert got.keys() == truth.keys()
-    for name, true in truth.items():
-        same = got[name] == true
+def assert_exact_or_rounded(out, truth):
+    actual, labels = written(out), labels_of(out)
+    assert actual.keys() == truth.keys()
+    for name, expected in truth.items():
+        same = actual[name] == expected
         if labels[name] == "reduced":
-            same |= (got[name] == true.bfloat16().float()) | (got[name] == true.half().float())
+            same |= (actual[name] == expected.bfloat16().float()) | (actual[name] == expected.half().float())
         assert same.all(), name
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_seal_gives_back_a_lost_file(case, tmp_path):
-    source = copied(case, tmp_path)
+def test_a_seal_restores_a_lost_file(case, tmp_path):
+    source = copy_checkpoint(case, tmp_path)
     shardmend.seal(source, parity=1)
     before = contents(source)
     faults.delete(
@@ -113,7 +118,7 @@ def test_a_seal_gives_back_a_lost_file(case, tmp_path):
     ],
 )
 def test_swapped_files_are_put_back(case, first, second, tmp_path):
-    source = copied(case, tmp_path)
+    source = copy_checkpoint(case, tmp_path)
     before = contents(source)
     faults.swap(next(source.glob(first)), next(source.glob(second)))
     assert errors_of(shardmend.check(source)) == {"ckpt-swapped-files"}
@@ -123,26 +128,26 @@ def test_swapped_files_are_put_back(case, first, second, tmp_path):
     assert contents(tmp_path / "out") == before
 
 
-def test_a_stale_rank_of_a_pipeline_is_outvoted_by_the_layers_files(tmp_path):
-    source = copied("ds-pipeline-z1-w4", tmp_path)
+def test_a_stale_rank_of_a_pipeline_is_detected_by_the_layer_files(tmp_path):
+    source = copy_checkpoint("ds-pipeline-z1-w4", tmp_path)
     stale = next(source.glob("*/*rank_1_mp_rank_00_optim*"))
     faults.resave(
         stale, lambda state: state["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].data.mul_(1.5)
     )
-    assert {found.file for found in shardmend.check(source).findings if found.severity == "error"} == {str(stale)}
+    assert {finding.file for finding in shardmend.check(source).findings if finding.severity == "error"} == {str(stale)}
     shardmend.repair(source, tmp_path / "out", as_="state-dict")
-    assert_true_or_rounded(tmp_path / "out", truth_of(DATA / "ds-pipeline-z1-w4"))
+    assert_exact_or_rounded(tmp_path / "out", truth_of(DATA / "ds-pipeline-z1-w4"))
 
 
-def test_what_ds_to_universal_mixed_up_is_not_believed(tmp_path):
+def test_parameters_that_ds_to_universal_mixed_up_are_detected(tmp_path):
     case = DATA / "ds-universal-z2-w2-round-robin"
     assert errors_of(shardmend.check(case / "ckpt")) == {"ckpt-copies-disagree"}
     shardmend.repair(case / "ckpt", tmp_path / "out", as_="state-dict")
-    assert_true_or_rounded(tmp_path / "out", truth_of(case))
+    assert_exact_or_rounded(tmp_path / "out", truth_of(case))
 
 
-def test_named_pieces_are_joined_and_a_lost_last_rank_shows(tmp_path):
-    source = copied("fsdp-per-rank-named-pieces", tmp_path)
+def test_named_flat_shards_are_joined_and_a_lost_last_rank_is_detected(tmp_path):
+    source = copy_checkpoint("fsdp-per-rank-named-pieces", tmp_path)
     truth = truth_of(DATA / "fsdp-per-rank-named-pieces")
     assert errors_of(shardmend.check(source)) == {"ckpt-flat-pieces"}
     shardmend.repair(source, tmp_path / "out", as_="state-dict")
@@ -162,7 +167,7 @@ def test_fsdp1s_flat_storage_gets_its_names_back(style, use_orig_params, train, 
     assert_same(moments_in(tmp_path / "out"), run["moments"] if style == "verl" else {})
 
 
-def test_a_verl_run_is_found_from_its_top_and_a_replica_stands_in(train, tmp_path):
+def test_a_verl_run_is_found_from_its_root_and_a_replica_replaces_a_lost_rank(train, tmp_path):
     actor = tmp_path / "run/global_step_2/actor"
     run = train(4, "fsdp2", save=actor, replicas=2, until=2)
     (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("2")
@@ -177,7 +182,7 @@ def test_a_verl_run_is_found_from_its_top_and_a_replica_stands_in(train, tmp_pat
     assert_same(moments_in(tmp_path / "out"), run["moments"])
 
 
-def test_whole_copies_are_one_model_and_slices_are_refused(tmp_path, cli):
+def test_identical_rank_files_are_one_model_and_differing_ones_are_refused(tmp_path, cli):
     (tmp_path / "in").mkdir()
     weights = {"a.weight": torch.rand(3, 4)}
     for rank in range(3):
@@ -204,7 +209,7 @@ def edit_config(**changes):
 
 
 @pytest.mark.parametrize(
-    ("case", "spoil", "words"),
+    ("case", "modify", "words"),
     [
         ("ds-autotp-z1-w4", edit_model_states(lambda state: state.pop("universal_checkpoint_info")), "Megatron"),
         (
@@ -227,14 +232,27 @@ def edit_config(**changes):
         ("fsdp-per-rank-named-pieces", lambda source: (source / "config.json").unlink(), "--base"),
     ],
 )
-def test_what_cannot_be_read_is_refused_by_name(case, spoil, words, tmp_path, cli):
-    spoil(copied(case, tmp_path))
-    answer = cli("merge", tmp_path / "ckpt", tmp_path / "out")
-    assert (answer.code, words in answer.err, (tmp_path / "out").exists()) == (2, True, False), answer.err
+def test_what_cannot_be_read_is_refused_by_name(case, modify, words, tmp_path, cli):
+    modify(copy_checkpoint(case, tmp_path))
+    result = cli("merge", tmp_path / "ckpt", tmp_path / "out")
+    assert result.code == 2
+    assert words in result.err
+    assert not (tmp_path / "out").exists()
 
 
-def test_autotp_is_read_by_its_lists_where_it_has_no_map(tmp_path):
-    source = copied("ds-autotp-z2-w2-uneven", tmp_path)
+def test_autotp_is_read_without_its_affine_map(tmp_path):
+    source = copy_checkpoint("ds-autotp-z2-w2-uneven", tmp_path)
     edit_model_states(lambda state: state["universal_checkpoint_info"].pop("affine_map"))(source)
     shardmend.merge(source, tmp_path / "out", as_="state-dict")
     assert_same(written(tmp_path / "out"), truth_of(DATA / "ds-autotp-z2-w2-uneven"))
+
+
+def test_the_names_of_lost_optimizer_files_follow_a_bf16_switch_that_is_text(tmp_path):
+    source = copy_checkpoint("ds-v0.14.4-z3-bf16-w3", tmp_path)
+    for path in source.glob("*/*_model_states.pt"):
+        harm.resave(path, lambda state: state["ds_config"].update(bf16={"enabled": "true"}))
+    optimizer_files = list(source.glob("*/bf16_*_optim_states.pt"))
+    for path in optimizer_files:
+        harm.delete(path)
+    missing = {finding.file for finding in shardmend.check(source).findings if finding.id == "ckpt-missing-file"}
+    assert missing == set(map(str, optimizer_files))
