@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
-from shardmend.checkpoints.containers.inert_pickle import MAX_DEPTH, Global, Instance, Members, Ordered, Size
+from shardmend.checkpoints.containers.inert_pickle import MAX_DEPTH, Global, Instance, Ordered, PickledSet, Size
 from shardmend.checkpoints.recovery.checksums import verify_checksums
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
@@ -143,7 +143,7 @@ class Deserializer:
                 (self(k, depth), self(v, depth)) for k, v in value.items()
             )
         if isinstance(value, (list, tuple)):
-            kind: Any = {Members: set, Size: torch.Size}.get(type(value), type(value))
+            kind: Any = {PickledSet: set, Size: torch.Size}.get(type(value), type(value))
             return kind([self(item, depth) for item in value])
         if (
             isinstance(value, Global)

@@ -91,7 +91,7 @@ class Ordered(dict[Any, Any]):
     __slots__ = ()
 
 
-class Members(list[Any]):
+class PickledSet(list[Any]):
     """A set, kept as a list so that its items are never hashed."""
 
     __slots__ = ()
@@ -256,7 +256,7 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
 
 def _rare_opcode(op: int, data: bytes, position: int, stack: list[Any], marks: list[int], named: set[Global]) -> int:
     if op in (0x5D, 0x8F):  # EMPTY_LIST, EMPTY_SET
-        stack.append([] if op == 0x5D else Members())
+        stack.append([] if op == 0x5D else PickledSet())
     elif op in (0x61, 0x65, 0x90):  # APPEND, APPENDS, ADDITEMS
         mark = len(stack) - 1 if op == 0x61 else marks.pop()
         target = stack[mark - 1]

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardmend.checkpoints.containers.inert_pickle import Global, Instance, Members, Ordered, Persistent, Size
+from shardmend.checkpoints.containers.inert_pickle import Global, Instance, Ordered, Persistent, PickledSet, Size
 
 _BATCH_SIZE = 1000
 _CONSTANTS = {None: b"N", True: b"\x88", False: b"\x89"}
@@ -107,7 +107,7 @@ class _Pickler:
             return ordered
         if type(value) is Size:
             return call("torch.Size", tuple(value))
-        if type(value) is Members:
+        if type(value) is PickledSet:
             return call("builtins.set", list(value))
         if type(value) is bytes:
             return call("_codecs.encode", value.decode("latin-1"), "latin1")

@@ -34,7 +34,7 @@ class Stored:
 
     dtype: DType
     shape: Shape
-    cuts: Callable[[int], Iterable[FlatSlice]]
+    slices: Callable[[int], Iterable[FlatSlice]]
     """Gives its elements in the file of each rank. Ranks whose files differ in nothing else share one pickle."""
 
     @property
@@ -131,7 +131,7 @@ class Archive(NamedTuple):
         *_, (offset, tail) = self.frame([0] * len(self.pickled.storages))
         return offset + len(tail)
 
-    def places(self) -> Iterator[tuple[int, Stored]]:
+    def storage_offsets(self) -> Iterator[tuple[int, Stored]]:
         """Yield each storage, after the offset of its data."""
         offsets = (member.data_offset for member in self._members() if member.data is None)
         return zip(offsets, self.pickled.storages, strict=True)

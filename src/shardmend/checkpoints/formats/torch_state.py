@@ -49,7 +49,7 @@ _SUPPORT_FILE = re.compile(
 _EXTRAS_KEY_BY_STEM = {"scheduler": "lr_scheduler", "lr_scheduler": "lr_scheduler", "scaler": "scaler"}
 
 
-def is_carried(name: str) -> bool:
+def is_converted(name: str) -> bool:
     """Return whether a reshard converts this support file's content, so that it need not copy the file."""
     return "optim" in name or name.startswith(("extra_state", "latest")) or "_rank_" in name
 

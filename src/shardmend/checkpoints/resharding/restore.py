@@ -14,7 +14,8 @@ from shardmend.checkpoints.checking.next_actions import build_report, can_rewrit
 from shardmend.checkpoints.checking.verification import verify_checkpoint
 from shardmend.checkpoints.export.optimizer_state import recover_optimizers
 from shardmend.checkpoints.export.planning import ExportOptions
-from shardmend.checkpoints.formats import deepspeed, manifest, seal_folder
+from shardmend.checkpoints.formats import manifest, seal_folder
+from shardmend.checkpoints.formats.deepspeed.reader import latest_file_for
 from shardmend.checkpoints.formats.part import list_folder
 from shardmend.checkpoints.loading.file_list import external_link_warnings, list_checkpoint_files
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
@@ -192,7 +193,7 @@ def _latest_file_name(storage: Storage, paths: CheckpointPaths) -> str | None:
     """Return the name of the file that should point to a DeepSpeed checkpoint's tag, or None for other formats."""
     if not paths.weights or not is_folder(storage, paths.weights[0].path):
         return None
-    return deepspeed.latest_file_for(list_folder(storage, paths.weights[0].path))
+    return latest_file_for(list_folder(storage, paths.weights[0].path))
 
 
 def _with_tag_and_latest(view: LoadedCheckpoint, copies: _Copies) -> tuple[Storage, _Copies]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardmend.checkpoints.formats import manifest, seal_folder
 from shardmend.checkpoints.formats.part import Part
-from shardmend.checkpoints.formats.torch_state import is_carried
+from shardmend.checkpoints.formats.torch_state import is_converted
 from shardmend.checkpoints.formats.training_state import Files, TrainingState
 from shardmend.checkpoints.loading.auxiliary_files import is_auxiliary_file
 from shardmend.checkpoints.loading.auxiliary_reader import is_loaded_as_json, read_auxiliary_file
@@ -139,7 +139,7 @@ def _files_to_copy(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[
 def _superseded_paths(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[list[Part], set[str]]:
     """Return the parts that the target's files replace, and all the files and folders that must not be copied."""
     paths, metadata, files = checkpoint.paths, checkpoint.metadata, checkpoint.metadata.files
-    kept = {part.path for part in paths.support if not is_carried(os.path.basename(part.path))}
+    kept = {part.path for part in paths.support if not is_converted(os.path.basename(part.path))}
     errors = only_errors(all_findings(metadata, checkpoint.damage))
     if layout.keeps_exports and not any(error.file in files.spare for error in errors):
         kept |= files.spare

@@ -59,7 +59,7 @@ class TensorSlicer:
     def sources(self, key: str, stored: Stored, rank: int) -> Iterator[TensorSource]:
         """Yield the sources of one torch storage in a rank's file, with zeros for its padding."""
         position_bytes = 0
-        for cut in stored.cuts(rank):
+        for cut in stored.slices(rank):
             if cut.flat_range.numel <= 0:
                 continue
             if cut.tensor is None:
@@ -99,7 +99,7 @@ class ArchiveFile:
     def data(self) -> Iterator[tuple[int, Iterable[TensorSource]]]:
         for start, part in self._parts_at:
             if isinstance(part, Archive):
-                for key, (offset_bytes, stored) in zip(self._keys_in(start, part), part.places(), strict=True):
+                for key, (offset_bytes, stored) in zip(self._keys_in(start, part), part.storage_offsets(), strict=True):
                     yield start + offset_bytes, self._slicer.sources(key, stored, part.rank)
 
     def framing(self, crc_of: CrcLookup) -> Iterator[tuple[int, bytes]]:

@@ -13,5 +13,3 @@ Pipeline and tensor parallelism repeat those files for each model-parallel rank,
 `reader` picks the tag, and `tag` reads it: `files` parses each file, `ranks` assigns the files to ranks, `zero` turns
 their partitions into tensors, and `model_parallel` joins the model-parallel ranks. `writer` writes a ZeRO checkpoint.
 """
-
-from shardmend.checkpoints.formats.deepspeed.reader import latest_file_for as latest_file_for
