@@ -96,12 +96,8 @@ def test_a_seal_restores_a_lost_file(case, tmp_path):
     source = copy_checkpoint(case, tmp_path)
     shardmend.seal(source, parity=1)
     before = contents(source)
-    faults.delete(
-        max(
-            (path for path in source.rglob("*") if path.suffix in (".pt", ".bin")),
-            key=lambda path: (path.stat().st_size, path),
-        )
-    )
+    files = [path for path in source.rglob("*") if path.suffix in (".pt", ".bin")]
+    faults.delete(max(files, key=lambda path: (path.stat().st_size, path)))
     shardmend.repair(source, tmp_path / "out", as_="original")
     assert contents(tmp_path / "out") == before
 
@@ -250,9 +246,9 @@ def test_autotp_is_read_without_its_affine_map(tmp_path):
 def test_the_names_of_lost_optimizer_files_follow_a_bf16_switch_that_is_text(tmp_path):
     source = copy_checkpoint("ds-v0.14.4-z3-bf16-w3", tmp_path)
     for path in source.glob("*/*_model_states.pt"):
-        harm.resave(path, lambda state: state["ds_config"].update(bf16={"enabled": "true"}))
+        faults.resave(path, lambda state: state["ds_config"].update(bf16={"enabled": "true"}))
     optimizer_files = list(source.glob("*/bf16_*_optim_states.pt"))
     for path in optimizer_files:
-        harm.delete(path)
-    missing = {finding.file for finding in shardmend.check(source).findings if finding.id == "ckpt-missing-file"}
+        faults.delete(path)
+    missing = {finding.file for finding in shardmend.check(source).findings if finding.id == "ckpt-missing-shards"}
     assert missing == set(map(str, optimizer_files))
