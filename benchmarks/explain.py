@@ -1,27 +1,32 @@
-"""How often `explain` puts a right cause first, or among the first three: `python benchmarks/explain.py [HALF]`."""
+"""Count how often `explain` puts a right cause first, or among the first three: `python benchmarks/explain.py [FILE]`.
+
+FILE has the columns of tests/explain/phrasings.tsv, which is the default. The search was tuned on that file, so only
+another one measures its accuracy. A row with no right causes is unrelated to training, and should get no answer.
+"""
 
 import csv
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 from shardmend.explain.answer import explain
 
-PHRASINGS = Path(__file__).parent.parent / "tests/explain/phrasings.tsv"
-
-tallies = defaultdict(Counter)
-with PHRASINGS.open(encoding="utf-8") as file:
+path = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent.parent / "tests/explain/phrasings.tsv"
+counts = Counter()
+with path.open(encoding="utf-8") as file:
     for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE):
-        if sys.argv[1:] and row["half"] not in sys.argv[1:]:
-            continue
-        right, given = set(row["right_causes"].split()), [cause.rule.id for cause in explain(row["words"]).causes]
-        if right:
-            marks = {"symptoms": 1, "first": bool(right & set(given[:1])), "top 3": bool(right & set(given[:3]))}
-            marks["no match"] = not given
+        expected = set(row["right_causes"].split())
+        answered = [cause.rule.id for cause in explain(row["words"]).causes]
+        if expected:
+            is_right = not expected.isdisjoint(answered[:1])
+            counts["symptoms"] += 1
+            counts["right first"] += is_right
+            counts["right among three"] += not expected.isdisjoint(answered[:3])
+            counts["no match"] += not answered
         else:
-            marks = {"unrelated": 1, "refused": not given}
-        tallies[row["half"]].update({name: int(mark) for name, mark in marks.items()})
-        if not (marks.get("first") or marks.get("refused")):
-            print(f"  {row['words']!r}: {given[:3]}")
-for half, tally in tallies.items():
-    print(half, dict(tally))
+            is_right = not answered
+            counts["unrelated"] += 1
+            counts["false matches"] += not is_right
+        if not is_right:
+            print(f"  {row['words']!r}: {answered[:3]}")
+print(dict(counts))

@@ -1,4 +1,7 @@
+"""Tests `explain` on ids, pasted errors and descriptions of symptoms."""
+
 import csv
+import functools
 import io
 import itertools
 import subprocess
@@ -7,60 +10,99 @@ from pathlib import Path
 
 import pytest
 
-from shardmend.explain import topics
+from shardmend.explain import search
 from shardmend.explain.answer import explain
-from shardmend.explain.matching import patterns
 from shardmend.explain.symptoms.table import AREAS, SYMPTOMS
 from shardmend.findings import advice_only
 from shardmend.findings.catalogue import all_rules
 from shardmend.findings.finding import Rule
 
-HERE = Path(__file__).parent
+PHRASINGS = Path(__file__).parent / "phrasings.tsv"
+CAPTURED_LOGS = Path(__file__).parents[1] / "logs/captured"
+SCREEN_LINES = 24
 
 
-def causes(text):
+def cause_ids(text):
     return [cause.rule.id for cause in explain(text).causes]
 
 
-def test_the_tables_agree():
-    groups = [topics.ERRORS, topics.FAULTS, topics.MOMENTS, topics.CIRCUMSTANCES]
-    listed = [cause for symptom in SYMPTOMS.values() for cause in symptom.causes]
-    conditions = [*(symptom.when for symptom in SYMPTOMS.values()), *(cause.cue for cause in listed)]
-    used = {topic for when in conditions for pattern in patterns(when) for topic in pattern}
-    assert sorted(used) == sorted(topic for group in groups for topic in group)
-    offered = {cause.id for cause in listed}
-    assert {rule.id for rule in vars(advice_only).values() if isinstance(rule, Rule)} <= offered <= all_rules().keys()
+def first_cause(text):
+    return next(iter(cause_ids(text)), None)
+
+
+def set_stdin(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_symptoms_list_only_known_rules_and_all_advice():
+    listed = {cause.id for symptom in SYMPTOMS.values() for cause in symptom.causes}
+    assert listed <= all_rules().keys()
+    assert {rule.id for rule in vars(advice_only).values() if isinstance(rule, Rule)} <= listed
+
+
+def test_symptom_ids_are_unique_and_differ_from_rule_ids():
     assert len(SYMPTOMS.keys() - all_rules().keys()) == sum(map(len, AREAS.values()))
 
 
-def test_every_id_is_explained_on_one_screen(cli):
-    for name, rule in all_rules().items():
-        answer = cli("explain", name)
-        assert (answer.code, "".join(rule.explanation.split()) in "".join(answer.out.split())) == (0, True)
-    for name in SYMPTOMS:
-        lines = cli("explain", name).out.splitlines()
-        assert (lines[0].startswith(name), len(lines) <= 24) == (True, True), name
+def test_every_example_finds_its_symptom_among_the_best_three():
+    missed = []
+    for symptom in SYMPTOMS.values():
+        for example in symptom.examples:
+            if symptom not in search.Query(example, is_pasted=False).matching_symptoms()[:3]:
+                missed.append(example)
+    assert missed == []
+
+
+def test_adding_a_sentence_teaches_a_new_phrasing(monkeypatch):
+    description = "my GPUs are twiddling their thumbs"
+    assert explain(description).match == "none"
+    symptom = SYMPTOMS["slow-steps"]
+    extended = symptom._replace(examples=(*symptom.examples, "the GPU twiddles its thumbs"))
+    monkeypatch.setitem(SYMPTOMS, symptom.id, extended)
+    monkeypatch.setattr(search, "_symptom_index", functools.cache(search._symptom_index.__wrapped__))
+    assert explain(description).symptom == extended
+
+
+def test_a_description_gets_the_best_three_symptoms():
+    answer = explain("training is slow and hangs on multiple GPUs")
+    assert len({answer.symptom, *answer.related}) == 3
+
+
+def test_every_rule_is_explained(cli):
+    for rule in all_rules().values():
+        result = cli("explain", rule.id)
+        assert result.code == 0
+        assert "".join(rule.explanation.split()) in "".join(result.out.split())
+
+
+def test_every_symptom_fits_on_one_screen(cli):
+    for symptom_id in SYMPTOMS:
+        lines = cli("explain", symptom_id).out.splitlines()
+        assert lines[0].startswith(symptom_id)
+        assert len(lines) <= SCREEN_LINES, symptom_id
 
 
 @pytest.mark.parametrize("typed", ["[ckpt-truncated]", "CKPT_TRUNCATED", " `ckpt-truncated`\n"])
-def test_an_id_as_it_is_pasted(typed):
-    assert causes(typed) == ["ckpt-truncated"]
+def test_an_id_is_recognised_with_brackets_quotes_or_capitals(typed):
+    assert cause_ids(typed) == ["ckpt-truncated"]
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"), [("oom-leek", "oom-leak"), ("ckpt-truncted", "ckpt-truncated"), ("libaio", "libaio-missing")]
+    ("typed", "intended"), [("oom-leek", "oom-leak"), ("ckpt-truncted", "ckpt-truncated"), ("libaio", "libaio-missing")]
 )
-def test_a_typo_gets_near_matches_and_no_explanation(typed, meant, cli):
-    answer = cli("explain", typed, "--json")
-    assert (answer.code, answer.json["near"][0], answer.json["causes"]) == (2, meant, [])
+def test_a_mistyped_id_gets_suggestions_and_no_explanation(typed, intended, cli):
+    result = cli("explain", typed, "--json")
+    assert result.code == 2
+    assert result.json["near"][0] == intended
+    assert result.json["causes"] == []
 
 
-def test_the_labelled_phrasings():
-    with (HERE / "phrasings.tsv").open(encoding="utf-8") as file:
+def test_every_labelled_phrasing_gets_a_right_cause_first():
+    with PHRASINGS.open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-    firsts = {row["words"]: (next(iter(causes(row["words"])), ""), row["right_causes"]) for row in rows}
-    assert len(firsts) > 100
-    assert [words for words, (first, right) in firsts.items() if first not in right.split(" ")] == []
+    assert len(rows) > 100
+    missed = [row["words"] for row in rows if first_cause(row["words"]) not in (row["right_causes"].split() or [None])]
+    assert missed == []
 
 
 @pytest.mark.parametrize(
@@ -89,19 +131,21 @@ def test_the_labelled_phrasings():
         ("", None),
     ],
 )
-def test_the_first_cause(text, first):
-    assert next(iter(causes(text)), None) == first
+def test_the_most_likely_cause_comes_first(text, first):
+    assert first_cause(text) == first
 
 
-def test_an_error_that_needs_its_traceback_is_only_perhaps(cli):
+def test_an_error_that_needs_its_traceback_is_only_a_possible_cause(cli):
     text = cli("explain", "TypeError: '>' not supported between instances of 'str' and 'int'").out
-    assert (text.splitlines()[0], "traceback passes through deepspeed" in text) == ("perhaps: auto-unresolved", True)
+    assert text.splitlines()[0] == "possible cause: auto-unresolved"
+    assert "traceback passes through deepspeed" in text
 
 
-def test_an_open_error_lists_its_rivals_with_what_tells_them_apart(cli):
+def test_an_ambiguous_error_lists_every_cause_with_its_confirmation(cli):
     answer = cli("explain", "--json", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB").json
     ids = [cause["id"] for cause in answer["causes"]]
-    assert (answer["match"], sorted(ids)) == ("error", sorted(cause.id for cause in SYMPTOMS["out-of-memory"].causes))
+    assert answer["match"] == "error"
+    assert sorted(ids) == sorted(cause.id for cause in SYMPTOMS["out-of-memory"].causes)
     assert all(cause["tell"] for cause in answer["causes"])
     assert [finding["id"] for finding in answer["findings"]] == ids
 
@@ -109,55 +153,49 @@ def test_an_open_error_lists_its_rivals_with_what_tells_them_apart(cli):
 @pytest.mark.parametrize(
     "log", ["auto-unresolved.deepspeed", "ragged-batch.trainer", "optimizer-missing.deepspeed-stage3"]
 )
-def test_a_long_paste_on_stdin_is_judged_as_logs_would(log, cli, monkeypatch):
-    data = b"loading the data\n" * 3000 + (HERE.parent / f"logs/captured/{log}.log").read_bytes()
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+def test_a_long_log_on_stdin_gets_the_same_cause_as_from_logs(log, cli, monkeypatch):
+    set_stdin(monkeypatch, b"loading the data\n" * 3000 + (CAPTURED_LOGS / f"{log}.log").read_bytes())
     assert cli("explain", "-", "--json").json["causes"][0]["id"] == log.partition(".")[0]
 
 
-def test_a_negative_number_is_no_option(cli):
+def test_a_negative_number_is_not_an_option(cli):
     assert cli("explain", "exit", "code", "-9").out.startswith("killed: ")
 
 
-def test_words_that_come_close_get_symptoms_and_no_cause():
+def test_a_vague_description_gets_related_symptoms_and_no_cause():
     answer = explain("my checkpoint is funny")
-    assert (answer.causes, [symptom.id for symptom in answer.related]) == ((), ["load-fails"])
+    assert answer.causes == ()
+    assert "load-fails" in [symptom.id for symptom in answer.related]
 
 
 @pytest.mark.parametrize("text", ["\x1b]0;x\x07 what\udcff", "ModuleNotFoundError: No module named 'a\u202e\x9b2J'"])
-def test_the_users_text_cannot_write_to_the_terminal(text, cli):
-    answer = cli("explain", text)
-    assert (answer.out + answer.err).replace("\n", "").isprintable()
+def test_control_codes_in_the_text_are_escaped(text, cli):
+    result = cli("explain", text)
+    assert (result.out + result.err).replace("\n", "").isprintable()
 
 
-WORDS = [
-    "Error:",
-    "Traceback (most recent call last):",
-    "\n",
-    "failed",
-    "exitcode: -9",
-    "{'loss': nan}",
-    '{"a": 1}',
-    "\0",
-]
-
-
-def test_scraps_of_logs_get_an_answer():
-    for words in itertools.product(WORDS, repeat=2):
-        answer = explain(" ".join(words))
+def test_fragments_of_logs_get_a_consistent_answer():
+    fragments = ["Error:", "Traceback (most recent call last):", "\n", "\0"]
+    fragments += ["failed", "exitcode: -9", "{'loss': nan}", '{"a": 1}']
+    for pair in itertools.product(fragments, repeat=2):
+        answer = explain(" ".join(pair))
         assert bool(answer.causes) == (answer.match != "none")
 
 
-def test_a_healthy_log_gets_no_cause_and_a_huge_one_is_refused(cli, monkeypatch):
-    assert causes((HERE.parent / "logs/captured/none.ddp-restart.log").read_text()) == []
-    assert causes((HERE.parent / "logs/captured/unknown.ddp-bug.log").read_text()) == []
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"oom " * 300_000)))
-    answer = cli("explain", "-")
-    assert (answer.code, "shardmend logs -" in answer.err) == (2, True)
+@pytest.mark.parametrize("log", ["none.ddp-restart.log", "unknown.ddp-bug.log"])
+def test_a_log_without_a_known_fault_gets_no_cause(log):
+    assert cause_ids((CAPTURED_LOGS / log).read_text()) == []
 
 
-def test_the_commands_that_read_no_tensors_load_no_numpy():
+def test_a_huge_text_is_refused(cli, monkeypatch):
+    set_stdin(monkeypatch, b"oom " * 300_000)
+    result = cli("explain", "-")
+    assert result.code == 2
+    assert "shardmend logs -" in result.err
+
+
+def test_commands_that_read_no_tensors_do_not_import_numpy():
     calls = [["explain", "oom"], ["lint", "absent"], ["plan", "absent", "--gpus=1", "--seq-len=1"], ["logs", "absent"]]
     program = f"import sys; from shardmend.cli.main import run; print(*map(run, {calls}), 'numpy' in sys.modules)"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout.splitlines()[-1] == "0 2 2 2 False"
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert process.stdout.splitlines()[-1] == "0 2 2 2 False"

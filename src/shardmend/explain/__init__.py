@@ -1,1 +1,1 @@
-"""What an id, an error line or a symptom in plain words means. `answer.explain` is the way in."""
+"""Explains a finding's id, a pasted error or a symptom described in plain words. Start at `answer.explain`."""

@@ -1,1 +1,1 @@
-"""What people see when a run goes wrong, and the causes behind it. The troubleshooting guide is made from these."""
+"""The symptoms of a failing run and their causes. `explain` searches them, and the manual is generated from them."""

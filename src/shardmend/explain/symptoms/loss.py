@@ -1,4 +1,4 @@
-"""NaN, and a loss that does not do what it should."""
+"""Symptoms of the loss: NaN, divergence and no progress."""
 
 from shardmend.explain.symptoms.symptom import CHECK, LOGS, Cause, Symptom
 
@@ -6,86 +6,116 @@ SYMPTOMS = (
     Symptom(
         "nan-from-the-start",
         "The loss is NaN or 0 from the first step",
-        "nan start | loss zero | nan loss zero | nan fp16 | nan always | loss_scale | overflow | gradient zero",
-        (
+        examples=(
+            "the loss is NaN from the start",
+            "the loss is always 0",
+            "the training loss is zero and the gradient norm is NaN",
+            "NaN with fp16",
+            "overflow, skipping steps and reducing the loss scale",
+            "the gradients are zero or NaN at the start",
+        ),
+        causes=(
             Cause(
                 "fp16-forward-nan",
-                "It is fp16, the gradient norm is NaN too, and bf16 or fp32 cures it. The Trainer logs NaN as 0.0.",
-                "fp16 nan | nan zero",
+                "The run uses fp16, the gradient norm is NaN too, and bf16 or fp32 works. The Trainer logs NaN as 0.0.",
+                "fp16 NaN, NaN zero, NaN 0",
             ),
             Cause(
                 "labels-all-masked",
                 "The gradient norm is exactly 0, and a batch's labels are all -100.",
-                "gradient zero | masked",
+                "gradient zero, gradient 0, mask",
             ),
             Cause(
                 "fp16-overflow-persistent",
                 "The loss is finite, every step is skipped, and the loss scale falls to its minimum.",
-                "loss_scale | overflow",
+                "loss scale, skip, overflow",
             ),
             Cause("inputs-unscaled", "Inputs or targets are in the hundreds or more."),
             Cause(
                 "ckpt-bad-converter",
                 "The weights came from `zero_to_fp32.py`, and already hold NaN or huge values.",
-                "convert | resume",
+                "convert, resume",
             ),
         ),
-        (LOGS,),
+        commands=(LOGS,),
     ),
     Symptom(
         "loss-explodes",
         "The loss or the gradients spike, explode or turn NaN",
-        "nan | got_long | anomaly | loss wrong | gradient wrong | loss zero late | loss explodes | gradient explodes "
-        "| loss grows | loss jumps | loss jumps large | gradient large | training explodes | nan late "
-        "| recurrent gradient | gradient vanishes",
-        (
+        examples=(
+            "the loss is NaN",
+            "the loss suddenly becomes NaN",
+            "the gradient norm is NaN",
+            "the loss is finite and the gradient norm is NaN",
+            "the loss grows",
+            "the loss explodes halfway through",
+            "training is unstable",
+            "the loss curve has huge spikes",
+            "the training loss keeps growing",
+            "the loss looks wrong",
+            "the loss value is very high",
+            "gradients explode or vanish",
+        ),
+        causes=(
             Cause("loss-divergence", "The gradient norm and the loss climb for several steps first."),
             Cause(
                 "nan-in-data",
                 "A steady run turns NaN in one step, and with the same seed at the same step.",
-                "data | random",
+                "data, dataset, random, sometimes",
             ),
-            Cause("fp16-overflow-persistent", "It is fp16, and the loss scale keeps falling.", "fp16"),
+            Cause("fp16-overflow-persistent", "The run uses fp16, and the loss scale keeps falling.", "fp16"),
             Cause(
                 "guard-non-finite-gradient",
                 "The loss is finite, and the gradient norm is not.",
-                "gradient nan | anomaly",
+                "gradient NaN, returned nan values",
             ),
-            Cause("nonfinite-grad-norm", 'DeepSpeed crashes with "Got Long".', "got_long"),
-            Cause("fp16-forward-nan", "It is fp16, and the loss never was finite."),
-            Cause("recurrent-gradients", "The model is recurrent, and shorter sequences train well.", "recurrent"),
+            Cause("nonfinite-grad-norm", 'DeepSpeed crashes with "Got Long".', "got long"),
+            Cause("fp16-forward-nan", "The run uses fp16, and the loss never was finite."),
+            Cause(
+                "recurrent-gradients", "The model is recurrent, and shorter sequences train well.", "RNN, RNN gradient"
+            ),
         ),
-        (LOGS, CHECK),
+        commands=(LOGS, CHECK),
+        error_fragments=("got long", "returned nan values"),
     ),
     Symptom(
         "loss-does-not-fall",
-        "The loss stays flat, jumps about, or the model does not learn",
-        "loss flat | loss hang | loss same | loss slow | accuracy flat | accuracy hang | accuracy same | not_learning "
-        "| loss noisy | accuracy noisy | weights frozen | gradient missing | gradient frozen | loss negative "
-        "| loss large | loss slow training | rate choose",
-        (
+        "The loss stays flat or oscillates, and the model does not learn",
+        examples=(
+            "the loss does not decrease",
+            "training does not converge",
+            "the loss is stuck at the same value",
+            "the loss oscillates",
+            "accuracy is flat",
+            "the weights are not updated and the gradients are None",
+            "the loss is negative or stays high",
+            "convergence is slow",
+        ),
+        causes=(
             Cause("loss-not-decreasing", "The loss sits at ln(classes), or the logged learning rate is 0."),
             Cause(
-                "learning-rate-off", "The model can learn one batch by heart at another rate.", "noisy | rate | slow"
+                "learning-rate-off",
+                "The model can overfit a single batch at another learning rate.",
+                "oscillate, learning rate, slow",
             ),
             Cause(
                 "no-grad-path",
                 "`.grad` is None after `backward`, or nothing is trainable.",
-                "frozen | gradient missing",
+                "not updated, gradient None",
             ),
             Cause("loop-step-missing", "There are gradients, and the weights are the same after a step."),
             Cause(
                 "loss-unsuited",
                 "The model ends in a softmax or a sigmoid, or the loss is negative.",
-                "negative | softmax",
+                "negative, softmax, sigmoid",
             ),
             Cause(
                 "inputs-unscaled",
                 "The loss starts in the thousands, or features differ in scale by orders of magnitude.",
-                "large",
+                "high",
             ),
-            Cause("recurrent-gradients", "The model is recurrent, and shorter sequences train well.", "recurrent"),
+            Cause("recurrent-gradients", "The model is recurrent, and shorter sequences train well.", "RNN"),
         ),
-        (LOGS,),
+        commands=(LOGS,),
     ),
 )

@@ -1,4 +1,4 @@
-"""Faults between GPUs and nodes."""
+"""Symptoms that appear only with several GPUs or nodes."""
 
 from shardmend.explain.symptoms.symptom import COLLECTIVE, ENV, LINT_SCRIPT, LOGS, Cause, Symptom
 
@@ -6,103 +6,172 @@ SYMPTOMS = (
     Symptom(
         "hang-at-start",
         "The job hangs before its first step",
-        "hang start | hang nodes | hang gpus | hang rendezvous | hang build | hang op | timeout start "
-        "| timeout rendezvous | hang busy | never_starts | busy silent",
-        (
+        examples=(
+            "it hangs at the start",
+            "training never starts and prints no output",
+            "stuck at init_process_group or the rendezvous",
+            "it works on a single GPU and hangs on multiple GPUs",
+            "multi-node training hangs",
+            "a node does not join",
+            "stuck building extensions",
+            "GPUs sit at 100% and nothing happens",
+            "timeout at startup",
+        ),
+        causes=(
             Cause(
                 "rendezvous-unreachable",
-                "It waits in `init_process_group`, and one node alone works.",
-                "rendezvous | nodes",
+                "The job waits in `init_process_group`, and one node alone works.",
+                "rendezvous, process group, multinode",
             ),
             Cause(
                 "nccl-p2p",
-                "It hangs on one node too, with the GPUs at 100%, and `NCCL_P2P_DISABLE=1` cures it.",
-                "gpus | busy",
+                "The job hangs on one node too, with the GPUs at 100%, and `NCCL_P2P_DISABLE=1` fixes it.",
+                "multigpu, single GPU, 100%",
             ),
             Cause(
-                "stale-build-lock", "The last line names the extensions root, and no compiler is running.", "build | op"
+                "stale-build-lock",
+                "The last line names the extensions root, and no compiler is running.",
+                "build, op, extension",
             ),
             Cause(
                 "nccl-wrong-interface",
-                "`NCCL_DEBUG=INFO` shows `docker0`, `lo` or another interface that leads nowhere.",
+                "`NCCL_DEBUG=INFO` shows `docker0`, `lo` or another interface that does not reach the other nodes.",
                 "container",
             ),
-            Cause("slow-rank-timeout", "Rank 0 is still downloading or tokenising.", "preprocessing"),
-            Cause("launch-node-count", "The launcher waits for more nodes than were started.", "slurm"),
+            Cause("slow-rank-timeout", "Rank 0 is still downloading or tokenising.", "tokenize, preprocess, download"),
+            Cause("launch-node-count", "The launcher waits for more nodes than were started.", "SLURM"),
         ),
-        (COLLECTIVE, LOGS),
+        commands=(COLLECTIVE, LOGS),
     ),
     Symptom(
         "hang-in-training",
-        "The job hangs or times out after it has begun",
-        "hang | timeout | watchdog | hang late | hang save | hang end | hang evaluation | hang random | hang backward "
-        "| timeout preprocessing",
-        (
+        "The job hangs or times out during training",
+        examples=(
+            "training hangs in the middle",
+            "it hangs at the end of an epoch or on the last batch",
+            "it hangs while saving a checkpoint or model",
+            "it hangs during evaluation",
+            "NCCL timeout",
+            "timeout in a collective after many steps",
+            "the job randomly hangs",
+        ),
+        causes=(
             Cause(
                 "collective-mismatch",
                 "`py-spy dump` shows the ranks in different collectives, often at a step that logs or evaluates.",
             ),
-            Cause("uneven-data", "It is at the end of an epoch, and one rank has left the loop.", "end"),
-            Cause("script-save-on-one-rank", "It is at a save, which the script makes under `if rank == 0`.", "save"),
+            Cause("uneven-data", "The hang is at the end of an epoch, and one rank has left the loop.", "end, last"),
+            Cause(
+                "script-save-on-one-rank", "The hang is at a save, which the script makes under `if rank == 0`.", "save"
+            ),
             Cause(
                 "slow-rank-timeout",
                 "One rank is still working, and the others give up after 10 or 30 minutes.",
-                "preprocessing",
+                "tokenize, preprocess, download",
             ),
-            Cause("echo-of-another-error", "One rank has died, and its error is further up."),
-            Cause("gpu-hardware-fault", "It is at a different step each time, on the same node.", "hardware"),
+            Cause("echo-of-another-error", "One rank has died, and its error is earlier in the log."),
+            Cause(
+                "gpu-hardware-fault",
+                "The hang is at a different step each time, on the same node.",
+                "Xid, ECC, disappear",
+            ),
         ),
-        (LOGS, LINT_SCRIPT),
+        commands=(LOGS, LINT_SCRIPT),
+        error_fragments=("watchdog", "collective operation timeout"),
     ),
     Symptom(
         "only-an-echo",
-        "All that shows is an error of the launcher or of NCCL",
-        "echo | nccl fail | infiniband fail",
-        (
+        "The only visible error is from the launcher or from NCCL",
+        examples=(
+            "NCCL error",
+            "NCCL fails with an unhandled system error",
+            "NCCL communication fails over InfiniBand",
+            "the subprocess exits with a non-zero status",
+        ),
+        causes=(
             Cause("echo-of-another-error", "Some rank printed another error earlier, or died by a signal."),
             Cause("shm-too-small", "With `NCCL_DEBUG=WARN`, NCCL cannot create a shared segment.", "container"),
-            Cause("nccl-wrong-interface", "It happens at the first collective, and only across nodes.", "nodes"),
-            Cause("nccl-infiniband", "With `NCCL_DEBUG=WARN`, a call that begins with `ibv_` fails.", "infiniband"),
+            Cause(
+                "nccl-wrong-interface", "The error occurs at the first collective, and only across nodes.", "multinode"
+            ),
+            Cause(
+                "nccl-infiniband", "With `NCCL_DEBUG=WARN`, a call that begins with `ibv_` fails.", "InfiniBand, RoCE"
+            ),
             Cause("gpu-count-mismatch", "With `NCCL_DEBUG=WARN`, NCCL reports a duplicate GPU."),
         ),
-        (LOGS,),
+        commands=(LOGS,),
+        error_fragments=(
+            "childfailederror",
+            "child failed",
+            "return code 1",
+            "exitcode 1",
+            "exit code 1",
+            "connection closed by",
+            "connection reset by",
+            "processraisedexception",
+            "calledprocesserror",
+        ),
     ),
     Symptom(
         "gpus-unused",
         "Only one GPU or one node does any work",
-        "only_one | hostfile | gpus idle | nodes idle",
-        (
+        examples=(
+            "only one GPU is used",
+            "it does not use all of the available GPUs",
+            "multiple GPUs are not used",
+            "the other GPUs or nodes are idle",
+            "it runs only on the first node",
+            "the hostfile is missing",
+        ),
+        causes=(
             Cause("launcher-missing", "The script was started with plain `python`."),
             Cause("accel-single-process", "Accelerate's config says `distributed_type: NO`.", "accelerate"),
-            Cause("gpu-count-mismatch", "`nvidia-smi` shows every rank on GPU 0.", "gpu_zero"),
+            Cause("gpu-count-mismatch", "`nvidia-smi` shows every rank on GPU 0.", "GPU 0, rank 0"),
             Cause(
-                "slurm-hostfile", 'The `deepspeed` launcher says "Unable to find hostfile".', "slurm | hostfile | nodes"
+                "slurm-hostfile",
+                'The `deepspeed` launcher says "Unable to find hostfile".',
+                "SLURM, hostfile, multinode",
             ),
             Cause("launch-idle-gpus", "The launcher starts fewer processes than the job has GPUs."),
         ),
-        (LINT_SCRIPT, ENV),
+        commands=(LINT_SCRIPT, ENV),
     ),
     Symptom(
         "wrapper-errors",
-        "It works on one GPU, and fails under DDP, FSDP or ZeRO-3",
-        "unused | ready_twice | ddp fail | gpus fail | fsdp wrap | zero3 empty forward | zero3 fail generate "
-        "| zero3 fail forward | recompute fail",
-        (
+        "Training works on one GPU, but fails under DDP, FSDP or ZeRO-3",
+        examples=(
+            "it fails on multiple GPUs",
+            "DDP fails",
+            "DDP complains about unused parameters",
+            "gradient checkpointing fails with DDP, FSDP or LoRA",
+            "FSDP cannot wrap the model",
+            "forward or generate fails under ZeRO-3",
+        ),
+        causes=(
             Cause(
                 "ddp-unused-params",
-                "It fails at the second step, and part of the model is not used in each pass.",
+                "The error occurs at the second step, and part of the model is not used in each pass.",
                 "unused",
             ),
-            Cause("ddp-ready-twice", "It began with gradient checkpointing.", "ready_twice | recompute ddp"),
+            Cause(
+                "ddp-ready-twice",
+                "The error began with gradient checkpointing.",
+                "ready twice, ready only once, gradient checkpointing DDP",
+            ),
             Cause(
                 "zero3-param-not-gathered",
                 'Under ZeRO-3, a weight of the live model has the shape [0] or is "not 2-D".',
-                "zero3",
+                "ZeRO-3",
             ),
             Cause("device-map-conflict", "`from_pretrained` is called with `device_map`.", "device_map"),
-            Cause("fsdp-wrap-class", "FSDP cannot find the layer class to wrap.", "fsdp"),
-            Cause("no-grad-path", "With LoRA and gradient checkpointing, the loss has no `grad_fn`.", "recompute"),
+            Cause("fsdp-wrap-class", "FSDP cannot find the layer class to wrap.", "FSDP"),
+            Cause(
+                "no-grad-path",
+                "With LoRA and gradient checkpointing, the loss has no `grad_fn`.",
+                "gradient checkpointing",
+            ),
         ),
-        (LOGS,),
+        commands=(LOGS,),
+        error_fragments=("ready twice", "ready only once"),
     ),
 )

@@ -1,29 +1,36 @@
-"""A symptom and its causes.
-
-`when` and `cue` are written in the topics of `explain.topics`: "oom late | vram grows" is met by words that touch
-both `oom` and `late`, or both `vram` and `grows`.
-"""
+"""The types of the symptom tables, and the commands that they suggest."""
 
 from typing import NamedTuple
 
 
 class Cause(NamedTuple):
+    """One possible cause of a symptom."""
+
     id: str
-    """Of a rule in the catalogue."""
-    tell: str
-    """What you would see if it is this one, and not another."""
-    cue: str = ""
-    """Words that meet this put the cause first."""
+    """The id of its rule."""
+    confirmation: str
+    """What the user would see with this cause, and not with the symptom's other causes."""
+    keywords: str = ""
+    """Words or short phrases, separated by commas. The cause is listed first for a description that uses one."""
 
 
 class Symptom(NamedTuple):
+    """A fault as the user sees it. To make `explain` understand another description of it, add an example."""
+
     id: str
     title: str
-    when: str
+    examples: tuple[str, ...]
+    """Ways in which a user might describe it."""
     causes: tuple[Cause, ...]
-    """The likeliest first."""
+    """The most likely cause comes first."""
     commands: tuple[str, ...] = ()
-    """What settles it. Words in capitals stand for the user's own."""
+    """Commands that help to find the cause. Words in capitals are placeholders."""
+    error_fragments: tuple[str, ...] = ()
+    """Literal parts of error messages that indicate it. Case and punctuation are ignored."""
+
+    def to_json(self) -> dict[str, str]:
+        """Return the fields of the symptom in JSON output."""
+        return {"id": self.id, "title": self.title}
 
 
 LOGS = "shardmend logs LOG"

@@ -1,4 +1,4 @@
-"""All symptoms, under the guide's headings."""
+"""All symptoms, by the heading under which they are listed and by id."""
 
 from shardmend.explain.symptoms import checkpoints, loss, memory, ranks, results, speed, startup
 
