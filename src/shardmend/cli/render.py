@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import textwrap
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ import click
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.formatting import format_bytes, format_count, format_names, printable
+from shardmend.findings.formatting import format_count, format_names, printable
 
 if TYPE_CHECKING:
     from shardmend.checkpoints.recovery.verdict import CheckReport
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 SCHEMA = 1
 _SHOWN_OF_A_KIND = 3
 _PROSE_WIDTH = 104
-_QUIET_SECONDS = 0.25
+_PROGRESS_DELAY_SECONDS = 0.25
 """Work that is done sooner shows no progress bar."""
 _COLOURS = {
     "error": "red",
@@ -156,30 +157,37 @@ def print_failure(error: Exception, *, as_json: bool) -> int:
 
 
 @contextlib.contextmanager
-def progress_bar(verb: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A bar with the rate and the time left, on a terminal only. It is gone when the work is done."""
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None] | None]:
+    """Yield a callback that draws a progress bar, or None if stderr is not a terminal. The bar is erased at the end."""
     if not sys.stderr.isatty():
         yield None
         return
-    started = time.monotonic()
-    last_done = 0
+    show_after = time.monotonic() + _PROGRESS_DELAY_SECONDS
+    bar = None
 
-    def show(done: int, total: int) -> None:
-        nonlocal started, last_done
-        if done < last_done:  # a second pass
-            started = time.monotonic()
-        last_done, seconds = done, time.monotonic() - started
-        if seconds < _QUIET_SECONDS or not done:
+    def update(done_bytes: int, total_bytes: int) -> None:
+        nonlocal bar
+        if time.monotonic() < show_after:  # a short command does not even import tqdm
             return
-        left, filled = round((total - done) * seconds / done), 20 * done // total
-        text = (
-            f"{verb} [{'#' * filled:.<20}] {100 * done // total:3}%  {format_bytes(done)} of {format_bytes(total)}  "
-            f"{format_bytes(done / seconds)}/s  {left // 60}:{left % 60:02} left"
-        )
-        columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        click.echo(f"\r{text[: columns - 1]}\x1b[K", nl=False, err=True)
+        if bar is not None and done_bytes < bar.n:  # a second pass over the data has begun
+            bar.close()
+            bar = None
+        if bar is None:
+            bar = _new_bar(description, done_bytes, total_bytes)
+        bar.total = total_bytes
+        bar.update(done_bytes - bar.n)
 
     try:
-        yield show
+        yield update
     finally:
-        click.echo("\r\x1b[K", nl=False, err=True)
+        if bar is not None:
+            bar.close()
+
+
+def _new_bar(description: str, done_bytes: int, total_bytes: int) -> Any:
+    from tqdm import tqdm
+
+    tqdm.set_lock(threading.RLock())  # the default lock is a semaphore, which multiprocessing may warn about at exit
+    return tqdm(
+        desc=description, initial=done_bytes, total=total_bytes, unit="B", unit_scale=True, miniters=1, leave=False
+    )
