@@ -64,7 +64,7 @@ def troubleshooting():
             for cause in symptom.causes:
                 rule = rules[cause.id]
                 name = f"[{rule.id}](findings.md#{rule.id}){' †' * (rule.id in UNSEEN)}"
-                yield f"| {name} | {cause.tell} | {rule.fix or rule.explanation} |"
+                yield f"| {name} | {cause.confirmation} | {rule.fix or rule.explanation} |"
             yield ""
 
 

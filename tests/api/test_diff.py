@@ -54,7 +54,7 @@ def test_it_says_which_tensors_differ_and_by_how_much(live, cli, tmp_path):
         "model.layers.0.mlp.up_proj.weight",
     }
     assert (
-        "lm_head.weight: 2 values apart, at most 0.5"
+        "lm_head.weight differs in 2 values, by at most 0.5"
         in cli("diff", live / "dcp-columns/run", tmp_path / "other.safetensors").out
     )
 

@@ -1,1 +1,1 @@
-"""The command line: one thin module for each command."""
+"""The command line. Each command is one thin module that calls the library and prints the result."""

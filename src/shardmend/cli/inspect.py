@@ -1,22 +1,26 @@
+"""The `inspect` command."""
+
 import click
 
 from shardmend.api.inspect import inspect
 from shardmend.cli import render
 from shardmend.cli.options import json_option, key_option
-from shardmend.findings import formatting
+from shardmend.findings.formatting import format_bytes, format_command, format_count, format_names, shorten
+
+_MAX_NAME_COLUMN_WIDTH = 80
 
 
 @click.command("inspect")
 @click.argument("path")
-@click.option("--tensors", is_flag=True, help="List every tensor.")
+@click.option("--tensors", is_flag=True, help="List every tensor with its dtype and shape.")
 @key_option
 @json_option
 def command(path: str, tensors: bool, key: str | None, as_json: bool) -> int:
-    """Say what is in a checkpoint. Reads metadata only.
+    """Show what the checkpoint at PATH contains. Only metadata is read, so use `check` to find damage.
 
     \b
     Exit codes:
-      0  described, damaged or not: the verdict is `check`'s
+      0  the checkpoint was described, even if it is damaged
       2  the input is unreadable or not understood
     """
     summary = inspect(path, key=key)
@@ -24,27 +28,23 @@ def command(path: str, tensors: bool, key: str | None, as_json: bool) -> int:
         render.print_json(summary.to_json())
         return 0
     page = render.Page()
-    page.line(f"{summary.path} ({render.origin(summary)})")
+    page.line(f"{summary.path} ({render.format_origin(summary)})")
     if summary.model_type:
-        page.row("model", formatting.shorten(summary.model_type))
-    count, size = (
-        formatting.format_count(len(summary.tensors), "tensor"),
-        formatting.format_bytes(summary.weights_bytes),
-    )
-    page.row("weights", f"{count}, {summary.parameters:,} values, {size} ({render.types(summary.dtypes) or 'none'})")
+        page.row("model", shorten(summary.model_type))
+    counts = f"{format_count(len(summary.tensors), 'tensor')}, {summary.parameters:,} values"
+    dtypes = render.format_dtypes(summary.dtypes) or "none"
+    page.row("weights", f"{counts}, {format_bytes(summary.weights_bytes)} ({dtypes})")
     if tied := [f"{name} = {tensor.tied_to}" for name, tensor in summary.tensors.items() if tensor.tied_to]:
-        page.row("tied", formatting.format_names(tied, 2))
-    page.row(
-        "optimizer", f"{formatting.format_bytes(summary.optimizer_bytes)} of state" if summary.has_optimizer else "none"
-    )
-    page.row("files", f"{len(summary.files):,}, {formatting.format_bytes(sum(summary.files.values()))}")
+        page.row("tied", format_names(tied, 2))
+    page.row("optimizer", f"{format_bytes(summary.optimizer_bytes)} of state" if summary.has_optimizer else "none")
+    page.row("files", f"{format_count(len(summary.files), 'file')}, {format_bytes(sum(summary.files.values()))}")
     if summary.written_by:
         page.row("saved by", summary.written_by)
     if tensors:
         page.line()
-        width = min(max(map(len, summary.tensors), default=0), 80)
+        width = min(max(map(len, summary.tensors), default=0), _MAX_NAME_COLUMN_WIDTH)
         for name, tensor in summary.tensors.items():
             page.line(f"  {name:<{width}}  {tensor.dtype.name:<8}  {list(tensor.shape)}")
     page.findings(summary.findings, summary.path)
-    page.next(formatting.format_command("check", summary.path, options=[f"--key={key}"] * (key is not None)))
+    page.next(format_command("check", summary.path, options=[] if key is None else [f"--key={key}"]))
     return 0

@@ -1,5 +1,6 @@
-"""The `shardmend` command: its list of commands, and the one place where errors become messages and exit codes."""
+"""The entry point of `shardmend`. It lists the commands, and turns errors and signals into exit codes."""
 
+import copy
 import errno
 import gc
 import os
@@ -11,33 +12,37 @@ from typing import Any, NoReturn
 import click
 
 from shardmend._version import __version__
-from shardmend.cli import completion, streams, usage
+from shardmend.cli import streams, usage
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import no_working_directory, vanished, working_directory
 from shardmend.storage.stopping import COMMITTING
 
 COMMANDS = {
-    "doctor": "What went wrong with this run, and what do I type next?",
-    "inspect": "What is in this checkpoint? Reads metadata only.",
-    "check": "Can I trust it? Reads every checksum and value.",
-    "latest": "Which is the newest healthy checkpoint of a run?",
-    "merge": "Give me a model that loads. Refuses damaged data.",
-    "repair": "The same, from whatever survives.",
-    "reshard": "Give me a checkpoint that resumes on other ranks, or in another framework.",
-    "seal": "Make later damage provable, and lost files rebuildable.",
-    "diff": "Do these hold the same model, whatever their layouts?",
-    "logs": "Which error is the cause, on which rank?",
-    "lint": "Will this config or script do what I mean?",
-    "plan": "Will it fit?",
-    "env": "Is this machine ready?",
-    "report": "One redacted file for a bug report.",
-    "explain": "What does this finding, error line or symptom mean?",
-    "completion": "Print the script that completes commands, paths and ids in a shell.",
+    "doctor": "Diagnose a failed run and print the next command.",
+    "inspect": "Show what a checkpoint contains, from its metadata.",
+    "check": "Verify a checkpoint's files, checksums and values.",
+    "latest": "Print the newest healthy checkpoint of a run.",
+    "merge": "Merge a sharded checkpoint into a Hugging Face model.",
+    "repair": "Recover a model from a damaged checkpoint.",
+    "reshard": "Convert a checkpoint for another GPU count or framework.",
+    "seal": "Add checksums, and parity that can rebuild lost files.",
+    "diff": "Compare two checkpoints in any layouts.",
+    "logs": "Find the root cause and the failing rank in logs.",
+    "lint": "Check configs, training scripts and launch scripts.",
+    "plan": "Estimate the GPU and host memory that a run needs.",
+    "env": "Check this machine and its packages.",
+    "report": "Write a redacted bug report.",
+    "explain": "Explain a finding, an error message or a symptom.",
+    "completion": "Print a shell completion script.",
 }
-"""Each is a module of this package with a `command` in it, imported on use."""
+"""Each command's summary. The command is `command` in the module of the same name, which is imported on use."""
+_NON_PATH_METAVARS = ("ADDRESS", "KEY", "SIZE", "VERSION")
+"""A shell completes every other text parameter as a path."""
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """Lists and completes the commands without importing them, which click's own methods would do."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -45,43 +50,63 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = import_module(f"shardmend.cli.{cmd_name}").command
-        return completion.with_paths(command) if ctx.resilient_parsing else command
+        return _with_path_completion(command) if ctx.resilient_parsing else command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
-        return completion.named(COMMANDS, incomplete) + click.Command.shell_complete(self, ctx, incomplete)
+        from click.shell_completion import CompletionItem
+
+        commands = [CompletionItem(name, help=COMMANDS[name]) for name in COMMANDS if name.startswith(incomplete)]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
 
 
-_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "token_normalize_func": usage.canonical}
+def _with_path_completion(original: click.Command) -> click.Command:
+    """Return a copy whose text parameters complete as paths. Commands avoid `click.Path`, as a path may be a URL."""
+    command = copy.copy(original)
+    command.params = [copy.copy(parameter) for parameter in original.params]
+    for parameter in command.params:
+        if parameter.type is click.STRING and parameter.metavar not in _NON_PATH_METAVARS:
+            parameter.type = click.Path(readable=False)
+    return command
 
 
-@click.group(cls=_Commands, context_settings=_SETTINGS, epilog="For a finding's [id], run `shardmend explain ID`.")
+@click.group(
+    cls=_LazyGroup,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": usage.normalize_token,
+    },
+    epilog="Each finding ends with an id in square brackets. To learn more about it, run `shardmend explain ID`.",
+)
 @click.version_option(__version__, "-V", "--version", prog_name="shardmend")
 def cli() -> None:
-    """Rescue DeepSpeed, FSDP and Transformers runs: their checkpoints, logs and configs, without torch.
+    """Diagnose failed DeepSpeed, FSDP and Transformers training runs, and recover their checkpoints.
 
-    If a run has died, start with `shardmend doctor RUN`.
+    If a run has failed, start with `shardmend doctor RUN`, where RUN is its output folder.
 
-    A path may be a run's folder (its newest checkpoint is taken), a checkpoint, a folder inside one, or a file.
-    It may be in a bucket (s3://, gs://, az://) or on the Hugging Face Hub (hf://).
-    Only `lint --fix` changes its input, and nothing that a file names is run.
+    To name a checkpoint, pass its folder, a file or folder inside it, or the run's folder to use the newest one.
+    It can also be in a bucket (s3://, gs://, az://) or on the Hugging Face Hub (hf://).
+
+    Only `lint --fix` edits its input, and only `seal` adds files to it. Code in a checkpoint is never run.
     """
 
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNAL_EXIT_BASE = 128
 
 
-class _Stopped(BaseException):
-    """Unwinds like Ctrl-C, which click would turn into an exit code that means "recoverable"."""
+class _Interrupted(BaseException):
+    """Replaces `KeyboardInterrupt`, which click would turn into exit code 1. That code means "recoverable"."""
 
 
-def _stop(number: int, _frame: object) -> None:
+def _on_stop_signal(number: int, _frame: object) -> None:
     _ignore_signals()  # let the clean-up finish
     if not COMMITTING.is_set():
-        raise _Stopped(number)
+        raise _Interrupted(number)
 
 
 def _ignore_signals() -> None:
@@ -89,8 +114,8 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _describe(error: OSError) -> ShardmendError:
-    """Return the refusal for a failed system call that no command put into words."""
+def _from_os_error(error: OSError) -> ShardmendError:
+    """Return the error to show for a failed system call that no command handled."""
     if isinstance(error, FileNotFoundError) and working_directory() is None:
         return no_working_directory()
     if isinstance(error, FileNotFoundError) and error.filename:
@@ -100,13 +125,13 @@ def _describe(error: OSError) -> ShardmendError:
     return ShardmendError(f"A system call failed: {error.strerror or error}.")
 
 
-def _without_stdout(error: OSError, code: int) -> int:
-    """Say that stdout could not be written, and return the exit code.
+def _report_stdout_error(error: OSError, code: int) -> int:
+    """Report that stdout could not be written, and return the exit code.
 
-    A verdict other than 0 stands, and so does a written output. Otherwise the printed answer was the result.
+    A non-zero code is kept, and so is 0 if an output was written. Any other command has failed to deliver its result.
     """
-    if error.errno == errno.EPIPE:  # the reader has seen enough, as `head` has, and needs no message
-        return code if code or COMMITTING.is_set() else 128 + signal.SIGPIPE
+    if error.errno == errno.EPIPE:  # a reader such as `head` has closed the pipe, which needs no message
+        return code if code or COMMITTING.is_set() else _SIGNAL_EXIT_BASE + signal.SIGPIPE
     reason = "it is closed" if error.errno == errno.EBADF else error.strerror
     if code == 0 and COMMITTING.is_set():
         click.echo(f"warning: The output is complete, but the summary cannot be written to stdout: {reason}.", err=True)
@@ -117,7 +142,7 @@ def _without_stdout(error: OSError, code: int) -> int:
 
 def run(arguments: list[str]) -> int:
     """Run one command and return its exit code."""
-    arguments = usage.arranged(arguments)
+    arguments = usage.normalize_arguments(arguments)
     try:
         return int(cli.main(arguments, "shardmend", standalone_mode=False) or 0)
     except Exception as error:
@@ -127,15 +152,16 @@ def run(arguments: list[str]) -> int:
             if not arguments:  # the error is the help page
                 error.show()
                 return 2
-            error = usage.refusal(error, arguments, COMMANDS)
+            error = usage.usage_error(error, arguments, COMMANDS)
         elif isinstance(error, OSError):
-            error = _describe(error)
+            error = _from_os_error(error)
         return print_failure(error, as_json="--json" in arguments)
 
 
 def main() -> NoReturn:
-    stdout = streams.protect()
-    # We do no linear algebra, and starting a thread for each core is most of NumPy's import on a large machine.
+    """Set up the process, run the command in `sys.argv`, and exit."""
+    stdout = streams.install_tolerant_streams()
+    # We run our own threads. On a large machine, starting one for each core is most of NumPy's import time.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     if any("://" in argument for argument in sys.argv):
         from shardmend.storage import heap
@@ -145,15 +171,15 @@ def main() -> NoReturn:
     gc.set_threshold(200_000, 50, 100)
     try:
         for number in _STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, _stop)
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that has to last
+                signal.signal(number, _on_stop_signal)
         code = run(sys.argv[1:])
         _ignore_signals()
-    except _Stopped as stopped:
+    except _Interrupted as interruption:
         click.echo("\nInterrupted. No unfinished output was kept.", err=True)
-        code = 128 + stopped.args[0]
+        code = _SIGNAL_EXIT_BASE + interruption.args[0]
     sys.stdout.flush()
     if stdout.error:
-        code = _without_stdout(stdout.error, code)
+        code = _report_stdout_error(stdout.error, code)
     gc.freeze()  # spares the interpreter a last, slow collection
     sys.exit(code)

@@ -1,4 +1,4 @@
-"""Everything that is printed. Each line passes through `printable`, so no file can write to the terminal."""
+"""Prints text, JSON, errors and the progress bar. Text is escaped, so that no file can control the terminal."""
 
 import contextlib
 import json
@@ -20,20 +20,13 @@ from shardmend.findings.formatting import format_count, format_names, printable
 if TYPE_CHECKING:
     from shardmend.checkpoints.recovery.verdict import CheckReport
 
-SCHEMA = 1
-_SHOWN_OF_A_KIND = 3
+JSON_SCHEMA = 1
+_MAX_FINDINGS_PER_ID = {"error": 3, "warning": 3, "note": 5}
 _PROSE_WIDTH = 104
 _PROGRESS_DELAY_SECONDS = 0.25
-"""Work that is done sooner shows no progress bar."""
-_COLOURS = {
-    "error": "red",
-    "warning": "yellow",
-    "note": None,
-    "healthy": "green",
-    "recoverable": "yellow",
-    "lost": "red",
-}
-_LABELS = {
+_SEVERITY_COLOURS = {"error": "red", "warning": "yellow", "note": None}
+_STATUS_COLOURS = {"healthy": "green", "recoverable": "yellow", "lost": "red"}
+_LABEL_DESCRIPTIONS = {
     "verified": "verified by checksum",
     "unchecked": "unchecked (no checksum)",
     "reduced": "only at lower precision",
@@ -43,106 +36,138 @@ _LABELS = {
 
 
 def print_json(fields: Mapping[str, object]) -> None:
-    click.echo(json.dumps({"schema": SCHEMA, **fields}, indent=2))
+    """Print a command's result as one JSON object."""
+    click.echo(json.dumps({"schema": JSON_SCHEMA, **fields}, indent=2))
 
 
 class Page:
-    """Lines for people, on stdout or stderr."""
+    """Prints text for people to read, on stdout or stderr."""
 
     def __init__(self, *, stderr: bool = False) -> None:
         self._stderr = stderr
         self._encoding = (sys.stderr if stderr else sys.stdout).encoding or "utf-8"
 
     def line(self, text: str = "", lead: str = "", colour: str | None = None) -> None:
-        safe = printable(text).encode(self._encoding, "backslashreplace").decode(self._encoding)
-        click.echo((click.style(lead, fg=colour, bold=True) if lead else "") + safe, err=self._stderr)
+        """Print one line. `lead` is a bold prefix, such as "error: ". It is not escaped."""
+        escaped = printable(text).encode(self._encoding, "backslashreplace").decode(self._encoding)
+        prefix = click.style(lead, fg=colour, bold=True) if lead else ""
+        click.echo(prefix + escaped, err=self._stderr)
 
     def row(self, name: str, text: str) -> None:
+        """Print one row of the two-column table below a verdict."""
         self.line(f"  {name:<10} {text}")
 
     def prose(self, text: str, lead: str = "", indent: int = 0) -> None:
-        """A paragraph. Its further rows stand under its first word."""
+        """Print a wrapped paragraph, with every line aligned after `lead`."""
         margin = " " * (indent + len(lead))
-        rows = textwrap.wrap(text, _PROSE_WIDTH - len(margin), break_long_words=False, break_on_hyphens=False)
-        for index, row in enumerate(rows):
-            self.line(*((row, " " * indent + lead) if lead and not index else (margin + row,)))
+        lines = textwrap.wrap(text, _PROSE_WIDTH - len(margin), break_long_words=False, break_on_hyphens=False)
+        if lead and lines:
+            self.line(lines.pop(0), " " * indent + lead)
+        for line in lines:
+            self.line(margin + line)
 
-    def findings(self, findings: Iterable[Finding], root: str = "", *, overcome: bool = False) -> None:
-        """A few of each kind, with each fix once. Files are named from `root`. `overcome` errors need no fix."""
-        kinds: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    def findings(self, findings: Iterable[Finding], root: str = "", *, repaired: bool = False) -> None:
+        """Print the first few findings of each id, and each fix once. File names are relative to `root`.
+
+        With `repaired`, errors are shown as damage that the output does not have, without a fix.
+        """
+        groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
         for finding in findings:
-            kinds[finding.severity, finding.id].append(finding)
-        if kinds:
+            groups[finding.severity, finding.id].append(finding)
+        if groups:
             self.line()
-        for (severity, rule), found in kinds.items():
-            most = _SHOWN_OF_A_KIND + 2 * (severity == "note")
-            is_past = overcome and severity == "error"
-            for finding in found[:most]:
-                lead = "damage: " if is_past else "accepted: " if finding.accepted else f"{severity}: "
-                file = (finding.file or root).removeprefix(root and f"{root}/")
-                where = "" if file == root else f"{file}: "
-                self.line(f"{where}{finding.message} [{rule}]", lead, _COLOURS[severity])
-            if len(found) > most:
-                self.line(f"  ... and {len(found) - most:,} more like these. --json lists all.")
-            for fix in dict.fromkeys(finding.fix for finding in found[:most]):
-                if fix and not is_past:
+        for (severity, _), group in groups.items():
+            shown = group[: _MAX_FINDINGS_PER_ID[severity]]
+            is_repaired = repaired and severity == "error"
+            for finding in shown:
+                kind = "accepted" if finding.accepted else severity
+                lead = "damage: " if is_repaired else f"{kind}: "
+                self.line(_format_finding(finding, root), lead, _SEVERITY_COLOURS[severity])
+            if len(group) > len(shown):
+                self.line(f"  ... and {len(group) - len(shown):,} more like these. Add --json to list them all.")
+            for fix in dict.fromkeys(finding.fix for finding in shown):
+                if fix and not is_repaired:
                     self.line(f"  fix: {fix.rstrip()}")
 
     def next(self, *commands: str) -> None:
-        for index, command in enumerate(commands):
-            if not index:
-                self.line()
-            self.line(command, "Or:   " if index else "Next: ")
+        """Print the command to run next, followed by its alternatives."""
+        if commands:
+            self.line()
+            self.line(commands[0], "Next: ")
+        for command in commands[1:]:
+            self.line(command, "Or:   ")
 
-    def report(self, report: "CheckReport") -> None:
-        self.line(f"{report.path} ({origin(report)})", f"{report.status}: ", _COLOURS[report.status])
+    def verdict(self, report: "CheckReport") -> None:
+        """Print a checkpoint's status and the state of its weights."""
+        self.line(f"{report.path} ({format_origin(report)})", f"{report.status}: ", _STATUS_COLOURS[report.status])
         if report.labels:
-            self.row("weights", labels(report.labels))
-        if report.status != "lost" and report.complete is None:
-            self.row("complete", "not tested: no known architecture or --base lists the model's tensors")
-        elif report.status != "lost" and not report.complete:
-            self.row("complete", "no: it was saved without its frozen weights")
+            self.row("weights", format_labels(report.labels))
         if report.status == "lost":
-            self.lost(report.lost, complete=report.lost_complete)
+            self.lost_weights(report.lost, all_named=report.lost_complete)
             if report.lost:
                 self.row(
-                    "", "`repair` can fill them from an older checkpoint (--fill-from) or the base model (--base)."
+                    "", "`repair` can take them from an older checkpoint (--fill-from) or the base model (--base)."
                 )
+        elif report.complete is None:
+            self.row("complete", "not tested: the architecture is unknown, and no --base lists the model's tensors")
+        elif not report.complete:
+            self.row("complete", "no: the checkpoint was saved without its frozen weights")
 
-    def lost(self, names: tuple[str, ...], *, complete: bool) -> None:
-        rest = "" if complete else ", and others that cannot be named"
-        self.row("lost", format_names(names) + rest if names else "weights that cannot be named")
+    def lost_weights(self, names: tuple[str, ...], *, all_named: bool) -> None:
+        """Print the row that lists the lost weights."""
+        if not names:
+            self.row("lost", "weights whose names are unknown")
+        elif all_named:
+            self.row("lost", format_names(names))
+        else:
+            self.row("lost", f"{format_names(names)}, and others whose names are unknown")
 
 
-def origin(checkpoint: Any) -> str:
-    """The layout, ranks and step of anything that has them."""
-    ranks = [format_count(checkpoint.world_size, "rank")] if checkpoint.world_size else []
-    return ", ".join([checkpoint.layout, *ranks, *([] if checkpoint.step is None else [f"step {checkpoint.step}"])])
+def _format_finding(finding: Finding, root: str) -> str:
+    text = f"{finding.message} [{finding.id}]"
+    if not finding.file or finding.file == root:
+        return text
+    file = finding.file.removeprefix(f"{root}/") if root else finding.file
+    return f"{file}: {text}"
 
 
-def labels(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{counts[label]:,} {words}" for label, words in _LABELS.items() if label in counts)
+def format_origin(result: Any) -> str:
+    """Return the `layout`, `world_size` and `step` of a result, as in "DeepSpeed ZeRO-2, 3 ranks, step 8"."""
+    parts = [result.layout]
+    if result.world_size:
+        parts.append(format_count(result.world_size, "rank"))
+    if result.step is not None:
+        parts.append(f"step {result.step}")
+    return ", ".join(parts)
 
 
-def types(counts: Mapping[str, int]) -> str:
-    ranked = sorted(counts.items(), key=lambda item: -item[1])
-    return ", ".join(name if len(ranked) == 1 else f"{count:,} {name}" for name, count in ranked)
+def format_labels(counts: Mapping[str, int]) -> str:
+    """Return the number of tensors with each label, as in "20 verified by checksum, 1 lost"."""
+    return ", ".join(f"{counts[label]:,} {text}" for label, text in _LABEL_DESCRIPTIONS.items() if label in counts)
+
+
+def format_dtypes(counts: Mapping[str, int]) -> str:
+    """Return the dtype of the tensors or, if they have several, the number of tensors with each."""
+    if len(counts) == 1:
+        return next(iter(counts))
+    return ", ".join(f"{counts[name]:,} {name}" for name in sorted(counts, key=lambda name: -counts[name]))
 
 
 def print_failure(error: Exception, *, as_json: bool) -> int:
+    """Print the error that ended a command, and return the exit code."""
     if not isinstance(error, ShardmendError):
         if os.environ.get("SHARDMEND_DEBUG"):
             raise error
         error = ShardmendError(
             f"shardmend failed with {type(error).__name__}: {error}. The input is unchanged.",
-            "This is a bug. Run it again with SHARDMEND_DEBUG=1, and report the traceback.",
+            "This is a bug. Run the command again with SHARDMEND_DEBUG=1, and report the traceback.",
         )
     page = Page(stderr=True)
-    # Only a `DamagedCheckpointError` has one. Importing that class would make every command wait for NumPy.
+    # Only a `DamagedCheckpointError` has a report. Importing that class would make every command wait for NumPy.
     report: CheckReport | None = getattr(error, "report", None)
     if report:
         page.line("the checkpoint is damaged, and nothing was written.", "refused: ", "red")
-        page.report(report)
+        page.verdict(report)
         page.findings(report.findings, report.path)
         page.next(*report.commands)
     else:

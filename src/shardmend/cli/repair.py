@@ -1,47 +1,55 @@
+"""The `repair` command."""
+
 from typing import Any
 
 import click
 
 from shardmend.api.merge import repair
-from shardmend.cli import converting, render
+from shardmend.checkpoints.recovery.verdict import EXIT_CODES
+from shardmend.cli import render
+from shardmend.cli.export_summary import print_export, print_load_call
+from shardmend.cli.options import export_options
 
 
 @click.command("repair")
-@converting.options("auto", "state-dict", "adapter", "lora-merged", "original")
+@export_options("auto", "state-dict", "adapter", "lora-merged", "original")
 @click.option("--fill-from", metavar="CHECKPOINT", help="Take the lost values, and only those, from this checkpoint.")
-@click.option("--allow-partial", is_flag=True, help="If weights are lost, write the tensors that are whole.")
+@click.option("--allow-partial", is_flag=True, help="If some weights are lost, write the tensors that are intact.")
 @click.option(
-    "--reset-moments", is_flag=True, help="Replace lost optimizer state by values that are safe to go on from."
+    "--reset-moments", is_flag=True, help="Reset lost optimizer state to values that are safe to resume with."
 )
-@click.option("--dry-run", is_flag=True, help="Read and test everything, say what would be written, and write nothing.")
+@click.option("--dry-run", is_flag=True, help="Verify everything and show what would be written, but write nothing.")
 def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) -> int:
-    """Write whatever survives of the checkpoint SRC to the new folder DST, and label each tensor.
+    """Recover a model from the damaged checkpoint SRC, and write it to the new folder DST.
 
-    Lost values are never made up. They are taken from --fill-from and then from --base, if you name those.
+    Lost values are never made up. They are taken from --fill-from and then from --base, if you pass those options.
+    DST/shardmend.json records for each tensor whether it was verified or filled in.
 
     \b
     Exit codes:
-      0  written, complete
+      0  every weight was written
       2  bad usage, the input is unreadable or not understood, or the output could not be written
-      3  weights are lost: nothing written or, with --allow-partial, only the whole tensors
+      3  weights are lost: nothing was written or, with --allow-partial, only the intact tensors
     """
     with render.progress_bar("Repairing") as progress:
-        written = repair(src, dst, sync=not no_sync, progress=progress, **options)
-    partial, dry_run = bool(written.lost) or not written.lost_complete, options["dry_run"]
+        result = repair(src, dst, sync=not no_sync, progress=progress, **options)
+    is_partial = bool(result.lost) or not result.lost_complete
+    exit_code = EXIT_CODES["lost"] if is_partial else 0
     if as_json:
-        render.print_json(written.to_json() | {"dry_run": dry_run})
-        return 3 * partial
-    verb = "partial" if partial else "restored" if options["as_"] == "original" else "repaired"
-    page = converting.show(written, f"would be {verb}" if dry_run else verb, "red" if partial else "green")
-    if dry_run:
-        page.line()
-        page.line("Nothing was written. Run it again without --dry-run.")
-    elif partial:
-        page.line()
+        render.print_json(result.to_json() | {"dry_run": options["dry_run"]})
+        return exit_code
+    is_restore = options["as_"] == "original"
+    verdict, colour = "restored" if is_restore else "repaired", "green"
+    if is_partial:
+        verdict, colour = "partial", "red"
+    page = render.Page()
+    print_export(page, result, f"would be {verdict}" if options["dry_run"] else verdict, colour)
+    if options["dry_run"]:
+        page.line("Nothing was written. To write the output, run the command again without --dry-run.")
+    elif is_partial:
         page.line("This is not a whole model: from_pretrained would give the lost tensors random values.")
-    elif options["as_"] == "original":
-        page.line()
-        page.line(f"It is healthy. Use {written.path} in place of the damaged checkpoint.")
+    elif is_restore:
+        page.line(f"The restored checkpoint is healthy. Use {result.path} in place of the damaged one.")
     else:
-        converting.show_how_to_load(page, written)
-    return 3 * partial
+        print_load_call(page, result)
+    return exit_code

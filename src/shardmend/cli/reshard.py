@@ -1,3 +1,5 @@
+"""The `reshard` command."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -5,79 +7,77 @@ import click
 
 from shardmend.api.reshard import ReshardResult, reshard
 from shardmend.checkpoints.resharding.reshard import TARGETS
-from shardmend.cli import converting, render
-from shardmend.cli.options import accept_option, base_option, json_option, no_sync_option, ray_option
-from shardmend.findings import formatting
+from shardmend.cli import render
+from shardmend.cli.export_summary import print_download_command
+from shardmend.cli.options import accept_option, base_option, json_option, no_sync_option, overwrite_option, ray_option
+from shardmend.findings.formatting import format_bytes, format_count
 from shardmend.frameworks.batch import Batch
+
+_ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
+_LAYOUT_NAMES = {"dcp": "DCP", "torch": "torch files"}
 
 
 @click.command("reshard")
 @click.argument("src")
 @click.argument("dst")
-@click.option(
-    "--ranks", "--gpus", type=int, metavar="N", help="The number of GPUs to resume on. By default, as many as before."
-)
-@click.option("--to", type=click.Choice(list(TARGETS)), help="The layout to write. By default, the source's own.")
-@click.option("--config", metavar="FILE", help="The DeepSpeed config to resume with, if it is not the source's.")
+@click.option("--ranks", "--gpus", type=int, metavar="N", help="The number of GPUs to resume on. Default: as in SRC.")
+@click.option("--to", type=click.Choice(list(TARGETS)), help="The layout to write. Default: as in SRC.")
+@click.option("--config", metavar="FILE", help="The DeepSpeed config to resume with, if it differs from that of SRC.")
 @base_option
 @accept_option
-@converting.overwrite_option
+@overwrite_option
 @no_sync_option
 @ray_option
 @json_option
 def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) -> int:
-    """Check SRC, then write it to the new folder DST with its optimizer, to resume from in the stock framework.
+    """Convert the checkpoint SRC for another number of GPUs or another framework, and write it to the new folder DST.
+
+    SRC is verified first. DST includes the optimizer state, and the framework resumes from it without shardmend.
 
     \b
     Exit codes:
-      0  written, complete
-      1  refused: something is damaged, and `repair` would succeed
-      2  bad usage, the input is not understood or does not fit the target, or the output could not be written
+      0  the checkpoint was written
+      1  refused: something is damaged, but `repair` can recover every weight
+      2  bad usage, the input is not understood or cannot be converted, or DST could not be written
       3  refused: weights are lost
     """
     with render.progress_bar("Resharding") as progress:
-        done = reshard(src, dst, sync=not no_sync, progress=progress, **options)
+        result = reshard(src, dst, sync=not no_sync, progress=progress, **options)
     if as_json:
-        render.print_json(done.to_json())
+        render.print_json(result.to_json())
         return 0
-    page, is_zero = render.Page(), done.to.startswith("zero")
-    layout = (
-        f"DeepSpeed ZeRO-{done.to[-1]} for {formatting.format_count(done.ranks, 'rank')}"
-        if is_zero
-        else done.to.replace("dcp", "DCP").replace("torch", "torch files") + ", for any number of ranks"
-    )
-    page.line(f"{done.path} ({layout}, {formatting.format_bytes(done.size_bytes)})", "resharded: ", "green")
-    page.row("from", f"{done.source} ({render.origin(done)})")
-    page.row("weights", render.labels(done.labels))
-    _show_batch(page, done)
-    page.findings(done.findings, done.source)
+    if result.to in _ZERO_STAGES:
+        layout = f"DeepSpeed ZeRO-{_ZERO_STAGES[result.to]} for {format_count(result.ranks, 'rank')}"
+    else:
+        layout = f"{_LAYOUT_NAMES.get(result.to, result.to)}, for any number of ranks"
+    page = render.Page()
+    page.line(f"{result.path} ({layout}, {format_bytes(result.size_bytes)})", "resharded: ", "green")
+    page.row("from", f"{result.source} ({render.format_origin(result)})")
+    page.row("weights", render.format_labels(result.labels))
+    _print_batch(page, result)
+    page.findings(result.findings, result.source)
     page.line()
-    resume = replace(done.resume, path=converting.show_how_to_fetch(page, done.path))
-    page.line(str(resume), "Resume: ")
+    local_path = print_download_command(page, result.path)
+    page.line(str(replace(result.resume, path=local_path)), "Resume: ")
     return 0
 
 
-def _product(batch: Batch) -> str:
-    return (
-        f"{batch.micro_batch} x {batch.accumulation} x {formatting.format_count(batch.ranks, 'rank')} = "
-        f"{batch.samples:,}"
-    )
+def _format_batch(batch: Batch) -> str:
+    return f"{batch.micro_batch} x {batch.accumulation} x {format_count(batch.ranks, 'rank')} = {batch.samples:,}"
 
 
-def _show_batch(page: render.Page, done: ReshardResult) -> None:
-    batch, before = done.batch, done.source_batch
-    if batch is None or before is None:
-        page.row(
-            "batch", "not in the files. Keep micro batch x accumulation x ranks as it was, or the data's order shifts."
-        )
+def _print_batch(page: render.Page, result: ReshardResult) -> None:
+    old, new = result.source_batch, result.batch
+    if old is None or new is None:
+        page.row("batch", "not recorded. Keep micro batch x accumulation x ranks the same, or the data order changes.")
         return
-    page.row("batch", f"micro batch x accumulation x ranks was {_product(before)}, and is now {_product(batch)}")
-    if batch != before:
-        name = (
-            "per_device_train_batch_size"
-            if done.loop == "trainer"
-            else "train_micro_batch_size_per_gpu"
-            if done.to.startswith("zero")
-            else "micro batch"
-        )
-        page.row("set", f"{name}={batch.micro_batch}, gradient_accumulation_steps={batch.accumulation}")
+    page.row("batch", f"micro batch x accumulation x ranks was {_format_batch(old)}, and is now {_format_batch(new)}")
+    if new == old:
+        return
+    if result.loop == "trainer":
+        setting = "per_device_train_batch_size"
+    elif result.to in _ZERO_STAGES:
+        setting = "train_micro_batch_size_per_gpu"
+    else:
+        setting = "micro batch"
+    page.row("set", f"{setting}={new.micro_batch}, gradient_accumulation_steps={new.accumulation}")

@@ -1,4 +1,4 @@
-"""Standard streams that may be closed, as under a daemon, or lead to a full disk."""
+"""Keeps commands working when a standard stream is closed, as under a daemon, or leads to a full disk."""
 
 import io
 import os
@@ -17,6 +17,7 @@ class TolerantFile(io.FileIO):
     """Why the stream cannot be written. Everything from then on is dropped."""
 
     def write(self, data: "ReadableBuffer", /) -> int:
+        """Write the data or, after an error, drop it. Return the number of bytes consumed."""
         while self.error is None:
             try:
                 return os.write(self.fileno(), data)
@@ -27,11 +28,11 @@ class TolerantFile(io.FileIO):
         return memoryview(data).nbytes
 
 
-def protect() -> TolerantFile:
+def install_tolerant_streams() -> TolerantFile:
     """Replace the standard streams with ones that do not fail, and return the file behind stdout."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if stream is None:
-            # This takes the closed stream's number, which an output file would otherwise get. Writes to it fail.
+            # Occupy the closed stream's descriptor, which an output file would otherwise get. Writes to it fail.
             os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
     if sys.stdin is None:
         sys.stdin = os.fdopen(0, closefd=False)

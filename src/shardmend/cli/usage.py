@@ -1,27 +1,34 @@
-"""The command line as people type it, and its mistakes in the same form as every other error."""
+"""Accepts common variants of the command line, and turns usage errors into ordinary errors with a suggestion."""
 
 import os
 from collections.abc import Collection
 
 import click
 
-from shardmend.findings import formatting
 from shardmend.findings.errors import ShardmendError
+from shardmend.findings.formatting import format_command
 
-_SYNONYMS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-_OTHER_VERBS = {"convert": "merge", "export": "merge", "verify": "check", "fix": "repair", "info": "inspect"}
-_OTHER_VERBS |= {"list": "inspect", "consolidate": "merge", "unshard": "merge", "compare": "diff"}
-_OTHER_VERBS |= dict.fromkeys(["diagnose", "debug", "analyze", "analyse", "rescue"], "doctor")
+_DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_COMMAND_SYNONYMS = {
+    "merge": ("convert", "export", "consolidate", "unshard"),
+    "check": ("verify",),
+    "repair": ("fix",),
+    "inspect": ("info", "list"),
+    "diff": ("compare",),
+    "doctor": ("diagnose", "debug", "analyze", "analyse", "rescue"),
+}
+_MIN_ABBREVIATION_LENGTH = 3
 
 
-def canonical(word: str) -> str:
-    """An option's name or a choice, which the frameworks spell `--world_size`, `ZeRO3` and `bfloat16`."""
-    word = word.lower().replace("_", "-") if len(word) > 1 else word
-    return _SYNONYMS.get(word, word)
+def normalize_token(token: str) -> str:
+    """Return our spelling of an option or a choice. The frameworks write `--world_size`, `ZeRO3` and `bfloat16`."""
+    if len(token) > 1:  # the case of -V matters
+        token = token.lower().replace("_", "-")
+    return _DTYPE_ALIASES.get(token, token)
 
 
-def arranged(arguments: list[str]) -> list[str]:
-    """`help merge` is `merge --help`, and `--json` may stand before the command."""
+def normalize_arguments(arguments: list[str]) -> list[str]:
+    """Rewrite `help merge` as `merge --help`, and move a leading `--json` after the command."""
     if arguments[:1] == ["help"]:
         return [*arguments[1:2], "--help"]
     if arguments[:1] == ["--json"] and arguments[1:]:
@@ -29,39 +36,38 @@ def arranged(arguments: list[str]) -> list[str]:
     return arguments
 
 
-def refusal(error: click.ClickException, arguments: list[str], commands: Collection[str]) -> ShardmendError:
+def usage_error(error: click.ClickException, arguments: list[str], commands: Collection[str]) -> ShardmendError:
+    """Return the error to show for a command line that click rejected."""
     if isinstance(error, click.NoSuchOption):
-        meant = _misspelled(error.option_name, error.possibilities or [])
-        error = click.NoSuchOption(error.option_name, possibilities=meant)
-    elif hasattr(error, "possibilities"):  # newer releases of click also guess at an unknown command
+        suggestions = _intended_names(error.option_name, error.possibilities or [])
+        error = click.NoSuchOption(error.option_name, possibilities=suggestions)
+    elif hasattr(error, "possibilities"):  # drop the guess that newer releases of click make at an unknown command
         error = click.UsageError(error.message)
     message = error.format_message().replace("valid integer range", "whole number").replace("\n\t", " ")
-    if isinstance(error, click.MissingParameter) and isinstance(error.param, click.Option):
-        message += f" {error.param.help or ''}".rstrip()
-    name = canonical(arguments[0])
-    fix = f"See `shardmend {name} --help`." if name in commands else _instead_of(arguments[0], commands)
-    return ShardmendError(message, fix)
+    if isinstance(error, click.MissingParameter) and isinstance(error.param, click.Option) and error.param.help:
+        message += f" {error.param.help}"
+    command = normalize_token(arguments[0])
+    if command in commands:
+        return ShardmendError(message, f"See `shardmend {command} --help`.")
+    if os.path.exists(arguments[0]):
+        return ShardmendError(message, f"Name a command first, as in: {format_command('doctor', arguments[0])}")
+    fix = "`shardmend --help` lists the commands."
+    suggestions = [name for name, synonyms in _COMMAND_SYNONYMS.items() if command in synonyms]
+    suggestions += _intended_names(command, commands)
+    return ShardmendError(message, f"Did you mean `{suggestions[0]}`? {fix}" if suggestions else fix)
 
 
-def _instead_of(typed: str, commands: Collection[str]) -> str:
-    word = canonical(typed)
-    meant = [_OTHER_VERBS[word]] if word in _OTHER_VERBS else _misspelled(word, commands)[:1]
-    if os.path.exists(typed):
-        return f"Name a command first, as in: {formatting.format_command('doctor', typed)}"
-    return "".join(f"Did you mean `{name}`? " for name in meant) + "`shardmend --help` lists the commands."
-
-
-def _misspelled(typed: str, names: Collection[str]) -> list[str]:
-    """Return the names that `typed` abbreviates, or misses by one slip of the hand.
+def _intended_names(typed: str, names: Collection[str]) -> list[str]:
+    """Return the names that `typed` abbreviates, or misses by one typing error.
 
     A word that is merely similar asks for something else: `average` is not `merge`, and `unseal` is not `seal`.
     """
-    is_abbreviation = len(typed.lstrip("-")) > 2
-    return [name for name in names if (is_abbreviation and name.startswith(typed)) or _is_one_slip(typed, name)]
+    can_abbreviate = len(typed.lstrip("-")) >= _MIN_ABBREVIATION_LENGTH
+    return [name for name in names if (can_abbreviate and name.startswith(typed)) or _is_one_typo(typed, name)]
 
 
-def _is_one_slip(typed: str, name: str) -> bool:
-    """Return whether one letter is added, missing or wrong, or two neighbours are swapped."""
+def _is_one_typo(typed: str, name: str) -> bool:
+    """Return whether one letter is added, missing or wrong, or two neighbouring letters are swapped."""
     while typed and typed[0] == name[:1]:
         typed, name = typed[1:], name[1:]
     is_swap = typed[:2] == name[:2][::-1] and typed[2:] == name[2:]

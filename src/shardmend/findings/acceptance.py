@@ -1,4 +1,4 @@
-"""`--accept`: overruling the findings whose evidence is a heuristic."""
+"""Implements `--accept`, which overrules findings that are based on a heuristic."""
 
 import difflib
 from collections.abc import Collection, Iterable
@@ -19,7 +19,7 @@ def parse_accept(accept: Accept) -> frozenset[str]:
     ids = frozenset(word.strip(" []") for value in values for word in value.split(","))
     for finding_id in sorted(ids - catalogue.RULES.keys()):
         if finding_id not in catalogue.all_rules():
-            fix = "Give the id that stands in square brackets after the finding's message."
+            fix = "Pass the id that is shown in square brackets after the finding's message."
             if similar := difflib.get_close_matches(finding_id, catalogue.RULES, n=1):
                 fix += f" The most similar id is {similar[0]}."
             raise ShardmendError(f"--accept names {shorten(finding_id, 60)!r}, which is not the id of a finding.", fix)
@@ -39,10 +39,10 @@ def unaccepted_heuristics(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def accepted_ids(findings: Iterable[Finding]) -> list[str]:
-    """Return the ids of the findings that were overruled, in order."""
+    """Return the ids of the findings that were overruled, sorted."""
     return sorted({finding.id for finding in findings if finding.accepted})
 
 
 def accept_options(ids: Iterable[str]) -> list[str]:
-    """Return the command-line words that accept these ids."""
+    """Return the command-line arguments that accept these ids."""
     return [word for finding_id in sorted(set(ids)) for word in ("--accept", finding_id)]

@@ -1,4 +1,4 @@
-"""The closed set of errors. Anything else that escapes is a bug."""
+"""The errors that shardmend raises. Any other exception that reaches the user is a bug."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from shardmend.findings.finding import Finding
 
 
 class ShardmendError(Exception):
-    """A refusal, in words for the user. `exit_code` is what the command line exits with."""
+    """An error with a message for the user, an optional fix, and the exit code for the command line."""
 
     def __init__(
         self, message: str, fix: str | None = None, *, exit_code: int = 2, findings: Iterable[Finding] = ()
@@ -26,14 +26,17 @@ class DamagedFileError(ShardmendError):
 
 
 class UnreadableError(ShardmendError):
-    """Nothing is known of the checkpoint's health: a file may not be read, or its layout is not understood."""
+    """A file cannot be read or its layout is not understood, so the checkpoint's health is unknown."""
 
 
 def unsupported_layout_error(path: str, layout: str, fix: str | None = None) -> ShardmendError:
+    """Return the error for a layout that has no reader. `layout` is a noun phrase, such as "a plain pickle"."""
     return UnreadableError(f"{path} is {layout}, which shardmend does not read yet.", fix)
 
 
-def over_limit_error(path: str, what: str) -> ShardmendError:
+def over_limit_error(path: str, reason: str) -> ShardmendError:
+    """Return the error for a file that exceeds a safety limit. `reason` is a clause that names the limit."""
     return ShardmendError(
-        f"{path} is refused: {what}.", "No real checkpoint needs that. Treat the file as damaged or hostile."
+        f"{path} is refused: {reason}.",
+        "No real checkpoint exceeds this limit. Treat the file as damaged or malicious.",
     )

@@ -1,4 +1,4 @@
-"""Wording for messages. Text from a user's file stays text, in a terminal and in a suggested command."""
+"""Formats names, numbers and commands for messages, and escapes untrusted text for terminals and shells."""
 
 import os
 import shlex
@@ -7,7 +7,7 @@ from itertools import islice
 
 
 def printable(text: str) -> str:
-    """Spell out control codes, line breaks and direction marks."""
+    """Return the text with control codes, line breaks and direction marks escaped."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -21,27 +21,30 @@ def shell_quote(word: str) -> str:
     return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
-def format_command(verb: str, *paths: str, options: Collection[str] = ()) -> str:
-    """A shardmend command that is ready to paste."""
+def format_command(command: str, *paths: str, options: Collection[str] = ()) -> str:
+    """Return a shardmend command line that is ready to paste into a shell."""
     operands = (f"./{path}" if path.startswith("-") else path for path in paths)
-    return " ".join(["shardmend", verb, *map(shell_quote, operands), *map(shell_quote, options)])
+    return " ".join(["shardmend", command, *map(shell_quote, operands), *map(shell_quote, options)])
 
 
 def shorten(text: str, width: int = 160) -> str:
+    """Return the text, cut to at most `width` characters with an ellipsis."""
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
-def format_names(names: Collection[str], most: int = 3) -> str:
-    """The first few names, and how many more there are."""
-    shown = ", ".join(map(shorten, islice(names, most)))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+def format_names(names: Collection[str], limit: int = 3) -> str:
+    """Return the first `limit` names, followed by the number of the others."""
+    shown = ", ".join(map(shorten, islice(names, limit)))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
 def format_count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Return a number with its noun, as in "1 rank" or "1,024 ranks"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def format_bytes(size_bytes: float) -> str:
+    """Return a size in decimal units, as in "42.8 kB"."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size_bytes >= factor:
             return f"{size_bytes / factor:,.1f} {unit}"
