@@ -223,7 +223,7 @@ def test_a_worker_of_another_version_is_named_before_work_starts(large, cluster,
     finally:
         cluster.remove_node(odd)
     assert (answer.code, re.findall(r"id (\w+)", answer.err)) == (2, [odd.node_id[:8]])
-    assert f"It has shardmend 0.0.1, and this command is {shardmend.__version__}." in " ".join(answer.err.split())
+    assert f"The node has shardmend 0.0.1, and the driver has {shardmend.__version__}." in " ".join(answer.err.split())
     parts = [r for r in bucket.service.log if "partNumber" in r.query and r.path.startswith(f"/{bucket.name}/")]
     assert (parts, bucket.open_uploads()) == ([], [])
 
