@@ -12,6 +12,7 @@ from shardmend.findings import runs, shared_causes
 from shardmend.findings.causes import numerics, reading, resuming
 from shardmend.findings.finding import Finding
 from shardmend.logs import attempts, curves
+from shardmend.logs.detect import loss
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.parse.events import Kind, ParsedRun
 from shardmend.logs.verdict import Verdict
@@ -102,7 +103,7 @@ def _spoiling(log: Diagnosis | None) -> Verdict | None:
     if log.verdict.rule in _SPOILS_WEIGHTS:
         return log.verdict
     attempt = attempts.last_attempt(log.run)
-    found = curves.non_finite(attempt) or curves.divergence(attempt)
+    found = loss.non_finite_loss(attempt) or loss.divergence(attempt)
     return found if found and found.rule in (*_SPOILS_WEIGHTS, reading.UNKNOWN) else None
 
 

@@ -117,7 +117,7 @@ class Recorded:
         for known, facts in ((self.versions, run.versions), (self.settings, run.settings)):
             for name, fact in facts.items():
                 known.setdefault(name, Fact(fact.value, fact.line.file))
-        self.hosts.update(run.hosts)
+        self.hosts.update(run.ranks_by_host)
         for file in run.files[:4]:
             head = head_of(file, _HEAD_BYTES)
             _add(self.settings, ((name.lower(), value) for name, value in reversed(_ECHOED.findall(head))), file)

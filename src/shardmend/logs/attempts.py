@@ -1,165 +1,167 @@
-"""Which events still count: those of the last attempt of a restarted job, less the errors that the run outlived."""
+"""Finds the events that still count: those of a restarted job's last attempt, less the errors that it survived."""
 
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.exits import SIGBUS, SIGKILL, SIGSEGV
 
-_STEPS_THAT_PROVE_LIFE = 3
+_MIN_STEPS_ALIVE = 3
 """Buffered output lets a step or two appear after the error that ended a run."""
-_STEPS_PAST_ANY_BUFFER = 200
-_AGENT_FAILED = re.compile(r"(?: (\d{1,20}) \S{1,99}\] )?failed \(exitcode")
+_STEPS_BEYOND_ANY_BUFFER = 200
+_MAX_CLOCK_SKEW_SECONDS = 600
+_MAX_FINISHES = 64
+_MAX_RESTARTS = 50
+_WORKER_FAILED = re.compile(r"(?: (?P<agent_pid>\d{1,20}) \S{1,99}\] )?failed \(exitcode")
 _LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError", "SignalException")
 _ENDINGS = frozenset({Kind.EXCEPTION, Kind.TIMEOUT, Kind.FINISH, Kind.STOP})
-_TROUBLE = (Kind.EXCEPTION, Kind.MESSAGE, Kind.NATIVE, Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP, Kind.EXIT)
+_FAILURES = (Kind.EXCEPTION, Kind.KNOWN_MESSAGE, Kind.NATIVE_ERROR, Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP, Kind.EXIT)
+
+
+class RunViews(NamedTuple):
+    """Holds the three views of a run that detectors use. Each is a part of the one before."""
+
+    all_attempts: ParsedRun
+    last_attempt: ParsedRun
+    unrecovered: ParsedRun
+    """The last attempt, without the errors after which training continued."""
+
+
+def views_of(run: ParsedRun) -> RunViews:
+    """Return the views of a run."""
+    attempt = last_attempt(run)
+    return RunViews(run, attempt, without_survived_errors(attempt))
 
 
 class Timeline:
-    """Where in each file the run was seen to be alive."""
+    """Knows where in each file the run logged a step or a finish."""
 
     def __init__(self, run: ParsedRun) -> None:
-        self._posts = run.posts
         self._steps: dict[str, list[Line]] = defaultdict(list)
-        samples = sorted(run.samples("loss", "progress", "skipped"), key=lambda sample: sample.line.order)
-        last: dict[str, object] = {}
-        for sample in samples:
-            line, mark = sample.line, sample.values.get("loss") if sample.step is None else sample.step
-            if last.get(line.file) != mark:
-                self._steps[line.file].append(line)
-            last[line.file] = mark
-        self._finishes = [
-            end for end in run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE) if end.line.file not in run.posts
-        ]
-        self._deaths = [event.line for event in run.of_kind(Kind.EXIT) if event.code]
+        last_progress: dict[str, float | None] = {}
+        for sample in sorted(run.samples("loss", "progress", "skipped"), key=lambda sample: sample.line.order):
+            file, progress = sample.line.file, sample.values.get("loss") if sample.step is None else sample.step
+            if last_progress.get(file) != progress:
+                self._steps[file].append(sample.line)
+            last_progress[file] = progress
+        finishes = [finish for finish in run.finishes if finish.line.file not in run.posts]
+        self._finishes = [] if run.failed_exits else finishes[-_MAX_FINISHES:]
 
-    def steps_after(self, line: Line, most: int = _STEPS_THAT_PROVE_LIFE) -> list[Line]:
+    def steps_after(self, line: Line, limit: int = _MIN_STEPS_ALIVE) -> list[Line]:
+        """Return the first steps that the line's file logs after it."""
         steps = self._steps[line.file]
         start = bisect_right(steps, line.order, key=lambda step: step.order)
-        return steps[start : start + most]
+        return steps[start : start + limit]
 
-    def went_on_after(self, line: Line) -> bool:
-        if len(self.steps_after(line)) == _STEPS_THAT_PROVE_LIFE:
-            return True
-        elsewhere = (steps[-3].time for file, steps in self._steps.items() if file != line.file and len(steps) > 2)
-        return (
-            line.time is not None
-            and not self._steps[line.file]
-            and any((time or 0) > line.time + 600 for time in elsewhere)
-        )
+    def continued_after(self, line: Line) -> bool:
+        """Return whether training continued after a line. For a file without steps, other files' clocks decide."""
+        if self._steps[line.file] or line.time is None:
+            return len(self.steps_after(line)) == _MIN_STEPS_ALIVE
+        times = (steps[-_MIN_STEPS_ALIVE].time for steps in self._steps.values() if len(steps) >= _MIN_STEPS_ALIVE)
+        return any((time or 0) > line.time + _MAX_CLOCK_SKEW_SECONDS for time in times)
 
-    def went_far_after(self, line: Line) -> bool:
-        return len(self.steps_after(line, _STEPS_PAST_ANY_BUFFER)) == _STEPS_PAST_ANY_BUFFER
+    def continued_long_after(self, line: Line) -> bool:
+        """Return whether more steps follow a line than any output buffer could have held."""
+        return len(self.steps_after(line, _STEPS_BEYOND_ANY_BUFFER)) == _STEPS_BEYOND_ANY_BUFFER
 
-    def outlived(self, event: Event) -> bool:
+    def survived(self, event: Event) -> bool:
+        """Return whether the run continued or finished in spite of an error."""
         line = event.line
         is_fatal = event.is_uncaught or bool(event.code)
-        has_stepped = bool(self.steps_after(line))
-        is_mere_line = event.is_ignored or event.kinds.isdisjoint({*_ENDINGS, Kind.EXIT})
-        for end in [] if self._deaths else self._finishes[-64:]:
-            if line.rank is not None and end.line.rank not in (None, line.rank):
+        is_harmless = event.is_ignored or event.kinds.isdisjoint({*_ENDINGS, Kind.EXIT}) or bool(self.steps_after(line))
+        for finish in self._finishes:
+            if line.rank is not None and finish.line.rank not in (None, line.rank):
                 continue
-            if end.line.file != line.file:
-                if Kind.FINISH in end.kinds and not is_fatal and event.kinds.isdisjoint((Kind.STOP, Kind.TIMEOUT)):
+            succeeded = Kind.FINISH in finish.kinds and not is_fatal
+            if finish.line.file != line.file:
+                if succeeded and event.kinds.isdisjoint((Kind.STOP, Kind.TIMEOUT)):
                     return True
-            elif end.line.order > line.order and (
-                has_stepped or is_mere_line or (Kind.FINISH in end.kinds and not is_fatal)
-            ):
+            elif finish.line.order > line.order and (is_harmless or succeeded):
                 return True
-        if event.is_uncaught:  # perhaps that of a helper process
-            return self.went_far_after(line)
-        return not is_fatal and self.went_on_after(line)
-
-
-def _is_death(event: Event) -> bool:
-    return bool(event.code) or Kind.STOP in event.kinds or event.is_uncaught
-
-
-def _restarts(events: list[Event], timeline: Timeline) -> list[int]:
-    """The orders in one file after which a new attempt begins."""
-    found: list[int] = []
-    death: Event | None = None
-    agents: dict[tuple[str, str], int] = {}
-    for event in events:
-        line = event.line
-        steps = timeline.steps_after(death.line) if death else []
-        if death and _is_final(death, steps) and steps[-1].order < line.order:
-            found.append(death.line.order)
-            death, agents = None, {}
-        if event.code and (match := _AGENT_FAILED.search(line.text)):
-            # torchrun restarts its workers without a word, unless it logs at INFO.
-            found += [agents[key]] if (key := (line.stream, match[1])) in agents else []
-            agents[key] = line.order
-        if _is_death(event):
-            death = event
-        elif death and _begins_anew(event, death, timeline):
-            found.append(line.order - 1)
-            death, agents = None, {}
-    if death and _is_final(death, timeline.steps_after(death.line)):
-        found.append(death.line.order)
-    return sorted(found)
-
-
-def _is_final(death: Event, steps: list[Line]) -> bool:
-    """Steps after a launcher's or scheduler's last word are those of a new attempt."""
-    is_launchers = Kind.EXCEPTION not in death.kinds or death.name.endswith(_LAUNCHER_ERRORS)
-    return is_launchers and len(steps) == _STEPS_THAT_PROVE_LIFE
-
-
-def _begins_anew(event: Event, death: Event, timeline: Timeline) -> bool:
-    if Kind.RESTART in event.kinds:
-        return True
-    if Kind.START in event.kinds and event.line.stream == death.line.stream:
-        return True
-    return Kind.RESUME in event.kinds and timeline.went_on_after(event.line)
-
-
-def _has_own_story(events: list[Event], start: int, timeline: Timeline) -> bool:
-    """An attempt in which nothing happened, or only echoes, is the teardown of the one before."""
-    later = [event for event in events if event.line.order > start]
-    own = [event for event in later if Kind.SECONDARY not in event.kinds]
-    if any(event.kinds & _ENDINGS or (event.code or 0) in (-7, -9, -11) for event in own):
-        return True
-    begin = events[0].line._replace(order=start)
-    steps = timeline.steps_after(begin)
-    if not steps or any(event.code or event.name for event in later):
-        return timeline.went_far_after(begin)
-    # Steps that all come after a failure, with no word of a new start, may be stdout pasted below stderr.
-    is_announced = any(
-        event.kinds & {Kind.START, Kind.RESTART, Kind.RESUME, Kind.COMPLETION_MESSAGE} for event in later
-    )
-    return is_announced or timeline.steps_after(begin._replace(order=-1))[0] != steps[0]
+        if event.is_uncaught:  # it may have ended only a helper process
+            return self.continued_long_after(line)
+        return not is_fatal and self.continued_after(line)
 
 
 def last_attempt(run: ParsedRun) -> ParsedRun:
+    """Return the part of each file after the job's last restart."""
     timeline = Timeline(run)
-    by_file: dict[str, list[Event]] = defaultdict(list)
+    events_by_file: dict[str, list[Event]] = defaultdict(list)
     for event in run.events:
-        by_file[event.line.file].append(event)
-    starts = {
-        file: next(
-            (at for at in reversed(_restarts(events, timeline)[-50:]) if _has_own_story(events, at, timeline)), -1
-        )
-        for file, events in by_file.items()
-        if file not in run.posts
-    }
-    return run.only(lambda line: line.order > starts.get(line.file, -1))
-
-
-def openings(run: ParsedRun) -> Iterator[ParsedRun]:
-    """A post up to its first reply, then up to its second, and so on: replies quote the errors of other runs."""
-    for reply in run.replies:
-        if reply.file in run.posts:
-            yield _before(run, reply)
-
-
-def _before(run: ParsedRun, reply: Line) -> ParsedRun:
-    return run.only(lambda line: line.file != reply.file or line.order < reply.order)
+        if event.line.file not in run.posts:
+            events_by_file[event.line.file].append(event)
+    starts = {}
+    for file, events in events_by_file.items():
+        restarts = reversed(_find_restarts(events, timeline)[-_MAX_RESTARTS:])
+        starts[file] = next((order for order in restarts if _is_real_attempt(events, order, timeline)), -1)
+    return run.filter(lambda line: line.order > starts.get(line.file, -1))
 
 
 def without_survived_errors(run: ParsedRun) -> ParsedRun:
+    """Return the run without the errors after which it continued or finished."""
     timeline = Timeline(run)
-    kept = [event for event in run.events if event.kinds.isdisjoint(_TROUBLE) or not timeline.outlived(event)]
+    kept = [event for event in run.events if event.kinds.isdisjoint(_FAILURES) or not timeline.survived(event)]
     return replace(run, events=kept)
+
+
+def before_reply(run: ParsedRun, reply: Line) -> ParsedRun:
+    """Return the run without the part of a forum post from one reply on."""
+    return run.filter(lambda line: line.file != reply.file or line.order < reply.order)
+
+
+def _find_restarts(events: list[Event], timeline: Timeline) -> list[int]:
+    """Return the orders of the lines in one file after which a new attempt begins."""
+    restarts: list[int] = []
+    failure: Event | None = None
+    last_failure_by_agent: dict[tuple[str, str], int] = {}
+    for event in events:
+        line = event.line
+        if failure and _is_followed_by_new_attempt(failure, timeline, line.order):
+            restarts.append(failure.line.order)
+            failure, last_failure_by_agent = None, {}
+        if event.code and (match := _WORKER_FAILED.search(line.text)):
+            # torchrun restarts its workers silently, unless it logs at INFO. A second failure shows that it did.
+            agent = (line.stream, match["agent_pid"])
+            if agent in last_failure_by_agent:
+                restarts.append(last_failure_by_agent[agent])
+            last_failure_by_agent[agent] = line.order
+        if event.code or Kind.STOP in event.kinds or event.is_uncaught:
+            failure = event
+        elif failure and _announces_restart(event, failure, timeline):
+            restarts.append(line.order - 1)
+            failure, last_failure_by_agent = None, {}
+    if failure and _is_followed_by_new_attempt(failure, timeline, float("inf")):
+        restarts.append(failure.line.order)
+    return sorted(restarts)
+
+
+def _is_followed_by_new_attempt(failure: Event, timeline: Timeline, before_order: float) -> bool:
+    """Return whether steps follow a launcher's or a scheduler's report that the job has ended."""
+    steps = timeline.steps_after(failure.line)
+    is_from_launcher = Kind.EXCEPTION not in failure.kinds or failure.name.endswith(_LAUNCHER_ERRORS)
+    return is_from_launcher and len(steps) == _MIN_STEPS_ALIVE and steps[-1].order < before_order
+
+
+def _announces_restart(event: Event, failure: Event, timeline: Timeline) -> bool:
+    if Kind.RESTART in event.kinds or (Kind.START in event.kinds and event.line.stream == failure.line.stream):
+        return True
+    return Kind.RESUME in event.kinds and timeline.continued_after(event.line)
+
+
+def _is_real_attempt(events: list[Event], start: int, timeline: Timeline) -> bool:
+    """Return whether anything happened after `start`. Secondary errors alone are the previous attempt's teardown."""
+    later = [event for event in events if event.line.order > start]
+    own = (event for event in later if Kind.SECONDARY not in event.kinds)
+    if any(event.kinds & _ENDINGS or event.code in (SIGBUS, SIGKILL, SIGSEGV) for event in own):
+        return True
+    start_line = events[0].line._replace(order=start)
+    steps = timeline.steps_after(start_line)
+    if not steps or any(event.code or event.name for event in later):
+        return timeline.continued_long_after(start_line)
+    # If all steps come after the failure and no start is announced, they may be stdout pasted below stderr.
+    announcements = {Kind.START, Kind.RESTART, Kind.RESUME, Kind.COMPLETION_MESSAGE}
+    has_earlier_steps = timeline.steps_after(start_line._replace(order=-1))[0] != steps[0]
+    return has_earlier_steps or any(event.kinds & announcements for event in later)

@@ -1,4 +1,4 @@
-"""The way into this package: from paths to a diagnosis, with all that it rests on."""
+"""Diagnoses a run from the paths of its logs."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,46 +10,51 @@ from shardmend.findings.causes import reading
 from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import Finding, Rule
 from shardmend.findings.formatting import format_count, format_names, shorten
-from shardmend.logs import attempts, blame, curves
+from shardmend.logs import attempts, attribution, curves, ranking
+from shardmend.logs.attempts import RunViews
+from shardmend.logs.detect import errors, hangs, loss, resume, signals, signatures, speed, unexplained
 from shardmend.logs.detect.checkpoint_errors import find_checkpoint_path
 from shardmend.logs.detect.out_of_memory import GpuMemory, parse_gpu_memory
-from shardmend.logs.judge import judge
-from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
+from shardmend.logs.parse.events import Kind, Line, ParsedRun
+from shardmend.logs.parse.reader import Reader
 from shardmend.logs.parse.sources import find_sources
-from shardmend.logs.reader import Reader
-from shardmend.logs.signs.table import recognised
 from shardmend.logs.verdict import Verdict
 
-_MOST_EVIDENCE = 5
+_DETECTORS = (errors, hangs, loss, resume, signals, speed, unexplained)
+"""Their order does not matter: `ranking` holds the precedence."""
+_MAX_EVIDENCE_LINES = 5
 _MAX_GPU_GIB = 4096
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Holds the cause of a run's failure, and everything that was read from its logs."""
+
     run: ParsedRun
-    """The events, metric series, versions, settings and dumps of all attempts."""
+    """The events, metrics, versions, settings and dumps of all attempts."""
     verdict: Verdict | None
     """None for a healthy run."""
-    rank: int | None
-    host: str | None
-    same_ranks: tuple[int, ...]
-    """All the ranks that had the first error."""
-    followers: int
-    """How many other errors merely followed."""
     notes: tuple[Finding, ...]
+    rank: int | None = None
+    host: str | None = None
+    ranks_with_same_error: tuple[int, ...] = ()
+    secondary_error_count: int = 0
+    """How many other errors only repeated the first one, or followed from it."""
 
     @property
     def cause(self) -> str:
+        """Return the id of the cause, "unknown", or "none" for a healthy run."""
         return "none" if self.verdict is None else cause_id(self.verdict.rule)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
+        """Return the cause as a finding, followed by the notes."""
         verdict = self.verdict
         if verdict is None:
             return self.notes
-        first = verdict.evidence[0]
-        found = verdict.rule(verdict.message, first.file, fix=verdict.fix, rank=self.rank)
-        return (replace(found, line=first.number or None), *self.notes)
+        line = verdict.evidence[0]
+        cause = verdict.rule(verdict.message, line.file, line=line.number or None, fix=verdict.fix, rank=self.rank)
+        return (cause, *self.notes)
 
     @cached_property
     def last_attempt(self) -> ParsedRun:
@@ -71,8 +76,8 @@ class Diagnosis:
         """Return the fault that corrupted the weights, even if a later crash or time limit is the verdict."""
         if self.verdict is None or self.verdict.rule.corrupts_weights:
             return self.verdict
-        fault = curves.non_finite(self.last_attempt) or curves.divergence(self.last_attempt)
-        if fault and (fault.rule.corrupts_weights or fault.rule is reading.UNKNOWN):
+        fault = loss.non_finite_loss(self.last_attempt) or loss.divergence(self.last_attempt)
+        if fault and (fault.rule.corrupts_weights or fault.is_unknown):
             return fault
         return None
 
@@ -111,6 +116,7 @@ class Diagnosis:
         return int(match[1]) if match else None
 
     def to_json(self) -> dict[str, object]:
+        """Return the output of `logs --json`."""
         verdict = self.verdict or Verdict(reading.UNKNOWN, "", ())
         return {
             "cause": self.cause,
@@ -120,8 +126,8 @@ class Diagnosis:
             "evidence": [
                 {"file": line.file, "line": line.number or None, "text": line.text} for line in verdict.evidence
             ],
-            "followers": self.followers,
-            "alternatives": [{"cause": cause_id(rule), "test": test} for rule, test in verdict.alternatives],
+            "followers": self.secondary_error_count,
+            "alternatives": [{"cause": cause_id(other.rule), "test": other.test} for other in verdict.alternatives],
             "commands": [str(action) for action in verdict.actions],
             "versions": {name: fact.value for name, fact in self.run.versions.items()},
             "findings": [finding.to_json() for finding in self.findings],
@@ -129,99 +135,101 @@ class Diagnosis:
 
 
 def cause_id(rule: Rule) -> str:
+    """Return the name that `logs` prints for a cause."""
     return "unknown" if rule is reading.UNKNOWN else rule.id
 
 
 def diagnose(paths: Sequence[str]) -> Diagnosis:
-    """Files, folders and `-`, all of one run. Raises `UnreadableError` if there is no log among them."""
+    """Diagnose one run from files, folders and `-`. Raises `UnreadableError` if there is no log among them."""
     notes: list[Finding] = []
-    whole = _read(paths, notes)
-    for story in [*attempts.openings(whole), whole]:
-        attempt = attempts.last_attempt(story)
-        live = attempts.without_survived_errors(attempt)
-        verdict = judge(story, attempt, live)
-        if verdict and verdict.rule is not reading.UNKNOWN:
+    run = _read(paths, notes)
+    # The replies to a forum post quote the errors of other runs, so read no further than the first known cause.
+    for reply in [*run.replies, None]:
+        views = attempts.views_of(attempts.before_reply(run, reply) if reply else run)
+        verdict = find_verdict(views)
+        if verdict and not verdict.is_unknown:
             break
-    verdict = verdict or _no_sign_of_life(attempt, notes)
-    notes += _survived(story, attempt, live, verdict)
+    verdict = verdict or _doubt_health(views.last_attempt, notes)
+    notes += _notes_on_survived_errors(views, verdict)
     if verdict is None:
-        return Diagnosis(whole, None, None, None, (), 0, (*notes, *_open_end(attempt)))
-    evidence = tuple(dict.fromkeys(verdict.evidence))[:_MOST_EVIDENCE]
+        attempt = views.last_attempt
+        if attempt.last_line_by_file and not (attempt.finishes or attempt.has_full_progress_bar):
+            notes.append(
+                reading.UNCHECKED("The log does not say that training finished. The job may still be running.")
+            )
+        return Diagnosis(run, None, tuple(notes))
+    evidence = tuple(dict.fromkeys(verdict.evidence))[:_MAX_EVIDENCE_LINES]
     verdict = replace(verdict, message=verdict.message or verdict.rule.explanation, evidence=evidence)
-    rank, first = blame.rank_of(verdict, live), verdict.event
-    same = blame.ranks_alike(first, live) if first and rank is not None and first.line.rank == rank else []
-    host = blame.host_of(verdict, rank, live)
-    return Diagnosis(whole, verdict, rank, host, tuple(same), _followers(verdict, live), tuple(notes))
+    rank = attribution.failing_rank(verdict, views.unrecovered)
+    host = attribution.failing_host(verdict, rank, views.unrecovered)
+    ranks = []
+    if verdict.event and rank is not None and verdict.event.line.rank == rank:
+        ranks = attribution.ranks_with_same_error(verdict.event, views.unrecovered)
+    return Diagnosis(run, verdict, tuple(notes), rank, host, tuple(ranks), _count_secondary(verdict, views.unrecovered))
+
+
+def find_verdict(views: RunViews) -> Verdict | None:
+    """Run every detector, and return the verdict that ranks highest."""
+    best = ranking.choose(candidate for detector in _DETECTORS for candidate in detector.detect(views))
+    if best is None:
+        return None
+    verdict = best.verdict
+    if verdict.is_unknown and verdict.event and best.tier < ranking.Tier.KNOWN_WARNING:
+        return loss.explain_error(verdict.event, views.last_attempt) or verdict  # the crash or hang may follow a NaN
+    return verdict
 
 
 def _read(paths: Sequence[str], notes: list[Finding]) -> ParsedRun:
     reader = Reader(find_sources(paths, notes), notes)
     run = reader.read()
-    named = {source.name: reason for source, reason in reader.unusable.items() if source.is_named}
+    unusable = {source.name: reason for source, reason in reader.unusable.items() if source.is_named}
     if not run.files:
-        reasons = [f"{name} {reason}" for name, reason in named.items()] or [
-            f"There is no log in {format_names(paths)}"
-        ]
+        reasons = [f"{name} {reason}" for name, reason in unusable.items()]
+        if not reasons:
+            reasons.append(f"There is no log in {format_names(paths)}")
         reasons += [f"{note.file}: {note.message.rstrip('.')}" for note in notes]
-        raise UnreadableError(
-            f"{'. '.join(reasons[:3])}.", "Give the job's stdout and stderr, or the folder that holds them."
-        )
-    notes += [reading.UNCHECKED(f"The file {reason}.", name) for name, reason in named.items()]
-    if reader.skimmed:
-        message = "All of it was searched for errors. Between its start and its end, metrics were sampled."
-        notes.append(reading.UNCHECKED(message, reader.skimmed[0]))
+        fix = "Pass the job's stdout and stderr, or the folder that holds them."
+        raise UnreadableError(f"{'. '.join(reasons[:3])}.", fix)
+    notes += [reading.UNCHECKED(f"The file {reason}.", name) for name, reason in unusable.items()]
+    if reader.sampled_files:
+        message = "The whole file was searched for errors, but the metrics in its middle were only sampled."
+        notes.append(reading.UNCHECKED(message, reader.sampled_files[0]))
     return run
 
 
-def _no_sign_of_life(run: ParsedRun, notes: list[Finding]) -> Verdict | None:
-    """Health needs evidence too: a step, a finish, or collectives that agree, in an input that was read whole."""
-    is_alive = (
-        run.dumps
-        or run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE)
-        or run.has_trained
-        or any(run.samples("step_seconds", "forward_seconds"))
-        or any(event.code == 0 for event in run.events)
-    )
-    gaps = [note for note in notes if note.severity == "warning"]
-    if is_alive and not gaps:
+def _doubt_health(run: ParsedRun, notes: list[Finding]) -> Verdict | None:
+    """Return an unknown verdict unless all input was read and it shows that the run worked."""
+    ends = tuple(run.last_line_by_file.values())[-1:] or (Line(run.files[-1], 0, 0, ""),)
+    if any(note.severity == "warning" for note in notes):
+        return Verdict(reading.UNKNOWN, "No fault was found, but part of the input could not be read.", ends)
+    has_timers = any(run.samples("step_seconds", "forward_seconds"))
+    has_succeeded = run.finishes or any(event.code == 0 for event in run.events)
+    if run.dumps or run.has_trained or has_timers or has_succeeded:
         return None
-    ends = list(run.ends.values())[-1:] or [Line(run.files[-1], 0, 0, "")]
-    if gaps:
-        return Verdict(reading.UNKNOWN, "What could be read shows no fault, but not all could be.", tuple(ends))
-    return Verdict(
-        reading.UNKNOWN,
-        "The log shows no error, and no training step either.",
-        tuple(ends),
-        fix="If the job is still there, `py-spy dump --pid PID` shows where it waits. Otherwise add its other logs.",
-    )
+    fix = "If the job is still running, `py-spy dump --pid PID` shows where it waits. Otherwise add its other logs."
+    return Verdict(reading.UNKNOWN, "The log shows no error, and no training step either.", ends, fix=fix)
 
 
-def _errors(run: ParsedRun) -> list[Event]:
-    return [
-        event
-        for event in run.events
-        if event.name or (Kind.EXCEPTION not in event.kinds and event.kinds & {Kind.TIMEOUT, Kind.NATIVE})
-    ]
+def _count_secondary(verdict: Verdict, run: ParsedRun) -> int:
+    if verdict.event is None:
+        return 0
+    count = verdict.event.repeats - 1
+    for event in run.events:
+        is_error_line = Kind.EXCEPTION not in event.kinds and event.kinds & {Kind.TIMEOUT, Kind.NATIVE_ERROR}
+        if (event.name or is_error_line) and event is not verdict.event and event.line not in verdict.evidence:
+            count += event.repeats
+    return count
 
 
-def _followers(verdict: Verdict, run: ParsedRun) -> int:
-    others = (event for event in _errors(run) if event is not verdict.event and event.line not in verdict.evidence)
-    return sum(event.repeats for event in others) + verdict.event.repeats - 1 if verdict.event else 0
-
-
-def _survived(whole: ParsedRun, attempt: ParsedRun, live: ParsedRun, verdict: Verdict | None) -> Iterator[Finding]:
-    for larger, smaller, words in ((whole, attempt, "Earlier attempts had"), (attempt, live, "The run went on after")):
-        kept = {id(event) for event in [*smaller.events, *([verdict.event] if verdict else [])]}
-        past = [event for event in larger.events if id(event) not in kept and (event.name or event.code)]
-        if past:
-            known = recognised(past[0], larger)
-            what = known.rule.id if known else shorten(past[0].line.text.strip(), 80)
-            message = f"{words} {format_count(sum(event.repeats for event in past), 'error')}. The first: {what}."
-            yield replace(reading.SURVIVED(message, past[0].line.file), line=past[0].line.number)
-
-
-def _open_end(run: ParsedRun) -> Iterator[Finding]:
-    if run.ends and not (run.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE) or run.has_full_bar):
-        yield reading.UNCHECKED(
-            "The log does not say that training finished: the job may still run, or its end is elsewhere."
-        )
+def _notes_on_survived_errors(views: RunViews, verdict: Verdict | None) -> Iterator[Finding]:
+    for run, remainder, subject in (
+        (views.all_attempts, views.last_attempt, "Attempts before the last restart had"),
+        (views.last_attempt, views.unrecovered, "The run continued after"),
+    ):
+        counted = {id(event) for event in [*remainder.events, verdict and verdict.event]}
+        survived = [event for event in run.events if id(event) not in counted and (event.name or event.code)]
+        if survived:
+            line, known = survived[0].line, signatures.recognize(survived[:1], run)
+            count = format_count(sum(event.repeats for event in survived), "error")
+            first = known.rule.id if known else shorten(line.text.strip(), 80)
+            yield reading.SURVIVED(f"{subject} {count}. The first was {first}.", line.file, line=line.number)

@@ -1,4 +1,4 @@
-"""What one pasted error shows by itself, without the log around it."""
+"""Recognizes an error that was pasted into `explain`, with or without the log around it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -7,75 +7,82 @@ from typing import NamedTuple
 from shardmend.findings.causes import reading
 from shardmend.findings.finding import Rule
 from shardmend.logs import attempts
-from shardmend.logs.judge import judge
+from shardmend.logs.detect import signatures
+from shardmend.logs.diagnosis import find_verdict
 from shardmend.logs.parse.events import Event, Frame, Kind, Line, ParsedRun
+from shardmend.logs.parse.patterns import matches
+from shardmend.logs.parse.reader import Reader
 from shardmend.logs.parse.sources import Source
-from shardmend.logs.reader import Reader
-from shardmend.logs.signs.table import signs_worded, verdict_of
 from shardmend.logs.verdict import Verdict
-from shardmend.logs.wording import says
 
-_CONTEXT_LINES = 5
-"""With this many, a text that looks like a log is judged only as one."""
+_MIN_LOG_LINES = 5
+"""A text with this many lines that looks like a log is judged only as a log."""
 
 
 class Reading(NamedTuple):
+    """Holds one possible cause of a pasted error."""
+
     rule: Rule
-    """With the explanation and the fix that were worked out for this text."""
+    """The cause, with the explanation and the fix that were worked out for this text."""
     condition: str | None = None
-    """What would have to be so, or would tell."""
+    """What must be true for this cause to apply, or how to test it."""
 
 
 class Pasted(NamedTuple):
+    """Holds what a pasted text shows."""
+
     readings: tuple[Reading, ...]
-    """The likeliest first."""
+    """The possible causes, the likeliest first."""
     is_echo: bool
-    """Whether it is what a process prints because another has failed."""
+    """Whether the text is a secondary error, which a process prints because another has failed."""
     first_error: str | None = None
-    """Of a log or a traceback with no known cause, the one line that counts. Empty if it shows no fault."""
+    """For a log or a traceback with no known cause, its first error. It is empty if the log shows no fault."""
 
     @property
     def is_certain(self) -> bool:
+        """Return whether exactly one cause fits, with no condition."""
         return len(self.readings) == 1 and self.readings[0].condition is None
 
 
 def read_pasted(text: str) -> Pasted:
+    """Return the causes that a pasted error or log may have."""
     run = Reader([Source("the text", True, text.encode("utf-8", "replace"))], []).read()
-    attempt = attempts.last_attempt(run)
-    verdict = judge(run, attempt, attempts.without_survived_errors(attempt)) if run.files else None
-    if verdict and verdict.rule is not reading.UNKNOWN:
-        others = (Reading(rule, test) for rule, test in verdict.alternatives if rule is not reading.UNKNOWN)
-        doubt = next((test for rule, test in verdict.alternatives if rule is reading.UNKNOWN), None)
-        return Pasted((Reading(_worked_out(verdict), doubt), *others), is_echo=False)
-    is_long = text.count("\n") >= _CONTEXT_LINES
-    if run.files and (is_long or any(event.frames for event in run.events)):
+    verdict = find_verdict(attempts.views_of(run)) if run.files else None
+    if verdict and not verdict.is_unknown:
+        others = [
+            Reading(other.rule, other.test) for other in verdict.alternatives if other.rule is not reading.UNKNOWN
+        ]
+        doubt = next((other.test for other in verdict.alternatives if other.rule is reading.UNKNOWN), None)
+        return Pasted((Reading(_specific_rule(verdict), doubt), *others), False)
+    if run.files and (text.count("\n") >= _MIN_LOG_LINES or any(event.frames for event in run.events)):
         first = verdict.evidence[0] if verdict else None
         events = [event for event in run.events if event.line == first]
-        return Pasted((), _is_echo(events), first.text if first else "")
-    readings = {found.rule.id: found for found in _out_of_context(text, run)}
-    return Pasted(tuple(readings.values()), _is_echo(run.events))
+        return Pasted((), _has_secondary_error(events), first.text if first else "")
+    readings = {each.rule.id: each for each in _conditional_readings(text, run)}
+    return Pasted(tuple(readings.values()), _has_secondary_error(run.events))
 
 
-def _is_echo(events: Iterable[Event]) -> bool:
+def _has_secondary_error(events: Iterable[Event]) -> bool:
     return any((event.code or 0) > 0 or Kind.SECONDARY in event.kinds for event in events)
 
 
-def _worked_out(verdict: Verdict) -> Rule:
+def _specific_rule(verdict: Verdict) -> Rule:
     rule = verdict.rule
     return rule._replace(explanation=verdict.message or rule.explanation, fix=verdict.fix or rule.fix)
 
 
-def _out_of_context(text: str, run: ParsedRun) -> Iterator[Reading]:
-    """The signs that, in a log, would also need a frame or a later error. An exception's bare type is no evidence."""
-    event = Event(Line("", 1, 0, text), frozenset())
-    event = replace(run.events[0], line=event.line) if run.events else event
-    for sign in signs_worded(text):
-        is_telling = says(text, *(wording for wording in sign.wordings if not wording.isalpha()))
-        frames = tuple(Frame(f"site-packages/{place}", None, "") for place in sign.places[:1])
-        if is_telling and (verdict := verdict_of(sign, replace(event, frames=frames), run)):
+def _conditional_readings(text: str, run: ParsedRun) -> Iterator[Reading]:
+    """Yield the causes whose signatures would also need a frame or a later error in a log."""
+    line = Line("", 1, 0, text)
+    event = replace(run.events[0], line=line) if run.events else Event(line, frozenset())
+    for signature in signatures.signatures_in(text):
+        if not matches(text, *(pattern for pattern in signature.patterns if not pattern.isalpha())):
+            continue  # an exception's type alone is not evidence
+        frames = tuple(Frame(f"site-packages/{file}", None, "") for file in signature.frames[:1])
+        if verdict := signatures.apply(signature, replace(event, frames=frames), run):
             condition = None
-            if sign.places:
-                condition = f"Only if the traceback passes through {' or '.join(sign.places[:3])}"
-            elif sign.explains:
-                condition = f"Healthy runs print this too. It counts only before an error such as `{sign.explains[0]}`."
-            yield Reading(_worked_out(verdict), condition)
+            if signature.frames:
+                condition = f"This applies only if the traceback passes through {' or '.join(signature.frames[:3])}."
+            elif signature.before:
+                condition = f"Healthy runs print this too. It counts only before an error like `{signature.before[0]}`."
+            yield Reading(_specific_rule(verdict), condition)

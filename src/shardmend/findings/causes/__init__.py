@@ -1,1 +1,65 @@
-"""Why training runs fail: the causes that `logs` can name, by subject."""
+"""The causes of failed training runs, by subject.
+
+One call of `cause` holds all that is known about a cause: its explanation, fix, follow-up command and log signatures.
+Every module in this package is loaded automatically, so `logs`, `explain` and `doctor` need no change for a new one.
+"""
+
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+from shardmend.findings.catalogue import rule
+from shardmend.findings.finding import Rule
+
+
+class Signature:
+    """Describes one way in which a cause appears in a log.
+
+    Args:
+        patterns: The message must contain one of these. Case is ignored, and `*` stands for any text.
+        example: A log line that matches. A test runs every example.
+        frames: If given, a frame of the traceback must contain one of these, in lower case.
+        before: If given, the patterns are of a warning that healthy runs print too. It is then the cause only of
+            an error that matches one of these.
+        is_vague: Whether the message says only that something failed, so that a more specific line wins.
+        refine: A "module:function" in `shardmend.logs.detect`, for the rare signature that needs code. It adds this
+            log's numbers to the verdict, picks among causes with the same message, or returns None to reject it.
+    """
+
+    def __init__(
+        self,
+        *patterns: str,
+        example: str,
+        frames: tuple[str, ...] = (),
+        before: tuple[str, ...] = (),
+        is_vague: bool = False,
+        refine: str | None = None,
+    ) -> None:
+        self.patterns = patterns
+        self.example = example
+        self.frames = frames
+        self.before = before
+        self.is_vague = is_vague
+        self.refine = refine
+
+
+_RULE_OF_SIGNATURE: dict[Signature, Rule] = {}
+
+
+def cause(cause_id: str, explanation: str, fix: str, *signatures: Signature, **fields: Any) -> Rule:
+    """Register a cause of failure and return its rule. Keywords set the fields of `Rule`, such as `follow_up`."""
+    new_rule = rule(cause_id, "error", explanation, fix, **fields)
+    add_signatures(new_rule, *signatures)
+    return new_rule
+
+
+def add_signatures(target: Rule, *signatures: Signature) -> None:
+    """Register the log signatures of a rule. They are tried in this order."""
+    _RULE_OF_SIGNATURE.update(dict.fromkeys(signatures, target))
+
+
+def all_signatures() -> dict[Signature, Rule]:
+    """Return every signature, with the rule of its cause."""
+    for module in pkgutil.iter_modules(__path__, f"{__name__}."):
+        import_module(module.name)
+    return _RULE_OF_SIGNATURE

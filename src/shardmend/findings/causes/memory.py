@@ -1,96 +1,147 @@
-"""Causes in the memory of a GPU or its host."""
+"""Causes in the memory of a GPU or its host.
 
-from shardmend.findings.catalogue import rule
+All `oom-*` causes print the same error. Its signatures are under `oom-activations`, and their refiner picks the cause.
+"""
 
-OOM_MODEL_STATES = rule(
+from shardmend.findings.causes import Signature, cause
+
+OOM_MODEL_STATES = cause(
     "oom-model-states",
-    "error",
     "The weights, gradients and optimizer state do not fit on the device. A smaller batch does not help.",
     "Use a higher ZeRO stage or FSDP, offload, LoRA, or more GPUs.",
     follow_up="plan",
 )
-OOM_ACTIVATIONS = rule(
+OOM_ACTIVATIONS = cause(
     "oom-activations",
-    "error",
     "The activations of one batch do not fit on the device: the batch or its sequences are too large.",
-    "Lower the micro batch (and raise accumulation) or cap the length. Use gradient checkpointing, fused attention "
-    "or a chunked loss.",
+    "Lower the micro batch size (and raise gradient accumulation) or limit the sequence length. Use gradient "
+    "checkpointing, fused attention or a chunked loss.",
+    Signature(
+        "Ran out of memory in memory space hbm",
+        "RESOURCE_EXHAUSTED*allocat",
+        "RESOURCE_EXHAUSTED*Attempting to reserve",
+        "Resource exhausted*allocat",
+        example="RuntimeError: Ran out of memory in memory space hbm. Used 17.2G of 15.5G hbm.",
+        refine="out_of_memory:classify_tpu_error",
+    ),
+    Signature(
+        "CUDA out of memory",
+        "HIP out of memory",
+        "XPU out of memory",
+        "NPU out of memory",
+        "MPS backend out of memory",
+        "CUDA error: out of memory",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+        "Cuda failure*out of memory",
+        "[CUDA]: out of memory",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "torch.OutOfMemoryError",
+        example="torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 GiB (GPU 0; 79.15 GiB total "
+        "capacity)",
+        refine="out_of_memory:classify_gpu_error",
+    ),
     follow_up="plan",
 )
-OOM_FRAGMENTATION = rule(
+OOM_FRAGMENTATION = cause(
     "oom-fragmentation",
-    "error",
-    "Enough GPU memory is reserved and unused, but in pieces that are each too small.",
-    "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, and group samples of like length.",
+    "GPU memory is fragmented: enough is reserved and unused, but no single block is large enough.",
+    "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, and group samples of similar length.",
 )
-OOM_LEAK = rule(
+OOM_LEAK = cause(
     "oom-leak",
-    "error",
     "GPU memory grows from step to step, because tensors or their graphs are kept.",
     "Keep `loss.item()` or `.detach().cpu()` values in lists and running sums, never the tensors themselves.",
     same_fault_as=("script-loss-keeps-graph",),
 )
-OOM_COMM_BUFFERS = rule(
+OOM_COMM_BUFFERS = cause(
     "oom-comm-buffers",
-    "error",
-    "The buckets that gradients are reduced in take the GPU memory that was left.",
+    "DeepSpeed's buffers for reducing gradients do not fit in the remaining GPU memory.",
     "Lower `reduce_bucket_size` and `allgather_bucket_size`, or turn `overlap_comm` off.",
     same_fault_as=("bucket-oversized",),
     follow_up="plan",
 )
-OOM_ZERO3_GATHER = rule(
+OOM_ZERO3_GATHER = cause(
     "oom-zero3-gather",
-    "error",
     "ZeRO-3 holds too many gathered parameters at once.",
     "Lower `stage3_max_live_parameters`, `stage3_max_reuse_distance` and `stage3_prefetch_bucket_size`.",
     follow_up="plan",
 )
-OOM_EVAL_ACCUMULATION = rule(
+OOM_EVAL_ACCUMULATION = cause(
     "oom-eval-accumulation",
-    "error",
     "Evaluation keeps the logits of every batch on the GPU.",
     "Reduce them with `preprocess_logits_for_metrics`. `eval_accumulation_steps` only moves them to host RAM.",
 )
-OOM_GPU_OCCUPIED = rule(
+OOM_GPU_OCCUPIED = cause(
     "oom-gpu-occupied",
-    "error",
     "Another process holds most of the GPU's memory.",
     "Find it with `nvidia-smi` and stop it, or choose another GPU with `CUDA_VISIBLE_DEVICES`.",
     follow_up="env",
 )
-OOM_CHECKPOINT_LOAD = rule(
+OOM_CHECKPOINT_LOAD = cause(
     "oom-checkpoint-load",
-    "error",
     "A checkpoint is loaded straight onto a GPU. Every rank then uses the GPU that saved it, usually GPU 0.",
     'Load with `map_location="cpu"`.',
     same_fault_as=("script-load-without-map-location",),
 )
-HOST_OOM_KILL = rule(
+HOST_OOM_KILL = cause(
     "host-oom-kill",
-    "error",
     "The host ran out of RAM. The kernel, the scheduler or Ray then kills a process, which leaves no Python error.",
-    "Ask for more RAM, offload less to the CPU (or offload to NVMe), use fewer loader workers, and load weights on "
-    "one rank only.",
+    "Ask for more RAM, offload less to the CPU, use fewer DataLoader workers, or load weights on one rank only.",
+    Signature(
+        "oom-kill",
+        "oom_kill",
+        "OOMKilled",
+        "Out of memory: Kill",
+        "Memory cgroup out of memory",
+        "Exceeded job memory limit",
+        "OUT_OF_MEMORY",
+        "OUT_OF_ME+",
+        "job killed: *mem*exceeded limit",
+        "TERM_MEMLIMIT",
+        "node running low on memory",
+        "killed due to memory pressure",
+        "RayOutOfMemoryError",
+        "low on resource: memory",
+        "DefaultCPUAllocator*allocate",
+        "DefaultCPUAllocator: not enough memory",
+        "[Errno 12] Cannot allocate memory",
+        "unable to mmap*Cannot allocate memory",
+        "std::bad_alloc",
+        "MemoryError",
+        "killed by signal: Killed",
+        example="slurmstepd: error: Detected 1 oom_kill event in StepId=81.0.",
+        refine="out_of_memory:classify_host_error",
+    ),
     interrupts_save="A process was killed",
 )
-HOST_OOM_ON_RESUME = rule(
+HOST_OOM_ON_RESUME = cause(
     "host-oom-on-resume",
-    "error",
     "The host ran out of RAM while its ranks were all reading a checkpoint.",
-    "Load in turns or with `mmap=True`, or add swap for the start. Failing that, restore the weights without the "
-    "optimizer state.",
+    "Load one rank at a time, use `mmap=True`, or add swap. If that fails, restore only the weights.",
 )
-HOST_SWAPPING = rule(
+HOST_SWAPPING = cause(
     "host-swapping",
-    "error",
-    "The host's RAM is full and it swaps, so steps get ever slower.",
+    "The host's RAM is full and it is swapping, so steps keep getting slower.",
     "Offload less, add RAM, or offload to NVMe.",
 )
-SHM_TOO_SMALL = rule(
+SHM_TOO_SMALL = cause(
     "shm-too-small",
-    "error",
-    '`/dev/shm` is too small for NCCL or the data loader\'s workers. "No space left" does not mean the disk here.',
-    "Start the container with `--shm-size=16g` or `--ipc=host`. On Kubernetes, mount an `emptyDir` of medium "
-    "`Memory` there.",
+    '`/dev/shm` is too small for NCCL or DataLoader workers. "No space left" does not mean the disk here.',
+    "Start the container with `--shm-size=16g` or `--ipc=host`. On Kubernetes, mount an `emptyDir` of medium `Memory` "
+    "there.",
+    Signature(
+        "Error while creating shared memory segment",
+        "failed to extend /dev/shm",
+        "/dev/shm*No space left",
+        "No space left*/dev/shm",
+        "posix_fallocate*No space left",
+        "insufficient shared memory",
+        "out of shared memory",
+        "killed by signal: Bus error",
+        "unable to write to file </torch_",
+        "unable to allocate shared memory",
+        "unable to open shared memory object*No space",
+        example="RuntimeError: DataLoader worker (pid 71) is killed by signal: Bus error.",
+    ),
     follow_up="env",
 )

@@ -1,21 +1,15 @@
-"""What `logs` says where it names no cause, and about its own reading."""
+"""Findings about reading a log, rather than about a known cause."""
 
 from shardmend.findings.catalogue import rule
 
 UNKNOWN = rule(
     "log-unknown",
     "error",
-    "The run failed or stopped, and the log does not show a cause that is in the catalogue. A bug in the training "
-    "script looks like this.",
+    "The run failed or stopped, but the log shows no known cause. It may be a bug in the training script.",
 )
 SURVIVED = rule(
     "log-survived",
     "note",
-    "The log holds errors that the run outlived: they were caught, or belong to an earlier attempt. They are not "
-    "blamed.",
+    "The log has errors that did not end the run: they were caught, or belong to an attempt before a restart.",
 )
-UNCHECKED = rule(
-    "log-unchecked",
-    "note",
-    "Some of the input was passed over, or cannot show how the run ended. This says what, and why.",
-)
+UNCHECKED = rule("log-unchecked", "note", "Part of the input was not read, or does not show how the run ended.")

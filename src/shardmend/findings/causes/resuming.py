@@ -1,39 +1,186 @@
-"""Causes in loading a checkpoint, beyond those that `check` can see in its files."""
+"""Causes in loading a checkpoint, and the log signatures of damage that `check` also finds."""
 
-from shardmend.findings.catalogue import rule
+from shardmend.findings import catalogue
+from shardmend.findings.causes import Signature, add_signatures, cause
 
-WORLD_SIZE_CHANGED = rule(
+LOADER_FRAMES = ("torch/serialization", "safetensors", "distributed/checkpoint", "load_checkpoint", "load_state_dict")
+OPTIMIZER_FRAMES = ("torch/optim/", "exp_avg", "momentum_buffer")
+"""A third-party optimizer is recognized by the names of its state."""
+
+WORLD_SIZE_CHANGED = cause(
     "ckpt-world-size-changed",
-    "error",
-    "The checkpoint is partitioned for another number of ranks than this run has.",
+    "The checkpoint was saved by a different number of ranks than this run has.",
     "Resume with the old number of ranks, or merge the checkpoint and start from its weights.",
+    Signature(
+        "checkpoint being loaded used a DP world size",
+        "Automatic adjustment of ZeRO's optimizer state partitioning",
+        "Error*checkpoint*saved with*world size",
+        "Error*world size*does not match*checkpoint",
+        "Error*world_size*checkpoint",
+        "world size at save time",
+        example="ZeRORuntimeException: The checkpoint being loaded used a DP world size of 8",
+        refine="checkpoint_errors:add_world_sizes",
+    ),
 )
-WEIGHTS_ONLY = rule(
+WEIGHTS_ONLY = cause(
     "ckpt-weights-only",
-    "error",
-    "From 2.6, `torch.load` refuses pickled objects by default. The file is not damaged.",
+    "Since torch 2.6, `torch.load` refuses pickled objects by default. The file is not damaged.",
     "Upgrade the library that loads it. For a file that you trust, allow the named class with "
     "`torch.serialization.add_safe_globals`.",
+    Signature(
+        "Weights only load failed",
+        "WeightsUnpickler error",
+        example="_pickle.UnpicklingError: Weights only load failed.",
+        refine="checkpoint_errors:add_refused_class",
+    ),
 )
-KEY_PREFIX = rule(
+KEY_PREFIX = cause(
     "ckpt-key-prefix",
-    "error",
-    "The checkpoint's names differ from the model's by a wrapper's prefix. A load that is not strict then restores "
-    "nothing.",
+    "The checkpoint's keys and the model's differ by a prefix such as `module.`, so `strict=False` loads nothing.",
     "Strip the prefix when loading, and save the unwrapped model in future. Do not use `strict=False`.",
+    Signature(
+        "Missing key(s) in state_dict",
+        "Unexpected key(s) in state_dict",
+        example='RuntimeError: Unexpected key(s) in state_dict: "module.fc.weight".',
+        refine="checkpoint_errors:classify_keys",
+    ),
+    Signature(
+        "Missing key in checkpoint state_dict",
+        example="RuntimeError: Missing key in checkpoint state_dict: model._orig_mod.fc.weight.",
+        refine="checkpoint_errors:require_wrapper_prefix",
+    ),
 )
-OPTIMIZER_STATE_MISMATCH = rule(
+OPTIMIZER_STATE_MISMATCH = cause(
     "optimizer-state-mismatch",
-    "error",
-    "The saved optimizer state does not fit the live parameters or their groups.",
+    "The saved optimizer state does not match this run's parameters or parameter groups.",
     "Train the same parameters in the same groups as the run that saved it, and restore the state on every rank.",
+    Signature(
+        "loaded state dict has a different number of parameter groups",
+        "loaded state dict contains a parameter group that doesn't match",
+        "Missing key in checkpoint state_dict: optim",
+        example="ValueError: loaded state dict has a different number of parameter groups",
+    ),
+    Signature(
+        "KeyError: ",
+        example="KeyError: 140211042771648",
+        frames=("state_dict",),
+        refine="checkpoint_errors:require_object_id",
+    ),
+    Signature(
+        "KeyError",
+        example="KeyError: 'model.norm.weight'",
+        frames=(
+            "optim/optimizer.py in state_dict",
+            "optim/optimizer.py in <dictcomp>",
+            "fsdp/_optim_utils",
+            "param_mappings[",
+        ),
+    ),
+    Signature(
+        "The size of tensor a*must match",
+        "The expanded size of the tensor",
+        "doesn't match the broadcast shape",
+        example="RuntimeError: The size of tensor a (8) must match the size of tensor b (9)",
+        frames=(
+            *OPTIMIZER_FRAMES,
+            "_load_legacy_checkpoint",
+            "_restore_base_optimizer_state",
+            "_rigid_load_state_dict",
+        ),
+        refine="checkpoint_errors:require_optimizer_frame",
+    ),
     same_fault_as=("script-optimizer-on-one-rank",),
 )
-WEIGHTS_NOT_RESTORED = rule(
+WEIGHTS_NOT_RESTORED = cause(
     "ckpt-weights-not-restored",
-    "error",
-    "The resume ran, but the loss is back at its starting level or above: the weights are not the checkpoint's.",
+    "After resuming, the loss is back at its starting level or above, so the weights were not restored.",
     "Load with `strict=True`, and compare what was loaded with the checkpoint, for instance with `shardmend diff`.",
     same_fault_as=("script-mismatch-ignored",),
     corrupts_weights=True,
+)
+
+add_signatures(
+    catalogue.TRUNCATED,
+    Signature(
+        "failed finding central directory",
+        "PytorchStreamReader failed reading",
+        "Error while deserializing header",
+        "MetadataIncompleteBuffer",
+        "incomplete metadata, file not fully covered",
+        "unexpected EOF, expected*more bytes",
+        "pickle data was truncated",
+        "storage has wrong*size",
+        "Invalid magic number; corrupt file",
+        example="RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory",
+        refine="checkpoint_errors:add_command",
+    ),
+    Signature(
+        "EOFError",
+        "invalid load key",
+        "BadZipFile",
+        "[Errno 22] Invalid argument",
+        "Unsupported operand",
+        example="EOFError: Ran out of input",
+        frames=LOADER_FRAMES,
+        refine="checkpoint_errors:add_command",
+    ),
+    Signature(
+        "Unable to load weights from pytorch checkpoint",
+        example="OSError: Unable to load weights from pytorch checkpoint file",
+        is_vague=True,
+        refine="checkpoint_errors:add_command",
+    ),
+)
+add_signatures(
+    catalogue.SHAPE_MISMATCH,
+    Signature(
+        "size mismatch for*copying a param",
+        "Trying to set a tensor of shape",
+        "You set `ignore_mismatched_sizes` to `False`",
+        example="RuntimeError: size mismatch for head.bias: copying a param with shape [33], the model has [32]",
+        refine="checkpoint_errors:classify_shapes",
+    ),
+    Signature(
+        "Size mismatch between saved",
+        example="ValueError: Size mismatch between saved torch.Size([33]) and current: torch.Size([32])",
+        refine="checkpoint_errors:add_command",
+    ),
+    Signature(
+        "| MISMATCH",
+        example="lm_head.weight | MISMATCH | Reinit due to size mismatch",
+        before=("ignore_mismatched_sizes",),
+    ),
+)
+add_signatures(
+    catalogue.MISSING,
+    Signature(
+        "Expected*optim_states.pt*but found",
+        "can't find*optim_states.pt",
+        "can't find*model_states.pt",
+        "Can't find a valid checkpoint at",
+        "No ZeRO files found in",
+        "following zero checkpoints paths are missing",
+        "does not appear to have a file named*-of-0",
+        example="ValueError: Can't find a valid checkpoint at run/checkpoint-8",
+        refine="checkpoint_errors:add_command",
+    ),
+    Signature(
+        "AssertionError",
+        "IndexError",
+        example="IndexError: list index out of range",
+        frames=("state_dict_factory.py",),
+        refine="checkpoint_errors:add_world_size_alternative",
+    ),
+    Signature(
+        "assert len(self.ckpt_list) > 0",
+        example="assert len(self.ckpt_list) > 0",
+        is_vague=True,
+        refine="checkpoint_errors:add_world_size_alternative",
+    ),
+    Signature(
+        "FileNotFoundError",
+        "No such file or directory",
+        example="FileNotFoundError: [Errno 2] No such file or directory: 'run/step_8/__1_0.distcp'",
+        refine="checkpoint_errors:classify_missing_file",
+    ),
 )

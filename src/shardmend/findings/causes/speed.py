@@ -1,23 +1,19 @@
 """Causes of a run that works, but slowly."""
 
-from shardmend.findings.catalogue import rule
+from shardmend.findings.causes import cause
 
-ZERO3_COMM_BOUND = rule(
+ZERO3_COMM_BOUND = cause(
     "zero3-comm-bound",
-    "error",
-    "Most of a step goes into gathering ZeRO-3's parameters.",
+    "Most of each step is spent gathering ZeRO-3's parameters.",
     "Use a larger micro batch, stage 2, sharding within a node (`zero_hpz_partition_size`), or a faster network.",
 )
-OFFLOAD_BOUND = rule(
+OFFLOAD_BOUND = cause(
     "offload-bound",
-    "error",
-    "Most of a step goes into the optimizer, which runs on the CPU.",
-    "Give each rank more CPU threads (`OMP_NUM_THREADS`), use `DeepSpeedCPUAdam` with AVX, accumulate more, or "
-    "offload less.",
+    "Most of each step is spent in the optimizer, which is offloaded to the CPU.",
+    "Raise `OMP_NUM_THREADS`, use `DeepSpeedCPUAdam` with AVX, raise gradient accumulation, or offload less.",
 )
-DATALOADER_BOUND = rule(
+DATALOADER_BOUND = cause(
     "dataloader-bound",
-    "error",
     "The GPUs spend most of a step waiting for input.",
-    "Match the loader's workers to the cores, preprocess ahead of time, or move the data to faster storage.",
+    "Set `num_workers` to the available CPU cores, preprocess ahead of time, or move the data to faster storage.",
 )

@@ -1,22 +1,22 @@
-"""Memory errors. Nine causes print the same out-of-memory error: its frames, numbers and history tell them apart."""
+"""Refines out-of-memory errors. Nine causes print the same error, so its frames, sizes and history must decide."""
 
+import math
 import re
-import statistics
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from shardmend.findings.causes import memory
 from shardmend.findings.finding import Rule
+from shardmend.logs import ranking
 from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
-from shardmend.logs.signs.sign import Sign
-from shardmend.logs.verdict import Alternative, Verdict
-from shardmend.logs.wording import says
+from shardmend.logs.parse.patterns import matches
+from shardmend.logs.verdict import Verdict
 
 _SIZE = r"(\d{1,15}(?:\.\d{1,9})?) ?(bytes|[KMGT]i?B)"
-_GIB = {"b": 2**-30, "K": 2**-20, "M": 2**-10, "G": 1.0, "T": 2**10}
-_LOADING = (
+_GIB_PER_UNIT = {"b": 2**-30, "K": 2**-20, "M": 2**-10, "G": 1.0, "T": 2**10}
+_LOADING_FRAMES = (
     "torch/serialization.py",
     "safetensors/torch.py in load",
     " in load_checkpoint:",
@@ -26,7 +26,7 @@ _LOADING = (
     " in load_state:",
     "torch.load(",
 )
-_ZERO3_GATHER = (
+_ZERO3_GATHER_FRAMES = (
     "fetch_sub_module",
     "all_gather_coalesced",
     "_allgather_params",
@@ -35,14 +35,14 @@ _ZERO3_GATHER = (
     "partition_parameters.py in _all_gather",
     "_zero3_consolidated_16bit",
 )
-_STATES = (
+_MODEL_STATE_FRAMES = (
     *("torch/optim/", "deepspeed/ops/adam", "bitsandbytes/optim", "optimizer.step(", "_optimizer_step"),
     *(f"{file}.py in step:" for file in ("engine", "stage3", "stage_1_and_2", "stage2", "optimizer", "optimization")),
     *(" in _apply:", " in convert:", "from_pretrained", "from_config", " in __init__:", " in initialize:"),
     *("_configure_optimizer", "set_module_tensor_to_device", " in prepare:", "model.to(", "model.cuda("),
     "prepare_model_for_kbit_training",
 )
-_COMPUTING = (
+_COMPUTE_FRAMES = (
     " in forward:",
     " in backward:",
     "compute_loss",
@@ -50,285 +50,206 @@ _COMPUTING = (
     "torch/nn/functional.py",
     "_call_impl",
 )
-_BUCKETS = ("reduce_bucket_size", "ipg_buffer", "allgather_bucket_size", "ipg_bucket", "allreduce_bucket")
-_SAVED_STATE = re.compile(r"(?i)checkpoint(?! shards)|ckpt|optimizer|state")
-_LARGE_SHARE = 0.12
-"""Of the card. On a full card, a gap of a few percent exceeds nearly any small request."""
-_TELL_APART = {
-    memory.OOM_ACTIVATIONS: "Run with a micro batch of 1 and short sequences: if that fits, it is the activations.",
-    memory.OOM_MODEL_STATES: "Run with a micro batch of 1 and short sequences: if it still fails, it is the states.",
+_BUCKET_FRAMES = ("reduce_bucket_size", "ipg_buffer", "allgather_bucket_size", "ipg_bucket", "allreduce_bucket")
+_STATE = re.compile(r"(?i)checkpoint(?! shards)|ckpt|optimizer|state")
+"""`from_pretrained` prints "Loading checkpoint shards" at the start of any run, which is not a resume."""
+_TESTS = {
+    memory.OOM_ACTIVATIONS: "Try a micro batch of 1 and short sequences. If that fits, activations are the cause.",
+    memory.OOM_MODEL_STATES: "Try a micro batch of 1 and short sequences. If that fails too, the model is too large.",
     memory.OOM_GPU_OCCUPIED: "Look at `nvidia-smi` before the job starts.",
     memory.OOM_FRAGMENTATION: "Run with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
 }
+# Shares of the GPU's capacity.
+_FRAGMENTED_SHARE = 0.12  # on a full GPU, a few percent of unused memory exceeds nearly any small request
+_NOTABLE_FOREIGN_SHARE, _OCCUPIED_SHARE, _OCCUPIED_SHARE_WHILE_LOADING = 0.2, 0.35, 0.5
+_SMALL_REQUEST_SHARE, _LARGE_REQUEST_SHARE = 0.01, 0.05
+
+_LEAK_MIN_READINGS, _LEAK_WINDOWS = 4, 8
+_LEAK_WINDOW_GROWTH, _LEAK_RISING_SHARE, _LEAK_TOTAL_GROWTH = 1.003, 0.8, 1.12
+_DEFAULT_BUCKET_ELEMENTS, _BUCKET_TOLERANCE = 5e8, 0.005
+_HIGH_RAM_PERCENT = 85
 
 
 class GpuMemory(NamedTuple):
-    """What the error says of the card, in GiB."""
+    """Holds what an out-of-memory error says about the GPU."""
 
     request_gib: float | None
     capacity_gib: float | None
     free_gib: float | None
     allocated_gib: float | None
     unused_gib: float | None
-    """Reserved by torch, and not allocated."""
-    processes: list[float]
+    """Reserved by torch, but not allocated."""
+    process_count: int
     gpu_indices: list[int]
-    """The GPUs that the error names."""
 
     @property
     def foreign_share(self) -> float:
-        """The share of the card that torch's allocator in this process does not hold."""
+        """Return the share of the GPU that is used outside this process's allocator."""
         if not self.capacity_gib or self.free_gib is None or self.allocated_gib is None:
             return 0
         return 1 - (self.free_gib + self.allocated_gib + (self.unused_gib or 0)) / self.capacity_gib
 
 
 def parse_gpu_memory(text: str) -> GpuMemory:
-    def size(*patterns: str) -> float | None:
-        match = next(filter(None, (re.search(pattern.format(_SIZE), text) for pattern in patterns)), None)
-        return float(match[1]) * _GIB[match[2][0]] if match else None
+    """Return the sizes in an out-of-memory error, in the wording of any torch release."""
 
-    allocated = size("{} is allocated by PyTorch", "{} already allocated")
-    unused, reserved = size("{} is reserved by PyTorch but", "{} cached"), size("{} reserved in total")
+    def size_gib(*patterns: str) -> float | None:
+        match = next(filter(None, (re.search(pattern.format(_SIZE), text) for pattern in patterns)), None)
+        return float(match[1]) * _GIB_PER_UNIT[match[2][0]] if match else None
+
+    allocated = size_gib("{} is allocated by PyTorch", "{} already allocated")
+    unused, reserved = size_gib("{} is reserved by PyTorch but", "{} cached"), size_gib("{} reserved in total")
     if reserved is not None and allocated is not None:
         unused = reserved - allocated
-    processes = [float(value) * _GIB[unit[0]] for value, unit in re.findall(rf"Process \d+ has {_SIZE}", text)]
-    gpus = [int(index) for index in re.findall(r"\bGPU (\d{1,2})\b", text)]
-    request, capacity = size("ried to allocate {}"), size("total capaci?ty of {}", "{} total capacity")
-    return GpuMemory(request, capacity, size("{} is free", "{} free"), allocated, unused, processes, gpus)
+    return GpuMemory(
+        request_gib=size_gib("ried to allocate {}"),
+        capacity_gib=size_gib("total capaci?ty of {}", "{} total capacity"),
+        free_gib=size_gib("{} is free", "{} free"),
+        allocated_gib=allocated,
+        unused_gib=unused,
+        process_count=len(re.findall(rf"Process \d+ has {_SIZE}", text)),
+        gpu_indices=[int(index) for index in re.findall(r"\bGPU (\d{1,2})\b", text)],
+    )
 
 
-def _growth(run: ParsedRun, event: Event) -> tuple[Line, Line] | None:
-    """The first and last readings, if logged GPU memory rose steadily. The first step allocates the optimizer."""
-    samples = list(run.samples("gpu_gib"))
-    own = [sample for sample in samples if sample.line.rank == event.line.rank]
-    samples = own or [sample for sample in samples if sample.line.rank == samples[0].line.rank]
-    samples = samples[len(samples) > 4 :]
-    values = [sample.values["gpu_gib"] for sample in samples]
-    if len(values) < 4:
-        return None
-    size = -(-len(values) // 8)
-    levels = [statistics.median(values[at : at + size]) for at in range(0, len(values), size)]
-    rises = sum(later > earlier * 1.003 for earlier, later in pairwise(levels))
-    is_steady = rises >= 0.8 * (len(levels) - 1) and levels[-1] > 1.12 * levels[0]
-    return (samples[0].line, samples[-1].line) if is_steady else None
+def classify_gpu_error(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
+    """Pick the cause of a GPU's out-of-memory error, and name the next likeliest if a test can separate them."""
+    usage = parse_gpu_memory(event.text)
+    rule, *others = _fitting_causes(event, usage, run)
+    verdict = replace(verdict, rule=rule, message=rule.explanation + _describe(usage), fix=_specific_fix(rule, run))
+    if rule is memory.OOM_LEAK:
+        return verdict.with_evidence(*_steady_growth(run, event))
+    is_small_request = (usage.request_gib or 0) < _SMALL_REQUEST_SHARE * (usage.capacity_gib or 0)
+    if rule is memory.OOM_ACTIVATIONS and is_small_request and not run.has_trained:
+        others.append(memory.OOM_MODEL_STATES)
+    is_certain = rule not in _TESTS or (rule is memory.OOM_GPU_OCCUPIED and usage.capacity_gib)
+    other = next((other for other in others if other in _TESTS), None)
+    return verdict if is_certain or other is None else verdict.with_alternative(other, _TESTS[other])
 
 
-def _is_bucket(event: Event, usage: GpuMemory, run: ParsedRun) -> bool:
-    if any(frame.is_in(*_BUCKETS) for frame in event.frames[-2:]):
-        return True
-    sizes = [size * width / 2**30 for size in [run.number("reduce_bucket_size") or 5e8] for width in (2, 4)]
-    is_that_size = any(abs(size / (usage.request_gib or 1e9) - 1) < 0.005 for size in sizes)
-    return is_that_size and any(frame.is_in("deepspeed/runtime/zero") for frame in event.frames[-1:])
+def _fitting_causes(event: Event, usage: GpuMemory, run: ParsedRun) -> list[Rule]:
+    """Return every cause that fits, the likeliest first. The two general causes follow the specific ones."""
+    phase = _cause_by_phase(event)
+    is_computing = phase is memory.OOM_ACTIVATIONS
+    is_loading = event.passes_through(*_LOADING_FRAMES) and not is_computing
+    has_one_other_user = usage.foreign_share > _OCCUPIED_SHARE_WHILE_LOADING and usage.process_count == 1
+    # CUDA's own error before any work means that there was no room even for the process's context.
+    is_cuda_error = matches(event.text, "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY")
+    has_no_context = is_cuda_error and not is_computing and not run.has_trained
+    capacity, request = usage.capacity_gib or math.inf, usage.request_gib or 0
+    fits = {
+        memory.OOM_CHECKPOINT_LOAD: is_loading and not has_one_other_user,
+        memory.OOM_GPU_OCCUPIED: usage.foreign_share > _OCCUPIED_SHARE or has_no_context,
+        memory.OOM_EVAL_ACCUMULATION: _is_joining_predictions(event, phase),
+        memory.OOM_FRAGMENTATION: (usage.unused_gib or 0) > max(_FRAGMENTED_SHARE * capacity, request),
+        memory.OOM_LEAK: bool(_steady_growth(run, event)),
+        memory.OOM_COMM_BUFFERS: _is_allocating_bucket(event, usage, run),
+        memory.OOM_ZERO3_GATHER: event.passes_through(*_ZERO3_GATHER_FRAMES),
+    }
+    specific = sorted((rule for rule in fits if fits[rule]), key=ranking.precedence)
+    if phase or is_loading:
+        return [*specific, phase or memory.OOM_CHECKPOINT_LOAD]
+    if request > _LARGE_REQUEST_SHARE * capacity or run.has_trained or usage.request_gib is None:
+        return [*specific, memory.OOM_ACTIVATIONS, memory.OOM_MODEL_STATES]
+    return [*specific, memory.OOM_MODEL_STATES, memory.OOM_ACTIVATIONS]
 
 
-def _phase(event: Event) -> Rule | None:
+def _cause_by_phase(event: Event) -> Rule | None:
     """The innermost frame decides: Accelerate steps inside `backward`, and Lightning runs `forward` inside `step`."""
     for frame in reversed(event.stack):
-        if frame.is_in(*_COMPUTING):
+        if frame.is_in(*_COMPUTE_FRAMES):
             return memory.OOM_ACTIVATIONS
-        if frame.is_in(*_STATES):
+        if frame.is_in(*_MODEL_STATE_FRAMES):
             return memory.OOM_MODEL_STATES
     return None
 
 
-def _has_no_context(event: Event, phase: Rule | None, run: ParsedRun) -> bool:
-    """CUDA's own error, before any work: there was no room even for the process to start on the card."""
-    is_raw = says(event.text, "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY")
-    return is_raw and phase is not memory.OOM_ACTIVATIONS and not run.has_trained
-
-
-def _joins_predictions(event: Event, phase: Rule | None) -> bool:
+def _is_joining_predictions(event: Event, phase: Rule | None) -> bool:
+    if event.passes_through("nested_concat", "pad_and_concatenate"):
+        return True
     is_joining = phase is None and any(frame.is_in("cat(", "stack(", "_gpu_gather") for frame in event.frames[-1:])
     return is_joining and event.passes_through(" in eval", " in valid", " in predict", " in test")
 
 
-def _causes(event: Event, usage: GpuMemory, run: ParsedRun) -> Iterator[Rule]:
-    """Every cause that fits, the likeliest first."""
-    phase = _phase(event)
-    is_reading = event.passes_through(*_LOADING) and phase is not memory.OOM_ACTIVATIONS
-    if is_reading and not (usage.foreign_share > 0.5 and len(usage.processes) == 1):
-        yield memory.OOM_CHECKPOINT_LOAD
-    if usage.foreign_share > 0.35 or _has_no_context(event, phase, run):
-        yield memory.OOM_GPU_OCCUPIED
-    if event.passes_through("nested_concat", "pad_and_concatenate") or _joins_predictions(event, phase):
-        yield memory.OOM_EVAL_ACCUMULATION
-    if (
-        usage.capacity_gib
-        and usage.unused_gib
-        and usage.unused_gib > max(_LARGE_SHARE * usage.capacity_gib, usage.request_gib or 0)
-    ):
-        yield memory.OOM_FRAGMENTATION
-    if _growth(run, event):
-        yield memory.OOM_LEAK
-    if _is_bucket(event, usage, run):
-        yield memory.OOM_COMM_BUFFERS
-    if event.passes_through(*_ZERO3_GATHER):
-        yield memory.OOM_ZERO3_GATHER
-    if phase:
-        yield phase
-    elif is_reading:
-        yield memory.OOM_CHECKPOINT_LOAD
-    else:
-        is_large = usage.request_gib and usage.capacity_gib and usage.request_gib > 0.05 * usage.capacity_gib
-        pair = [memory.OOM_ACTIVATIONS, memory.OOM_MODEL_STATES]
-        yield from pair if is_large or run.has_trained or usage.request_gib is None else reversed(pair)
+def _steady_growth(run: ParsedRun, event: Event) -> tuple[Line, ...]:
+    """Return the first and last readings of GPU memory if it rose steadily, and otherwise nothing."""
+    readings = list(run.samples("gpu_gib"))
+    own = [sample for sample in readings if sample.line.rank == event.line.rank]
+    samples = own or [sample for sample in readings if sample.line.rank == readings[0].line.rank]
+    if len(samples) < _LEAK_MIN_READINGS:
+        return ()
+    if len(samples) > _LEAK_MIN_READINGS:
+        del samples[0]  # the first step allocates the optimizer state
+    values = [sample.values["gpu_gib"] for sample in samples]
+    width = math.ceil(len(values) / _LEAK_WINDOWS)
+    levels = [median(values[start : start + width]) for start in range(0, len(values), width)]
+    rises = sum(later > earlier * _LEAK_WINDOW_GROWTH for earlier, later in pairwise(levels))
+    is_steady = rises >= _LEAK_RISING_SHARE * (len(levels) - 1) and levels[-1] > _LEAK_TOTAL_GROWTH * levels[0]
+    return (samples[0].line, samples[-1].line) if is_steady else ()
 
 
-def _numbers(usage: GpuMemory) -> str:
+def _is_allocating_bucket(event: Event, usage: GpuMemory, run: ParsedRun) -> bool:
+    if any(frame.is_in(*_BUCKET_FRAMES) for frame in event.frames[-2:]):
+        return True
+    if not (usage.request_gib and event.frames and event.frames[-1].is_in("deepspeed/runtime/zero")):
+        return False
+    elements = run.number("reduce_bucket_size") or _DEFAULT_BUCKET_ELEMENTS
+    return any(abs(elements * itemsize / 2**30 / usage.request_gib - 1) < _BUCKET_TOLERANCE for itemsize in (2, 4))
+
+
+def _describe(usage: GpuMemory) -> str:
     if usage.request_gib is None or usage.capacity_gib is None or usage.allocated_gib is None:
         return ""
-    others = (
-        f", and other processes {usage.foreign_share * usage.capacity_gib:.1f}" if usage.foreign_share > 0.2 else ""
+    text = (
+        f" torch asked for {usage.request_gib:.3g} GiB on a {usage.capacity_gib:.1f} GiB GPU, with "
+        f"{usage.allocated_gib:.1f} GiB allocated and {usage.unused_gib or 0:.1f} GiB reserved but unused."
     )
-    return (
-        f" It asked for {usage.request_gib:.3g} GiB of a card of {usage.capacity_gib:.1f}; "
-        f"tensors held {usage.allocated_gib:.1f}, "
-        f"unused reserves {usage.unused_gib or 0:.1f}{others}."
-    )
+    if usage.foreign_share > _NOTABLE_FOREIGN_SHARE:
+        text += f" Other processes held {usage.foreign_share * usage.capacity_gib:.1f} GiB."
+    return text
 
 
-def _fix(rule: Rule, run: ParsedRun) -> str | None:
+def _specific_fix(rule: Rule, run: ParsedRun) -> str | None:
     micro, stage = int(run.number("micro_batch") or 0), run.number("zero_stage")
     if rule is memory.OOM_ACTIVATIONS and micro > 1:
         steps = int(run.number("accumulation") or 1)
-        keep = f" and raise accumulation from {steps} to {2 * steps}" * (micro % 2 == 0)
-        return f"Lower the micro batch from {micro} to {micro // 2}{keep}, or use gradient checkpointing."
+        accumulation = f" and raise gradient accumulation from {steps} to {2 * steps}" if micro % 2 == 0 else ""
+        return f"Lower the micro batch from {micro} to {micro // 2}{accumulation}, or use gradient checkpointing."
     if rule is memory.OOM_ACTIVATIONS and micro == 1:
-        return "The micro batch is already 1. Cap the length, or use gradient checkpointing or a chunked loss."
+        return "The micro batch is already 1. Shorten the sequences, or use gradient checkpointing or a chunked loss."
     if rule is memory.OOM_MODEL_STATES and stage in (0, 1, 2):
         return f"Go from ZeRO stage {stage:.0f} to {max(2, stage + 1):.0f}, or use offload, LoRA or more GPUs."
     if rule is memory.OOM_COMM_BUFFERS and (size := run.number("reduce_bucket_size")):
         return f"Lower `reduce_bucket_size` from {size:.0f} to {size / 5:.0f}, or turn `overlap_comm` off."
     if rule is memory.OOM_ZERO3_GATHER and (size := run.number("max_live_parameters")):
-        return f"Lower `stage3_max_live_parameters` from {size:.0f} to {size / 5:.0f}, and the reuse distance with it."
+        return f"Lower `stage3_max_live_parameters` from {size:.0f} to {size / 5:.0f}, and `stage3_max_reuse_distance`."
     return None
 
 
-def _out_of_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
-    usage = parse_gpu_memory(event.text)
-    rule, *others = _causes(event, usage, run)
-    is_open = rule in _TELL_APART and not (rule is memory.OOM_GPU_OCCUPIED and usage.capacity_gib)
-    if rule is memory.OOM_ACTIVATIONS and _is_first_small_request(usage, run):
-        others.append(memory.OOM_MODEL_STATES)
-    rivals = [other for other in dict.fromkeys(others) if is_open and other in _TELL_APART]
-    return replace(
-        verdict,
-        rule=rule,
-        message=rule.explanation + _numbers(usage),
-        evidence=(*verdict.evidence, *((rule is memory.OOM_LEAK and _growth(run, event)) or ())),
-        fix=_fix(rule, run),
-        alternatives=tuple(Alternative(other, _TELL_APART[other]) for other in rivals[:1]),
-    )
-
-
-def _is_first_small_request(usage: GpuMemory, run: ParsedRun) -> bool:
-    return not run.has_trained and (usage.request_gib or 0) < 0.01 * (usage.capacity_gib or 0)
-
-
-def _on_tpu(verdict: Verdict, event: Event, _: ParsedRun) -> Verdict:
-    """XLA runs a whole step at once, so the frames say nothing. Its message splits arguments from temporaries."""
+def classify_tpu_error(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
+    """Pick the cause from the sizes in XLA's message. XLA runs a whole step at once, so the frames say nothing."""
     sizes = dict(re.findall(r"(program|arguments) (\d{1,6}(?:\.\d{1,9})?)G", event.text))
-    rules = [memory.OOM_ACTIVATIONS, memory.OOM_MODEL_STATES]
+    rule, other = memory.OOM_ACTIVATIONS, memory.OOM_MODEL_STATES
     if float(sizes.get("arguments", 0)) > float(sizes.get("program", 0)):
-        rules.reverse()
-    return replace(verdict, rule=rules[0], alternatives=(Alternative(rules[1], _TELL_APART[rules[1]]),))
+        rule, other = other, rule
+    return replace(verdict, rule=rule).with_alternative(other, _TESTS[other])
 
 
-def _reading_checkpoint(run: ParsedRun) -> Line | None:
-    """The line that began to read a checkpoint, if no step came after it."""
-    loads = run.of_kind(Kind.RESUME, Kind.LOAD)
-    # "Loading checkpoint shards" is what `from_pretrained` says at the start of any run.
-    loads = [load for load in loads if Kind.RESUME in load.kinds or _SAVED_STATE.search(load.text)]
-    steps = [sample.line for sample in run.samples("loss", "skipped")]
-    if not loads:
-        return None
-    last = loads[-1].line
-    return None if any(step.order > last.order or step.file != last.file for step in steps) else last
+def classify_host_error(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
+    """Reject an error that is about a GPU's or a network adapter's memory, and refine any other."""
+    is_device = matches(event.text, "CUDA out of", "CUDA_ERROR", "ibv_", "RayTaskError(OutOfMemoryError")
+    return None if is_device else add_host_memory(verdict, event, run)
 
 
-def host_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
-    readings = [sample.line for sample in run.samples("ram_percent") if sample.values["ram_percent"] > 85][-1:]
-    verdict = replace(verdict, evidence=(*verdict.evidence, *readings))
-    if load := _reading_checkpoint(run):
-        return replace(verdict, rule=memory.HOST_OOM_ON_RESUME, evidence=(*verdict.evidence, load))
-    return replace(verdict, rule=memory.HOST_OOM_ON_RESUME) if event.passes_through(*_LOADING) else verdict
-
-
-def _not_a_gpu(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
-    is_gpu = says(event.text, "CUDA out of", "CUDA_ERROR", "ibv_", "RayTaskError(OutOfMemoryError")
-    return None if is_gpu else host_memory(verdict, event, run)
-
-
-SIGNS = (
-    Sign(
-        memory.SHM_TOO_SMALL,
-        (
-            "Error while creating shared memory segment",
-            "failed to extend /dev/shm",
-            "/dev/shm*No space left",
-            "No space left*/dev/shm",
-            "posix_fallocate*No space left",
-            "insufficient shared memory",
-            "out of shared memory",
-            "killed by signal: Bus error",
-            "unable to write to file </torch_",
-            "unable to allocate shared memory",
-            "unable to open shared memory object*No space",
-        ),
-    ),
-    Sign(
-        memory.OOM_ACTIVATIONS,
-        (
-            "Ran out of memory in memory space hbm",
-            "RESOURCE_EXHAUSTED*allocat",
-            "RESOURCE_EXHAUSTED*Attempting to reserve",
-            "Resource exhausted*allocat",
-        ),
-        refine=_on_tpu,
-    ),
-    Sign(
-        memory.OOM_ACTIVATIONS,
-        (
-            "CUDA out of memory",
-            "HIP out of memory",
-            "XPU out of memory",
-            "NPU out of memory",
-            "MPS backend out of memory",
-            "CUDA error: out of memory",
-            "CUDA_ERROR_OUT_OF_MEMORY",
-            "Cuda failure*out of memory",
-            "[CUDA]: out of memory",
-            "CUBLAS_STATUS_ALLOC_FAILED",
-            "torch.OutOfMemoryError",
-        ),
-        refine=_out_of_memory,
-    ),
-    Sign(
-        memory.HOST_OOM_KILL,
-        (
-            "oom-kill",
-            "oom_kill",
-            "OOMKilled",
-            "Out of memory: Kill",
-            "Memory cgroup out of memory",
-            "Exceeded job memory limit",
-            "OUT_OF_MEMORY",
-            "OUT_OF_ME+",
-            "job killed: *mem*exceeded limit",
-            "TERM_MEMLIMIT",
-            "node running low on memory",
-            "killed due to memory pressure",
-            "RayOutOfMemoryError",
-            "low on resource: memory",
-            "DefaultCPUAllocator*allocate",
-            "DefaultCPUAllocator: not enough memory",
-            "[Errno 12] Cannot allocate memory",
-            "unable to mmap*Cannot allocate memory",
-            "std::bad_alloc",
-            "MemoryError",
-            "killed by signal: Killed",
-        ),
-        refine=_not_a_gpu,
-    ),
-)
+def add_host_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
+    """Add the last high reading of RAM, and blame the resume if the ranks were loading a checkpoint."""
+    readings = [
+        sample.line for sample in run.samples("ram_percent") if sample.values["ram_percent"] > _HIGH_RAM_PERCENT
+    ]
+    verdict = verdict.with_evidence(*readings[-1:])
+    loads = [
+        load for load in run.of_kind(Kind.RESUME, Kind.LOAD) if Kind.RESUME in load.kinds or _STATE.search(load.text)
+    ]
+    if loads and not run.has_step_after(loads[-1].line, "loss", "skipped"):
+        return replace(verdict.with_evidence(loads[-1].line), rule=memory.HOST_OOM_ON_RESUME)
+    return replace(verdict, rule=memory.HOST_OOM_ON_RESUME) if event.passes_through(*_LOADING_FRAMES) else verdict

@@ -1,211 +1,230 @@
-"""What a log is parsed into. No I/O and no judgement."""
+"""Defines what a log is parsed into: lines, events, metric samples, and the `ParsedRun` that holds them."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
-from shardmend.logs.wording import says
+from shardmend.logs.parse.patterns import matches
 
-_TEARDOWN = ("teardown", "destroy", "shutdown", "cleanup", "interrupt")
-_CLEAN_UP = (*_TEARDOWN, "__exit__", "exception", "error")
-_NO_FAULTS = ("StopIteration", "queue.Empty", "_queue.Empty")
-_ABSENT = ("No module named", "cannot import name")
-_REFUSALS = ("TypeError*argument", "Weights only load failed", "key(s) in state_dict")
-"""These say that a call was not made the right way, and leave nothing damaged for a second try."""
-_CALL = re.compile(r"(\w{1,99})\(")
+VAGUE_ERRORS = (
+    *("CUDA error", "CUBLAS_STATUS", "cuDNN error", "CUDNN_STATUS", "Triton Error [CUDA]", "HIP error"),
+    *("NCCL", "gloo/", "Failed to import", "cannot open shared object file"),
+)
+"""These are reported long after, or far from, what went wrong."""
+_SPECIFIC_EXCEPTIONS = ("KeyError", "AttributeError", "TypeError", "NameError", "IndexError", "FileNotFoundError")
+"""These mean what they say, even if they mention NCCL."""
+_TEARDOWN_WORDS = ("teardown", "destroy", "shutdown", "cleanup", "interrupt")
+_CONTROL_FLOW_EXCEPTIONS = ("StopIteration", "queue.Empty", "_queue.Empty")
+_IMPORT_ERRORS = ("No module named", "cannot import name")
+_RETRYABLE_ERRORS = ("TypeError*argument", "Weights only load failed", "key(s) in state_dict")
+"""These reject a call's arguments, and leave nothing damaged for a second try."""
+_CALLED_NAME = re.compile(r"(\w{1,99})\(")
+_TOP_LEVEL_FUNCTIONS = ("<module>", "_run_module_as_main", "_bootstrap")
 
 
 class Line(NamedTuple):
-    """A line without its prefixes and control codes. Lines that ran together share a `number`."""
+    """Holds one line without its prefixes and control codes. Lines that ran together share a `number`."""
 
     file: str
     number: int
     order: int
-    """Rises through the whole input."""
+    """The position among the lines of all files."""
     text: str
     rank: int | None = None
     host: str | None = None
     time: float | None = None
-    """Seconds since the start of the year, by the last clock reading in the file. Not every logger prints a year."""
+    """The file's latest timestamp, in seconds since the start of the year. Not every logger prints a year."""
     stream: str = ""
-    """The prefixes that tell this process's lines from those of the others in the file."""
+    """The prefixes that distinguish this process's lines from the others in the file."""
     local_rank: int | None = None
-    """What a launcher called the process. It is the rank only where there is one node."""
-    is_record: bool = False
-    """Whether it begins with a logger's own header, and so continues no earlier message."""
+    has_header: bool = False
+    """Whether the line begins with a logger's header, and so does not continue an earlier message."""
 
 
 class Frame(NamedTuple):
+    """Holds one frame of a traceback."""
+
     file: str
     line: int | None
     function: str
     code: str = ""
 
-    def is_in(self, *places: str) -> bool:
-        """Whether "file in function: code" holds one of these, which are in lower case."""
+    def is_in(self, *fragments: str) -> bool:
+        """Return whether "file in function: code" contains one of the lower-case fragments."""
         text = f"{self.file} in {self.function}: {self.code}".lower().replace("\\", "/")
-        return any(place in text for place in places)
+        return any(fragment in text for fragment in fragments)
 
     @property
     def package(self) -> str | None:
-        """The installed library that the frame is in."""
-        _, found, rest = self.file.replace("\\", "/").rpartition("-packages/")
-        return rest.partition("/")[0] if found else None
+        """Return the installed library that the frame is in, or None for other code."""
+        _, separator, rest = self.file.replace("\\", "/").rpartition("-packages/")
+        return rest.partition("/")[0] if separator else None
 
 
 class Kind(Enum):
+    """Says what an event is. One event can have several kinds. `markers` has the patterns for most of them."""
+
     EXCEPTION = auto()
-    MESSAGE = auto()
-    """A line outside any traceback that has the wording of a cause."""
-    NATIVE = auto()
-    """A fatal error of native code or of a logger, whatever it says."""
-    SECONDARY = auto()
-    """What is printed because something else has failed."""
+    KNOWN_MESSAGE = auto()  # a line outside any traceback that matches a signature
+    NATIVE_ERROR = auto()  # a fatal error of native code or of a logger
+    SECONDARY = auto()  # an error that is printed because something else has failed
     TIMEOUT = auto()
     EXIT = auto()
-    STOP = auto()
-    """A signal or cancellation from outside."""
+    STOP = auto()  # a signal or cancellation from outside
     START = auto()
     RESTART = auto()
-    FINISH = auto()
-    COMPLETION_MESSAGE = auto()
-    """A script's own word that it has finished. A shell script says that after a crash as well."""
+    FINISH = auto()  # a framework or launcher reports success
+    COMPLETION_MESSAGE = auto()  # a script says that it is done, which a shell script also does after a crash
     RESUME = auto()
     LOAD = auto()
-    BUSY = auto()
-    """Long work that one rank may do alone."""
+    BUSY = auto()  # long work that one rank may do alone
     DATA_END = auto()
     BAD_INPUT = auto()
     NON_FINITE = auto()
     NO_LABELS = auto()
     OVERFLOW = auto()
-    KEYS_MISSED = auto()
-    BUILD_WAIT = auto()
+    MISSING_KEYS = auto()
+    BUILD_WAIT = auto()  # torch is about to take the lock for building an extension
+    LOCK_FRAME = auto()  # py-spy or faulthandler shows a process waiting for that lock
     BUILD = auto()
     P2P = auto()
     NETWORK = auto()
-    COLLECTIVE = auto()
-    """A watchdog's account of the collectives that a rank has issued."""
-    ALARM = auto()
-    """Words of failure in no known wording. They count only as the last that a run said."""
-    STACK = auto()
-    """A frame of a live process, as py-spy or faulthandler print it."""
+    COLLECTIVE = auto()  # a watchdog's report of the collectives that a rank has issued
+    FAILURE_WORD = auto()  # a word such as "error", which counts only at the end of a log
 
 
 @dataclass(slots=True)
 class Event:
+    """Holds an exception, an exit status or another line that matters."""
+
     line: Line
     kinds: frozenset[Kind]
     name: str = ""
-    """An exception's type."""
+    """The type of an exception."""
     continuation: tuple[Line, ...] = ()
     """The further lines of its message."""
     frames: tuple[Frame, ...] = ()
     context: "Event | None" = None
     """The exception that it was raised from, or while handling."""
     is_ignored: bool = False
-    """Python or a logger printed it and went on: it is from a destructor, a thread or a warning."""
+    """Whether Python or a logger printed it and continued: it is from a destructor, a thread or a warning."""
     code: int | None = None
     """An exit status, negative for a signal."""
     repeats: int = 1
-    """How many like events it stands for, in a log with too many to keep."""
+    """How many similar events it stands for, in a log with too many to keep."""
 
     @property
     def lines(self) -> tuple[Line, ...]:
+        """Return all lines of the message."""
         return (self.line, *self.continuation)
 
     @property
     def chain(self) -> list["Event"]:
-        """The exceptions that led to this one, the first one first, and then itself."""
+        """Return the chained exceptions, from the first that was raised to this one."""
         return [*self.context.chain, self] if self.context else [self]
 
     @property
-    def origin(self) -> "Event":
-        """The first exception of the chain that was not dealt with. The later ones are what handling it led to."""
-        return self.telling[0]
-
-    @property
-    def telling(self) -> list["Event"]:
-        """The part of the chain that tells of the failure: after what was dealt with, and before the teardown."""
+    def relevant_chain(self) -> list["Event"]:
+        """Return the chain without the handled exceptions at its start and the teardown errors at its end."""
         if self.context is None:
             return [self]
         chain = self.chain
-        pairs = list(enumerate(pairwise(chain)))
-        start = next((at for at, pair in pairs if not _is_dealt_with(*pair)), len(pairs))
-        end = next((at for at, pair in pairs[start:] if _is_torn_down(*pair)), len(pairs))
-        return chain[start : end + 1]
+        while len(chain) > 1 and _was_handled(chain[0], chain[1]):
+            del chain[0]
+        for length, (caught, later) in enumerate(pairwise(chain), 1):
+            if _is_teardown(caught, later):
+                return chain[:length]
+        return chain
+
+    @property
+    def origin(self) -> "Event":
+        """Return the first exception of the chain that was not handled."""
+        return self.relevant_chain[0]
 
     @property
     def text(self) -> str:
-        """The messages that tell, on one line: terminals and forums wrap them anywhere."""
-        return " ".join(word for event in self.telling for line in event.lines for word in line.text.split())
+        """Return the relevant chain's messages on one line, because terminals and forums wrap them anywhere."""
+        return " ".join(word for event in self.relevant_chain for line in event.lines for word in line.text.split())
 
     @property
     def stack(self) -> list[Frame]:
-        return [frame for event in self.telling for frame in event.frames]
+        """Return the frames of the relevant chain."""
+        return [frame for event in self.relevant_chain for frame in event.frames]
 
     @property
     def is_uncaught(self) -> bool:
-        """A traceback that was caught and printed begins at the handler, not at the top of the program."""
-        tops = ("<module>", "_run_module_as_main", "_bootstrap")
-        return bool(self.frames) and self.frames[0].function in tops and not self.is_ignored
+        """Return whether the traceback begins at the top of the program. A caught one begins at its handler."""
+        return bool(self.frames) and self.frames[0].function in _TOP_LEVEL_FUNCTIONS and not self.is_ignored
 
-    def passes_through(self, *places: str) -> bool:
-        return any(frame.is_in(*places) for frame in self.stack)
+    @property
+    def is_primary(self) -> bool:
+        """Return whether this is a rank's own error, rather than a reaction to another rank or to a signal."""
+        return self.kinds.isdisjoint((Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP))
+
+    @property
+    def is_vague(self) -> bool:
+        """Return whether this shows only that something failed, so that the cause may be on another line."""
+        if not self.is_primary or not self.frames:
+            return True
+        return matches(self.text, *VAGUE_ERRORS) and self.relevant_chain[-1].name not in _SPECIFIC_EXCEPTIONS
+
+    @property
+    def is_warning(self) -> bool:
+        """Return whether the program only logged this, and did not fail because of it."""
+        if self.is_ignored:
+            return True
+        return not self.name and matches(self.text[:200], "warning", "[W", "retry", " INFO ", "[INFO")
+
+    def passes_through(self, *fragments: str) -> bool:
+        """Return whether a frame of the stack contains one of the lower-case fragments."""
+        return any(frame.is_in(*fragments) for frame in self.stack)
 
 
-def _handling(caught: Event, later: Event) -> tuple[Frame, ...]:
-    """The later error's frames from the handler on, or none if the handler only raised.
-
-    A caught error's traceback begins in that same function.
-    """
-    places = [(frame.file, frame.function) for frame in later.frames]
+def _handler_frames(caught: Event, later: Event) -> tuple[Frame, ...]:
+    """Return the later error's frames from the handler on, or none if the handler only raised."""
+    functions = [(frame.file, frame.function) for frame in later.frames]
     handler = (caught.frames[0].file, caught.frames[0].function) if caught.frames else None
-    way = later.frames[places.index(handler) :] if handler in places else ()
-    return () if way and way[0].code.startswith("raise") else way
+    if handler not in functions:
+        return ()
+    frames = later.frames[functions.index(handler) :]
+    return () if frames[0].code.startswith("raise") else frames
 
 
-def _is_torn_down(caught: Event, later: Event) -> bool:
-    """A rank that has failed has no peers left to meet in a last barrier."""
-    way = _handling(caught, later)
-    if not way:
+def _is_teardown(caught: Event, later: Event) -> bool:
+    """Return whether the later error is from clean-up. A rank that has failed finds no peers at a last barrier."""
+    frames = _handler_frames(caught, later)
+    if not frames:
         return False
-    return says(f"{way[0].function} {way[0].code}", *_TEARDOWN) or way[-1].is_in("distributed_c10d.py")
+    is_cleanup = matches(f"{frames[0].function} {frames[0].code}", *_TEARDOWN_WORDS)
+    return is_cleanup or frames[-1].is_in("distributed_c10d.py")
 
 
-def _is_dealt_with(caught: Event, later: Event) -> bool:
-    """Whether the handler took another way. Python prints that just as it prints a `finally`, so this errs to no."""
-    if caught.name in _NO_FAULTS:
+def _was_handled(caught: Event, later: Event) -> bool:
+    """Return whether the handler took a fallback. Python prints a `finally` the same way, so doubt means no."""
+    if caught.name in _CONTROL_FLOW_EXCEPTIONS:
         return True
-    way = _handling(caught, later)
-    if not way:
+    frames = _handler_frames(caught, later)
+    if not frames:
         return False
-    tried = caught.frames[0].code
+    tried, fallback = caught.frames[0].code, frames[0].code
     if tried.startswith(("import ", "from ")):
-        return says(caught.line.text, *_ABSENT) and not says(later.line.text, *_ABSENT)
-    calls = _CALL.findall(tried)[:1]
-    if calls and tried != way[0].code and calls == _CALL.findall(way[0].code)[:1]:
-        return says(" ".join(line.text for line in caught.lines[:3]), *_REFUSALS)
-    return _fell_back(caught, way)
-
-
-def _fell_back(caught: Event, way: tuple[Frame, ...]) -> bool:
-    """Whether a library caught an error of its own, took another way, and failed in a collective there.
-
-    The Trainer saves ZeRO-3 like that, so every failure of such a save is printed below a harmless ValueError.
-    """
-    is_collective = len(way) > 1 and way[-1].is_in("distributed_c10d.py")
-    is_own = all(frame.package for frame in caught.frames)
-    return is_collective and is_own and not any(frame.is_in(*_CLEAN_UP) for frame in way)
+        return matches(caught.line.text, *_IMPORT_ERRORS) and not matches(later.line.text, *_IMPORT_ERRORS)
+    called = _CALLED_NAME.findall(tried)[:1]
+    if called and tried != fallback and called == _CALLED_NAME.findall(fallback)[:1]:
+        return matches(" ".join(line.text for line in caught.lines[:3]), *_RETRYABLE_ERRORS)
+    # A library may catch its own error, take a fallback, and fail in a collective there. The Trainer saves ZeRO-3
+    # that way, so every failure of such a save is printed below a harmless ValueError.
+    is_collective = len(frames) > 1 and frames[-1].is_in("distributed_c10d.py")
+    is_cleanup = any(frame.is_in(*_TEARDOWN_WORDS, "__exit__", "exception", "error") for frame in frames)
+    return is_collective and not is_cleanup and all(frame.package for frame in caught.frames)
 
 
 @dataclass(slots=True)
 class Sample:
-    """The metrics of one line, under the names of `metrics.NAMES`."""
+    """Holds the metrics of one line, under the names of `metrics.METRIC_NAMES`."""
 
     line: Line
     step: int | None
@@ -213,12 +232,14 @@ class Sample:
 
 
 class Fact(NamedTuple):
+    """Holds a version or a setting, and the line that printed it."""
+
     value: str
     line: Line
 
 
 class Collective(NamedTuple):
-    """One rank's part in one collective, from a flight recorder or a watchdog."""
+    """Holds one rank's call of one collective, from a flight recorder or a watchdog."""
 
     line: Line
     rank: int
@@ -227,22 +248,21 @@ class Collective(NamedTuple):
     operation: str
     sizes: str
     is_done: bool | None = False
-    """None from gloo, which records no state."""
+    """None for gloo, which records no state."""
 
 
 class Dump(NamedTuple):
-    """One rank's flight recorder."""
+    """Holds one rank's flight-recorder dump."""
 
     file: str
     rank: int
     collectives: list[Collective]
-    members: dict[str, list[int]]
-    """The ranks of each process group, where the dump says."""
+    ranks_by_group: dict[str, list[int]]
 
 
 @dataclass
 class ParsedRun:
-    """All that was read. Events and samples are in the order of the input."""
+    """Holds everything that was read from the logs of one run. Events and samples are in input order."""
 
     files: list[str] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
@@ -251,30 +271,37 @@ class ParsedRun:
     settings: dict[str, Fact] = field(default_factory=dict)
     dumps: list[Dump] = field(default_factory=list)
     last_line_by_rank: dict[int, Line] = field(default_factory=dict)
-    """The last thing that each rank said."""
-    ends: dict[str, Line] = field(default_factory=dict)
-    """The last line of each file."""
+    last_line_by_file: dict[str, Line] = field(default_factory=dict)
+    ranks_by_host: dict[str, set[int]] = field(default_factory=dict)
     posts: set[str] = field(default_factory=set)
-    """The files that are Markdown: what comes later in them is a reply, not a later attempt."""
+    """The files that are Markdown, such as a forum post. Later text in them is a reply, not a later attempt."""
     replies: list[Line] = field(default_factory=list)
-    """The lines at which a reply may begin, if their file is a post."""
-    hosts: dict[str, set[int]] = field(default_factory=dict)
-    """The ranks that were seen on each host."""
-    records: Counter[str] = field(default_factory=Counter)
-    """How many lines of each file have a logger's header or a launcher's prefix."""
+    """The lines of posts at which a reply may begin."""
     _by_kinds: dict[tuple[Kind, ...], list[Event]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def has_trained(self) -> bool:
-        return any(self.samples("loss", "skipped")) or any(one.values["progress"] for one in self.samples("progress"))
+        """Return whether at least one step was logged."""
+        return any(self.samples("loss", "skipped")) or any(self.values("progress"))
 
     @property
-    def has_full_bar(self) -> bool:
-        """A bar that counts within an epoch is full at the end of each."""
+    def has_full_progress_bar(self) -> bool:
+        """Return whether the last progress bar is full, and does not count within an epoch."""
         last = self.series.get("progress", [])[-1:]
         return any(sample.values["progress"] == 1 and "epoch" not in sample.values for sample in last)
 
-    def only(self, is_kept: Callable[[Line], bool]) -> "ParsedRun":
+    @property
+    def finishes(self) -> list[Event]:
+        """Return the events that say that the run has finished."""
+        return self.of_kind(Kind.FINISH, Kind.COMPLETION_MESSAGE)
+
+    @property
+    def failed_exits(self) -> list[Event]:
+        """Return the exits with a status other than 0."""
+        return [event for event in self.of_kind(Kind.EXIT) if event.code]
+
+    def filter(self, is_kept: Callable[[Line], bool]) -> "ParsedRun":
+        """Return the run with only the events and samples of some lines."""
         return replace(
             self,
             events=[event for event in self.events if is_kept(event.line)],
@@ -283,21 +310,37 @@ class ParsedRun:
         )
 
     def of_kind(self, *kinds: Kind) -> list[Event]:
-        """Only for a run that has been read to its end. The answer is kept, since a rule may ask for each event."""
+        """Return the events with any of these kinds. The result is cached, so the run must be fully read."""
         if kinds not in self._by_kinds:
             self._by_kinds[kinds] = [event for event in self.events if not event.kinds.isdisjoint(kinds)]
         return self._by_kinds[kinds]
 
-    def saying(self, *wordings: str) -> list[Event]:
-        return [event for event in self.events if says(event.text, *wordings)]
+    def matching(self, *patterns: str) -> list[Event]:
+        """Return the events whose text contains one of the patterns."""
+        return [event for event in self.events if matches(event.text, *patterns)]
 
     def samples(self, *names: str) -> Iterator[Sample]:
+        """Yield the samples of each of these metrics in turn."""
         return (sample for name in names for sample in self.series.get(name, ()))
 
+    def values(self, name: str) -> list[float]:
+        """Return the logged values of one metric."""
+        return [sample.values[name] for sample in self.samples(name)]
+
+    def has_step_after(self, line: Line, *names: str) -> bool:
+        """Return whether one of these metrics was logged after a line, or in another file."""
+        return any(sample.line.order > line.order or sample.line.file != line.file for sample in self.samples(*names))
+
     def setting(self, name: str) -> str:
+        """Return a setting that the log printed, in lower case, or an empty string."""
         return self.settings[name].value.lower() if name in self.settings else ""
 
+    def setting_lines(self, name: str) -> list[Line]:
+        """Return the line that printed a setting, or no lines."""
+        return [self.settings[name].line] if name in self.settings else []
+
     def number(self, name: str) -> float | None:
+        """Return a numeric setting that the log printed, or None."""
         try:
             return float(self.setting(name))
         except ValueError:

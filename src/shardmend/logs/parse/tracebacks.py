@@ -1,7 +1,7 @@
-"""Put tracebacks together from lines: Python's own, a notebook's and rich's, with their chains.
+"""Assembles tracebacks from lines: Python's own, a notebook's and rich's, with their chained exceptions.
 
-Each stream has its own state, so ranks may interleave. Where they interleave without prefixes, the frames of
-several ranks end up in one list, and every error that closes it gets them all.
+Each stream has its own state, so ranks may interleave. If they interleave without prefixes, the frames of several
+ranks end up in one list, and every error that closes the list gets them all.
 """
 
 import re
@@ -9,41 +9,43 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardmend.findings.formatting import shorten
-from shardmend.logs.lines import EXCEPTION_NAME
 from shardmend.logs.parse.events import Event, Frame, Kind, Line
-from shardmend.logs.wording import says
+from shardmend.logs.parse.lines import EXCEPTION_NAME
+from shardmend.logs.parse.patterns import matches
 
-MAX_LINE_WIDTH = 1500
+MAX_LINE_CHARS = 1500
 MAX_FRAMES = 120
-_MOST_CHAINED = 8
-_MOST_STREAMS = 20_000
-_MOST_MESSAGE_LINES = 40
-_MOST_FLUSH_LEFT = 12
-"""Lines of a message that are not indented, and so may as well be something else."""
-_PATIENCE = 400
-"""Lines of other streams after which a stream's message has ended."""
+_MAX_CHAINED = 8
+_MAX_STREAMS = 20_000
+_MAX_MESSAGE_LINES = 40
+_MAX_UNINDENTED_LINES = 12
+"""Unindented lines after an error may continue its message, or may be unrelated."""
+_MAX_IDLE_LINES = 400
+"""After this many lines of other streams, a stream's message has ended."""
 _FRAME = re.compile(
     r"""[\s|│]{0,12}(?:
-      (?:File[ ])?"(?P<a>[^"]{1,300})",[ ]line[ ](?P<a_line>\d{1,9}),?(?:[ ]in[ ](?P<a_in>\S{1,99}))?(?P<code>.*)
-    | (?:File[ ])?(?P<b>[~/<.A-Z]\S{1,300}?(?:\.py|>))(?::(?P<b_line>\d{1,9}),?)?[ ]in[ ](?P<b_in>[\w.<>]{1,99})
-    | (?P<c>(?:Cell|Input)[ ]In[ ]?\[\d{1,9}\]),[ ](?:line[ ](?P<c_line>\d{1,9}))?
+      (?:File[ ])?"(?P<python>[^"]{1,300})",[ ]line[ ](?P<python_line>\d{1,9}),?
+        (?:[ ]in[ ](?P<python_function>\S{1,99}))?(?P<code>.*)
+    | (?:File[ ])?(?P<rich>[~/<.A-Z]\S{1,300}?(?:\.py|>))
+        (?::(?P<rich_line>\d{1,9}),?)?[ ]in[ ](?P<rich_function>[\w.<>]{1,99})
+    | (?P<cell>(?:Cell|Input)[ ]In[ ]?\[\d{1,9}\]),[ ](?:line[ ](?P<cell_line>\d{1,9}))?
     )""",
     re.VERBOSE,
 )
 _MARKED_CODE = re.compile(r"(?:-{1,6}>|│ ❱) {0,6}\d{1,9} (.*)")
 _ERROR = re.compile(rf"[\s`*\"|]{{0,12}}({EXCEPTION_NAME})(?:\(\w{{1,40}}\))?(?::(?!:)|$)")
 _ANY_ERROR = re.compile(r"((?:\w{1,40}\.){1,8}[A-Za-z_]\w{0,60}|[A-Z][a-z]{1,20}(?:[A-Z][a-z]{1,20}){1,6})(?:: |$)")
-_TORN_ERROR = re.compile(r"([A-Z]\w{0,40}?Error)[^\s(),]")
+_INTERLEAVED_ERROR = re.compile(r"([A-Z]\w{0,40}?Error)[^\s(),]")
 """Python writes an error's name, colon and message one by one, and another rank may write in between."""
 _MESSAGE_END = re.compile(
     r"```|~~~|={20}|\{'|.{0,60}\d%\||frame #\d|Exception raised from|#{1,4} |.{0,40}\bloss[ =:]+\d"
 )
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _INTRODUCTIONS = ("Exception in device=", "-- Process ")
-_WENT_ON = ("exception ignored", "--- logging error ---", "error in atexit", "exception in thread", "warn", "retrying")
-_GENERATED = ("prompt:", "completion:", "generated:", "response:")
-"""A model may write of errors too."""
-_NOT_THE_MAIN_PROGRAM = ("__del__", "_bootstrap_inner", "_run_finalizers", "_exitfunc")
+_IGNORED_BY_PYTHON = ("exception ignored", "--- logging error ---", "error in atexit")
+_NON_FATAL_LABELS = ("exception in thread", "warn", "retrying", "prompt:", "completion:", "generated:", "response:")
+"""The last four introduce a model's output, which may mention errors."""
+_BACKGROUND_FUNCTIONS = ("__del__", "_bootstrap_inner", "_run_finalizers", "_exitfunc")
 _EXCEPTION = frozenset({Kind.EXCEPTION})
 
 
@@ -55,55 +57,62 @@ class _Stream:
     open_tracebacks: int = 0
     is_ignored: bool = False
     error: Event | None = None
-    """The exception whose message may go on."""
+    """The exception whose message may continue."""
     context: Event | None = None
     """The exception that the next one is chained to."""
-    flush_left: int = 0
+    unindented_lines: int = 0
     frame_indent: int = 0
     rank: int | None = None
-    """From the words that introduce a traceback whose lines have no prefix."""
+    """The rank in the line that introduced a traceback without prefixes."""
 
 
-class Assembler:
+class TracebackParser:
+    """Collects the lines of one file into exceptions, and passes each complete one to `emit`."""
+
     def __init__(self, emit: Callable[[Event], None]) -> None:
         self._emit = emit
         self._streams: dict[str, _Stream] = {}
-        self._before: dict[str, Line] = {}
+        self._previous_lines: dict[str, Line] = {}
         self._last_stream = ""
 
     @property
     def is_open(self) -> bool:
+        """Return whether a traceback is in progress, so that the next line may belong to it."""
         return bool(self._streams)
 
     def feed(self, line: Line) -> bool:
-        """Whether the line is a part of a traceback that says nothing by itself."""
+        """Take the next line, and return whether it belongs to a traceback and needs no other parsing."""
         if self._streams and line.order % 64 == 0:
-            self._close([key for key, stream in self._streams.items() if line.order - stream.last.order > _PATIENCE])
-        if len(self._before) > _MOST_STREAMS:
-            self._before.clear()
-        before, self._before[line.stream] = self._before.get(line.stream), _short(line)
+            self._close(
+                [key for key, stream in self._streams.items() if line.order - stream.last.order > _MAX_IDLE_LINES]
+            )
+        if len(self._previous_lines) > _MAX_STREAMS:
+            self._previous_lines.clear()
+        previous = self._previous_lines.get(line.stream)
+        self._previous_lines[line.stream] = _truncate(line)
         stream = self._streams.get(line.stream)
         if "Traceback (most recent call last)" in line.text:
-            self._begin(line, stream, before)
+            self._begin(line, stream, previous)
             return True
-        if frame := _frame(_unwrapped(before, line.text)):
+        if frame := _parse_frame(_join_wrapped_frame(previous, line.text)):
             self._add_frame(line, stream, frame)
             return stream is not None and stream.open_tracebacks > 0
         if name := _error_name(line, stream):
-            self._raise(line, stream, name, before)
+            self._add_error(line, stream, name, previous)
             return True
         if stream is None and not line.stream:
-            stream = self._wrapped(line)
-        return stream is not None and self._go_on(line, stream)
+            stream = self._continued_stream(line)
+        return stream is not None and self._continue(line, stream)
 
-    def _wrapped(self, line: Line) -> _Stream | None:
-        """The rest of a line that was wrapped has no prefix."""
+    def _continued_stream(self, line: Line) -> _Stream | None:
+        """Return the stream whose last line this one continues. The rest of a wrapped line has no prefix."""
         last = self._streams.get(self._last_stream)
-        if last is None or last.error is None or line.is_record:
+        if last is None or last.error is None or line.has_header:
             return None
         return last if last.last.order == line.order - 1 and not last.last.text.endswith((".", "!")) else None
 
     def finish(self) -> None:
+        """Emit the exceptions that are still open at the end of the file."""
         self._close(list(self._streams))
 
     def _close(self, keys: list[str]) -> None:
@@ -127,60 +136,62 @@ class Assembler:
         stream.last, self._last_stream = line, line.stream
         return stream
 
-    def _begin(self, line: Line, stream: _Stream | None, before: Line | None) -> None:
+    def _begin(self, line: Line, stream: _Stream | None, previous: Line | None) -> None:
         stream = self._stream_for(line, stream)
         if stream.error and (line.text.startswith("Original") or stream.error.lines[-1].text.endswith("Original")):
-            stream.context, stream.error, stream.frames = stream.error, None, []  # a loader's worker raised it
+            stream.context, stream.error, stream.frames = stream.error, None, []  # raised in a DataLoader worker
         self._end_message(stream)
         if not stream.open_tracebacks:
             stream.frames = []
-            stream.is_ignored = stream.context.is_ignored if stream.context else _went_on(before, line)
+            stream.is_ignored = stream.context.is_ignored if stream.context else _is_non_fatal(previous, line)
         stream.open_tracebacks += 1
-        is_introduced = before is not None and before.text.startswith(_INTRODUCTIONS)
-        stream.rank = before.rank if before and is_introduced else line.rank
+        is_introduced = previous is not None and previous.text.startswith(_INTRODUCTIONS)
+        stream.rank = previous.rank if previous and is_introduced else line.rank
 
     def _add_frame(self, line: Line, stream: _Stream | None, frame: Frame) -> None:
         stream = self._stream_for(line, stream)
         self._end_message(stream)
         if len(stream.frames) == MAX_FRAMES:
             del stream.frames[MAX_FRAMES // 3]
-        if not stream.frames and frame.function in _NOT_THE_MAIN_PROGRAM:
+        if not stream.frames and frame.function in _BACKGROUND_FUNCTIONS:
             stream.is_ignored = True
         stream.frames.append(frame)
         stream.frame_indent = _indent(line.text)
 
-    def _raise(self, line: Line, stream: _Stream | None, name: str, before: Line | None) -> None:
+    def _add_error(self, line: Line, stream: _Stream | None, name: str, previous: Line | None) -> None:
         stream = self._stream_for(line, stream)
         if stream.error and not stream.error.continuation and stream.error.line.text == line.text:
             stream.error.repeats += 1  # ranks without prefixes, whose further lines are still to come
             stream.open_tracebacks = max(0, stream.open_tracebacks - 1)
             return
         if stream.error and _is_detail(stream.error, line):
-            stream.error.continuation += (_short(line),)
+            stream.error.continuation += (_truncate(line),)
             return
         self._end_message(stream)
-        earlier = stream.context if stream.context and len(stream.context.chain) < _MOST_CHAINED else None
-        is_ignored = stream.is_ignored or (not stream.frames and _went_on(before, line, same_line=True))
+        context = stream.context if stream.context and len(stream.context.chain) < _MAX_CHAINED else None
+        is_ignored = stream.is_ignored or (not stream.frames and _is_non_fatal(previous, line, same_line=True))
         line = line._replace(rank=stream.rank) if line.rank is None and stream.frames else line
-        stream.error = Event(_short(line), _EXCEPTION, name, (), tuple(stream.frames), earlier, is_ignored)
-        stream.context, stream.flush_left = None, 0
+        stream.error = Event(_truncate(line), _EXCEPTION, name, (), tuple(stream.frames), context, is_ignored)
+        stream.context, stream.unindented_lines = None, 0
         stream.open_tracebacks = max(0, stream.open_tracebacks - 1)
 
-    def _go_on(self, line: Line, stream: _Stream) -> bool:
+    def _continue(self, line: Line, stream: _Stream) -> bool:
         text = line.text
         if stream.error and text.lstrip().startswith(_CHAINED):
             stream.context, stream.error, stream.frames = stream.error, None, []
             return True
         if stream.error:
             is_item = _indent(text) > _indent(stream.error.line.text) or text.startswith(("-", "size mismatch"))
-            stream.flush_left += not is_item
-            is_full = stream.flush_left > _MOST_FLUSH_LEFT or len(stream.error.continuation) >= _MOST_MESSAGE_LINES
-            if is_full or line.is_record or _MESSAGE_END.match(text.lstrip()):
+            stream.unindented_lines += not is_item
+            is_full = (
+                stream.unindented_lines > _MAX_UNINDENTED_LINES or len(stream.error.continuation) >= _MAX_MESSAGE_LINES
+            )
+            if is_full or line.has_header or _MESSAGE_END.match(text.lstrip()):
                 self._end_message(stream)
                 if not stream.open_tracebacks:
                     del self._streams[stream.key]
             else:
-                stream.error.continuation += (_short(line),)
+                stream.error.continuation += (_truncate(line),)
                 stream.last = line
             return False
         return bool(stream.frames) and self._add_code(line, stream)
@@ -196,57 +207,59 @@ class Assembler:
         return stream.open_tracebacks > 0
 
 
-def _short(line: Line) -> Line:
-    """A list of keys may fill a megabyte, and an error's advice comes after it."""
-    if len(line.text) <= MAX_LINE_WIDTH:
+def _truncate(line: Line) -> Line:
+    """Cut out the middle of a long line. A list of keys may fill a megabyte, and the advice comes after it."""
+    if len(line.text) <= MAX_LINE_CHARS:
         return line
-    return line._replace(text=f"{line.text[: MAX_LINE_WIDTH - 400]} ... {line.text[-395:]}")
+    return line._replace(text=f"{line.text[: MAX_LINE_CHARS - 400]} ... {line.text[-395:]}")
 
 
-def _unwrapped(before: Line | None, text: str) -> str:
-    """A terminal breaks a long frame at its edge, and rich at that of its box."""
-    head = before.text.strip(" │") if before and len(before.text) < 400 else ""
-    if not head.startswith(('File "', "/")) or _frame(text) or ((frame := _frame(head)) and frame.function):
+def _join_wrapped_frame(previous: Line | None, text: str) -> str:
+    """Join a frame that a terminal, or the box that rich draws, has wrapped onto two lines."""
+    head = previous.text.strip(" │") if previous and len(previous.text) < 400 else ""
+    if not head.startswith(('File "', "/")) or _parse_frame(text):
+        return text
+    if (frame := _parse_frame(head)) and frame.function:
         return text
     tail = text.strip(" │")
     is_between_words = head.endswith((",", " in", " line")) or tail.startswith(("in ", "line "))
-    return head + " " * is_between_words + tail
+    return f"{head} {tail}" if is_between_words else head + tail
 
 
 def _indent(text: str) -> int:
     return len(text) - len(text.lstrip())
 
 
-def _frame(text: str) -> Frame | None:
-    if not ("line " in text or " in " in text) or not (match := _FRAME.match(text)):
+def _parse_frame(text: str) -> Frame | None:
+    match = _FRAME.match(text) if "line " in text or " in " in text else None
+    if match is None:
         return None
-    number = match["a_line"] or match["b_line"] or match["c_line"]
-    function = match["a_in"] or match["b_in"] or ("<module>" if match["c"] else "")
+    number = match["python_line"] or match["rich_line"] or match["cell_line"]
+    function = match["python_function"] or match["rich_function"] or ("<module>" if match["cell"] else "")
     code = shorten((match["code"] or "").strip(), 200)
-    return Frame(match["a"] or match["b"] or match["c"], int(number) if number else None, function, code)
+    return Frame(match["python"] or match["rich"] or match["cell"], int(number) if number else None, function, code)
 
 
 def _error_name(line: Line, stream: _Stream | None) -> str | None:
-    is_due = stream is not None and stream.open_tracebacks and stream.frames and not stream.error
     match = _ERROR.match(line.text)
-    if stream and is_due:
+    if stream and stream.open_tracebacks and stream.frames and not stream.error:
         if _indent(line.text) > max(stream.frame_indent, 1):
             return None  # source code that names an exception
-        match = match or _ANY_ERROR.match(line.text.lstrip()) or _TORN_ERROR.match(line.text.lstrip())
+        match = match or _ANY_ERROR.match(line.text.lstrip()) or _INTERLEAVED_ERROR.match(line.text.lstrip())
     return match[1] if match else None
 
 
 def _is_detail(error: Event, line: Line) -> bool:
-    """Whether what looks like a new exception is quoted by the message before it."""
-    if len(error.continuation) >= _MOST_MESSAGE_LINES or "ChildFailed" in error.name:
+    """Return whether a line that looks like a new exception is part of the message before it."""
+    if len(error.continuation) >= _MAX_MESSAGE_LINES or "ChildFailed" in error.name:
         return False
     return _indent(line.text) > _indent(error.line.text) + 1 and not line.text.lstrip().startswith(error.name)
 
 
-def _went_on(before: Line | None, line: Line, *, same_line: bool = False) -> bool:
-    """Whether the text that leads up to a traceback says that it is not fatal."""
-    if before is None or (same_line and before.number != line.number):
+def _is_non_fatal(previous: Line | None, line: Line, *, same_line: bool = False) -> bool:
+    """Return whether the text before a traceback matches that it did not end the program."""
+    if previous is None or (same_line and previous.number != line.number):
         return False
-    if before.number == line.number or before.text.endswith(":"):
-        return says(before.text[:300], *_WENT_ON, *_GENERATED)
-    return says(before.text[:300], *_WENT_ON[:3])
+    if previous.number == line.number or previous.text.endswith(":"):
+        return matches(previous.text[:300], *_IGNORED_BY_PYTHON, *_NON_FATAL_LABELS)
+    return matches(previous.text[:300], *_IGNORED_BY_PYTHON)

@@ -1,4 +1,4 @@
-"""Other framings, wordings and endings than the usual ones, and healthy runs that look like them."""
+"""Unusual formats, messages and endings are understood, and healthy runs that resemble them are not blamed."""
 
 import json
 import shlex
@@ -6,9 +6,20 @@ import shutil
 from pathlib import Path
 
 import pytest
-from log_parts import FALLING, NAN, PEER_CLOSED, failed, out_of_memory, prefixed, read, steps, traceback, watchdog
+from log_builders import (
+    FALLING,
+    NAN,
+    PEER_CLOSED,
+    diagnose_text,
+    failed_worker,
+    out_of_memory,
+    prefixed,
+    steps,
+    traceback,
+    watchdog,
+)
 
-CLIMB = [*FALLING, 3.4, 7.8, 15.2, NAN, NAN]
+DIVERGING = [*FALLING, 3.4, 7.8, 15.2, NAN, NAN]
 ABI_WARNING = "loader.py:13: UserWarning: optional kernels are off: fast.so: undefined symbol: _ZN3c10\n"
 SIZES = "RuntimeError: The size of tensor a (8) must match the size of tensor b (9)"
 EXPANDED = "RuntimeError: The expanded size of the tensor (8) must match the existing size (9)"
@@ -20,14 +31,14 @@ KEYS = traceback(
 )
 
 
-def rows(pattern, losses=CLIMB):
+def rows(pattern, losses=DIVERGING):
     return "".join(pattern.format(step=10 * at + 10, loss=loss) + "\n" for at, loss in enumerate(losses))
 
 
-METRICS = {
+METRIC_LAYOUTS = {
     "one line": rows("step {step} | loss {loss} | lr 3e-4").replace("\n", " "),
     "Megatron on one line": rows("iteration {step}/ 900 | lm loss: {loss:E} | loss scale: 1.0 |").replace("\n", " "),
-    "a list": json.dumps([{"loss": loss, "step": at} for at, loss in enumerate(CLIMB)]),
+    "a list": json.dumps([{"loss": loss, "step": at} for at, loss in enumerate(DIVERGING)]),
     "a notebook's table": "Step\tTraining Loss\tValidation Loss\n" + rows("{step}\t{loss}\t2.0"),
     "a Markdown table": "| step | loss |\n|---|---|\n" + rows("| {step} | {loss} |"),
     "CSV": "step,loss\n" + rows("{step},{loss}"),
@@ -38,7 +49,7 @@ METRICS = {
     "a batch size": rows("batch 32 loss {loss}"),
     "JSON with a message": rows('{{"message": "metrics", "step": {step}, "loss": {loss}}}').replace("nan", "NaN"),
 }
-FRAMINGS = {
+COLLECTOR_FORMATS = {
     "indented": prefixed("    ", KEYS),
     "a bare clock": prefixed("2026-03-04 10:00:00 ", KEYS),
     "journald": prefixed("Mar 04 10:00:00 gpu1 python[4411]: ", KEYS),
@@ -82,11 +93,11 @@ ENDINGS = {
     "Loss is NaN for 1 sample, which is left out of the error rate": "none",
     "Error rate on dev: 0.12": "none",
     "episode terminated after 200 steps, agent died": "none",
-    "ERROR upload failed, retrying": "none",
+    "ERROR upload failed_worker, retrying": "none",
     "ERROR one upload was lost\nTraining complete": "none",
     "prompt: Why? completion: RuntimeError: CUDA out of memory means that the batch is large.": "none",
 }
-ERRORS = [
+PARAPHRASES = [
     ("ValueError: bf16 and fp16 cannot be on at the same time", "fp16-bf16-both"),
     ("RuntimeError: bf16 was asked for, but this GPU does not support it", "bf16-unsupported"),
     ("OverrideParseException: LexerNoViableAltException: --local_rank=1", "local-rank-arg"),
@@ -107,21 +118,21 @@ ERRORS = [
     ("ValueError: expected the mask on cuda:1, and it is on cpu", "device-mismatch"),
     ("ImportError: DeepSpeed version must be >= 0.9.3", "package-version-conflict"),
 ]
-STORIES = {
-    "a warning before a kill": (ABI_WARNING + failed(-9, 3), "host-oom-kill", 3),
+SCENARIOS = {
+    "a warning before a kill": (ABI_WARNING + failed_worker(-9, 3), "host-oom-kill", 3),
     "a warning before a bug that names NCCL": (ABI_WARNING + traceback("KeyError: 'nccl'", rank=1), "unknown", 1),
-    "a warning and nothing better": (ABI_WARNING + failed(1, 0), "binary-abi-mismatch", 0),
+    "a warning and nothing better": (ABI_WARNING + failed_worker(1, 0), "binary-abi-mismatch", 0),
     "a warning before a hang": (
         "[W socket.cpp:436] failed to bind (errno: 98 - Address already in use).\n[rank0] Tokenizing\n" + watchdog(1),
         "slow-rank-timeout",
         0,
     ),
     "TensorFlow sees no GPU": (
-        "E cuda_driver.cc:271] failed call to cuInit: no CUDA-capable device is detected\n" + failed(-9, 1),
+        "E cuda_driver.cc:271] failed call to cuInit: no CUDA-capable device is detected\n" + failed_worker(-9, 1),
         "host-oom-kill",
         1,
     ),
-    "a download is no finish": ("2026-03-04 10:00:00 INFO Download completed successfully\n", "unknown", None),
+    "a download is not a finish": ("2026-03-04 10:00:00 INFO Download completed successfully\n", "unknown", None),
     "only the wait for a build": ("Using /cache/ext as PyTorch extensions root...\n", "stale-build-lock", None),
     "a second fold": (steps([3.0, 1.5, 0.8, 0.5, 0.4, 0.3, 0.3, 0.3]) + steps([3.0, 2.8, 2.6, 2.5]), "none", None),
     "a running sum": (rows("step {step} total loss {step}"), "none", None),
@@ -169,7 +180,7 @@ STORIES = {
         None,
     ),
 }
-PLACES = [
+ERRORS_WITH_FRAMES = [
     ("TypeError: Net() got an unexpected keyword argument 'dropuot'", ["hydra/instantiate.py _call"], "unknown"),
     ("FileNotFoundError: data/rank_1/labels.npy", [], "unknown"),
     ("RuntimeError: The size of tensor a (8) must match b (9)", ["torch/optim/adam.py step", "/job/a.py f"], "unknown"),
@@ -201,49 +212,55 @@ PLACES = [
 ]
 
 
-@pytest.mark.parametrize("how", METRICS)
-def test_metrics_are_read_however_they_were_laid_out(tmp_path, how):
-    assert read(tmp_path, METRICS[how]).cause == "loss-divergence"
+@pytest.mark.parametrize("form", METRIC_LAYOUTS)
+def test_metrics_are_read_however_they_were_laid_out(tmp_path, form):
+    assert diagnose_text(tmp_path, METRIC_LAYOUTS[form]).cause == "loss-divergence"
 
 
 def test_a_healthy_run_on_one_line_keeps_every_step(tmp_path):
-    diagnosis = read(tmp_path, steps().replace("\n", " "))
+    diagnosis = diagnose_text(tmp_path, steps().replace("\n", " "))
     assert diagnosis.cause == "none"
     assert [(one.step, one.values["loss"]) for one in diagnosis.run.series["loss"]] == list(enumerate(FALLING, 1))
 
 
-@pytest.mark.parametrize("how", FRAMINGS)
-def test_a_collectors_framing_loses_neither_message_nor_rank(tmp_path, how):
-    diagnosis = read(tmp_path, FRAMINGS[how])
-    assert (diagnosis.cause, diagnosis.rank) == ("ckpt-key-prefix", 3)
+@pytest.mark.parametrize("form", COLLECTOR_FORMATS)
+def test_a_log_collectors_format_loses_neither_message_nor_rank(tmp_path, form):
+    diagnosis = diagnose_text(tmp_path, COLLECTOR_FORMATS[form])
+    assert diagnosis.cause == "ckpt-key-prefix"
+    assert diagnosis.rank == 3
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_what_follows_the_last_step(tmp_path, ending):
-    assert read(tmp_path, f"{steps()}{ending}\n").cause == ENDINGS[ending]
+def test_the_line_after_the_last_step_decides_the_cause(tmp_path, ending):
+    assert diagnose_text(tmp_path, f"{steps()}{ending}\n").cause == ENDINGS[ending]
 
 
-@pytest.mark.parametrize(("error", "cause"), ERRORS)
-def test_an_error_in_other_words_is_named_with_a_doubt(tmp_path, error, cause):
-    answer = read(tmp_path, traceback(error, rank=1)).to_json()
-    assert (answer["cause"], answer["rank"], answer["alternatives"][0]["cause"]) == (cause, 1, "unknown")
+@pytest.mark.parametrize(("error", "cause"), PARAPHRASES)
+def test_an_error_in_other_words_is_named_as_a_guess(tmp_path, error, cause):
+    result = diagnose_text(tmp_path, traceback(error, rank=1)).to_json()
+    assert result["cause"] == cause
+    assert result["rank"] == 1
+    assert result["alternatives"][0]["cause"] == "unknown"
 
 
-@pytest.mark.parametrize(("error", "places", "cause"), PLACES)
-def test_an_error_and_its_place(tmp_path, error, places, cause):
-    assert read(tmp_path, traceback(error, *places)).cause == cause
+@pytest.mark.parametrize(("error", "frames", "cause"), ERRORS_WITH_FRAMES)
+def test_the_frames_of_an_error_decide_its_cause(tmp_path, error, frames, cause):
+    assert diagnose_text(tmp_path, traceback(error, *frames)).cause == cause
 
 
-@pytest.mark.parametrize("story", STORIES)
-def test_the_cause_and_its_rank(tmp_path, story):
-    text, *expected = STORIES[story]
-    diagnosis = read(tmp_path, text)
-    assert [diagnosis.cause, diagnosis.rank] == expected
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_scenario_gets_its_cause_and_rank(tmp_path, scenario):
+    text, cause, rank = SCENARIOS[scenario]
+    diagnosis = diagnose_text(tmp_path, text)
+    assert diagnosis.cause == cause
+    assert diagnosis.rank == rank
 
 
 def test_a_setting_may_have_separators(tmp_path):
     error = out_of_memory("deepspeed/runtime/zero/stage_1_and_2.py backward torch.empty(self.reduce_bucket_size)")
-    assert "from 500000000 to 100000000" in read(tmp_path, "reduce_bucket_size=500,000,000\n" + error).verdict.fix
+    assert (
+        "from 500000000 to 100000000" in diagnose_text(tmp_path, "reduce_bucket_size=500,000,000\n" + error).verdict.fix
+    )
 
 
 @pytest.mark.parametrize("folder", ["run/checkpoint-3", "checkpoint-3"])
@@ -253,7 +270,9 @@ def test_the_reshard_that_is_suggested_for_other_ranks_runs(tmp_path, monkeypatc
     error = (
         "ZeRORuntimeException: The checkpoint being loaded used a DP world size of 3 but the current world size is 2"
     )
-    (command,) = read(tmp_path, f"Attempting to resume from {folder}\n" + traceback(error)).to_json()["commands"]
+    (command,) = diagnose_text(tmp_path, f"Attempting to resume from {folder}\n" + traceback(error)).to_json()[
+        "commands"
+    ]
     assert command == f"shardmend reshard {folder} checkpoint-3-resharded --ranks 2"
     assert cli(*shlex.split(command)[1:]).code == 0
     assert len(list(tmp_path.glob("checkpoint-3-resharded/*/*optim_states.pt"))) == 2

@@ -1,16 +1,26 @@
-"""Every cause has a log that shows it, and a near miss with the answer that it has to get instead."""
+"""Every cause has a log that shows it, and a similar log that must get another result."""
 
 import pkgutil
 from importlib import import_module
 
 import pytest
-from log_parts import CAPTURED, FALLING, INF, NAN, failed, out_of_memory, read, steps, traceback, watchdog
+from log_builders import (
+    CAPTURED,
+    FALLING,
+    INF,
+    NAN,
+    diagnose_text,
+    failed_worker,
+    out_of_memory,
+    steps,
+    traceback,
+    watchdog,
+)
 
 from shardmend.findings import causes
 from shardmend.findings.catalogue import all_rules
 from shardmend.findings.finding import Rule
 from shardmend.logs.diagnosis import diagnose
-from shardmend.logs.signs.table import SIGNS
 
 FORWARD = "transformers/models/llama/modeling_llama.py forward"
 ADAM = "torch/optim/adam.py _init_group"
@@ -18,7 +28,7 @@ LOAD = "torch/serialization.py load"
 DS_CONFIG = "deepspeed/runtime/config.py _batch_assertion"
 NINJA = traceback("RuntimeError: Error building extension 'cpu_adam'", "torch/utils/cpp_extension.py _run_ninja_build")
 NO_AIO = " [WARNING]  async_io requires the dev libaio .so object and headers but these were not found.\n"
-ROOT = "Using /cache/torch_extensions/py311 as PyTorch extensions root...\n"
+EXTENSIONS_ROOT = "Using /cache/torch_extensions/py311 as PyTorch extensions root...\n"
 NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled system error\nLast error:\n"
 P2P = "gpu1:70:71 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/IPC\n"
 SIGHUP = traceback("torch.distributed.elastic.multiprocessing.api.SignalException: Process 70 got signal: 1")
@@ -59,53 +69,53 @@ def keys(missing, unexpected):
     )
 
 
-def error(text, near, *places, instead="unknown"):
-    return traceback(text, *places), traceback(near, *places), instead
+def error_pair(text, near_miss, *frames, instead="unknown"):
+    return traceback(text, *frames), traceback(near_miss, *frames), instead
 
 
-def place(text, telling, other="/job/model.py build"):
-    """The same words, raised in a library and in the script."""
-    return traceback(text, telling), traceback(text, other), "unknown"
+def frame_pair(text, library_frame, other="/job/model.py build"):
+    """Return the same error raised in a library, where it has a cause, and in the script."""
+    return traceback(text, library_frame), traceback(text, other), "unknown"
 
 
 CASES = {
-    "batch-size-mismatch": error(
+    "batch-size-mismatch": error_pair(
         "AssertionError: Check batch related parameters. train_batch_size is not equal to micro_batch_per_gpu * "
         "gradient_acc_step * world_size 32 != 2 * 2 * 6",
         "ValueError: Expected input batch_size (8) to match target batch_size (4).",
     ),
-    "auto-unresolved": place("TypeError: unsupported operand type(s) for //=: 'str' and 'int'", DS_CONFIG),
-    "fp16-bf16-both": error(
+    "auto-unresolved": frame_pair("TypeError: unsupported operand type(s) for //=: 'str' and 'int'", DS_CONFIG),
+    "fp16-bf16-both": error_pair(
         "ValueError: At most one of fp16 and bf16 can be True, but not both", "ValueError: choose fp16 or bf16"
     ),
-    "optimizer-missing": place(
+    "optimizer-missing": frame_pair(
         "AttributeError: 'NoneType' object has no attribute 'step'", "deepspeed/runtime/engine.py _take_model_step"
     ),
-    "trainer-config-mismatch": error(
+    "trainer-config-mismatch": error_pair(
         "ValueError: Please correct the following DeepSpeed config values that mismatch TrainingArguments values:\n"
         "- ds gradient_clipping=0.5 vs hf max_grad_norm=1.0",
         "ValueError: the TrainingArguments mismatch the data",
     ),
-    "config-invalid-field": error(
+    "config-invalid-field": error_pair(
         "pydantic_core.ValidationError: 1 validation error for DeepSpeedZeroConfig\nstage\n  Input should be 0 to 3",
         "pydantic_core.ValidationError: 1 validation error for DataSettings\npath\n  Field required",
     ),
-    "config-unreadable": place(
+    "config-unreadable": frame_pair(
         "json.decoder.JSONDecodeError: Expecting value: line 4 column 1", "accelerate/utils/deepspeed.py __init__"
     ),
-    "offload-client-optimizer": error(
+    "offload-client-optimizer": error_pair(
         "ZeRORuntimeException: You are using ZeRO-Offload with a client provided optimizer (AdamW)",
         "ZeRORuntimeException: something else",
     ),
-    "device-map-conflict": error(
+    "device-map-conflict": error_pair(
         "ValueError: DeepSpeed Zero-3 is not compatible with passing a `device_map`.", "KeyError: 'device_map'"
     ),
     "local-rank-arg": (
-        "train.py: error: unrecognized arguments: --local-rank=1\n" + failed(2, 1),
-        "train.py: error: unrecognized arguments: --epocs=1\n" + failed(2, 1),
+        "train.py: error: unrecognized arguments: --local-rank=1\n" + failed_worker(2, 1),
+        "train.py: error: unrecognized arguments: --epocs=1\n" + failed_worker(2, 1),
         "unknown",
     ),
-    "launcher-missing": error("KeyError: 'LOCAL_RANK'", "KeyError: 'DATA_ROOT'"),
+    "launcher-missing": error_pair("KeyError: 'LOCAL_RANK'", "KeyError: 'DATA_ROOT'"),
     "no-gpu": ("== preflight ==\nNo GPU detected on this node\n", "No GPU detected, using the CPU\n" + steps(), "none"),
     "cuda-home-missing": (
         "/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found\n" + NINJA,
@@ -115,7 +125,7 @@ CASES = {
     "cuda-version-mismatch": (
         traceback("Exception: Installed CUDA version 12.4 does not match the version torch was compiled with 11.8"),
         "Installed CUDA version 12.4 does not match the version torch was compiled with 12.1 but since the APIs are "
-        "compatible, accepting this combination\n" + failed(-9, 0),
+        "compatible, accepting this combination\n" + failed_worker(-9, 0),
         "host-oom-kill",
     ),
     "op-build-toolchain": (
@@ -124,14 +134,14 @@ CASES = {
         "gpu-arch-unsupported",
     ),
     "libaio-missing": (NO_AIO + NINJA.replace("cpu_adam", "async_io"), NO_AIO + steps(), "none"),
-    "binary-abi-mismatch": error(
+    "binary-abi-mismatch": error_pair(
         "ImportError: flash_attn_2_cuda.so: undefined symbol: _ZN3c104cuda9SetDeviceEi", "NameError: undefined name"
     ),
-    "package-version-conflict": place(
+    "package-version-conflict": frame_pair(
         "TypeError: Accelerator.__init__() got an unexpected keyword argument 'dispatch_batches'",
         "transformers/trainer.py create_accelerator_and_postprocess",
     ),
-    "package-missing": error(
+    "package-missing": error_pair(
         "ModuleNotFoundError: No module named 'deepspeed'", "ModuleNotFoundError: No module named 'my_data'"
     ),
     "gpu-arch-unsupported": (
@@ -141,8 +151,8 @@ CASES = {
         "unknown",
     ),
     "stale-build-lock": (
-        ROOT + TIME_LIMIT,
-        ROOT + "Loading extension module cpu_adam...\n" + steps() + TIME_LIMIT,
+        EXTENSIONS_ROOT + TIME_LIMIT,
+        EXTENSIONS_ROOT + "Loading extension module cpu_adam...\n" + steps() + TIME_LIMIT,
         "external-kill",
     ),
     "oom-model-states": (
@@ -190,8 +200,8 @@ CASES = {
         out_of_memory("torch/nn/modules/module.py convert"),
         "oom-model-states",
     ),
-    "host-oom-kill": (steps() + failed(-9, 2), steps() + TIME_LIMIT + failed(-9, 2), "external-kill"),
-    "host-oom-on-resume": (RESUME + failed(-9, 2), RESUME + steps() + failed(-9, 2), "host-oom-kill"),
+    "host-oom-kill": (steps() + failed_worker(-9, 2), steps() + TIME_LIMIT + failed_worker(-9, 2), "external-kill"),
+    "host-oom-on-resume": (RESUME + failed_worker(-9, 2), RESUME + steps() + failed_worker(-9, 2), "host-oom-kill"),
     "host-swapping": (ram(99.1, 900, 4000, 9000, 30000), ram(99.1, 400, 410, 400, 405), "none"),
     "shm-too-small": (
         traceback(NCCL + "Error while creating shared memory segment /dev/shm/nccl-a : No space left on device"),
@@ -219,25 +229,25 @@ CASES = {
         "UserWarning: None of the inputs have requires_grad=True. Gradients will be None\n" + steps(),
         "none",
     ),
-    "nonfinite-grad-norm": place(
+    "nonfinite-grad-norm": frame_pair(
         "RuntimeError: linalg.vector_norm: Expected a floating point or complex tensor as input. Got Long",
         "deepspeed/runtime/zero/stage_1_and_2.py scaled_global_norm",
     ),
-    "ids-cast-to-half": error(
+    "ids-cast-to-half": error_pair(
         "RuntimeError: Expected tensor for argument #1 'indices' to be Long, Int; but got torch.cuda.HalfTensor",
         "RuntimeError: Expected tensor for argument #1 'indices' to be Long, Int; but got torch.cuda.FloatTensor",
     ),
-    "dtype-mismatch": error(
+    "dtype-mismatch": error_pair(
         "RuntimeError: expected scalar type Half but found Float",
         "RuntimeError: expected scalar type Long but found Float",
     ),
-    "fp16-params-unscale": error(
+    "fp16-params-unscale": error_pair(
         "ValueError: Attempting to unscale FP16 gradients.", "RuntimeError: unscale_() has already been called"
     ),
-    "bf16-unsupported": error(
+    "bf16-unsupported": error_pair(
         "RuntimeError: Current CUDA Device does not support bfloat16.", "TypeError: Got unsupported ScalarType BFloat16"
     ),
-    "device-mismatch": error(
+    "device-mismatch": error_pair(
         "RuntimeError: Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should be the same",
         "RuntimeError: Input type (torch.cuda.FloatTensor) and weight type (torch.cuda.HalfTensor) should be the same",
         instead="dtype-mismatch",
@@ -260,7 +270,7 @@ CASES = {
         + traceback("RuntimeError: CUDA error: device-side assert triggered"),
         "unknown",
     ),
-    "ragged-batch": place(
+    "ragged-batch": frame_pair(
         "RuntimeError: stack expects each tensor to be equal size, but got [7] at entry 0 and [9] at entry 1",
         "torch/utils/data/_utils/collate.py collate_tensor_fn",
     ),
@@ -269,7 +279,7 @@ CASES = {
         "[W socket.cpp:436] The server socket has failed to bind (errno: 98 - Address already in use).\n" + steps(),
         "none",
     ),
-    "rendezvous-unreachable": place(
+    "rendezvous-unreachable": frame_pair(
         "socket.gaierror: [Errno -2] Name or service not known", "torch/distributed/rendezvous.py _create_c10d_store"
     ),
     "launcher-ssh": (
@@ -277,10 +287,10 @@ CASES = {
         "pdsh@gpu1: gpu2: ssh exited with exit code 1\n",
         "unknown",
     ),
-    "gpu-count-mismatch": error(
+    "gpu-count-mismatch": error_pair(
         "RuntimeError: CUDA error: invalid device ordinal", "RuntimeError: CUDA error: invalid argument"
     ),
-    "nccl-wrong-interface": error(
+    "nccl-wrong-interface": error_pair(
         NCCL + "socketStartConnect: Connect to 172.17.0.1<40001> failed : Software caused connection abort",
         NCCL + "socketStartConnect: Connect to 10.0.0.2<40001> failed : Connection refused",
     ),
@@ -310,12 +320,12 @@ CASES = {
         "Warning: find_unused_parameters=True was specified, but did not find any unused parameters\n" + steps(),
         "none",
     ),
-    "ddp-ready-twice": error(
+    "ddp-ready-twice": error_pair(
         "RuntimeError: Expected to mark a variable ready only once.",
         "RuntimeError: Trying to backward through the graph a second time",
     ),
     "zero3-param-not-gathered": (shapes([32, 8], [0]), shapes([0], [32, 8]), "ckpt-zero3-placeholders"),
-    "fsdp-wrap-class": error(
+    "fsdp-wrap-class": error_pair(
         "ValueError: Could not find the transformer layer class Block in the model.", "NameError: no class Block"
     ),
     "gpu-hardware-fault": (
@@ -324,18 +334,18 @@ CASES = {
         "unknown",
     ),
     "external-kill": (steps() + SIGHUP, steps() + traceback("KeyError: 'x'", rank=1) + SIGHUP, "unknown"),
-    "disk-full": error(
+    "disk-full": error_pair(
         "RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 704 vs 598",
         "PermissionError: [Errno 13] Permission denied: 'run/model.pt'",
     ),
-    "tpu-unavailable": error(
+    "tpu-unavailable": error_pair(
         "RuntimeError: TPU initialization failed: open(/dev/accel0): Operation not permitted",
         "RuntimeError: Cancelled: From /job:tpu_worker/replica:0/task:0:\nCancelled by TearDown.",
     ),
     "ckpt-zero3-placeholders": (shapes([1], [32, 8]), shapes([1], [2]), "ckpt-shape-mismatch"),
     "ckpt-fsdp-flat": (shapes([128], [32, 8]), shapes([128], [256]), "ckpt-shape-mismatch"),
-    "ckpt-truncated": place("EOFError: Ran out of input", LOAD),
-    "ckpt-missing-shards": error(
+    "ckpt-truncated": frame_pair("EOFError: Ran out of input", LOAD),
+    "ckpt-missing-shards": error_pair(
         "FileNotFoundError: [Errno 2] No such file or directory: 'run/step_8/__1_0.distcp'",
         "FileNotFoundError: [Errno 2] No such file or directory: 'data/train-00001-of-00004.parquet'",
     ),
@@ -355,7 +365,7 @@ CASES = {
         traceback("RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x8 and 9x2)"),
         "unknown",
     ),
-    "optimizer-state-mismatch": place("KeyError: 140211042771648", "torch/optim/optimizer.py state_dict"),
+    "optimizer-state-mismatch": frame_pair("KeyError: 140211042771648", "torch/optim/optimizer.py state_dict"),
     "ckpt-weights-not-restored": (
         steps() + RESUME + steps([2.95, 2.6], first=9),
         steps() + RESUME + steps([1.9, 1.75], first=9),
@@ -374,18 +384,22 @@ CASES = {
 @pytest.mark.parametrize("cause", CASES)
 def test_a_cause_is_named_with_evidence_and_a_fix(tmp_path, cause):
     text = CASES[cause][0]
-    diagnosis = read(tmp_path, text)
+    diagnosis = diagnose_text(tmp_path, text)
     assert diagnosis.cause == cause
     finding = diagnosis.findings[0]
-    assert (finding.id, finding.severity, bool(finding.message), bool(finding.fix)) == (cause, "error", True, True)
+    assert finding.id == cause
+    assert finding.severity == "error"
+    assert finding.message
+    assert finding.fix
     for line in diagnosis.verdict.evidence:
         assert line.text.strip() in text.splitlines()[line.number - 1]
 
 
 @pytest.mark.parametrize("cause", CASES)
-def test_a_near_miss_is_not(tmp_path, cause):
+def test_a_similar_log_gets_another_result(tmp_path, cause):
     _, text, instead = CASES[cause]
-    assert read(tmp_path, text).cause == instead != cause
+    assert instead != cause
+    assert diagnose_text(tmp_path, text).cause == instead
 
 
 @pytest.mark.parametrize(
@@ -402,19 +416,19 @@ def test_a_near_miss_is_not(tmp_path, cause):
     ],
     ids=["no rate", "flat", "slow and noisy", "no norm", "all skipped", "some skipped", "NaN in bf16", "learned"],
 )
-def test_other_curves(tmp_path, text, cause):
-    assert read(tmp_path, text).cause == cause
+def test_a_loss_curve_gets_its_cause(tmp_path, text, cause):
+    assert diagnose_text(tmp_path, text).cause == cause
 
 
 def test_every_cause_has_a_case():
     modules = [import_module(module.name) for module in pkgutil.iter_modules(causes.__path__, f"{causes.__name__}.")]
     rules = [rule for module in modules for rule in vars(module).values() if isinstance(rule, Rule)]
-    ids = {rule.id for rule in [*rules, *(sign.rule for sign in SIGNS)] if not rule.id.startswith("log-")}
+    ids = {rule.id for rule in [*rules, *causes.all_signatures().values()] if not rule.id.startswith("log-")}
     assert ids <= CASES.keys() <= all_rules().keys()
 
 
 @pytest.mark.parametrize("path", sorted(CAPTURED.glob("*.log")), ids=lambda path: path.stem)
-def test_a_captured_log(path):
+def test_a_captured_log_gets_the_cause_in_its_name(path):
     cause, job = path.stem.split(".")
     diagnosis = diagnose([str(path)])
     assert diagnosis.cause == cause
@@ -436,12 +450,12 @@ def test_a_captured_log(path):
         (CASES["loss-divergence"][0], "before step 9"),
         ("per_device_train_batch_size=8\n" + CASES["oom-activations"][0], "from 8 to 4"),
         ("DeepSpeed info: version=0.14.2\n" + CASES["ids-cast-to-half"][0], "from 0.14.2 to 0.15.3"),
-        ("DeepSpeed info: version=0.16.4\n" + CASES["ids-cast-to-half"][0], "0.16.4 leaves integers alone"),
+        ("DeepSpeed info: version=0.16.4\n" + CASES["ids-cast-to-half"][0], "0.16.4 does not cast integers"),
     ],
     ids=lambda value: value if len(value) < 50 else "",
 )
 def test_the_fix_has_the_logs_own_numbers(tmp_path, text, advice):
-    assert advice in read(tmp_path, text).findings[0].fix
+    assert advice in diagnose_text(tmp_path, text).findings[0].fix
 
 
 @pytest.mark.parametrize(
@@ -462,7 +476,7 @@ def test_the_fix_has_the_logs_own_numbers(tmp_path, text, advice):
     ids=["divergence", "data", "resume", "trainer", "megatron"],
 )
 def test_the_first_bad_step_is_named(tmp_path, text, step):
-    assert read(tmp_path, text).verdict.step == step
+    assert diagnose_text(tmp_path, text).verdict.step == step
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (-3, 0), (0, 9)], ids=["fresh", "stale", "not drawn again"])
@@ -472,4 +486,4 @@ def test_the_bars_around_a_loss_give_its_step(tmp_path, before, after):
         f"\r{bar(10 * at + before)}\r   \r{{'loss': {loss}}}\n\r{bar(10 * at + after)}"
         for at, loss in enumerate([*FALLING, 3.0, 8.0, 11.0, 12.0, 12.5], 1)
     )
-    assert read(tmp_path, text).verdict.step == 90
+    assert diagnose_text(tmp_path, text).verdict.step == 90

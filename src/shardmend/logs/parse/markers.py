@@ -1,15 +1,11 @@
-"""The wordings of what is no cause, but tells how a run went: its milestones, and the echoes of a failure."""
-
-import re
+"""Holds the patterns of events that are not causes: the milestones of a run, and secondary errors."""
 
 from shardmend.logs.parse.events import Kind
 
-_GLOG_FATAL = re.compile(r"\[?F\d{4,8} \d\d:\d\d:|[-\d]{10} [\d:.]{8,15}: F \S{1,200}:\d")
+FAILED_PARAM_GATHER = "has inconsistent 0 params"
+"""DDP rejects a model without parameters before it compares counts, so this 0 comes from a failed all-gather."""
 
-NO_ANSWER = "has inconsistent 0 params"
-"""DDP refuses a model without parameters before it compares them, so this 0 is from an all-gather that failed."""
-
-TURNING_POINTS: dict[Kind, tuple[str, ...]] = {
+MAJOR_MARKERS: dict[Kind, tuple[str, ...]] = {
     Kind.TIMEOUT: (
         "watchdog caught collective operation timeout",
         "timed out waiting*operation to complete",
@@ -76,9 +72,9 @@ TURNING_POINTS: dict[Kind, tuple[str, ...]] = {
         "WorkerGroupError",
         "Cancelled by TearDown",
         "Failed to meet rendezvous",
-        NO_ANSWER,
+        FAILED_PARAM_GATHER,
     ),
-    Kind.NATIVE: (
+    Kind.NATIVE_ERROR: (
         "what():  ",
         "Fatal Python error",
         "Check failed: ",
@@ -206,7 +202,7 @@ TURNING_POINTS: dict[Kind, tuple[str, ...]] = {
         "nan or inf",
         "inf or nan",
     ),
-    Kind.KEYS_MISSED: (
+    Kind.MISSING_KEYS: (
         "missing keys",
         "missing_keys",
         "missing adapter keys",
@@ -226,9 +222,9 @@ TURNING_POINTS: dict[Kind, tuple[str, ...]] = {
     ),
     Kind.COLLECTIVE: ("last enqueued", "WorkNCCL(SeqNum="),
 }
-"""These are found anywhere in a log of any size."""
+"""These are searched for everywhere, even in a very large log."""
 
-ACTIVITIES: dict[Kind, tuple[str, ...]] = {
+MINOR_MARKERS: dict[Kind, tuple[str, ...]] = {
     Kind.LOAD: (
         "loading checkpoint",
         "loading model from",
@@ -315,7 +311,7 @@ ACTIVITIES: dict[Kind, tuple[str, ...]] = {
         "zero variance",
         "all-zero input",
     ),
-    Kind.ALARM: (
+    Kind.FAILURE_WORD: (
         "error",
         "fatal",
         "critical",
@@ -332,11 +328,11 @@ ACTIVITIES: dict[Kind, tuple[str, ...]] = {
     Kind.BUILD: ("Building extension module", "Loading extension module", "Time to load", "Emitting ninja build file"),
     Kind.P2P: ("via P2P",),
     Kind.NETWORK: ("NCCL INFO*Using [0]", "NCCL INFO Bootstrap*Using", "via NET/Socket", "Using network Socket"),
-    Kind.STACK: ("(torch/utils/file_baton.py", 'file_baton.py", line'),
+    Kind.LOCK_FRAME: ("(torch/utils/file_baton.py", 'file_baton.py", line'),
 }
-"""These matter only next to a failure, so a large log is not searched for them."""
+"""These matter only next to a failure, so the middle of a large log is not searched for them."""
 
-BYSTANDERS = (
+IGNORED_LOGGERS = (
     "wandb: ERROR",
     "wandb: WARNING",
     "wandb: Network error",
@@ -346,12 +342,4 @@ BYSTANDERS = (
     "Failed to load image Python extension",
     "Failed to initialize NumPy",
 )
-"""A run does not need these, so their complaints outside a traceback explain nothing."""
-
-CHORES = ("load", "token", "process", "install", "build", "compil", "init", "setup", "check", "sav", "valid", "warm")
-"""When one of these has "completed successfully", the run has not."""
-
-
-def by_form(text: str) -> Kind | None:
-    """What has no wording: a terminal's echo of Ctrl-C, and a fatal record of glog, whatever it says."""
-    return Kind.STOP if text.endswith("^C") else Kind.NATIVE if _GLOG_FATAL.match(text) else None
+"""Training does not depend on these, so their complaints outside a traceback explain nothing."""

@@ -1,4 +1,4 @@
-"""The versions and settings that a log echoes. The last value of each is kept."""
+"""Parses the library versions and settings that a log prints. The last value of each is kept."""
 
 import re
 
@@ -29,58 +29,42 @@ _SETTING = re.compile(
     r"(?<![a-z_])(?:" + "|".join(f"(?P<{name}>{keys})" for name, keys in _SETTINGS.items()) + r")"
     r"['\"]?[ .:=-]{1,60}(?:\{['\"]enabled['\"]: )?['\"]?(?P<value>\d{1,3}(?:[,_]\d{3}){1,4}\b|[\w.^+-]{1,40})"
 )
-_PHRASES = {
-    (
-        "precision",
-        "fp16",
-    ): r"creating (?:torch\.float16|fp16)|using 16bit|fp16 optimizer|--fp16(?! false)"
+_IMPLIED_SETTINGS = {
+    ("precision", "fp16"): r"creating (?:torch\.float16|fp16)|using 16bit|fp16 optimizer|--fp16(?! false)"
     r"|\bfp16 (?:training|mixed|enabled|autocast)|loss scale",
     ("precision", "bf16"): r"creating (?:torch\.bfloat16|bf16)|using bfloat16|--bf16(?! false)",
     ("dtype", "fp16"): r"(?<![\w/-])(?:fp16|float16|gradscaler)\b(?![/_]|.{0,30}false)",
     ("offload", "cpu"): r"cpuadam|cpu_adam|cpu offload: true|offload_optimizer\W[^=]{0,50}device\W{1,5}(?:cpu|nvme)"
     r"|offload(?:_optimizer)?[=: ]{1,3}(?:cpu|true)|adam optimizer #\d is created",
 }
-_PHRASE = [(name, value, re.compile(pattern)) for (name, value), pattern in _PHRASES.items()]
-_NUMERIC = frozenset(_SETTINGS) - {"fp16", "bf16", "precision", "dtype"}
-_HINTS = (
-    *_PACKAGES.replace("flash.attn", "flash").split("|"),
-    *(
-        "world",
-        "processes",
-        "nodes",
-        "machines",
-        "stage",
-        "zero-",
-        "batch",
-        "accumulation",
-        "[ptf]16",
-        "16bit",
-        "dtype",
-    ),
-    *("precision", "bucket", "live_param", "optimizer", "num_", "vocab", "adam", "offload", "loss scale", "scaler"),
+_IMPLIED = [(name, value, re.compile(phrase)) for (name, value), phrase in _IMPLIED_SETTINGS.items()]
+_HINT = re.compile(
+    _PACKAGES.replace("flash.attn", "flash") + "|world|processes|nodes|machines|stage|zero-|batch|accumulation|[ptf]16"
+    "|16bit|dtype|precision|bucket|live_param|optimizer|num_|vocab|adam|offload|loss scale|scaler"
 )
-_HINT = re.compile("|".join(_HINTS))
-_SEPARATOR = re.compile(r"[,_]")
-_WIDTH = 4000
+"""A cheap test that rules out most lines."""
+_MAX_PARSED_CHARS = 4000
 
 
-def note_facts(run: ParsedRun, line: Line) -> None:
-    text = line.text[:_WIDTH].lower()
+def record_settings(run: ParsedRun, line: Line) -> None:
+    """Add the versions and settings in one line to the run."""
+    text = line.text[:_MAX_PARSED_CHARS].lower()
     if not _HINT.search(text):
         return
     source = line._replace(text=shorten(line.text, 300))
     for name, version in _VERSION.findall(text):
         run.versions["torch" if name == "pytorch" else name] = Fact(version.rstrip("."), source)
-    for name, value, phrase in _PHRASE:
+    for name, value, phrase in _IMPLIED:
         if phrase.search(text):
             run.settings[name] = Fact(value, source)
     for match in _SETTING.finditer(text):
-        name, value = next(name for name in _SETTINGS if match[name]), _SEPARATOR.sub("", match["value"])
+        name = next(name for name in _SETTINGS if match[name])
+        value = match["value"].replace(",", "").replace("_", "")
         if name in ("fp16", "bf16"):
             if value in ("true", "1", "enabled"):
                 run.settings["precision"] = Fact(name, source)
         elif name in ("precision", "dtype"):
             if half := re.search(r"(bf|bfloat)?(?:16|half)", value):
                 run.settings[name] = Fact("bf16" if half[1] else "fp16", source)
-        elif name not in _NUMERIC or re.fullmatch(r"\d{1,12}(?:\.\d+)?(?:e\+?\d\d?)?", value):
+        elif re.fullmatch(r"\d{1,12}(?:\.\d+)?(?:e\+?\d\d?)?", value):
             run.settings[name] = Fact(value, source)

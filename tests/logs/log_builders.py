@@ -1,4 +1,4 @@
-"""Pieces from which the tests write logs."""
+"""Builds the pieces of logs that the tests put together."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ DURING = "\nDuring handling of the above exception, another exception occurred:\
 PEER_CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:6070"
 
 
-def read(folder, text, name="job.log"):
+def diagnose_text(folder, text, name="job.log"):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return diagnose([str(folder / name)])
 
@@ -21,11 +21,11 @@ def prefixed(prefix, text):
     return "".join(prefix + line for line in text.splitlines(keepends=True))
 
 
-def traceback(error, *places, rank=None, top="<module>"):
-    """A place is "file function code". Its file is a library's unless it begins with a slash."""
+def traceback(error, *frames, rank=None, top="<module>"):
+    """Return a traceback. A frame is "file function code". A relative file is in site-packages."""
     text = f'Traceback (most recent call last):\n  File "/job/train.py", line 90, in {top}\n    main()\n'
-    for place in places:
-        file, function, code = [*place.split(" ", 2), "pass"][:3]
+    for frame in frames:
+        file, function, code = [*frame.split(" ", 2), "pass"][:3]
         folder = "" if file.startswith("/") else "/venv/lib/python3.11/site-packages/"
         text += f'  File "{folder}{file}", line 12, in {function}\n    {code}\n'
     return prefixed("" if rank is None else f"[rank{rank}]: ", f"{text}{error}\n")
@@ -37,8 +37,8 @@ def steps(losses=FALLING, norms=None, first=1, every=1, extra=""):
     return "".join(f"step {first + at * every} loss {loss} grad_norm {norm}{extra}\n" for at, (loss, norm) in rows)
 
 
-def failed(code, rank, agent=70):
-    """What torchrun says of a worker on the first node."""
+def failed_worker(code, rank, agent=70):
+    """Return the line in which torchrun reports a failed worker on the first node."""
     return (
         f"E0304 10:00:09.000000 {agent} torch/distributed/elastic/multiprocessing/api.py:869] "
         f"failed (exitcode: {code}) local_rank: {rank} (pid: 71) of binary: /venv/bin/python\n"
@@ -60,10 +60,10 @@ def watchdog(rank, sequence=900, operation="ALLREDUCE", elements=64):
     )
 
 
-def out_of_memory(*places, request=2.0, allocated=76.0, unused=0.5, free=1.0):
+def out_of_memory(*frames, request=2.0, allocated=76.0, unused=0.5, free=1.0):
     return traceback(
         f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {request:.2f} GiB. GPU 0 has a total capacity "
         f"of 79.00 GiB of which {free:.2f} GiB is free. Of the allocated memory {allocated:.2f} GiB is allocated by "
         f"PyTorch, and {unused:.2f} GiB is reserved by PyTorch but unallocated.",
-        *places,
+        *frames,
     )

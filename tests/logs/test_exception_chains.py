@@ -1,7 +1,7 @@
-"""Which exception of a chain is the error: not one that was dealt with, and not one of the clean-up."""
+"""The error of an exception chain is neither one that was handled nor one that the clean-up raised."""
 
 import pytest
-from log_parts import BAD_ID, DURING, PEER_CLOSED, prefixed, read, steps, traceback
+from log_builders import BAD_ID, DURING, PEER_CLOSED, diagnose_text, prefixed, steps, traceback
 
 BUG = "ZeroDivisionError: float division by zero"
 NO_GROUP = "ValueError: Default process group has not been initialized"
@@ -18,8 +18,8 @@ BARRIER = "torch/distributed/distributed_c10d.py barrier"
 
 
 def chain(handler, tried, instead):
-    """Each of the two is the handler's line of code, the error, and the places below the handler."""
-    caught, later = (traceback(error, f"{handler} {code}", *places) for code, error, *places in (tried, instead))
+    """Return a chain. `tried` and `instead` are the handler's code, the error, and the frames below the handler."""
+    caught, later = (traceback(error, f"{handler} {code}", *frames) for code, error, *frames in (tried, instead))
     header, _, _, *rest = caught.splitlines(keepends=True)
     return "".join([header, *rest]) + DURING + later
 
@@ -69,7 +69,7 @@ CHAINS = {
         chain(MAIN, ("net.load_state_dict(saved)", PREFIX), ("net.load_state_dict(strip(saved))", BUG)),
         "unknown",
     ),
-    "a second try in what the lack of memory has left": (
+    "a second try after running out of memory": (
         chain(MAIN, ("step(batch)", OOM, FORWARD), ("step(half)", BUG, FORWARD)),
         "oom-activations",
     ),
@@ -89,7 +89,7 @@ CHAINS = {
         chain(MAIN, ("torch.load(path)", REFUSED, LOAD), ("report(path)", BUG)),
         "ckpt-weights-only",
     ),
-    "a clean-up with a known wording": (
+    "a clean-up with a known error": (
         chain(MAIN, ("train()", BUG, FORWARD), ("dist.destroy_process_group()", NO_GROUP)),
         "unknown",
     ),
@@ -114,17 +114,17 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_the_cause_of_a_chain(tmp_path, name):
+def test_a_chain_gets_the_cause_of_its_relevant_exception(tmp_path, name):
     text, cause = CHAINS[name]
-    assert read(tmp_path, text).cause == cause
+    assert diagnose_text(tmp_path, text).cause == cause
 
 
-@pytest.mark.parametrize("name", ["an optional import", "a second try at a load", "a clean-up with a known wording"])
+@pytest.mark.parametrize("name", ["an optional import", "a second try at a load", "a clean-up with a known error"])
 def test_an_unknown_error_is_quoted_from_the_link_that_counts(tmp_path, name):
-    assert [line.text for line in read(tmp_path, CHAINS[name][0]).verdict.evidence] == [BUG]
+    assert [line.text for line in diagnose_text(tmp_path, CHAINS[name][0]).verdict.evidence] == [BUG]
 
 
 @pytest.mark.parametrize(("caught", "rank"), [("StopIteration", 1), ("KeyError: 'x'", 0)])
-def test_an_echo_below_the_end_of_an_epoch_is_an_echo(tmp_path, caught, rank):
+def test_a_secondary_error_stays_secondary_after_the_end_of_an_iterator(tmp_path, caught, rank):
     waiting = chain(MAIN, ("batch = next(batches)", caught), ("dist.barrier()", PEER_CLOSED, BARRIER))
-    assert read(tmp_path, steps() + prefixed("[rank0]: ", waiting) + traceback(BAD_ID, rank=1)).rank == rank
+    assert diagnose_text(tmp_path, steps() + prefixed("[rank0]: ", waiting) + traceback(BAD_ID, rank=1)).rank == rank

@@ -1,17 +1,17 @@
-"""The first error among its echoes, the last attempt, and the rank."""
+"""The first error of the last attempt is found among the secondary errors, with its rank."""
 
 import json
 
 import pytest
-from log_parts import (
+from log_builders import (
     BAD_ID,
     DURING,
     FALLING,
     NAN,
     PEER_CLOSED,
-    failed,
+    diagnose_text,
+    failed_worker,
     prefixed,
-    read,
     steps,
     summary,
     traceback,
@@ -20,12 +20,12 @@ from log_parts import (
 
 from shardmend.logs.diagnosis import diagnose
 
-FULL = "OSError: [Errno 28] No space left on device"
-UNEQUAL = (
+DISK_FULL = "OSError: [Errno 28] No space left on device"
+UNEQUAL_PARAMS = (
     "RuntimeError: DDP expects same model across all ranks, but Rank 1 has 14 params, "
     "while rank 0 has inconsistent {} params."
 )
-UNOPENED = (
+UNOPENED_ADAPTER = (
     "gpu1:70:71 [1] misc/ibvwrap.cc:99 NCCL WARN Call to ibv_open_device failed\n"
     "gpu1:70:71 [1] transport/net_ib.cc:99 NCCL WARN NET/IB : Unable to open device mlx5_7\n"
 )
@@ -44,13 +44,13 @@ def in_fallback(code, rank):
     return prefixed(f"[rank{rank}]: ", caught + DURING + later)
 
 
-STORIES = {
-    "an echo comes first, and the launcher blames it": (
-        traceback(PEER_CLOSED, rank=0) + traceback(BAD_ID, rank=5) + failed(1, 0) + summary(1, 0, 0, "gpu1"),
+SCENARIOS = {
+    "a secondary error comes first, and the launcher blames it": (
+        traceback(PEER_CLOSED, rank=0) + traceback(BAD_ID, rank=5) + failed_worker(1, 0) + summary(1, 0, 0, "gpu1"),
         ("index-out-of-range", 5),
     ),
     "the killed rank is not the launcher's root cause": (
-        traceback(PEER_CLOSED, rank=8) + failed(-6, 0) + summary(-9, 11, 3, "gpu2") + summary(-6, 8, 0, "gpu2"),
+        traceback(PEER_CLOSED, rank=8) + failed_worker(-6, 0) + summary(-9, 11, 3, "gpu2") + summary(-6, 8, 0, "gpu2"),
         ("host-oom-kill", 11),
     ),
     "DeepSpeed prints the command of its last rank": (
@@ -58,7 +58,7 @@ STORIES = {
         ("host-oom-kill", None),
     ),
     "the launcher kills what a hang has left": (
-        steps() + watchdog(0) + watchdog(1) + failed(-6, 0) + summary(-9, 1, 1, "gpu1"),
+        steps() + watchdog(0) + watchdog(1) + failed_worker(-6, 0) + summary(-9, 1, 1, "gpu1"),
         ("unknown", None),
     ),
     "a local rank is not the rank on two nodes": (
@@ -66,41 +66,47 @@ STORIES = {
         ("index-out-of-range", None),
     ),
     "an error without a prefix, and one failed rank": (
-        traceback(BAD_ID) + failed(1, 2) + summary(1, 2, 2, "gpu1"),
+        traceback(BAD_ID) + failed_worker(1, 2) + summary(1, 2, 2, "gpu1"),
         ("index-out-of-range", 2),
     ),
-    "an error without a prefix among echoes": (
-        traceback(BAD_ID) + traceback(PEER_CLOSED) + failed(1, 2),
+    "an error without a prefix among secondary errors": (
+        traceback(BAD_ID) + traceback(PEER_CLOSED) + failed_worker(1, 2),
         ("index-out-of-range", None),
     ),
-    "an echo from each of many ranks comes first": (
+    "a secondary error from each of many ranks comes first": (
         "".join(traceback(f"{PEER_CLOSED}{rank}", rank=rank) for rank in range(900)) + traceback(BAD_ID, rank=900),
         ("index-out-of-range", 900),
     ),
-    "a crash of a slow run": (steps(extra=" time 1.0 data_time 0.8") + failed(1, 0), ("unknown", None)),
-    "a kill at the start is no resume": (
-        "Namespace(resume=None, save_steps=9)\nLoading model from org/base\n" + failed(-9, 1),
+    "a crash of a slow run": (steps(extra=" time 1.0 data_time 0.8") + failed_worker(1, 0), ("unknown", None)),
+    "a kill at the start is not a resume": (
+        "Namespace(resume=None, save_steps=9)\nLoading model from org/base\n" + failed_worker(-9, 1),
         ("host-oom-kill", 1),
     ),
-    "stdout pasted below stderr": (traceback(BAD_ID, rank=1) + failed(1, 1) + steps(), ("index-out-of-range", 1)),
-    "buffered steps after an echo": (
-        traceback(BAD_ID, rank=1) + traceback(PEER_CLOSED, rank=0) + steps() + failed(1, 0),
+    "stdout pasted below stderr": (
+        traceback(BAD_ID, rank=1) + failed_worker(1, 1) + steps(),
         ("index-out-of-range", 1),
     ),
-    "DDP counts no parameters on a rank that never answered": (traceback(UNEQUAL.format(0), rank=1), ("unknown", None)),
-    "DDP counts other parameters": (traceback(UNEQUAL.format(12), rank=1), ("collective-mismatch", 1)),
+    "buffered steps after a secondary error": (
+        traceback(BAD_ID, rank=1) + traceback(PEER_CLOSED, rank=0) + steps() + failed_worker(1, 0),
+        ("index-out-of-range", 1),
+    ),
+    "DDP counts no parameters on a rank that never answered": (
+        traceback(UNEQUAL_PARAMS.format(0), rank=1),
+        ("unknown", None),
+    ),
+    "DDP counts other parameters": (traceback(UNEQUAL_PARAMS.format(12), rank=1), ("collective-mismatch", 1)),
     "DDP counts no parameters after the first collective hung": (
-        watchdog(0, 1, "ALLGATHER") + watchdog(1, 1, "ALLGATHER") + traceback(UNEQUAL.format(0), rank=1),
+        watchdog(0, 1, "ALLGATHER") + watchdog(1, 1, "ALLGATHER") + traceback(UNEQUAL_PARAMS.format(0), rank=1),
         ("nccl-p2p", None),
     ),
     "DDP counts no parameters on a rank that has crashed": (
-        traceback(UNEQUAL.format(0), rank=1) + traceback(FULL, rank=0),
+        traceback(UNEQUAL_PARAMS.format(0), rank=1) + traceback(DISK_FULL, rank=0),
         ("disk-full", 0),
     ),
-    "an adapter that NCCL passed over": (UNOPENED + steps([2.0, 1.9]), ("none", None)),
-    "a kill after an adapter that NCCL passed over": (UNOPENED + failed(-9, 0), ("host-oom-kill", 0)),
+    "an adapter that NCCL skipped": (UNOPENED_ADAPTER + steps([2.0, 1.9]), ("none", None)),
+    "a kill after an adapter that NCCL skipped": (UNOPENED_ADAPTER + failed_worker(-9, 0), ("host-oom-kill", 0)),
     "NCCL fails after an adapter that it could not open": (
-        UNOPENED + traceback("RuntimeError: NCCL error in: NCCLUtils.hpp:275, ncclSystemError", rank=1),
+        UNOPENED_ADAPTER + traceback("RuntimeError: NCCL error in: NCCLUtils.hpp:275, ncclSystemError", rank=1),
         ("nccl-infiniband", 1),
     ),
     "Lightning names the child that was killed": (
@@ -117,10 +123,10 @@ STORIES = {
         ("unknown", 0),
     ),
     "an old torchrun kills a rank that ignored it": (
-        steps() + "Unable to shutdown process 71 via 15, forcefully exitting via 9\n" + failed(-9, 1),
+        steps() + "Unable to shutdown process 71 via 15, forcefully exitting via 9\n" + failed_worker(-9, 1),
         ("unknown", None),
     ),
-    "only echoes": (traceback(PEER_CLOSED, rank=0) + failed(1, 0), ("unknown", None)),
+    "only secondary errors": (traceback(PEER_CLOSED, rank=0) + failed_worker(1, 0), ("unknown", None)),
     "a bug whose clean-up fails too": (
         prefixed("[rank2]: ", traceback("KeyError: 'x'") + DURING + traceback(PEER_CLOSED)),
         ("unknown", 2),
@@ -138,7 +144,7 @@ STORIES = {
     "a fatal record of glog": (steps() + "F0304 10:00:09.120000 71 pool.cc:88] Lost the plot\n", ("unknown", None)),
     "a warning of glog": (steps() + "W0304 10:00:09.120000 71 pool.cc:88] Lost the plot\n", ("none", None)),
     "a bug before another rank's known error": (
-        traceback("KeyError: 'x'", rank=2) + traceback(FULL, rank=0),
+        traceback("KeyError: 'x'", rank=2) + traceback(DISK_FULL, rank=0),
         ("unknown", 2),
     ),
     "a loader's worker": (
@@ -148,7 +154,7 @@ STORIES = {
     ),
     "Ray wraps it": (
         traceback("ray.exceptions.RayTaskError(OSError): ray::Worker.fit() (pid=7, ip=10.0.0.2)")
-        + traceback(FULL).partition("\n")[2],
+        + traceback(DISK_FULL).partition("\n")[2],
         ("disk-full", None),
     ),
     "a TPU's teardown": (
@@ -162,26 +168,37 @@ STORIES = {
         ("index-out-of-range", 1),
     ),
     "a silent restart that fails otherwise": (
-        traceback(FULL, rank=0) + failed(1, 0) + traceback(BAD_ID, rank=1) + failed(1, 1),
+        traceback(DISK_FULL, rank=0) + failed_worker(1, 0) + traceback(BAD_ID, rank=1) + failed_worker(1, 1),
         ("index-out-of-range", 1),
     ),
-    "a second node's teardown is no restart": (
-        traceback(FULL, rank=0) + failed(1, 0) + traceback(PEER_CLOSED, rank=9) + failed(1, 1),
+    "a second node's teardown is not a restart": (
+        traceback(DISK_FULL, rank=0) + failed_worker(1, 0) + traceback(PEER_CLOSED, rank=9) + failed_worker(1, 1),
         ("disk-full", 0),
     ),
-    "a restart that goes well": (traceback(FULL, rank=0) + failed(1, 0) + steps() + FINISHED, ("none", None)),
+    "a restart that goes well": (
+        traceback(DISK_FULL, rank=0) + failed_worker(1, 0) + steps() + FINISHED,
+        ("none", None),
+    ),
     "a restart of which nothing is logged": (
-        traceback(FULL, rank=0) + failed(1, 0) + "Worker group FAILED. 2/3 attempts left; will restart worker group\n",
+        traceback(DISK_FULL, rank=0)
+        + failed_worker(1, 0)
+        + "Worker group FAILED. 2/3 attempts left; will restart worker group\n",
         ("disk-full", 0),
     ),
     "a caught error, and later a kill": (
-        traceback(FULL, top="save") + steps() + failed(-9, 4),
+        traceback(DISK_FULL, top="save") + steps() + failed_worker(-9, 4),
         ("host-oom-kill", 4),
     ),
-    "buffered steps after the error": (traceback(BAD_ID, rank=1) + steps() + failed(1, 1), ("index-out-of-range", 1)),
-    "a shell script's farewell": (steps() + traceback(BAD_ID) + "Training finished\n", ("index-out-of-range", None)),
+    "buffered steps after the error": (
+        traceback(BAD_ID, rank=1) + steps() + failed_worker(1, 1),
+        ("index-out-of-range", 1),
+    ),
+    "a shell script's completion message": (
+        steps() + traceback(BAD_ID) + "Training finished\n",
+        ("index-out-of-range", None),
+    ),
     "a destructor at exit": (
-        steps() + FINISHED + "Exception ignored in: <function __del__>\n" + traceback(FULL, top="close"),
+        steps() + FINISHED + "Exception ignored in: <function __del__>\n" + traceback(DISK_FULL, top="close"),
         ("none", None),
     ),
     "an error once the loss is NaN": (
@@ -201,43 +218,56 @@ STORIES = {
 }
 
 
-@pytest.mark.parametrize("story", STORIES)
-def test_the_cause_and_its_rank(tmp_path, story):
-    text, expected = STORIES[story]
-    diagnosis = read(tmp_path, text)
-    assert (diagnosis.cause, diagnosis.rank) == expected
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_scenario_gets_its_cause_and_rank(tmp_path, scenario):
+    text, (cause, rank) = SCENARIOS[scenario]
+    diagnosis = diagnose_text(tmp_path, text)
+    assert diagnosis.cause == cause
+    assert diagnosis.rank == rank
 
 
 def test_interleaved_ranks_keep_their_own_frames(tmp_path):
     one, other = traceback(PEER_CLOSED, "/job/a.py wait", rank=0), traceback(BAD_ID, "/job/b.py embed", rank=1)
     mixed = "".join(a.rstrip("\n") + b for a, b in zip(one.splitlines(True), other.splitlines(True), strict=True))
-    diagnosis = read(tmp_path, mixed)
+    diagnosis = diagnose_text(tmp_path, mixed)
     assert [frame.function for frame in diagnosis.verdict.event.frames] == ["<module>", "embed"]
-    assert (diagnosis.rank, diagnosis.followers) == (1, 1)
+    assert diagnosis.rank == 1
+    assert diagnosis.secondary_error_count == 1
 
 
 @pytest.mark.parametrize(("others", "step"), [({}, 9), ({"eval_loss": 1.9}, None), ({"val/accuracy": 0.5}, None)])
 def test_a_null_loss_is_nan_unless_the_row_is_of_something_else(tmp_path, others, step):
     rows = [{"loss": loss} for loss in FALLING] + [{"loss": None} | others] * 4
-    verdict = read(tmp_path, "".join(json.dumps({"step": at} | row) + "\n" for at, row in enumerate(rows, 1))).verdict
+    verdict = diagnose_text(
+        tmp_path, "".join(json.dumps({"step": at} | row) + "\n" for at, row in enumerate(rows, 1))
+    ).verdict
     assert (verdict and verdict.step) == step
 
 
 def test_across_files_the_clock_decides(tmp_path):
-    (tmp_path / "a.log").write_text("2026-03-04 10:00:09 INFO late\n" + traceback(FULL, rank=0))
+    (tmp_path / "a.log").write_text("2026-03-04 10:00:09 INFO late\n" + traceback(DISK_FULL, rank=0))
     (tmp_path / "b.log").write_text("2026-03-04 10:00:02 INFO early\n" + traceback(BAD_ID, rank=8))
     assert diagnose([str(tmp_path)]).rank == 8
 
 
 def test_evidence_that_fits_two_causes_says_what_would_decide(tmp_path, cli):
-    read(tmp_path, steps() + failed(-9, 1))
+    diagnose_text(tmp_path, steps() + failed_worker(-9, 1))
     (other,) = cli("logs", tmp_path, "--json").json["alternatives"]
-    assert (other["cause"], "dmesg" in other["test"]) == ("external-kill", True)
-    assert read(tmp_path, failed(-9, 1) + "slurmstepd: error: Detected 1 oom_kill event\n").verdict.alternatives == ()
+    assert other["cause"] == "external-kill"
+    assert "dmesg" in other["test"]
+    assert (
+        diagnose_text(
+            tmp_path, failed_worker(-9, 1) + "slurmstepd: error: Detected 1 oom_kill event\n"
+        ).verdict.alternatives
+        == ()
+    )
 
 
 def test_the_diagnosis_carries_events_metrics_and_versions(tmp_path):
-    run = read(tmp_path, "- PyTorch version: 2.6.0+cu124\nzero_stage=3\n" + steps() + traceback(FULL, rank=3)).run
+    run = diagnose_text(
+        tmp_path, "- PyTorch version: 2.6.0+cu124\nzero_stage=3\n" + steps() + traceback(DISK_FULL, rank=3)
+    ).run
     assert [sample.values["loss"] for sample in run.series["loss"]] == FALLING
-    assert (run.versions["torch"].value, run.number("zero_stage")) == ("2.6.0+cu124", 3)
+    assert run.versions["torch"].value == "2.6.0+cu124"
+    assert run.number("zero_stage") == 3
     assert [(event.name, event.line.rank, event.line.number) for event in run.events] == [("OSError", 3, 14)]

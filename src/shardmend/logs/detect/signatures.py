@@ -1,0 +1,135 @@
+"""Matches an event against the signatures of `findings.causes`, or failing that against keywords."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from shardmend.findings import catalogue, shared_causes
+from shardmend.findings.causes import (
+    Signature,
+    all_signatures,
+    distributed,
+    environment,
+    numerics,
+    reading,
+    resuming,
+    startup,
+)
+from shardmend.findings.finding import Rule
+from shardmend.findings.formatting import shorten
+from shardmend.logs import ranking
+from shardmend.logs.detect import checkpoint_errors
+from shardmend.logs.parse.events import VAGUE_ERRORS, Event, Kind, ParsedRun
+from shardmend.logs.parse.markers import MAJOR_MARKERS
+from shardmend.logs.parse.patterns import PatternIndex, matches
+from shardmend.logs.verdict import Verdict
+
+Refiner = Callable[[Verdict, Event, ParsedRun], Verdict | None]
+
+_MAX_PARAPHRASE_CHARS = 600
+_BF16, _FP16 = r"\b(bf16|bfloat16)", r"\b(fp16|float16)"
+_GPU = r"\b(gpus?|cuda)\b"
+_SAVED = r"checkpoint|\bckpt"
+_REFUSED = r"\bnot\b|n't\b|cannot|unsupported|incompatible|requires?\b|\bneeds?\b"
+_DIFFERS = r"mismatch|\bbut\b|differ|(not|n't) (match|equal)|!=|\bvs\b"
+_PARAPHRASES: tuple[tuple[Rule, tuple[str, ...]], ...] = (
+    (startup.FP16_BF16_BOTH, (_BF16, _FP16, r"same time|simultaneous|mutually exclusive|together|only one|\bboth\b")),
+    (numerics.BF16_UNSUPPORTED, (_BF16, _REFUSED, r"support|ampere|capability", r"gpu|device\b|hardware|ampere")),
+    (startup.LOCAL_RANK_ARG, (r"--local[-_]rank", r"unrecogni|unknown|unexpected|invalid|parse|lexer|no such")),
+    (startup.DEVICE_MAP_CONFLICT, (r"device_map", _REFUSED, r"deepspeed|zero|ddp|distributed|fsdp")),
+    (startup.BATCH_SIZE_MISMATCH, (r"(global|total|train).batch", r"micro|per.device|accum", rf"divisible|{_DIFFERS}")),
+    (startup.OPTIMIZER_MISSING, (r"deepspeed|\bzero\b|engine", r"(no|without an?|requires an|provide an?) optimizer")),
+    (shared_causes.OFFLOAD_CLIENT_OPTIMIZER, (r"offload", r"deepspeedcpuadam", _REFUSED)),
+    (environment.NO_GPU, (_GPU, r"found (0|no) (\w+ )?(devices|gpus)|\b0 gpus|device_count(\(\))? ?(is|==?) ?0")),
+    (environment.NO_GPU, (r"\b(gpu|cuda) is (required|unavailable)|(requires|needs) (a|at least one) (\S+ )?gpu\b",)),
+    (
+        distributed.GPU_COUNT_MISMATCH,
+        (_GPU, r"local.rank|nproc|processes|world.size", r"exceeds|more \w+ than|(greater|larger) than|only \d+ "),
+    ),
+    (resuming.WORLD_SIZE_CHANGED, (_SAVED, r"\d+ (ranks|gpus|processes)|world.size|dp.size", _DIFFERS)),
+    (catalogue.MISSING, (_SAVED, r"\bshards?\b", r"missing|not found|found only|only found|not exist")),
+    (catalogue.TRUNCATED, (rf"{_SAVED}|safetensors", r"truncated|corrupt|unexpected end|incomplete file")),
+    (resuming.OPTIMIZER_STATE_MISMATCH, (r"optimizer.state", r"param", _DIFFERS)),
+    (
+        numerics.PAD_TOKEN_MISSING,
+        (r"pad(ding)?.token", r"not (set|defined)|is none|missing|must be (set|defined)|no pad"),
+    ),
+    (numerics.LABELS_ALL_MASKED, (r"labels|targets", r"\b(all|every)\b", r"-100|masked|ignore_index")),
+    (numerics.INDEX_OUT_OF_RANGE, (r"token.id|input.ids|\blabel", r"vocab|num_(classes|labels)", r"exceed|out of|>=")),
+    (numerics.DEVICE_MISMATCH, (r"\bcpu\b", r"\bcuda:\d", r"same device|different devices?|expected")),
+    (environment.PACKAGE_VERSION_CONFLICT, (r"^[\w.]*(import|version)\w*: ", r"version|upgrade", r"[<>]=? ?\d+\.\d")),
+)
+"""Errors in a script's own words. A message must match all the regular expressions of a row."""
+_NAME_ERRORS = ("KeyError", "AttributeError", "NameError", "TypeError")
+"""These quote a name, whose words say nothing about what went wrong."""
+
+
+@cache
+def _rules() -> dict[Signature, Rule]:
+    rules = all_signatures()
+    return {signature: rules[signature] for signature in sorted(rules, key=lambda key: ranking.precedence(rules[key]))}
+
+
+@cache
+def _index() -> PatternIndex[Signature]:
+    return PatternIndex({signature: signature.patterns for signature in _rules()})
+
+
+@cache
+def _refiner(name: str) -> Refiner:
+    refiner: Refiner = pkgutil.resolve_name(f"{__package__}.{name}")
+    return refiner
+
+
+def signatures_in(text: str) -> list[Signature]:
+    """Return the signatures that have a pattern in the text, in order of precedence."""
+    return list(_index().find(text))
+
+
+def apply(signature: Signature, event: Event, run: ParsedRun) -> Verdict | None:
+    """Return the verdict for an event that has a signature's pattern, unless its frames or the refiner rule it out."""
+    if signature.frames and not event.passes_through(*signature.frames):
+        return None
+    chain = event.relevant_chain
+    lines = (line for link in chain for line in link.lines)
+    matched = next((line for line in lines if matches(line.text, *signature.patterns)), event.line)
+    first_lines = [link.line for link in chain if matched in link.lines]
+    verdict = Verdict(_rules()[signature], "", tuple(dict.fromkeys([matched, *first_lines])), event)
+    return _refiner(signature.refine)(verdict, event, run) if signature.refine else verdict
+
+
+def recognize(events: Iterable[Event], run: ParsedRun, *, allow_vague: bool = False) -> Verdict | None:
+    """Return the verdict for the first of the events that shows a cause by itself."""
+    for event in events:
+        for signature in signatures_in(event.text):
+            is_allowed = not signature.before and (allow_vague or not signature.is_vague)
+            if is_allowed and (verdict := apply(signature, event, run)):
+                return verdict
+    return None
+
+
+def paraphrase(error: Event, run: ParsedRun) -> Verdict | None:
+    """Guess the cause of an error from its keywords. That is weak evidence, and the verdict says so."""
+    last = error.relevant_chain[-1]
+    text = last.line.text.strip()[:_MAX_PARAPHRASE_CHARS].lower()
+    rules = [rule for rule, keywords in _PARAPHRASES if all(re.search(keyword, text) for keyword in keywords)]
+    if not rules or last.name in _NAME_ERRORS:
+        return None
+    rule = min(rules, key=lambda rule: ranking.precedence(rule, ranking.PARAPHRASE_ORDER))
+    doubt = "The cause was guessed from keywords in the message. Read the code that raised it."
+    verdict = Verdict(rule, "", (last.line,), error).with_alternative(reading.UNKNOWN, doubt)
+    if rule in (resuming.WORLD_SIZE_CHANGED, catalogue.MISSING, catalogue.TRUNCATED):
+        return checkpoint_errors.add_command(verdict, error, run)
+    return verdict
+
+
+def unknown_error(error: Event) -> Verdict:
+    """Return a verdict that quotes an error whose cause is not known."""
+    last = error.relevant_chain[-1]
+    is_wrapper = matches(last.line.text, *VAGUE_ERRORS, *MAJOR_MARKERS[Kind.SECONDARY], "Caught ")
+    root = error.origin if is_wrapper else last
+    message = f"This error came first, and its cause is not a known one: {shorten(root.line.text.strip())}"
+    if root.frames and not root.name:
+        message = "The log ends inside a traceback, before the error message."
+    return Verdict(reading.UNKNOWN, message, (root.line,), error)

@@ -1,0 +1,34 @@
+"""Every signature's example yields its cause, and the precedence tables name real causes."""
+
+import pytest
+from log_builders import diagnose_text, failed_worker, traceback
+
+from shardmend.findings.catalogue import all_rules
+from shardmend.findings.causes import all_signatures
+from shardmend.logs import ranking
+from shardmend.logs.detect import signatures
+
+SIGNATURES = all_signatures()
+
+
+def log_around(signature):
+    """Return the example with the frame or the later error that the signature needs."""
+    if signature.before:
+        return f"{signature.example}\n" + traceback(f"RuntimeError: {signature.before[0]}")
+    if signature.frames and 'File "' not in signature.example:
+        return traceback(signature.example, f"{signature.frames[0].replace(' in ', ' ')} function")
+    return f"{signature.example}\n" + failed_worker(1, 0)
+
+
+@pytest.mark.parametrize("signature", SIGNATURES, ids=lambda signature: SIGNATURES[signature].id)
+def test_the_example_of_a_signature_yields_its_cause(tmp_path, signature):
+    diagnosis = diagnose_text(tmp_path, log_around(signature))
+    assert diagnosis.cause == SIGNATURES[signature].id
+    assert signature in signatures.signatures_in(diagnosis.verdict.evidence[0].text)
+    assert signatures.apply(signature, diagnosis.verdict.event, diagnosis.run) is not None
+
+
+@pytest.mark.parametrize("order", [ranking.CAUSE_ORDER, ranking.PARAPHRASE_ORDER], ids=["signatures", "paraphrases"])
+def test_a_precedence_table_lists_existing_causes_once(order):
+    assert set(order) - all_rules().keys() == set()
+    assert len(set(order)) == len(order)
