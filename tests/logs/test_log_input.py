@@ -181,6 +181,13 @@ def test_a_folder_of_slurm_gives_its_last_job(tmp_path):
     assert "slurm-999.err" in diagnosis.notes[0].message
 
 
+@pytest.mark.parametrize("text", ["Ask Sam about the fatal error.\n", "The GPUs talk via P2P.\n"])
+def test_notes_beside_a_log_are_not_evidence(tmp_path, text):
+    diagnosis = diagnose_folder(tmp_path, {"job.log": "2026-03-04 10:00:00 INFO starting\n", "notes.txt": text})
+    assert diagnosis.cause == "unknown"
+    assert diagnosis.verdict.evidence[0].file.endswith("job.log")
+
+
 def test_the_rank_whose_own_log_turns_nan_first_is_blamed(tmp_path):
     good, bad = steps([*FALLING, 1.7, NAN]), steps([*FALLING, NAN, NAN])
     diagnosis = diagnose_folder(tmp_path, {"rank0.log": good, "rank1.log": bad, "rank2.log": good})

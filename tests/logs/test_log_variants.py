@@ -93,7 +93,7 @@ ENDINGS = {
     "Loss is NaN for 1 sample, which is left out of the error rate": "none",
     "Error rate on dev: 0.12": "none",
     "episode terminated after 200 steps, agent died": "none",
-    "ERROR upload failed_worker, retrying": "none",
+    "ERROR upload failed, retrying": "none",
     "ERROR one upload was lost\nTraining complete": "none",
     "prompt: Why? completion: RuntimeError: CUDA out of memory means that the batch is large.": "none",
 }

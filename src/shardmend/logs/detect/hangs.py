@@ -61,7 +61,7 @@ def _silent_start(run: ParsedRun) -> Verdict | None:
     if not channels or run.has_trained or run.finishes:
         return None
     last = channels[-1].line
-    end = run.last_line_by_file[last.file]
+    end = run.last_line_by_file.get(last.file)
     stop = next((stop.line for stop in run.of_kind(Kind.STOP) if stop.line.file == last.file), None)
     was_stopped_next = stop and stop.number - last.number < _MAX_LINES_AFTER_CHANNELS
     if not (was_stopped_next or (end and "NCCL INFO" in end.text)):

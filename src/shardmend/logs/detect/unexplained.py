@@ -56,7 +56,7 @@ def _failure_in_last_lines(run: ParsedRun) -> Verdict | None:
     def is_at_end(line: Line) -> bool:
         if line.file in last_steps:
             return line.order >= last_steps[line.file].order
-        end = run.last_line_by_file[line.file]
+        end = run.last_line_by_file.get(line.file)
         return end is not None and end.number - line.number < _LAST_LINE_COUNT
 
     if run.has_full_progress_bar or any(end.line.file not in last_steps or is_at_end(end.line) for end in run.finishes):
