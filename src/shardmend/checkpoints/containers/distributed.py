@@ -61,10 +61,11 @@ def _mesh_shape(file: TorchFile, mesh: dict[Any, Any]) -> list[int]:
         return list(file.array(mesh["mesh"] if "mesh" in mesh else mesh["_mesh"]).shape)
     layout = mesh["_layout"].attributes
     axes = [axis.attributes["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
-    axes = axes if isinstance(axes, (tuple, list)) else [axes]
-    return [
-        prod(checked.counts(axis if isinstance(axis, (tuple, list)) else [axis], "a mesh's shape")) for axis in axes
-    ]
+    return [prod(checked.counts(_as_list(axis), "a mesh's shape")) for axis in _as_list(axes)]
+
+
+def _as_list(value: object) -> list[object]:
+    return list(value) if isinstance(value, (tuple, list)) else [value]
 
 
 def _dtensor(file: TorchFile, fields: dict[Any, Any]) -> LocalShard:

@@ -68,9 +68,7 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
         not_text = [key for key, value in metadata.items() if not isinstance(value, str)]
         metadata = {key: value for key, value in metadata.items() if key not in not_text}
         arrays = {checked.tensor_name(name): _array(path, start, name, entry) for name, entry in header.items()}
-        arrays = dict(
-            sorted(arrays.items(), key=lambda item: (item[1].offset_bytes, item[1].checksum_range.size_bytes))
-        )
+        arrays = dict(sorted(arrays.items(), key=lambda item: (item[1].offset_bytes, item[1].numel)))
         end = start
         for name, array in arrays.items():
             if array.offset_bytes != end:

@@ -87,12 +87,10 @@ class _Member(NamedTuple):
 
     def directory_entry(self, crc: int) -> bytes:
         fields = self.size_bytes, self.size_bytes, self.header_offset
-        zip64_fields = [field for field in fields if field >= ZIP64_FROM]
-        extra = (
-            struct.pack(f"<HH{len(zip64_fields)}Q", 1, 8 * len(zip64_fields), *zip64_fields) if zip64_fields else b""
-        )
+        large = [field for field in fields if field >= ZIP64_FROM]
+        extra = struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
         *sizes, offset = (0xFFFFFFFF if field >= ZIP64_FROM else field for field in fields)
-        version, flags = 45 if zip64_fields else 20, _flags(self.size_bytes)
+        version, flags = 45 if large else 20, _flags(self.size_bytes)
         lengths = len(self.name), len(extra)
         entry = _CENTRAL.pack(b"PK\x01\x02", version, version, flags, 0, crc, *sizes, *lengths, offset)
         return entry + self.name + extra

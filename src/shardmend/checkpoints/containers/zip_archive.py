@@ -152,9 +152,8 @@ class ZipArchive:
         folder, _, name = directory[position + _CENTRAL.size : name_end].partition(b"/")
         size, stored, offset = entry.size_bytes, entry.stored_bytes, entry.header_offset
         if _ZIP64_MARKER in (size, stored, offset):
-            size, stored, offset = _read_zip64_fields(
-                directory[name_end : name_end + entry.extra_length], [size, stored, offset]
-            )
+            extra = directory[name_end : name_end + entry.extra_length]
+            size, stored, offset = _read_zip64_fields(extra, [size, stored, offset])
         # A flipped bit can say "deflated" too, and the member's own header then disagrees.
         if entry.method == _DEFLATED and size and self._bytes(offset + 8, 1)[0] == _DEFLATED:
             fix = "If it is an archive of a checkpoint, unpack it first."
@@ -265,9 +264,8 @@ class ZipArchive:
             raise over_limit_error(self.path, f"its member {_printable(name)} is larger than {format_bytes(max_bytes)}")
         data = self._bytes(member.offset_bytes - self._start, member.size_bytes)
         if member.crc not in (None, crc32(data)):
-            raise DamagedFileError(
-                catalogue.BAD_CHECKSUM(f"The file's {_printable(name)} fails its checksum.", self.path)
-            )
+            message = f"The checksum of {_printable(name)} inside the file is wrong."
+            raise DamagedFileError(catalogue.BAD_CHECKSUM(message, self.path))
         return data
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmend.checkpoints.export.conversion import OutputTensor
-from shardmend.checkpoints.formats import manifest, model_files
+from shardmend.checkpoints.formats import manifest, transformers_folder
 from shardmend.checkpoints.recovery.audit import analyze_pass
 from shardmend.checkpoints.recovery.bad_values import may_be_infinite
 from shardmend.checkpoints.recovery.damage import Damage
@@ -47,8 +47,8 @@ class WeightFiles:
             self.lost += [name for name, tensor in tensors.items() if tensor.label == "lost"]
             intact = {name: tensor.source for name, tensor in tensors.items() if tensor.label != "lost"}
             specs = {name: (source.dtype, source.shape) for name, source in intact.items()}
-            shards = model_files.lay_out(stem, specs, max_shard_bytes)
-            self.indexes |= model_files.index_for(stem, shards)
+            shards = transformers_folder.plan_shards(stem, specs, max_shard_bytes)
+            self.indexes |= transformers_folder.index_file(stem, shards)
             for shard in shards:
                 self._tensors_by_file[shard.name] = {name: tensors[name] for name in shard.tensors}
                 sources = map(load_source, self._tensors_by_file[shard.name].values())

@@ -20,6 +20,7 @@ from shardmend.tensors.tensor import Label
 
 NAME = "shardmend.json"
 SCHEMA = 1
+_HEADER = {"schema": SCHEMA, "shardmend": __version__}
 
 _REPAIR_LABELS: dict[Label, str] = {
     "filled": "came partly or wholly from another checkpoint or the base model",
@@ -134,17 +135,10 @@ def render(
     It holds no time, host or path: it is uploaded with the model, and the same input should give the same bytes.
     `sizes` has every other file of the output, which tells `--overwrite` what it may delete.
     """
-    tensors = {name: _entry_json(entry) for name, entry in entries.items()}
-    document = {
-        "schema": SCHEMA,
-        "shardmend": __version__,
-        "source": source,
-        "files": {name: {"header_crc32": _hex(crc)} for name, crc in header_crcs.items()},
-        "tensors": tensors | {name: {"label": "lost"} for name in lost},
-        "lost_complete": lost_complete,
-        "sizes": sizes,
-    }
-    return _encode(document | _findings_json(findings))
+    files = {name: {"header_crc32": _hex(crc)} for name, crc in header_crcs.items()}
+    tensors = {name: _entry_json(entry) for name, entry in entries.items()} | {name: {"label": "lost"} for name in lost}
+    body = {"source": source, "files": files, "tensors": tensors, "lost_complete": lost_complete, "sizes": sizes}
+    return _encode(_HEADER | body | _findings_json(findings))
 
 
 def render_resumable(
@@ -155,17 +149,9 @@ def render_resumable(
     sizes: dict[str, int],
 ) -> bytes:
     """Return the manifest of a checkpoint in a framework's own layout, whose files have their own checksums."""
-    document = {
-        "schema": SCHEMA,
-        "shardmend": __version__,
-        "source": source,
-        "resume": resume,
-        "files": {},
-        "tensors": {name: {"label": label} for name, label in labels.items()},
-        "lost_complete": True,
-        "sizes": sizes,
-    }
-    return _encode(document | _findings_json(findings))
+    tensors = {name: {"label": label} for name, label in labels.items()}
+    body = {"source": source, "resume": resume, "files": {}, "tensors": tensors, "lost_complete": True, "sizes": sizes}
+    return _encode(_HEADER | body | _findings_json(findings))
 
 
 def with_findings(storage: Storage, folder: str, findings: Iterable[Finding]) -> bytes | None:

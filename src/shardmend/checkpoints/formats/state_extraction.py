@@ -68,27 +68,25 @@ def extract_optimizers(
     if () in removed or not isinstance(tree, dict):
         return optimizers, {}
     ancestors = {path[:depth] for path in removed for depth in range(len(path))}
-    return optimizers, _remaining_entries(tree, (), removed, ancestors)
+
+    def remaining_entries(node: object, root: KeyPath) -> dict[str, object]:
+        remaining: dict[str, object] = {}
+        for key, item in _entries(node).items():
+            path = (*root, key_text(key))
+            if path in ancestors:
+                if below := remaining_entries(item, path):
+                    remaining[path[-1]] = below
+            elif path not in removed:
+                remaining[path[-1]] = item
+        return remaining
+
+    return optimizers, remaining_entries(tree, ())
 
 
 def _entries(node: object) -> dict[Any, Any]:
     if isinstance(node, list):
         return dict(enumerate(node))
     return node if isinstance(node, dict) else {}
-
-
-def _remaining_entries(
-    node: object, root: KeyPath, removed: set[KeyPath], ancestors: set[KeyPath]
-) -> dict[str, object]:
-    remaining: dict[str, object] = {}
-    for key, item in _entries(node).items():
-        path = (*root, key_text(key))
-        if path in ancestors:
-            if below := _remaining_entries(item, path, removed, ancestors):
-                remaining[path[-1]] = below
-        elif path not in removed:
-            remaining[path[-1]] = item
-    return remaining
 
 
 def _find_optimizers(file: str, node: object, root: KeyPath) -> Iterator[tuple[list[KeyPath], OptimizerState]]:
@@ -114,9 +112,8 @@ def parse_optimizer(file: str, state_dict: Mapping[str, Any]) -> OptimizerState:
         settings = {key_text(key): value for key, value in checked.expect(group, dict, "a group").items()}
         if "params" not in settings:
             return OptimizerState(file, obstacle="its groups do not list their parameters")
-        members: list[ParamKey] = [
-            key if type(key) is int else checked.tensor_name(key) for key in settings.pop("params")
-        ]
+        keys = settings.pop("params")
+        members: list[ParamKey] = [key if type(key) is int else checked.tensor_name(key) for key in keys]
         for key in UNRECORDED_IF_NONE:
             if settings.get(key) is None:
                 settings.pop(key, None)

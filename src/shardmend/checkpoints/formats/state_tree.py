@@ -116,9 +116,8 @@ def split(file: str, is_matrix: Mapping[KeyPath, bool], others: Collection[KeyPa
     if omitted := [path for path in candidates if path not in model]:
         other_weights = {path for path in likely_weights if is_matrix[path] or len(path) > 1}
         findings.append(_omitted_finding(file, omitted, other_weights))
-    if extra_states := [
-        path[-1] for path in others if path and path[:-1] == root and path[-1].endswith("_extra_state")
-    ]:
+    beside_weights = [path[-1] for path in others if path and path[:-1] == root]
+    if extra_states := [key for key in beside_weights if key.endswith("_extra_state")]:
         findings.append(catalogue.not_tensors(extra_states, file))
     paths = _by_dotted_name(model, len(root))
     weights = {unwrapped: paths[name] for name, unwrapped in strip_wrapper_prefixes(paths).items()}

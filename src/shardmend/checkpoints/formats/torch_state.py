@@ -5,7 +5,7 @@ A support file holds no weights. It is known by its name, such as `optimizer.pt`
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from shardmend.checkpoints.containers import checked
@@ -131,19 +131,13 @@ def _add_model(metadata: MetadataBuilder, file: TorchFile, options: ReadOptions)
         for name, path in paths.optimizer.items():
             metadata.optimizer_tensors[name] = unsharded_tensor(file.array(tensors[path]), "moment")
     if options.include_optimizer_state and isinstance(file.value, dict):
-        extracted = extract_state(file, _without_pickled_modules(state, paths.weights.values()))
+        # The weights in a whole pickled `nn.Module` are not entries that could be removed one by one.
+        modules = {path[0] for path in paths.weights.values() if path and isinstance(state.get(path[0]), Instance)}
+        extracted = extract_state(file, {key: value for key, value in state.items() if key not in modules})
         metadata.optimizers, metadata.extras = extract_optimizers(file.path, extracted, paths.weights.values())
     metadata.in_order = True
     metadata.findings += paths.findings + file.findings()
     _add_step_and_version(metadata, state)
-
-
-def _without_pickled_modules(
-    state: dict[object, object], weights: Collection[state_tree.KeyPath]
-) -> dict[object, object]:
-    """Drop each whole `nn.Module` that holds weights. Those are not entries that could be removed one by one."""
-    model_keys = {path[0] for path in weights if path}
-    return {key: value for key, value in state.items() if not (key in model_keys and isinstance(value, Instance))}
 
 
 def _is_matrix(file: TorchFile, value: Instance) -> bool:

@@ -16,10 +16,8 @@ _TARGET = "torch files"
 def write_torch(training: TrainingState, _: int) -> Files:
     """Return the files of an unsharded checkpoint, which is the same for any number of ranks."""
     if training.is_full_fsdp:
-        files = torch_file(trainer.ACCELERATE_OPTIMIZER_FILE, optimizer_by_name(training, _TARGET)) | extra_files(
-            training
-        )
-        return files | torch_file(FSDP_FULL, _state_dict(fsdp_weights(training)))
+        files = torch_file(trainer.ACCELERATE_OPTIMIZER_FILE, optimizer_by_name(training, _TARGET))
+        return files | extra_files(training) | torch_file(FSDP_FULL, _state_dict(fsdp_weights(training)))
     optimizer_file = trainer.ACCELERATE_OPTIMIZER_FILE if training.loop == "accelerate" else trainer.OPTIMIZER_FILE
     files = torch_file(optimizer_file, _optimizer_by_position(training)) | extra_files(training)
     return files | torch_file("pytorch_model.bin", _state_dict(training.weights))

@@ -1,15 +1,17 @@
-"""What `save_pretrained` writes: one file of weights, or numbered shards and an index from names to shards."""
+"""Reading and planning the weights that `save_pretrained` writes: one file, or numbered shards and their index."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from math import prod
+from typing import NamedTuple
 
 from shardmend.checkpoints.containers import checked
+from shardmend.checkpoints.containers.safetensors import header_for
 from shardmend.checkpoints.formats.builder import MetadataBuilder
-from shardmend.checkpoints.formats.model_files import render_index
 from shardmend.checkpoints.formats.part import MAX_MISSING_FILES, Folder, Part, ReadOptions
 from shardmend.checkpoints.formats.weights_file import add_weights, read_weights_file
 from shardmend.checkpoints.metadata import Layout
@@ -18,8 +20,9 @@ from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.models.names import strip_wrapper_prefixes
 from shardmend.storage.base import stays_inside
-from shardmend.storage.text import read_json
-from shardmend.tensors.chunks import StoredArray
+from shardmend.storage.text import json_bytes, read_json
+from shardmend.tensors.chunks import Shape, StoredArray
+from shardmend.tensors.dtypes import DType
 
 _STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.(safetensors|bin)")
@@ -85,7 +88,7 @@ def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], options: 
     if not index and len(shards) == len(shard_names) > 0:  # the index can be rebuilt
         weight_map = {tensor: name for name, shard in shards.items() for tensor in shard}
         total_bytes = sum(array.span_bytes for shard in shards.values() for array in shard.values())
-        metadata.corrections[folder.path_of(index_name)] = render_index(weight_map, total_bytes)
+        metadata.corrections[folder.path_of(index_name)] = _render_index(weight_map, total_bytes)
     arrays = {tensor: array for shard in shards.values() for tensor, array in shard.items()}
     for name, shard in shards.items():
         arrays |= {tensor: shard[tensor] for tensor in listed[name] if tensor in shard}
@@ -159,3 +162,48 @@ def read_shards(
             metadata.findings.append(error.finding)
             metadata.names_complete = False
     return shards
+
+
+class WeightFile(NamedTuple):
+    """A safetensors file that is to be written."""
+
+    name: str
+    header: bytes
+    tensors: list[str]
+    """In the order of their data, which follows the header."""
+    size_bytes: int
+
+
+def plan_shards(stem: str, specs: Mapping[str, tuple[DType, Shape]], max_shard_bytes: int) -> list[WeightFile]:
+    """Split tensors into as many files as the limit asks for. A tensor above the limit gets a shard of its own."""
+    tensor_bytes = {name: dtype.itemsize * prod(shape) for name, (dtype, shape) in specs.items()}
+    shards: list[list[str]] = [[]]
+    shard_bytes = 0
+    for name in specs:
+        if shards[-1] and shard_bytes + tensor_bytes[name] > max_shard_bytes:
+            shards.append([])
+            shard_bytes = 0
+        shards[-1].append(name)
+        shard_bytes += tensor_bytes[name]
+    files = []
+    for number, names in enumerate(shards, 1):
+        # Widest type first: the format allows no padding, and this aligns every tensor to its element size.
+        names.sort(key=lambda name: -specs[name][0].itemsize)
+        header = header_for((name, *specs[name]) for name in names)
+        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        size_bytes = len(header) + sum(tensor_bytes[name] for name in names)
+        files.append(WeightFile(f"{stem}{suffix}.safetensors", header, names, size_bytes))
+    return files
+
+
+def index_file(stem: str, files: list[WeightFile]) -> dict[str, bytes]:
+    """Return the name and content of the index file. A single file of weights needs none."""
+    if len(files) == 1:
+        return {}
+    weight_map = {name: file.name for file in files for name in file.tensors}
+    total_bytes = sum(file.size_bytes - len(file.header) for file in files)
+    return {f"{stem}.safetensors.index.json": _render_index(weight_map, total_bytes)}
+
+
+def _render_index(weight_map: dict[str, str], total_bytes: int) -> bytes:
+    return json_bytes({"metadata": {"total_size": total_bytes}, "weight_map": dict(sorted(weight_map.items()))})

@@ -73,8 +73,7 @@ def add_weights(metadata: MetadataBuilder, arrays: Mapping[str, StoredArray], pa
     """Add each array as a weight. Names for the very same bytes are tied to the first of them."""
     first_names: dict[StoredArray, str] = {}
     for name, array in arrays.items():
-        first = (
-            first_names.setdefault(array, name) if array.numel and array.checksum_range.truncated_at is None else name
-        )
+        has_data = array.numel and array.checksum_range.truncated_at is None
+        first = first_names.setdefault(array, name) if has_data else name
         tensor = unsharded_tensor(array, "parameter" if name in parameters else "unknown")
         metadata.weights[name] = tensor._replace(tied_to=None if first == name else first)

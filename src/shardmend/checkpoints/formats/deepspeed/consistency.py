@@ -113,6 +113,5 @@ def _is_same_file(tag: Folder, other: Folder, name: str) -> bool:
         return False
     length = min(tag.entries[name].size_bytes, _ZIP_DIRECTORY_BYTES)
     offset = tag.entries[name].size_bytes - length
-    return tag.storage.read(tag.path_of(name), offset, length) == other.storage.read(
-        other.path_of(name), offset, length
-    )
+    own, others = (tag.storage.read(folder.path_of(name), offset, length) for folder in (tag, other))
+    return own == others

@@ -51,9 +51,7 @@ class ModelStates:
             raise unsupported_layout_error(file.path, "part of a DeepSpeed AutoEP checkpoint")
         self.experts_per_layer: list[int] = state.get("num_experts") or []
         if not isinstance(self.experts_per_layer, list):
-            raise unsupported_layout_error(
-                file.path, "part of a mixture-of-experts checkpoint from before DeepSpeed 0.6"
-            )
+            raise unsupported_layout_error(file.path, "part of an MoE checkpoint from before DeepSpeed 0.6")
         if sum(checked.count(count, "a number of experts") for count in self.experts_per_layer) > MAX_RANKS:
             raise PickleLimit(f"it claims more than {MAX_RANKS:,} experts")
         mics_shard_size = lookup(state, "ds_config.zero_optimization.mics_shard_size")

@@ -42,9 +42,7 @@ class AutoTP:
     def __init__(self, path: str, info: object, tp_size: int) -> None:
         self._path, self._tp_size = path, tp_size
         if not isinstance(info, dict) or "tp_replicated_parameter_patterns" not in info:
-            description = (
-                "part of a tensor-parallel checkpoint (Megatron's, or an early AutoTP's) without sharding data"
-            )
+            description = "part of a tensor-parallel checkpoint from Megatron or an early AutoTP, with no sharding map"
             fix = f"With AutoTP, load the checkpoint and call save_16bit_model. {MEGATRON_FIX}"
             raise unsupported_layout_error(path, description, fix)
         with checked.parsing(path):

@@ -57,18 +57,15 @@ def add_layers(metadata: MetadataBuilder, tag: Folder, buffers: Collection[str],
     """Add the weights in each layer's file. The model prefixes their names with the layer's number or tied key."""
     on_disk = [match for match in map(LAYER_FILE.fullmatch, tag.files()) if match]
     if any(int(match["tp_rank"] or 0) for match in on_disk):
-        raise unsupported_layout_error(
-            tag.path, "a pipeline checkpoint with Megatron's tensor parallelism", MEGATRON_FIX
-        )
+        raise unsupported_layout_error(tag.path, "a Megatron tensor-parallel pipeline checkpoint", MEGATRON_FIX)
     known = {int(match[1]) for match in map(_LAYER_PREFIX.match, [*metadata.weights, *buffers]) if match}
     numbers = known | {int(match["layer"]) for match in on_disk}
     suffix = on_disk[0]["suffix"] if on_disk else ""
     expected = {f"layer_{number:02}{suffix}-model_states.pt": number for number in sorted(numbers)}
     files = read_torch_files(tag, expected, partial(read_state_dict, metadata), metadata)
     layers = {expected[file]: arrays for file, arrays in files.items()}
-    prefixes = _tied_prefixes(
-        tag.storage, metadata, {number: layers[number] for number in layers if number not in known}
-    )
+    without_masters = {number: arrays for number, arrays in layers.items() if number not in known}
+    prefixes = _tied_prefixes(tag.storage, metadata, without_masters)
     for number, arrays in layers.items():
         for name, array in arrays.items():
             _add_weight(metadata, prefixes.get(number, f"{number}.") + name, array, buffers)
@@ -126,16 +123,14 @@ def _tied_prefixes(storage: Storage, metadata: MetadataBuilder, layers: dict[int
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for match in filter(None, map(_TIED_PARAMETER.fullmatch, metadata.weights)):
         modules[match["module"]][match["rest"]] = metadata.weights[match[0]]
-    same_shapes = [
+    matches = [
         (number, prefix)
         for number, arrays in layers.items()
         for prefix, tensors in modules.items()
         if all(name in arrays and arrays[name].shape == tensor.shape for name, tensor in tensors.items())
     ]
-    prefixes = {
-        number: prefix for number, prefix in same_shapes if _start_alike(storage, modules[prefix], layers[number])
-    }
-    for number, prefix in same_shapes:  # a tied module's only file is its copy even if it is damaged
+    prefixes = {number: prefix for number, prefix in matches if _start_alike(storage, modules[prefix], layers[number])}
+    for number, prefix in matches:  # a tied module's only file is its copy even if it is damaged
         if prefix not in prefixes.values():
             prefixes.setdefault(number, prefix)
     return prefixes

@@ -95,16 +95,13 @@ def assign_ranks(files: TagFiles, mp_rank: int) -> Ranks:
     for rank, name in [*enumerate(model_names), *enumerate(optimizer_names)]:
         ranks.expected_paths[tag.path_of(name)] = rank
         if name not in files.model_states and name not in files.optimizer_states:
-            ranks.findings.append(
-                files.errors.get(name) or catalogue.MISSING("The file is missing.", tag.path_of(name))
-            )
+            missing = catalogue.MISSING("The file is missing.", tag.path_of(name))
+            ranks.findings.append(files.errors.get(name, missing))
     on_disk = set(files.by_mp_rank[mp_rank])
     if mp_rank == 0:
         on_disk.update(*(names for other, names in files.by_mp_rank.items() if other >= files.mp_world_size))
     if leftovers := sorted(on_disk - {*model_names, *optimizer_names}):
-        message = (
-            f"A checkpoint of {format_count(ranks.world_size, 'rank')} does not include {format_names(leftovers)}."
-        )
+        message = f"A checkpoint of {format_count(ranks.world_size, 'rank')} has no use for {format_names(leftovers)}."
         ranks.findings.append(catalogue.LEFTOVERS(message, tag.path_of(leftovers[0])))
         ranks.corrections |= dict.fromkeys(map(tag.path_of, leftovers))
     ranks.model_states = _by_saving_rank(tag, ranks, model_names, files.model_states)

@@ -117,9 +117,8 @@ def _join_pipeline(
     if optimizers:
         optimizer, names = unpartitioned.join_pipeline_stages(optimizers), _parameter_names(metadata)
         weight_shapes = Counter(metadata.weights[name].shape for name in names)
-        if not optimizer.is_flat and (
-            lost := Counter(filter(None, map(shape_of, optimizer.state.values()))) - weight_shapes
-        ):
+        state_shapes = Counter(filter(None, map(shape_of, optimizer.state.values())))
+        if not optimizer.is_flat and (lost := state_shapes - weight_shapes):
             message = f"The optimizer has {format_count(lost.total(), 'parameter')} that no layer's file holds."
             metadata.findings.append(catalogue.MISSING(message, tag.path))
             metadata.names_complete = False
@@ -151,10 +150,8 @@ def _add_expert_optimizers(metadata: MetadataBuilder, tag: Folder, experts_per_l
     optimizers = read_torch_files(tag, files, partial(unpartitioned.read_optimizer, metadata), metadata)
     names = _parameter_names(metadata)
     matches = [match for match in map(module_files.EXPERT_PARAMETER.fullmatch, names) if match]
-    experts_in = dict(zip(dict.fromkeys(match["layer"] for match in matches), experts_per_layer, strict=False))
-    ep_ranks = {
-        match[0]: int(match["expert"]) * len(files) // (experts_in.get(match["layer"]) or 1) for match in matches
-    }
+    counts = dict(zip(dict.fromkeys(match["layer"] for match in matches), experts_per_layer, strict=False))
+    ep_ranks = {match[0]: int(match["expert"]) * len(files) // (counts.get(match["layer"]) or 1) for match in matches}
     for ep_rank, file in enumerate(files):
         if optimizer := optimizers.get(file):
             # If layers differ in their expert parallelism, no file is known to hold any expert.

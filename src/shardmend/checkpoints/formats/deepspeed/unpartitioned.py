@@ -86,9 +86,7 @@ def add_optimizer(storage: Storage, metadata: MetadataBuilder, optimizer: Optimi
     metadata.has_optimizer = True
     weights = {name: metadata.weights[name] for name in names}
     try:
-        named = (
-            _name_by_views(optimizer, weights) if optimizer.is_flat else _name_by_position(storage, optimizer, weights)
-        )
+        named = _name_by_views(optimizer, weights) if optimizer.is_flat else _name_by_order(storage, optimizer, weights)
     except AmbiguousParameters as reason:
         named = OptimizerState(optimizer.file, obstacle=f"it knows its parameters only by position, and {reason}")
         if any(_MASTER in state for state in optimizer.state.values()):
@@ -111,7 +109,7 @@ def mark_masters_lost(metadata: MetadataBuilder, names: Iterable[str]) -> None:
             metadata.weights[name] = tensor._replace(copies=(Copy(FLOAT32, ()), *tensor.copies))
 
 
-def _name_by_position(storage: Storage, optimizer: OptimizerState, weights: dict[str, Tensor]) -> OptimizerState:
+def _name_by_order(storage: Storage, optimizer: OptimizerState, weights: dict[str, Tensor]) -> OptimizerState:
     """Match by shapes alone or, since frozen parameters may make those ambiguous, by the masters' first values too."""
 
     def match(positions: Positions, by_name: Mapping[str, Hashable]) -> OptimizerState:

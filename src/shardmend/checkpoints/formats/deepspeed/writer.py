@@ -90,10 +90,8 @@ class _Writer:
             if has_stepped and not is_sgd_without_momentum:
                 stateless += [name for name in names if not state.get(name)]
                 names = [name for name in names if state.get(name)]
-            if in_float64 := [name for name in names if self._weights[name].dtype == FLOAT64]:
-                raise self._refusal(
-                    f"ZeRO keeps its weights in float32, and {format_names(in_float64)} would be rounded"
-                )
+            if doubles := [name for name in names if self._weights[name].dtype == FLOAT64]:
+                raise self._refusal(f"ZeRO keeps its weights in float32, and {format_names(doubles)} would be rounded")
             for name in names:
                 if _group_wide_state(state.get(name, {})) != _group_wide_state(state.get(names[0], {})):
                     raise self._refusal(f"ZeRO counts steps for a whole group, and {name} differs from {names[0]}")
@@ -270,12 +268,10 @@ class _Writer:
 
     def _optimizer_states(self, rank: int) -> dict[str, object]:
         is_padded = deepspeed_config.uses_bf16_optimizer(self._config, self._stage)
-        masters = [
-            self._partition(
-                flat.layout, [self._weights[name] for name in flat.layout.shapes], rank, is_padded=is_padded
-            )
-            for flat in self._flats
-        ]
+        masters = []
+        for flat in self._flats:
+            weights = [self._weights[name] for name in flat.layout.shapes]
+            masters.append(self._partition(flat.layout, weights, rank, is_padded=is_padded))
         states = [self._flat_state(flat, rank) for flat in self._flats]
         groups = []
         for group_index, (settings, _) in enumerate(self._groups):

@@ -59,9 +59,8 @@ def read_mp_rank(files: TagFiles, ranks: Ranks, options: ReadOptions) -> Metadat
         _add_weights(metadata, ranks, model, groups)
         check_consistency(metadata, ranks, first, files.tag, options)
         if options.include_optimizer_state:
-            add_training_state(
-                metadata, files, ranks, model, [(each.flat_index, each.layout.shapes) for each in groups]
-            )
+            flats = [(group.flat_index, group.layout.shapes) for group in groups]
+            add_training_state(metadata, files, ranks, model, flats)
     else:
         metadata.names_complete = metadata.in_order = False
         _add_weights_with_neighbours_shapes(metadata, ranks, options)
@@ -90,9 +89,7 @@ def _flat_groups(ranks: Ranks, model: Model) -> list[_FlatGroup]:
         own_groups = [group for group in groups if rank in group.ranks]
         fits = (group.layout.fits(group.ranks.index(rank), states.masters[group.flat_index]) for group in own_groups)
         if states.partition_counts != counts or states.paddings != paddings or not all(fits):
-            message = (
-                f"The file's weights are not rank {rank}'s partition of the parameters that the model states list."
-            )
+            message = f"The file does not hold rank {rank}'s partition of the parameters in the model states."
             ranks.reject(ranks.optimizer_states, rank, message)
     return groups
 
@@ -111,9 +108,7 @@ def _split_by_expert_rank(
     path = ranks.first.path if ranks.first else ""
     matches = [match for match in map(EXPERT_PARAMETER.fullmatch, shapes) if match]
     if len(matches) < len(shapes) or ranks.world_size % partition_count:
-        raise unsupported_layout_error(
-            path, "part of a checkpoint with expert parallelism outside DeepSpeed's MoE layer"
-        )
+        raise unsupported_layout_error(path, "part of a checkpoint with expert parallelism other than DeepSpeed's")
     local_experts: dict[str, int] = defaultdict(int)
     for match in filter(None, map(EXPERT_PARAMETER.fullmatch, model.saved_names)):
         local_experts[match["layer"]] = max(local_experts[match["layer"]], int(match["expert"]) + 1)
@@ -133,8 +128,8 @@ def _split_by_expert_rank(
 
 def _add_weights(metadata: MetadataBuilder, ranks: Ranks, model: Model, groups: list[_FlatGroup]) -> None:
     """Add every weight in the order of the state dict, and then the parameters that the state dict lacks."""
-    assert ranks.first
-    path = ranks.first.path
+    first = ranks.first
+    assert first
     stored = _trained_weights(ranks, model.module, groups)
     _add_moments(metadata, ranks, groups)
     trained = set(stored)
@@ -143,8 +138,7 @@ def _add_weights(metadata: MetadataBuilder, ranks: Ranks, model: Model, groups: 
     owners: dict[object, str | None] = {}  # None if several parameters have one placeholder
     for name in stored.keys() & model.identities.keys():
         owners[model.identities[name]] = None if model.identities[name] in owners else name
-    trusts_ties = ranks.stage != 3 or (ranks.first and parse_version(ranks.first.version) >= _TIES_FIXED)
-    tied = model.tied if trusts_ties else {}
+    tied = model.tied if ranks.stage != 3 or parse_version(first.version) >= _TIES_FIXED else {}
 
     for name, array in model.module.items():
         owner = owners.get(model.identities[name])
@@ -169,9 +163,9 @@ def _add_weights(metadata: MetadataBuilder, ranks: Ranks, model: Model, groups: 
         metadata.frozen = {name for name, tensor in stored.items() if tensor.role == "parameter"} - trained
     if metadata.absent:
         message = f"The file has only empty placeholders for {format_names(metadata.absent)}, and no other holds them."
-        metadata.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=metadata.absent))
+        metadata.findings.append(catalogue.MISSING_TENSORS(message, first.path, tensors=metadata.absent))
     if model.non_tensor_keys:
-        metadata.findings.append(catalogue.not_tensors(model.non_tensor_keys, path))
+        metadata.findings.append(catalogue.not_tensors(model.non_tensor_keys, first.path))
 
 
 def _add_weights_with_neighbours_shapes(metadata: MetadataBuilder, ranks: Ranks, options: ReadOptions) -> None:
@@ -223,20 +217,18 @@ def _trained_weights(ranks: Ranks, module: dict[str, StoredArray], groups: list[
 
 
 def _add_moments(metadata: MetadataBuilder, ranks: Ranks, groups: list[_FlatGroup]) -> None:
+    muon_groups = {index for states in ranks.optimizer_states.values() for index in states.muon_groups}
     for group in groups:
         layout = group.layout
         moments = {rank: states.moments[group.flat_index] for rank, states in ranks.optimizer_states.items()}
-        is_muon = ranks.stage != 3 and any(
-            group.flat_index in each.muon_groups for each in ranks.optimizer_states.values()
-        )
+        is_muon = ranks.stage != 3 and group.flat_index in muon_groups
         # Every rank has the same keys, so experts that have lost all their ranks have lost these moments.
         for key, dtype in {key: flat.dtype for each in moments.values() for key, flat in each.items()}.items():
             flats = [moments.get(rank, {}).get(key) for rank in group.ranks]
             # Muon's momentum is in whole matrices, except with offloading or `BF16_Optimizer`.
             is_whole = is_muon and all(layout.fits_whole(index, flat) for index, flat in enumerate(flats) if flat)
-            usable = [
-                flat if flat and (is_whole or layout.fits(index, flat)) else None for index, flat in enumerate(flats)
-            ]
+            fits = layout.fits_whole if is_whole else layout.fits
+            usable = [flat if flat and fits(index, flat) else None for index, flat in enumerate(flats)]
             if any(flats) and not any(usable):  # this state does not have one value for each element
                 continue
             for name, shape in layout.shapes.items():
@@ -246,9 +238,8 @@ def _add_moments(metadata: MetadataBuilder, ranks: Ranks, groups: list[_FlatGrou
 
 def _partitioned_frozen_weights(ranks: Ranks, model: Model) -> dict[str, Tensor]:
     """Stage 3 keeps each rank's partition of a frozen parameter in that rank's model states."""
-    numels = {
-        model.saved_names[name]: partition_numel(prod(shape), ranks.world_size) for name, shape in model.frozen.items()
-    }
+    shapes = {model.saved_names[name]: shape for name, shape in model.frozen.items()}
+    numels = {name: partition_numel(prod(shape), ranks.world_size) for name, shape in shapes.items()}
     for rank, states in list(ranks.model_states.items()):
         fragments = states.frozen_fragments.items()
         if numels != {name: array.numel if array.strides is None else None for name, array in fragments}:

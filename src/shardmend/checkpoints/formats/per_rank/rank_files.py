@@ -152,9 +152,8 @@ def _reject_other_steps(folder: Folder, states: dict[int, _RankState], metadata:
     metadata.optimizer_step, metadata.undated = int(majority), False
     for rank, step in steps.items():
         if step != majority:
-            metadata.findings.append(
-                catalogue.MIXED_STEPS(optimizer_step_message(step, majority), states.pop(rank).path)
-            )
+            message = optimizer_step_message(step, majority)
+            metadata.findings.append(catalogue.MIXED_STEPS(message, states.pop(rank).path))
 
 
 def _add_weights(metadata: MetadataBuilder, joiner: ShardJoiner, weights: dict[str, KeyPath]) -> None:

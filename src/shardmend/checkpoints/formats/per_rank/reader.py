@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 from shardmend.checkpoints.formats import transformers_folder
 from shardmend.checkpoints.formats.builder import MetadataBuilder
@@ -58,9 +59,8 @@ def _part(folder: Folder, kind: Kind, files: RankFiles) -> Part:
     path = folder.path_of(names[0] if names else files.name_of(0))
     if files.suffix.endswith(".safetensors"):
         description = "one of several ranks' safetensors files, which do not say how they join"
-        return unsupported_part(
-            path, names, description, COPY_ONE_FILE_FIX, "support" if kind == "support" else "training"
-        )
+        kind = "training" if kind == "loose" else kind
+        return unsupported_part(path, names, description, COPY_ONE_FILE_FIX, kind)
     return Part(kind, path, frozenset(names), partial(read_rank_files, folder, files, is_model=kind != "support"))
 
 
@@ -83,10 +83,9 @@ def _find_verl(folder: Folder, file_sets: _FileSets) -> Iterator[Part]:
     if leftovers := sorted(name for names in other_saves for name in names.values()):
         read = partial(_report_leftovers, folder, leftovers, world_size)
         yield Part("support", folder.path_of(leftovers[0]), frozenset(leftovers), read)
-    if "huggingface" in folder.folders() and (
-        export := next(transformers_folder.find(folder.child("huggingface")), None)
-    ):
-        yield export._replace(names=frozenset(["huggingface"]))
+    if "huggingface" in folder.folders():
+        for export in islice(transformers_folder.find(folder.child("huggingface")), 1):
+            yield export._replace(names=frozenset(["huggingface"]))
 
 
 def _report_leftovers(folder: Folder, names: list[str], world_size: int, _: ReadOptions) -> MetadataBuilder:
