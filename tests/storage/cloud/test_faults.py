@@ -96,7 +96,7 @@ def test_a_lasting_fault_is_no_verdict_on_the_checkpoint(fault, chunked, bucket,
 
     bucket.service.spoil = spoil
     answer = cli("merge", url, f"{bucket.url}/out")
-    assert (answer.code, "the service failed on every try" in answer.err) == (2, True)
+    assert (answer.code, "the service failed on every attempt" in answer.err) == (2, True)
     assert (bucket.files("out"), bucket.open_uploads()) == ({}, [])
 
 

@@ -205,7 +205,7 @@ def test_a_signed_url_is_not_shown_when_it_fails(reply, hub, cli, impatient, cap
         ("hf://owner/model@absent", "has no revision absent"),
         ("hf://owner/a--b", "not a valid name"),
         ("hf://gpt2", "both an owner and a repository"),
-        ("hf://buckets/owner/name", "hf://buckets/ paths are not read"),
+        ("hf://buckets/owner/name", "hf://buckets/ paths are not supported"),
     ],
 )
 def test_a_wrong_path_is_refused_by_name(path, expected, hub, cli):
