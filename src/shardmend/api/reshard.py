@@ -51,7 +51,9 @@ def reshard(
         if config is not None:
             config_path = open_storage(config)[1]
             other_inputs.append(config_path)
-            deepspeed_config = read_option_json(storage, config_path, "--config")
+            import hjson  # DeepSpeed's own parser
+
+            deepspeed_config = read_option_json(storage, config_path, "--config", hjson.loads)
             if not section(deepspeed_config, "zero_optimization"):
                 raise ShardmendError(f"{config_path} is not a DeepSpeed config for ZeRO: it lacks `zero_optimization`.")
         load_options = LoadOptions(

@@ -2,27 +2,22 @@
 
 import codecs
 import json
-import re
+from collections.abc import Callable
+
+import webencodings
 
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError, over_limit_error
 from shardmend.findings.formatting import format_bytes
 from shardmend.storage.base import Storage
 
+Parser = Callable[[str], object]
+
 MAX_TEXT_BYTES = 256 << 20
 """The largest tokenizers and indexes in use are a fifth of this."""
 
 _LFS_POINTER = b"version https://git-lfs"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_STRING = r'("(?:[^"\\\n]|\\.)*"?)'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def size_of(storage: Storage, path: str) -> int:
@@ -49,15 +44,18 @@ def read_small(storage: Storage, path: str, max_bytes: int = MAX_TEXT_BYTES) -> 
 
 def as_utf8(data: bytes) -> bytes:
     """Return the same text in UTF-8, without a byte order mark."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    return data.decode(encoding, "replace").encode() if encoding else data
+    if not data.startswith(_BYTE_ORDER_MARKS):
+        return data
+    text: str = webencodings.decode(data, "utf-8")[0]
+    return text.encode()
 
 
 def read_text(storage: Storage, path: str) -> str:
     """Return the text of a file. Raises `DamagedFileError` if it cannot be decoded."""
     data = as_utf8(read_small(storage, path))
+    if b"\0" in data:
+        message = "The file contains zero bytes: it is damaged, or is UTF-16 without a byte order mark."
+        raise DamagedFileError(catalogue.MALFORMED(message, path))
     try:
         return data.decode()
     except UnicodeDecodeError as error:
@@ -65,14 +63,26 @@ def read_text(storage: Storage, path: str) -> str:
         raise DamagedFileError(catalogue.MALFORMED(f"Line {line} is not UTF-8 or UTF-16 text.", path)) from None
 
 
-def read_json(storage: Storage, path: str) -> dict[str, object]:
-    """Return the JSON object in a file."""
+def _parse_edited_json(text: str) -> object:
+    """Parse JSON that has comments or trailing commas. Raises `ValueError` with the line of any other error."""
+    import rapidjson
+
+    try:
+        return rapidjson.loads(text, parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
+    except rapidjson.JSONDecodeError as error:
+        position, _, reason = str(error).removeprefix("Parse error at offset ").partition(": ")
+        line = text.encode().count(b"\n", 0, int(position)) + 1
+        raise ValueError(f"{reason.rstrip('.')}, in line {line}") from None
+
+
+def read_json(storage: Storage, path: str, parse_edited: Parser = _parse_edited_json) -> dict[str, object]:
+    """Return the JSON object in a file. `parse_edited` is used if it is not standard JSON."""
     text = read_text(storage, path)
     try:
         try:
             value = json.loads(text)
         except json.JSONDecodeError:
-            value = json.loads(_LAST_COMMA.sub(_keep_strings, _COMMENT.sub(_keep_strings, text)))
+            value = parse_edited(text)
     except RecursionError:
         raise over_limit_error(path, "its JSON nests too deeply") from None
     except ValueError as error:
@@ -82,16 +92,14 @@ def read_json(storage: Storage, path: str) -> dict[str, object]:
     return value
 
 
-def read_option_json(storage: Storage, path: str, option: str) -> dict[str, object]:
+def read_option_json(
+    storage: Storage, path: str, option: str, parse_edited: Parser = _parse_edited_json
+) -> dict[str, object]:
     """Return the JSON object in a file that an option names. An error in it does not count as checkpoint damage."""
     try:
-        return read_json(storage, path)
+        return read_json(storage, path, parse_edited)
     except DamagedFileError as fault:
         raise ShardmendError(str(fault), f"Correct that file, or pass another one to {option}.") from None
-
-
-def _keep_strings(match: re.Match[str]) -> str:
-    return match[1] or "\n" * match[0].count("\n")
 
 
 def json_bytes(value: object) -> bytes:

@@ -247,7 +247,7 @@ def test_a_base_of_another_model_is_refused(other, cli, tmp_path):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: text.encode("utf-16-be"),
+        lambda text: ("\ufeff" + text).encode("utf-16-be"),
         lambda text: ("// mine\n" + text.rstrip()[:-1].rstrip() + ", /* done */\n}").encode(),
     ],
 )
@@ -257,6 +257,18 @@ def test_a_config_with_comments_or_another_encoding_is_normalized(encode, tmp_pa
     (source / "config.json").write_bytes(encode((source / "config.json").read_text()))
     shardmend.merge(source, tmp_path / "out")
     assert (tmp_path / "out/config.json").read_bytes() == (tmp_path / "clean/config.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [("{}".encode("utf-16-be"), "UTF-16 without a byte order mark"), (b"// mine\n{\n# no\n}", "line 3")],
+)
+def test_a_config_that_cannot_be_read_is_refused_with_the_cause(cli, tmp_path, data, cause):
+    source = save(build(), tmp_path / "in")
+    (source / "config.json").write_bytes(data)
+    answer = cli("merge", source, tmp_path / "out")
+    assert answer.code == 2
+    assert cause in " ".join(answer.err.split())
 
 
 def test_a_broken_config_is_named_with_its_line(cli, tmp_path):
