@@ -7,15 +7,18 @@ import uuid
 _random = random.Random(13)
 
 
-def _drawn(alphabet, length):
+def _random_text(alphabet, length):
     return "".join(_random.choices(alphabet, k=length))
 
 
 GENERATED = {
-    "letters and digits": _drawn(string.ascii_letters + string.digits, 24),
-    "lower case": _drawn(string.ascii_lowercase + string.digits, 32),
-    "hex": _drawn("0123456789abcdef", 32),
-    "base64": _drawn(string.ascii_letters + string.digits, 18) + "/" + _drawn(string.ascii_letters, 20) + "+Q==",
+    "letters and digits": _random_text(string.ascii_letters + string.digits, 24),
+    "lower case": _random_text(string.ascii_lowercase + string.digits, 32),
+    "hex": _random_text("0123456789abcdef", 32),
+    "base64": _random_text(string.ascii_letters + string.digits, 18)
+    + "/"
+    + _random_text(string.ascii_letters, 20)
+    + "+Q==",
     "uuid": str(uuid.UUID(int=_random.getrandbits(128))),
 }
 """These have a form that gives them away, even in the middle of a message."""

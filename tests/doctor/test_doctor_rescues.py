@@ -1,4 +1,4 @@
-"""From a dead run's folder to a model that loads or a run that resumes, by what `doctor` prints and nothing else."""
+"""The commands that `doctor` prints lead from a failed run to a model that loads, or to a run that resumes."""
 
 import ast
 import math
@@ -9,18 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from dead_runs import (
+from failed_runs import (
     FALCON,
-    GOT_LONG,
+    GRAD_NORM_ERROR,
     errors,
-    export_of_falcon,
-    follow,
-    ids,
-    printed,
-    prose,
-    steps,
+    finding_ids,
+    loss_log,
+    printed_commands,
+    run_command,
+    screen_text,
     uninitialised,
     write,
+    write_export,
 )
 
 from support.oracle import DATA, assert_same, fingerprint, labels_of, load_strictly, truth_of, written
@@ -30,25 +30,25 @@ pytestmark = pytest.mark.usefixtures("here")
 
 def assert_loads_as(folder, truth):
     load_strictly(transformers.AutoModelForCausalLM, folder)
-    held = written(Path(folder))  # a tied weight is stored once
-    assert_same(held, {name: truth[name] for name in held})
+    tensors = written(Path(folder))  # a tied weight is stored once
+    assert_same(tensors, {name: truth[name] for name in tensors})
 
 
-def resume_path(answer):
-    return ast.literal_eval(re.search(r"(?m)^Resume: .*?('.*')\)$", answer.out)[1])
+def resume_path(result):
+    return ast.literal_eval(re.search(r"(?m)^Resume: .*?('.*')\)$", result.out)[1])
 
 
 @pytest.mark.parametrize(
     ("export", "garbage", "log"),
     [
-        ("run/export", uninitialised, GOT_LONG),
-        ("run/checkpoint-3/output_dir", torch.zeros_like, GOT_LONG),
+        ("run/export", uninitialised, GRAD_NORM_ERROR),
+        ("run/checkpoint-3/output_dir", torch.zeros_like, GRAD_NORM_ERROR),
         ("run/fp32", torch.zeros_like, None),
-        ("elsewhere/model", uninitialised, GOT_LONG),
-        ("run/export", uninitialised, steps([math.nan] * 4)),
-        ("run/model-merged", uninitialised, GOT_LONG),
-        ("run/exports/step_3", uninitialised, GOT_LONG),
-        ("run/init", uninitialised, GOT_LONG.replace("run/export", "run/init")),
+        ("elsewhere/model", uninitialised, GRAD_NORM_ERROR),
+        ("run/export", uninitialised, loss_log([math.nan] * 4)),
+        ("run/model-merged", uninitialised, GRAD_NORM_ERROR),
+        ("run/exports/step_3", uninitialised, GRAD_NORM_ERROR),
+        ("run/init", uninitialised, GRAD_NORM_ERROR.replace("run/export", "run/init")),
         ("run/export", lambda tensor: tensor * (len(tensor) != max(map(len, truth_of(FALCON).values()))), None),
         ("run/export", lambda tensor: tensor.flatten().roll(1).view(tensor.shape) if tensor.ndim > 1 else tensor, None),
     ],
@@ -60,126 +60,134 @@ def resume_path(answer):
         "NaN at once",
         "merged",
         "numbered",
-        "a start",
+        "loaded as the base",
         "partly blank",
         "shifted",
     ],
 )
-def test_a_garbage_export_of_a_sound_checkpoint(export, garbage, log, cli):
+def test_a_garbage_export_of_a_healthy_checkpoint_is_the_cause_and_can_be_replaced(export, garbage, log, cli):
     run = shutil.copytree(FALCON / "ckpt", Path("run"))
-    export_of_falcon(Path(export), garbage)
+    write_export(Path(export), garbage)
     if log:
         write("run/train.log", log)
-    paths, before = ["run", *[export] * (not export.startswith("run"))], fingerprint(run)
-    answer = cli("doctor", *paths)
-    assert answer.code == 1
-    assert [(found["id"], found["file"]) for found in errors(cli("doctor", *paths, "--json"))] == [
+    paths, before = ["run"], fingerprint(run)
+    if not export.startswith("run/"):
+        paths.append(export)
+    result = cli("doctor", *paths)
+    assert result.code == 1
+    assert [(finding["id"], finding["file"]) for finding in errors(cli("doctor", *paths, "--json"))] == [
         ("run-bad-export", export)
     ]
-    assert "0.16.0" in prose(answer)
-    assert_loads_as(follow(cli, printed(answer)[0])[2], truth_of(FALCON))
+    assert "0.16.0" in screen_text(result)
+    assert_loads_as(run_command(cli, printed_commands(result)[0])[2], truth_of(FALCON))
     assert fingerprint(run) == before
 
 
 def test_garbage_that_was_exported_over_the_checkpoints_own_model_is_one_fault(cli):
     shutil.copytree(FALCON / "ckpt", "run")
-    shutil.copy(export_of_falcon(Path("out"), torch.zeros_like) / "model.safetensors", "run/checkpoint-3")
-    write("run/train.log", GOT_LONG)
-    answer = cli("doctor", "run", "--json")
-    assert ids(answer, "error") == ["ckpt-copies-disagree"]
-    assert_loads_as(follow(cli, answer.json["commands"][0])[2], truth_of(FALCON))
+    shutil.copy(write_export(Path("out"), torch.zeros_like) / "model.safetensors", "run/checkpoint-3")
+    write("run/train.log", GRAD_NORM_ERROR)
+    result = cli("doctor", "run", "--json")
+    assert finding_ids(result, "error") == ["ckpt-copies-disagree"]
+    assert_loads_as(run_command(cli, result.json["commands"][0])[2], truth_of(FALCON))
 
 
 def test_an_export_that_differs_a_little_is_a_suspect_once_training_from_it_has_failed(cli):
     shutil.copytree(FALCON / "ckpt", "run")
-    export_of_falcon(Path("run/export"), lambda tensor: tensor * 1.01)
-    write("run/train.log", GOT_LONG)
-    assert "run-bad-export" in ids(cli("doctor", "run", "--json"), "warning")
+    write_export(Path("run/export"), lambda tensor: tensor * 1.01)
+    write("run/train.log", GRAD_NORM_ERROR)
+    assert "run-bad-export" in finding_ids(cli("doctor", "run", "--json"), "warning")
 
 
 def test_an_export_that_agrees_is_cleared_and_the_next_test_is_named(cli):
     shutil.copytree(FALCON / "ckpt", "run")
-    export_of_falcon(Path("run/export"))
-    write("run/train.log", GOT_LONG)
+    write_export(Path("run/export"))
+    write("run/train.log", GRAD_NORM_ERROR)
     (cause,) = errors(cli("doctor", "run", "--json"))
     assert cause["id"] == "nonfinite-grad-norm"
     assert "run/export holds the weights of run/checkpoint-3" in cause["message"]
     assert "strict=True" in cause["fix"]
 
 
-def test_a_flat_fsdp_save_with_a_sibling(cli):
+def test_a_flat_fsdp_save_is_repaired_from_its_sibling_file(cli):
     case = DATA / "fsdp-neox-flat-root-bin-sibling"
     shutil.copytree(case / "ckpt", "run")
-    answer = cli("doctor", "run")
-    assert (answer.code, answer.out.split()[1]) == (1, "ckpt-fsdp-flat,")
-    assert_loads_as(follow(cli, printed(answer)[0])[2], truth_of(case))
+    result = cli("doctor", "run")
+    assert result.code == 1
+    assert result.out.split()[1] == "ckpt-fsdp-flat,"
+    assert_loads_as(run_command(cli, printed_commands(result)[0])[2], truth_of(case))
 
 
-def test_a_flat_final_save_is_mended_from_the_checkpoint_below_it(cli):
+def test_a_flat_final_save_is_repaired_from_the_last_checkpoint(cli):
     case = DATA / "fsdp-neox-flat-root-bin-sibling"
     shutil.copytree(case / "ckpt", "run")
     shutil.move("run/checkpoint-3/model.safetensors", "run")
     shutil.copy("run/checkpoint-3/config.json", "run")
-    answer = cli("doctor", "run")
-    assert (answer.code, answer.out.split()[1]) == (1, "ckpt-fsdp-flat,")
-    assert_loads_as(follow(cli, printed(answer)[0])[2], truth_of(case))
+    result = cli("doctor", "run")
+    assert result.code == 1
+    assert result.out.split()[1] == "ckpt-fsdp-flat,"
+    assert_loads_as(run_command(cli, printed_commands(result)[0])[2], truth_of(case))
 
 
 def test_a_flat_fsdp_save_without_a_sibling_states_the_loss(cli):
     case, lost = DATA / "fsdp-neox-flat-root-no-sibling", {"embed_out.weight", "gpt_neox.final_layer_norm.bias"}
     shutil.copytree(case / "ckpt", "run")
-    answer = cli("doctor", "run")
-    assert answer.code == 3
-    assert f"lost: {', '.join(sorted(lost))}: no file of run/checkpoint-3 holds them whole" in prose(answer)
-    partial = Path(follow(cli, printed(answer)[0], code=3)[2])
+    result = cli("doctor", "run")
+    assert result.code == 3
+    assert f"lost: run/checkpoint-3 has no intact copy of {', '.join(sorted(lost))}." in screen_text(result)
+    partial = Path(run_command(cli, printed_commands(result)[0], code=3)[2])
     assert_same(written(partial), {name: tensor for name, tensor in truth_of(case).items() if name not in lost})
 
     base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained("run/checkpoint-3"))
     base.save_pretrained("start")
-    filled = Path(follow(cli, printed(cli("doctor", "run", "start"))[0])[2])
+    filled = Path(run_command(cli, printed_commands(cli("doctor", "run", "start"))[0])[2])
     assert {name for name, label in labels_of(filled).items() if label == "filled"} == lost
     load_strictly(transformers.AutoModelForCausalLM, filled)
 
 
-def test_a_zero3_run_killed_during_a_save(train, here, cli):
+def test_a_zero3_run_killed_during_a_save_resumes_with_the_same_losses(train, here, cli):
     job = {"backend": 3, "micro_batch": 2, "accumulation": 1}
     undisturbed = train(2, "trainer", out=here / "undisturbed", **job)
     healthy = cli("doctor", "undisturbed")
-    assert (healthy.code, healthy.out.split()[0]) == (0, "healthy:")
+    assert healthy.code == 0
+    assert healthy.out.split()[0] == "healthy:"
 
     (here / "run").mkdir()
     train(2, "killed_while_saving", dies=True, log=here / "run/train.log", step=4, out=here / "run", **job)
-    answer = cli("doctor", "run")
-    assert answer.code == 1
+    result = cli("doctor", "run")
+    assert result.code == 1
     (cause,) = errors(cli("doctor", "run", "--json"))
     assert "while checkpoint-4 was being saved" in cause["message"]
-    assert cli(*follow(cli, printed(answer)[0])).out == f"{resume_path(answer)}\n" == "run/checkpoint-2\n"
-    resumed = train(2, "trainer", log=here / "run/train.log", out=here / "run", load=here / resume_path(answer), **job)
+    assert cli(*run_command(cli, printed_commands(result)[0])).out == "run/checkpoint-2\n"
+    assert resume_path(result) == "run/checkpoint-2"
+    resumed = train(2, "trainer", log=here / "run/train.log", out=here / "run", load=here / resume_path(result), **job)
     assert resumed["losses"] == {step: loss for step, loss in undisturbed["losses"].items() if step >= 2}
     assert cli("doctor", "run").code == 0
 
 
-def test_a_resume_on_fewer_gpus(train, here, cli):
+def test_a_resume_on_fewer_gpus_works_after_the_suggested_reshard(train, here, cli):
     first = train(3, "zero", stage=2, micro_batch=2, save=here / "run/checkpoint-2")
     train(2, "zero", dies=True, log=here / "run/resume.log", stage=2, micro_batch=2, load=here / "run/checkpoint-2")
-    answer = cli("doctor", "run")
-    assert ids(cli("doctor", "run", "--json"), "error") == ["ckpt-world-size-changed"]
-    follow(cli, printed(answer)[0])
-    micro_batch = int(re.search(r"a micro batch of (\d+) and gradient_accumulation_steps=3", prose(answer))[1])
-    resumed = train(2, "zero", stage=2, micro_batch=micro_batch, load=here / resume_path(answer))
+    result = cli("doctor", "run")
+    assert finding_ids(cli("doctor", "run", "--json"), "error") == ["ckpt-world-size-changed"]
+    run_command(cli, printed_commands(result)[0])
+    micro_batch = int(re.search(r"a micro batch of (\d+) and gradient_accumulation_steps=3", screen_text(result))[1])
+    resumed = train(2, "zero", stage=2, micro_batch=micro_batch, load=here / resume_path(result))
     assert_same(resumed["weights"] | resumed["moments"], first["weights"] | first["moments"])
     assert resumed["losses"] == pytest.approx({step: first["losses"][step] for step in (2, 3, 4)}, rel=1e-4)
 
 
-def test_a_batch_that_does_not_divide(train, here, cli):
+def test_a_batch_that_does_not_divide_is_traced_to_the_config_and_fixed(train, here, cli):
     config = {"train_batch_size": 12, "train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}}
     write("run/ds.json", config)
     write("run/job.sh", "torchrun --nproc_per_node 2 train.py --deepspeed_config ds.json\n")
-    (foreseen,) = errors(cli("doctor", "run", "--json"))
+    (predicted,) = errors(cli("doctor", "run", "--json"))
     train(2, "zero", dies=True, log=here / "run/train.log", stage=2, micro_batch=4)
     (cause,) = errors(cli("doctor", "run", "--json"))
-    assert (cause["id"], cause["file"], cause["line"]) == ("batch-size-mismatch", "run/ds.json", 2)
-    (micro_batch,) = {re.search(r"To keep 12, use a micro batch of (\d+)", one["fix"])[1] for one in (foreseen, cause)}
+    assert cause["id"] == "batch-size-mismatch"
+    assert cause["file"] == "run/ds.json"
+    assert cause["line"] == 2
+    (micro_batch,) = {re.search(r"To keep 12, use a micro batch of (\d+)", one["fix"])[1] for one in (predicted, cause)}
     assert train(2, "zero", stage=2, micro_batch=int(micro_batch), until=1)["losses"]
 
 
@@ -201,24 +209,27 @@ mixed_precision: fp16
 """
 
 
-def test_token_ids_cast_to_half_under_accelerate(cli):
+def test_token_ids_cast_to_half_are_traced_to_the_accelerate_config(cli):
     with pytest.raises(RuntimeError, match="indices") as raised:
         torch.nn.Embedding(3, 2)(torch.ones(1).half())
     write("run/train.log", HALF_IDS.format(error=raised.value))
     write("run/accelerate.yaml", ACCELERATE)
-    answer = cli("doctor", "run", "--json")
-    (cause,) = errors(answer)
-    assert (cause["id"], cause["file"], cause["line"]) == ("ids-cast-to-half", "run/accelerate.yaml", 7)
-    assert all(advice in cause["fix"] for advice in ("input_ids=", '"auto_cast": false', "0.15.3"))
-    assert ids(answer, "warning") == []
-    assert "--deepspeed-version=0.14.4" in follow(cli, answer.json["commands"][0])
+    result = cli("doctor", "run", "--json")
+    (cause,) = errors(result)
+    assert cause["id"] == "ids-cast-to-half"
+    assert cause["file"] == "run/accelerate.yaml"
+    assert cause["line"] == 7
+    for advice in ("input_ids=", '"auto_cast": false', "0.15.3"):
+        assert advice in cause["fix"]
+    assert finding_ids(result, "warning") == []
+    assert "--deepspeed-version=0.14.4" in run_command(cli, result.json["commands"][0])
 
 
-def test_halved_ids_date_a_run_that_recorded_no_release(cli):
+def test_token_ids_cast_to_half_imply_an_affected_deepspeed_release(cli):
     error = "Expected tensor for argument #1 'indices' to have one of the following scalar types: Long, Int; but got "
     write("run/train.log", HALF_IDS.partition("\n")[2].format(error=f"{error}torch.cuda.HalfTensor instead"))
     write("run/accelerate.yaml", ACCELERATE)
-    assert "--deepspeed-version=0.15.2" in printed(cli("doctor", "run"))[0]
+    assert "--deepspeed-version=0.15.2" in printed_commands(cli("doctor", "run"))[0]
 
 
 ONE_RANK = """\
@@ -232,10 +243,11 @@ loss.backward()
 
 
 @pytest.mark.parametrize(("start", "severity", "code"), [("Resuming from ckpt\n", "error", 1), ("", "warning", 0)])
-def test_an_optimizer_restored_on_one_rank(start, severity, code, cli):
+def test_an_optimizer_restored_on_one_rank_is_an_error_only_after_a_resume(start, severity, code, cli):
     write("run/train.py", ONE_RANK)
     write("run/train.log", f"{start}step 11 loss 2.1\nstep 12 loss 2.0\n")
-    answer = cli("doctor", "run")
-    assert (answer.code, ids(cli("doctor", "run", "--json"), severity)) == (code, ["script-optimizer-on-one-rank"])
-    assert "run/train.py:5" in answer.out
-    assert "from shardmend.training import resume; resume(path, model, optimizer)" in prose(answer)
+    result = cli("doctor", "run")
+    assert result.code == code
+    assert finding_ids(cli("doctor", "run", "--json"), severity) == ["script-optimizer-on-one-rank"]
+    assert "run/train.py:5" in result.out
+    assert "from shardmend.training import resume; resume(path, model, optimizer)" in screen_text(result)

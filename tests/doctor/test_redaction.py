@@ -1,3 +1,5 @@
+"""The redactor replaces secrets and names, and leaves the rest of an error message alone."""
+
 import pytest
 
 from shardmend.doctor.report.redaction import Redactor
@@ -6,8 +8,8 @@ KEY = "Zq81" + "xW7p" * 7
 """Built here, so that no scanner takes this file for a leak."""
 
 
-def redacted(*texts):
-    return list(map(Redactor(texts), texts))
+def redact(*texts):
+    return list(map(Redactor(texts).redact, texts))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def redacted(*texts):
     ],
 )
 def test_a_secret_is_replaced(form):
-    (text,) = redacted(form.format(KEY))
+    (text,) = redact(form.format(KEY))
     assert "SECRET-1" in text
     assert "xW7p" not in text
 
@@ -120,7 +122,7 @@ def test_a_secret_is_replaced(form):
     ],
 )
 def test_an_identity_is_replaced(text, name):
-    assert name not in redacted(text)[0]
+    assert name not in redact(text)[0]
 
 
 @pytest.mark.parametrize(
@@ -145,23 +147,21 @@ def test_an_identity_is_replaced(text, name):
         "/home/user/venv/lib/python3.12/site-packages/torch/nn/modules/module.py commit " + "3f9a" * 10,
     ],
 )
-def test_what_is_neither_stays(text):
-    assert redacted(text) == [text]
+def test_text_without_secrets_or_names_is_unchanged(text):
+    assert redact(text) == [text]
 
 
-def test_stand_ins_are_the_same_everywhere_and_tell_hosts_apart():
-    texts = redacted(
-        "host: gpu-7.lab.edu", f"gpu-8 lost gpu-7, with {KEY}", f"token={KEY}", "10.0.0.1 10.0.0.2 10.0.0.1"
-    )
+def test_placeholders_are_the_same_everywhere_and_distinguish_hosts():
+    texts = redact("host: gpu-7.lab.edu", f"gpu-8 lost gpu-7, with {KEY}", f"token={KEY}", "10.0.0.1 10.0.0.2 10.0.0.1")
     assert texts == ["host: HOST-1", "HOST-2 lost HOST-1, with SECRET-1", "token=SECRET-1", "IP-1 IP-2 IP-1"]
 
 
-def test_the_credentials_of_a_url_are_no_address():
-    assert redacted("https://bob:p@ss@proxy.acme.com:3128") == ["https://SECRET-1@HOST-1:3128"]
+def test_the_credentials_of_a_url_are_not_an_email_address():
+    assert redact("https://bob:p@ss@proxy.acme.com:3128") == ["https://SECRET-1@HOST-1:3128"]
 
 
-def test_a_secret_that_a_message_cut_short_is_replaced():
-    assert "Zq81" not in redacted(f"ftp://bob:{KEY}@a", f"It says ftp://bob:{KEY[:9]}...")[1]
+def test_a_secret_that_a_message_truncated_is_replaced():
+    assert "Zq81" not in redact(f"ftp://bob:{KEY}@a", f"It says ftp://bob:{KEY[:9]}...")[1]
 
 
 @pytest.mark.parametrize(
@@ -187,6 +187,6 @@ def test_a_secret_that_a_message_cut_short_is_replaced():
     ],
 )
 def test_a_secret_after_a_long_repetition_is_replaced(unit):
-    [text] = redacted(unit * (30_000 // len(unit)) + f"\nexport WANDB_API_KEY={KEY}\n")
+    [text] = redact(unit * (30_000 // len(unit)) + f"\nexport WANDB_API_KEY={KEY}\n")
     assert KEY not in text
     assert "\nexport WANDB_API_KEY=SECRET-" in text

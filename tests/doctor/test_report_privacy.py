@@ -5,13 +5,13 @@ from html import unescape
 from pathlib import Path
 
 import pytest
-from dead_runs import FALCON, write
+from failed_runs import FALCON, write
 from made_up_secrets import CHOSEN, CRASH, GENERATED, MESSAGES, PLACES
 
 from shardmend.doctor.diagnosis import diagnose_run
-from shardmend.doctor.report.dossier import build_redacted_report
-from shardmend.doctor.report.markdown import to_markdown
-from shardmend.doctor.report.page import to_page
+from shardmend.doctor.report.content import build_redacted_report
+from shardmend.doctor.report.markdown import render_markdown
+from shardmend.doctor.report.page import render_page
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -20,8 +20,8 @@ def everything_reported(files, secret):
     """Write a run with this secret in it, and return its report as Markdown, as JSON and as a page."""
     for name, text in files.items():
         write(f"run/{name}", text.replace("SECRET", secret))
-    dossier = build_redacted_report(diagnose_run(["run"]))
-    return to_markdown(dossier) + json.dumps(dossier.fields) + unescape(to_page(dossier))
+    report = build_redacted_report(diagnose_run(["run"]))
+    return render_markdown(report) + json.dumps(report.fields) + unescape(render_page(report))
 
 
 @pytest.mark.parametrize("files", PLACES, ids=lambda files: next(iter(files.values()))[-60:])
@@ -83,9 +83,9 @@ def test_a_script_keeps_its_launch_its_resources_and_its_harmless_variables(enco
 
 
 def test_the_report_counts_what_it_leaves_out(cli):
-    answer = cli("report", write("job.sh", JOB), "--json")
-    assert answer.json["left_out"]["commands"] == 2
-    assert f"leaves out 2 commands and {answer.json['left_out']['values']} values" in answer.json["markdown"]
+    result = cli("report", write("job.sh", JOB), "--json")
+    assert result.json["left_out"]["commands"] == 2
+    assert f"leaves out 2 commands and {result.json['left_out']['values']} values" in result.json["markdown"]
 
 
 def test_a_config_keeps_its_settings(cli):

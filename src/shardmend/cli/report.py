@@ -1,57 +1,61 @@
+"""Defines `shardmend report`."""
+
 import click
 
 from shardmend.cli import render
 from shardmend.cli.options import accept_option, json_option
 from shardmend.doctor.diagnosis import diagnose_run
-from shardmend.doctor.report.destination import refuse_occupied
-from shardmend.doctor.report.dossier import READ_IT_FIRST, build_redacted_report
-from shardmend.doctor.report.markdown import to_markdown
-from shardmend.doctor.report.page import to_page
+from shardmend.doctor.report.content import REVIEW_REMINDER, build_redacted_report
+from shardmend.doctor.report.destination import check_destination
+from shardmend.doctor.report.markdown import render_markdown
+from shardmend.doctor.report.page import render_page
 from shardmend.findings.formatting import format_bytes
 from shardmend.preflight.memory.config_writer import write_atomically
 
 
 @click.command("report")
 @click.argument("paths", nargs=-1, metavar="[RUN] [LOG_OR_CONFIG...]")
-@click.option("-o", "--output", metavar="FILE", help="Write it here: a page with pictures if FILE ends in .html.")
+@click.option("-o", "--output", metavar="FILE", help="Write the report to FILE, with charts if FILE ends in .html.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it is an earlier report.")
-@click.option("--quick", is_flag=True, help="Read no tensor data: test only the checkpoints' files and structure.")
+@click.option("--quick", is_flag=True, help="Check only the checkpoints' files and structure, and read no tensor data.")
 @accept_option
 @json_option
 def command(
     paths: tuple[str, ...], output: str | None, overwrite: bool, quick: bool, accept: tuple[str, ...], as_json: bool
 ) -> int:
-    """Make one redacted file for a bug report, from the same paths as `doctor` takes. Nothing is sent anywhere.
+    """Write a redacted report on a run, to attach to a bug report. Nothing is sent anywhere.
 
-    It has the diagnosis, the first traceback, the versions, the launch command, the configs and a summary of the
-    checkpoints. Of scripts and configs it shows only what is known to be harmless. Without -o, the Markdown is printed.
+    This takes the same paths as `doctor`. The report has the diagnosis, the first traceback, the versions, the launch
+    command, the configs and a summary of the checkpoints. It shows only the parts of scripts and configs that are
+    known to be harmless. Without -o, it is printed as Markdown.
 
     \b
     Exit codes:
-      0  the report is complete, whatever it says of the run
-      2  the input is unreadable or not understood, or FILE could not be written
+      0  the report was written, whether or not the run has a fault
+      2  the input cannot be read or understood, or FILE cannot be written
     """
-    paths, output = paths or (".",), None if output == "-" else output
+    paths = paths or (".",)
+    if output == "-":
+        output = None
     if output:
-        refuse_occupied(output, paths, overwrite=overwrite)
+        check_destination(output, paths, overwrite=overwrite)
     with render.progress_bar("Checking") as progress:
-        story = diagnose_run(paths, quick=quick, accept=accept, progress=progress)
-    dossier = build_redacted_report(story)
-    text = to_page(dossier) if output and output.lower().endswith((".html", ".htm")) else to_markdown(dossier)
+        diagnosis = diagnose_run(paths, quick=quick, accept=accept, progress=progress)
+    report, facts = build_redacted_report(diagnosis), diagnosis.facts
+    text = render_page(report) if output and output.lower().endswith((".html", ".htm")) else render_markdown(report)
     if output:
-        linked = story.evidence.linted.report.files if story.evidence.linted else ()
-        refuse_occupied(output, [*paths, *linked, *story.reports], overwrite=overwrite)
+        configs = facts.configs.report.files if facts.configs else ()
+        check_destination(output, [*paths, *configs, *facts.reports], overwrite=overwrite)
         write_atomically(output, text)
     if as_json:
-        own_fields = {"replaced": dossier.replaced, "left_out": dossier.left_out, "markdown": None if output else text}
-        render.print_json(dossier.fields | own_fields)
+        own_fields = {"replaced": report.replaced, "left_out": report.left_out, "markdown": None if output else text}
+        render.print_json(report.fields | own_fields)
     elif output:
         page = render.Page()
-        page.line(f"{output} ({dossier.title}, {format_bytes(len(text.encode()))})", "wrote: ", "green")
-        counts = [f"{kind}: {count:,}" for kind, count in dossier.replaced.items()]
-        page.row("left out", f"{dossier.left_out_in_words} of scripts, configs and code")
-        page.row("replaced", "; ".join(counts) or "nothing was found to replace")
-        page.row("", READ_IT_FIRST)
+        page.line(f"{output} ({report.title}, {format_bytes(len(text.encode()))})", "wrote: ", "green")
+        page.row("left out", f"{report.describe_left_out()} of scripts, configs and code")
+        page.row("replaced", report.describe_replaced())
+        page.row("", REVIEW_REMINDER)
     else:
         click.echo(text.encode(), nl=False)
     return 0

@@ -1,6 +1,7 @@
-"""One story from all that a run left behind. `diagnosis.diagnose_run` is the way in.
+"""Diagnoses a run from everything that it left behind. `diagnosis.diagnose_run` is the entry point.
 
-    texts, saves -> last_attempt, recorded, linting -> Evidence -> causes, fallback, exports, ranks, fitting -> Story
-
-Everything up to `Evidence` only collects. `screen` and `report` put the story into words and pictures.
+1. `facts` gathers immutable facts: an `inventory` of files, and what the logs, configs and checkpoints in it say.
+2. `root_cause` links causes to their effects, and chooses the root.
+3. `wording` writes the findings, and `suggestions` lists the commands to run next.
+4. `screen` and `report` render the result.
 """

@@ -1,32 +1,107 @@
-"""The way into this package."""
+"""Diagnoses a run: gathers the facts, chooses the root cause, and then writes the findings and the next steps."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from shardmend.checkpoints.transfer.executor import Progress
-from shardmend.doctor import causes, damage, exports, fallback, fitting, next_steps, ranks
-from shardmend.doctor.evidence import gather
-from shardmend.doctor.story import RunDiagnosis
-from shardmend.findings.acceptance import Accept, parse_accept
+from shardmend.doctor.checkpoint_reader import CheckpointReader
+from shardmend.doctor.facts import RunFacts, gather_facts
+from shardmend.doctor.memory import MemoryAdvice, advise_on_memory
+from shardmend.doctor.root_cause import Link, choose_root_cause
+from shardmend.doctor.suggestions import NextSteps, suggest_next_steps
+from shardmend.doctor.wording import write_findings
+from shardmend.doctor.world_size import find_world_size_change
+from shardmend.findings.acceptance import Accept
+from shardmend.findings.catalogue import RULES
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding, only_errors, sort_by_severity
+from shardmend.findings.runs import UNCHECKED
+from shardmend.logs.diagnosis import cause_id
+
+Status = Literal["healthy", "fault", "unchecked", "lost"]
+EXIT_CODES: dict[Status, int] = {"healthy": 0, "fault": 1, "unchecked": 2, "lost": 3}
+
+
+@dataclass(frozen=True)
+class RunDiagnosis:
+    """Holds the result of `doctor`: what happened, which checkpoint is safe, and what to do next."""
+
+    facts: RunFacts
+    findings: tuple[Finding, ...]
+    """The findings by severity. The first error is the root cause."""
+    effects: tuple[Finding, ...]
+    """The damage that is part of another finding, as warnings."""
+    memory: MemoryAdvice | None
+    next_steps: NextSteps
+
+    @property
+    def cause(self) -> Finding | None:
+        """Return the root cause, or None if the run has no fault."""
+        return next(iter(only_errors(self.findings)), None)
+
+    @property
+    def cause_id(self) -> str:
+        """Return the id of the root cause, or "none"."""
+        return cause_id(RULES[self.cause.id]) if self.cause else "none"
+
+    @property
+    def status(self) -> Status:
+        """Return the verdict on the run."""
+        if self.facts.has_lost_weights:
+            return "lost"
+        if self.cause:
+            return "fault"
+        return "unchecked" if self.facts.is_incomplete else "healthy"
+
+    def to_json(self) -> dict[str, object]:
+        """Return the fields of `doctor --json`."""
+        facts, failure, safe = self.facts, self.facts.failure, self.facts.selection.safe
+        checkpoints = [
+            {
+                "path": path,
+                "step": report.step,
+                "status": report.status,
+                "resumable": report.resumable,
+                "data_read": bool(report.labels),
+                "lost": list(report.lost),
+            }
+            for path, report in facts.reports.items()
+        ]
+        return {
+            "status": self.status,
+            "cause": self.cause_id,
+            "rank": self.cause.rank if self.cause else None,
+            "first_bad_step": failure.first_bad_step,
+            "evidence": failure.source.to_json()["evidence"] if failure.source else [],
+            "safe": safe.path if safe else None,
+            "resume_from": self.next_steps.resume_from,
+            "resume": self.next_steps.resume_call,
+            "commands": [str(action) for action in self.next_steps.actions],
+            "checkpoints": checkpoints,
+            "logs": [file for log in (facts.log, facts.history) if log for file in log.run.files],
+            "configs": list(facts.configs.report.files) if facts.configs else [],
+            "versions": dict(facts.record.versions),
+            "findings": [finding.to_json() for finding in sort_by_severity([*self.findings, *self.effects])],
+        }
 
 
 def diagnose_run(
     paths: Sequence[str], *, quick: bool = False, accept: Accept = (), progress: Progress | None = None
 ) -> RunDiagnosis:
-    """Folders, logs, configs, checkpoints and exports, all of one run. Raises `ShardmendError` if there are none."""
-    evidence = gather(paths)
-    story = RunDiagnosis(evidence, quick, list(evidence.notes), accept=parse_accept(accept))
-    open_ = fallback.opener(story, progress)
-    causes.add_failure(story)
-    fallback.choose(story, open_)
-    exports.compare(story, open_, progress)
-    fitting.add_settings_that_fit(story)
-    ranks.add_resharding(story)
-    damage.tell_undamaged(story)
-    causes.add_configs(story)
-    next_steps.add_next_steps(story)
-    if not (evidence.saves.checkpoints or evidence.saves.exports):
-        named = evidence.named_in_log
-        story.skip(f"No checkpoint was found. {f'The log names {named}: add its path here.' if named else ''}".strip())
-    elif quick:
-        story.skip("Tensor data, since --quick was given: no checksum or value was tested.")
-    return story
+    """Diagnose one run from its folders, logs, configs, checkpoints and exports. Raise if the paths hold none."""
+    facts = gather_facts(paths, CheckpointReader(quick=quick, accept=accept, progress=progress))
+    world_size = find_world_size_change(facts)
+    root = choose_root_cause(facts, world_size)
+    memory, others = None, []
+    if root and RULES[root.finding.id].follow_up == "plan":
+        try:
+            memory = advise_on_memory(facts, root.finding)
+        except ShardmendError as error:
+            others.append(UNCHECKED(f"Settings that would fit cannot be suggested: {error}"))
+    if world_size and not (root and root.link is Link.WORLD_SIZE):
+        others.append(replace(world_size.finding, severity="warning"))
+    findings = sort_by_severity(write_findings(facts, root, memory, others))
+    effects = tuple(replace(finding, severity="warning") for finding in root.effects) if root else ()
+    next_steps = suggest_next_steps(facts, only_errors(findings), memory, world_size)
+    return RunDiagnosis(facts, findings, effects, memory, next_steps)

@@ -1,156 +1,204 @@
-"""A story in words, on one screen. The terminal and the report show the same paragraphs."""
+"""Lays a diagnosis out as one screen of text. The terminal and the report show the same paragraphs."""
 
 import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardmend.checkpoints.recovery.verdict import CheckReport
-from shardmend.doctor.story import RunDiagnosis
+from shardmend.doctor.diagnosis import RunDiagnosis
+from shardmend.doctor.facts import RunFacts
+from shardmend.doctor.wording import QUICK_NOTE
+from shardmend.findings import runs
 from shardmend.findings.causes import reading
-from shardmend.findings.finding import Finding, only_errors, sort_by_severity
+from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_count, format_names, shorten
 from shardmend.logs.diagnosis import cause_id
+from shardmend.preflight.configs.reading import source
 
-WIDTH = 100
-_MARGIN = 9
-_MOST_ERRORS = 3
-_MOST_WARNINGS = 2
-_MOST_SKIPPED = 5
-_MOST_COMMANDS = 3
-_SAYS_WHAT_WAS_SKIPPED = ("run-unchecked", "log-unchecked", "lint-unchecked")
+_WIDTH = 100
+_MIN_MARGIN = 9
+_MAX_LOG_LINE_CHARS = 160
+_MAX_ERRORS = 3
+_MAX_WARNINGS = 2
+_MAX_NOTES = 5
+_MAX_COMMANDS = 3
 
 
 class Paragraph(NamedTuple):
-    lead: str = ""
-    text: str = ""
+    """Holds a text, and the label that stands before it in the margin."""
+
+    label: str
+    text: str
     colour: str | None = None
     is_verbatim: bool = False
-    """A command or a line of a log, which is never broken."""
-
-    def rows(self) -> list[tuple[str, str]]:
-        """Each with its lead, or with as many spaces."""
-        if self.is_verbatim or not self.text:
-            return [
-                (
-                    self.lead and f"{self.lead}:".ljust(_MARGIN),
-                    " " * _MARGIN * bool(self.text and not self.lead) + self.text,
-                )
-            ]
-        rows = textwrap.wrap(self.text, WIDTH - _MARGIN, break_long_words=False, break_on_hyphens=False)
-        lead = f"{self.lead}: ".ljust(_MARGIN) if self.lead else ""
-        return [(lead, row) if lead and not at else ("", " " * _MARGIN + row) for at, row in enumerate(rows)]
+    """Whether the text must stay on one line, as a command or a line of a log must."""
 
 
-def paragraphs(story: RunDiagnosis) -> list[Paragraph]:
-    blocks = [_what_happened(story), _what_is_safe(story), _other_findings(story), _skipped(story), _to_type(story)]
-    return [one for block in map(list, blocks) if block for one in [Paragraph(), *block]][1:]
+def lay_out(diagnosis: RunDiagnosis) -> list[list[Paragraph]]:
+    """Return the screen's blocks of paragraphs."""
+    blocks = [
+        _describe_cause(diagnosis, diagnosis.cause) if diagnosis.cause else _describe_health(diagnosis),
+        _describe_checkpoints(diagnosis),
+        _list_other_findings(diagnosis),
+        _list_not_checked(diagnosis),
+        _list_next_steps(diagnosis),
+    ]
+    return [block for block in map(list, blocks) if block]
 
 
-def _where(finding: Finding) -> str:
+def wrap(blocks: list[list[Paragraph]]) -> Iterator[tuple[str, str, str | None]]:
+    """Yield the margin, the text and the margin's colour for each line. An empty line separates the blocks."""
+    for index, block in enumerate(blocks):
+        if index:
+            yield "", "", None
+        margin = max(_MIN_MARGIN, *(len(f"{paragraph.label}: ") for paragraph in block))
+        for paragraph in block:
+            lines = [paragraph.text]
+            if not paragraph.is_verbatim:
+                lines = textwrap.wrap(paragraph.text, _WIDTH - margin, break_long_words=False, break_on_hyphens=False)
+            if paragraph.label:
+                yield f"{paragraph.label}:".ljust(margin), lines.pop(0), paragraph.colour
+            yield from (("", " " * margin + line, None) for line in lines)
+
+
+def describe_layout(report: CheckReport) -> str:
+    """Return a checkpoint's layout, ranks and step, such as "DeepSpeed ZeRO-2, 3 ranks, step 8"."""
+    parts = [report.layout]
+    if report.world_size:
+        parts.append(format_count(report.world_size, "rank"))
+    if report.step is not None:
+        parts.append(f"step {report.step}")
+    return ", ".join(parts)
+
+
+def _name_run(facts: RunFacts) -> str:
+    path = facts.inventory.paths[0]
+    return {".": "this folder", "-": "stdin"}.get(path, path)
+
+
+def _with_location(finding: Finding) -> str:
     if not finding.file or finding.file in finding.message:
-        return ""
-    return f"{finding.file}:{finding.line}: " if finding.line else f"{finding.file}: "
+        return finding.message
+    location = f"{finding.file}:{finding.line}" if finding.line else finding.file
+    return f"{location}: {finding.message}"
 
 
-def _what_happened(story: RunDiagnosis) -> Iterator[Paragraph]:
-    cause, failure = story.cause, story.failure
-    run = {".": "this folder", "-": "stdin"}.get(story.evidence.paths[0], story.evidence.paths[0])
-    if cause is None:
-        warnings = sum(found.severity == "warning" for found in story.findings)
-        tally = f", with {format_count(warnings, 'warning')}" * bool(warnings)
-        if story.status == "healthy":
-            yield Paragraph(
-                "healthy", f"{run}: no fault in {_looked_at(story)}{tally}", "yellow" if tally else "green", True
-            )
-        else:
-            yield Paragraph("unsure", f"{run}: no fault was seen, but not all of it can be read", "yellow", True)
+def _describe_health(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
+    facts, run = diagnosis.facts, _name_run(diagnosis.facts)
+    if diagnosis.status != "healthy":
+        yield Paragraph("unsure", f"{run}: no fault was found, but some files cannot be read", "yellow", True)
         return
-    verdict = failure.verdict if failure else None
-    is_logged = story.is_cause_logged
-    host = f" ({failure.host})" if failure and failure.host and is_logged else ""
-    place = f", on rank {cause.rank}{host}" if cause.rank is not None and is_logged else ""
-    yield Paragraph(story.status, f"{story.cause_id}{place}, in {run}", "red", True)
-    yield Paragraph("", _where(cause) * (not is_logged) + cause.message)
-    for line in verdict.evidence[:1] if verdict else ():
-        where = f"{line.file}:{line.number}" if line.number else line.file
-        yield Paragraph("log", f"{where}: {shorten(' '.join(line.text.split()), 160)}", is_verbatim=True)
-    own = [frame for frame in verdict.event.stack if frame.package is None] if verdict and verdict.event else []
-    for frame in own[-1:] if cause.id == reading.UNKNOWN.id else ():
-        yield Paragraph(
-            "", shorten(f"at {frame.file}:{frame.line} in {frame.function}: {frame.code}"), is_verbatim=True
-        )
+    exports = sum(path in facts.inventory.saves.exports for path in facts.reports)
+    counts = {
+        "log": len(facts.log.run.files) if facts.log else 0,
+        "Trainer state": 1 if facts.history else 0,
+        "config": len(facts.configs.report.files) if facts.configs else 0,
+        "checkpoint": len(facts.reports) - exports,
+        "export": exports,
+    }
+    checked = ", ".join(format_count(count, noun) for noun, count in counts.items() if count) or "what could be read"
+    text, colour = f"{run}: no fault in {checked}", "green"
+    if warnings := sum(finding.severity == "warning" for finding in diagnosis.findings):
+        text, colour = f"{text}, but {format_count(warnings, 'warning')}", "yellow"
+    yield Paragraph("healthy", text, colour, is_verbatim=True)
+
+
+def _describe_cause(diagnosis: RunDiagnosis, cause: Finding) -> Iterator[Paragraph]:
+    failure, headline = diagnosis.facts.failure, diagnosis.cause_id
+    verdict, is_logged = failure.verdict, failure.is_logged(cause)
+    if is_logged and cause.rank is not None:
+        headline += f", on rank {cause.rank}"
+        if failure.source and failure.source.host:
+            headline += f" ({failure.source.host})"
+    yield Paragraph(diagnosis.status, f"{headline}, in {_name_run(diagnosis.facts)}", "red", is_verbatim=True)
+    yield Paragraph("", cause.message if is_logged else _with_location(cause))
+    if verdict:
+        line = verdict.evidence[0]
+        location = f"{line.file}:{line.number}" if line.number else line.file
+        text = shorten(" ".join(line.text.split()), _MAX_LOG_LINE_CHARS)
+        yield Paragraph("log", f"{location}: {text}", is_verbatim=True)
+    if verdict and verdict.event and cause.id == reading.UNKNOWN.id:
+        user_frames = [frame for frame in verdict.event.stack if frame.package is None]
+        if user_frames:
+            frame = user_frames[-1]
+            text = shorten(f"at {frame.file}:{frame.line} in {frame.function}: {frame.code}")
+            yield Paragraph("", text, is_verbatim=True)
     if cause.fix:
         yield Paragraph("fix", cause.fix)
-    for rule, test in verdict.alternatives[:1] if verdict and is_logged and verdict.rule.id == cause.id else ():
-        yield Paragraph("", f"{'Something else' if rule is reading.UNKNOWN else cause_id(rule)} fits too. {test}")
+    if verdict and verdict.alternatives and is_logged and verdict.rule.id == cause.id:
+        other = verdict.alternatives[0]
+        name = "something else" if other.rule is reading.UNKNOWN else cause_id(other.rule)
+        yield Paragraph("", f"The cause could also be {name}. {other.test}")
 
 
-def _looked_at(story: RunDiagnosis) -> str:
-    evidence = story.evidence
-    counts = {
-        "log": len(evidence.log.run.files) if evidence.log else 0,
-        "Trainer state": int(bool(evidence.history)),
-        "config": len(evidence.linted.report.files) if evidence.linted else 0,
-        "checkpoint": sum(path not in evidence.saves.exports for path in story.reports),
-        "export": sum(path in evidence.saves.exports for path in story.reports),
-    }
-    return ", ".join(format_count(count, noun) for noun, count in counts.items() if count) or "what could be read"
-
-
-def summary_of(report: CheckReport) -> str:
-    ranks = [format_count(report.world_size, "rank")] if report.world_size else []
-    return ", ".join([report.layout, *ranks, *([] if report.step is None else [f"step {report.step}"])])
-
-
-def _what_is_safe(story: RunDiagnosis) -> Iterator[Paragraph]:
-    safe = story.safe
-    for path, report in story.reports.items():
-        is_export = path in story.evidence.saves.exports
-        if report.status == "lost" and not story.is_spoilt and (not safe or story.is_lost or is_export):
-            rest = "" if report.lost_complete else ", and others that cannot be named"
-            names = format_names(report.lost) + rest if report.lost else "weights that cannot be named"
-            fill = " Only an older checkpoint or the base model can stand in: name it after the run." * (not safe)
-            yield Paragraph("lost", f"{names}: no file of {path} holds them whole.{fill}", "red")
+def _describe_checkpoints(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
+    facts, safe = diagnosis.facts, diagnosis.facts.selection.safe
+    reports = {} if facts.failure.diverged else facts.reports  # a repair would only bring the divergence back
+    for path, report in reports.items():
+        if report.status == "lost" and (not safe or facts.has_lost_weights or path in facts.inventory.saves.exports):
+            yield Paragraph("lost", _describe_loss(path, report, has_fallback=safe is not None), "red")
             break
+    recoverable = [report.path for report in reports.values() if report.status == "recoverable"]
     if safe:
-        unchecked = safe.labels.get("unchecked", 0)
-        tested = f"read, but {unchecked:,} have no checksum" if unchecked else "verified by checksum"
-        weights = f"Its weights are {tested}" if safe.labels else "Its files are complete, and its data was not read"
-        use = "it can be resumed from" if safe.resumable else "it has no optimizer state to resume with"
-        spared = " The damage spares what training resumes from." * (safe.status != "healthy")
-        yield Paragraph("safe", f"{safe.path} ({summary_of(safe)}).{spared} {weights}; {use}.", "green")
-    elif whole := [one for one in story.reports.values() if one.status == "recoverable" and not story.is_spoilt]:
-        yield Paragraph("safe", f"No checkpoint as it is. Every weight of {whole[0].path} can be recovered.", "yellow")
-    elif story.evidence.saves.checkpoints and story.cause:
-        yield Paragraph("safe", "No checkpoint of this run.", "red")
+        yield Paragraph("safe", " ".join(_describe_safe(safe)), "green")
+    elif recoverable:
+        text = f"No checkpoint can be used as it is, but every weight of {recoverable[0]} can be recovered."
+        yield Paragraph("safe", text, "yellow")
+    elif facts.inventory.saves.checkpoints and diagnosis.cause:
+        yield Paragraph("safe", "No checkpoint of this run is known to be safe.", "red")
 
 
-def _other_findings(story: RunDiagnosis) -> Iterator[Paragraph]:
-    found = [one for one in sort_by_severity(story.findings) if one != story.cause and one.severity != "note"]
-    errors = only_errors(found)
-    shown = [*errors[:_MOST_ERRORS], *found[len(errors) :][:_MOST_WARNINGS]]
+def _describe_loss(path: str, report: CheckReport, *, has_fallback: bool) -> str:
+    names = format_names(report.lost) if report.lost else "some weights, whose names are lost too"
+    if report.lost and not report.lost_complete:
+        names += ", and others whose names are lost too"
+    text = f"{path} has no intact copy of {names}."
+    if not has_fallback:
+        text += " Only an older checkpoint or the base model can replace them. Add its path to the command."
+    return text
+
+
+def _describe_safe(report: CheckReport) -> Iterator[str]:
+    yield f"{report.path} ({describe_layout(report)})."
+    if report.status != "healthy":
+        yield "Its damage affects no file that a resume needs."
+    if not report.labels:
+        yield "Its files are complete, but its data was not read."
+    elif unchecked := report.labels.get("unchecked"):
+        yield f"Its weights were read, but {unchecked:,} of {sum(report.labels.values()):,} have no checksum."
+    else:
+        yield "Its weights are verified by checksum."
+    yield "You can resume from it." if report.resumable else "It has no optimizer state, so you cannot resume from it."
+
+
+def _list_other_findings(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
+    errors = only_errors(diagnosis.findings)[1:]
+    warnings = [finding for finding in diagnosis.findings if finding.severity == "warning"]
+    shown = [*errors[:_MAX_ERRORS], *warnings[:_MAX_WARNINGS]]
     for finding in shown:
-        fix = f" {finding.fix}" if finding.fix else ""
-        colour = "red" if finding.severity == "error" else "yellow"
-        yield Paragraph(finding.severity, f"{_where(finding)}{finding.message}{fix} [{finding.id}]", colour)
-    if len(found) > len(shown):
-        yield Paragraph("", f"... and {len(found) - len(shown):,} more. --json lists all.")
+        text = " ".join(filter(None, [_with_location(finding), finding.fix, f"[{finding.id}]"]))
+        yield Paragraph(finding.severity, text, "red" if finding.severity == "error" else "yellow")
+    yield from _count_hidden(len(errors) + len(warnings) - len(shown))
 
 
-def _skipped(story: RunDiagnosis) -> Iterator[Paragraph]:
-    notes = [
-        one for one in sort_by_severity(story.findings) if one.severity == "note" and one.id in _SAYS_WHAT_WAS_SKIPPED
-    ]
-    notes.sort(key=lambda note: ("--quick" not in note.message, note.id != _SAYS_WHAT_WAS_SKIPPED[0]))
-    for at, note in enumerate(notes[:_MOST_SKIPPED]):
-        yield Paragraph("" if at else "unseen", f"{_where(note)}{note.message}")
-    if len(notes) > _MOST_SKIPPED:
-        yield Paragraph("", f"... and {len(notes) - _MOST_SKIPPED:,} more. --json lists all.")
+def _list_not_checked(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
+    ids = (runs.UNCHECKED.id, reading.UNCHECKED.id, source.UNCHECKED.id)
+    notes = [finding for finding in diagnosis.findings if finding.severity == "note" and finding.id in ids]
+    notes.sort(key=lambda note: (note != QUICK_NOTE, note.id != runs.UNCHECKED.id))
+    for index, note in enumerate(notes[:_MAX_NOTES]):
+        yield Paragraph("" if index else "not checked", _with_location(note))
+    yield from _count_hidden(len(notes) - _MAX_NOTES)
 
 
-def _to_type(story: RunDiagnosis) -> Iterator[Paragraph]:
-    for at, (line, purpose) in enumerate(list(story.commands.items())[:_MOST_COMMANDS]):
-        yield Paragraph("Or" if at else "Next", line, is_verbatim=True)
+def _count_hidden(count: int) -> Iterator[Paragraph]:
+    if count > 0:
+        yield Paragraph("", f"... and {count:,} more. Add --json to list all.")
+
+
+def _list_next_steps(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
+    steps = diagnosis.next_steps
+    for index, (action, purpose) in enumerate(list(steps.actions.items())[:_MAX_COMMANDS]):
+        yield Paragraph("Or" if index else "Next", str(action), is_verbatim=True)
         yield Paragraph("", f"({purpose})")
-    if story.resume:
-        yield Paragraph("Resume", story.resume, is_verbatim=True)
+    if steps.resume_call:
+        yield Paragraph("Resume", steps.resume_call, is_verbatim=True)

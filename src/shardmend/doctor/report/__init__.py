@@ -1,7 +1,7 @@
-"""A story as one file that can be shared.
+"""Turns a diagnosis into one file that is safe to share.
 
-    Story -> excerpts of what the user wrote -> dossier (all the text, redacted) -> markdown | page, with its pictures
-
-Scripts, configs and code contribute only what `harmless` allows. The redactor's patterns then go over all the text.
-The two forms see only the dossier, so nothing reaches a file without passing the redactor.
+1. The `*_excerpts` modules reduce the user's scripts, configs and code to what the `allowlist` permits.
+2. `sections` and `figures` assemble the report's texts and numbers.
+3. `content` passes every text through `redaction`, which replaces what `secrets` and `identities` find.
+4. `markdown` and `page` render that content and see nothing else, so no text reaches a file unredacted.
 """

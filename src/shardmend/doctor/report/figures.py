@@ -1,189 +1,229 @@
-"""What the pictures show, as plain values."""
+"""Computes the data for the HTML report's charts. The records are named tuples, so that `content` can redact them."""
 
 import math
-import os
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from shardmend.checkpoints.loading.locate import step_order
-from shardmend.doctor.causes import step_at
-from shardmend.doctor.fallback import step_of
-from shardmend.doctor.fitting import usage_of
-from shardmend.doctor.story import RunDiagnosis
+from shardmend.checkpoints.recovery.verdict import CheckReport
+from shardmend.doctor.diagnosis import RunDiagnosis
+from shardmend.doctor.facts import RunFacts
+from shardmend.doctor.failure import step_in_name
+from shardmend.doctor.safe_checkpoint import saved_step
+from shardmend.findings import catalogue
 from shardmend.findings.finding import only_errors
-from shardmend.logs import attempts, curves
+from shardmend.logs import attempts
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.parse.events import Event, Kind
 from shardmend.logs.parse.exits import signal_name
-from shardmend.preflight.memory.estimate import GIB
+from shardmend.preflight.memory.estimate import GIB, Estimate
 
-_MOST_MAPS = 3
-_MOST_CELLS = 4096
-_MOST_TURNS = 12
+_MAX_MARKS = 200
+_MAX_FILE_MAPS = 3
+_MAX_FILES = 4096
+_MAX_RANK_GROUPS = 12
+
+State = Literal["safe", "after-fault", "intact", "damaged", "missing", "unread"]
+"""The state of a checkpoint or a file, which is also its CSS class."""
 
 
-class Curve(NamedTuple):
+class CheckpointMark(NamedTuple):
+    """Places a checkpoint on the loss curve."""
+
+    step: int
+    state: State
+
+
+class LossCurve(NamedTuple):
+    """Holds the loss and the gradient norm over time. Values that are not finite are NaN."""
+
     axis: str
-    """What `x` counts."""
+    """The unit of `x`."""
     x: list[float]
     loss: list[float]
-    """NaN where it is not finite, as `norm` is."""
-    norm: list[float | None]
+    grad_norm: list[float | None]
     first_bad: float | None
-    checkpoints: list[tuple[int, str]]
-    """Each one's step, and `safe`, `damaged`, `late` or `unread`."""
+    checkpoints: list[CheckpointMark]
 
 
-class Cell(NamedTuple):
+class FileCell(NamedTuple):
+    """Describes one file of a checkpoint."""
+
     file: str
     rank: int | None
-    state: str
-    """`sound`, `missing`, `damaged`, or `unread` where only its structure was tested."""
+    state: State
     fault: str
 
 
 class FileMap(NamedTuple):
+    """Lists the files of one checkpoint."""
+
     path: str
-    cells: list[Cell]
+    cells: list[FileCell]
 
 
-class Turn(NamedTuple):
-    """Ranks that ended one after the other in the same way."""
+class RankGroup(NamedTuple):
+    """Describes ranks that ended one after another in the same way."""
 
     ranks: list[int]
-    what: str
-    seconds: float | None
+    ending: str
+    seconds_after_first: float | None
     is_cause: bool
 
 
-class Bar(NamedTuple):
+class MemoryPart(NamedTuple):
+    """Describes one use of GPU memory."""
+
+    name: str
+    gib: float
+    css_class: str | None = None
+
+
+class MemoryBar(NamedTuple):
+    """Shows how one GPU's memory is used."""
+
     title: str
-    parts_gib: list[tuple[str, float]]
-    card_gib: float
+    parts: list[MemoryPart]
+    capacity_gib: float
 
     @property
     def total_gib(self) -> float:
-        return sum(size for _, size in self.parts_gib)
+        """Return the sum of the parts."""
+        return sum(part.gib for part in self.parts)
 
 
 class Figures(NamedTuple):
-    curve: Curve | None
-    maps: list[FileMap]
-    turns: list[Turn]
-    bars: list[Bar]
+    """Holds the data for all charts."""
+
+    loss_curve: LossCurve | None
+    file_maps: list[FileMap]
+    rank_groups: list[RankGroup]
+    memory_bars: list[MemoryBar]
 
 
-def figures_of(story: RunDiagnosis) -> Figures:
-    maps = [_file_map(story, path) for path in list(story.reports)[:_MOST_MAPS]]
-    turns = _turns(story.failure) if story.failure else []
-    return Figures(_curve(story), [one for one in maps if one.cells], turns, _bars(story))
+def build_figures(diagnosis: RunDiagnosis) -> Figures:
+    """Return the data for each chart that the run has something to show in."""
+    facts = diagnosis.facts
+    file_maps = [_map_files(facts, path, report) for path, report in list(facts.reports.items())[:_MAX_FILE_MAPS]]
+    return Figures(
+        loss_curve=_build_loss_curve(facts),
+        file_maps=[file_map for file_map in file_maps if file_map.cells],
+        rank_groups=_group_failed_ranks(facts.failure.source) if facts.failure.source else [],
+        memory_bars=_build_memory_bars(diagnosis),
+    )
 
 
-def _curve(story: RunDiagnosis) -> Curve | None:
-    """The log goes on after the last save, and the Trainer's state has the steps: each adds what the other lacks."""
-    log, history = story.evidence.log, story.evidence.history
-    logged = curves.loss_curve(attempts.last_attempt(log.run)) if log else []
-    kept = [point for point in curves.loss_curve(history.run) if point.step is not None] if history else []
-    logged = [point._replace(step=step_at(point, kept)) for point in logged]
+def _build_loss_curve(facts: RunFacts) -> LossCurve | None:
+    """Join the Trainer's history, which has step numbers, and the log, which continues after the last save."""
+    history = [point for point in facts.history.loss_curve if point.step is not None] if facts.history else []
+    logged = facts.log.last_attempt_curve if facts.log else []
+    logged = [point._replace(step=point.global_step(history)) for point in logged]
     steps = [point.step for point in logged if point.step is not None]
     if len(steps) > len(logged) / 2:  # a progress bar gives no step to the loss that is printed last
         logged = [point for point in logged if point.step is not None]
     has_steps = len(steps) == len(logged) and steps == sorted(steps)
-    points = (
-        [point for point in kept if not steps or (point.step or 0) < steps[0]] + logged if has_steps else kept or logged
-    )
+    points = history or logged
+    if has_steps:
+        points = [point for point in history if not steps or (point.step or 0) < steps[0]] + logged
     if len(points) < 2:
         return None
-    losses = [math.nan if point.is_invalid else point.loss for point in points]
-    norms = [
-        point.grad_norm if point.grad_norm is None or math.isfinite(point.grad_norm) else math.nan for point in points
-    ]
-    if has_steps or kept:
+    loss = [math.nan if point.is_invalid else point.loss for point in points]
+    norms = [math.nan if math.isinf(point.grad_norm or 0) else point.grad_norm for point in points]
+    if has_steps or history:
         x = [float(point.step or 0) for point in points]
-        return Curve("step", x, losses, norms, story.first_bad_step, _marks(story))
-    bad = story.bad_numbers.evidence[0] if story.bad_numbers else None
-    first = next((at + 1 for at, point in enumerate(points) if point.line == bad), None)
-    return Curve("log entry", [at + 1.0 for at in range(len(points))], losses, norms, first, [])
+        return LossCurve("step", x, loss, norms, facts.failure.first_bad_step, _mark_checkpoints(facts))
+    bad_line = facts.failure.loss_fault.evidence[0] if facts.failure.loss_fault else None
+    first_bad = next((number for number, point in enumerate(points, 1) if point.line == bad_line), None)
+    return LossCurve("log entry", [index + 1.0 for index in range(len(points))], loss, norms, first_bad, [])
 
 
-def _marks(story: RunDiagnosis) -> list[tuple[int, str]]:
+def _mark_checkpoints(facts: RunFacts) -> list[CheckpointMark]:
     marks = []
-    for path in story.evidence.saves.checkpoints[:200]:
-        report = story.reports.get(path)
-        step = step_of(report) if report else (step_order(os.path.basename(path)) or (0, 0))[1]
-        if report is None:
-            state = "unread"
-        elif story.safe and story.safe.path == report.path:
+    for path in facts.inventory.saves.checkpoints[:_MAX_MARKS]:
+        report = facts.reports.get(path)
+        state: State = "unread"
+        if report and report == facts.selection.safe:
             state = "safe"
-        else:
-            state = "damaged" if report.status != "healthy" else "late" if path in story.late else "unread"
-        marks += [(step, state)] if step else []
+        elif report and report.status != "healthy":
+            state = "damaged"
+        elif report in facts.selection.saved_after_fault:
+            state = "after-fault"
+        if step := saved_step(report) if report else step_in_name(path):
+            marks.append(CheckpointMark(step, state))
     return marks
 
 
-def _file_map(story: RunDiagnosis, path: str) -> FileMap:
-    report, details = story.reports[path], story.evidence.details_of(path)
-    faults = {found.file: found for found in reversed(only_errors(report.findings)) if found.file not in (None, path)}
-    ranks = (details.files if details else {}) | {str(file): found.rank for file, found in faults.items()}
+def _map_files(facts: RunFacts, path: str, report: CheckReport) -> FileMap:
+    faults = {one.file: one for one in reversed(only_errors(report.findings)) if one.file and one.file != path}
+    ranks = dict(facts.details[path].file_ranks) if path in facts.details else {}
+    ranks |= {file: fault.rank for file, fault in faults.items()}
     cells = []
     for file, rank in ranks.items():
+        state: State = "intact" if report.labels else "unread"
         fault = faults.get(file)
-        bad = fault and ("missing" if fault.id in ("ckpt-missing-shards", "ckpt-unfinished") else "damaged")
-        state = bad or ("sound" if report.labels else "unread")
-        cells.append(Cell(file.removeprefix(f"{path}/"), rank, state, fault.message if fault else ""))
+        if fault:
+            state = "missing" if fault.id in (catalogue.MISSING.id, catalogue.UNFINISHED.id) else "damaged"
+        cells.append(FileCell(file.removeprefix(f"{path}/"), rank, state, fault.message if fault else ""))
     cells.sort(key=lambda cell: not cell.fault)
-    return FileMap(path, sorted(cells[:_MOST_CELLS], key=lambda cell: (cell.rank or 0, cell.file)))
+    return FileMap(path, sorted(cells[:_MAX_FILES], key=lambda cell: (cell.rank or 0, cell.file)))
 
 
-def _ending(event: Event) -> str:
-    if Kind.TIMEOUT in event.kinds:
-        return "timed out, waiting for the others"
-    if event.name:
-        return event.name.rpartition(".")[2] + ", after another rank's end" * (Kind.SECONDARY in event.kinds)
-    return f"ended by {signal_name(event.code or 0)}" if (event.code or 0) < 0 else f"exit status {event.code}"
-
-
-def _turns(failure: Diagnosis) -> list[Turn]:
-    """The blamed rank comes first. The others go by their clocks if all have one, and else by their lines."""
+def _group_failed_ranks(log: Diagnosis) -> list[RankGroup]:
+    """Order the ranks by their first errors: the blamed rank first, then by time if all have one, or else by line."""
     events = [
         event
-        for event in attempts.without_survived_errors(attempts.last_attempt(failure.run)).events
+        for event in attempts.without_survived_errors(log.last_attempt).events
         if (event.name or event.code or Kind.TIMEOUT in event.kinds) and not event.is_ignored
     ]
-    own = failure.verdict.event if failure.verdict else None
-    firsts = {failure.rank: own} if failure.rank is not None and own and own in events else {}
+    first_errors: dict[int, Event] = {}
+    if log.rank is not None and log.verdict and log.verdict.event and log.verdict.event in events:
+        first_errors[log.rank] = log.verdict.event
     for event in events:
         if event.line.rank is not None:
-            firsts.setdefault(event.line.rank, event)
-    times = [event.line.time for event in firsts.values() if event.line.time]
-    has_clocks = len(times) == len(firsts)
-    ordered = sorted(firsts.items(), key=lambda one: (one[0] != failure.rank, has_clocks and (one[1].line.time or 0)))
-    turns = []
-    for (what, is_cause), group in groupby(ordered, lambda one: (_ending(one[1]), one[0] == failure.rank)):
-        members = list(group)
-        seconds = (members[0][1].line.time or 0) - min(times) if has_clocks else None
-        turns.append(Turn([rank for rank, _ in members], what, seconds, is_cause))
-    return turns[:_MOST_TURNS]
+            first_errors.setdefault(event.line.rank, event)
+    times = {rank: event.line.time for rank, event in first_errors.items() if event.line.time}
+    if len(times) < len(first_errors):
+        times = {}
+    ordered = sorted(first_errors, key=lambda rank: (rank != log.rank, times.get(rank, 0)))
+    groups = []
+    for (ending, is_cause), members in groupby(ordered, lambda r: (_describe_ending(first_errors[r]), r == log.rank)):
+        ranks = list(members)
+        groups.append(RankGroup(ranks, ending, times[ranks[0]] - min(times.values()) if times else None, is_cause))
+    return groups[:_MAX_RANK_GROUPS]
 
 
-def _bars(story: RunDiagnosis) -> list[Bar]:
-    bars, usage, plan = [], usage_of(story), story.plan
-    if usage and usage.capacity_gib and usage.allocated_gib is not None:
-        held = [("tensors", usage.allocated_gib), ("reserved, unused", usage.unused_gib or 0)]
-        held += [("outside torch", max(usage.foreign_share, 0) * usage.capacity_gib), ("free", usage.free_gib or 0)]
-        bars.append(
-            Bar(
-                "What the error reports, with its request",
-                [*held, ("asked for", usage.request_gib or 0)],
-                usage.capacity_gib,
-            )
-        )
-    if plan is None or usage is None or usage.capacity_gib is None:
-        return bars
-    for option in [plan.chosen, *plan.remedies[:1]]:
-        estimate, asked = option.estimate, plan.chosen.estimate.setup
-        parts = [*estimate.peak.parts.items(), ("allowance", sum(estimate.allowance.values()))]
-        label = estimate.setup.label_with_changes(asked)
-        title = f"Estimate, {'as it ran' if option is plan.chosen else 'as advised'}: {label}"
-        bars.append(Bar(title, [(name, size / GIB) for name, size in parts], usage.capacity_gib))
+def _describe_ending(event: Event) -> str:
+    if Kind.TIMEOUT in event.kinds:
+        return "timed out while waiting for the other ranks"
+    if event.name:
+        name = event.name.rpartition(".")[2]
+        return f"{name}, after another rank had ended" if Kind.SECONDARY in event.kinds else name
+    return f"ended by {signal_name(event.code)}" if event.code and event.code < 0 else f"exit status {event.code}"
+
+
+def _build_memory_bars(diagnosis: RunDiagnosis) -> list[MemoryBar]:
+    source = diagnosis.facts.failure.source
+    usage = source.gpu_memory if source else None
+    if usage is None or usage.capacity_gib is None:
+        return []
+    bars = []
+    if usage.allocated_gib is not None:
+        parts = [
+            MemoryPart("tensors", usage.allocated_gib),
+            MemoryPart("reserved but unused", usage.unused_gib or 0),
+            MemoryPart("outside torch", max(usage.foreign_share, 0) * usage.capacity_gib),
+            MemoryPart("free", usage.free_gib or 0, "free"),
+            MemoryPart("requested", usage.request_gib or 0, "damaged"),
+        ]
+        bars.append(MemoryBar("As the error reports it, plus the failed request", parts, usage.capacity_gib))
+    if diagnosis.memory:
+        plan = diagnosis.memory.plan
+        for option in [plan.chosen, *plan.remedies[:1]]:
+            subject = "the run's setup" if option is plan.chosen else "the suggested setup"
+            title = f"Estimate for {subject}: {option.estimate.setup.label_with_changes(plan.chosen.estimate.setup)}"
+            bars.append(MemoryBar(title, _split_estimate(option.estimate), usage.capacity_gib))
     return bars
+
+
+def _split_estimate(estimate: Estimate) -> list[MemoryPart]:
+    parts_bytes = {**estimate.peak.parts, "allowance": sum(estimate.allowance.values())}
+    return [MemoryPart(name, size_bytes / GIB) for name, size_bytes in parts_bytes.items()]

@@ -1,148 +1,133 @@
-"""Replace secrets and identities, each by the same stand-in wherever it appears.
+"""Replaces secrets and names with numbered placeholders. A value gets the same placeholder wherever it appears.
 
-It takes two passes. The first learns names from the places that give them away, such as `/home/NAME`. The second
-also replaces them where nothing would, such as in the middle of a message.
+There are two passes. The first learns names from the contexts that reveal them, such as `/home/NAME`. The second
+also replaces them where there is no such context, such as in the middle of a message.
 """
 
-import contextlib
-import getpass
 import re
-import socket
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ahocorasick_rs import AhoCorasick, Implementation, MatchKind
 
-from shardmend.doctor.report import machines, people
-from shardmend.doctor.report.names import is_name
-from shardmend.doctor.report.secrets import Span, secrets_in, url_paths_in
+from shardmend.doctor.report import identities, secrets
+from shardmend.doctor.report.identities import Span
 from shardmend.findings.formatting import printable
 
-KINDS = {
-    "SECRET": "tokens, keys and passwords",
-    "PATH": "paths and queries of URLs",
-    "EMAIL": "e-mail addresses",
-    "IP": "IP addresses",
-    "HOST": "host names",
-    "USER": "user names",
+_KINDS = {
+    "SECRET": (secrets.find_secrets, "tokens, keys and passwords"),
+    "PATH": (secrets.find_url_paths, "paths and queries of URLs"),
+    "EMAIL": (identities.find_emails, "e-mail addresses"),
+    "IP": (identities.find_ip_addresses, "IP addresses"),
+    "HOST": (identities.find_hosts, "host names"),
+    "USER": (identities.find_users, "user names"),
 }
-"""Where two claim the same text, the earlier has it."""
-_SHORTEST = {"SECRET": 6, "HOST": 3, "USER": 3}
-"""Shorter ones are replaced only where they were recognised: elsewhere they are likelier to be something else."""
-_QUICK_TO_BUILD = Implementation.NoncontiguousNFA
+"""Each kind of placeholder, with its finder and its description. Where matches overlap, the earlier kind wins."""
+_MIN_LENGTHS = {"SECRET": 6, "HOST": 3, "USER": 3}
+"""Shorter values are replaced only where a pattern found them: elsewhere they are likely to be something else."""
+_FAST_TO_BUILD = Implementation.NoncontiguousNFA
 """The default takes quadratic time to build for one long, repetitive pattern."""
-_COLOUR = re.compile(r"\x1b\[[\d;]{0,40}[A-Za-z]")
-_NUMBERED = re.compile(r"(?<![\w-])[A-Za-z][\w-]{2,62}(?:\[[\d,-]{1,200}\])?")
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]{0,40}[A-Za-z]")
+_NUMBERED_NAME = re.compile(r"(?<![\w-])[A-Za-z][\w-]{2,62}(?:\[[\d,-]{1,200}\])?")
 _DIGITS = re.compile(r"\d*\[[\d,-]+\]|\d+")
-_CLIPPED = re.compile(r"(?<=[^\s.])\.{3,4}(?!\S)")
-_SHORTEST_STUMP, _LONGEST_STUMP = 3, 160
-_GENERAL = frozenset({"rank#", "gpu#", "cuda#", "step#", "epoch#", "layer#"})
+_ELLIPSIS = re.compile(r"(?<=[^\s.])\.{3,4}(?!\S)")
+_MIN_PREFIX_LENGTH, _MAX_PREFIX_LENGTH = 3, 160
+_NOT_HOST_TEMPLATES = frozenset({"rank#", "gpu#", "cuda#", "step#", "epoch#", "layer#"})
 
 
-def plain(text: str) -> str:
-    """Without colours, which could split a secret, and with all other control codes spelled out."""
-    lines = re.split(r"\r\n?|\n", _COLOUR.sub("", text).removeprefix("\ufeff"))
+def _normalize(text: str) -> str:
+    """Remove colour codes, which could split a secret, and escape all other control codes."""
+    lines = re.split(r"\r\n?|\n", _COLOUR_CODE.sub("", text).removeprefix("\ufeff"))
     return "\n".join(printable(line.expandtabs(4)) for line in lines)
 
 
-def _recognised(text: str) -> Iterator[tuple[str, Span]]:
-    finders = {
-        "SECRET": secrets_in,
-        "PATH": url_paths_in,
-        "EMAIL": people.emails_in,
-        "IP": machines.addresses_in,
-        "HOST": machines.hosts_in,
-        "USER": people.users_in,
-    }
-    return ((kind, span) for kind, find in finders.items() for span in find(text))
-
-
-def own_names() -> tuple[list[str], list[str]]:
-    """This machine's host and user, which a path may hold in any place."""
-    with contextlib.suppress(OSError, KeyError):
-        return [socket.gethostname()], [getpass.getuser()]
-    return [], []
+def _find_by_pattern(text: str) -> Iterator[tuple[str, Span]]:
+    return ((kind, span) for kind, (find, _) in _KINDS.items() for span in find(text))
 
 
 class Redactor:
+    """Learns the private values in `texts`, which should include every text that it will then redact."""
+
     def __init__(
-        self, texts: Iterable[str], hosts: Iterable[str] = (), users: Iterable[str] = (), secrets: Iterable[str] = ()
+        self, texts: Iterable[str], hosts: Iterable[str] = (), users: Iterable[str] = (), passwords: Iterable[str] = ()
     ) -> None:
-        """It learns from `texts`, which should be all that it will be given."""
-        self._known: dict[str, str] = {}
-        self._seen: dict[str, str] = {}
-        self._numbers: dict[str, dict[str, int]] = {kind: {} for kind in KINDS}
+        self._kinds: dict[str, str] = {}  # of every value that was learned
+        self._searched_kinds: dict[str, str] = {}  # of the values that are replaced without any context
+        self._numbers: dict[str, dict[str, int]] = {kind: {} for kind in _KINDS}
         for kind, names in (("HOST", hosts), ("USER", users)):
-            for name in filter(is_name, names):
-                self._learn(kind, plain(name))
-        for text in map(plain, texts):
-            for kind, (start, end) in _recognised(text):
+            for name in filter(identities.is_identifying, names):
+                self._learn(kind, _normalize(name))
+        for text in map(_normalize, texts):
+            for kind, (start, end) in _find_by_pattern(text):
                 self._learn(kind, text[start:end])
-        for secret in secrets:
-            self._learn("SECRET", plain(secret))
-        self._search = AhoCorasick(list(self._known), MatchKind.LeftmostLongest, implementation=_QUICK_TO_BUILD)
-        self._sorted = sorted(self._seen)
-        shapes = {_DIGITS.sub("#", name) for name, kind in self._known.items() if kind == "HOST"}
-        self._host_shapes = {shape for shape in shapes if "#" in shape} - _GENERAL
+        for password in passwords:
+            self._learn("SECRET", _normalize(password))
+        self._search = AhoCorasick(list(self._searched_kinds), MatchKind.LeftmostLongest, implementation=_FAST_TO_BUILD)
+        self._sorted_values = sorted(self._kinds)
+        templates = {_DIGITS.sub("#", name) for name, kind in self._searched_kinds.items() if kind == "HOST"}
+        self._host_templates = {template for template in templates if "#" in template} - _NOT_HOST_TEMPLATES
 
-    def _learn(self, kind: str, name: str) -> None:
-        names = (
-            [name, name.partition(".")[0]] if kind == "HOST" and re.search(r"[\d-]", name.partition(".")[0]) else [name]
-        )
-        names += name.split(":", 1)[1:] if kind == "SECRET" else []  # the password of a URL's `user:password`
-        self._seen.setdefault(name, kind)
-        for each in names:
-            if kind in _SHORTEST and len(each) >= _SHORTEST[kind]:
-                self._known.setdefault(each, kind)
+    def _learn(self, kind: str, value: str) -> None:
+        self._kinds.setdefault(value, kind)
+        forms, without_domain = [value], value.partition(".")[0]
+        if kind == "HOST" and re.search(r"[\d-]", without_domain):
+            forms.append(without_domain)
+        if kind == "SECRET" and ":" in value:
+            forms.append(value.partition(":")[2])  # the password of a URL's `user:password`
+        for form in forms:
+            if kind in _MIN_LENGTHS and len(form) >= _MIN_LENGTHS[kind]:
+                self._searched_kinds.setdefault(form, kind)
 
-    def _remembered(self, text: str) -> Iterator[tuple[str, Span]]:
+    def _find_learned(self, text: str) -> Iterator[tuple[str, Span]]:
         for _, start, end in self._search.find_matches_as_indexes(text):
             if not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()):
-                yield self._known[text[start:end]], (start, end)
-        # The nodes of a cluster differ only in their numbers.
-        for match in _NUMBERED.finditer(text) if self._host_shapes else ():
-            if _DIGITS.sub("#", match[0]) in self._host_shapes:
-                yield "HOST", match.span()
-        yield from (("USER", span) for span in people.areas_in(text))
-        yield from self._cut_short(text)
+                yield self._searched_kinds[text[start:end]], (start, end)
+        if self._host_templates:  # the nodes of a cluster differ only in their numbers
+            for match in _NUMBERED_NAME.finditer(text):
+                if _DIGITS.sub("#", match[0]) in self._host_templates:
+                    yield "HOST", match.span()
+        yield from (("USER", span) for span in identities.find_scratch_folders(text))
+        yield from self._find_truncated(text)
 
-    def _cut_short(self, text: str) -> Iterator[tuple[str, Span]]:
-        """A message that quotes a line may have clipped it in the middle of a secret, which then has no form."""
-        for end in (match.start() for match in _CLIPPED.finditer(text)):
-            for start in range(max(0, end - _LONGEST_STUMP), end - _SHORTEST_STUMP + 1):
-                stump = text[start:end]
-                whole = self._sorted[(at := bisect_right(self._sorted, stump)) : at + 1]
-                if whole and whole[0].startswith(stump) and not text[start - 1 : start].isalnum():
-                    yield self._seen[whole[0]], (start, end)
+    def _find_truncated(self, text: str) -> Iterator[tuple[str, Span]]:
+        """Find the start of a learned value before an ellipsis. No pattern matches a secret that a quote cut short."""
+        for end in (match.start() for match in _ELLIPSIS.finditer(text)):
+            for start in range(max(0, end - _MAX_PREFIX_LENGTH), end - _MIN_PREFIX_LENGTH + 1):
+                prefix = text[start:end]
+                index = bisect_right(self._sorted_values, prefix)
+                value = self._sorted_values[index] if index < len(self._sorted_values) else ""
+                if value.startswith(prefix) and not text[start - 1 : start].isalnum():
+                    yield self._kinds[value], (start, end)
                     break
 
-    def __call__(self, text: str) -> str:
-        text, order = plain(text), list(KINDS)
-        found = sorted(
-            [*_recognised(text), *self._remembered(text)], key=lambda one: (order.index(one[0]), one[1][0] - one[1][1])
-        )
-        taken, kept = bytearray(len(text)), []
-        for kind, (start, end) in found:
-            # Of a claim that overlaps another, what is left over is replaced too.
-            while 0 <= (start := taken.find(0, start, end)) < end:
-                stop = end if (at := taken.find(1, start, end)) < 0 else at
-                taken[start:stop] = b"\1" * (stop - start)
-                kept += [(start, stop, kind)] * any(map(str.isalnum, text[start:stop]))
-        chunks, at = [], 0
-        for start, stop, kind in sorted(kept):
-            chunks += [text[at:start], self._stand_in(kind, text[start:stop])]
-            at = stop
-        return "".join([*chunks, text[at:]])
+    def redact(self, text: str) -> str:
+        """Return the text with a placeholder for each secret and name, and without control codes."""
+        text, priority = _normalize(text), list(_KINDS)
+        matches = [*_find_by_pattern(text), *self._find_learned(text)]
+        matches.sort(key=lambda match: (priority.index(match[0]), match[1][0] - match[1][1]))  # then the longest first
+        is_taken, replacements = bytearray(len(text)), []
+        for kind, (start, end) in matches:
+            # Where a match overlaps an earlier one, the rest of it is replaced too.
+            while (start := is_taken.find(0, start, end)) >= 0:
+                next_taken = is_taken.find(1, start, end)
+                stop = end if next_taken < 0 else next_taken
+                is_taken[start:stop] = b"\1" * (stop - start)
+                if any(map(str.isalnum, text[start:stop])):
+                    replacements.append((start, stop, kind))
+        parts, position = [], 0
+        for start, stop, kind in sorted(replacements):
+            parts += [text[position:start], self._placeholder(kind, text[start:stop])]
+            position = stop
+        return "".join([*parts, text[position:]])
 
-    def _stand_in(self, kind: str, name: str) -> str:
-        """Safe in a shell, in Markdown and in HTML. A host has one, with or without its domain."""
-        short = name.partition(".")[0]
-        key = short if kind == "HOST" and self._known.get(short) == "HOST" else name
+    def _placeholder(self, kind: str, value: str) -> str:
+        """Return a word that is safe in a shell, Markdown and HTML. A host has one, with or without its domain."""
+        without_domain = value.partition(".")[0]
+        if kind == "HOST" and self._searched_kinds.get(without_domain) == "HOST":
+            value = without_domain
         numbers = self._numbers[kind]
-        return f"{kind}-{numbers.setdefault(key, len(numbers) + 1)}"
+        return f"{kind}-{numbers.setdefault(value, len(numbers) + 1)}"
 
-    @property
-    def replaced(self) -> Counter[str]:
-        """How many different ones of each kind, so far."""
-        return +Counter({KINDS[kind]: len(numbers) for kind, numbers in self._numbers.items()})
+    def count_replaced(self) -> dict[str, int]:
+        """Return how many distinct values have been replaced so far, by the description of their kind."""
+        return {_KINDS[kind][1]: len(numbers) for kind, numbers in self._numbers.items() if numbers}

@@ -1,4 +1,4 @@
-"""Runs for `doctor` to look at: real checkpoints and captured logs, put together as a job leaves them."""
+"""Builds runs for `doctor` from real checkpoints and captured logs, arranged as a job leaves them."""
 
 import json
 import math
@@ -16,7 +16,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/zero2-run"
 CAPTURED = Path(__file__).parents[1] / "logs/captured"
 FALCON = DATA / "ds-v0.16.0-trainer-z2-falcon-w2"
 
-GOT_LONG = """\
+GRAD_NORM_ERROR = """\
 [2024-12-02 09:00:01,000] [INFO] [logging.py:128:log_dist] [Rank 0] DeepSpeed info: version=0.16.0, git-hash=unknown
 loading weights file run/export/model.safetensors
 [rank0]: Traceback (most recent call last):
@@ -48,44 +48,47 @@ LLAMA_7B |= {"num_attention_heads": 32, "vocab_size": 32000, "max_position_embed
 ZERO3 = {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
 
 
+HEALTHY_LOSSES = [3.1, 2.7, 2.5, 2.4, 2.3, 2.2, 2.2, 2.1]
+
+
 def write(path, content, *, age_seconds=0):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(content if isinstance(content, str) else json.dumps(content, indent=2))
-    then = path.stat().st_mtime - age_seconds
-    os.utime(path, (then, then))
+    modified = path.stat().st_mtime - age_seconds
+    os.utime(path, (modified, modified))
     return path
 
 
-def captured(cause):
+def captured_log(cause):
     return next(CAPTURED.glob(f"{cause}.*")).read_text()
 
 
-def example(name="run"):
-    """A ZeRO-2 run on 3 ranks, with checkpoint-4 and checkpoint-8."""
+def copy_example(name="run"):
+    """Copy a ZeRO-2 run on 3 ranks, with checkpoint-4 and checkpoint-8."""
     run = shutil.copytree(EXAMPLE, Path(name), copy_function=shutil.copy)
     for checkpoint in run.iterdir():
         os.utime(checkpoint)
     return run
 
 
-def shard_of(checkpoint, rank=1):
+def optimizer_shard(checkpoint, rank=1):
     return next(checkpoint.glob(f"global_step*/*rank_{rank}_*optim_states.pt"))
 
 
-def cut_short(path):
+def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
-def steps(losses):
+def loss_log(losses):
     return "".join(f"step {step} loss {loss} grad_norm {loss / 2}\n" for step, loss in enumerate(losses, 1))
 
 
 DIVERGING = [3.1, 2.7, 2.5, 2.4, 2.3, 5.9, 14.0, 90.0, math.nan, math.nan]
-"""From step 6: after checkpoint-4, and before checkpoint-8."""
+"""The loss diverges at step 6, which is between checkpoint-4 and checkpoint-8."""
 
 
-def export_of_falcon(folder, change=lambda tensor: tensor):
+def write_export(folder, change=lambda tensor: tensor):
     folder.mkdir(parents=True)
     shutil.copy(FALCON / "ckpt/checkpoint-3/config.json", folder)
     save_file({name: change(tensor) for name, tensor in truth_of(FALCON).items()}, folder / "model.safetensors")
@@ -97,26 +100,28 @@ def uninitialised(tensor):
     return noise.view(torch.float32).view(tensor.shape)
 
 
-def errors(answer):
-    return [finding for finding in answer.json["findings"] if finding["severity"] == "error"]
+def errors(result):
+    return [finding for finding in result.json["findings"] if finding["severity"] == "error"]
 
 
-def ids(answer, severity):
-    return [finding["id"] for finding in answer.json["findings"] if finding["severity"] == severity]
+def finding_ids(result, severity):
+    return [finding["id"] for finding in result.json["findings"] if finding["severity"] == severity]
 
 
-def printed(answer):
-    """The commands on the screen, as they would be pasted."""
-    return [line.split(None, 1)[1] for line in answer.out.splitlines() if line.startswith(("Next:", "Or:"))]
+def printed_commands(result):
+    """Return the commands on the screen, as they would be pasted."""
+    return [line.split(None, 1)[1] for line in result.out.splitlines() if line.startswith(("Next:", "Or:"))]
 
 
-def follow(cli, line, code=0):
-    """Run a printed command. Returns its words."""
+def run_command(cli, line, code=0):
+    """Run a printed command, and return its arguments."""
     program, *words = shlex.split(line)
-    done = cli(*words)
-    assert (program, done.code) == ("shardmend", code), done.err
+    result = cli(*words)
+    assert program == "shardmend"
+    assert result.code == code
     return words
 
 
-def prose(answer):
-    return " ".join(answer.out.split())
+def screen_text(result):
+    """Return the output on one line, so that a match does not depend on where it wraps."""
+    return " ".join(result.out.split())

@@ -1,24 +1,23 @@
-"""Where logs and findings quote what the user wrote: source lines, shell traces, environments and command lines.
+"""Filters what logs and findings quote from the user: source lines, shell traces, variables and command lines.
 
-The rest of a log's line is the evidence that the report is for. It stays, and only the redactor's patterns guard it.
+The rest of a log line is the evidence that the report exists for. It is kept, and only the redactor filters it.
 """
 
 import os
 import re
 from dataclasses import replace
 
-from shardmend.doctor.report.harmless import is_constant, is_harmless
-from shardmend.doctor.report.omissions import OMITTED, Omissions
-from shardmend.doctor.report.scripts import command_excerpt, statement_excerpt
-from shardmend.doctor.story import RunDiagnosis
+from shardmend.doctor.diagnosis import RunDiagnosis
+from shardmend.doctor.report.allowlist import OMITTED, Omissions, is_constant, is_harmless
+from shardmend.doctor.report.script_excerpts import command_excerpt, statement_excerpt
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import shorten
 from shardmend.logs.parse.events import Event, Line
 
 _STRING = r"""(?P<quote>"{3}|'{3}|["'])(?P<text>(?:\\.|[^\n])*?)(?:(?P=quote)|$)"""
-"""A line may have been clipped, so a string need not be closed."""
-_IN_CODE = re.compile(rf"{_STRING}|(?P<comment> {{0,8}}#.*)|(?<![\w.])(?P<number>\d{{6,}})\b")
-_IN_PROSE = re.compile(rf"(?<!\w){_STRING}")
+"""A line may have been truncated, so a string need not be closed."""
+_CODE_LITERAL = re.compile(rf"{_STRING}|(?P<comment> {{0,8}}#.*)|(?<![\w.])(?P<number>\d{{6,}})\b")
+_QUOTED_IN_PROSE = re.compile(rf"(?<!\w){_STRING}")
 _SUBSCRIPT = re.compile(r"""(?<=[\w\])]\[)(["'])[a-z_]{1,30}\1\]""")
 
 _SOURCE_LINE = re.compile(r"[\s│]+(?:❱? *\d+ [\s│]*)?(?:[\w.\[\]'\"]{1,80} = |[a-z_][\w.]{0,80}\()")
@@ -43,7 +42,7 @@ _SETTINGS = tuple(
 )
 _METRIC = re.compile(r"-?\d{1,5}(?:\.\d+)?(?:e[-+]?\d+)?")
 _QUOTE_CHARS = 20
-"""How much of a line's beginning identifies it in a message that has clipped it."""
+"""This many leading characters identify a line in a message that has truncated it."""
 
 
 def code_excerpt(code: str, omissions: Omissions) -> str:
@@ -58,12 +57,12 @@ def code_excerpt(code: str, omissions: Omissions) -> str:
             return match[0]
         return match["quote"] + omissions.omit(match["text"]) + match["quote"]
 
-    return _IN_CODE.sub(replacement, code)
+    return _CODE_LITERAL.sub(replacement, code)
 
 
-def strings_in(code: str) -> list[str]:
-    """List the strings and comments of a Python script."""
-    return [match["text"] or match[0] for line in code.splitlines() for match in _IN_CODE.finditer(line)]
+def find_strings(code: str) -> list[str]:
+    """Return the strings and comments of a Python script."""
+    return [match["text"] or match[0] for line in code.splitlines() for match in _CODE_LITERAL.finditer(line)]
 
 
 def log_excerpt(text: str, omissions: Omissions) -> str:
@@ -71,70 +70,71 @@ def log_excerpt(text: str, omissions: Omissions) -> str:
     if trace := _SHELL_TRACE.match(text):
         return trace[0] + statement_excerpt(text[trace.end() :], omissions)
     if variable := _VARIABLE_LINE.fullmatch(text):
-        return f"{variable['name']}={omissions.setting(variable['name'], variable['value'])}"
+        return f"{variable['name']}={omissions.filter_value(variable['name'], variable['value'])}"
     if _SOURCE_LINE.match(text):
         return code_excerpt(text, omissions)
     if error := _SHELL_ERROR.search(text):
         return text[: error.end()] + command_excerpt(text[error.end() :], omissions)
-    text = _ARGUMENT_LIST.sub(lambda match: _argument_list(match, omissions), text)
+    text = _ARGUMENT_LIST.sub(lambda match: _filter_argument_list(match, omissions), text)
     text = _FAILED_COMMAND.sub(lambda match: command_excerpt(match[0], omissions), text)
     for pattern in _SETTINGS:
-        text = pattern.sub(lambda match: _setting(match, omissions), text)
+        text = pattern.sub(lambda match: _filter_setting(match, omissions), text)
     return text
 
 
-def _argument_list(match: re.Match[str], omissions: Omissions) -> str:
+def _filter_argument_list(match: re.Match[str], omissions: Omissions) -> str:
     excerpt = command_excerpt(match[1].replace("', '", "' '"), omissions)
     return f"[{excerpt}]" if OMITTED in excerpt else match[0]
 
 
-def _setting(match: re.Match[str], omissions: Omissions) -> str:
+def _filter_setting(match: re.Match[str], omissions: Omissions) -> str:
     value = match["value"]
     is_metric = _METRIC.fullmatch(value) and is_harmless(match["name"], "1")
-    if is_metric or value == OMITTED or omissions.setting(match["name"], value.strip("'\"")) != OMITTED:
+    if is_metric or value == OMITTED or omissions.filter_value(match["name"], value.strip("'\"")) != OMITTED:
         return match[0]
     return match.string[match.start() : match.start("value")] + OMITTED + match.string[match.end("value") : match.end()]
 
 
-def quoted_lines(story: RunDiagnosis) -> list[Line]:
-    """List the lines of the logs that the diagnosis may quote, whole or clipped."""
-    places = {(finding.file, finding.line) for finding in story.findings}
+def find_quoted_lines(diagnosis: RunDiagnosis) -> list[Line]:
+    """Return the log lines that the diagnosis may quote, whole or truncated."""
+    places = {(finding.file, finding.line) for finding in diagnosis.findings}
     lines: list[Line] = []
-    for read in filter(None, (story.evidence.log, story.evidence.history)):
-        lines += [event.line for event in read.run.events if (event.line.file, event.line.number) in places]
-        if read.verdict:
-            lines += read.verdict.evidence
-        if read.verdict and read.verdict.event:
-            lines += [link.line for link in read.verdict.event.chain]
+    for log in filter(None, (diagnosis.facts.log, diagnosis.facts.history)):
+        lines += [event.line for event in log.run.events if (event.line.file, event.line.number) in places]
+        if log.verdict:
+            lines += log.verdict.evidence
+        if log.verdict and log.verdict.event:
+            lines += [exception.line for exception in log.verdict.event.chain]
     return lines
 
 
-def without_private_quotes(story: RunDiagnosis, omissions: Omissions) -> RunDiagnosis:
-    """Return the story with an excerpt in the place of each line and value that its findings and its verdict quote."""
-    excerpts = {line.text.strip(): log_excerpt(line.text, omissions).strip() for line in quoted_lines(story)}
-    for finding in story.evidence.linted.findings if story.evidence.linted else ():
-        excerpts |= _config_quotes(finding.message, omissions)
+def omit_private_quotes(diagnosis: RunDiagnosis, omissions: Omissions) -> RunDiagnosis:
+    """Return the diagnosis with an excerpt in place of each line and value that its findings and verdict quote."""
+    excerpts = {line.text.strip(): log_excerpt(line.text, omissions).strip() for line in find_quoted_lines(diagnosis)}
+    facts, log = diagnosis.facts, diagnosis.facts.failure.source
+    if facts.configs:
+        for finding in facts.configs.findings:
+            excerpts |= _config_replacements(finding.message, omissions)
     changed = {quote: excerpt for quote, excerpt in excerpts.items() if excerpt != quote}
-    failure = story.failure
-    if failure and failure.verdict:
-        verdict = failure.verdict
-        evidence = tuple(line._replace(text=log_excerpt(line.text, omissions)) for line in verdict.evidence)
-        event = _without_strings(verdict.event, omissions)
-        failure = replace(failure, verdict=replace(verdict, evidence=evidence, event=event))
-    return replace(story, failure=failure, findings=[_requoted(finding, changed) for finding in story.findings])
+    if log and log.verdict:
+        evidence = tuple(line._replace(text=log_excerpt(line.text, omissions)) for line in log.verdict.evidence)
+        verdict = replace(log.verdict, evidence=evidence, event=_omit_strings(log.verdict.event, omissions))
+        facts = replace(facts, failure=replace(facts.failure, source=replace(log, verdict=verdict)))
+    findings = tuple(_replace_in_finding(finding, changed) for finding in diagnosis.findings)
+    return replace(diagnosis, facts=facts, findings=findings)
 
 
-def _without_strings(event: Event | None, omissions: Omissions) -> Event | None:
+def _omit_strings(event: Event | None, omissions: Omissions) -> Event | None:
     if event is None:
         return None
     frames = tuple(frame._replace(code=code_excerpt(frame.code, omissions)) for frame in event.frames)
-    return replace(event, frames=frames, context=_without_strings(event.context, omissions))
+    return replace(event, frames=frames, context=_omit_strings(event.context, omissions))
 
 
-def _config_quotes(message: str, omissions: Omissions) -> dict[str, str]:
-    """Map each value that a finding of `lint` quotes, and that the config's excerpt does not show, to its mark."""
+def _config_replacements(message: str, omissions: Omissions) -> dict[str, str]:
+    """Return a replacement for each value that a lint message quotes and the config's excerpt does not show."""
     excerpts = {}
-    for match in _IN_PROSE.finditer(message):
+    for match in _QUOTED_IN_PROSE.finditer(message):
         text = match["text"]
         if len(text) > 2 and not is_constant(text) and text not in omissions.shown_values:
             excerpts[match[0]] = match["quote"] + omissions.omit(text) + match["quote"]
@@ -143,12 +143,12 @@ def _config_quotes(message: str, omissions: Omissions) -> dict[str, str]:
     return excerpts
 
 
-def _requoted(finding: Finding, excerpts: dict[str, str]) -> Finding:
-    fix = _with_excerpts(finding.fix, excerpts) if finding.fix else None
-    return replace(finding, message=_with_excerpts(finding.message, excerpts), fix=fix)
+def _replace_in_finding(finding: Finding, excerpts: dict[str, str]) -> Finding:
+    fix = _replace_quotes(finding.fix, excerpts) if finding.fix else None
+    return replace(finding, message=_replace_quotes(finding.message, excerpts), fix=fix)
 
 
-def _with_excerpts(message: str, excerpts: dict[str, str]) -> str:
+def _replace_quotes(message: str, excerpts: dict[str, str]) -> str:
     for quote in sorted(excerpts, key=len, reverse=True):
         message = message.replace(quote, excerpts[quote])
         for match in reversed(list(re.finditer(re.escape(quote[:_QUOTE_CHARS]), message))):

@@ -1,0 +1,131 @@
+"""Gathers everything that a diagnosis rests on. No later stage changes these facts or opens a checkpoint."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from shardmend.checkpoints.recovery.verdict import CheckReport
+from shardmend.doctor.checkpoint_reader import CheckpointDetails, CheckpointReader
+from shardmend.doctor.exports import ExportCheck, ExportChecker, Outcome
+from shardmend.doctor.failure import Failure, find_failure
+from shardmend.doctor.inventory import Inventory, find_saves, take_inventory
+from shardmend.doctor.job_configs import JobConfigs, choose_configs, lint_job
+from shardmend.doctor.recorded import RunRecord, read_record, with_launch_script
+from shardmend.doctor.run_logs import read_history, read_logs
+from shardmend.doctor.safe_checkpoint import Selection, select_checkpoint
+from shardmend.findings import runs
+from shardmend.findings.errors import UnreadableError
+from shardmend.findings.finding import Finding
+from shardmend.findings.formatting import format_names
+from shardmend.logs.diagnosis import Diagnosis
+from shardmend.runs.search import RunCheckpoints
+
+_MAX_TRIED_FOR_DETAILS = 3
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """Holds what a run's logs, configs and checkpoints say."""
+
+    inventory: Inventory
+    log: Diagnosis | None
+    history: Diagnosis | None
+    """The diagnosis of the newest `trainer_state.json`, which has step numbers where the Trainer's log has none."""
+    record: RunRecord
+    configs: JobConfigs | None
+    failure: Failure
+    selection: Selection
+    exports: tuple[ExportCheck, ...]
+    skipped_exports: tuple[str, ...]
+    reports: Mapping[str, CheckReport]
+    """The verdict on each checkpoint and export that was checked, by its path."""
+    details: Mapping[str, CheckpointDetails]
+    newest_details: CheckpointDetails | None
+    """The details of the newest checkpoint that can be read."""
+    search_findings: tuple[Finding, ...]
+    """The findings from the search for files, and from reading the logs and configs."""
+    read_failures: tuple[Finding, ...]
+    """The reason for each checkpoint that could not be checked."""
+    quick: bool
+
+    @property
+    def has_unreadable_text(self) -> bool:
+        """Return whether a log or a config could not be read."""
+        return any(one.id == runs.UNCHECKED.id and one.severity == "warning" for one in self.search_findings)
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Return whether a file that the answer would rest on could not be read."""
+        return self.has_unreadable_text or self.selection.has_unreadable
+
+    @property
+    def has_lost_weights(self) -> bool:
+        """Return whether weights are lost with nothing to fall back on, or in the one checkpoint that was named."""
+        saves, damaged = self.inventory.saves, self.selection.damaged
+        if not saves.checkpoints:
+            return any(check.outcome is Outcome.DAMAGED and check.export.status == "lost" for check in self.exports)
+        if not damaged or damaged[0].status != "lost":
+            return False
+        if saves.is_one_named and not self.log:
+            return True
+        return not self.selection.safe and all(report.status == "lost" for report in damaged)
+
+
+def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
+    """Find and read a run's files. Raises `UnreadableError` if the paths hold nothing of a run."""
+    inventory = take_inventory(paths, reader.load)
+    findings = list(inventory.findings)
+    log, history = read_logs(inventory, findings), read_history(inventory, findings)
+    saves = inventory.saves
+    if log and not (saves.checkpoints or saves.exports):
+        saves = _find_checkpoint_in_log(log, reader) or saves
+    if not saves.checkpoints and len(saves.exports) == 1:
+        saves = RunCheckpoints(saves.exports, is_one_named=True)
+    inventory = replace(inventory, saves=saves)
+
+    details = next(filter(None, map(reader.read_details, saves.checkpoints[:_MAX_TRIED_FOR_DETAILS])), None)
+    record = read_record(inventory, log, details)
+    used_configs, other_configs = choose_configs(inventory, log, record)
+    if scripts := [path for path, kind in used_configs.items() if kind == "shell"]:
+        record = with_launch_script(record, scripts[0])
+    configs = lint_job(used_configs, other_configs, record, log, findings)
+    if not (log or history or saves.checkpoints or saves.exports or configs):
+        reasons = [f"{one.file}: {one.message}" if one.file else one.message for one in findings[:2]]
+        raise UnreadableError(
+            " ".join([f"There is no log, checkpoint or training config in {format_names(inventory.paths)}.", *reasons]),
+            "Give the job's output folder, followed by any logs and configs that are stored elsewhere.",
+        )
+
+    failure = find_failure(inventory, log, history)
+    selection = select_checkpoint(saves, failure, log, history, reader)
+    export_checker = ExportChecker(inventory, failure, selection.safe, reader)
+    chosen_exports, skipped_exports = export_checker.choose(log)
+    exports = tuple(filter(None, map(export_checker.check, chosen_exports)))
+    return RunFacts(
+        inventory=inventory,
+        log=log,
+        history=history,
+        record=record,
+        configs=configs,
+        failure=failure,
+        selection=selection,
+        exports=exports,
+        skipped_exports=tuple(skipped_exports),
+        reports=reader.reports,
+        details=reader.details,
+        newest_details=details,
+        search_findings=tuple(findings),
+        read_failures=tuple(reader.failures.values()),
+        quick=reader.quick,
+    )
+
+
+def _find_checkpoint_in_log(log: Diagnosis, reader: CheckpointReader) -> RunCheckpoints | None:
+    """Find the checkpoint that a log failed to load, if it is on this disk. A URL in a log is never followed."""
+    logged_path = log.checkpoint_path
+    if not log.cause.startswith("ckpt-") or not logged_path or "://" in logged_path:
+        return None
+    for path in map(os.path.normpath, (os.path.join(os.path.dirname(log.run.files[0]), logged_path), logged_path)):
+        if os.path.isdir(path) and reader.read_details(path):
+            return find_saves(path, set(), reader.load)
+    return None
