@@ -1,6 +1,10 @@
-"""Gives `doctor` its only access to checkpoints, so that the metadata of each is read once."""
+"""Gives `doctor` its only access to checkpoints, so that the metadata of each is read once.
+
+The job may still be running, so a checkpoint may be deleted at any moment. That is reported and is not a fault.
+"""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -58,6 +62,7 @@ class CheckpointReader:
         self.details: dict[str, CheckpointDetails] = {}
         self.failures: dict[str, Finding] = {}
         """The reason for each checkpoint that could not be checked."""
+        self.deleted: set[str] = set()
         self._accept, self._progress = parse_accept(accept), progress
         self._checker = RunChecker(accept=self._accept, progress=progress, on_load=self._keep_details)
         self._data_was_read: set[str] = set()
@@ -90,7 +95,12 @@ class CheckpointReader:
         return diff(checkpoint, export, accept=self._accept, progress=self._progress)
 
     def _record_failure(self, path: str, error: ShardmendError) -> CheckReport | None:
-        if isinstance(error, NoCheckpointError):
+        if _was_deleted(path):
+            message = "The checkpoint was deleted during the check. A running job deletes its older checkpoints."
+            self.failures[path] = runs.UNCHECKED(message, path)
+            self.deleted.add(path)
+            self.reports.pop(path, None)
+        elif isinstance(error, NoCheckpointError):
             self.reports[path] = _report_empty_save(path)
         else:
             self.failures[path] = runs.UNCHECKED(str(error), fix=error.fix, severity="warning")
@@ -121,6 +131,15 @@ def scalars_as_text(values: Mapping[Any, Any]) -> dict[str, str]:
         if isinstance(name, str) and is_scalar:
             texts[name] = str(value)[:_MAX_VALUE_CHARS]
     return texts
+
+
+def _was_deleted(path: str) -> bool:
+    """Return whether nothing is at the path any more. A broken link still counts as a checkpoint."""
+    if "://" not in path:
+        return not os.path.lexists(path)
+    with contextlib.suppress(ShardmendError), closing(open_storage(path)[0]) as storage:
+        return storage.stat(path) is None
+    return False
 
 
 def _report_empty_save(path: str) -> CheckReport:

@@ -35,7 +35,7 @@ class Selection:
     saved_after_fault: tuple[CheckReport, ...]
     """The checkpoints that were, or may have been, saved after the loss went wrong."""
     has_unreadable: bool
-    """Whether a checkpoint that is newer than `safe` cannot be read."""
+    """Whether a checkpoint that is newer than `safe` cannot be read, or none is safe because some were deleted."""
     not_checked: tuple[str, ...]
 
     @property
@@ -68,7 +68,7 @@ def select_checkpoint(
         if report and (report.resumable or report.status == "healthy" or not damaged):
             report = reader.check(path, read_data=True)
         if report is None:
-            has_unreadable |= safe is None
+            has_unreadable |= safe is None and path not in reader.deleted
             continue
         if report.status != "healthy" and not safe:
             damaged.append(report)
@@ -76,7 +76,8 @@ def select_checkpoint(
             safe = report
         if report.resumable or (safe and saves.is_one_named):
             break
-    not_checked = tuple(path for path in saves.checkpoints if path not in reader.reports)
+    has_unreadable |= safe is None and bool(reader.deleted)
+    not_checked = tuple(path for path in saves.checkpoints if path not in reader.reports and path not in reader.deleted)
     return Selection(safe, tuple(damaged), tuple(after_fault), has_unreadable, not_checked)
 
 
