@@ -251,3 +251,19 @@ def test_an_optimizer_restored_on_one_rank_is_an_error_only_after_a_resume(start
     assert finding_ids(cli("doctor", "run", "--json"), severity) == ["script-optimizer-on-one-rank"]
     assert "run/train.py:5" in result.out
     assert "from shardmend.training import resume; resume(path, model, optimizer)" in screen_text(result)
+
+
+def test_an_empty_save_beside_a_base_model_is_reported_as_lost(cli):
+    Path("run/checkpoint-3").mkdir(parents=True)
+    result = cli("doctor", "run", write_export(Path("start")), "--json")
+    assert result.code == 3
+    assert finding_ids(result, "error") == ["ckpt-unfinished"]
+
+
+def test_damage_is_still_listed_when_a_bad_export_is_the_cause(cli):
+    shutil.copytree(FALCON / "ckpt", "run")
+    shutil.copytree("run/checkpoint-3", "run/checkpoint-6")
+    shutil.copy(write_export(Path("zeros"), torch.zeros_like) / "model.safetensors", "run/checkpoint-6")
+    write_export(Path("run/fp32"), lambda tensor: tensor.flatten().roll(1).view(tensor.shape))
+    write("run/train.log", GRAD_NORM_ERROR)
+    assert finding_ids(cli("doctor", "run", "--json"), "error") == ["run-bad-export", "ckpt-copies-disagree"]

@@ -52,7 +52,9 @@ class RedactedReport(NamedTuple):
 
     def describe_replaced(self) -> str:
         """Return a phrase such as "host names: 2; user names: 1"."""
-        return "; ".join(f"{kind}: {count:,}" for kind, count in self.replaced.items()) or "nothing was found to replace"
+        return (
+            "; ".join(f"{kind}: {count:,}" for kind, count in self.replaced.items()) or "nothing was found to replace"
+        )
 
     @property
     def footer(self) -> str:
