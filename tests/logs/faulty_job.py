@@ -47,7 +47,7 @@ def train():
     for step in range(1, 13):
         ids = torch.randint(16, (32,))
         if step == 5:
-            # Only now, so that a slow start on a busy machine is no time-out.
+            # Only now, so that a slow start on a busy machine does not time out.
             dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3 if fault != "none" else 600))
         if rank == 1 and step == 6:
             if fault == "uneven":

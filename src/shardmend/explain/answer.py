@@ -131,7 +131,7 @@ def _explain_text(text: str) -> Answer:
         return _error_answer([PossibleCause(*reading) for reading in pasted.readings], symptoms)
     if symptoms:
         return _symptom_answer(symptoms[0], query.ranked_causes(symptoms[0]), symptoms[1:_MAX_RESULTS])
-    if pasted.is_echo:
+    if pasted.is_secondary_error:
         symptom = SYMPTOMS["only-an-echo"]
         return _symptom_answer(symptom, symptom.causes)
     if rules := query.matching_rules():

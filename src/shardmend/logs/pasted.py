@@ -33,7 +33,7 @@ class Pasted(NamedTuple):
 
     readings: tuple[Reading, ...]
     """The possible causes, the likeliest first."""
-    is_echo: bool
+    is_secondary_error: bool
     """Whether the text is a secondary error, which a process prints because another has failed."""
     first_error: str | None = None
     """For a log or a traceback with no known cause, its first error. It is empty if the log shows no fault."""

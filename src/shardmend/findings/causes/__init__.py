@@ -22,7 +22,7 @@ class Signature:
         before: If given, the patterns are of a warning that healthy runs print too. It is then the cause only of
             an error that matches one of these.
         is_vague: Whether the message says only that something failed, so that a more specific line wins.
-        refine: A "module:function" in `shardmend.logs.detect`, for the rare signature that needs code. It adds this
+        refine: A "module:function" in `shardmend.logs.detect`, for a signature that needs code. It adds this
             log's numbers to the verdict, picks among causes with the same message, or returns None to reject it.
     """
 

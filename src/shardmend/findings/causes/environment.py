@@ -35,9 +35,9 @@ NO_GPU = cause(
         "CUDA driver initialization failed",
         "No supported gpu backend found",
         *(
-            f"no {noun}{how}"
+            f"no {noun}{verb}"
             for noun in ("GPU", "GPUs", "CUDA device", "CUDA devices", "CUDA GPU", "NVIDIA GPU")
-            for how in _VERBS_AFTER_NO_GPU
+            for verb in _VERBS_AFTER_NO_GPU
         ),
         "CUDA is not available",
         "CUDA not available",

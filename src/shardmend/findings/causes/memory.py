@@ -86,7 +86,7 @@ OOM_CHECKPOINT_LOAD = cause(
 HOST_OOM_KILL = cause(
     "host-oom-kill",
     "The host ran out of RAM. The kernel, the scheduler or Ray then kills a process, which leaves no Python error.",
-    "Ask for more RAM, offload less to the CPU, use fewer DataLoader workers, or load weights on one rank only.",
+    "Ask for more RAM, offload less (or to NVMe), use fewer DataLoader workers, or load weights on one rank only.",
     Signature(
         "oom-kill",
         "oom_kill",

@@ -257,7 +257,7 @@ def _is_detail(error: Event, line: Line) -> bool:
 
 
 def _is_non_fatal(previous: Line | None, line: Line, *, same_line: bool = False) -> bool:
-    """Return whether the text before a traceback matches that it did not end the program."""
+    """Return whether the text before a traceback says that it did not end the program."""
     if previous is None or (same_line and previous.number != line.number):
         return False
     if previous.number == line.number or previous.text.endswith(":"):
