@@ -2,6 +2,7 @@
 
 import argparse
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import shardmend
+from shardmend.checkpoints.formats import manifest
 
 from support.oracle import DATA, assert_same, fingerprint, labels_of, load_strictly, same_bits, truth_of, written
 
@@ -205,3 +207,13 @@ def test_tensors_of_other_kinds_are_refused_by_name(value, name, file, cli):
     result = cli("check", file)
     assert result.code == 2
     assert name in result.err
+
+
+def test_the_manifest_is_not_parsed_again_for_each_shard(file, tmp_path, monkeypatch):
+    torch.save({f"layer{index}.weight": torch.ones(8, 8) for index in range(6)}, file)
+    shardmend.merge(file, tmp_path / "out", as_="state-dict", max_shard_size=256)
+    assert len(list(tmp_path.glob("out/*.safetensors"))) == 6
+    read_json = Mock(wraps=manifest.read_json)
+    monkeypatch.setattr(manifest, "read_json", read_json)
+    shardmend.open(tmp_path / "out")
+    assert 1 <= read_json.call_count <= 2

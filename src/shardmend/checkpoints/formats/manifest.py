@@ -108,17 +108,13 @@ class Manifest(NamedTuple):
             metadata.omits_frozen |= rule is catalogue.MISSING_TENSORS
 
 
-def read_manifest(storage: Storage, path: str) -> Manifest:
-    """Read the manifest at `path`. A missing or damaged file gives an empty one."""
+def read_manifest(storage: Storage, folder: str) -> Manifest:
+    """Read a folder's manifest. A missing or damaged file gives an empty one."""
+    path = join(folder, NAME)
     try:
         return Manifest(path, read_json(storage, path))
     except DamagedFileError as error:
         return Manifest(path, {}, error.finding)
-
-
-def recall_resumable(storage: Storage, folder: str, metadata: MetadataBuilder, trainer_step: int | None) -> None:
-    """Read a folder's manifest, and add its labels and findings to `metadata`."""
-    read_manifest(storage, join(folder, NAME)).apply_to_resumable(metadata, trainer_step)
 
 
 def render(
@@ -156,7 +152,7 @@ def render_resumable(
 
 def with_findings(storage: Storage, folder: str, findings: Iterable[Finding]) -> bytes | None:
     """Return a folder's manifest with this list of findings, or None if it has that list or cannot be read."""
-    manifest = read_manifest(storage, join(folder, NAME))
+    manifest = read_manifest(storage, folder)
     updated = manifest.document | _findings_json(findings)
     return None if manifest.error or updated == manifest.document else _encode(updated)
 

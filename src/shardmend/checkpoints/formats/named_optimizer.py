@@ -58,7 +58,7 @@ def _read(folder: Folder, on_disk: list[str], options: ReadOptions) -> MetadataB
     metadata = MetadataBuilder(Layout("safetensors file", is_sharded=False))
     if options.optimizer:
         names = expected_shards(folder, on_disk) or [f"{STEM}.safetensors"]
-        for arrays in read_shards(folder, names, options, metadata).values():
+        for arrays in read_shards(folder, names, metadata).values():
             metadata.optimizer_tensors |= {key: unsharded_tensor(array, "moment") for key, array in arrays.items()}
     if options.include_optimizer_state:
         path = folder.path_of(GROUPS_FILE)

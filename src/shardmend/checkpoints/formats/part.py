@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.storage.base import Entry, Storage, join
@@ -86,8 +85,6 @@ class ReadOptions(NamedTuple):
     """Lists the folders of the parts of the run's other checkpoints, nearest first. They may replace lost metadata."""
     include_optimizer_state: bool = False
     """Whether the optimizer's state is wanted by parameter, with its settings and all else that a resume needs."""
-    read_manifest: Callable[[Storage, str], manifest.Manifest] = manifest.read_manifest
-    """Every weight file asks for the manifest beside it, so pass a cached function to parse that only once."""
 
 
 class Part(NamedTuple):

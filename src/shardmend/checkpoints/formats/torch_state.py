@@ -88,7 +88,7 @@ def _read_model_file(storage: Storage, path: str, options: ReadOptions) -> Metad
                 _add_model(metadata, TorchOpener(storage).open(path), options)
         elif is_safetensors(magic):
             metadata.layout = Layout("safetensors file", is_sharded=False)
-            arrays = read_weights_file(storage, path, options, metadata)
+            arrays = read_weights_file(storage, path, metadata)
             add_weights(metadata, {new: arrays[name] for name, new in strip_wrapper_prefixes(arrays).items()})
         elif any(magic) and not path.endswith(FSDP_FULL):
             raise ShardmendError(
@@ -181,10 +181,13 @@ def _read_support_file(storage: Storage, path: str, name: str, options: ReadOpti
             metadata.findings += [each for each in file.findings() if options.optimizer or each.severity != "error"]
             if name in ("meta.pt", EXTRAS_FILE) and isinstance(file.value, dict):
                 _add_step_and_version(metadata, file.value)
-            if options.include_optimizer_state:
-                _add_support_state(metadata, name, file)
             if name.startswith("optim"):
-                _add_optimizer_tensors(metadata, storage, file)
+                _add_optimizer(metadata, storage, file, options)
+            elif options.include_optimizer_state and (key := _EXTRAS_KEY_BY_STEM.get(name.rpartition(".")[0])):
+                metadata.extras = {key: extract_state(file, file.value)}
+            elif options.include_optimizer_state and name == EXTRAS_FILE and isinstance(file.value, dict):
+                extras = extract_state(file, file.value)
+                metadata.extras = {state_tree.key_text(key): value for key, value in extras.items()}
     except DamagedFileError as error:
         if options.optimizer:
             metadata.findings.append(error.finding)
@@ -197,16 +200,9 @@ def _read_support_file(storage: Storage, path: str, name: str, options: ReadOpti
     return metadata
 
 
-def _add_support_state(metadata: MetadataBuilder, name: str, file: TorchFile) -> None:
-    if name.startswith("optim"):
+def _add_optimizer(metadata: MetadataBuilder, storage: Storage, file: TorchFile, options: ReadOptions) -> None:
+    if options.include_optimizer_state:
         metadata.optimizers, _ = extract_optimizers(file.path, extract_state(file, file.value), ())
-    elif key := _EXTRAS_KEY_BY_STEM.get(name.rpartition(".")[0]):
-        metadata.extras = {key: extract_state(file, file.value)}
-    elif name == EXTRAS_FILE and isinstance(file.value, dict):
-        metadata.extras = {state_tree.key_text(key): value for key, value in extract_state(file, file.value).items()}
-
-
-def _add_optimizer_tensors(metadata: MetadataBuilder, storage: Storage, file: TorchFile) -> None:
     metadata.has_optimizer = True
     for path, value in state_tree.leaves(file.value, file.pickle_bytes):
         if is_tensor(value):

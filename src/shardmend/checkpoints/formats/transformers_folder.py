@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import NamedTuple
 
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.safetensors import header_for
+from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.checkpoints.formats.part import MAX_MISSING_FILES, Folder, Part, ReadOptions
 from shardmend.checkpoints.formats.weights_file import add_weights, read_weights_file
@@ -54,7 +55,7 @@ def find(folder: Folder) -> Iterator[Part]:
             yield Part("export", folder.path_of(name), frozenset([name]), read)
 
 
-def _read_single(folder: Folder, name: str, is_beside_shards: bool, options: ReadOptions) -> MetadataBuilder:
+def _read_single(folder: Folder, name: str, is_beside_shards: bool, _: ReadOptions) -> MetadataBuilder:
     metadata = MetadataBuilder(Layout("Transformers folder", is_sharded=False), in_order=name.endswith(".bin"))
     if is_beside_shards:
         message = (
@@ -63,16 +64,16 @@ def _read_single(folder: Folder, name: str, is_beside_shards: bool, options: Rea
         )
         fix = "Move the older of the two elsewhere. To read this file instead, pass its path."
         metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(name), fix=fix))
-    _add_without_wrappers(metadata, read_shards(folder, [name], options, metadata).get(name, {}), absent=[])
+    _add_without_wrappers(metadata, read_shards(folder, [name], metadata).get(name, {}), absent=[])
     return metadata
 
 
-def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], options: ReadOptions) -> MetadataBuilder:
+def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: ReadOptions) -> MetadataBuilder:
     layout = Layout("Transformers folder, sharded", is_sharded=False)
     metadata = MetadataBuilder(layout, undated=True, in_order=".bin." in index_name)
     index = _read_index(folder, index_name, metadata)
     shard_names = sorted(set(index.values())) or expected_shards(folder, on_disk)
-    shards = read_shards(folder, shard_names, options, metadata)
+    shards = read_shards(folder, shard_names, metadata)
     metadata.names_complete = bool(index) or (bool(shard_names) and metadata.names_complete)
     if leftovers := [name for name in on_disk if name not in shard_names]:
         message = f"The index does not list {format_names(leftovers)}."
@@ -149,15 +150,13 @@ def expected_shards(folder: Folder, on_disk: list[str]) -> list[str]:
     ]
 
 
-def read_shards(
-    folder: Folder, names: list[str], options: ReadOptions, metadata: MetadataBuilder
-) -> dict[str, dict[str, StoredArray]]:
+def read_shards(folder: Folder, names: list[str], metadata: MetadataBuilder) -> dict[str, dict[str, StoredArray]]:
     """Return the arrays of each shard that can be read, and add findings for the others to `metadata`."""
-    shards = {}
+    shards, read_manifest = {}, cache(manifest.read_manifest)
     for name in names:
         metadata.files.append(folder.path_of(name))
         try:
-            shards[name] = read_weights_file(folder.storage, folder.path_of(name), options, metadata)
+            shards[name] = read_weights_file(folder.storage, folder.path_of(name), metadata, read_manifest)
         except DamagedFileError as error:
             metadata.findings.append(error.finding)
             metadata.names_complete = False

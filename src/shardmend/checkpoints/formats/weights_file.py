@@ -1,7 +1,7 @@
 """A flat state dict, with only names and whole tensors, in a safetensors or `torch.save` file."""
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.inert_pickle import entries_of
@@ -9,7 +9,6 @@ from shardmend.checkpoints.containers.safetensors import read_safetensors
 from shardmend.checkpoints.containers.torch_file import TorchFile, TorchOpener, is_tensor, is_torch_file
 from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.builder import MetadataBuilder
-from shardmend.checkpoints.formats.part import ReadOptions
 from shardmend.findings import catalogue
 from shardmend.storage.base import Storage
 from shardmend.storage.text import size_of
@@ -17,6 +16,7 @@ from shardmend.tensors.chunks import StoredArray
 from shardmend.tensors.tensor import unsharded_tensor
 
 _MAGIC_BYTES = 32
+_ReadManifest = Callable[[Storage, str], manifest.Manifest]
 
 
 def read_magic(storage: Storage, path: str) -> bytes:
@@ -25,20 +25,32 @@ def read_magic(storage: Storage, path: str) -> bytes:
 
 
 def read_weights_file(
-    storage: Storage, path: str, options: ReadOptions, metadata: MetadataBuilder
+    storage: Storage, path: str, metadata: MetadataBuilder, read_manifest: _ReadManifest = manifest.read_manifest
 ) -> dict[str, StoredArray]:
     """Return a file's arrays by name, and add its findings to `metadata`.
 
     Raise `DamagedFileError` if not even the names can be read.
     """
-    if not is_torch_file(read_magic(storage, path)) and not path.endswith(".bin"):
-        return _read_safetensors(storage, path, options, metadata)
-    file = TorchOpener(storage).open(path)
+    if is_torch_file(read_magic(storage, path)) or path.endswith(".bin"):
+        torch_file = TorchOpener(storage).open(path)
+        with checked.parsing(path):
+            arrays = read_state_dict(metadata, torch_file)
+            metadata.checksum_ranges += torch_file.checksum_ranges()
+        metadata.findings += torch_file.findings()
+        return arrays
+    file = read_safetensors(storage, path)
+    metadata.findings += file.findings
+    folder, file_name = os.path.split(path)
+    # safetensors has no checksums, so only a manifest beside the file can give them.
+    crcs = read_manifest(storage, folder).apply_to_weight_file(file_name, file.header_crc, metadata)
+    arrays = {}
+    for name, array in file.arrays.items():
+        crc = None if array.checksum_range.truncated_at else crcs.get(name)
+        arrays[name] = array._replace(checksum_range=array.checksum_range._replace(crc=crc))
+    # `safetensors.torch.save_model` drops all but one of a set of tied names, and notes which one it kept.
+    dropped = {name: kept for name, kept in file.metadata.items() if kept in arrays and name not in arrays}
     with checked.parsing(path):
-        arrays = read_state_dict(metadata, file)
-        metadata.checksum_ranges += file.checksum_ranges()
-    metadata.findings += file.findings()
-    return arrays
+        return arrays | {checked.tensor_name(name): arrays[kept] for name, kept in dropped.items() if "." in name}
 
 
 def read_state_dict(metadata: MetadataBuilder, file: TorchFile) -> dict[str, StoredArray]:
@@ -48,25 +60,6 @@ def read_state_dict(metadata: MetadataBuilder, file: TorchFile) -> dict[str, Sto
     if others := [name for name in entries if name not in arrays]:
         metadata.findings.append(catalogue.not_tensors(others, file.path))
     return arrays
-
-
-def _read_safetensors(
-    storage: Storage, path: str, options: ReadOptions, metadata: MetadataBuilder
-) -> dict[str, StoredArray]:
-    """Return the file's arrays. The format has no checksums, so only a manifest beside the file can give them."""
-    file = read_safetensors(storage, path)
-    metadata.findings += file.findings
-    folder, file_name = os.path.split(path)
-    file_manifest = options.read_manifest(storage, os.path.join(folder, manifest.NAME))
-    crcs = file_manifest.apply_to_weight_file(file_name, file.header_crc, metadata)
-    arrays = {}
-    for name, array in file.arrays.items():
-        crc = None if array.checksum_range.truncated_at else crcs.get(name)
-        arrays[name] = array._replace(checksum_range=array.checksum_range._replace(crc=crc))
-    # `safetensors.torch.save_model` drops all but one of a set of tied names, and notes which one it kept.
-    dropped = {name: kept for name, kept in file.metadata.items() if kept in arrays and name not in arrays}
-    with checked.parsing(path):
-        return arrays | {checked.tensor_name(name): arrays[kept] for name, kept in dropped.items() if "." in name}
 
 
 def add_weights(metadata: MetadataBuilder, arrays: Mapping[str, StoredArray], parameters: Container[str] = ()) -> None:

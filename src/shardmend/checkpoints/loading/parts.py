@@ -54,7 +54,7 @@ def read_parts(
     owns_config = config_path is not None and storage.parent(config_path) not in paths.outer
     step = trainer_step(storage, paths.home)
     for _, part_metadata in parts[:1]:
-        manifest.recall_resumable(storage, paths.home, part_metadata, step)
+        manifest.read_manifest(storage, paths.home).apply_to_resumable(part_metadata, step)
     for _, part_metadata in parts:
         part_metadata.apply_recorded_labels()
     metadata = _joined(paths, parts, config, base_shapes)

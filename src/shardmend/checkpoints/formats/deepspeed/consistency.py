@@ -27,9 +27,13 @@ def check_consistency(
     tag_step = _step_in_name(tag)
     if tag_step is not None and model.step < tag_step:
         metadata.suspect_files.add(model.path)
-    optimizer_steps = known_steps(states.step for states in ranks.optimizer_states.values())
-    if optimizer_steps and optimizer_steps[0] not in _plausible_optimizer_steps(ranks, model):
-        _report_unequal_steps(metadata, ranks, model, optimizer_steps[0], tag_step)
+    steps = known_steps(states.step for states in ranks.optimizer_states.values())
+    # Stage 3 calls the optimizer once for each sub-group, and each of those calls may advance a group's count.
+    first = next(iter(ranks.optimizer_states.values()), None)
+    max_calls = len(first.masters) if first and first.stage == 3 and first.counts_by_group else 1
+    plausible = {count * calls for count in expected_optimizer_steps(model) for calls in range(1, max_calls + 1)}
+    if steps and steps[0] not in plausible:
+        _report_unequal_steps(metadata, ranks, model, steps[0], tag_step)
     else:
         _check_step_against_names(metadata, ranks, model, tag, options)
     if is_release(model.version, BROKEN_CONVERTER):
@@ -41,13 +45,6 @@ def check_consistency(
 def _step_in_name(tag: Folder) -> int | None:
     match = STEP_TAG.search(tag.path)
     return int(match[1]) if match else None
-
-
-def _plausible_optimizer_steps(ranks: Ranks, model: ModelStates) -> set[int]:
-    """Stage 3 calls the optimizer once for each sub-group, and each of those calls may advance a group's count."""
-    states = next(iter(ranks.optimizer_states.values()))
-    max_calls = len(states.masters) if states.stage == 3 and states.counts_by_group else 1
-    return {steps * calls for steps in expected_optimizer_steps(model) for calls in range(1, max_calls + 1)}
 
 
 def _check_frozen_weights(metadata: MetadataBuilder, ranks: Ranks, model: ModelStates) -> None:
