@@ -100,8 +100,8 @@ class Manifest(NamedTuple):
                 continue
             names = [str(name) for name in entry["tensors"]]
             subject = f" ({format_names(names, 2)})" if names else ""
-            fault = "had this finding" if entry["accepted"] else "may lack weights"
-            message = f"This output was written from a checkpoint that {fault}{subject}."
+            problem = "had this finding" if entry["accepted"] else "may lack weights"
+            message = f"This output was written from a checkpoint that {problem}{subject}."
             fix = None if rule is catalogue.MISSING_TENSORS else "Merge that checkpoint itself, to see what it needs."
             finding = rule(message, self.path, fix=fix, tensors=names, severity="warning", heuristic=True)
             metadata.findings.append(apply_accepted(finding, [rule.id] if entry["accepted"] else []))

@@ -34,16 +34,12 @@ def scaler_in(extras: Mapping[str, object]) -> object:
     for key in _SCALER_KEYS:
         if extras.get(key):
             return extras[key]
-    scalers = list(_search(extras, _is_scaler))
+    scalers = list(_search(extras, lambda state: "scale" in state and "_growth_tracker" in state))
     return scalers[0] if len(scalers) == 1 else None
 
 
 def _is_scheduler(state: Mapping[Any, object]) -> bool:
     return "_last_lr" in state or ("last_epoch" in state and "base_lrs" in state)
-
-
-def _is_scaler(state: Mapping[Any, object]) -> bool:
-    return "scale" in state and "_growth_tracker" in state
 
 
 def _search(node: object, is_wanted: Callable[[Mapping[Any, object]], bool], depth: int = 0) -> Iterator[object]:

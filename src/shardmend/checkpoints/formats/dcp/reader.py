@@ -24,6 +24,7 @@ from shardmend.tensors.tensor import Copy, Role, Tensor
 
 _LAYOUT = Layout("DCP")
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
+_ANY_FILE = re.compile(rf"\.metadata|{_RANK_METADATA.pattern}|{DATA_FILE.pattern}")
 _SUBFOLDERS: dict[str, Kind] = {r"pytorch_model_fsdp(_0)?|model": "training", r"optim(izer)?(_\d+)?": "support"}
 _BASE_SCHEDULER_KEYS = frozenset(
     {"base_lrs", "last_epoch", "verbose", "_step_count", "_is_initial", "_get_lr_called_within_step", "_last_lr"}
@@ -32,7 +33,7 @@ _BASE_SCHEDULER_KEYS = frozenset(
 
 def find(folder: Folder) -> Iterator[Part]:
     """Yield the DCP files in the folder itself, and those in its subfolders for the model and the optimizer."""
-    names = _dcp_files(folder)
+    names = frozenset(filter(_ANY_FILE.fullmatch, folder.files()))
     # Some writers of safetensors shards leave a `.metadata` beside them.
     if names - {".metadata"} or (names and not any(name.endswith(".safetensors") for name in folder.entries)):
         yield Part("training", folder.path, names, partial(_read, folder, "training"))
@@ -40,16 +41,8 @@ def find(folder: Folder) -> Iterator[Part]:
         for pattern, kind in _SUBFOLDERS.items():
             if re.fullmatch(pattern, name):
                 child = folder.child(name)
-                if _dcp_files(child) or (name.endswith("_0") and not child.entries):
+                if any(map(_ANY_FILE.fullmatch, child.files())) or (name.endswith("_0") and not child.entries):
                     yield Part(kind, child.path, frozenset([name]), partial(_read, child, kind))
-
-
-def _dcp_files(folder: Folder) -> frozenset[str]:
-    return frozenset(
-        name
-        for name in folder.files()
-        if name == ".metadata" or DATA_FILE.fullmatch(name) or _RANK_METADATA.fullmatch(name)
-    )
 
 
 def _read(folder: Folder, kind: Kind, options: ReadOptions) -> MetadataBuilder:

@@ -99,10 +99,8 @@ class AutoTP:
                 sizes = checked.shape(piece["shape"], "a chunk's shape")
                 if 0 in sizes:
                     continue
-                in_shard, in_whole = (
-                    _as_box(local_shape, sizes, *piece["dest"]),
-                    _as_box(shape, sizes, *piece["source"]),
-                )
+                in_shard = _as_box(local_shape, sizes, *piece["dest"])
+                in_whole = _as_box(shape, sizes, *piece["source"])
                 if in_shard is None or in_whole is None or piece.get("scale", 1) != 1:
                     raise self._unsupported_error(name)
                 boxes.setdefault(int(rank), []).append((in_shard, in_whole.offsets))
