@@ -28,6 +28,7 @@ def model_classes():
 
 
 def render():
+    """Return the table as JSON, with one line for each family."""
     families = defaultdict(lambda: defaultdict(set))
     for model_class in model_classes():
         for key, attribute in ATTRIBUTES.items():

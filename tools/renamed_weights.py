@@ -26,12 +26,13 @@ def model_types_of(class_names):
 
 
 def render():
+    """Return the table as JSON."""
     mapping = conversion_mapping._build_checkpoint_conversion_mapping()
     for_every_family = mapping.pop("legacy")
     keys = {key for key, conversions in mapping.items() if conversions}
-    of_classes = dict(model_types_of(keys))  # a key is the name of a class, or a model type
+    model_type_by_class = dict(model_types_of(keys))  # a key is the name of a class, or a model type
     table = {
-        "model_types": sorted({of_classes.get(key, key) for key in keys}),
+        "model_types": sorted({model_type_by_class.get(key, key) for key in keys}),
         "legacy_patterns": [pattern for renaming in for_every_family for pattern in renaming.source_patterns],
     }
     return json.dumps(table, indent=1) + "\n"

@@ -1,1 +1,1 @@
-"""What a Transformers `config.json` says about the names and shapes of a model."""
+"""Knows the names, shapes, order and ties of the parameters of Transformers models."""

@@ -1,4 +1,4 @@
-"""The parameters of the common architectures, from their configs. A family is one function and one table row."""
+"""Derives a model's parameters from its config. To add a family, write one generator and one row of `FAMILIES`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,21 +13,26 @@ _MAX_CONFIG_DEPTH = 3
 
 
 class Family(NamedTuple):
+    """Describes the architecture of one `model_type`."""
+
     backbone: str
-    """The attribute that holds the model's body, beside its head."""
+    """The attribute that holds the model's body, which is everything but its head."""
     parameters: Callable[[Config], Parameters]
-    """Every parameter of the body, the input embedding first."""
+    """Yields the name and shape of every parameter of the body, the input embedding first."""
     head: str | None
     """The output embedding of the causal language model, as `save_pretrained` names it."""
     tied_by_default: bool
 
 
 class ModelParameters(NamedTuple):
+    """Holds the shapes of the parameters in the body of one model."""
+
     family: Family
     body: dict[str, Shape]
 
     @property
     def embedding(self) -> str:
+        """Return the name of the input embedding."""
         return next(iter(self.body))
 
 
@@ -50,63 +55,64 @@ def _layers(prefix: str, count: int) -> list[str]:
 
 
 def _attention_widths(config: Config) -> tuple[int, int, int]:
-    """The width of one head, of all query heads, and of all key heads."""
+    """Return the width of one head, of all query heads, and of all key heads."""
     heads = config["num_attention_heads"]
-    head = config.get("head_dim") or config["hidden_size"] // heads
-    return head, head * heads, head * (config.get("num_key_value_heads") or heads)
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    return head_dim, head_dim * heads, head_dim * (config.get("num_key_value_heads") or heads)
 
 
 def _llama(config: Config) -> Parameters:
-    kind, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    head, queries, keys = _attention_widths(config)
-    bias = kind not in ("mistral", "qwen2") and config.get("attention_bias")
-    mlp_bias = kind == "llama" and config.get("mlp_bias")
+    model_type, width, mlp_width = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    head_dim, queries, keys = _attention_widths(config)
+    bias = model_type not in ("mistral", "qwen2") and config.get("attention_bias")
+    mlp_bias = model_type == "llama" and config.get("mlp_bias")
     yield "embed_tokens.weight", (config["vocab_size"], width)
     for layer in _layers("layers", config["num_hidden_layers"]):
-        if kind == "phi3":
+        if model_type == "phi3":
             yield from _linear(f"{layer}.self_attn.qkv_proj", width, queries + 2 * keys, False)
-            yield from _linear(f"{layer}.mlp.gate_up_proj", width, 2 * inner, False)
+            yield from _linear(f"{layer}.mlp.gate_up_proj", width, 2 * mlp_width, False)
         else:
             for name, outputs in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
-                yield from _linear(f"{layer}.self_attn.{name}", width, outputs, bias or kind == "qwen2")
-            yield from _linear(f"{layer}.mlp.gate_proj", width, inner, mlp_bias)
-            yield from _linear(f"{layer}.mlp.up_proj", width, inner, mlp_bias)
-        yield from _linear(f"{layer}.self_attn.o_proj", queries, width, bias and kind != "phi3")
-        yield from _linear(f"{layer}.mlp.down_proj", inner, width, mlp_bias)
+                yield from _linear(f"{layer}.self_attn.{name}", width, outputs, bias or model_type == "qwen2")
+            yield from _linear(f"{layer}.mlp.gate_proj", width, mlp_width, mlp_bias)
+            yield from _linear(f"{layer}.mlp.up_proj", width, mlp_width, mlp_bias)
+        yield from _linear(f"{layer}.self_attn.o_proj", queries, width, bias and model_type != "phi3")
+        yield from _linear(f"{layer}.mlp.down_proj", mlp_width, width, mlp_bias)
         norms = {"input_layernorm": width, "post_attention_layernorm": width}
-        if kind in ("gemma2", "gemma3_text"):
+        if model_type in ("gemma2", "gemma3_text"):
             norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
-        if kind in ("qwen3", "gemma3_text"):
-            norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
+        if model_type in ("qwen3", "gemma3_text"):
+            norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
         for name, size in norms.items():
             yield from _norm(f"{layer}.{name}", size, bias=False)
     yield from _norm("norm", width, bias=False)
 
 
 def _phi(config: Config) -> Parameters:
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    head, queries, keys = _attention_widths(config)
+    width, mlp_width = config["hidden_size"], config["intermediate_size"]
+    head_dim, queries, keys = _attention_widths(config)
     yield "embed_tokens.weight", (config["vocab_size"], width)
     for layer in _layers("layers", config["num_hidden_layers"]):
         for name, outputs in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
             yield from _linear(f"{layer}.self_attn.{name}", width, outputs, True)
         yield from _linear(f"{layer}.self_attn.dense", queries, width, True)
-        for name in ("q_layernorm", "k_layernorm") if config.get("qk_layernorm") else ():
-            yield from _norm(f"{layer}.self_attn.{name}", head)
-        yield from _linear(f"{layer}.mlp.fc1", width, inner, True)
-        yield from _linear(f"{layer}.mlp.fc2", inner, width, True)
+        if config.get("qk_layernorm"):
+            yield from _norm(f"{layer}.self_attn.q_layernorm", head_dim)
+            yield from _norm(f"{layer}.self_attn.k_layernorm", head_dim)
+        yield from _linear(f"{layer}.mlp.fc1", width, mlp_width, True)
+        yield from _linear(f"{layer}.mlp.fc2", mlp_width, width, True)
         yield from _norm(f"{layer}.input_layernorm", width)
     yield from _norm("final_layernorm", width)
 
 
 def _gpt2(config: Config) -> Parameters:
     width = config["n_embd"]
-    inner = config.get("n_inner") or 4 * width
+    mlp_width = config.get("n_inner") or 4 * width
     matrices = {
         "attn.c_attn": (width, 3 * width),
         "attn.c_proj": (width, width),
-        "mlp.c_fc": (width, inner),
-        "mlp.c_proj": (inner, width),
+        "mlp.c_fc": (width, mlp_width),
+        "mlp.c_proj": (mlp_width, width),
     }
     yield "wte.weight", (config["vocab_size"], width)
     yield "wpe.weight", (config["n_positions"], width)
@@ -120,46 +126,51 @@ def _gpt2(config: Config) -> Parameters:
 
 
 def _gpt_neox(config: Config) -> Parameters:
-    width, inner, bias = config["hidden_size"], config["intermediate_size"], config.get("attention_bias", True)
+    width, mlp_width, bias = config["hidden_size"], config["intermediate_size"], config.get("attention_bias", True)
     yield "embed_in.weight", (config["vocab_size"], width)
     for layer in _layers("layers", config["num_hidden_layers"]):
         yield from _linear(f"{layer}.attention.query_key_value", width, 3 * width, bias)
         yield from _linear(f"{layer}.attention.dense", width, width, bias)
-        yield from _linear(f"{layer}.mlp.dense_h_to_4h", width, inner, True)
-        yield from _linear(f"{layer}.mlp.dense_4h_to_h", inner, width, True)
+        yield from _linear(f"{layer}.mlp.dense_h_to_4h", width, mlp_width, True)
+        yield from _linear(f"{layer}.mlp.dense_4h_to_h", mlp_width, width, True)
         yield from _norm(f"{layer}.input_layernorm", width)
         yield from _norm(f"{layer}.post_attention_layernorm", width)
     yield from _norm("final_layer_norm", width)
 
 
 def _opt(config: Config) -> Parameters:
-    width, inner, bias = config["hidden_size"], config["ffn_dim"], config.get("enable_bias", True)
-    embedded = config.get("word_embed_proj_dim") or width
+    width, mlp_width, bias = config["hidden_size"], config["ffn_dim"], config.get("enable_bias", True)
+    embed_width = config.get("word_embed_proj_dim") or width
     norms = []
-    yield "decoder.embed_tokens.weight", (config["vocab_size"], embedded)
+    yield "decoder.embed_tokens.weight", (config["vocab_size"], embed_width)
     yield "decoder.embed_positions.weight", (config["max_position_embeddings"] + 2, width)
-    if embedded != width:
-        yield from _linear("decoder.project_in", embedded, width, False)
-        yield from _linear("decoder.project_out", width, embedded, False)
+    if embed_width != width:
+        yield from _linear("decoder.project_in", embed_width, width, False)
+        yield from _linear("decoder.project_out", width, embed_width, False)
     for layer in _layers("decoder.layers", config["num_hidden_layers"]):
         for name in ("q_proj", "k_proj", "v_proj", "out_proj"):
             yield from _linear(f"{layer}.self_attn.{name}", width, width, bias)
-        yield from _linear(f"{layer}.fc1", width, inner, bias)
-        yield from _linear(f"{layer}.fc2", inner, width, bias)
+        yield from _linear(f"{layer}.fc1", width, mlp_width, bias)
+        yield from _linear(f"{layer}.fc2", mlp_width, width, bias)
         norms += [f"{layer}.self_attn_layer_norm", f"{layer}.final_layer_norm"]
     if config.get("do_layer_norm_before", True) and not config.get("_remove_final_layer_norm"):
         norms.append("decoder.final_layer_norm")
-    for name in norms if config.get("layer_norm_elementwise_affine", True) else ():
-        yield from _norm(name, width)
+    if config.get("layer_norm_elementwise_affine", True):
+        for name in norms:
+            yield from _norm(name, width)
 
 
 def _falcon(config: Config) -> Parameters:
     width, heads, bias = config["hidden_size"], config["num_attention_heads"], config.get("bias")
-    inner, new = config.get("ffn_hidden_size") or 4 * width, config.get("new_decoder_architecture")
-    key_heads = (config.get("num_kv_heads") or heads) if new else 1 if config.get("multi_query", True) else heads
+    mlp_width, is_new = config.get("ffn_hidden_size") or 4 * width, config.get("new_decoder_architecture")
+    key_heads = heads
+    if is_new:
+        key_heads = config.get("num_kv_heads") or heads
+    elif config.get("multi_query", True):
+        key_heads = 1
     if not config.get("parallel_attn", True):
         norms = ["input_layernorm", "post_attention_layernorm"]
-    elif (config.get("num_ln_in_parallel_attn") or (2 if new else 1)) == 2:
+    elif (config.get("num_ln_in_parallel_attn") or (2 if is_new else 1)) == 2:
         norms = ["ln_attn", "ln_mlp"]
     else:
         norms = ["input_layernorm"]
@@ -168,16 +179,16 @@ def _falcon(config: Config) -> Parameters:
         fused = width + 2 * key_heads * (width // heads)
         yield from _linear(f"{layer}.self_attention.query_key_value", width, fused, bias)
         yield from _linear(f"{layer}.self_attention.dense", width, width, bias)
-        yield from _linear(f"{layer}.mlp.dense_h_to_4h", width, inner, bias)
-        yield from _linear(f"{layer}.mlp.dense_4h_to_h", inner, width, bias)
+        yield from _linear(f"{layer}.mlp.dense_h_to_4h", width, mlp_width, bias)
+        yield from _linear(f"{layer}.mlp.dense_4h_to_h", mlp_width, width, bias)
         for name in norms:
             yield from _norm(f"{layer}.{name}", width)
     yield from _norm("ln_f", width)
 
 
 def _bert(config: Config) -> Parameters:
-    """Without the pooler, which only some of the heads have."""
-    width, inner = config["hidden_size"], config["intermediate_size"]
+    """Yield the parameters without the pooler, which only some of the model classes have."""
+    width, mlp_width = config["hidden_size"], config["intermediate_size"]
     yield "embeddings.word_embeddings.weight", (config["vocab_size"], width)
     yield "embeddings.position_embeddings.weight", (config["max_position_embeddings"], width)
     yield "embeddings.token_type_embeddings.weight", (config["type_vocab_size"], width)
@@ -185,8 +196,8 @@ def _bert(config: Config) -> Parameters:
     for layer in _layers("encoder.layer", config["num_hidden_layers"]):
         for name in ("self.query", "self.key", "self.value", "output.dense"):
             yield from _linear(f"{layer}.attention.{name}", width, width, True)
-        yield from _linear(f"{layer}.intermediate.dense", width, inner, True)
-        yield from _linear(f"{layer}.output.dense", inner, width, True)
+        yield from _linear(f"{layer}.intermediate.dense", width, mlp_width, True)
+        yield from _linear(f"{layer}.output.dense", mlp_width, width, True)
         yield from _norm(f"{layer}.attention.output.LayerNorm", width)
         yield from _norm(f"{layer}.output.LayerNorm", width)
 
@@ -204,7 +215,7 @@ FAMILIES = {
 
 
 def parameters_from_config(config: Config) -> ModelParameters | None:
-    """None for an unknown family, and for a config that is incomplete, quantised or pruned."""
+    """Return the model's parameters, or None for an unknown family or an incomplete, quantised or pruned config."""
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None or config.get("quantization_config") or config.get("pruned_heads"):
         return None

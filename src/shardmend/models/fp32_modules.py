@@ -1,4 +1,4 @@
-"""The tensors that Transformers' models ask to keep in fp32 while the rest trains in 16 bits.
+"""Knows which tensors Transformers' models ask to keep in fp32 while the rest trains in 16 bits.
 
 `tools/fp32_modules.py` derives the table from Transformers. A pattern may match anywhere in a name.
 """
@@ -38,9 +38,9 @@ def family_patterns(config: Config | None, *, is_fp16: bool) -> list[str] | None
 
 
 def possible_patterns(names: Collection[str], *, is_fp16: bool) -> list[str]:
-    """Return the patterns of every family that a model with these tensors, and no config, could be of."""
+    """Return the patterns of every family that a model with these tensors, and no config, could belong to."""
     if has_known_modules(names):
         return []
     joined = "".join(f".{name}.\n" for name in names)
     families = (_patterns(model_type, is_fp16=is_fp16) for model_type in _table())
-    return [pattern for held in families if all(f".{part}." in joined for part in held) for pattern in held]
+    return [pattern for family in families if all(f".{part}." in joined for part in family) for pattern in family]

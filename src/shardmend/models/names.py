@@ -1,4 +1,4 @@
-"""What a tensor's name says about it."""
+"""Classifies tensors by their names, and undoes the changes that wrappers and libraries make to names."""
 
 import re
 from collections.abc import Collection
@@ -13,7 +13,7 @@ _MATRIX_ENDINGS = ("weight", "_proj")
 """Transformers names the fused matrices of experts `gate_up_proj` and `down_proj`."""
 _LOOKUP_TABLE = re.compile(r"(?i)emb|wte|wpe|head|vocab|attention_bias|(^|\.)(shared|output|decoder|proj_out)\.weight")
 FLAT_PARAMETER = re.compile(r"((?:.*\.)?)(?:_?flat_param|flat_param_0)", re.DOTALL)
-"""FSDP1's, after the prefix of its unit."""
+"""Matches the name of an FSDP1 flat parameter. The group is the prefix of its FSDP unit."""
 _BUFFER = re.compile(r"(^|\.)(running_(mean|var)|num_batches_tracked|inv_freq|masked_bias|position_ids)$")
 _LIVE_ADAPTER = re.compile(
     r"(.*)\.(lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|ia3_l|trainable_tokens_delta|modules_to_save)\.(?!(?:weight|bias)$)([^.]+)(\..+)?",
@@ -24,17 +24,17 @@ _LIVE_ADAPTER = re.compile(
 def strip_wrapper_prefixes(names: Collection[str]) -> dict[str, str]:
     """Map each name to the one that it has in the bare model, without DDP, FSDP or `torch.compile` around it.
 
-    `module` is also an ordinary attribute name, so it goes only from the front, and only if every name has it.
+    `module` is also an ordinary attribute name, so it is removed only from the front, and only if every name has it.
     """
-    parts = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
-    while parts and all(len(split) > 1 and split[0] == "module" for split in parts):
-        parts = [split[1:] for split in parts]
-    bare = {name: ".".join(split) for name, split in zip(names, parts, strict=True)}
+    paths = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
+    while paths and all(len(path) > 1 and path[0] == "module" for path in paths):
+        paths = [path[1:] for path in paths]
+    bare = {name: ".".join(path) for name, path in zip(names, paths, strict=True)}
     return bare if len(set(bare.values())) == len(bare) else {name: name for name in names}
 
 
 def is_parameter_name(name: str, ndim: int) -> bool:
-    """Whether torch's own modules would give this name to a parameter. GPT-2's 4-D mask is called `bias` too."""
+    """Return whether torch's modules would give this name to a parameter. GPT-2's 4-D mask is called `bias` too."""
     return bool(_PARAMETER.search(name)) or (f".{name}".endswith((".bias", ".in_proj_bias")) and ndim == 1)
 
 
@@ -51,11 +51,12 @@ def is_lookup_table_name(name: str) -> bool:
 
 
 def is_buffer_name(name: str) -> bool:
+    """Return whether this is a usual name of a buffer, such as a batch norm's `running_mean`."""
     return bool(_BUFFER.search(name))
 
 
 def peft_saved_name(name: str) -> tuple[str, str | None]:
-    """The name under which PEFT saves a tensor of the live model, and the adapter's own name, which that drops."""
+    """Return the name under which PEFT saves a live model's tensor, and the adapter name that PEFT drops from it."""
     match = _LIVE_ADAPTER.fullmatch(name)
     if match is None:
         return name, None
@@ -66,14 +67,13 @@ def peft_saved_name(name: str) -> tuple[str, str | None]:
 
 
 def canonical_name(name: str) -> str:
-    """One spelling for the names that libraries change on saving: PEFT's adapter name, and GPT-NeoX's head."""
+    """Return the same spelling for a live and a saved name. PEFT's adapter name and GPT-NeoX's head differ."""
     saved, adapter = peft_saved_name(name)
-    return (
-        (saved if adapter == "default" else name)
-        .replace(".default.", ".")
-        .replace("embed_out.weight", "lm_head.weight")
-    )
+    if adapter == "default":
+        name = saved
+    return name.replace(".default.", ".").replace("embed_out.weight", "lm_head.weight")
 
 
 def is_adapter_name(name: str) -> bool:
+    """Return whether a tensor belongs to a PEFT adapter: LoRA, IA3 or a learned prompt."""
     return bool(_ADAPTER.search(name))

@@ -1,14 +1,16 @@
-"""The order in which a family's modules define their parameters, which safetensors and DCP do not keep.
+"""Knows the order in which a family's modules define their parameters, which safetensors and DCP do not keep.
 
 Each order is the same in Transformers 4.31 to 5.27. Gemma 2's norms, and those of Falcon's sequential form,
-changed places on the way. They have one shape, so nothing would show a wrong guess: those two have no order here.
+were reordered between those releases. They all have one shape, so a wrong guess would go unnoticed: both are left out.
 """
 
+import re
 from collections.abc import Collection
 from itertools import pairwise
 
 from shardmend.models.families import Config
 
+_LAYER_INDEX = re.compile(r"[0-9]{1,9}")
 _LLAMA = (
     "embed_tokens layers norm self_attn mlp input_layernorm post_attention_layernorm pre_feedforward_layernorm "
     "post_feedforward_layernorm q_proj k_proj v_proj o_proj qkv_proj q_norm k_norm gate_proj up_proj gate_up_proj "
@@ -36,23 +38,23 @@ _IN_ANY_FAMILY = (
 
 
 def in_module_order(config: Config | None, names: Collection[str]) -> list[str] | None:
-    """None if the family, or the place of any of the names, is not known."""
+    """Return the names in the order of `named_parameters`, or None if the family or any name's position is unknown."""
     order = _ORDERS.get(str((config or {}).get("model_type")))
     if order is None or (config or {}).get("auto_map"):
         return None
-    places = {part: place for place, part in enumerate(f"{order} {_IN_ANY_FAMILY}".split())}
+    positions = {module: position for position, module in enumerate(f"{order} {_IN_ANY_FAMILY}".split())}
 
-    def place_of(part: str) -> int:
-        return int(part) if part.isascii() and part.isdigit() and len(part) < 10 else places.get(part, -1)
+    def position_of(module: str) -> int:
+        return int(module) if _LAYER_INDEX.fullmatch(module) else positions.get(module, -1)
 
-    paths = sorted((name.split(".") for name in names), key=lambda parts: [(place_of(p), p) for p in parts])
+    paths = sorted((name.split(".") for name in names), key=lambda path: [(position_of(part), part) for part in path])
     for first, second in pairwise(paths):
         siblings = next((pair for pair in zip(first, second, strict=False) if pair[0] != pair[1]), ("", ""))
-        if min(map(place_of, siblings)) < 0:
+        if min(map(position_of, siblings)) < 0:
             return None
-    return [".".join(parts) for parts in paths]
+    return [".".join(path) for path in paths]
 
 
 def has_known_modules(names: Collection[str]) -> bool:
-    """Whether a model consists only of the modules of one of these families."""
+    """Return whether a model consists only of the modules of one family whose order is known."""
     return any(in_module_order({"model_type": model_type}, names) is not None for model_type in _ORDERS)

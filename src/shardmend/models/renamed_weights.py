@@ -1,4 +1,4 @@
-"""The models that Transformers 5 saves under other names than their live ones.
+"""Knows which models Transformers 5 saves under names that differ from those in memory.
 
 `save_pretrained` keeps the names of older releases, and `from_pretrained` converts them. `tools/renamed_weights.py`
 derives the table from Transformers.

@@ -1,4 +1,4 @@
-"""Which names Transformers ties together, and therefore leaves out of a saved model."""
+"""Knows which weights Transformers ties together, and therefore leaves out of a saved model."""
 
 from collections.abc import Collection
 
@@ -27,29 +27,35 @@ _OUTPUT_BIASES = {
 
 
 def ties_embeddings(config: Config) -> bool:
-    kind = str(config.get("model_type"))
-    default = FAMILIES[kind].tied_by_default if kind in FAMILIES else kind in _ALSO_TIED_BY_DEFAULT
+    """Return whether the model's output embedding is the same tensor as its input embedding."""
+    model_type = str(config.get("model_type"))
+    default = FAMILIES[model_type].tied_by_default if model_type in FAMILIES else model_type in _ALSO_TIED_BY_DEFAULT
     return bool(config.get("tie_word_embeddings", default))
 
 
 def is_embedding_name(name: str) -> bool:
+    """Return whether this is a usual name of an input or output embedding."""
     return name in _OUTPUT_EMBEDDINGS or f".{name}".endswith(tuple(f".{end}" for end in _INPUT_EMBEDDINGS))
 
 
-def _inputs(names: Collection[str]) -> list[str]:
+def _input_embeddings(names: Collection[str]) -> list[str]:
     return [name for name in names if is_embedding_name(name) and name not in _OUTPUT_EMBEDDINGS]
 
 
 def input_embedding(names: Collection[str]) -> str | None:
-    """The one embedding of the vocabulary, if there is exactly one. An encoder and a decoder share theirs."""
-    candidates = [name for name in _inputs(names) if name.endswith("shared.weight")] or _inputs(names)
+    """Return the input embedding's name, or None unless there is exactly one. An encoder and decoder share theirs."""
+    candidates = [name for name in _input_embeddings(names) if name.endswith("shared.weight")] or _input_embeddings(
+        names
+    )
     return candidates[0] if len(candidates) == 1 else None
 
 
 def tied_names(config: Config, names: Collection[str]) -> dict[str, str]:
-    """Each name that `from_pretrained` fills from another, and that other. Empty where it cannot be told."""
+    """Map each weight that `from_pretrained` ties to another one to that one. Empty if the ties are unknown."""
     source = input_embedding(names)
     if source is None or not ties_embeddings(config):
         return {}
-    tied = {name: source for name in [*_inputs(names), *_OUTPUT_EMBEDDINGS] if name in names and name != source}
+    tied = {
+        name: source for name in [*_input_embeddings(names), *_OUTPUT_EMBEDDINGS] if name in names and name != source
+    }
     return tied | {name: other for name, other in _OUTPUT_BIASES.items() if name in names and other in names}

@@ -1,4 +1,4 @@
-"""The Trainer's two groups of parameters, as far as names and shapes prove them.
+"""Decides which parameters the Trainer applies weight decay to, as far as names and shapes prove it.
 
 Transformers 5 exempts a parameter from weight decay if its name has one of a few words, or if it lies in an
 `nn.LayerNorm`. Earlier releases also went by other classes. A checkpoint does not record any module's class.
@@ -18,7 +18,7 @@ _SHORT_NORM = re.compile(r"(^|\.)ln_\w+\.")
 
 
 def is_decayed(name: str, shapes: Mapping[str, Shape], config: Config | None) -> bool | None:
-    """Whether the Trainer applies weight decay to a parameter. None if that depends on its module's class."""
+    """Return whether the Trainer applies weight decay to a parameter, or None if that depends on its module's class."""
     config, lowered = config or {}, name.lower()
     if "bias" in lowered:
         return False
@@ -29,5 +29,6 @@ def is_decayed(name: str, shapes: Mapping[str, Shape], config: Config | None) ->
     if is_named_as_norm:
         return None if str(config.get("transformers_version")).startswith("4.") else False
     module, _, attribute = name.rpartition(".")
-    has_norms_shape = len(shapes[name]) == 1 or shapes.get(f"{module}.bias") == shapes[name]
-    return None if attribute == "weight" and has_norms_shape and ".lora_" not in name else True
+    is_shaped_like_norm = len(shapes[name]) == 1 or shapes.get(f"{module}.bias") == shapes[name]
+    may_be_norm = attribute == "weight" and is_shaped_like_norm and ".lora_" not in name
+    return None if may_be_norm else True
