@@ -8,22 +8,34 @@ from importlib import import_module
 
 from shardmend._version import __version__
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # importing `typing` for this would slow the start
 if TYPE_CHECKING:
     from shardmend import training as training
     from shardmend.api.check import check
-    from shardmend.api.diff import diff
+    from shardmend.api.diff import DiffResult, diff
     from shardmend.api.latest import latest
     from shardmend.api.merge import merge, repair
-    from shardmend.api.open import open
-    from shardmend.api.reshard import reshard
-    from shardmend.api.seal import seal
-    from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError
+    from shardmend.api.open import Checkpoint, Weight, open
+    from shardmend.api.reshard import ReshardResult, reshard
+    from shardmend.api.seal import SealResult, seal
+    from shardmend.checkpoints.recovery.verdict import CheckReport, DamagedCheckpointError
+    from shardmend.checkpoints.writing.result import ExportResult
+    from shardmend.findings.action import Action
     from shardmend.findings.errors import ShardmendError
+    from shardmend.findings.finding import Finding
 
 __all__ = [
+    "Action",
+    "CheckReport",
+    "Checkpoint",
     "DamagedCheckpointError",
+    "DiffResult",
+    "ExportResult",
+    "Finding",
+    "ReshardResult",
+    "SealResult",
     "ShardmendError",
+    "Weight",
     "__version__",
     "check",
     "diff",
@@ -36,9 +48,18 @@ __all__ = [
 ]
 
 # Imported on first use, so that `shardmend --help` does not wait for NumPy.
-_HOMES = {
+_MODULES = {
+    "Action": "findings.action",
+    "CheckReport": "checkpoints.recovery.verdict",
+    "Checkpoint": "api.open",
     "DamagedCheckpointError": "checkpoints.recovery.verdict",
+    "DiffResult": "api.diff",
+    "ExportResult": "checkpoints.writing.result",
+    "Finding": "findings.finding",
+    "ReshardResult": "api.reshard",
+    "SealResult": "api.seal",
     "ShardmendError": "findings.errors",
+    "Weight": "api.open",
     "check": "api.check",
     "diff": "api.diff",
     "latest": "api.latest",
@@ -53,9 +74,9 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name == "training":
         return import_module("shardmend.training")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'shardmend' has no attribute {name!r}")
-    return getattr(import_module(f"shardmend.{_HOMES[name]}"), name)
+    return getattr(import_module(f"shardmend.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
