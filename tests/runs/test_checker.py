@@ -16,14 +16,14 @@ from support.oracle import DATA, truth_of
 
 @pytest.fixture
 def loads(monkeypatch):
-    """Count how often the metadata of each checkpoint is assembled, by the checkpoint's name."""
-    counts, assemble = Counter(), load.assemble
+    """Count how often the metadata of each checkpoint is read, by the checkpoint's name."""
+    counts, read_parts = Counter(), load.read_parts
 
     def counting(storage, paths, *rest):
         counts[os.path.basename(paths.path)] += 1
-        return assemble(storage, paths, *rest)
+        return read_parts(storage, paths, *rest)
 
-    monkeypatch.setattr(load, "assemble", counting)
+    monkeypatch.setattr(load, "read_parts", counting)
     return counts
 
 

@@ -15,59 +15,74 @@ from support import faults
 from support.oracle import DATA, truth_of
 
 
+def assert_prints_no_path(result, code):
+    assert result.code == code
+    assert result.out == ""
+
+
 def test_only_the_path_goes_to_stdout(copy_of, cli):
     checkpoint = copy_of("zero3")
-    assert cli("latest", checkpoint.parent) == (0, f"{checkpoint}\n", "")
-    assert shardmend.latest(checkpoint.parent.parent) == shardmend.latest(checkpoint) == str(checkpoint)
+    result = cli("latest", checkpoint.parent)
+    assert result.code == 0
+    assert result.out == f"{checkpoint}\n"
+    assert result.err == ""
+    assert shardmend.latest(checkpoint.parent.parent) == str(checkpoint)
+    assert shardmend.latest(checkpoint) == str(checkpoint)
 
 
 @pytest.mark.parametrize("case", faults.SHARDS)
 @pytest.mark.parametrize("fault", [faults.delete, faults.truncate, faults.nan])
-def test_a_damaged_checkpoint_is_passed_over_with_the_reason(case, fault, copy_of, live, cli):
+def test_a_damaged_checkpoint_is_skipped_with_the_reason(case, fault, copy_of, live, cli):
     checkpoint = copy_of(case)
-    victim = faults.shards_of(checkpoint, case)[1]
-    fault(victim, truth_of(live / case))
-    answer = cli("latest", checkpoint.parent)
-    assert (answer.out, victim.name in answer.err) == (f"{checkpoint.parent}/checkpoint-1\n", True)
+    damaged_file = faults.shards_of(checkpoint, case)[1]
+    fault(damaged_file, truth_of(live / case))
+    result = cli("latest", checkpoint.parent)
+    assert result.out == f"{checkpoint.parent}/checkpoint-1\n"
+    assert damaged_file.name in result.err
 
 
 @pytest.mark.parametrize("prepare", [lambda run: None, lambda run: (run / "runs/logs").mkdir(parents=True)])
-def test_no_checkpoint_yet(prepare, cli, tmp_path):
+def test_a_run_without_checkpoints_has_no_latest_one(prepare, cli, tmp_path):
     prepare(tmp_path / "run")
     assert shardmend.latest(tmp_path / "run") is None
-    assert cli("latest", tmp_path / "run", "--allow-none") == (0, "", "")
-    assert cli("latest", tmp_path / "run")[:2] == (1, "")
+    result = cli("latest", tmp_path / "run", "--allow-none")
+    assert_prints_no_path(result, code=0)
+    assert result.err == ""
+    assert_prints_no_path(cli("latest", tmp_path / "run"), code=1)
 
 
 def test_a_disk_that_is_not_mounted_is_not_a_fresh_start(cli, tmp_path):
     (tmp_path / "link").symlink_to("nowhere")
-    assert [cli("latest", tmp_path / name, "--allow-none").code for name in ("absent/run", "link")] == [2, 2]
+    assert cli("latest", tmp_path / "absent/run", "--allow-none").code == 2
+    assert cli("latest", tmp_path / "link", "--allow-none").code == 2
 
 
 @pytest.mark.parametrize(
-    "ruin",
+    "damage",
     [
         lambda folder: faults.empty(next(folder.rglob("*optim*"))),
         lambda folder: shutil.rmtree(folder) or folder.mkdir(),
     ],
 )
-def test_none_is_good(ruin, copy_of, cli):
+def test_a_run_with_only_damaged_checkpoints_is_an_error(damage, copy_of, cli):
     run = copy_of("zero3").parent
     for checkpoint in list(run.iterdir()):
-        ruin(checkpoint)
-    assert cli("latest", run, "--allow-none")[:2] == (1, "")
+        damage(checkpoint)
+    assert_prints_no_path(cli("latest", run, "--allow-none"), code=1)
     with pytest.raises(shardmend.ShardmendError, match="none is healthy"):
         shardmend.latest(run)
 
 
-def test_a_weights_only_checkpoint_yields_to_an_older_resumable_one(copy_of, cli):
+def test_an_older_resumable_checkpoint_is_preferred_to_one_with_only_weights(copy_of, cli):
     run = copy_of("dcp").parent
     shutil.rmtree(run / "checkpoint-2/optimizer_0")
-    answer = cli("latest", run)
-    assert (answer.out, "only weights" in answer.err) == (f"{run}/checkpoint-1\n", True)
+    result = cli("latest", run)
+    assert result.out == f"{run}/checkpoint-1\n"
+    assert "only weights" in result.err
     shutil.rmtree(run / "checkpoint-1/optimizer_0")
-    answer = cli("latest", run)
-    assert (answer.out, "only weights" in answer.err) == (f"{run}/checkpoint-2\n", True)
+    result = cli("latest", run)
+    assert result.out == f"{run}/checkpoint-2\n"
+    assert "only weights" in result.err
 
 
 @pytest.mark.parametrize("fault", [faults.delete, faults.truncate])
@@ -79,7 +94,7 @@ def test_a_trainer_checkpoint_is_unfinished_until_its_state_is_written(fault, tm
     assert shardmend.latest(tmp_path, quick=True) == str(tmp_path / "checkpoint-3")
 
 
-def test_deepspeed_tags_in_one_folder(copy_of):
+def test_deepspeed_tags_in_one_folder_are_separate_checkpoints(copy_of):
     folder = copy_of("zero2")
     folder = shutil.move(folder, folder.with_name("tags"))
     assert shardmend.latest(folder) == str(folder)
@@ -89,7 +104,7 @@ def test_deepspeed_tags_in_one_folder(copy_of):
     assert shardmend.latest(folder) == str(folder / "global_step1")
 
 
-def test_deepspeed_tags_with_names_of_their_own(copy_of, tmp_path):
+def test_deepspeed_tags_with_custom_names_are_ordered_by_step(copy_of, tmp_path):
     run = copy_of("zero2").parent
     for step, tag in {1: "best", 2: "last"}.items():
         shutil.copytree(run / f"checkpoint-{step}/global_step{step}", tmp_path / "tags" / tag)
@@ -107,10 +122,10 @@ def test_files_whose_names_give_no_order_go_by_their_own_steps(tmp_path):
     assert shardmend.latest(tmp_path) == str(tmp_path / "epoch=0-step=5.ckpt")
 
 
-def test_a_checkpoint_that_cannot_be_judged_is_not_passed_over(copy_of, cli):
+def test_an_unsupported_checkpoint_is_not_skipped(copy_of, cli):
     run = copy_of("zero2").parent
     (run / "checkpoint-3/mp_rank_00").mkdir(parents=True)
-    assert cli("latest", run)[:2] == (2, "")
+    assert_prints_no_path(cli("latest", run), code=2)
 
 
 def test_every_search_orders_checkpoints_of_the_same_step_alike(tmp_path):

@@ -1,1 +1,1 @@
-"""The public functions, one module for each. `shardmend` imports them on first use."""
+"""Holds the public functions, one module for each. `shardmend` imports them on first use."""

@@ -1,7 +1,12 @@
 """`check` tests whether a checkpoint can be trusted."""
 
-from shardmend.checkpoints.checking.verification import check_checkpoint, check_options
-from shardmend.checkpoints.loading.locate import PathLike
+from contextlib import closing
+
+from shardmend.checkpoints.checking.next_actions import build_report
+from shardmend.checkpoints.checking.verification import check_options, finish_check
+from shardmend.checkpoints.loading.base_model import find_base
+from shardmend.checkpoints.loading.load import load_checkpoint
+from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.checkpoints.transfer.executor import Progress
@@ -24,5 +29,11 @@ def check(
     Raises `ShardmendError` if the path is unreadable or not understood.
     """
     options = check_options(quick=quick, accept=accept, progress=progress)._replace(key=key)
-    with on_cluster(ray):
-        return check_checkpoint(path, options, base)
+    storage, path = open_storage(path)
+    with on_cluster(ray), closing(storage):
+        base_model = None
+        if base is not None:
+            base_model = find_base(base, storage)
+            options = options._replace(base_shapes=base_model.shapes)
+        checkpoint = finish_check(load_checkpoint(storage, path, options), options)
+        return build_report(checkpoint, was_read=not quick, key=key, base=base_model)

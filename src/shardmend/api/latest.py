@@ -1,4 +1,4 @@
-"""`latest`: find the checkpoint that a job should resume from."""
+"""`latest` finds the checkpoint that a job should resume from."""
 
 from shardmend.checkpoints.loading.locate import PathLike
 from shardmend.checkpoints.transfer.cluster import on_cluster
@@ -10,9 +10,9 @@ from shardmend.runs.selection import find_latest
 def latest(
     run: PathLike, *, quick: bool = False, accept: Accept = (), progress: Progress | None = None, ray: str | None = None
 ) -> str | None:
-    """The newest healthy checkpoint of a run, a resumable one first, at the level that a resume takes.
+    """Return the path of a run's newest healthy checkpoint, such as `run/checkpoint-600`, preferring a resumable one.
 
-    None only if the run has no checkpoint at all. Raises `ShardmendError` if it has some and none is healthy.
+    Return None only if the run has no checkpoint at all. Raises `ShardmendError` if it has some and none is healthy.
     """
     with on_cluster(ray):
         return find_latest(run, quick=quick, accept=accept, progress=progress).path

@@ -1,4 +1,4 @@
-"""What a checkpoint's metadata says about its tensors and files, as far as damage lets it be read.
+"""Defines a checkpoint's metadata: what is known about its tensors and files without reading tensor data.
 
 A format's reader collects it in a `MetadataBuilder`. Loading ends with `build`, and from then on nothing here
 changes: a later stage that needs other values makes a new object with `dataclasses.replace`.
@@ -19,7 +19,7 @@ Parallelism = Literal["expert", "pipeline", "tensor"]
 
 @dataclass(frozen=True)
 class Layout:
-    """How a checkpoint is stored. Code reads the other fields, and never the label."""
+    """Says how a checkpoint is stored. Code reads the other fields, and never the label."""
 
     label: str
     """The layout's name for people, such as "DeepSpeed ZeRO-3"."""
@@ -32,32 +32,32 @@ class Layout:
 
 
 class DeepSpeedState(NamedTuple):
-    """A DeepSpeed engine's own state."""
+    """Holds the state of a DeepSpeed engine, apart from its tensors."""
 
     stage: int
     data_ranks: int
-    """How many ranks saw different data."""
+    """The number of data-parallel ranks."""
     tag: str
     version: str
     config: dict[str, object]
     wrapper: dict[str, object]
-    """The loss scaler and the clipping, as its optimizer's wrapper saves them."""
+    """The state of the loss scaler and of gradient clipping, as DeepSpeed's optimizer wrapper saves it."""
     module: dict[str, tuple[str, DType]]
     """For each weight, its key in the module's state dict and the type that it is trained in."""
     parameter_names: dict[str, str]
-    """As `named_parameters` spells them, with the wrappers that the state dict drops."""
+    """For each parameter, its name in `named_parameters`, with the wrappers that the state dict drops."""
     universal_info: object = None
     parallelism: Parallelism | None = None
     lists_frozen: bool = True
     """False if the files do not list the frozen parameters, so that `exclude_frozen_parameters` may have been used."""
     is_universal: bool = False
     flat_count: int = 0
-    """How many groups, or sub-groups of stage 3, its optimizer had."""
+    """The number of flat tensors in the optimizer: one for each parameter group, or in stage 3 each sub-group."""
 
 
 @dataclass(frozen=True)
 class Completeness:
-    """What is known about the weights that a checkpoint lacks."""
+    """Holds what is known about the weights that a checkpoint lacks."""
 
     absent: tuple[str, ...] = ()
     """Weights known by name only: no readable file gives their shape or their values."""
@@ -75,7 +75,7 @@ class Completeness:
 
 @dataclass(frozen=True)
 class TrainingMetadata:
-    """What a checkpoint holds for resuming, beside its weights."""
+    """Holds what a checkpoint stores for resuming, other than its weights."""
 
     has_optimizer: bool = False
     optimizer_tensors: Mapping[str, Tensor] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class TrainingMetadata:
 
 @dataclass(frozen=True)
 class CheckpointFiles:
-    """The files that were read, and what is known about each."""
+    """Lists the files that were read, and what is known about each."""
 
     paths: tuple[str, ...] = ()
     checksum_ranges: tuple[ChecksumRange, ...] = ()
@@ -118,7 +118,7 @@ class CheckpointFiles:
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """A checkpoint as logical tensors, with what its files say about them."""
+    """Describes a checkpoint as logical tensors, each with the copies of it that the files store."""
 
     layout: Layout
     weights: Mapping[str, Tensor]
@@ -133,7 +133,7 @@ class CheckpointMetadata:
 
     @property
     def written_by(self) -> str | None:
-        """The libraries and their versions, for people."""
+        """Return the libraries and their versions as text for people."""
         return ", ".join(f"{library} {version}" for library, version in self.versions.items()) or None
 
     def stored_weights(self) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""A run over time: which checkpoints it has, and which of them to use."""
+"""Handles a run as a whole: finds its checkpoints, orders them, and chooses the one to use."""

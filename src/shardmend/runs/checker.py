@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
-from shardmend.checkpoints.checking.next_actions import MAX_OLDER_CHECKPOINTS, build_report, report_without_actions
+from shardmend.checkpoints.checking.next_actions import MAX_OLDER_CHECKPOINTS, build_report
 from shardmend.checkpoints.checking.verification import check_options, finish_check
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, load_checkpoint
 from shardmend.checkpoints.loading.locate import open_storage
@@ -64,7 +64,7 @@ class RunChecker:
     def _status_of(self, path: str) -> Status:
         if path not in self._statuses:
             try:
-                self._statuses[path] = report_without_actions(self.load(path), was_read=False).status
+                self._statuses[path] = self.load(path).verdict(was_read=False).status
             except ShardmendError:
                 self._statuses[path] = "lost"
         return self._statuses[path]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
-from shardmend.checkpoints.checking.next_actions import report_without_actions
 from shardmend.checkpoints.checking.verification import check_options, finish_check
 from shardmend.checkpoints.loading.load import LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
@@ -28,6 +27,14 @@ class Latest(NamedTuple):
     """Why each newer checkpoint was skipped, and what `check` found in this one."""
 
 
+def is_preferred(report: CheckReport, newer_choice: CheckReport | None) -> bool:
+    """Return whether to use a checkpoint rather than the best of the newer ones, which is not resumable.
+
+    Optimizer state is worth more than newer weights, so a search ends only at a resumable checkpoint.
+    """
+    return report.resumable or (report.status == "healthy" and newer_choice is None)
+
+
 def find_latest(
     run: PathLike,
     *,
@@ -38,26 +45,22 @@ def find_latest(
 ) -> Latest:
     """Return the newest healthy checkpoint, and prefer a resumable one to a newer one that holds only weights.
 
-    The callback is given each warning as soon as it is known.
+    `on_warning` is called with each warning as soon as it is known.
     """
     options = check_options(quick=quick, accept=accept, progress=progress)
     storage, run = open_storage(run)
     with closing(storage):
         candidates = newest_first(storage, run)
+    if not candidates:
+        return Latest(None, False, ())
     warnings: list[Finding] = []
-    weights_only: dict[str, CheckReport] = {}
-    damaged: list[str] = []
 
     def warn(finding: Finding) -> None:
         warnings.append(finding)
         on_warning(finding)
 
-    def choose(path: str, report: CheckReport) -> Latest:
-        for finding in report.findings:
-            if finding.severity == "warning":
-                on_warning(finding)
-        return Latest(path, report.resumable, (*warnings, *report.findings))
-
+    chosen_path, chosen = None, None
+    damaged, weights_only = [], []
     for path in candidates:
         try:
             report = _check(path, options)
@@ -69,28 +72,28 @@ def find_latest(
         if report.status != "healthy":
             damaged.append(path)
             warn(catalogue.SKIPPED(_describe_damage(report), path, fix=format_command("check", path)))
-        elif not report.resumable:
-            weights_only[path] = report
-        else:
-            message = "The checkpoint holds only weights, and an older one has the optimizer's state too."
-            for newer in weights_only:
-                warn(catalogue.SKIPPED(message, newer, fix=format_command("check", newer)))
-            return choose(path, report)
-    if weights_only:
-        path, report = next(iter(weights_only.items()))
-        message = (
-            "No checkpoint of the run is resumable. This one holds only weights, so the optimizer will start afresh."
-        )
-        warn(catalogue.CHOSEN(message, path, severity="warning"))
-        return choose(path, report)
-    if candidates:
-        raise ShardmendError(
-            f"{run} has {format_count(len(candidates), 'checkpoint')}, and none is healthy.",
-            f"See what survives: {format_command('check', damaged[0])}" if damaged else None,
-            exit_code=1,
-            findings=warnings,
-        )
-    return Latest(None, False, ())
+            continue
+        if is_preferred(report, chosen):
+            chosen_path, chosen = path, report
+        if report.resumable:
+            break
+        weights_only.append(path)
+
+    if chosen is None:
+        message = f"{run} has {format_count(len(candidates), 'checkpoint')}, and none is healthy."
+        fix = f"See what survives: {format_command('check', damaged[0])}" if damaged else None
+        raise ShardmendError(message, fix, exit_code=1, findings=warnings)
+    if chosen.resumable:
+        message = "The checkpoint holds only weights, and an older one has the optimizer's state too."
+        for path in weights_only:
+            warn(catalogue.SKIPPED(message, path, fix=format_command("check", path)))
+    else:
+        message = "No checkpoint of the run is resumable. This one holds only weights, so the optimizer starts afresh."
+        warn(catalogue.CHOSEN(message, chosen_path, severity="warning"))
+    for finding in chosen.findings:
+        if finding.severity == "warning":
+            on_warning(finding)
+    return Latest(chosen_path, chosen.resumable, (*warnings, *chosen.findings))
 
 
 def _check(path: str, options: LoadOptions) -> CheckReport:
@@ -98,7 +101,7 @@ def _check(path: str, options: LoadOptions) -> CheckReport:
     storage, path = open_storage(path)
     with closing(storage):
         checkpoint = finish_check(load_checkpoint(storage, path, options), options)
-    return report_without_actions(checkpoint, was_read=not options.quick)
+    return checkpoint.verdict(was_read=not options.quick)
 
 
 def _describe_damage(report: CheckReport) -> str:

@@ -37,13 +37,17 @@ def test_a_seal_records_what_was_accepted(checkpoint, cli):
     assert cli("seal", checkpoint, "--accept", ZEROS).code == 0
     assert json.loads((checkpoint / "shardmend-seal/seal-0.json").read_text())["accepted"] == [ZEROS]
     report = shardmend.check(checkpoint)
-    assert (report.status, report.sealed, accepted_in(report)) == ("healthy", True, {ZEROS})
+    assert report.status == "healthy"
+    assert report.sealed
+    assert accepted_in(report) == {ZEROS}
     assert cli("seal", checkpoint, "--overwrite").code == 3
 
 
 def test_a_stored_seal_with_accepted_findings_opens():
     report = shardmend.check(DATA / "seal-1-accepted")
-    assert (report.status, report.sealed, accepted_in(report)) == ("healthy", True, {ZEROS})
+    assert report.status == "healthy"
+    assert report.sealed
+    assert accepted_in(report) == {ZEROS}
 
 
 def test_a_resharded_checkpoint_records_what_was_accepted(checkpoint, tmp_path, cli):
@@ -60,7 +64,9 @@ def test_a_restored_checkpoint_records_what_was_accepted(is_sealed, checkpoint, 
     shardmend.repair(checkpoint, tmp_path / "out", as_="original", accept=() if is_sealed else ZEROS)
     assert manifest_of(tmp_path / "out")["findings"] == [{"id": ZEROS, "accepted": True, "tensors": [DOWN]}]
     report = shardmend.check(tmp_path / "out")
-    assert (report.status, report.sealed, accepted_in(report)) == ("healthy", is_sealed, {ZEROS})
+    assert report.status == "healthy"
+    assert report.sealed == is_sealed
+    assert accepted_in(report) == {ZEROS}
 
 
 @pytest.mark.parametrize("level", [".", ".."])

@@ -13,32 +13,33 @@ from support import faults
 from support.oracle import DATA, assert_same, errors_of, fingerprint, truth_of, written
 
 
-def assert_refused(cli, checkpoint, victim, rule, status):
+def assert_refused(cli, checkpoint, damaged_file, rule, status):
     before = fingerprint(checkpoint.parent.parent)
     checked = cli("check", checkpoint, "--json")
     merged = cli("merge", checkpoint, checkpoint.parent.parent / "out", "--json")
-    for answer in (checked, merged):
-        assert (answer.code, answer.json["status"]) == ({"recoverable": 1, "lost": 3}[status], status)
-        assert (rule, str(victim)) in {(found["id"], found["file"]) for found in answer.json["findings"]}
-        assert bool(answer.json["lost"] or not answer.json["lost_complete"]) == (status == "lost")
+    for result in (checked, merged):
+        assert result.code == {"recoverable": 1, "lost": 3}[status]
+        assert result.json["status"] == status
+        assert (rule, str(damaged_file)) in {(finding["id"], finding["file"]) for finding in result.json["findings"]}
+        assert bool(result.json["lost"] or not result.json["lost_complete"]) == (status == "lost")
     assert fingerprint(checkpoint.parent.parent) == before
     return checked.json
 
 
 @pytest.mark.parametrize("position", [0, -1])
 @pytest.mark.parametrize(("case", "fault"), faults.DETECTABLE_FAULTS)
-def test_a_damaged_shard(case, fault, position, copy_of, live, cli):
+def test_a_damaged_shard_is_named_and_refused(case, fault, position, copy_of, live, cli):
     checkpoint = copy_of(case)
-    victim = faults.shards_of(checkpoint, case)[position]
-    fault(victim, truth_of(live / case))
-    answer = assert_refused(
-        cli, checkpoint, victim, faults.FINDING_BY_FAULT[fault], "recoverable" if case == "zero2" else "lost"
+    damaged_file = faults.shards_of(checkpoint, case)[position]
+    fault(damaged_file, truth_of(live / case))
+    result = assert_refused(
+        cli, checkpoint, damaged_file, faults.FINDING_BY_FAULT[fault], "recoverable" if case == "zero2" else "lost"
     )
-    assert answer["resumable"] is False
+    assert result["resumable"] is False
 
 
 @pytest.mark.parametrize("case", ["zero2", "zero3", "hf"])
-def test_swapped_files(case, copy_of, cli):
+def test_swapped_files_are_named_and_refused(case, copy_of, cli):
     checkpoint = copy_of(case)
     first, second, _ = faults.shards_of(checkpoint, case)
     faults.swap(first, second)
@@ -47,9 +48,9 @@ def test_swapped_files(case, copy_of, cli):
 
 def test_a_stale_rank_without_a_step_count_is_found_by_its_16_bit_copy(copy_of, cli):
     checkpoint = copy_of("zero2-sgd")
-    victim = faults.shards_of(checkpoint, "zero2")[1]
-    faults.older_step(victim)
-    assert_refused(cli, checkpoint, victim, "ckpt-copies-disagree", "recoverable")
+    damaged_file = faults.shards_of(checkpoint, "zero2")[1]
+    faults.older_step(damaged_file)
+    assert_refused(cli, checkpoint, damaged_file, "ckpt-copies-disagree", "recoverable")
 
 
 def test_an_accepted_nan_in_a_buffer_survives_a_cast(copy_of, tmp_path):
@@ -71,11 +72,9 @@ def test_a_dcp_file_is_dated_by_the_optimizers_counts_in_it(case, name, status, 
     checkpoint = copy_of(case)
     faults.older_step(checkpoint / name)
     report = shardmend.check(checkpoint)
-    assert (report.status, report.findings[0].id, report.findings[0].file) == (
-        status,
-        "ckpt-mixed-steps",
-        str(checkpoint / name),
-    )
+    assert report.status == status
+    assert report.findings[0].id == "ckpt-mixed-steps"
+    assert report.findings[0].file == str(checkpoint / name)
     assert cli("merge", checkpoint, tmp_path / "out").code == (3 if status == "lost" else 0)
 
 
@@ -88,10 +87,12 @@ def test_the_trainers_files_have_to_belong_together(step, has_scheduler, severit
     (checkpoint / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
     if has_scheduler:
         torch.save({"last_epoch": step}, checkpoint / "scheduler.pt")
-    assert [found.severity for found in shardmend.check(checkpoint).findings if found.severity != "note"] == severities
+    assert [
+        finding.severity for finding in shardmend.check(checkpoint).findings if finding.severity != "note"
+    ] == severities
 
 
-def test_a_changed_letter_in_dcp_metadata(tmp_path):
+def test_a_changed_letter_in_dcp_metadata_is_detected(tmp_path):
     metadata = shutil.copytree(DATA / "dcp-app-state/ckpt", tmp_path / "ckpt") / ".metadata"
     faults.patch(metadata, metadata.read_bytes().index(b"embed.weight"), b"a")
     assert errors_of(shardmend.check(metadata.parent)) == {"ckpt-malformed"}
@@ -104,18 +105,19 @@ def test_ranks_that_agree_with_a_stale_module_are_stale_too(count, copy_of):
     for file in stale:
         faults.older_step(file)
     report = shardmend.check(checkpoint)
-    blamed = {found.file for found in report.findings if found.severity == "error"}
-    assert (report.status, blamed) == ("lost", set(map(str, stale)))
+    blamed = {finding.file for finding in report.findings if finding.severity == "error"}
+    assert report.status == "lost"
+    assert blamed == set(map(str, stale))
 
 
 def test_an_absurd_header_length_is_damage_to_one_shard(copy_of, cli):
     checkpoint = copy_of("hf")
-    victim = faults.shards_of(checkpoint, "hf")[1]
-    faults.patch(victim, 6, b"\x01")
-    assert_refused(cli, checkpoint, victim, "ckpt-malformed", "lost")
+    damaged_file = faults.shards_of(checkpoint, "hf")[1]
+    faults.patch(damaged_file, 6, b"\x01")
+    assert_refused(cli, checkpoint, damaged_file, "ckpt-malformed", "lost")
 
 
-def test_stale_ranks_do_not_win_by_their_number(copy_of):
+def test_stale_ranks_are_blamed_even_if_they_are_the_majority(copy_of):
     checkpoint = copy_of("zero3")
     stale = faults.shards_of(checkpoint, "zero3")[:2]
     for file in stale:
@@ -134,7 +136,7 @@ def test_stale_ranks_do_not_win_by_their_number(copy_of):
         ("hf", "model.safetensors.index.json", "ckpt-missing-index", "recoverable"),
     ],
 )
-def test_a_missing_description(case, name, rule, status, copy_of, cli):
+def test_a_missing_metadata_file_is_named_and_refused(case, name, rule, status, copy_of, cli):
     checkpoint = copy_of(case)
     shutil.rmtree(checkpoint.parent / "checkpoint-1")
     (checkpoint / name).unlink()
@@ -142,7 +144,7 @@ def test_a_missing_description(case, name, rule, status, copy_of, cli):
 
 
 @pytest.mark.parametrize(("case", "pattern"), [("dcp-safetensors", "shard-00003*"), ("dcp-per-rank-metadata", "__2*")])
-def test_a_last_rank_that_left_no_trace(case, pattern, copy_of, cli):
+def test_a_missing_last_rank_is_found_although_no_file_lists_it(case, pattern, copy_of, cli):
     checkpoint = copy_of(case)
     for file in checkpoint.glob(pattern):
         file.unlink()
@@ -153,25 +155,28 @@ def test_a_last_rank_that_left_no_trace(case, pattern, copy_of, cli):
 def test_a_nan_in_the_moments_stops_a_resume_but_not_a_merge(case, copy_of, live, tmp_path):
     checkpoint = copy_of(case)
     if case == "dcp":
-        victim = checkpoint / "optimizer_0/__1_0.distcp"
+        damaged_file = checkpoint / "optimizer_0/__1_0.distcp"
         faults.patch_with_checksum(
-            victim,
-            victim.read_bytes().rindex(b"PK\x07\x08", 0, victim.read_bytes().rindex(b"/version", 0, -600)) - 4,
+            damaged_file,
+            damaged_file.read_bytes().rindex(b"PK\x07\x08", 0, damaged_file.read_bytes().rindex(b"/version", 0, -600))
+            - 4,
             struct.pack("<f", torch.nan),
         )
     else:
-        victim = faults.shards_of(checkpoint, case)[1]
+        damaged_file = faults.shards_of(checkpoint, case)[1]
         faults.resave(
-            victim,
+            damaged_file,
             lambda state: state["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]["exp_avg"].fill_(torch.nan),
         )
     report = shardmend.check(checkpoint)
-    assert (report.status, report.resumable, errors_of(report)) == ("recoverable", False, {"ckpt-non-finite"})
+    assert report.status == "recoverable"
+    assert not report.resumable
+    assert errors_of(report) == {"ckpt-non-finite"}
     shardmend.merge(checkpoint, tmp_path / "out")
     assert_same(written(tmp_path / "out"), truth_of(live / case))
 
 
-def test_padding_is_never_judged(copy_of):
+def test_nan_in_padding_is_ignored(copy_of):
     checkpoint = copy_of("zero3-odd")
     # The last rank's share of the one-element parameter, which leads its group, is all padding.
     faults.resave(
@@ -187,11 +192,12 @@ def test_leftovers_are_only_a_warning(case, old, new, copy_of):
     last = faults.shards_of(checkpoint, case)[-1]
     shutil.copy(last, last.with_name(last.name.replace(old, new)))
     report = shardmend.check(checkpoint)
-    assert (report.status, report.resumable) == ("healthy", True)
-    assert [found.id for found in report.findings if found.severity == "warning"] == ["ckpt-leftover-files"]
+    assert report.status == "healthy"
+    assert report.resumable
+    assert [finding.id for finding in report.findings if finding.severity == "warning"] == ["ckpt-leftover-files"]
 
 
-def test_an_export_that_differs_from_its_checkpoint(copy_of, live, cli):
+def test_an_export_must_equal_its_checkpoint_after_rounding(copy_of, live, cli):
     checkpoint, truth = copy_of("zero3"), truth_of(live / "zero3")
     export = checkpoint / "model.safetensors"
     for rounded in (lambda t: t, lambda t: t.bfloat16(), lambda t: t.bfloat16().float()):
@@ -211,20 +217,23 @@ def test_an_export_that_differs_from_its_checkpoint(copy_of, live, cli):
         ("fsdp-llama-flat-root-dropped-keys-torch21", "ckpt-fsdp-flat", {"lm_head.weight", "model.norm.weight"}),
     ],
 )
-def test_a_save_that_looks_fine_and_will_not_load(case, rule, lost, cli, tmp_path):
+def test_placeholders_and_flat_shards_are_reported(case, rule, lost, cli, tmp_path):
     report = shardmend.check(DATA / case / "ckpt")
-    assert (report.status, set(report.lost)) == ("lost" if lost else "recoverable", lost)
+    assert report.status == ("lost" if lost else "recoverable")
+    assert set(report.lost) == lost
     assert rule in errors_of(report)
     assert cli("merge", DATA / case / "ckpt", tmp_path / "out").code == (3 if lost else 1)
 
 
-def test_flat_pieces_are_noticed_without_a_config(tmp_path):
+def test_flat_shards_are_noticed_without_a_config(tmp_path):
     file = shutil.copy(DATA / "fsdp-neox-flat-root-no-sibling/ckpt/checkpoint-3/model.safetensors", tmp_path)
     report = shardmend.check(file)
-    assert (report.status, report.lost_complete, errors_of(report)) == ("lost", False, {"ckpt-fsdp-flat"})
+    assert report.status == "lost"
+    assert not report.lost_complete
+    assert errors_of(report) == {"ckpt-fsdp-flat"}
 
 
-def test_a_tensor_that_the_config_needs_and_no_file_holds(live, tmp_path):
+def test_a_tensor_that_the_config_needs_and_no_file_holds_is_lost(live, tmp_path):
     shardmend.merge(live / "zero2/run", tmp_path / "model")
     file = tmp_path / "model/model.safetensors"
     save_file({name: tensor for name, tensor in load_file(file).items() if name != "model.norm.weight"}, file)
@@ -235,7 +244,8 @@ def test_quick_reads_no_data_and_says_so(copy_of, live):
     checkpoint = copy_of("zero3")
     faults.zero_range(faults.shards_of(checkpoint, "zero3")[0], truth_of(live / "zero3"))
     report = shardmend.check(checkpoint, quick=True)
-    assert (report.status, [finding.id for finding in report.findings]) == ("healthy", ["ckpt-unchecked"])
+    assert report.status == "healthy"
+    assert [finding.id for finding in report.findings] == ["ckpt-unchecked"]
 
 
 @pytest.mark.parametrize("fault", [faults.zero_range, faults.nan, faults.delete])

@@ -1,4 +1,4 @@
-"""What is known against a checkpoint reaches `latest`, `diff` and every output, and nothing private does."""
+"""Labels and warnings reach `latest`, `diff` and every output, and private paths do not."""
 
 import json
 import shlex
@@ -37,7 +37,7 @@ def test_labels_and_reset_moments_survive_a_reshard(layout, copy_of, here):
     labels = labels_of(here / "restored")
     assert "reduced" in labels.values()
     shardmend.reshard("restored", "resharded", to=layout, ranks=2)
-    assert "repair-moments-reset" in {found.id for found in shardmend.check("resharded").findings}
+    assert "repair-moments-reset" in {finding.id for finding in shardmend.check("resharded").findings}
     shardmend.merge("resharded", "merged")
     assert labels_of(here / "merged") == labels
 
@@ -61,29 +61,29 @@ def test_latest_shows_the_warnings_of_the_checkpoint_that_it_prints(copy_of, cli
     checkpoint = copy_of("zero3")
     last = faults.shards_of(checkpoint, "zero3")[-1]
     shutil.copy(last, last.with_name(last.name.replace("rank_2_", "rank_3_")))
-    answer = cli("latest", checkpoint.parent)
-    assert answer.out == f"{checkpoint}\n"
-    assert "ckpt-leftover-files" in answer.err
-    assert [found["id"] for found in cli("latest", checkpoint.parent, "--json").json["findings"]] == [
+    result = cli("latest", checkpoint.parent)
+    assert result.out == f"{checkpoint}\n"
+    assert "ckpt-leftover-files" in result.err
+    assert [finding["id"] for finding in cli("latest", checkpoint.parent, "--json").json["findings"]] == [
         "ckpt-leftover-files"
     ]
 
 
-DAMAGE_BESIDE_THE_WEIGHTS = {
+DAMAGE_OUTSIDE_THE_WEIGHTS = {
     "a truncated optimizer": lambda checkpoint: faults.truncate(checkpoint / "optimizer_0/__1_0.distcp"),
     "a missing optimizer file": lambda checkpoint: faults.delete(checkpoint / "optimizer_0/__1_0.distcp"),
     "a truncated tokenizer": lambda checkpoint: (checkpoint / "tokenizer.json").write_text('{"model": {'),
 }
 
 
-@pytest.mark.parametrize("fault", DAMAGE_BESIDE_THE_WEIGHTS)
+@pytest.mark.parametrize("fault", DAMAGE_OUTSIDE_THE_WEIGHTS)
 def test_diff_reports_a_damaged_side_whose_weights_are_equal(fault, copy_of, live, cli):
     checkpoint, intact = copy_of("dcp"), live / "dcp/run/checkpoint-2"
-    DAMAGE_BESIDE_THE_WEIGHTS[fault](checkpoint)
+    DAMAGE_OUTSIDE_THE_WEIGHTS[fault](checkpoint)
     for sides in ((intact, checkpoint), (checkpoint, intact)):
-        answer = cli("diff", *sides)
-        assert answer.code == 1
-        assert answer.out.startswith(f"damaged: {checkpoint}\nequal: ")
+        result = cli("diff", *sides)
+        assert result.code == 1
+        assert result.out.startswith(f"damaged: {checkpoint}\nequal: ")
 
 
 def test_diff_reports_nan_that_both_sides_hold(tmp_path):
@@ -97,7 +97,7 @@ FAULTS = [faults.delete, faults.truncate, faults.nan, faults.older_step]
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("case", ["zero1", "zero2-nofrozen", "zero3-odd", "zero3-lora-nofrozen", "dcp-tied", "hf"])
-def test_no_advice_is_refused(case, fault, copy_of, live, cli, here):
+def test_every_suggested_command_works(case, fault, copy_of, live, cli, here):
     checkpoint = copy_of(case)
     fault(faults.shards_of(checkpoint, case.replace("zero1", "zero2"))[1], truth_of(live / case))
     assert follow_advice(cli, "check", checkpoint)
@@ -105,7 +105,7 @@ def test_no_advice_is_refused(case, fault, copy_of, live, cli, here):
 
 @pytest.mark.parametrize("verb", ["merge", "repair"])
 @pytest.mark.parametrize("case", ["zero2", "zero3"])
-def test_no_advice_after_a_refusal_is_refused(case, verb, copy_of, cli, here):
+def test_every_command_suggested_after_a_refusal_works(case, verb, copy_of, cli, here):
     checkpoint = copy_of(case)
     shardmend.merge(checkpoint, "earlier")
     faults.delete(faults.shards_of(checkpoint, case)[1])
@@ -136,7 +136,9 @@ def test_a_damaged_manifest_does_not_hide_a_repair(copy_of, here):
     shardmend.merge(copy_of("hf"), "model")
     faults.truncate(here / "model/shardmend.json")
     for result in (shardmend.check("model"), shardmend.merge("model", "again")):
-        assert [found.file for found in result.findings if found.severity == "warning"] == ["model/shardmend.json"]
+        assert [finding.file for finding in result.findings if finding.severity == "warning"] == [
+            "model/shardmend.json"
+        ]
 
 
 def files_that_hold(folder, text):

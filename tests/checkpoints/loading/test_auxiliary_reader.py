@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from shardmend.checkpoints.loading.json_outline import outline
+from shardmend.checkpoints.loading.auxiliary_reader import shorten_vocabulary
 
 TOKENS = ["a", '"', "\\", "é", "\n", '["x", "y"],', '"k": 1,', "😀"]
 TOKENIZER = {
@@ -33,10 +33,10 @@ def test_a_changed_or_missing_byte_gives_the_outcome_of_json_loads(options):
     for offset in range(len(data)):
         for new in [b"", *(bytes([byte]) for byte in rng.sample(list(b'"\\,:[]{}0 \n\0\xff'), 4))]:
             changed = data[:offset] + new + data[offset + 1 :]
-            assert outcome(outline, changed) == outcome(bytes.decode, changed), changed
-        assert outcome(outline, data[:offset]) == outcome(bytes.decode, data[:offset]), offset
+            assert outcome(shorten_vocabulary, changed) == outcome(bytes.decode, changed), changed
+        assert outcome(shorten_vocabulary, data[:offset]) == outcome(bytes.decode, data[:offset]), offset
 
 
 def test_a_vocabulary_is_shortened():
     data = json.dumps({key: value * 1000 for key, value in TOKENIZER.items() if key in ("merges", "scores")}).encode()
-    assert len(outline(data)) < len(data) / 20
+    assert len(shorten_vocabulary(data)) < len(data) / 20

@@ -18,7 +18,7 @@ from support.oracle import assert_same, contents, truth_of, written
 COMMANDS = ["check", "latest", "merge", "seal", "doctor"]
 
 
-def words_for(command, path, out):
+def arguments_for(command, path, out):
     if command == "merge":
         return [command, path, out, "--no-sync", "--json"]
     if command == "seal":
@@ -26,14 +26,14 @@ def words_for(command, path, out):
     return [command, path, "--json"]
 
 
-def answers_under_rotation(command, case, deleted, live, cli, tmp_path, monkeypatch):
-    """Yield the answer when a checkpoint is deleted before the Nth listing, and before every fiftieth read."""
+def results_under_rotation(command, case, deleted, live, cli, tmp_path, monkeypatch):
+    """Yield the result when a checkpoint is deleted before the Nth listing, and before every fiftieth read."""
     state = {}
 
     def rotating(real, weight):
         def call(*args):
             before, state["clock"] = state["clock"], state["clock"] + weight
-            if before <= 50 * state["victim"] < state["clock"]:
+            if before <= 50 * state["delete_at"] < state["clock"]:
                 shutil.rmtree(tmp_path / "run" / deleted, ignore_errors=True)
             return real(*args)
 
@@ -41,35 +41,35 @@ def answers_under_rotation(command, case, deleted, live, cli, tmp_path, monkeypa
 
     monkeypatch.setattr(LocalStorage, "listing", rotating(LocalStorage.listing, 50))
     monkeypatch.setattr(LocalStorage, "read_into", rotating(LocalStorage.read_into, 1))
-    for victim in itertools.count():
+    for delete_at in itertools.count():
         for folder in tmp_path.iterdir():
             shutil.rmtree(folder)
         shutil.copytree(live / case / "run", tmp_path / "run")
-        state |= {"clock": 0, "victim": victim}
-        answer = cli(*words_for(command, tmp_path / "run", tmp_path / "out"))
-        if state["clock"] <= 50 * victim:
-            assert victim > 5
+        state |= {"clock": 0, "delete_at": delete_at}
+        result = cli(*arguments_for(command, tmp_path / "run", tmp_path / "out"))
+        if state["clock"] <= 50 * delete_at:
+            assert delete_at > 5
             return
-        yield answer
+        yield result
 
 
 @pytest.mark.parametrize("case", ["zero3", "hf"])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_an_older_checkpoint_may_be_deleted_at_any_time(command, case, live, cli, tmp_path, monkeypatch):
-    for answer in answers_under_rotation(command, case, "checkpoint-1", live, cli, tmp_path, monkeypatch):
-        assert answer.code == 0, answer.out
-        assert "checkpoint-2" in answer.out
+    for result in results_under_rotation(command, case, "checkpoint-1", live, cli, tmp_path, monkeypatch):
+        assert result.code == 0, result.out
+        assert "checkpoint-2" in result.out
 
 
 @pytest.mark.parametrize("case", ["zero3", "dcp", "hf"])
 @pytest.mark.parametrize("command", ["check", "merge", "seal"])
 def test_a_checkpoint_that_is_deleted_meanwhile_is_not_called_damaged(command, case, live, cli, tmp_path, monkeypatch):
-    for answer in answers_under_rotation(command, case, "checkpoint-2", live, cli, tmp_path, monkeypatch):
-        if answer.code == 0:  # it was gone before the run was listed
-            assert "checkpoint-2" not in answer.out
+    for result in results_under_rotation(command, case, "checkpoint-2", live, cli, tmp_path, monkeypatch):
+        if result.code == 0:  # it was gone before the run was listed
+            assert "checkpoint-2" not in result.out
         else:
-            assert answer.code == 2, answer.err
-            assert "was deleted or moved" in answer.err
+            assert result.code == 2, result.err
+            assert "was deleted or moved" in result.err
             assert os.listdir(tmp_path) == ["run"]
 
 
@@ -91,10 +91,10 @@ def test_a_broken_link_to_the_newest_checkpoint_is_refused(command, case, patter
     run = copy_of(case).parent
     for path in list(run.glob(pattern)):
         break_link(path, how)
-    answer = cli(*words_for(command, run, tmp_path / "out"))
-    assert answer.code == 2
-    assert "checkpoint-2" in answer.json["error"]
-    assert "broken link" in answer.json["error"]
+    result = cli(*arguments_for(command, run, tmp_path / "out"))
+    assert result.code == 2
+    assert "checkpoint-2" in result.json["error"]
+    assert "broken link" in result.json["error"]
 
 
 def test_doctor_names_a_broken_link_to_the_newest_checkpoint(copy_of, cli):
@@ -104,7 +104,7 @@ def test_doctor_names_a_broken_link_to_the_newest_checkpoint(copy_of, cli):
 
 
 @pytest.mark.parametrize("has_latest", [True, False])
-def test_an_older_tag_does_not_stand_in_for_a_broken_link(has_latest, copy_of, cli, tmp_path):
+def test_an_older_tag_is_not_used_instead_of_a_broken_link(has_latest, copy_of, cli, tmp_path):
     folder = copy_of("zero2")
     shutil.move(folder.parent / "checkpoint-1/global_step1", folder)
     break_link(folder / "global_step2")
@@ -142,9 +142,9 @@ def test_a_new_run_may_hold_broken_links(cli, tmp_path):
 def test_a_broken_link_in_a_checkpoint_is_damage(name, merge_code, copy_of, cli, tmp_path):
     checkpoint = copy_of("dcp")
     break_link(checkpoint / name)
-    answer = cli("check", checkpoint)
-    assert answer.code == 1
-    assert f"{name}: It is a broken link" in answer.out
+    result = cli("check", checkpoint)
+    assert result.code == 1
+    assert f"{name}: The file is a broken link" in result.out
     assert cli("merge", checkpoint, tmp_path / "out").code == merge_code
 
 
@@ -155,10 +155,10 @@ def test_a_seal_and_a_copy_do_not_follow_a_link_that_leads_out(link, copy_of, cl
     (private / "key").write_text("secret")
     (checkpoint / link).symlink_to(private if link.endswith("data") else private / "key")
     (checkpoint / "loop").symlink_to(".")
-    for words in (["repair", checkpoint, tmp_path / "a", "--as=original"], ["reshard", checkpoint, tmp_path / "b"]):
-        assert f"were left out: {link}." in cli(*words).out
-        assert not (words[2] / link).exists()
-        assert not (words[2] / "loop").exists()
+    for arguments in (["repair", checkpoint, tmp_path / "a", "--as=original"], ["reshard", checkpoint, tmp_path / "b"]):
+        assert f"were left out: {link}." in cli(*arguments).out
+        assert not (arguments[2] / link).exists()
+        assert not (arguments[2] / "loop").exists()
     assert f"were left out: {link}." in cli("seal", checkpoint, "--parity=1").out
     (private / "key").write_text("another secret")
     assert shardmend.check(checkpoint).status == "healthy"
@@ -208,15 +208,15 @@ def deleted_directory(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", [*COMMANDS, "inspect", "report"])
 def test_absolute_paths_need_no_working_directory(command, copy_of, cli, tmp_path, deleted_directory):
     (tmp_path / "out").mkdir()
-    answer = cli(*words_for(command, copy_of("zero2").parent, tmp_path / "out"))
-    assert answer.code == 0, answer.err
+    result = cli(*arguments_for(command, copy_of("zero2").parent, tmp_path / "out"))
+    assert result.code == 0, result.err
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, "inspect", "report", "logs", "lint"])
 def test_a_relative_path_in_a_deleted_directory_is_explained(command, cli, deleted_directory):
-    answer = cli(*words_for(command, ".", "out"))
-    assert answer.code == 2
-    assert "working directory has been deleted" in answer.err
+    result = cli(*arguments_for(command, ".", "out"))
+    assert result.code == 2
+    assert "working directory has been deleted" in result.err
 
 
 @pytest.mark.parametrize("folder", ["~", "./~"])
@@ -251,11 +251,11 @@ def test_a_run_below_a_file_does_not_start_from_scratch(cli, tmp_path):
 
 
 @pytest.mark.parametrize(("command", "code"), [("merge", 0), ("check", 128 + signal.SIGPIPE)])
-def test_a_reader_that_has_gone_does_not_fail_a_written_output(command, code, live, tmp_path):
+def test_a_closed_pipe_does_not_fail_a_command_that_wrote_its_output(command, code, live, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
-    words = words_for(command, live / "hf/run", tmp_path / "out")
-    done = subprocess.run([sys.executable, "-m", "shardmend", *words], stdout=writer, stderr=subprocess.PIPE)
+    arguments = arguments_for(command, live / "hf/run", tmp_path / "out")
+    process = subprocess.run([sys.executable, "-m", "shardmend", *arguments], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert done.returncode == code
-    assert done.stderr == b""
+    assert process.returncode == code
+    assert process.stderr == b""

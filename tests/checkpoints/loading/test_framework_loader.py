@@ -41,7 +41,7 @@ def rename(file, change):
 
 
 @pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "pretrained_model.", "net."])
-def test_names_that_from_pretrained_ignores(prefix, tmp_path, cli, here):
+def test_prefixed_names_that_from_pretrained_ignores_are_reported_and_repaired(prefix, tmp_path, cli, here):
     folder = save_llama(tmp_path / "model")
     rename(folder / "model.safetensors", lambda name: prefix + name)
     assert transformers.LlamaForCausalLM.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
@@ -53,7 +53,7 @@ def test_names_that_from_pretrained_ignores(prefix, tmp_path, cli, here):
     assert torch.equal(logits(load_strictly(transformers.LlamaForCausalLM, "model-repaired")), logits(llama()))
 
 
-def test_a_value_heads_prefix_in_an_unknown_architecture(tmp_path):
+def test_a_value_heads_prefix_is_found_in_an_unknown_architecture(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.OlmoForCausalLM(transformers.OlmoConfig(vocab_size=47, eos_token_id=2, **sizes))
     model.save_pretrained(tmp_path / "model")
@@ -77,13 +77,7 @@ ADAPTER_NAMES = {
 
 @pytest.mark.parametrize("names", ADAPTER_NAMES)
 def test_an_adapter_is_healthy_exactly_if_peft_loads_it(names, tmp_path):
-    model = peft.get_peft_model(
-        llama(),
-        peft.LoraConfig(
-            r=2,
-            target_modules=["q_proj"],
-        ),
-    )
+    model = peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
     with torch.no_grad():
         for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
             weight.normal_()
@@ -96,7 +90,7 @@ def test_an_adapter_is_healthy_exactly_if_peft_loads_it(names, tmp_path):
 
 
 @pytest.mark.parametrize("change", [{"num_hidden_layers": 1}, {"attention_bias": False}])
-def test_weights_that_from_pretrained_drops(change, tmp_path, cli, here):
+def test_weights_that_from_pretrained_drops_are_an_error(change, tmp_path, cli, here):
     folder = save_llama(tmp_path / "model", attention_bias=True)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | change))
@@ -112,7 +106,7 @@ def test_a_trainer_checkpoint_of_a_modified_model_resumes_and_is_not_merged_as_t
     report = shardmend.check(checkpoint)
     assert report.status == "healthy"
     assert report.resumable
-    assert [found.id for found in report.findings if found.severity == "warning"] == ["ckpt-shape-mismatch"]
+    assert [finding.id for finding in report.findings if finding.severity == "warning"] == ["ckpt-shape-mismatch"]
     assert cli("merge", checkpoint, "out").code == 2
     follow_advice(cli, "check", checkpoint)
 
@@ -127,7 +121,7 @@ HAND_EDITS = {
 
 @pytest.mark.parametrize("edit", HAND_EDITS)
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
-def test_json_that_from_pretrained_cannot_parse(name, edit, copy_of, tmp_path):
+def test_json_that_from_pretrained_cannot_parse_is_reported_and_corrected(name, edit, copy_of, tmp_path):
     checkpoint = copy_of("hf")
     (checkpoint / name).write_bytes(HAND_EDITS[edit]((checkpoint / name).read_text()))
     with pytest.raises((OSError, ValueError)):
@@ -135,7 +129,7 @@ def test_json_that_from_pretrained_cannot_parse(name, edit, copy_of, tmp_path):
 
     report = shardmend.check(checkpoint, quick=True)
     assert report.status == "recoverable"
-    assert [found.file for found in report.findings if found.severity == "error"] == [str(checkpoint / name)]
+    assert [finding.file for finding in report.findings if finding.severity == "error"] == [str(checkpoint / name)]
     shardmend.merge(checkpoint, tmp_path / "merged")
     load_strictly(transformers.LlamaForCausalLM, tmp_path / "merged")
     shardmend.repair(checkpoint, tmp_path / "restored", as_="original")
@@ -143,7 +137,7 @@ def test_json_that_from_pretrained_cannot_parse(name, edit, copy_of, tmp_path):
 
 
 @pytest.mark.parametrize("edit", HAND_EDITS)
-def test_a_trainer_state_that_the_trainer_cannot_parse(edit, tmp_path, cli, here):
+def test_a_trainer_state_that_the_trainer_cannot_parse_is_reported_and_corrected(edit, tmp_path, cli, here):
     checkpoint = shutil.copytree(DATA / "ds-v0.16.0-trainer-z2-falcon-w2/ckpt/checkpoint-3", here / "run/checkpoint-3")
     state = checkpoint / "trainer_state.json"
     state.write_bytes(HAND_EDITS[edit](state.read_text()))
@@ -184,13 +178,13 @@ def test_a_truncated_tokenizer_is_not_replaced_by_the_bases(kept_bytes, copy_of,
     assert (here / "merged/tokenizer.json").read_bytes() == BASE_TOKENIZER
 
 
-def test_a_truncated_sentencepiece_model(copy_of):
+def test_a_truncated_sentencepiece_model_is_an_error(copy_of):
     checkpoint = copy_of("zero2")
-    chunks, trainer_settings = b"\x0a\x03\x0a\x01a" * 20, b"\x12\x02\x18\x01"
-    (checkpoint / "tokenizer.model").write_bytes(chunks + trainer_settings)
+    pieces, trainer_settings = b"\x0a\x03\x0a\x01a" * 20, b"\x12\x02\x18\x01"
+    (checkpoint / "tokenizer.model").write_bytes(pieces + trainer_settings)
     assert shardmend.check(checkpoint).status == "healthy"
-    for kept_bytes in (50, 52, len(chunks) + 3):
-        (checkpoint / "tokenizer.model").write_bytes((chunks + trainer_settings)[:kept_bytes])
+    for kept_bytes in (50, 52, len(pieces) + 3):
+        (checkpoint / "tokenizer.model").write_bytes((pieces + trainer_settings)[:kept_bytes])
         assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-side-file"}
 
 
@@ -204,7 +198,7 @@ UNUSABLE_FILES = {
 
 
 @pytest.mark.parametrize("case", UNUSABLE_FILES)
-def test_a_side_file_that_transformers_cannot_use(case, copy_of, cli, here):
+def test_an_auxiliary_file_that_transformers_cannot_use_is_an_error(case, copy_of, cli, here):
     checkpoint, (name, content) = copy_of("hf"), UNUSABLE_FILES[case]
     (checkpoint / name).write_bytes(content)
     assert errors_of(shardmend.check(checkpoint)) == {"ckpt-bad-side-file"}
@@ -212,7 +206,7 @@ def test_a_side_file_that_transformers_cannot_use(case, copy_of, cli, here):
     follow_advice(cli, "check", checkpoint)
 
 
-def test_an_index_without_its_metadata(copy_of, tmp_path):
+def test_an_index_without_its_metadata_is_reported_and_corrected(copy_of, tmp_path):
     checkpoint = copy_of("hf")
     index = checkpoint / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": json.loads(index.read_text())["weight_map"]}))
@@ -224,7 +218,7 @@ def test_an_index_without_its_metadata(copy_of, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_latest_file_that_deepspeed_would_misread(encoding, copy_of, cli, here):
+def test_a_latest_file_that_deepspeed_would_misread_is_reported_and_corrected(encoding, copy_of, cli, here):
     checkpoint = copy_of("zero2")
     (checkpoint / "latest").write_text("global_step2", encoding)
     report = shardmend.check(checkpoint)
@@ -240,9 +234,9 @@ def test_doctor_reads_the_latest_file_that_several_tags_share(copy_of, cli):
     run = checkpoint.rename(checkpoint.parent.with_name("saves"))
     assert cli("doctor", run).code == 0
     faults.empty(run / "latest")
-    answer = cli("doctor", run)
-    assert answer.code == 1
-    assert "ckpt-bad-latest" in answer.out
+    result = cli("doctor", run)
+    assert result.code == 1
+    assert "ckpt-bad-latest" in result.out
 
 
 def test_a_truncated_config_is_not_replaced_by_the_bases(copy_of, cli, here):
@@ -253,7 +247,7 @@ def test_a_truncated_config_is_not_replaced_by_the_bases(copy_of, cli, here):
     follow_advice(cli, "check", checkpoint)
 
 
-def flips(data, start, count):
+def single_bit_flips(data, start, count):
     """Yield `count` copies of the data, each with one random bit flipped from `start` on."""
     for position in random.Random(0).sample(range(8 * start, 8 * len(data)), count):
         flipped = bytearray(data)
@@ -261,7 +255,7 @@ def flips(data, start, count):
         yield position, bytes(flipped)
 
 
-def gives_the_same(load, state):
+def loads_equal_state(load, state):
     try:
         assert_same(load(), state)
     except BaseException:  # DCP's CheckpointException is no Exception
@@ -274,9 +268,9 @@ def test_a_flipped_bit_in_a_zip_directory_is_healthy_only_if_torch_load_agrees(t
     file, state = tmp_path / "model.pt", {"a.weight": torch.randn(4, 4), "b.weight": torch.randn(4, 3)}
     torch.save(state, file)
     outcomes = collections.Counter()
-    for position, flipped in flips(file.read_bytes(), zipfile.ZipFile(file).start_dir, 800):
+    for position, flipped in single_bit_flips(file.read_bytes(), zipfile.ZipFile(file).start_dir, 800):
         file.write_bytes(flipped)
-        torch_loads_it = gives_the_same(functools.partial(torch.load, file), state)
+        torch_loads_it = loads_equal_state(functools.partial(torch.load, file), state)
         status = shardmend.check(file).status
         outcomes[torch_loads_it, status] += 1
         assert torch_loads_it or status != "healthy", position
@@ -289,7 +283,7 @@ def test_the_weights_behind_a_broken_zip_directory_are_recovered(tmp_path):
     torch.manual_seed(0)
     file, state = tmp_path / "model.pt", {"a.weight": torch.randn(4, 4), "b.weight": torch.randn(4, 3)}
     torch.save(state, file)
-    for position, flipped in flips(file.read_bytes(), zipfile.ZipFile(file).start_dir, 100):
+    for position, flipped in single_bit_flips(file.read_bytes(), zipfile.ZipFile(file).start_dir, 100):
         file.write_bytes(flipped)
         if shardmend.check(file).status != "lost":
             shardmend.repair(file, tmp_path / str(position), sync=False)
@@ -310,15 +304,15 @@ def test_a_flipped_bit_after_a_dcp_chunk_is_healthy_only_if_dcp_load_agrees(tmp_
         return loaded
 
     refused = 0
-    for position, flipped in flips(data, after_last_tensor, 300):
+    for position, flipped in single_bit_flips(data, after_last_tensor, 300):
         file.write_bytes(flipped)
-        if not gives_the_same(load, state):
+        if not loads_equal_state(load, state):
             refused += 1
             assert shardmend.check(tmp_path).status != "healthy", position
     assert refused > 50
 
 
-def calling(module, name):
+def pickle_calling(module, name):
     """Return a pickle that would call a function. No test loads it."""
     return b"\x80\x02c" + f"{module}\n{name}\n".encode() + b"X\x04\x00\x00\x00true\x85R."
 
@@ -332,17 +326,17 @@ def as_torch_file(data, compression=zipfile.ZIP_STORED):
 
 
 PICKLES = {
-    "os.system": ("scheduler.pt", as_torch_file(calling("posix", "system"))),
-    "eval": ("rng_state_0.pth", as_torch_file(calling("__builtin__", "eval"))),
-    "through another module": ("scheduler.pt", as_torch_file(calling("torch", "os.system"))),
-    "elsewhere in the standard library": ("scheduler.pt", as_torch_file(calling("timeit", "timeit"))),
-    "in another package": ("scheduler.pt", as_torch_file(calling("torch.hub", "load"))),
-    "a plain pickle": ("random_states_0.pkl", calling("posix", "system")),
-    "compressed": ("scheduler.pt", as_torch_file(calling("posix", "system"), zipfile.ZIP_DEFLATED)),
-    "a file of the script's own": ("data_loader.pt", as_torch_file(calling("posix", "system"))),
-    "another suffix": ("sampler.pickle", calling("posix", "system")),
-    "in the folder of a part": ("optimizer_0/client.pt", as_torch_file(calling("posix", "system"))),
-    "in a folder of the script's own": ("loader/rank_0.pt", as_torch_file(calling("posix", "system"))),
+    "os.system": ("scheduler.pt", as_torch_file(pickle_calling("posix", "system"))),
+    "eval": ("rng_state_0.pth", as_torch_file(pickle_calling("__builtin__", "eval"))),
+    "through another module": ("scheduler.pt", as_torch_file(pickle_calling("torch", "os.system"))),
+    "elsewhere in the standard library": ("scheduler.pt", as_torch_file(pickle_calling("timeit", "timeit"))),
+    "in another package": ("scheduler.pt", as_torch_file(pickle_calling("torch.hub", "load"))),
+    "a plain pickle": ("random_states_0.pkl", pickle_calling("posix", "system")),
+    "compressed": ("scheduler.pt", as_torch_file(pickle_calling("posix", "system"), zipfile.ZIP_DEFLATED)),
+    "a file of the script's own": ("data_loader.pt", as_torch_file(pickle_calling("posix", "system"))),
+    "another suffix": ("sampler.pickle", pickle_calling("posix", "system")),
+    "in the folder of a part": ("optimizer_0/client.pt", as_torch_file(pickle_calling("posix", "system"))),
+    "in a folder of the script's own": ("loader/rank_0.pt", as_torch_file(pickle_calling("posix", "system"))),
 }
 
 
@@ -386,4 +380,4 @@ def test_what_training_scripts_really_pickle_is_healthy(protocol, copy_of):
         "module": layer,
     }
     torch.save(state, checkpoint / "custom_checkpoint_0.pkl", pickle_protocol=protocol)
-    assert [found for found in shardmend.check(checkpoint).findings if found.severity != "note"] == []
+    assert [finding for finding in shardmend.check(checkpoint).findings if finding.severity != "note"] == []

@@ -20,7 +20,7 @@ LEVELS = {
 }
 
 
-@pytest.mark.parametrize(("case", "level"), [(case, at) for case, ats in LEVELS.items() for at in [*ats, ".", ".."]])
+@pytest.mark.parametrize(("case", "level"), [(case, level) for case in LEVELS for level in [*LEVELS[case], ".", ".."]])
 def test_every_level_means_the_same_checkpoint(case, level, live, tmp_path):
     path = f"{live / case}/run/checkpoint-2/{level}"
     assert "config.json" in shardmend.merge(path, tmp_path / "out").files
@@ -29,7 +29,7 @@ def test_every_level_means_the_same_checkpoint(case, level, live, tmp_path):
 
 
 @pytest.mark.parametrize("inside", [".", "checkpoint-2", "checkpoint-2/global_step2"])
-def test_the_working_directory(inside, live, tmp_path, monkeypatch):
+def test_a_dot_means_the_checkpoint_of_the_working_directory(inside, live, tmp_path, monkeypatch):
     monkeypatch.chdir(live / "zero2/run" / inside)
     assert "config.json" in shardmend.merge(".", tmp_path / "out").files
     assert_same(written(tmp_path / "out"), truth_of(live / "zero2"))
@@ -38,14 +38,14 @@ def test_the_working_directory(inside, live, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "target", ["checkpoint-2/global_step2", "checkpoint-2/global_step2/mp_rank_00_model_states.pt"]
 )
-def test_a_link_to_an_inner_level(target, live, tmp_path):
+def test_a_link_into_a_checkpoint_means_the_whole_checkpoint(target, live, tmp_path):
     (tmp_path / "best.pt").symlink_to(live / "zero2/run" / target)
     assert "config.json" in shardmend.merge(tmp_path / "best.pt", tmp_path / "out").files
     assert_same(written(tmp_path / "out"), truth_of(live / "zero2"))
 
 
 @pytest.mark.parametrize("level", ["", "snapshots/abc", "snapshots/abc/model-00001-of-00003.safetensors"])
-def test_a_hub_cache(level, live, tmp_path):
+def test_a_model_in_the_hub_cache_is_read_through_its_links(level, live, tmp_path):
     repository = tmp_path / "models--org--name"
     for folder in ("blobs", "refs", "snapshots/abc", "snapshots/old"):
         (repository / folder).mkdir(parents=True)
@@ -60,8 +60,8 @@ def test_a_hub_cache(level, live, tmp_path):
         shardmend.merge(repository / "snapshots/abc", repository / "blobs", overwrite=True)
 
 
-def plant(root, *names):
-    """A tiny checkpoint at each name, whose one weight is its position in the list."""
+def save_checkpoints(root, *names):
+    """Save a tiny checkpoint under each name. Its only weight is its position in the list."""
     for number, name in enumerate(names):
         file = root / name if name.endswith((".pt", ".ckpt")) else root / name / "pytorch_model.bin"
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -80,14 +80,14 @@ def plant(root, *names):
     ],
 )
 def test_the_newest_checkpoint_of_a_run_is_taken_and_named(names, tmp_path):
-    plant(tmp_path, *names)
+    save_checkpoints(tmp_path, *names)
     checkpoint = shardmend.open(tmp_path)
     assert checkpoint.weights["a.weight"].read().item() == 0
     assert "ckpt-chosen" in {finding.id for finding in checkpoint.findings}
 
 
-def test_a_final_save_that_is_older_than_the_checkpoints_is_passed_over(tmp_path):
-    plant(tmp_path, "checkpoint-50", ".")
+def test_a_final_save_that_is_older_than_the_checkpoints_is_skipped(tmp_path):
+    save_checkpoints(tmp_path, "checkpoint-50", ".")
     (tmp_path / "trainer_state.json").write_text(json.dumps({"global_step": 20}))
     assert shardmend.open(tmp_path).weights["a.weight"].read().item() == 0
 
@@ -104,32 +104,34 @@ def test_a_final_save_that_is_older_than_the_checkpoints_is_passed_over(tmp_path
         ["2024-01-05", "2025-02-01"],
     ],
 )
-def test_a_folder_of_several_is_refused_with_their_names(names, cli, tmp_path):
-    plant(tmp_path / "in", *names)
-    answer = cli("merge", tmp_path / "in", tmp_path / "out")
-    assert (answer.code, all(name in answer.err for name in names)) == (2, True)
+def test_a_folder_of_unordered_checkpoints_is_refused_with_their_names(names, cli, tmp_path):
+    save_checkpoints(tmp_path / "in", *names)
+    result = cli("merge", tmp_path / "in", tmp_path / "out")
+    assert result.code == 2
+    for name in names:
+        assert name in result.err
 
 
 def test_a_newer_folder_that_is_empty_gets_a_warning(tmp_path):
-    plant(tmp_path, "checkpoint-1")
+    save_checkpoints(tmp_path, "checkpoint-1")
     (tmp_path / "checkpoint-2").mkdir()
-    assert [found.file for found in shardmend.open(tmp_path).findings if found.severity == "warning"] == [
+    assert [finding.file for finding in shardmend.open(tmp_path).findings if finding.severity == "warning"] == [
         str(tmp_path / "checkpoint-2")
     ]
 
 
 @pytest.mark.parametrize("text", [b"global_step2\r\n", "global_step2".encode("utf-16"), b"\xef\xbb\xbfglobal_step2"])
-def test_latest_as_people_save_it(text, copy_of, tmp_path):
+def test_a_hand_edited_latest_file_is_read_in_any_encoding(text, copy_of, tmp_path):
     checkpoint = copy_of("zero2")
     (checkpoint / "latest").write_bytes(text)
     assert shardmend.merge(checkpoint, tmp_path / "out").step == 2
     is_read_by_deepspeed = text.strip() == b"global_step2"
     report = shardmend.check(checkpoint)
     assert report.resumable == is_read_by_deepspeed
-    assert [found.id for found in report.findings] == ([] if is_read_by_deepspeed else ["ckpt-bad-latest"])
+    assert [finding.id for finding in report.findings] == ([] if is_read_by_deepspeed else ["ckpt-bad-latest"])
 
 
-def test_latest_decides_between_tags(copy_of):
+def test_the_latest_file_decides_between_tags(copy_of):
     checkpoint = copy_of("zero2")
     shutil.move(checkpoint.parent / "checkpoint-1/global_step1", checkpoint)
     (checkpoint / "latest").write_text("global_step1")
@@ -139,7 +141,7 @@ def test_latest_decides_between_tags(copy_of):
 
 
 @pytest.mark.parametrize(
-    ("make", "words"),
+    ("make", "reason"),
     [
         (lambda path: None, "does not exist"),
         (lambda path: path.mkdir(), "The folder is empty"),
@@ -153,10 +155,13 @@ def test_latest_decides_between_tags(copy_of):
     ],
 )
 @pytest.mark.parametrize("command", ["inspect", "check", "merge"])
-def test_a_path_that_holds_no_checkpoint(command, make, words, cli, tmp_path):
+def test_a_path_that_holds_no_checkpoint_is_refused_with_the_reason(command, make, reason, cli, tmp_path):
     make(tmp_path / "in")
-    answer = cli(command, tmp_path / "in", *[tmp_path / "out"] * (command == "merge"), "--json")
-    assert (answer.code, words in answer.err, str(tmp_path / "in") in answer.json["error"]) == (2, True, True)
+    output = [tmp_path / "out"] if command == "merge" else []
+    result = cli(command, tmp_path / "in", *output, "--json")
+    assert result.code == 2
+    assert reason in result.err
+    assert str(tmp_path / "in") in result.json["error"]
     assert not (tmp_path / "out").exists()
 
 
@@ -169,8 +174,10 @@ def test_an_unreadable_file_is_not_called_damage(copy_of, cli, tmp_path, monkeyp
         return real_open(path, *args, **kwargs)
 
     monkeypatch.setattr(os, "open", guarded_open)
-    answer = cli("merge", checkpoint, tmp_path / "out")
-    assert (answer.code, "rank_1" in answer.err, "Permission denied" in answer.err) == (2, True, True)
+    result = cli("merge", checkpoint, tmp_path / "out")
+    assert result.code == 2
+    assert "rank_1" in result.err
+    assert "Permission denied" in result.err
 
 
 @pytest.mark.parametrize("out", ["run", "run/merged", "run/checkpoint-2/global_step2", ".", "link/merged"])
@@ -178,8 +185,10 @@ def test_an_output_that_overlaps_the_input_is_refused(out, copy_of, cli, tmp_pat
     run = copy_of("zero2").parent
     (tmp_path / "link").symlink_to(run)
     before = fingerprint(tmp_path)
-    answer = cli("merge", run, tmp_path / out, "--overwrite")
-    assert (answer.code, "never changes its input" in answer.err, fingerprint(tmp_path)) == (2, True, before)
+    result = cli("merge", run, tmp_path / out, "--overwrite")
+    assert result.code == 2
+    assert "never changes its input" in result.err
+    assert fingerprint(tmp_path) == before
 
 
 def test_an_output_that_holds_the_base_or_the_link_to_the_input_is_refused(live, cli, tmp_path):
@@ -197,6 +206,6 @@ def test_the_rest_of_a_checkpoint_is_input_too(source, out, copy_of, live, cli):
     assert "never changes its input" in cli("merge", checkpoint / source, checkpoint / out, "--overwrite").err
 
 
-def test_an_output_beside_a_lone_file_is_allowed(tmp_path):
+def test_an_output_next_to_a_standalone_file_is_allowed(tmp_path):
     save_file({"a.weight": torch.ones(2, 2)}, tmp_path / "weights.safetensors")
     assert shardmend.merge(tmp_path / "weights.safetensors", tmp_path / "new/out").labels == {"unchecked": 1}

@@ -32,14 +32,14 @@ def test_zero3_weights_from_another_step_are_lost(stale_zero3, cli, here):
     follow_advice(cli, "check", stale_zero3)
 
 
-def test_latest_passes_over_them_unless_they_are_accepted(stale_zero3, cli):
-    answer = cli("latest", stale_zero3.parent)
-    assert answer.out == f"{stale_zero3.with_name('checkpoint-1')}\n"
-    assert "--accept ckpt-mixed-steps" in answer.err
+def test_latest_skips_weights_from_another_step_unless_they_are_accepted(stale_zero3, cli):
+    result = cli("latest", stale_zero3.parent)
+    assert result.out == f"{stale_zero3.with_name('checkpoint-1')}\n"
+    assert "--accept ckpt-mixed-steps" in result.err
 
-    answer = cli("latest", stale_zero3.parent, "--accept", "ckpt-mixed-steps")
-    assert answer.out == f"{stale_zero3}\n"
-    assert "the optimizer has taken 1 steps" in answer.err
+    result = cli("latest", stale_zero3.parent, "--accept", "ckpt-mixed-steps")
+    assert result.out == f"{stale_zero3}\n"
+    assert "the optimizer has taken 1 steps" in result.err
 
 
 def test_zero3_advances_a_groups_own_count_once_for_each_sub_group(train, tmp_path):
@@ -71,7 +71,7 @@ def test_an_export_that_differs_supplies_the_weights(stale_zero3, live, tmp_path
 
 @pytest.mark.parametrize("evidence", ["the other checkpoint", "trainer_state.json"])
 @pytest.mark.parametrize("case", ["zero2", "zero2-sgd", "zero3"])
-def test_a_whole_tag_from_another_step(case, evidence, copy_of, cli, tmp_path):
+def test_a_whole_tag_from_another_step_is_lost(case, evidence, copy_of, cli, tmp_path):
     checkpoint = copy_of(case)
     for file in (checkpoint / "global_step2").iterdir():
         faults.older_step(file)

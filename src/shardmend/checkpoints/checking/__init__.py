@@ -1,1 +1,1 @@
-"""Verifying one checkpoint, and choosing the commands to suggest next."""
+"""Verifies a loaded checkpoint's data, and reports the verdict with the commands to run next."""

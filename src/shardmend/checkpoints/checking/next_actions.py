@@ -1,4 +1,4 @@
-"""Chooses the commands to suggest after a check."""
+"""Builds the report of a check: the verdict, and the commands to suggest."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, lo
 from shardmend.checkpoints.loading.locate import CheckpointPaths
 from shardmend.checkpoints.loading.series import find_other_checkpoints
 from shardmend.checkpoints.recovery.damage import plan_reads
-from shardmend.checkpoints.recovery.verdict import CheckReport, Status, decide_verdict
+from shardmend.checkpoints.recovery.verdict import CheckReport, Status
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.action import Action, Remedy
@@ -22,12 +22,6 @@ from shardmend.storage.base import Storage, is_folder, is_within, join, working_
 
 MAX_OLDER_CHECKPOINTS = 3
 """The advice considers this many older checkpoints, as a source of lost weights or to resume from."""
-
-
-def report_without_actions(checkpoint: LoadedCheckpoint, *, was_read: bool) -> CheckReport:
-    """Return the verdict on a checkpoint. `was_read` says whether its tensor data has been verified."""
-    path, is_sealed = checkpoint.paths.path, bool(checkpoint.seal_check)
-    return decide_verdict(path, checkpoint.metadata, checkpoint.damage, sealed=is_sealed, was_read=was_read)
 
 
 def build_report(
@@ -46,7 +40,7 @@ def build_report(
     `status_of` gives the status of an older checkpoint. By default, that checkpoint's metadata is loaded for it.
     """
     storage = checkpoint.storage
-    report = report_without_actions(checkpoint, was_read=was_read)
+    report = checkpoint.verdict(was_read=was_read)
     if report.status != "healthy":
         storage.assert_unchanged()  # a checkpoint that the job is deleting or rewriting is not damaged
     if destination and is_folder(storage, destination) and storage.listing(destination):
@@ -132,7 +126,7 @@ def _load_status(storage: Storage, path: str) -> Status:
             checkpoint = load_checkpoint(storage, path, LoadOptions(quick=True))
     except ShardmendError:
         return "lost"
-    return report_without_actions(checkpoint, was_read=False).status
+    return checkpoint.verdict(was_read=False).status
 
 
 def can_rewrite_zero(checkpoint: LoadedCheckpoint) -> bool:

@@ -1,19 +1,16 @@
-"""Verifies one checkpoint: first its metadata, and then its data."""
+"""Verifies the data of a loaded checkpoint, and notes what could not be verified."""
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 
-from shardmend.checkpoints.checking.next_actions import accepted_options, build_report
-from shardmend.checkpoints.loading.base_model import find_base
+from shardmend.checkpoints.checking.next_actions import accepted_options
 from shardmend.checkpoints.loading.fallbacks import with_sibling_copies
-from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
-from shardmend.checkpoints.loading.locate import PathLike, open_storage
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions
 from shardmend.checkpoints.recovery import replica_samples
 from shardmend.checkpoints.recovery.audit import verify_data
 from shardmend.checkpoints.recovery.checksums import arrays_of
-from shardmend.checkpoints.recovery.verdict import CheckReport, all_findings, has_lost_weights
+from shardmend.checkpoints.recovery.verdict import all_findings, has_lost_weights
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import Accept, parse_accept
@@ -26,18 +23,6 @@ def check_options(*, quick: bool = False, accept: Accept = (), progress: Progres
     return LoadOptions(
         optimizer=True, framework_loader=True, quick=quick, accept=parse_accept(accept), progress=progress
     )
-
-
-def check_checkpoint(path: PathLike, options: LoadOptions, base: PathLike | None = None) -> CheckReport:
-    """Load and verify the checkpoint at `path`, and return the verdict with the commands to run next."""
-    storage, path = open_storage(path)
-    with closing(storage):
-        base_model = None
-        if base is not None:
-            base_model = find_base(base, storage)
-            options = options._replace(base_shapes=base_model.shapes)
-        checkpoint = finish_check(load_checkpoint(storage, path, options), options)
-        return build_report(checkpoint, was_read=not options.quick, key=options.key, base=base_model)
 
 
 def finish_check(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint:

@@ -1,1 +1,1 @@
-"""From a path to one checkpoint's metadata."""
+"""Turns a path into one checkpoint's metadata. Start with `load`, which calls `locate`, `seals` and `parts`."""

@@ -1,9 +1,9 @@
-"""Reading the config and tokenizer files of a checkpoint, and telling whether Transformers can."""
+"""Reads config and tokenizer files, and tests whether Transformers can read them."""
 
+import codecs
 import json
 import re
 
-from shardmend.checkpoints.loading.json_outline import outline
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.storage.base import Storage
@@ -18,10 +18,24 @@ _JSON = re.compile(
 _LARGE_JSON_BYTES = 1 << 20
 _INDEX = ".index.json"
 _INDEX_METADATA = "metadata"
-_UNWRITTEN = bytes(16)
+_ZERO_FILL = bytes(16)
 """What a write that never reached the disk leaves. A vocabulary may hold a single zero byte as a token."""
 _SENTENCEPIECE_START = b"\x0a"
 """The tag of a protocol buffer's first field: the first piece of the vocabulary."""
+
+_SPACE = rb"[ \t\r\n]*"
+_CHARACTERS = rb'[^"\\\x00-\x1f]*'
+_STRING = rb'"%s(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})%s)*"%s' % (_CHARACTERS, _CHARACTERS, _SPACE)
+_NUMBER = rb"-?(?:0|[1-9][0-9]{0,30})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?%s" % _SPACE
+_VOCABULARY_ENTRIES = (
+    rb"%s:%s%s" % (_STRING, _SPACE, _NUMBER),  # a token and its id
+    rb"\[%s%s,%s(?:%s|%s)\]%s" % (_SPACE, _STRING, _SPACE, _STRING, _NUMBER, _SPACE),  # a merge, or a token's score
+    _STRING,  # a merge, as older releases write it
+)
+_ENTRY_RUNS = [rb"((?:%s,%s){2})(?:%s,%s){1,64}" % (entry, _SPACE, entry, _SPACE) for entry in _VOCABULARY_ENTRIES]
+_ANY_STRING = rb'("[^"\\]*(?:\\.[^"\\]*)*"?)'
+"""Matching the other strings too keeps a run from starting inside one."""
+_RUN_OR_STRING = b"|".join([*_ENTRY_RUNS, _ANY_STRING])
 
 
 def is_loaded_as_json(name: str) -> bool:
@@ -32,7 +46,7 @@ def is_loaded_as_json(name: str) -> bool:
 def find_json_fault(path: str, data: bytes) -> str | None:
     """Return why Transformers cannot use these bytes as the JSON file at `path`, or None if it can."""
     try:
-        text = outline(data) if len(data) > _LARGE_JSON_BYTES else data.decode()
+        text = shorten_vocabulary(data) if len(data) > _LARGE_JSON_BYTES else data.decode()
         # Each object is reduced to the one key that matters, so that a large file takes less memory.
         keys = json.loads(text, object_hook=lambda members: members.keys() & {_INDEX_METADATA})
     except UnicodeDecodeError:
@@ -50,10 +64,27 @@ def find_json_fault(path: str, data: bytes) -> str | None:
     return None
 
 
-def read_auxiliary_file(storage: Storage, path: str) -> bytes:
-    """Return a file's content in a form that Transformers reads: its own bytes, wherever they will do.
+def shorten_vocabulary(data: bytes) -> str:
+    """Return the text with each run of well-formed vocabulary entries cut to its first two.
 
-    Raises `DamagedFileError` if the file is missing, cut short or broken.
+    Parsed whole, a vocabulary takes about ten times the size of its file. The result is valid JSON exactly if the data
+    is, and has the same line numbers. Raises `UnicodeDecodeError` if the data is not UTF-8.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    for start in range(0, len(data), _LARGE_JSON_BYTES):
+        decoder.decode(data[start : start + _LARGE_JSON_BYTES])
+    return re.sub(_RUN_OR_STRING, _shorten_run, data, flags=re.DOTALL).decode()
+
+
+def _shorten_run(match: re.Match[bytes]) -> bytes:
+    kept = match[match.lastindex or 0]
+    return kept + b"\n" * match[0].count(b"\n", len(kept))
+
+
+def read_auxiliary_file(storage: Storage, path: str) -> bytes:
+    """Return a file's content in a form that Transformers reads: unchanged, if it already can.
+
+    Raises `DamagedFileError` if the file is missing, truncated or corrupt.
     """
     data = read_small(storage, path)
     if path.endswith(".json"):
@@ -65,36 +96,36 @@ def read_auxiliary_file(storage: Storage, path: str) -> bytes:
         return json_bytes(document)
     if path.endswith((".jinja", ".txt")):
         data = read_text(storage, path).encode()
-        if _UNWRITTEN in data:
+        if _ZERO_FILL in data:
             raise DamagedFileError(catalogue.MALFORMED("Part of the text has been replaced by zero bytes.", path))
     if path.endswith((".model", ".spm")) and _is_broken_sentencepiece(data):
-        raise DamagedFileError(catalogue.TRUNCATED("The SentencePiece model is cut short or broken.", path))
+        raise DamagedFileError(catalogue.TRUNCATED("The SentencePiece model is truncated or corrupt.", path))
     return data
 
 
 def _is_broken_sentencepiece(data: bytes) -> bool:
     if data.startswith(_SENTENCEPIECE_START):
         return not _is_whole_protobuf(data)
-    return data.startswith(_UNWRITTEN)  # other tokenizers use the same file names
+    return data.startswith(_ZERO_FILL)  # other tokenizers use the same file names
 
 
 def _is_whole_protobuf(data: bytes) -> bool:
     """Return whether a SentencePiece model ends with a whole field, after the pieces. Each field has a length."""
-    at, tag = 0, 0
-    while at < len(data):
-        tag, at = _varint(data, at)
-        length, at = _varint(data, at)
+    offset, tag = 0, 0
+    while offset < len(data):
+        tag, offset = _read_varint(data, offset)
+        length, offset = _read_varint(data, offset)
         if tag & 7 != 2:
             return False
-        at += length
-    return at == len(data) and tag != _SENTENCEPIECE_START[0]
+        offset += length
+    return offset == len(data) and tag != _SENTENCEPIECE_START[0]
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def _read_varint(data: bytes, offset: int) -> tuple[int, int]:
     """Return the number at an offset, and the offset after it. That lies past the end if the number is cut off."""
     number = 0
-    for index, byte in enumerate(data[at : at + 10]):
+    for index, byte in enumerate(data[offset : offset + 10]):
         number |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
-            return number, at + index + 1
+            return number, offset + index + 1
     return 0, len(data) + 1

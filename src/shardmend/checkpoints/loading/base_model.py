@@ -1,4 +1,4 @@
-"""`--base`: the model that training started from."""
+"""Finds the model that training started from (`--base`)."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardmend.checkpoints.formats.part import Folder, ReadOptions, list_folder
 from shardmend.checkpoints.formats.registry import parts_in
-from shardmend.checkpoints.loading.locate import PathLike, hub_snapshot, open_storage
+from shardmend.checkpoints.loading.locate import PathLike, hub_snapshot, open_storage, parts_of_kind
 from shardmend.checkpoints.loading.prefetch import prefetch_files
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Storage, join
@@ -16,24 +16,26 @@ _REPOSITORY_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
 
 
 class BaseModel(NamedTuple):
+    """Holds a base model's folder, and the shapes of its weights."""
+
     folder: Folder
     shapes: dict[str, Shape]
     """Empty if the folder has no weights, or not all of them."""
 
 
 def find_base(base: PathLike, storage: Storage) -> BaseModel:
-    folder = _folder(storage, open_storage(base)[1])
+    """Return the base model at a path, or of that name in the Hugging Face cache."""
+    folder = _find_folder(storage, open_storage(base)[1])
     prefetch_files(folder)
     try:
-        exports = [part.read(ReadOptions(optimizer=False)) for part in parts_in(folder) if part.kind == "export"]
+        exports = [part.read(ReadOptions(optimizer=False)) for part in parts_of_kind(parts_in(folder), "export")]
     except ShardmendError:
-        exports = []  # its config and tokenizer may still serve
-    whole = next((found for found in exports if found.names_complete and not found.absent), None)
-    return BaseModel(folder, {name: tensor.shape for name, tensor in whole.weights.items()} if whole else {})
+        exports = []  # its config and tokenizer may still be usable
+    weights = next((export.weights for export in exports if export.names_complete and not export.absent), {})
+    return BaseModel(folder, {name: tensor.shape for name, tensor in weights.items()})
 
 
-def _folder(storage: Storage, path: str) -> Folder:
-    """A path, or the name of a model that is already in the Hugging Face cache."""
+def _find_folder(storage: Storage, path: str) -> Folder:
     if entry := storage.stat(path):
         folder = path if entry.is_folder else storage.parent(path)
         return list_folder(storage, hub_snapshot(storage, folder) or folder)
@@ -41,9 +43,9 @@ def _folder(storage: Storage, path: str) -> Folder:
         raise ShardmendError(f"--base {path} does not exist.")
     home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or os.path.join(home, "hub"))
-    if training_state := hub_snapshot(storage, join(cache, "models--" + path.replace("/", "--"))):
-        return list_folder(storage, training_state)
+    if snapshot := hub_snapshot(storage, join(cache, "models--" + path.replace("/", "--"))):
+        return list_folder(storage, snapshot)
     raise ShardmendError(
-        f"--base {path} is no folder, and no model in the Hugging Face cache.",
+        f"--base {path} is neither a folder nor a model in the Hugging Face cache.",
         f"If that is a model on the Hub, give it as hf://{path}, or first run: hf download {path}",
     )

@@ -1,4 +1,4 @@
-"""The files that make up a checkpoint: all that a seal covers and a restored copy has.
+"""Lists the files that make up a checkpoint, which are those that a seal covers and a restored copy has.
 
 A link that leads out of the checkpoint may lead to anything, such as a data set or a private key. It is followed only
 to the checkpoint's own weights and state, to a standard file of the same name, or into a Hugging Face cache's blobs.
@@ -17,20 +17,20 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.storage.base import Storage, is_within, join
 
-_OWN_FOLDERS = re.compile(r"huggingface|additional_chat_templates|tokenizer\w*|__extra|\d_\w+")
+_STANDARD_FOLDERS = re.compile(r"huggingface|additional_chat_templates|tokenizer\w*|__extra|\d_\w+")
 """`__extra` is from `training.save`. The last are the modules of Sentence Transformers."""
 _STATE_FILES = re.compile(r"latest(_universal)?|(trainer_state|shardmend)\.json|zero_to_\w+\.py")
 _MAX_DEPTH = 6
 
 
 def list_checkpoint_files(storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> dict[str, int]:
-    """Return the sizes of the checkpoint's files, by their names from `root`."""
-    return _Walk(storage, checkpoint, root).files
+    """Return the sizes of the checkpoint's files, by their paths relative to `root`."""
+    return _FileWalk(storage, checkpoint, root).files
 
 
 def external_link_warnings(storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> list[Finding]:
-    """Return a warning that names the links which `files_of` does not follow, if there are any."""
-    links = _Walk(storage, checkpoint, root).links
+    """Return a warning that names the links that `list_checkpoint_files` does not follow, if there are any."""
+    links = _FileWalk(storage, checkpoint, root).links
     if not links:
         return []
     message = f"These links lead out of the checkpoint, and were left out: {format_names(links)}."
@@ -38,12 +38,14 @@ def external_link_warnings(storage: Storage, checkpoint: LoadedCheckpoint, root:
     return [catalogue.NOT_INCLUDED(message, root, fix=fix, severity="warning")]
 
 
-class _Walk:
+class _FileWalk:
+    """Collects a checkpoint's `files`, and the `links` that were not followed."""
+
     def __init__(self, storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> None:
         self._storage, self._root = storage, root
         self._parts = [storage.resolve(part.path) for part in checkpoint.paths.weights + checkpoint.paths.support]
-        self._read = set(map(storage.resolve, checkpoint.metadata.files.paths))
-        self._read_folders = set(map(os.path.dirname, self._read))
+        self._read_files = set(map(storage.resolve, checkpoint.metadata.files.paths))
+        self._read_folders = set(map(os.path.dirname, self._read_files))
         self.files: dict[str, int] = {}
         self.links: list[str] = []
         for name in self._top_names(checkpoint):
@@ -52,17 +54,17 @@ class _Walk:
     def _top_names(self, checkpoint: LoadedCheckpoint) -> list[str]:
         """Return the checkpoint's entries in the root. A run's own folder also holds other checkpoints and logs."""
         storage, root, paths = self._storage, self._root, checkpoint.paths
-        if paths.weights and paths.weights[0].kind == "loose":
+        if paths.is_standalone_file:
             names = [os.path.basename(file) for file in checkpoint.metadata.files.paths]
             return [*names, f"{os.path.basename(paths.path)}.{seal_folder.NAME}"]
-        all_its_own = root != paths.home or find_numbered_path(storage, paths) == root
+        owns_root = root != paths.home or find_numbered_path(storage, paths) == root
         # Where the root is itself the tag, the tag's own folders lie in it, such as a universal checkpoint's `zero`.
         claimed = {name for part in paths.weights if part.path == root for name in part.names}
         names = []
         for name, entry in storage.listing(root).items():
-            real = storage.resolve(join(root, name))
-            holds_part = name in claimed or any(is_within(part, real) for part in self._parts)
-            is_own = _OWN_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (all_its_own and name[0] != ".")
+            real_path = storage.resolve(join(root, name))
+            holds_part = name in claimed or any(is_within(part, real_path) for part in self._parts)
+            is_own = _STANDARD_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (owns_root and name[0] != ".")
             if not entry.is_folder or holds_part or (is_own and not step_order(name)):
                 names.append(name)
         return names
@@ -76,9 +78,9 @@ class _Walk:
         if self._storage.link_target(path):
             target = self._storage.resolve(path)
             if entry.is_folder and is_within(self._storage.resolve(self._storage.parent(path)), target):
-                return  # it leads round in a circle
+                return  # following it would loop
             if not is_within(target, boundary):
-                if not self._belongs(name, target, is_folder=entry.is_folder):
+                if not self._belongs_to_checkpoint(name, target, is_folder=entry.is_folder):
                     self.links.append(name)
                     return
                 boundary = target
@@ -89,11 +91,11 @@ class _Walk:
                 if not child.startswith(".shardmend-"):
                     self._add(f"{name}/{child}", boundary, depth - 1)
 
-    def _belongs(self, name: str, target: str, *, is_folder: bool) -> bool:
+    def _belongs_to_checkpoint(self, name: str, target: str, *, is_folder: bool) -> bool:
         """Return whether the target of a link that leads out is a part of the checkpoint."""
         if is_folder:
             return target in self._parts or target in self._read_folders
-        if target in self._read:
+        if target in self._read_files:
             return True
         folder, target_name = os.path.split(target)
         is_blob = os.path.basename(folder) == "blobs"

@@ -1,7 +1,7 @@
-"""FSDP1's flat storage, given back the names and shapes that a config or another model vouches for.
+"""Restores the names and shapes of FSDP1's flat parameters, from a config or another copy of the model.
 
 FSDP1 joins the parameters of each wrapped unit, in the model's order, into one flat parameter. The root unit gets
-those that no other has. With `use_orig_params` each rank also has, by name, its flat piece of every parameter.
+those that no other has. With `use_orig_params` each rank also has, by name, its flat shard of every parameter.
 """
 
 from collections.abc import Collection, Mapping
@@ -24,96 +24,94 @@ from shardmend.tensors.tensor import Copy, Tensor
 
 _LOCAL_STATE = Layout("FSDP local state dict")
 _PER_RANK = Layout("FSDP per-rank pieces", has_custom_file_names=True)
+_ADD_CONFIG = "Put the config.json that the model was trained with in the same folder."
 
 
-def by_unit(shapes: Mapping[str, Shape], units: Collection[str]) -> dict[str, dict[str, Shape]]:
-    """Each parameter goes to the innermost unit around it. A unit is named by its prefix, with the dot."""
-    held: dict[str, dict[str, Shape]] = {unit: {} for unit in units}
+def group_by_unit(shapes: Mapping[str, Shape], units: Collection[str]) -> dict[str, dict[str, Shape]]:
+    """Assign each parameter to the innermost FSDP unit around it. A unit is named by its prefix, with the dot."""
+    members: dict[str, dict[str, Shape]] = {unit: {} for unit in units}
     for name, shape in shapes.items():
-        ends = [index + 1 for index, char in enumerate(name) if char == "."]
-        held.setdefault(next((name[:end] for end in reversed(ends) if name[:end] in held), ""), {})[name] = shape
-    return held
+        prefixes = [name[: index + 1] for index, char in enumerate(name) if char == "."]
+        unit = next((prefix for prefix in reversed(prefixes) if prefix in members), "")
+        members.setdefault(unit, {})[name] = shape
+    return members
 
 
-def starts_in(shapes: Mapping[str, Shape], numel: int, world_size: int) -> dict[str, int] | None:
-    """Where each parameter starts in a flat one, if it is of their size, with or without its padding."""
-    *starts, end = accumulate(map(prod, shapes.values()), initial=0)
-    return dict(zip(shapes, starts, strict=True)) if numel in (end, end + -end % world_size) else None
+def flat_offsets(shapes: Mapping[str, Shape], numel: int, world_size: int) -> dict[str, int]:
+    """Return where each parameter starts in a flat one. Empty unless they add up to `numel`, padded or not."""
+    *offsets, total = accumulate(map(prod, shapes.values()), initial=0)
+    padding = -total % world_size
+    return dict(zip(shapes, offsets, strict=True)) if numel in (total, total + padding) else {}
 
 
-def name_flat_parameters(part: MetadataBuilder, path: str, config: Config | None) -> None:
-    """A local state dict has only each unit's flat parameter."""
-    units = {match[1]: match[0] for match in map(FLAT_PARAMETER.fullmatch, part.weights) if match}
-    if not units:
+def split_flat_parameters(builder: MetadataBuilder, path: str, config: Config | None) -> None:
+    """Replace the flat parameters of a local state dict, one for each unit, by the model's own parameters."""
+    flat = {match[1]: builder.weights[match[0]] for match in map(FLAT_PARAMETER.fullmatch, builder.weights) if match}
+    if not flat:
         return
-    for shapes in _models(path, config):
-        members = by_unit(shapes, units)
-        starts = {
-            unit: starts_in(held, part.weights[units[unit]].numel, part.world_size or 1) if unit in units else None
-            for unit, held in members.items()
-        }
-        if all(starts.values()):
-            cut = {
-                name: unflatten(part.weights[units[unit]], start, shapes[name])._replace(role="parameter")
-                for unit, places in starts.items()
-                for name, start in (places or {}).items()
-            }
-            others = {name: tensor for name, tensor in part.weights.items() if name not in units.values()}
-            part.weights, part.layout = {name: cut[name] for name in shapes} | others, _LOCAL_STATE
-            part.flat_pieces = None
+    for shapes in _candidate_models(path, config):
+        parameters = {}
+        for unit, members in group_by_unit(shapes, flat).items():
+            offsets = flat_offsets(members, flat[unit].numel, builder.world_size or 1) if unit in flat else {}
+            if not offsets:
+                break
+            for name, offset in offsets.items():
+                parameters[name] = unflatten(flat[unit], offset, shapes[name])._replace(role="parameter")
+        else:
+            others = {name: tensor for name, tensor in builder.weights.items() if not FLAT_PARAMETER.fullmatch(name)}
+            builder.weights = {name: parameters[name] for name in shapes} | others
+            builder.layout, builder.flat_pieces = _LOCAL_STATE, None
             return
-    raise UnreadableError(
-        f"{path} is an FSDP local state dict, and its flat parameters are not those of the model in config.json.",
-        "Put the config.json that the model was trained with beside it.",
-    )
+    message = f"{path} is an FSDP local state dict whose flat parameters do not match the model in config.json."
+    raise UnreadableError(message, _ADD_CONFIG)
 
 
-def _models(path: str, config: Config | None) -> list[dict[str, Shape]]:
-    """The parameters, in order, of the config's language model and of its bare body."""
-    blueprint = parameters_from_config(config or {})
-    if config is None or blueprint is None or not blueprint.family.head or not in_module_order(config, blueprint.body):
-        why = "no config.json lies beside it" if config is None else "the order of its family's parameters is not known"
+def _candidate_models(path: str, config: Config | None) -> list[dict[str, Shape]]:
+    """Return the parameters, in order, of the config's language model and of its body alone."""
+    problem = f"{path} is an FSDP local state dict, which stores no names or shapes"
+    if config is None:
+        raise UnreadableError(f"{problem}, and there is no config.json to derive them from.", _ADD_CONFIG)
+    expected = parameters_from_config(config)
+    order = in_module_order(config, expected.body) if expected else None
+    if not expected or not expected.family.head or not order:
         raise UnreadableError(
-            f"{path} is an FSDP local state dict, which has no names or shapes, and {why}.",
-            "Load it with FSDP on as many ranks, and save a full or sharded state dict."
-            if config
-            else "Put the model's config.json beside it.",
+            f"{problem}, and the order of this architecture's parameters is not known.",
+            "Load it with FSDP on the same number of ranks, and save a full or sharded state dict.",
         )
-    body = {name: blueprint.body[name] for name in in_module_order(config, blueprint.body) or ()}
-    model = {f"{blueprint.family.backbone}.{name}": shape for name, shape in body.items()}
-    # Transformers 5 calls every head lm_head in memory.
-    head = blueprint.family.head if str(config.get("transformers_version")).startswith("4.") else "lm_head.weight"
-    return [model | ({} if ties_embeddings(config) else {head: body[blueprint.embedding]}), body]
+    body = {name: expected.body[name] for name in order}
+    model = {f"{expected.family.backbone}.{name}": shape for name, shape in body.items()}
+    if not ties_embeddings(config):
+        # Transformers 5 calls every head lm_head in memory.
+        head = expected.family.head if str(config.get("transformers_version")).startswith("4.") else "lm_head.weight"
+        model[head] = body[expected.embedding]
+    return [model, body]
 
 
-def shape_flat_pieces(part: MetadataBuilder, path: str, known: Mapping[str, Shape]) -> None:
-    """Each rank saved its `named_parameters()`: a flat piece of each. They are whole only if they add up."""
-    if not part.flat_pieces:
+def unflatten_shards(builder: MetadataBuilder, path: str, expected: Mapping[str, Shape]) -> None:
+    """Give their shapes to parameters that each rank saved a flat shard of. They are whole only if the sizes add up."""
+    if not builder.flat_pieces:
         return
-    vectors = [name for name, tensor in part.weights.items() if len(tensor.shape) == 1 and tensor.dtype.castable]
-    if unknown := [name for name in vectors if name not in known]:
+    vectors = {name: tensor for name, tensor in builder.weights.items() if len(tensor.shape) == 1}
+    vectors = {name: tensor for name, tensor in vectors.items() if tensor.dtype.castable}
+    if unknown := [name for name in vectors if name not in expected]:
         raise UnreadableError(
-            f"{path} holds flat pieces of each parameter, and nothing gives the shape of {format_names(unknown)}.",
-            "Name the model that training started from with --base, or put its config.json beside the files.",
+            f"{path} holds flattened shards of each parameter, and nothing gives the shape of {format_names(unknown)}.",
+            "Name the model that training started from with --base, or put its config.json in the same folder.",
         )
-    short = [name for name in vectors if part.weights[name].numel != prod(known[name])]
-    if longer := [name for name in short if part.weights[name].numel > prod(known[name])]:
-        raise UnreadableError(
-            f"The pieces of {shorten(longer[0])} in {path} are more than its shape, {list(known[longer[0]])}, holds.",
-            "Put the config.json that the model was trained with beside the files.",
-        )
-    for name in vectors:
-        tensor = part.weights[name]
-        part.weights[name] = Tensor(
-            known[name], (Copy(tensor.dtype, ()),) if name in short else tensor.copies, "parameter"
-        )
-    part.layout = _LOCAL_STATE if part.flat_pieces == "local state" else _PER_RANK
-    if short and not only_errors(part.findings):
-        message = (
-            f"The pieces of {format_names(short)} do not add up to their shapes: the last ranks' files are missing."
-        )
-        part.findings.append(catalogue.MISSING(message, path, tensors=short))
-    if part.flat_pieces == "parameters":
-        part.findings.append(
-            catalogue.FLAT_PIECES("Each rank saved its flat pieces, which nothing loads as a model.", path)
-        )
+    incomplete = []
+    for name, tensor in vectors.items():
+        shape, copies = expected[name], tensor.copies
+        if tensor.numel > prod(shape):
+            message = f"The shards of {shorten(name)} in {path} have more elements than its shape, {list(shape)}."
+            raise UnreadableError(message, _ADD_CONFIG)
+        if tensor.numel < prod(shape):
+            incomplete.append(name)
+            copies = (Copy(tensor.dtype, ()),)
+        builder.weights[name] = Tensor(shape, copies, "parameter")
+    builder.layout = _LOCAL_STATE if builder.flat_pieces == "local state" else _PER_RANK
+    if incomplete and not only_errors(builder.findings):
+        message = f"The last ranks' files are missing: the shards of {format_names(incomplete)} have too few elements."
+        builder.findings.append(catalogue.MISSING(message, path, tensors=incomplete))
+    if builder.flat_pieces == "parameters":
+        message = "Each rank saved only its flattened shards of the parameters, which no framework loads as a model."
+        builder.findings.append(catalogue.FLAT_PIECES(message, path))

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from shardmend.checkpoints.containers.torch_file import scan_for_code
 from shardmend.checkpoints.formats.part import Folder
+from shardmend.checkpoints.formats.suffixes import TORCH_SUFFIXES
 from shardmend.checkpoints.loading.auxiliary_files import is_auxiliary_file
 from shardmend.checkpoints.loading.auxiliary_reader import (
     NOT_PLAIN_UTF8,
@@ -24,6 +25,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.finding import Finding, Severity, only_errors
 from shardmend.findings.formatting import format_names, shorten
+from shardmend.frameworks import trainer
 from shardmend.models.config_match import ignored_weights, match_config
 from shardmend.models.names import PEFT_PREFIX, is_adapter_name, peft_saved_name
 from shardmend.models.wrappers import training_wrapper_prefix
@@ -32,7 +34,7 @@ from shardmend.storage.text import as_utf8, read_small
 
 _MAX_QUICK_BYTES = 1 << 20
 """A quick check leaves larger tokenizer files unread."""
-_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
+_PICKLE_SUFFIXES = (*TORCH_SUFFIXES, ".pkl", ".pickle")
 _MAX_PLAIN_PICKLE_BYTES = 4 << 20
 _LATEST_FILES = ("latest", "latest_universal")
 
@@ -40,13 +42,13 @@ _LATEST_FILES = ("latest", "latest_universal")
 def add_loader_findings(checkpoint: CheckpointDraft, *, quick: bool) -> None:
     """Add a finding for everything that the framework's loader would refuse or ignore."""
     paths = checkpoint.paths
-    if not _owns_folder(paths):
+    if not paths.owns_folder:
         return
     folder = list_or_empty(checkpoint.storage, paths.home)
     skipped = _large_files(folder) if quick else []
     for name in folder.files():
         if (is_loaded_as_json(name) or is_auxiliary_file(name)) and name not in skipped:
-            _check_side_file(checkpoint, folder.path_of(name))
+            _check_auxiliary_file(checkpoint, folder.path_of(name))
     for name in _LATEST_FILES:
         if name in folder.entries and name in paths.weights[0].names:
             _check_latest_file(checkpoint, folder.path_of(name))
@@ -57,14 +59,10 @@ def add_loader_findings(checkpoint: CheckpointDraft, *, quick: bool) -> None:
 
 def are_large_files_loadable(storage: Storage, paths: CheckpointPaths) -> bool:
     """Return whether Transformers can read all the files that a quick check skips."""
-    if not _owns_folder(paths):
+    if not paths.owns_folder:
         return True
     folder = list_or_empty(storage, paths.home)
-    return all(_find_side_file_fault(storage, folder.path_of(name)) is None for name in _large_files(folder))
-
-
-def _owns_folder(paths: CheckpointPaths) -> bool:
-    return bool(paths.weights) and not paths.is_standalone_file
+    return all(_find_loader_fault(storage, folder.path_of(name)) is None for name in _large_files(folder))
 
 
 def _large_files(folder: Folder) -> list[str]:
@@ -72,7 +70,7 @@ def _large_files(folder: Folder) -> list[str]:
     return [name for name in names if folder.entries[name].size_bytes > _MAX_QUICK_BYTES]
 
 
-def _find_side_file_fault(storage: Storage, path: str) -> tuple[Finding, bytes | None] | None:
+def _find_loader_fault(storage: Storage, path: str) -> tuple[Finding, bytes | None] | None:
     """Return why Transformers cannot read a file, with the corrected content if there is one. None if it can."""
     try:
         data = read_small(storage, path)
@@ -86,11 +84,11 @@ def _find_side_file_fault(storage: Storage, path: str) -> tuple[Finding, bytes |
     return catalogue.BAD_SIDE_FILE(f"Transformers cannot read the file: {reason}.", path, fix=fix), corrected
 
 
-def _check_side_file(checkpoint: CheckpointDraft, path: str) -> None:
+def _check_auxiliary_file(checkpoint: CheckpointDraft, path: str) -> None:
     builder, name = checkpoint.builder, os.path.basename(path)
     if any(finding.file == path for finding in only_errors(builder.findings)):
         return
-    fault = _find_side_file_fault(checkpoint.storage, path)
+    fault = _find_loader_fault(checkpoint.storage, path)
     if fault is None:
         return
     finding, corrected = fault
@@ -98,7 +96,7 @@ def _check_side_file(checkpoint: CheckpointDraft, path: str) -> None:
         builder.corrections[path] = corrected
     builder.findings = [other for other in builder.findings if (other.id, other.file) != (finding.id, path)]
     builder.findings.append(finding)
-    if name != "trainer_state.json" and (is_auxiliary_file(name) or not checkpoint.paths.is_export):
+    if name != trainer.STATE_FILE and (is_auxiliary_file(name) or not checkpoint.paths.is_export):
         builder.auxiliary_files.add(path)
 
 
@@ -118,8 +116,8 @@ def _check_latest_file(checkpoint: CheckpointDraft, path: str) -> None:
 
 
 def scan_unread_pickles(checkpoint: CheckpointDraft) -> Iterator[Finding]:
-    """Yield the certain findings of code in the files that no reader took. A script may load any file that it saved."""
-    if not _owns_folder(checkpoint.paths):
+    """Report pickles that certainly run code, in files that no reader opened. A script may load any file it saved."""
+    if not checkpoint.paths.owns_folder:
         return
     already_read = set(checkpoint.builder.files)
     for folder in _folders_of_same_step(checkpoint.storage, checkpoint.paths):
@@ -184,9 +182,9 @@ def _check_names_against_config(checkpoint: CheckpointDraft) -> None:
     for finding in mismatches:
         if finding.severity == "warning" and not finding.accepted:
             builder.findings[builder.findings.index(finding)] = replace(finding, severity=severity, heuristic=True)
-    if not mismatches and (unloaded := ignored_weights(model)):
-        message = f"The config's model has no {format_names(unloaded)}, so from_pretrained leaves those weights out."
+    if not mismatches and (ignored := ignored_weights(model)):
+        message = f"The config's model has no {format_names(ignored)}, so from_pretrained leaves those weights out."
         path = checkpoint.config_path
         builder.findings.append(
-            catalogue.SHAPE_MISMATCH(message, path, tensors=unloaded, severity=severity, heuristic=True)
+            catalogue.SHAPE_MISMATCH(message, path, tensors=ignored, severity=severity, heuristic=True)
         )

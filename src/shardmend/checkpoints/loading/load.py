@@ -1,4 +1,4 @@
-"""Loads a checkpoint's metadata: locates the checkpoint, verifies its seal, and assembles its parts."""
+"""Loads a checkpoint's metadata: locates the checkpoint, verifies its seal, and reads its parts."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from shardmend.checkpoints.loading.series import check_save_finished, list_nearb
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.recovery.seal_verification import SealVerification
+from shardmend.checkpoints.recovery.verdict import CheckReport, decide_verdict
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import apply_accepted
@@ -73,6 +74,11 @@ class LoadedCheckpoint:
     damage: Damage
     seal_check: SealVerification | None
 
+    def verdict(self, *, was_read: bool) -> CheckReport:
+        """Return the verdict so far, without advice. `was_read` says whether the tensor data has been verified."""
+        is_sealed = bool(self.seal_check)
+        return decide_verdict(self.paths.path, self.metadata, self.damage, sealed=is_sealed, was_read=was_read)
+
 
 def load_checkpoint(
     storage: Storage,
@@ -98,25 +104,25 @@ def load_checkpoint(
 
 def reload_checkpoint(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint:
     """Read the metadata at the checkpoint's paths with other options. Its seal is not verified again."""
-    assembled = _read_metadata(checkpoint.storage, checkpoint.paths, options)
-    return _freeze(assembled, checkpoint.raw_storage, checkpoint.damage, checkpoint.seal_check)
+    draft = _read_metadata(checkpoint.storage, checkpoint.paths, options)
+    return _freeze(draft, checkpoint.raw_storage, checkpoint.damage, checkpoint.seal_check)
 
 
 def _load(
     storage: Storage, path: str, options: LoadOptions, damage: Damage, earlier: LoadedCheckpoint | None
 ) -> LoadedCheckpoint:
-    paths, found = seals.find_seal(storage, path, damage.findings) if options.use_seal else (None, None)
+    paths, located = seals.find_seal(storage, path, damage.findings) if options.use_seal else (None, None)
     seal_check = None
-    if found:
+    if located:
         hashed = not options.quick
-        seal_check = SealVerification(storage, found.folder, found.seal, hashed=hashed, progress=options.progress)
-        if paths and (assembled := _read_if_saved_again(storage, paths, seal_check, options)):
+        seal_check = SealVerification(storage, located.folder, located.seal, hashed=hashed, progress=options.progress)
+        if paths and (draft := _read_if_saved_again(storage, paths, seal_check, options)):
             message = "The checkpoint was saved again after it was sealed, so the seal was not used."
             fix = f"Seal it again: {format_command('seal', paths.path, options=['--overwrite'])}"
-            if only_errors(assembled.builder.findings):
+            if only_errors(draft.builder.findings):
                 fix = "Repair the checkpoint, and seal the result."
-            damage.findings.append(catalogue.BAD_SEAL(message, found.folder, fix=fix))
-            return _freeze(assembled, storage, damage, None)
+            damage.findings.append(catalogue.BAD_SEAL(message, located.folder, fix=fix))
+            return _freeze(draft, storage, damage, None)
         for file, ranges in seal_check.beyond_repair.items():
             for offset_bytes, size_bytes in ranges:
                 damage.mark_corrupt(file, offset_bytes, size_bytes)
@@ -125,13 +131,13 @@ def _load(
 
     if earlier and paths and _can_reuse(earlier, paths, seal_check, options):
         return replace(earlier, damage=damage, seal_check=seal_check)
-    if found and seal_check:
-        assembled = _read_through_seal(storage, found.checkpoint_path, seal_check, options)
+    if located and seal_check:
+        draft = _read_through_seal(storage, located.checkpoint_path, seal_check, options)
         if paths:
-            assembled.builder.findings += paths.findings
+            draft.builder.findings += paths.findings
     else:
-        assembled = _read_metadata(storage, paths or locate_checkpoint(storage, path), options)
-    return _freeze(assembled, storage, damage, seal_check)
+        draft = _read_metadata(storage, paths or locate_checkpoint(storage, path), options)
+    return _freeze(draft, storage, damage, seal_check)
 
 
 def _can_reuse(
@@ -145,16 +151,16 @@ def _can_reuse(
 
 
 def _freeze(
-    assembled: CheckpointDraft, raw_storage: Storage, damage: Damage, seal_check: SealVerification | None
+    draft: CheckpointDraft, raw_storage: Storage, damage: Damage, seal_check: SealVerification | None
 ) -> LoadedCheckpoint:
     return LoadedCheckpoint(
-        storage=assembled.storage,
+        storage=draft.storage,
         raw_storage=raw_storage,
-        paths=assembled.paths,
-        metadata=assembled.builder.build(),
-        config=assembled.config,
-        config_path=assembled.config_path,
-        owns_config=assembled.owns_config,
+        paths=draft.paths,
+        metadata=draft.builder.build(),
+        config=draft.config,
+        config_path=draft.config_path,
+        owns_config=draft.owns_config,
         damage=damage,
         seal_check=seal_check,
     )
@@ -168,19 +174,19 @@ def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOption
         include_optimizer_state=options.include_optimizer_state and options.optimizer,
     )
     prefetch_metadata(storage, paths, optimizer=options.optimizer)
-    assembled = read_parts(storage, paths, read_options, options.key, options.base_shapes or {})
-    builder = assembled.builder
+    draft = read_parts(storage, paths, read_options, options.key, options.base_shapes or {})
+    builder = draft.builder
     builder.findings += _check_manifest(storage, paths)
     if options.optimizer:
         builder.findings += check_save_finished(storage, paths)
-        builder.findings += scan_unread_pickles(assembled)
+        builder.findings += scan_unread_pickles(draft)
     if options.framework_loader:
-        add_loader_findings(assembled, quick=options.quick)
+        add_loader_findings(draft, quick=options.quick)
     accepted = _accepted_ids(builder.findings, options)
     builder.findings = [apply_accepted(finding, accepted) for finding in builder.findings]
     if catalogue.MIXED_STEPS.id in accepted:
         builder.stale_files = set()
-    return assembled
+    return draft
 
 
 def _read_if_saved_again(
@@ -190,10 +196,10 @@ def _read_if_saved_again(
     rewritten = seals.find_rewritten_files(storage, seal_check)
     if len(rewritten) < 2:
         return None
-    assembled = _read_metadata(storage, paths, options._replace(optimizer=True))
-    if not seals.was_saved_again(storage, paths, assembled.builder, rewritten):
+    draft = _read_metadata(storage, paths, options._replace(optimizer=True))
+    if not seals.was_saved_again(storage, paths, draft.builder, rewritten):
         return None
-    return assembled if options.optimizer else _read_metadata(storage, paths, options)
+    return draft if options.optimizer else _read_metadata(storage, paths, options)
 
 
 def _read_through_seal(
@@ -202,14 +208,14 @@ def _read_through_seal(
     """Read the metadata from the files as the seal restores them."""
     options = _with_accepted_by_seal(options, seal_check)
     view = Overlay(storage, seal_check.restored_files)
-    assembled = _read_metadata(view, locate_checkpoint(view, path), options)
-    if untrusted := seals.find_untrusted_metadata(assembled.builder, seal_check):
+    draft = _read_metadata(view, locate_checkpoint(view, path), options)
+    if untrusted := seals.find_untrusted_metadata(draft.builder, seal_check):
         # As empty files they are still found, and contribute no names or shapes.
         view = Overlay(view, dict.fromkeys(untrusted, file_from_bytes(b"")))
-        assembled = _read_metadata(view, locate_checkpoint(view, path), options)
-    unneeded_paths = [] if options.optimizer else [part.path for part in assembled.paths.support]
-    seals.add_seal_findings(assembled.builder, seal_check, unneeded_paths)
-    return assembled
+        draft = _read_metadata(view, locate_checkpoint(view, path), options)
+    unneeded_paths = [] if options.optimizer else [part.path for part in draft.paths.support]
+    seals.add_seal_findings(draft.builder, seal_check, unneeded_paths)
+    return draft
 
 
 def _check_manifest(storage: Storage, paths: CheckpointPaths) -> list[Finding]:

@@ -20,6 +20,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError, UnreadableError, unsupported_layout_error
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
+from shardmend.frameworks import trainer
 from shardmend.storage.anywhere import AnyStorage
 from shardmend.storage.base import Storage, join, no_working_directory, stays_inside, working_directory
 from shardmend.storage.text import read_text
@@ -43,7 +44,7 @@ _NAMES_FOR_WHOLE_FOLDER = (
     "config.json",
     "adapter_config.json",
     "generation_config.json",
-    "trainer_state.json",
+    trainer.STATE_FILE,
     manifest.NAME,
 )
 _MAY_HOLD_WEIGHTS = re.compile(r"(?i).*(checkpoint|ckpt|model).*|.*\.(pt|pth|bin|safetensors|distcp|metadata)")
@@ -87,6 +88,11 @@ class CheckpointPaths(NamedTuple):
         """Return whether the weights are one file with a name of its own, to which no file around it need belong."""
         return bool(self.weights) and self.weights[0].kind == "loose"
 
+    @property
+    def owns_folder(self) -> bool:
+        """Return whether there are weights, and the other files in their folder belong to them."""
+        return bool(self.weights) and not self.is_standalone_file
+
 
 def step_order(name: str) -> tuple[int, int] | None:
     """Return the epoch and step in the name of a numbered checkpoint, or None for any other name."""
@@ -115,9 +121,9 @@ def group_by_series(names: Iterable[str]) -> dict[str, list[str]]:
     return series
 
 
-def open_storage(typed: PathLike) -> tuple[Storage, str]:
+def open_storage(path_or_url: PathLike) -> tuple[Storage, str]:
     """Return the storage that holds a path or URL, and the path in the normal form that all other code expects."""
-    path = os.fspath(typed)
+    path = os.fspath(path_or_url)
     if url := typed_url(path):
         return AnyStorage(), url
     if not path or "\0" in path:
@@ -140,7 +146,7 @@ def locate_checkpoint(storage: Storage, path: str) -> CheckpointPaths:
         if storage.link_target(path):
             error = broken_link(storage, path)
             raise ShardmendError(str(error), error.fix)
-        raise ShardmendError(f"{path} does not exist{'' if is_url(path) else ', or is a device'}.")
+        raise ShardmendError(f"{path} does not exist." if is_url(path) else f"{path} does not exist, or is a device.")
     if not entry.is_folder:
         return _locate_from_file(storage, path)
     return _Search().choose(list_folder(storage, hub_snapshot(storage, path) or path), [], [])
@@ -226,16 +232,16 @@ def _locate_from_file(storage: Storage, path: str) -> CheckpointPaths:
         target = storage.resolve(path)
         if os.path.dirname(target) != storage.resolve(folder.path):  # a link to one file of a checkpoint elsewhere
             linked = _locate_from_file(storage, target)
-            if linked.weights[0].kind != "loose":
+            if not linked.is_standalone_file:
                 return linked
         part = lone_file(folder, name)
     state_parts = parts_of_kind(parts, "support")
     if part.kind == "loose" and len(parts_of_kind(parts, "loose", "export", "training")) > 1:
         state_parts = []  # nothing says which of the models they belong to
-    return _complete(CheckpointPaths(part.path, folder.path, [part], state_parts, [], []), storage)
+    return _add_surroundings(CheckpointPaths(part.path, folder.path, [part], state_parts, [], []), storage)
 
 
-def _complete(paths: CheckpointPaths, storage: Storage) -> CheckpointPaths:
+def _add_surroundings(paths: CheckpointPaths, storage: Storage) -> CheckpointPaths:
     """Add what lies around the folder, which may be only the DeepSpeed tag or DCP folder inside a checkpoint."""
     folder = paths.home
     if not paths.outer and paths.weights and paths.weights[0].kind == "training" and paths.weights[0].path == folder:
@@ -282,12 +288,12 @@ class _Search:
                 note = catalogue.CHOSEN(f"Using {newest}, the newest checkpoint.", folder.path)
                 return self._descend(folder, newest, run_folders, [*findings, note])
             notes = _unread_weights_notes(folder, weight_files, subfolders, newest)
-            return _complete(paths._replace(findings=[*findings, *notes]), storage)
+            return _add_surroundings(paths._replace(findings=[*findings, *notes]), storage)
 
         candidates = weight_files + [name for name in subfolders if self._holds_checkpoint(folder, name, MAX_DEPTH)]
         if not candidates:
             _refuse_unless_training_state(folder, state_parts)
-            return _complete(paths, storage)
+            return _add_surroundings(paths, storage)
         if manifest.NAME in folder.entries and all(name.startswith("optimizer") for name in candidates):
             raise ShardmendError(
                 f"{folder.path} is unfinished: it has the optimizer state that shardmend wrote, and no weights.",
@@ -304,7 +310,7 @@ class _Search:
             return self._descend(folder, name, run_folders, findings)
         weights = [lone_file(folder, name)]
         paths = paths._replace(path=folder.path_of(name), weights=weights, support=state_parts, findings=findings)
-        return _complete(paths, storage)
+        return _add_surroundings(paths, storage)
 
     def _descend(self, folder: Folder, name: str, run_folders: list[str], findings: list[Finding]) -> CheckpointPaths:
         if len(run_folders) > MAX_DEPTH:
@@ -397,7 +403,7 @@ def _unread_weights_notes(
         message = f"Using the model at the top of this folder. The newest checkpoint below it is {newest}."
         yield catalogue.CHOSEN(message, folder.path, fix=f"To use that one, name {folder.path_of(newest)}.")
     if names := weight_files + [name for name in subfolders if name.startswith("pytorch_model_fsdp_")]:
-        message = f"{format_names(names)} may hold other weights, and was not read."
+        message = f"These may hold other weights, and were not read: {format_names(names)}."
         yield catalogue.NOT_INCLUDED(message, folder.path, fix="To read one of them, give its path.")
 
 

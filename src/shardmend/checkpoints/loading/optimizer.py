@@ -1,4 +1,4 @@
-"""The optimizer's state under the names of the weights, in their shapes, or a refusal that says why not."""
+"""Gives saved optimizer state the names and shapes of the weights, or refuses with the reason why it cannot."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from itertools import islice
 
 from shardmend.checkpoints.containers.scalars import read_scalar
 from shardmend.checkpoints.formats.optimizer_kinds import whole_tensor_optimizer
-from shardmend.checkpoints.loading.flat_parameters import by_unit, starts_in
+from shardmend.checkpoints.loading.flat_parameters import flat_offsets, group_by_unit
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.findings.errors import ShardmendError
@@ -25,10 +25,10 @@ from shardmend.tensors.positions import AmbiguousParameters, Positions, match_po
 from shardmend.tensors.slicing import unflatten
 from shardmend.tensors.tensor import Tensor
 
-_LAYER = re.compile(r".*?\.\d+\.", re.DOTALL)
-_PREFIXES_TRIED = 4
-_WITHOUT = "For the weights alone, use `shardmend merge` without --optimizer."
-_BY_RESUME = "`shardmend.training.resume` loads such state into a model that is not sharded. " + _WITHOUT
+_LAYER_PREFIX = re.compile(r".*?\.\d+\.", re.DOTALL)
+_MAX_PREFIXES_TRIED = 4
+_WEIGHTS_ONLY_FIX = "For the weights alone, use `shardmend merge` without --optimizer."
+_RESUME_FIX = f"`shardmend.training.resume` loads such state into a model that is not sharded. {_WEIGHTS_ONLY_FIX}"
 _BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
 """bitsandbytes saves a parameter's moments under this key, and takes them out again when it loads them."""
 
@@ -38,35 +38,34 @@ def saved_optimizers(
 ) -> list[OptimizerState]:
     """Return the checkpoint's optimizers by parameter name, with every value in the type that it was saved in.
 
-    `storage` is the source's, mended. `any_shape` admits state that is not one float for each element.
+    `storage` shows the checkpoint's files with flipped bits corrected. `any_shape` also admits factored or quantized
+    state, which is not one float for each element of its parameter.
     """
-    metadata, config = checkpoint.metadata, checkpoint.config or base_config
+    metadata, config, path = checkpoint.metadata, checkpoint.config or base_config, checkpoint.paths.path
     if not metadata.training.optimizers:
-        what = (
-            "optimizer state in a form that is not understood"
-            if metadata.training.has_optimizer
-            else "no optimizer state"
-        )
-        raise ShardmendError(f"{checkpoint.paths.path} holds {what}.", _WITHOUT)
-    optimizers = [_named(optimizer, metadata, config, any_shape) for optimizer in metadata.training.optimizers]
+        if metadata.training.has_optimizer:
+            raise ShardmendError(f"{path} holds optimizer state in a form that is not understood.", _WEIGHTS_ONLY_FIX)
+        raise ShardmendError(f"{path} holds no optimizer state.", _WEIGHTS_ONLY_FIX)
+    optimizers = [_match_weights(optimizer, metadata, config, any_shape) for optimizer in metadata.training.optimizers]
     for optimizer in optimizers:
         if not optimizer.has_groups:
-            optimizer.groups = _grouped_by_settings(storage, optimizer)
+            optimizer.groups = _group_by_settings(storage, optimizer)
     names = [name for optimizer in optimizers for name in optimizer.state]
     if len(set(names)) < len(names):
-        raise _refusal(optimizers[-1], "another optimizer of the checkpoint has state for the same parameters")
+        raise _unusable(optimizers[-1], "another optimizer of the checkpoint has state for the same parameters")
     return optimizers
 
 
 def named_optimizers(
     checkpoint: LoadedCheckpoint, storage: Storage, base_config: Config | None = None, *, any_shape: bool = False
 ) -> list[OptimizerState]:
-    """Return `saved_optimizers` for loading into a live one, with a setting that was a tensor as a number."""
+    """Return `saved_optimizers` ready for a live optimizer: a setting that was saved as a tensor becomes a number."""
     optimizers = saved_optimizers(checkpoint, storage, base_config, any_shape=any_shape)
     for optimizer in optimizers:
         refuse_partition_state(optimizer, checkpoint.metadata)
         optimizer.groups = [
-            ParamGroup(read_numbers(storage, optimizer.file, held, held), members) for held, members in optimizer.groups
+            group._replace(settings=read_numbers(storage, optimizer.file, group.settings, group.settings))
+            for group in optimizer.groups
         ]
     return optimizers
 
@@ -75,183 +74,193 @@ def refuse_partition_state(optimizer: OptimizerState, metadata: CheckpointMetada
     """Refuse state that has a meaning only for the flat partitions that it was computed on."""
     is_flat = optimizer.is_flat or (metadata.training.engine is not None and metadata.training.engine.stage > 0)
     if is_flat and (kind := whole_tensor_optimizer(optimizer.groups)):
-        raise _refusal(optimizer, f"{kind} ran on each rank's flat partition, and takes other steps on any other shape")
+        reason = f"{kind} ran on each rank's flat partition, and would compute different updates for any other shape"
+        raise _unusable(optimizer, reason)
 
 
 def read_scalars(storage: Storage, path: str, entries: Mapping[str, object], keys: Iterable[str]) -> dict[str, object]:
     """Return `entries` with a `Scalar` in place of each tensor of one element under these keys."""
-    read = dict(entries)
+    result = dict(entries)
     for key in keys:
         if isinstance(tensor := entries.get(key), Tensor) and tensor.numel == 1:
             value = next((read_scalar(storage, chunk.array) for chunk in tensor.copies[0].chunks), math.nan)
             if math.isnan(value):
-                raise ShardmendError(f"The optimizer's {key[:40]!r} in {path} is lost, or is no number.", _WITHOUT)
-            read[key] = Scalar(value, tensor.dtype, tensor.shape)
-    return read
+                message = f"The optimizer's {shorten(key, 40)!r} in {path} is lost or is not a number."
+                raise ShardmendError(message, _WEIGHTS_ONLY_FIX)
+            result[key] = Scalar(value, tensor.dtype, tensor.shape)
+    return result
 
 
 def read_numbers(storage: Storage, path: str, entries: Mapping[str, object], keys: Iterable[str]) -> dict[str, object]:
     """Return `entries` with a number in place of each tensor of one element under these keys."""
-    read = read_scalars(storage, path, entries, keys)
-    return {key: value.value if isinstance(value, Scalar) else value for key, value in read.items()}
-
-
-def _grouped_by_settings(storage: Storage, optimizer: OptimizerState) -> list[ParamGroup]:
-    """Join the parameters whose settings are all equal."""
-    groups: dict[str, ParamGroup] = {}
-    for settings, members in optimizer.groups:
-        values = read_numbers(storage, optimizer.file, settings, settings)
-        groups.setdefault(repr(sorted(values.items())), ParamGroup(settings, [])).members.extend(members)
-    return list(groups.values())
+    scalars = read_scalars(storage, path, entries, keys)
+    return {key: value.value if isinstance(value, Scalar) else value for key, value in scalars.items()}
 
 
 def parameters_in_order(metadata: CheckpointMetadata, config: Config | None) -> list[str] | None:
-    """All that may be parameters, as the model lists them. None if nothing gives that order."""
-    names = _candidates(metadata)
+    """Return the weights that may be parameters, in the model's order, or None if nothing gives that order."""
+    names = _possible_parameters(metadata)
     return names if metadata.training.in_order else in_module_order(config, names)
 
 
-def _candidates(metadata: CheckpointMetadata) -> list[str]:
+def _possible_parameters(metadata: CheckpointMetadata) -> list[str]:
     return [
         name
         for name, tensor in metadata.stored_weights().items()
         if tensor.dtype.castable and tensor.role != "buffer" and not is_buffer_name(name)
-        if not (is_rebuilt_buffer(name) and len(tensor.shape) != 1)
+        if len(tensor.shape) == 1 or not is_rebuilt_buffer(name)
     ]
 
 
-def _refusal(optimizer: OptimizerState, reason: str, fix: str = _WITHOUT) -> ShardmendError:
+def _unusable(optimizer: OptimizerState, reason: str, fix: str = _WEIGHTS_ONLY_FIX) -> ShardmendError:
     return ShardmendError(f"The optimizer's state in {optimizer.file} cannot be used: {reason}.", fix)
 
 
-def _named(
+def _group_by_settings(storage: Storage, optimizer: OptimizerState) -> list[ParamGroup]:
+    groups: dict[str, ParamGroup] = {}
+    for group in optimizer.groups:
+        values = read_numbers(storage, optimizer.file, group.settings, group.settings)
+        groups.setdefault(repr(sorted(values.items())), ParamGroup(group.settings, [])).members.extend(group.members)
+    return list(groups.values())
+
+
+def _match_weights(
     optimizer: OptimizerState, metadata: CheckpointMetadata, config: Config | None, any_shape: bool
 ) -> OptimizerState:
+    """Return a copy of the optimizer whose state has the names and shapes of the weights."""
     if optimizer.obstacle:
-        raise _refusal(optimizer, optimizer.obstacle)
+        raise _unusable(optimizer, optimizer.obstacle)
     if any_shape:
-        optimizer = replace(optimizer, state={key: _unwrapped(state) for key, state in optimizer.state.items()})
+        optimizer = replace(optimizer, state={key: _unpack_bitsandbytes(s) for key, s in optimizer.state.items()})
     else:
         _refuse_compressed_state(optimizer)
     keys = [key for group in optimizer.groups for key in group.members]
     if any(isinstance(key, int) for key in keys):
         order = parameters_in_order(metadata, config)
         try:
-            optimizer = _by_position(optimizer, metadata, order)
-        except AmbiguousParameters as why:
-            hint = "For a known family, its config.json or --base gives the order. " * (
-                order is None and config is None
-            )
-            raise _refusal(optimizer, f"it knows its parameters only by position, and {why}", hint + _WITHOUT) from None
+            optimizer = _match_by_position(optimizer, metadata, order)
+        except AmbiguousParameters as error:
+            fix = _WEIGHTS_ONLY_FIX
+            if order is None and config is None:
+                fix = f"For a known architecture, its config.json or --base gives the order. {fix}"
+            raise _unusable(optimizer, f"it identifies its parameters only by position, and {error}", fix) from None
     else:
-        optimizer = optimizer.renamed(_by_name(optimizer, metadata.weights, [str(key) for key in keys]))
-    for settings, members in optimizer.groups:
-        for name in (str(name) for name in members if name in optimizer.state):
-            state = optimizer.state[name] = _shaped(optimizer, name, metadata.weights[name], any_shape)
-            if state and "step" not in state and type(settings.get("step")) is int:  # Apex counts for the whole group
-                state["step"] = settings["step"]
+        optimizer = _match_by_name(optimizer, metadata.weights, [str(key) for key in keys])
+    for group in optimizer.groups:
+        group_step = group.settings.get("step")  # Apex counts the steps once for the whole group
+        for name in (str(name) for name in group.members if name in optimizer.state):
+            state = optimizer.state[name] = _reshape_state(optimizer, name, metadata.weights[name], any_shape)
+            if state and type(group_step) is int:
+                state.setdefault("step", group_step)
     return optimizer
 
 
-def _unwrapped(state: dict[str, object]) -> dict[str, object]:
-    """Return a parameter's state as the live optimizer holds it."""
-    inner = state.get(_BITSANDBYTES_STATE)
-    if not isinstance(inner, dict):
+def _unpack_bitsandbytes(state: dict[str, object]) -> dict[str, object]:
+    packed = state.get(_BITSANDBYTES_STATE)
+    if not isinstance(packed, dict):
         return state
-    return {key: value for key, value in state.items() if key != _BITSANDBYTES_STATE} | inner
+    return {key: value for key, value in state.items() if key != _BITSANDBYTES_STATE} | packed
 
 
 def _refuse_compressed_state(optimizer: OptimizerState) -> None:
-    """Refuse factored and quantized state by name, before its shapes are blamed for fitting no parameter."""
+    """Refuse factored and quantized state as such, which is clearer than a later complaint about its shapes."""
     for state in optimizer.state.values():
         if _BITSANDBYTES_STATE in state or "qmap1" in state:
-            raise _refusal(optimizer, "it is in the format of bitsandbytes, not one float for each element", _BY_RESUME)
+            reason = "it is in the format of bitsandbytes, not one float for each element"
+            raise _unusable(optimizer, reason, _RESUME_FIX)
         if "row_var" in state or "exp_avg_sq_row" in state:
             reason = "it is factored into rows and columns, not one float for each element"
-            raise _refusal(optimizer, reason, _BY_RESUME)
+            raise _unusable(optimizer, reason, _RESUME_FIX)
 
 
-def _by_name(optimizer: OptimizerState, weights: Mapping[str, Tensor], keys: list[str]) -> dict[ParamKey, str]:
-    """A parameter without state may be a frozen one that was not saved, and keeps its name."""
-    owners = {canonical_name(name): tensor.tied_to or name for name, tensor in weights.items()}
-    bare = strip_wrapper_prefixes(keys)
-    stateful = [key for key in keys if optimizer.state.get(key)]
+def _match_by_name(optimizer: OptimizerState, weights: Mapping[str, Tensor], keys: list[str]) -> OptimizerState:
+    """Rename the parameters as the weights are named. One without state may be frozen, and need have no weight."""
+    weight_names = {canonical_name(name): tensor.tied_to or name for name, tensor in weights.items()}
+    unwrapped = strip_wrapper_prefixes(keys)
+    with_state = [key for key in keys if optimizer.state.get(key)]
 
-    def unfit(prefix: str) -> list[str]:
-        return [key for key in stateful if canonical_name(bare[key].removeprefix(prefix)) not in owners]
+    def unmatched(prefix: str) -> list[str]:
+        return [key for key in with_state if canonical_name(unwrapped[key].removeprefix(prefix)) not in weight_names]
 
-    # `--key` takes an attribute's name off the weights.
-    prefix = min(
-        (prefix for key in keys[:1] for prefix, _ in islice(prefix_splits(bare[key]), _PREFIXES_TRIED)),
-        key=lambda p: len(unfit(p)),
-        default="",
-    )
-    if unfit(prefix):
-        raise _refusal(optimizer, f"it has state for {format_names(unfit(prefix))}, which the model has no weight for")
-    names: dict[str, ParamKey] = {}
-    for key in [*stateful, *keys]:  # of tied names, the first that has state
-        own = bare[key].removeprefix(prefix)
-        names.setdefault(owners.get(canonical_name(own), own), key)
-    return {key: name for name, key in names.items()}
+    # `--key` removes a prefix from the weights' names, but not from the optimizer's.
+    splits = islice(prefix_splits(unwrapped[keys[0]] if keys else ""), _MAX_PREFIXES_TRIED)
+    prefix = min((prefix for prefix, _ in splits), key=lambda prefix: len(unmatched(prefix)))
+    if unknown := unmatched(prefix):
+        raise _unusable(optimizer, f"it has state for {format_names(unknown)}, which the model has no weight for")
+    key_by_name: dict[str, ParamKey] = {}
+    for key in [*with_state, *keys]:  # of tied names, the first that has state wins
+        name = unwrapped[key].removeprefix(prefix)
+        key_by_name.setdefault(weight_names.get(canonical_name(name), name), key)
+    return optimizer.renamed({key: name for name, key in key_by_name.items()})
 
 
-def _by_position(optimizer: OptimizerState, metadata: CheckpointMetadata, order: list[str] | None) -> OptimizerState:
-    names, weights = _candidates(metadata) if order is None else order, metadata.weights
+def _match_by_position(
+    optimizer: OptimizerState, metadata: CheckpointMetadata, order: list[str] | None
+) -> OptimizerState:
+    """Name the parameters from their order and shapes. Raises `AmbiguousParameters` unless that proves the names."""
+    if optimizer.is_flat and order and (unflattened := _split_flat_state(optimizer, metadata, order)):
+        return unflattened
+    names = _possible_parameters(metadata) if order is None else order
     if sum(len(group.members) for group in optimizer.groups) < len(names) and any(map(is_adapter_name, names)):
         names = [name for name in names if ".original_module." not in name and not name.endswith(".base_layer.weight")]
-    if optimizer.is_flat and order and (by_units := _by_units(optimizer, metadata, order)):
-        return by_units
-    slots: Positions = []
+    positions: Positions = []
     for group in optimizer.groups:
         shapes: dict[ParamKey, Hashable] = {key: shape_of(optimizer.state.get(key, {})) for key in group.members}
-        if group.settings.get("use_muon") is True:  # it sorts its matrices by shape, so only equal ones keep order
+        if group.settings.get("use_muon") is True:  # Muon sorts its matrices by shape, so only equal ones keep order
             for shape in dict.fromkeys(shapes.values()):
-                slots.append({key: shape for key in shapes if shapes[key] == shape})
+                positions.append({key: shape for key in shapes if shapes[key] == shape})
         else:
-            slots.append(shapes)
-    marks: dict[str, Hashable] = {n: (weights[n].numel,) if optimizer.is_flat else weights[n].shape for n in names}
-    return optimizer.renamed(match_positions_to_names(slots, marks, in_order=order is not None))
+            positions.append(shapes)
+    weight_shapes: dict[str, Hashable] = {
+        name: (metadata.weights[name].numel,) if optimizer.is_flat else metadata.weights[name].shape for name in names
+    }
+    return optimizer.renamed(match_positions_to_names(positions, weight_shapes, in_order=order is not None))
 
 
-def _by_units(optimizer: OptimizerState, metadata: CheckpointMetadata, order: list[str]) -> OptimizerState | None:
-    """FSDP1's own flat parameters, if it wrapped each layer or only the root, and the optimizer has them all."""
+def _split_flat_state(
+    optimizer: OptimizerState, metadata: CheckpointMetadata, order: list[str]
+) -> OptimizerState | None:
+    """Split the state of FSDP1's flat parameters. Return None unless FSDP wrapped each layer, or only the root."""
+    if len(optimizer.groups) != 1:
+        return None
+    group, world_size = optimizer.groups[0], metadata.world_size or 1
+    states = [optimizer.state.get(key, {}) for key in group.members]
+    sizes = [(shape_of(state) or (0,))[0] for state in states]
     shapes = {name: metadata.weights[name].shape for name in order}
-    layers = list(dict.fromkeys(match[0] for match in map(_LAYER.match, order) if match))
-    for units in (["", *layers], [""]) if len(optimizer.groups) == 1 else ():
-        members = [held for held in by_unit(shapes, units).values() if held]
-        states = [optimizer.state.get(key, {}) for key in optimizer.groups[0].members]
-        sizes = [(shape_of(state) or (0,))[0] for state in states]
-        starts = [starts_in(held, size, metadata.world_size or 1) for held, size in zip(members, sizes, strict=False)]
-        if len(members) == len(states) < len(order) and all(starts):
-            named = OptimizerState(optimizer.file, [ParamGroup(optimizer.groups[0].settings, list(order))])
-            for state, places in zip(states, starts, strict=True):
-                for name, start in (places or {}).items():
-                    named.state[name] = {key: _cut(value, start, shapes[name]) for key, value in state.items()}
-            return named
+    layers = dict.fromkeys(match[0] for match in map(_LAYER_PREFIX.match, order) if match)
+    for unit_prefixes in (["", *layers], [""]):
+        units = [members for members in group_by_unit(shapes, unit_prefixes).values() if members]
+        offsets = [flat_offsets(members, size, world_size) for members, size in zip(units, sizes, strict=False)]
+        if len(units) == len(states) < len(order) and all(offsets):
+            result = OptimizerState(optimizer.file, [ParamGroup(group.settings, list(order))])
+            for state, unit_offsets in zip(states, offsets, strict=True):
+                for name, offset in unit_offsets.items():
+                    result.state[name] = {key: _slice(value, offset, shapes[name]) for key, value in state.items()}
+            return result
     return None
 
 
-def _cut(value: object, start: int, shape: Shape) -> object:
-    return unflatten(value, start, shape) if isinstance(value, Tensor) and len(value.shape) == 1 else value
+def _slice(value: object, offset: int, shape: Shape) -> object:
+    return unflatten(value, offset, shape) if isinstance(value, Tensor) and len(value.shape) == 1 else value
 
 
-def _shaped(optimizer: OptimizerState, name: str, parameter: Tensor, any_shape: bool) -> dict[str, object]:
+def _reshape_state(optimizer: OptimizerState, name: str, parameter: Tensor, any_shape: bool) -> dict[str, object]:
+    """Return one parameter's state in that parameter's shape."""
     state = {key: value for key, value in optimizer.state[name].items() if value is not None}
     for key, value in state.items():
-        what = f"{shorten(key, 40)!r} of {shorten(name)}"
-        if not isinstance(value, Tensor) and not (isinstance(value, (int, float)) and abs(value) < 2**63):
-            raise _refusal(optimizer, f"{what} is neither a tensor nor a number")
-        if isinstance(value, Tensor) and value.numel == 1:
-            # A flat partition has one for all its parameters. Each needs its own, to update once a step.
-            value = state[key] = value._replace()
-        if isinstance(value, Tensor) and optimizer.is_flat and value.shape == (parameter.numel,) and key != "step":
+        subject = f"{shorten(key, 40)!r} of {shorten(name)}"
+        if not isinstance(value, Tensor):
+            if isinstance(value, (int, float)) and abs(value) < 2**63:
+                continue
+            raise _unusable(optimizer, f"{subject} is neither a tensor nor a number")
+        if optimizer.is_flat and value.shape == (parameter.numel,) and key != "step":
             value = state[key] = unflatten(value, 0, parameter.shape)
-        if (
-            isinstance(value, Tensor)
-            and (optimizer.is_flat or not any_shape)
-            and value.numel != 1
-            and (value.shape != parameter.shape or not value.dtype.castable)
-        ):
-            found = f"{value.dtype.name} {list(value.shape)}"
-            raise _refusal(optimizer, f"{what} is {found}, not one float for each element of {list(parameter.shape)}")
+        is_elementwise = value.shape == parameter.shape and value.dtype.castable
+        if value.numel == 1:
+            # A flat partition has one scalar for all its parameters. Each needs its own object, to update once a step.
+            state[key] = value._replace()
+        elif not is_elementwise and (optimizer.is_flat or not any_shape):
+            actual = f"{value.dtype.name} {list(value.shape)}"
+            reason = f"{subject} is {actual}, not one float for each element of {list(parameter.shape)}"
+            raise _unusable(optimizer, reason)
     return state

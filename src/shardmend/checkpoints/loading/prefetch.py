@@ -1,8 +1,8 @@
-"""Telling a remote storage which metadata the format readers are about to ask for.
+"""Tells a remote storage which metadata the format readers are about to ask for.
 
-The readers make one small read after another, and each would wait for the network. Here the same places are
-found for all files together: their two ends, then the zips' directories, then what the directories point to. It is
-only a hint. What is wrong with a file is passed over, and left for its reader to find.
+The readers make one small read after another, and each would wait for the network. This module requests the same
+ranges for all files together: first their two ends, then the zips' directories, then what the directories point to.
+It only gives hints, so it ignores damage and leaves that for the readers to report.
 """
 
 import contextlib
@@ -13,97 +13,104 @@ from shardmend.checkpoints.containers.checked import parsing
 from shardmend.checkpoints.containers.zip_archive import MAGIC, ZipArchive
 from shardmend.checkpoints.formats import state_tree
 from shardmend.checkpoints.formats.dcp.metadata_file import read_dcp_metadata
-from shardmend.checkpoints.formats.part import Folder, Part
+from shardmend.checkpoints.formats.part import Folder
+from shardmend.checkpoints.formats.suffixes import WEIGHT_SUFFIXES
 from shardmend.checkpoints.loading.locate import CheckpointPaths, list_or_empty
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Range, Storage, is_folder
 from shardmend.storage.urls import is_url
 
-_DESCRIBED = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors)")
 _READ_WHOLE = re.compile(r"latest|(__\d+)?\.metadata|.*(config|index|state|shardmend|optimizer)\.json")
-_MOST_WHOLE_BYTES = 4 << 20
-_END_BYTES = 4096
-_LONGEST_END_BYTES = 128 << 10
-"""Of a large checkpoint, the ends are taken this long, which spares a round of requests."""
-_HEADER_BYTES = 2048
-"""What the zip reader takes at a member's start, and at a zip's end."""
+_MAX_RANGE_BYTES = 4 << 20
+_MIN_END_BYTES = 4096
+_MAX_END_BYTES = 128 << 10
+_FILE_BYTES_PER_END_BYTE = 2048
+"""Larger files get longer ends, which often saves a round of requests."""
+_ZIP_HEADER_BYTES = 2048
+"""The zip reader reads this much at the start of a member, and at the end of a zip."""
 _CHUNK_HEAD_BYTES = 4096
 
 
 def prefetch_metadata(storage: Storage, paths: CheckpointPaths, *, optimizer: bool) -> None:
+    """Request the metadata of a remote checkpoint's weights and, with `optimizer`, of its training state."""
     if not is_url(paths.home):
         return
-    parts = [*paths.weights, *(paths.support if optimizer else ())]
     home = list_or_empty(storage, paths.home)
-    files = {home.path_of(name): home.entries[name].size_bytes for name in home.files() if _READ_WHOLE.fullmatch(name)}
-    _foresee(storage, files | dict(file for part in parts for file in _files_of(home, part)), optimizer=optimizer)
+    sizes = _file_sizes(home, filter(_READ_WHOLE.fullmatch, home.files()))
+    parts = paths.weights + paths.support if optimizer else paths.weights
+    for part in parts:
+        if part.path != home.path and is_folder(storage, part.path):
+            folder = list_or_empty(storage, part.path)
+            sizes |= _file_sizes(folder, folder.files())
+        else:
+            sizes |= _file_sizes(home, part.names.intersection(home.files()))
+    _prefetch(storage, sizes, optimizer=optimizer)
 
 
 def prefetch_files(folder: Folder) -> None:
+    """Request the headers of the safetensors files in a remote folder."""
     if is_url(folder.path):
-        _foresee(folder.storage, dict(_sizes(folder, (n for n in folder.files() if n.endswith(".safetensors")))))
+        names = (name for name in folder.files() if name.endswith(".safetensors"))
+        _prefetch(folder.storage, _file_sizes(folder, names), optimizer=False)
 
 
-def _sizes(folder: Folder, names: Iterable[str]) -> Iterator[tuple[str, int]]:
-    return ((folder.path_of(name), folder.entries[name].size_bytes) for name in names)
+def _file_sizes(folder: Folder, names: Iterable[str]) -> dict[str, int]:
+    return {folder.path_of(name): folder.entries[name].size_bytes for name in names}
 
 
-def _files_of(home: Folder, part: Part) -> Iterator[tuple[str, int]]:
-    if part.path != home.path and is_folder(home.storage, part.path):
-        folder = list_or_empty(home.storage, part.path)
-        return _sizes(folder, folder.files())
-    return _sizes(home, part.names.intersection(home.files()))
-
-
-def _foresee(storage: Storage, sizes: dict[str, int], *, optimizer: bool = False) -> None:
-    files = {path: sizes[path] for path in sorted(sizes, key=_in_order_of_ranks) if sizes[path]}
-    length = min(max(sum(files.values()) // (len(files) or 1) // 2048, _END_BYTES), _LONGEST_END_BYTES)
-    ends = [end for path, size_bytes in files.items() for end in _ends(path, size_bytes, length)]
+def _prefetch(storage: Storage, sizes: dict[str, int], *, optimizer: bool) -> None:
+    sizes = {path: sizes[path] for path in sorted(sizes, key=_reading_order) if sizes[path]}
+    mean_bytes = sum(sizes.values()) // (len(sizes) or 1)
+    end_bytes = min(max(mean_bytes // _FILE_BYTES_PER_END_BYTE, _MIN_END_BYTES), _MAX_END_BYTES)
+    ends = [end for path, size_bytes in sizes.items() for end in _end_ranges(path, size_bytes, end_bytes)]
     storage.expect_metadata(ends)
-    inner: list[Range] = []
-    for path, size_bytes in files.items():
+    headers: list[Range] = []
+    for path, size_bytes in sizes.items():
         with contextlib.suppress(ShardmendError), parsing(path):
             if path.endswith(".metadata"):
-                inner += _chunk_frames(storage, path, optimizer=optimizer)
-            elif _DESCRIBED.fullmatch(path):
-                inner += _described(storage, path, size_bytes)
-    if inner:
-        storage.expect_metadata([*inner, *ends])
+                headers += _dcp_chunk_ranges(storage, path, optimizer=optimizer)
+            elif path.endswith(WEIGHT_SUFFIXES):
+                headers += _header_ranges(storage, path, size_bytes)
+    if headers:
+        storage.expect_metadata([*headers, *ends])
 
 
-def _in_order_of_ranks(path: str) -> tuple[bool, str]:
-    """As they are read: the model before the optimizer, and rank 2 before rank 10."""
-    return "optim" in path.rpartition("/")[0] + path[-16:], re.sub(r"\d+", lambda digits: digits[0].zfill(9), path)
+def _reading_order(path: str) -> tuple[bool, str]:
+    """Return a key that sorts the model's files before the optimizer's, and rank 2 before rank 10."""
+    is_optimizer = "optim" in path.rpartition("/")[0] + path[-len("_optim_states.pt") :]
+    return is_optimizer, re.sub(r"\d+", lambda digits: digits[0].zfill(9), path)
 
 
-def _ends(path: str, size_bytes: int, length: int) -> list[Range]:
-    name = path.rpartition("/")[2]
-    if _READ_WHOLE.fullmatch(name):
-        return [Range(path, 0, min(size_bytes, _MOST_WHOLE_BYTES))]
-    if not _DESCRIBED.fullmatch(name):
-        return []
-    return [Range(path, 0, length), *[Range(path, size_bytes - length, length)] * (not name.endswith(".safetensors"))]
+def _end_ranges(path: str, size_bytes: int, end_bytes: int) -> Iterator[Range]:
+    if _READ_WHOLE.fullmatch(path.rpartition("/")[2]):
+        yield Range(path, 0, min(size_bytes, _MAX_RANGE_BYTES))
+    elif path.endswith(WEIGHT_SUFFIXES):
+        yield Range(path, 0, end_bytes)
+        if not path.endswith(".safetensors"):
+            yield Range(path, size_bytes - end_bytes, end_bytes)
 
 
-def _described(storage: Storage, path: str, size_bytes: int) -> Iterator[Range]:
+def _header_ranges(storage: Storage, path: str, size_bytes: int) -> Iterator[Range]:
+    """Yield a safetensors file's header, or all of a torch file but its tensors' data."""
     head = storage.read(path, 0, min(size_bytes, 8))
-    if path.endswith(".safetensors") and (length := 8 + int.from_bytes(head, "little")) <= _MOST_WHOLE_BYTES:
-        yield Range(path, 0, length)
+    if path.endswith(".safetensors") and (header_bytes := 8 + int.from_bytes(head, "little")) <= _MAX_RANGE_BYTES:
+        yield Range(path, 0, header_bytes)
     if head.startswith(MAGIC):
         for name, member in ZipArchive(storage, path, 0, size_bytes).members.items():
-            is_tensor = name.startswith(b"data/")
             if member.size_bytes:
-                data_bytes = 0 if is_tensor else min(member.size_bytes, _MOST_WHOLE_BYTES)
-                yield Range(path, member.header_offset, _HEADER_BYTES + data_bytes)
+                data_bytes = 0 if name.startswith(b"data/") else min(member.size_bytes, _MAX_RANGE_BYTES)
+                yield Range(path, member.header_offset, _ZIP_HEADER_BYTES + data_bytes)
 
 
-def _chunk_frames(storage: Storage, path: str, *, optimizer: bool) -> Iterator[Range]:
-    """Each chunk of DCP is a zip of its own."""
+def _dcp_chunk_ranges(storage: Storage, path: str, *, optimizer: bool) -> Iterator[Range]:
+    """Yield both ends of each chunk that will be opened. DCP stores every chunk as a zip of its own."""
     metadata, folder = read_dcp_metadata(storage, path), path.rpartition("/")[0]
-    split = state_tree.split(folder, dict.fromkeys(metadata.tensors, True), metadata.blobs, every_key=True)
-    unread = set() if optimizer else {at for name, at in split.optimizer.items() if not name.endswith(".step")}
-    chunks = (chunk for at, tensor in metadata.tensors.items() if at not in unread for chunk in tensor.chunks.values())
-    for name, offset_bytes, size_bytes in [*chunks, *(metadata.blobs.values() if optimizer else ())]:
-        tail_bytes = min(size_bytes, _HEADER_BYTES)
+    state = state_tree.split(folder, dict.fromkeys(metadata.tensors, True), metadata.blobs, every_key=True)
+    skipped = set() if optimizer else {key for name, key in state.optimizer.items() if not name.endswith(".step")}
+    chunks = [c for key, tensor in metadata.tensors.items() if key not in skipped for c in tensor.chunks.values()]
+    if optimizer:
+        chunks += metadata.blobs.values()
+    for name, offset_bytes, size_bytes in chunks:
+        tail_bytes = min(size_bytes, _ZIP_HEADER_BYTES)
         yield Range(f"{folder}/{name}", offset_bytes, min(size_bytes, _CHUNK_HEAD_BYTES))
         yield Range(f"{folder}/{name}", offset_bytes + size_bytes - tail_bytes, tail_bytes)

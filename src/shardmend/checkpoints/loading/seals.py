@@ -1,4 +1,4 @@
-"""The seal's part in loading: finds a checkpoint's seal, and applies the result of verifying it to the metadata."""
+"""Finds a checkpoint's seal, and applies the result of verifying it to the metadata."""
 
 import os
 from dataclasses import replace
@@ -18,7 +18,7 @@ from shardmend.storage.urls import is_url
 from shardmend.tensors.chunks import ChecksumRange
 
 
-class FoundSeal(NamedTuple):
+class LocatedSeal(NamedTuple):
     """Holds a readable seal that covers the checkpoint."""
 
     seal: Seal
@@ -27,7 +27,9 @@ class FoundSeal(NamedTuple):
     """The checkpoint's path, starting from the folder that holds the seal, as the paths of the sealed files do."""
 
 
-def find_seal(storage: Storage, path: str, findings: list[Finding]) -> tuple[CheckpointPaths | None, FoundSeal | None]:
+def find_seal(
+    storage: Storage, path: str, findings: list[Finding]
+) -> tuple[CheckpointPaths | None, LocatedSeal | None]:
     """Return the checkpoint at `path` as its files are now, and its seal. Unreadable seals are added to `findings`.
 
     The checkpoint is None if the named file is gone and there is a seal, which may be able to restore it.
@@ -46,19 +48,19 @@ def find_seal(storage: Storage, path: str, findings: list[Finding]) -> tuple[Che
             message = "No copy of the seal's list of files is intact, so the seal was not used."
             findings.append(catalogue.BAD_SEAL(message, folder))
         elif paths is None:
-            return None, FoundSeal(seal, folder, path)
+            return None, LocatedSeal(seal, folder, path)
         elif checkpoint_path := _path_from_seal(storage, paths, folder, seal):
-            return paths, FoundSeal(seal, folder, checkpoint_path)
+            return paths, LocatedSeal(seal, folder, checkpoint_path)
     return paths, None
 
 
 def locate_with_seal(storage: Storage, path: str) -> CheckpointPaths:
     """Return the checkpoint that a path means, counting the files that its seal restores. No metadata is read."""
-    paths, found = find_seal(storage, path, [])
-    if found is None:
+    paths, located = find_seal(storage, path, [])
+    if located is None:
         return paths or locate_checkpoint(storage, path)
-    seal_check = SealVerification(storage, found.folder, found.seal, hashed=False, progress=None)
-    return locate_checkpoint(Overlay(storage, seal_check.restored_files), found.checkpoint_path)
+    seal_check = SealVerification(storage, located.folder, located.seal, hashed=False, progress=None)
+    return locate_checkpoint(Overlay(storage, seal_check.restored_files), located.checkpoint_path)
 
 
 def _possible_seal_folders(storage: Storage, paths: CheckpointPaths) -> list[str]:
@@ -77,7 +79,7 @@ def _seal_of_file(storage: Storage, path: str) -> list[str]:
 
 
 def _path_from_seal(storage: Storage, paths: CheckpointPaths, folder: str, seal: Seal) -> str | None:
-    """Return `FoundSeal.checkpoint_path`, or None if the seal is another checkpoint's."""
+    """Return `LocatedSeal.checkpoint_path`, or None if the seal is another checkpoint's."""
     root = storage.parent(folder)
 
     def relative_to_root(path: str) -> str:

@@ -20,15 +20,16 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
+from shardmend.frameworks import trainer
 from shardmend.storage.base import Storage, is_folder, join
 from shardmend.storage.text import read_json
 
-_TRAINER_STATE = "trainer_state.json"
+_OPTIMIZER_ENTRIES = {trainer.OPTIMIZER_FILE, trainer.ACCELERATE_OPTIMIZER_FILE, "optimizer_0"}
 _SAVED_LAST = re.compile(r"trainer_state\.json|scheduler\.(pt|bin)|random_states_0\.pkl|meta\.pt")
 _NEEDED_TO_RESUME = re.compile(
     r"trainer_state\.json|(optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?(\.(pt|pth|bin|pkl))?"
 )
-_MAX_NEIGHBOURS = 8
+_MAX_NEARBY = 8
 
 
 class OtherCheckpoints(NamedTuple):
@@ -59,8 +60,8 @@ def find_other_checkpoints(storage: Storage, paths: CheckpointPaths) -> OtherChe
 
 def list_nearby_parts(storage: Storage, paths: CheckpointPaths) -> Iterator[Folder]:
     """Yield the folders of the nearest checkpoints' parts, from which a reader may recover lost metadata."""
-    older, newer = find_other_checkpoints(storage, paths)
-    for path in [*older[:_MAX_NEIGHBOURS], *newer[:_MAX_NEIGHBOURS]]:
+    others = find_other_checkpoints(storage, paths)
+    for path in others.older[:_MAX_NEARBY] + others.newer[:_MAX_NEARBY]:
         for part in parts_beside(storage, path):
             if is_folder(storage, part.path):
                 yield list_or_empty(storage, part.path)
@@ -77,16 +78,16 @@ def check_save_finished(storage: Storage, paths: CheckpointPaths) -> list[Findin
     if links := list(filter(_NEEDED_TO_RESUME.fullmatch, folder.broken_links())):
         return [broken_link_finding(folder, name) for name in links]
     names = folder.entries.keys()
-    if _TRAINER_STATE in names:
+    if trainer.STATE_FILE in names:
         try:
-            read_json(storage, join(paths.home, _TRAINER_STATE))
+            read_json(storage, join(paths.home, trainer.STATE_FILE))
         except DamagedFileError as error:
             return [error.finding]
-        if names & {"optimizer.pt", "optimizer.bin", "optimizer_0"} and "scheduler.pt" not in names:
+        if names & _OPTIMIZER_ENTRIES and trainer.SCHEDULER_FILE not in names:
             message = "The file is missing, and without it the Trainer resumes with a fresh optimizer."
-            return [catalogue.MISSING(message, join(paths.home, "scheduler.pt"))]
+            return [catalogue.MISSING(message, join(paths.home, trainer.SCHEDULER_FILE))]
         return []
-    expected = [_TRAINER_STATE] if "training_args.bin" in names else []
+    expected = [trainer.STATE_FILE] if trainer.ARGUMENTS_FILE in names else []
     if older := find_other_checkpoints(storage, paths).older:
         expected += filter(_SAVED_LAST.fullmatch, list_or_empty(storage, older[0]).entries)
     if missing := [name for name in dict.fromkeys(expected) if name not in names]:

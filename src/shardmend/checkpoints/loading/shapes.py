@@ -1,173 +1,181 @@
-"""Saves that look fine and will not load: stand-ins and flat pieces where whole tensors belong."""
+"""Compares the stored tensors' names and shapes with those that the model should have.
+
+This finds the saves that look fine and do not load: ZeRO-3's empty placeholders or FSDP's flat shards in place of whole
+tensors, weights that were left out, and tensors that are too short because the last ranks' files are missing.
+"""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import prod
 
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.findings import catalogue
-from shardmend.findings.finding import Finding
+from shardmend.findings.finding import Finding, Severity
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.models.config_match import ConfigMatch, is_rebuilt_buffer
 from shardmend.models.families import Config
 from shardmend.models.ties import is_embedding_name
-from shardmend.models.wrappers import match_base
+from shardmend.models.wrappers import BaseMatch, match_base
 from shardmend.tensors.chunks import Shape
 from shardmend.tensors.tensor import Copy, Tensor
 
-_OWN_PARAMETER = re.compile(r"(^|\.)(weight|bias)$")
+_WEIGHT_OR_BIAS = re.compile(r"(^|\.)(weight|bias)$")
 
 
 def looks_flat(name: str, tensor: Tensor) -> bool:
-    """Whether a tensor is a stand-in or a flat piece by its name and shape alone."""
-    return len(tensor.shape) == 1 and (_is_stand_in(name, tensor.numel, None) or _is_flat(name, tensor.numel, None))
+    """Return whether a tensor's name and shape alone show that it is a placeholder or a flat shard."""
+    if len(tensor.shape) != 1:
+        return False
+    return _is_placeholder(name, tensor.numel, None) or _is_flat_shard(name, tensor.numel, None)
 
 
-def restore_shapes(part: MetadataBuilder, path: str, known: Mapping[str, Shape]) -> None:
-    """Give flat pieces their true shapes, which leaves gaps in them. `known` is from the config and the siblings."""
-    vectors = {
-        name: tensor.numel
-        for name, tensor in part.weights.items()
-        if len(tensor.shape) == 1 and tensor.role != "buffer"
-    }
-    empty = [name for name, numel in vectors.items() if _is_stand_in(name, numel, known.get(name))]
-    flat = [name for name, numel in vectors.items() if name not in empty and _is_flat(name, numel, known.get(name))]
-    if not empty and not flat:
-        return
-    # Only beside such damage is a short vector a piece, rather than a sign of another config.
-    flat += [n for n, numel in vectors.items() if n not in {*empty, *flat} and numel < prod(known.get(n, (0,)))]
-    file = part.files[0] if len(part.files) == 1 else path
-    has_matrices = any(len(tensor.shape) > 1 for tensor in part.weights.values())
-    if flat or has_matrices:
-        found = [f"{name} is {list(part.weights[name].shape)}" for name in flat + empty]
-        message = f"It holds rank 0's flat pieces in place of whole tensors: {format_names(found)}."
-        part.findings.append(catalogue.FLAT_ROOT(message, file, tensors=flat + empty))
-    else:
-        message = f"It holds empty stand-ins in place of {format_names(empty)}."
-        part.findings.append(catalogue.PLACEHOLDERS(message, file, tensors=empty))
-    for name in flat + empty:
-        tensor = part.weights[name]
-        if name in known:
-            copies = tensor.copies if name in flat else (Copy(tensor.dtype, ()),)
-            part.weights[name] = Tensor(known[name], copies, tensor.role)
-        else:
-            del part.weights[name]
-            part.absent.append(name)
-    # With nothing to compare them with, other vectors may be pieces too.
-    part.names_complete &= not flat or all(name in known for name in flat)
+def _is_placeholder(name: str, numel: int, expected: Shape | None) -> bool:
+    # ZeRO-3 leaves a tensor of shape [0] in the module. Before DeepSpeed 0.6 it left one of shape [1].
+    if expected is None:
+        return numel == 0 and _WEIGHT_OR_BIAS.search(name) is not None
+    return numel < prod(expected) and (numel == 0 or (numel == 1 and len(expected) > 1))
 
 
-def _is_stand_in(name: str, numel: int, known: Shape | None) -> bool:
-    """ZeRO-3 leaves shape [0], and before 0.6 left [1]."""
-    if known is None:
-        return numel == 0 and _OWN_PARAMETER.search(name) is not None
-    return numel < prod(known) and (numel == 0 or (numel == 1 and len(known) > 1))
-
-
-def _is_flat(name: str, numel: int, known: Shape | None) -> bool:
-    if known is None:
+def _is_flat_shard(name: str, numel: int, expected: Shape | None) -> bool:
+    if expected is None:
         return is_embedding_name(name) or name.endswith("_proj.weight")
-    return len(known) > 1 and 0 < numel <= prod(known)
+    return len(expected) > 1 and 0 < numel <= prod(expected)
+
+
+def restore_shapes(builder: MetadataBuilder, path: str, expected: Mapping[str, Shape]) -> None:
+    """Report placeholders and flat shards, and give them their expected shapes, of which they cover only a part."""
+    weights = builder.weights
+    vectors = {name: t.numel for name, t in weights.items() if len(t.shape) == 1 and t.role != "buffer"}
+    placeholders = [name for name, numel in vectors.items() if _is_placeholder(name, numel, expected.get(name))]
+    for name in placeholders:
+        del vectors[name]
+    shards = [name for name, numel in vectors.items() if _is_flat_shard(name, numel, expected.get(name))]
+    if not placeholders and not shards:
+        return
+    # Without such damage, a short vector would be a sign of the wrong config rather than a shard.
+    short = [name for name, numel in vectors.items() if numel < prod(expected.get(name, (0,)))]
+    shards = list(dict.fromkeys(shards + short))
+    file = builder.files[0] if len(builder.files) == 1 else path
+    if shards or any(len(tensor.shape) > 1 for tensor in weights.values()):
+        examples = format_names([f"{name} has shape {list(weights[name].shape)}" for name in shards + placeholders])
+        message = f"Some tensors were saved as rank 0's flattened shard instead of the whole tensor: {examples}."
+        builder.findings.append(catalogue.FLAT_ROOT(message, file, tensors=shards + placeholders))
+    else:
+        message = f"ZeRO-3's empty placeholders were saved instead of the values of {format_names(placeholders)}."
+        builder.findings.append(catalogue.PLACEHOLDERS(message, file, tensors=placeholders))
+    for name in shards + placeholders:
+        tensor = weights[name]
+        if name in expected:
+            copies = tensor.copies if name in shards else (Copy(tensor.dtype, ()),)
+            weights[name] = Tensor(expected[name], copies, tensor.role)
+        else:
+            del weights[name]
+            builder.absent.append(name)
+    # With no shapes to compare them with, other vectors may be shards too.
+    builder.names_complete &= all(name in expected for name in shards)
 
 
 def describe_differences(model: ConfigMatch, weights: Mapping[str, Tensor]) -> dict[str, str]:
-    """How the weights differ from the config's model, other than by being absent."""
-    found = {
-        name: f"{name} is {list(weights[name].shape)}, not {list(shape)}"
+    """Return a clause for each weight that contradicts the config. Weights that are merely missing do not."""
+    differences = {
+        name: f"{name} has shape {list(weights[name].shape)}, but the config needs {list(shape)}"
         for name, shape in model.shapes.items()
         if name in weights and weights[name].shape != shape
     }
     if model.has_extra_layers or (model.missing and model.unexpected):
-        found |= {name: f"it has no {name}" for name in model.unexpected[:1]}
-        found |= {name: f"it needs {name}" for name in model.missing[:1]}
-    return found
+        differences |= {name: f"the config's model has no {name}" for name in model.unexpected[:1]}
+        differences |= {name: f"the weights lack {name}" for name in model.missing[:1]}
+    return differences
 
 
-def judge_against_config(
-    metadata: MetadataBuilder, path: str, config_path: str, model: ConfigMatch, *, is_export: bool
+def compare_with_config(
+    builder: MetadataBuilder, path: str, config_path: str, model: ConfigMatch, *, is_export: bool
 ) -> None:
-    metadata.expected_names, metadata.was_compared = frozenset(model.shapes), True
-    found = describe_differences(model, metadata.weights)
-    missing = [name for name in model.missing if name not in metadata.absent]
-    is_by_design = metadata.omits_frozen or metadata.may_omit_frozen
-    if found and metadata.shapes_inferred:
-        message = f"The pieces do not add up to the model of config.json: {format_names(found.values(), 2)}."
-        metadata.findings.append(catalogue.MISSING(f"{message} The last ranks' files are missing.", path))
-        for name, tensor in list(metadata.weights.items()):
+    """Report the weights that are missing, or that contradict the config's model."""
+    builder.expected_names, builder.was_compared = frozenset(model.shapes), True
+    differences = describe_differences(model, builder.weights)
+    examples = format_names(differences.values(), 2)
+    missing = [name for name in model.missing if name not in builder.absent]
+    if differences and builder.shapes_inferred:
+        message = f"The last ranks' files are missing: the shards do not add up to the config's model. {examples}."
+        builder.findings.append(catalogue.MISSING(message, path))
+        for name, tensor in list(builder.weights.items()):
             shape = model.shapes.get(name, ())
             if shape and shape[1:] == tensor.shape[1:] and shape[0] >= tensor.shape[0]:  # only rows are missing
-                metadata.weights[name] = tensor._replace(shape=shape)
+                builder.weights[name] = tensor._replace(shape=shape)
             else:
-                del metadata.weights[name]
-                metadata.absent.append(name)
-    elif found:
-        message = f"It describes another model than the weights are: {format_names(found.values(), 2)}."
-        wrong_shapes = bool(found.keys() & model.shapes.keys() & metadata.weights.keys())
-        error = is_export and wrong_shapes
-        metadata.findings.append(
-            catalogue.SHAPE_MISMATCH(message, config_path, tensors=found, severity="error" if error else "warning")
-        )
-    elif is_by_design and not is_export and metadata.names_complete:
-        _name_omitted_weights(metadata, path, missing, "the model of config.json")
+                del builder.weights[name]
+                builder.absent.append(name)
+    elif differences:
+        message = f"The config describes another model than the one that was saved: {examples}."
+        has_wrong_shapes = bool(differences.keys() & model.shapes.keys() & builder.weights.keys())
+        severity: Severity = "error" if is_export and has_wrong_shapes else "warning"
+        builder.findings.append(catalogue.SHAPE_MISMATCH(message, config_path, tensors=differences, severity=severity))
+    elif (builder.omits_frozen or builder.may_omit_frozen) and not is_export and builder.names_complete:
+        _record_omitted(builder, path, missing, "the model in config.json")
     elif missing:
-        metadata.absent += missing
-        if metadata.names_complete:
-            message = f"No file holds {format_names(missing)}, which the model of config.json has."
-            metadata.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=missing))
+        builder.absent += missing
+        if builder.names_complete:
+            message = f"The model in config.json needs {format_names(missing)}, which no file holds."
+            builder.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=missing))
 
 
-def judge_against_base(metadata: MetadataBuilder, path: str, base: Mapping[str, Shape], config: Config | None) -> None:
-    """Name the frozen weights that a save left out."""
-    for match in match_base(metadata.weights, base, str((config or {}).get("model_type")))[:1]:
-        metadata.was_compared = True
-        missing = [name for name in match.missing if not is_rebuilt_buffer(name) and name not in metadata.absent]
-        _name_omitted_weights(metadata, path, missing, "the base model")
+def find_base_match(names: Collection[str], base_names: Collection[str], config: Config | None) -> BaseMatch | None:
+    """Return the first occurrence of a base model among a checkpoint's names, or None if there is none."""
+    return next(iter(match_base(names, base_names, str((config or {}).get("model_type")))), None)
 
 
-def _name_omitted_weights(metadata: MetadataBuilder, path: str, omitted: list[str], reference: str) -> None:
-    """Replace the warning that frozen weights may be left out by one that names them, or by none."""
-    metadata.omitted = omitted
-    metadata.findings = without_omission_warnings(metadata.findings)
+def compare_with_base(builder: MetadataBuilder, path: str, base: Mapping[str, Shape], config: Config | None) -> None:
+    """Use the base model to name the frozen weights that the save left out."""
+    if match := find_base_match(builder.weights, base, config):
+        builder.was_compared = True
+        omitted = [name for name in match.missing if not is_rebuilt_buffer(name) and name not in builder.absent]
+        _record_omitted(builder, path, omitted, "the base model")
+
+
+def _record_omitted(builder: MetadataBuilder, path: str, omitted: list[str], reference: str) -> None:
+    """Replace the warning that frozen weights may have been left out by one that names them, if there are any."""
+    builder.omitted = omitted
+    builder.findings = without_omission_warnings(builder.findings)
     if omitted:
-        message = (
-            f"It was saved without its frozen weights: no file holds {format_names(omitted)}, which {reference} has."
-        )
+        message = f"The checkpoint was saved without its frozen weights. It lacks {format_names(omitted)}"
+        message += f", which {reference} has."
         finding = catalogue.MISSING_TENSORS(message, path, tensors=omitted, severity="warning", heuristic=True)
-        metadata.findings.append(finding)
+        builder.findings.append(finding)
 
 
 def without_omission_warnings(findings: Iterable[Finding]) -> list[Finding]:
-    """Return the findings, less those that say that frozen weights were left out."""
-    return [found for found in findings if not (found.id == catalogue.MISSING_TENSORS.id and found.heuristic)]
+    """Return the findings without those that say that frozen weights were left out."""
+    return [finding for finding in findings if not (finding.id == catalogue.MISSING_TENSORS.id and finding.heuristic)]
 
 
-def judge_inferred_shapes(
-    metadata: MetadataBuilder, path: str, config: Config | None, base: Mapping[str, Shape]
+def check_inferred_shapes(
+    builder: MetadataBuilder, path: str, config: Config | None, base: Mapping[str, Shape]
 ) -> None:
-    """Without the last rank's pieces, every tensor just looks smaller. Compare with the vocabulary or a base model."""
-    is_short = _is_cut_short(metadata, config, base)
-    if is_short:
-        message = "The tensors have fewer rows than the model has: the last ranks' files are missing."
-        metadata.findings.append(catalogue.MISSING(message, path))
-    if is_short or not metadata.names_complete:
-        metadata.absent += metadata.weights
-        metadata.weights = {}
-    elif is_short is None:
+    """Test whether the last ranks' files are missing. Where no full shapes are stored, tensors then look smaller."""
+    lacks_rows = _lacks_rows(builder.weights, config, base)
+    if lacks_rows:
+        message = "The last ranks' files are missing: the tensors have fewer rows than the model needs."
+        builder.findings.append(catalogue.MISSING(message, path))
+    if lacks_rows or not builder.names_complete:
+        builder.absent += builder.weights
+        builder.weights = {}
+    elif lacks_rows is None:
         message = (
-            f"These files store no full shapes, and no config.json gives them. If the run had more than "
-            f"{format_count(metadata.world_size or 1, 'rank')}, the tensors are cut short."
+            "Neither these files nor a config.json give the tensors' full shapes. If the run had more than "
+            f"{format_count(builder.world_size or 1, 'rank')}, files are missing and the tensors are incomplete."
         )
-        metadata.findings.append(catalogue.POSSIBLY_INCOMPLETE(message, path, heuristic=True))
+        builder.findings.append(catalogue.POSSIBLY_INCOMPLETE(message, path, heuristic=True))
 
 
-def _is_cut_short(metadata: MetadataBuilder, config: Config | None, base: Mapping[str, Shape]) -> bool | None:
-    """Return whether the tensors lack rows, or None if nothing says how many they should have."""
-    weights, vocabulary = metadata.weights, (config or {}).get("vocab_size")
+def _lacks_rows(weights: Mapping[str, Tensor], config: Config | None, base: Mapping[str, Shape]) -> bool | None:
+    """Compare the tensors with the vocabulary's size or with a base model. Return None if neither is known."""
+    vocab_size = (config or {}).get("vocab_size")
     rows = [tensor.shape[0] for name, tensor in weights.items() if is_embedding_name(name) and tensor.shape]
-    if isinstance(vocabulary, int) and rows:
-        return max(rows) < vocabulary
-    for match in match_base(weights, base, str((config or {}).get("model_type")))[:1]:
+    if isinstance(vocab_size, int) and rows:
+        return max(rows) < vocab_size
+    if match := find_base_match(weights, base, config):
         # Fine-tuning may resize an embedding or a head, but not most tensors.
-        smaller = [name for name, theirs in match.names.items() if weights[name].numel < prod(base[theirs])]
+        smaller = [name for name, base_name in match.names.items() if weights[name].numel < prod(base[base_name])]
         return 2 * len(smaller) > len(match.names)
     return None
