@@ -69,7 +69,7 @@ def test_a_checkpoint_that_is_deleted_meanwhile_is_not_called_damaged(command, c
             assert "checkpoint-2" not in result.out
         else:
             assert result.code == 2, result.err
-            assert "was deleted or moved" in result.err
+            assert "deleted or moved" in result.err
             assert os.listdir(tmp_path) == ["run"]
 
 
