@@ -8,7 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from shardmend.checkpoints.formats import manifest
@@ -102,11 +102,12 @@ def _check_shared_latest_file(storage: Storage, checkpoints: list[str]) -> list[
     folder = list_or_empty(storage, storage.parent(checkpoints[0]))
     if "latest" not in folder.files():
         return []
-    try:
+    tags = parts_of_kind(parts_beside(storage, folder.path), "training")
+    with suppress(ShardmendError):  # loading the folder reports a file that is empty or unreadable
         content = read_small(storage, folder.path_of("latest")).strip()
-        tags = parts_of_kind(parts_beside(storage, folder.path), "training")
         if tags and content == os.fsencode(os.path.basename(tags[0].path)):
             return []
+    try:
         checkpoint = load_checkpoint(storage, folder.path, LoadOptions(quick=True, framework_loader=True))
     except ShardmendError:
         return []
