@@ -196,3 +196,17 @@ def test_a_larger_batch_never_needs_less(kind, strategy, gpus, batch, length, ch
     )
     assert min(small.peak.parts.values()) >= 0
     assert small.needed_bytes <= large.needed_bytes
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_fp32"),
+    [
+        ({"bf16": {"enabled": "yes"}}, False),
+        ({"bf16": {"enabled": "auto"}}, False),
+        ({"bf16": {"enabled": False}, "bfloat16": {"enabled": True}}, True),
+    ],
+)
+def test_a_config_is_read_as_deepspeed_reads_it(plan, precision, is_fp32):
+    answer = plan("--gpus 8 --json", deepspeed=precision | {"zero_optimization": {"stage": 3.0}}).json
+    assert answer["strategy"] == "zero3"
+    assert any("fp32" in finding["message"] for finding in answer["findings"]) == is_fp32

@@ -1,16 +1,19 @@
-"""A `Setup` from a DeepSpeed config."""
+"""Take the settings that affect memory from a DeepSpeed config."""
 
-from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from shardmend.findings import plans as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_command, shorten
+from shardmend.frameworks import deepspeed_config
+from shardmend.frameworks.deepspeed_config import BATCH_KEYS, OFFLOAD_TARGETS, is_offloaded, lookup, offload_device
 from shardmend.preflight.memory.setup import Offload, Setup, Strategy, Tuning
+from shardmend.tensors.dtypes import FLOAT32
 
-_STAGES: dict[str, Strategy] = {"1": "zero1", "2": "zero2", "3": "zero3"}
+_STRATEGY_BY_STAGE: dict[int | None, Strategy] = {1: "zero1", 2: "zero2", 3: "zero3"}
+_MAX_SIZE = 10**18
 _NOT_MODELLED = (
     "tensor_parallel.autotp_size",
     "sequence_parallel_size",
@@ -27,84 +30,77 @@ _NOT_MODELLED = (
 )
 
 
+@dataclass(frozen=True)
 class DeepSpeedConfig:
-    def __init__(self, config: Mapping[str, Any], path: str) -> None:
-        self._config, self._path = config, path
+    """A parsed config and its path. Values that are "auto" are filled in as the Trainer would, with 16-bit weights."""
 
-    def _get(self, format_version: str) -> Any:
-        value: Any = self._config
-        for key in format_version.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return value
-
-    def _refusal(self, cause: str) -> ShardmendError:
-        return ShardmendError(
-            f"{self._path}: {cause}.", f"See what is wrong with it: {format_command('lint', self._path)}"
-        )
-
-    def _count(self, format_version: str, least: int = 1) -> int | None:
-        value = self._get(format_version)
-        if value is None or value == "auto":
-            return None
-        if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 1e18:
-            raise self._refusal(f"{format_version} is {shorten(repr(value), 40)}, which is not a size")
-        return int(value)
-
-    def _is_on(self, format_version: str) -> bool:
-        return str(self._get(format_version)).lower() in ("true", "1", "auto")
-
-    def _device(self, what: str) -> str:
-        legacy = "cpu_offload" if what == "optimizer" else "cpu_offload_param"
-        device = self._get(f"zero_optimization.offload_{what}.device")
-        return "cpu" if self._is_on(f"zero_optimization.{legacy}") else device if device in ("cpu", "nvme") else ""
+    values: deepspeed_config.Config
+    path: str
 
     @property
     def strategy(self) -> Strategy:
-        stage = self._get("zero_optimization.stage")
-        if str(stage) not in _STAGES:
-            shown = shorten(repr(stage or 0), 40)
-            raise ShardmendError(f"{self._path} has ZeRO stage {shown}, and plan knows 1, 2 and 3.", "Use --strategy.")
-        return _STAGES[str(stage)]
+        """Return the strategy for the config's ZeRO stage, which must be 1, 2 or 3."""
+        stage = deepspeed_config.zero_stage(self.values)
+        if stage not in _STRATEGY_BY_STAGE:
+            written = shorten(repr(lookup(self.values, "zero_optimization.stage") or 0), 40)
+            message = f"{self.path} has ZeRO stage {written}, but plan can estimate only stages 1, 2 and 3."
+            raise ShardmendError(message, "Choose a stage with --strategy.")
+        return _STRATEGY_BY_STAGE[stage]
 
     def batch(self, gpus: int) -> tuple[int | None, int | None]:
-        """The micro batch and the accumulation steps, where the config decides them."""
-        train, micro = self._count("train_batch_size"), self._count("train_micro_batch_size_per_gpu")
-        steps = self._count("gradient_accumulation_steps")
-        if train and self._get("train_micro_batch_size_per_gpu") is None:
-            micro = train // (gpus * (steps or 1))
-        if train and micro and not steps:
-            steps = train // (gpus * micro)
-        if train and (micro == 0 or (micro and micro * (steps or 0) * gpus != train)):
-            raise self._refusal(f"its batch sizes do not add up on {gpus} GPUs")
-        return micro, steps
+        """Return the micro batch and the accumulation steps. Each is None if the config does not decide it."""
+        samples, micro_batch, accumulation = (self._read_size(key, minimum=1) for key in BATCH_KEYS)
+        if samples is None or lookup(self.values, "train_micro_batch_size_per_gpu") == "auto":
+            return micro_batch, accumulation
+        batch = deepspeed_config.stated_batch(self.values, gpus).resolve()
+        if batch is None or batch.samples != samples:
+            raise self._error(f"its batch sizes do not add up on {gpus} GPUs")
+        return batch.micro_batch, batch.accumulation
 
-    def applied_to(self, setup: Setup, width: int) -> Setup:
-        """`width` is the model's hidden size, from which the Trainer fills in the sizes that are "auto"."""
-        auto = {"reduce_bucket_size": width**2, "prefetch_bucket_size": int(0.9 * width**2)}
-        auto["param_persistence_threshold"] = 10 * width
-        sizes: dict[str, Any] = {"overlap_comm": self._is_on("zero_optimization.overlap_comm")}
+    def apply_to(self, setup: Setup, hidden_size: int) -> Setup:
+        """Return `setup` with the config's offload, precision and buffer sizes."""
+        auto_sizes = {
+            "reduce_bucket_size": hidden_size**2,
+            "prefetch_bucket_size": int(0.9 * hidden_size**2),
+            "param_persistence_threshold": 10 * hidden_size,
+        }
+        tuning: dict[str, Any] = {"overlap_comm": deepspeed_config.is_on(self.values, "zero_optimization.overlap_comm")}
         for name in (field.name for field in fields(Tuning) if field.name != "overlap_comm"):
             for key in (f"zero_optimization.{name}", f"zero_optimization.stage3_{name}"):
-                size = auto.get(name) if self._get(key) == "auto" else self._count(key, 0)
-                sizes |= {} if size is None else {name: size}
-        offload: Offload = "optimizer" if self._device("optimizer") else "none"
-        if offload != "none" and self._device("param") and setup.strategy == "zero3":
-            offload = "all"
-        return replace(setup, offload=offload, fp32=self._is_fp32, tuning=Tuning(**sizes))
-
-    @property
-    def _is_fp32(self) -> bool:
-        return not any(self._is_on(f"{name}.enabled") for name in ("bf16", "bfloat16", "fp16"))
+                size = auto_sizes.get(name) if lookup(self.values, key) == "auto" else self._read_size(key, minimum=0)
+                if size is not None:
+                    tuning[name] = size
+        offload: Offload = "none"
+        if is_offloaded(self.values, "optimizer"):
+            offload = "all" if is_offloaded(self.values, "param") and setup.zero_stage == 3 else "optimizer"
+        return replace(setup, offload=offload, fp32=self._is_fp32(), tuning=Tuning(**tuning))
 
     def findings(self) -> list[Finding]:
-        unknown = [key for key in _NOT_MODELLED if self._get(key) is True or self._get(key) not in (None, 0, 1, {})]
-        if str(self._get("optimizer.type") or "adam").lower() not in ("adam", "adamw"):
-            unknown.append("optimizer.type")
-        if self._device("param") and not self._device("optimizer") and self.strategy == "zero3":
-            unknown.append("offload_param without offload_optimizer")
-        found = [rules.ROUGH(f"The estimate leaves out {key}.", self._path) for key in unknown]
-        if "nvme" in (self._device("optimizer"), self._device("param")):
-            found.append(rules.ASSUMED("What goes to NVMe is counted as host RAM.", self._path))
-        if self._is_fp32:
-            found.append(rules.ASSUMED("Neither bf16 nor fp16 is enabled, so the run is counted in fp32.", self._path))
-        return found
+        """Return a finding for each setting that the estimate ignores or approximates."""
+        config = self.values
+        ignored = [key for key in _NOT_MODELLED if lookup(config, key) is True or lookup(config, key) not in (None, 0, 1, {})]
+        if lookup(config, "optimizer.type") and deepspeed_config.optimizer_type(config) not in ("adam", "adamw"):
+            ignored.append("optimizer.type")
+        if is_offloaded(config, "param") and not is_offloaded(config, "optimizer") and self.strategy == "zero3":
+            ignored.append("offload_param without offload_optimizer")
+        findings = [rules.ROUGH(f"The estimate leaves out {key}.", self.path) for key in ignored]
+        if any(offload_device(config, target) == "nvme" for target in OFFLOAD_TARGETS):
+            findings.append(rules.ASSUMED("State that is offloaded to NVMe is counted as host RAM.", self.path))
+        if self._is_fp32():
+            findings.append(rules.ASSUMED("Neither bf16 nor fp16 is enabled, so the estimate is for fp32.", self.path))
+        return findings
+
+    def _is_fp32(self) -> bool:
+        is_deferred = deepspeed_config.is_precision_deferred(self.values)
+        return deepspeed_config.precision(self.values) == FLOAT32 and not is_deferred
+
+    def _read_size(self, key: str, *, minimum: int) -> int | None:
+        value = lookup(self.values, key)
+        if value is None or value == "auto":
+            return None
+        if isinstance(value, bool) or not isinstance(value, int | float) or not minimum <= value < _MAX_SIZE:
+            raise self._error(f"{key} is {shorten(repr(value), 40)}, which is not a size")
+        return int(value)
+
+    def _error(self, cause: str) -> ShardmendError:
+        return ShardmendError(f"{self.path}: {cause}.", f"Check the config: {format_command('lint', self.path)}")

@@ -132,7 +132,7 @@ def _setup(model: Model, request: PlanRequest) -> Setup:
     micro, steps = config.batch(request.gpus) if config and not is_overridden else (None, None)
     micro, steps = request.micro_batch or micro or 1, request.accumulation or steps or 1
     setup = Setup(strategy, request.gpus, micro, request.seq_len, request.checkpointing, request.lora_rank, steps)
-    setup = config.applied_to(setup, model.width) if config else setup
+    setup = config.apply_to(setup, model.width) if config else setup
     setup = replace(setup, offload=request.offload or setup.offload)
     if (request.strategy or config) and setup.zero_stage < {"none": 0, "optimizer": 1, "all": 3}[setup.offload]:
         needed = "zero3" if setup.offload == "all" else "zero1, zero2 or zero3"
