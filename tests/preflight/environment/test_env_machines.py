@@ -8,7 +8,9 @@ import sys
 import time
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from shardmend.preflight.environment import host
@@ -39,8 +41,9 @@ class Machine:
         self.variables = {"PATH": str(root / "bin"), "HOME": str(root), "MASTER_PORT": "0"}
         self.torch().gpus().memory().package("deepspeed", "0.16.4").file("usr/include/libaio.h")
         self.tool("nvcc", "release 12.1, V12.1.66").tool("c++", "c++ (GCC) 12.2.0").tool("ninja", "1.11.1")
-        for name, state in (("lo", "unknown"), ("eth0", "up"), ("eth1", "down")):
-            self.file(f"sys/class/net/{name}/operstate", state)
+        interfaces = {name: SimpleNamespace(isup=name != "eth1") for name in ("lo", "eth0", "eth1")}
+        monkeypatch.setattr(psutil, "net_if_stats", lambda: interfaces)
+        monkeypatch.setattr(psutil, "PROCFS_PATH", str(root / "proc"))
         monkeypatch.setattr(host.shutil, "disk_usage", self._disk_usage)
 
     def _disk_usage(self, path):
@@ -76,7 +79,9 @@ class Machine:
         return self.tool("nvidia-smi", "\n".join(rows))
 
     def memory(self, free=200, swapped=0):
-        sizes = {"MemTotal": 256, "MemAvailable": free, "SwapTotal": 32, "SwapFree": 32 - swapped}
+        self.file("proc/vmstat", "pswpin 0\npswpout 0\n")
+        sizes = dict.fromkeys(("MemFree", "Buffers", "Cached", "Shmem", "Active", "Inactive"), 1)
+        sizes |= {"MemTotal": 256, "MemAvailable": free, "SwapTotal": 32, "SwapFree": 32 - swapped}
         return self.file("proc/meminfo", "".join(f"{name}:  {gib << 20} kB\n" for name, gib in sizes.items()))
 
     def cgroup(self, line, path, gib):

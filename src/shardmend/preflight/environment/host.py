@@ -36,11 +36,14 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
                 yield int(limit)
 
 
-def _add_memory(host: Host, root: Path) -> None:
-    sizes = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", _text(root / "proc/meminfo"))}
-    host.ram_bytes, host.ram_free_bytes = sizes.get("MemTotal"), sizes.get("MemAvailable")
-    if "SwapTotal" in sizes and "SwapFree" in sizes:
-        host.swap_used_bytes = sizes["SwapTotal"] - sizes["SwapFree"]
+def _add_memory_and_network(host: Host, root: Path) -> None:
+    import psutil  # It is slow to import, and `explain` imports this module for its rules.
+
+    with contextlib.suppress(OSError):  # A sandbox may have no /proc.
+        memory = psutil.virtual_memory()
+        host.ram_bytes, host.ram_free_bytes = memory.total, memory.available
+        host.swap_used_bytes = psutil.swap_memory().used
+        host.interfaces = sorted(name for name, status in psutil.net_if_stats().items() if status.isup)
     host.ram_limit_bytes = min((limit for limit in _cgroup_limits(root) if limit < (host.ram_bytes or 0)), default=None)
     if locked := re.search(r"Max locked memory +(\d+)", _text(root / "proc/self/limits")):
         host.memlock_bytes = int(locked[1])
@@ -61,11 +64,6 @@ def _free_disks(variables: Mapping[str, str]) -> dict[str, int]:
             if (usage := shutil.disk_usage(folder)).total:  # some FUSE mounts report no size at all
                 disks.setdefault(os.stat(folder).st_dev, (folder, usage.free))
     return dict(disks.values())
-
-
-def _interfaces(root: Path) -> list[str] | None:
-    folders = sorted(path.parent for path in (root / "sys/class/net").glob("*/operstate"))
-    return [folder.name for folder in folders if _text(folder / "operstate").strip() != "down"] if folders else None
 
 
 def _is_free(port: int) -> bool | None:
@@ -94,10 +92,9 @@ def examine_host(variables: Mapping[str, str], root: Path) -> Host:
     host = Host(
         has_infiniband=any((root / "sys/class/infiniband").glob("*")),
         free_disk_bytes=_free_disks(variables),
-        interfaces=_interfaces(root),
         lock_ages_seconds=_lock_ages(variables),
     )
-    _add_memory(host, root)
+    _add_memory_and_network(host, root)
     has_slurm = shutil.which("sbatch", path=variables.get("PATH", "")) is not None
     host.is_outside_slurm_job = has_slurm and "SLURM_JOB_ID" not in variables
     port = variables.get("MASTER_PORT", str(_DEFAULT_PORT))
