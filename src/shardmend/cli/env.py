@@ -19,7 +19,7 @@ from shardmend.storage.urls import refuse_url
 
 
 @click.command("env")
-@click.option("--python", metavar="PATH", help="Examine this interpreter or environment, of Python 3.7 or later.")
+@click.option("--python", metavar="PATH", help="Examine this interpreter or environment, of Python 3.8 or later.")
 @click.option("--from", "pasted", metavar="FILE", help="Judge a saved ds_report, pip list or conda list. - is stdin.")
 @click.option("--collective", is_flag=True, help="Under your launcher: join the ranks and time an all-reduce.")
 @click.option(

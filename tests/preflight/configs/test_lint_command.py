@@ -180,7 +180,9 @@ def test_text_from_a_file_stays_text(cli, write):
 
 def test_another_environment_gives_the_release(cli, write, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "old"], check=True)
-    (next(tmp_path.glob("old/lib/*/site-packages")) / "deepspeed-0.14.4.dist-info").mkdir()
+    package = next(tmp_path.glob("old/lib/*/site-packages")) / "deepspeed-0.14.4.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: deepspeed\nVersion: 0.14.4\n")
     path = write("ds.json", '{"train_batch_size": 1, "amp": {}}')
     assert (cli("lint", path).code, cli("lint", path, "--python", "old").code) == (1, 0)
     assert "0.14.4 (installed for old)" in cli("lint", path, "--python", "old").out

@@ -57,8 +57,8 @@ def test_this_machine(cli):
     assert answer["host"]["free_disk_bytes"]["."] > 0
 
 
-def test_the_probe_has_the_syntax_of_python_3_7_and_needs_no_shardmend():
-    tree = ast.parse(Path(probe.__file__).read_text(), feature_version=(3, 7))
+def test_the_probe_has_the_syntax_of_python_3_8_and_needs_no_shardmend():
+    tree = ast.parse(Path(probe.__file__).read_text(), feature_version=(3, 8))
     imported = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     imported |= {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
     assert imported <= sys.stdlib_module_names

@@ -69,7 +69,7 @@ class Machine:
     def package(self, name, version):
         for old in (self.root / self.site).glob(f"{name}-*"):
             shutil.rmtree(old)
-        return self.file(self.site / f"{name}-{version}.dist-info/METADATA")
+        return self.file(self.site / f"{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
 
     def torch(self, code=None, cuda="12.1", count=2, capability=(8, 6)):
         return self.file(self.site / "torch.py", code or TORCH.format(cuda=cuda, count=count, capability=capability))

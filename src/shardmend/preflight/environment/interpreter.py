@@ -11,6 +11,7 @@ from typing import Any
 from shardmend.findings.errors import ShardmendError
 from shardmend.preflight.environment import probe
 from shardmend.preflight.environment.child import Outcome, run
+from shardmend.preflight.environment.facts import LIBRARIES
 
 _START_SECONDS = 60
 
@@ -39,10 +40,10 @@ def ask(python: str, words: list[str], variables: Mapping[str, str], seconds: fl
 
 def describe_python(python: str, variables: Mapping[str, str]) -> dict[str, Any]:
     """Its version, its packages and whether it has headers. Nothing of the environment is imported."""
-    told, outcome = ask(python, ["packages"], variables, _START_SECONDS)
+    told, outcome = ask(python, ["packages", *LIBRARIES], variables, _START_SECONDS)
     if "packages" not in told:
         cause = outcome.failure if outcome.code != 0 else "gave no answer"
-        raise ShardmendError(f"{python} {cause}.", "Name a Python of version 3.7 or later.")
+        raise ShardmendError(f"{python} {cause}.", "Name a Python of version 3.8 or later.")
     return told
 
 

@@ -1,26 +1,24 @@
-"""A script for the Python that is being examined, which may be 3.7 and may not have shardmend.
+"""A script for the Python that is being examined, which may be as old as 3.8 and may not have shardmend.
 
-    python probe.py packages | torch | collective SECONDS
+    python probe.py packages NAME... | torch | collective SECONDS
 
 It prints each fact as soon as it has it, so that a crash or a hang loses only what came after.
 """
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import importlib
 import json
 import os
 import platform
-import re
 import sys
 import sysconfig
 import time
 import warnings
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from importlib import metadata
+from typing import Any
 
 MARK = "shardmend-probe:"
 _ELEMENTS = 4 << 20
@@ -31,36 +29,24 @@ def tell(**facts: object) -> None:
     print("\n" + MARK + json.dumps(facts), flush=True)
 
 
-def _recorded_version(path: str) -> str | None:
-    """Of an editable install, whose folder's name has none."""
-    try:
-        with open(os.path.join(path, "PKG-INFO"), errors="replace") as file:
-            match = re.search(r"(?m)^Version: *(\S+)", file.read(4096))
-    except OSError:
-        return None
-    return match.group(1) if match else None
-
-
-def packages() -> None:
-    found: dict[str, str] = {}
-    for folder in filter(os.path.isdir, sys.path):
-        for name in sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else ():
-            match = re.match(r"([\w.]+?)(?:-([^-]+))?(?:-py[\d.]+.*)?\.(?:dist-info|egg-info|egg)$", name)
-            version = match and (match.group(2) or _recorded_version(os.path.join(folder, name)))
-            if match and version:
-                found.setdefault(match.group(1).lower().replace("_", "-"), version)
+def report_packages(names: list[str]) -> None:
+    versions = {}
+    for name in names:
+        with contextlib.suppress(Exception):  # The package is not installed, or its metadata is broken.
+            if version := metadata.version(name):
+                versions[name] = version
     has_headers = os.path.exists(os.path.join(sysconfig.get_paths()["include"], "Python.h"))
-    tell(python=platform.python_version(), packages=found, has_headers=has_headers)
+    tell(python=platform.python_version(), packages=versions, has_headers=has_headers)
 
 
 def torch_and_gpus() -> None:
     torch = importlib.import_module("torch")
-    tell(version=str(torch.__version__), cuda=torch.version.cuda, hip=getattr(torch.version, "hip", None))
+    tell(version=str(torch.__version__), cuda=torch.version.cuda, hip=torch.version.hip)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         devices = [[torch.cuda.get_device_name(i), list(torch.cuda.get_device_capability(i))] for i in range(count)]
-    architectures = torch.cuda.get_arch_list() if count and hasattr(torch.cuda, "get_arch_list") else []
+    architectures = torch.cuda.get_arch_list() if count else []
     tell(devices=devices, architectures=architectures, complaint=str(caught[0].message) if caught else None)
 
 
@@ -110,5 +96,7 @@ if __name__ == "__main__":
     sys.path = [folder for folder in sys.path if folder != os.path.dirname(os.path.realpath(__file__))]
     if sys.argv[1] == "collective":
         collective(float(sys.argv[2]))
+    elif sys.argv[1] == "packages":
+        report_packages(sys.argv[2:])
     else:
-        {"packages": packages, "torch": torch_and_gpus}[sys.argv[1]]()
+        torch_and_gpus()
