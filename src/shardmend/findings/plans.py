@@ -1,4 +1,4 @@
-"""What `plan` says about a model and a way to train it."""
+"""The rules of `plan`."""
 
 from shardmend.findings.catalogue import rule
 
@@ -10,7 +10,7 @@ NO_FIT = rule(
 ROUGH = rule(
     "plan-rough",
     "warning",
-    "The model or a setting is not one whose allocations are known. The figures are a rough estimate.",
+    "The model or a setting allocates memory in a way that `plan` does not model, so the figures are only rough.",
     "Leave a wide margin, or measure a few steps with torch.cuda.max_memory_allocated().",
 )
-ASSUMED = rule("plan-assumed", "note", "A figure rests on something that was not given. This says what was taken.")
+ASSUMED = rule("plan-assumed", "note", "The estimate depends on something that was not given, and assumes a value.")

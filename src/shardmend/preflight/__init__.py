@@ -1,1 +1,1 @@
-"""What can be checked before a job starts: its configs, its memory and its machine."""
+"""Checks to run before a job starts: `lint` in configs/, `plan` in memory/ and `env` in environment/."""

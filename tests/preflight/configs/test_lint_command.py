@@ -48,7 +48,7 @@ def test_the_page_has_the_verdict_the_run_and_a_next_command_that_works(cli, wri
     assert "8 = 2 micro batch x 1 accumulation x 4 ranks" in answer.out
     assert "0.20.3 (installed here)" in answer.out
     assert "my $config.json:5: The stage is a string" in answer.out
-    assert cli(*shlex.split(answer.out.rpartition("Next: shardmend ")[2])).out.startswith("no faults")
+    assert cli(*shlex.split(answer.out.rpartition("Next: shardmend ")[2])).out.startswith("no problems")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])

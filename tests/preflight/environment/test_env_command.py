@@ -35,7 +35,7 @@ shared memory (/dev/shm) size .... 1,007.72 GB
 
 
 @pytest.fixture
-def judged(cli, tmp_path):
+def check_pasted(cli, tmp_path):
     def call(text, *options):
         (tmp_path / "pasted").write_bytes(text if isinstance(text, bytes) else text.encode())
         return cli("env", "--from", tmp_path / "pasted", *options)
@@ -43,7 +43,7 @@ def judged(cli, tmp_path):
     return call
 
 
-def faults(answer):
+def problem_ids(answer):
     return [finding["id"] for finding in answer.json["findings"] if finding["id"] != "env-harmless"]
 
 
@@ -70,11 +70,11 @@ def test_what_is_no_python_is_refused(cli, path):
     assert (answer.code, path in answer.err) == (2, True)
 
 
-def test_the_usual_warnings_of_ds_report_are_called_harmless(judged):
-    answer = judged(DS_REPORT)
-    assert (answer.code, answer.out.split(":")[0], answer.out.count("[env-harmless]")) == (0, "sound", 4)
+def test_the_usual_warnings_of_ds_report_are_called_harmless(check_pasted):
+    answer = check_pasted(DS_REPORT)
+    assert (answer.code, answer.out.split(":")[0], answer.out.count("[env-harmless]")) == (0, "no errors", 4)
     quoted = "".join(f"> {line}\r\n" for line in DS_REPORT.splitlines()).encode("utf-16")
-    assert judged(quoted).out == answer.out
+    assert check_pasted(quoted).out == answer.out
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_the_usual_warnings_of_ds_report_are_called_harmless(judged):
         ("using untested triton", "Setting accelerator to CPU.", "env-no-gpu"),
     ],
 )
-def test_a_fault_in_ds_report(judged, old, new, expected):
-    assert faults(judged(DS_REPORT.replace(old, new), "--json")) == [expected]
+def test_a_fault_in_ds_report(check_pasted, old, new, expected):
+    assert problem_ids(check_pasted(DS_REPORT.replace(old, new), "--json")) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -104,10 +104,10 @@ def test_a_fault_in_ds_report(judged, old, new, expected):
         "- `Accelerate` version: 0.34.2\n- PyTorch version: 2.4.0 (True)\n",
     ],
 )
-def test_listings(judged, listing):
-    answer = judged(listing, "--json")
+def test_listings(check_pasted, listing):
+    answer = check_pasted(listing, "--json")
     assert answer.json["software"]["packages"] == {"accelerate": "0.34.2", "torch": "2.4.0"}
-    assert faults(answer) == ["env-data-loss-release"]
+    assert problem_ids(answer) == ["env-data-loss-release"]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +115,8 @@ def test_listings(judged, listing):
     [(b"", "empty"), (bytes(range(256)), "no training library"), (b"x" * (2 << 20), "too long")],
     ids=len,
 )
-def test_a_text_that_is_no_listing_is_refused(judged, text, cause):
-    answer = judged(text)
+def test_a_text_that_is_no_listing_is_refused(check_pasted, text, cause):
+    answer = check_pasted(text)
     assert (answer.code, cause in answer.err) == (2, True)
 
 
@@ -125,7 +125,7 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def started(rank, port, seconds):
+def start_rank(rank, port, seconds):
     ranks = {"RANK": str(rank), "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     words = [sys.executable, *COLLECTIVE, f"--timeout={seconds}"]
     return subprocess.Popen(words, env=os.environ | LOOPBACK | ranks, stdout=subprocess.PIPE, text=True)
@@ -142,28 +142,28 @@ def test_ranks_join_under_torchrun():
 
 def test_the_rank_that_never_came_is_named():
     port = free_port()
-    ranks = [started(rank, port, 8) for rank in (0, 2)]
+    ranks = [start_rank(rank, port, 8) for rank in (0, 2)]
     answers = [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
     assert [(answer["missing"], answer["findings"][0]["id"]) for answer in answers] == [([1], "env-rank-missing")] * 2
     assert [rank.returncode for rank in ranks] == [1, 1]
 
 
 @pytest.mark.parametrize(
-    ("told", "expected"),
+    ("facts", "expected"),
     [
         ({}, "env-torch-broken"),
         ({"imported": True}, "env-rank-missing"),
         ({"imported": True, "connected": True, "backend": "nccl"}, "env-collective-failed"),
     ],
 )
-def test_a_rank_that_hangs_says_where(cli, tmp_path, monkeypatch, told, expected):
+def test_a_rank_that_hangs_says_where(cli, tmp_path, monkeypatch, facts, expected):
     python = tmp_path / "python"
-    python.write_text(f"#!/bin/sh\necho '{probe.MARK}{json.dumps(told)}'\nexec sleep 600\n")
+    python.write_text(f"#!/bin/sh\necho '{probe.LINE_PREFIX}{json.dumps(facts)}'\nexec sleep 600\n")
     python.chmod(0o755)
     for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
     answer = cli("env", "--collective", "--python", python, "--timeout=1", "--json")
-    assert (answer.code, faults(answer)) == (1, [expected])
+    assert (answer.code, problem_ids(answer)) == (1, [expected])
 
 
 def test_collective_needs_a_launcher(cli, monkeypatch):

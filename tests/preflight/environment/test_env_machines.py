@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from shardmend.preflight.environment import host
-from shardmend.preflight.environment.examine import survey
+from shardmend.preflight.environment.examine import examine_machine
 
 GIB = 1 << 30
 DiskUsage = namedtuple("DiskUsage", "total used free")
@@ -98,11 +98,11 @@ class Machine:
     def without_gpus(self):
         return self.remove("bin/nvidia-smi").torch(count=0)
 
-    def survey(self, seconds=30):
-        return survey(str(self.root / "env"), seconds, self.variables, self.root)
+    def examine(self, seconds=30):
+        return examine_machine(str(self.root / "env"), seconds, self.variables, self.root)
 
-    def found(self):
-        return {finding.id.removeprefix("env-"): finding.severity for finding in self.survey().findings}
+    def severities(self):
+        return {finding.id.removeprefix("env-"): finding.severity for finding in self.examine().findings}
 
 
 @pytest.fixture
@@ -165,20 +165,20 @@ CASES = {
 
 @pytest.mark.parametrize(("change", "expected"), CASES.values(), ids=CASES)
 def test_a_machine_gives_exactly_its_findings(machine, change, expected):
-    assert change(machine).found() == expected
+    assert change(machine).severities() == expected
 
 
 def test_a_port_that_another_listens_on(machine):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        assert machine.export(MASTER_PORT=str(server.getsockname()[1])).found() == {"port-in-use": "warning"}
-    assert machine.survey().host.port_is_free
+        assert machine.export(MASTER_PORT=str(server.getsockname()[1])).severities() == {"port-in-use": "warning"}
+    assert machine.examine().host.port_is_free
 
 
 def test_an_import_that_hangs_is_stopped_and_the_rest_is_reported(machine):
     result = machine.torch(
         "import os, time; open(__file__ + '.pid', 'w').write(str(os.getpid())); time.sleep(600)"
-    ).survey(2)
-    assert [finding.message for finding in result.findings] == ["`import torch` did not end in time."]
+    ).examine(2)
+    assert [finding.message for finding in result.findings] == ["`import torch` timed out."]
     assert (len(result.gpus.listed), result.software.packages["deepspeed"]) == (2, "0.16.4")
     with pytest.raises(ProcessLookupError):
         os.kill(int(Path(machine.root, machine.site, "torch.py.pid").read_text()), 0)

@@ -1,1 +1,1 @@
-"""`env`: gather facts about a machine or from a pasted report, then judge them. torch runs only in a child."""
+"""`env`: collect facts about a machine or from a pasted report, and check them. torch runs only in a subprocess."""

@@ -1,31 +1,33 @@
-"""`env`: examine this machine and one Python environment on it. No other host is contacted."""
+"""Examine this machine and one Python environment on it. No other host is contacted."""
 
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from shardmend.findings import machines as rules
+from shardmend.findings.catalogue import rule
 from shardmend.findings.finding import Finding, sort_by_severity
-from shardmend.preflight.environment.facts import ABSENT, LIBRARIES, Gpus, Host, Software
-from shardmend.preflight.environment.gpus import judge_gpus, list_gpus
-from shardmend.preflight.environment.host import examine_host
-from shardmend.preflight.environment.host_rules import judge_host
-from shardmend.preflight.environment.interpreter import ask, describe_python, find_python
+from shardmend.preflight.environment.facts import ABSENT, Gpus, Host, Software
+from shardmend.preflight.environment.gpus import check_gpus, list_gpus
+from shardmend.preflight.environment.host import check_host, examine_host
+from shardmend.preflight.environment.interpreter import describe_python, find_python, run_probe
 from shardmend.preflight.environment.software import add_toolchain, check_software
 
-DEFAULT_SECONDS = 60
+DEFAULT_TIMEOUT_SECONDS = 60
 
 
-class Survey(NamedTuple):
+class EnvironmentReport(NamedTuple):
+    """The result of `env`. A pasted report has no `gpus` or `host`."""
+
     subject: str
-    """The interpreter, or the pasted file."""
+    """The path of the interpreter or of the pasted report."""
     software: Software
     gpus: Gpus | None
     host: Host | None
     findings: tuple[Finding, ...]
 
     def to_json(self) -> dict[str, object]:
+        """Return the fields of `env --json`."""
         return {
             "subject": self.subject,
             "software": vars(self.software),
@@ -35,43 +37,58 @@ class Survey(NamedTuple):
         }
 
 
-def survey(
+UNCHECKED = rule("env-unchecked", "note", "Part of the environment could not be checked. The message says why.")
+TORCH_MISSING = rule(
+    "env-torch-missing",
+    "error",
+    "The Python that was examined has no torch.",
+    "Name the training environment with --python, or install torch.",
+)
+TORCH_BROKEN = rule(
+    "env-torch-broken",
+    "error",
+    "Importing torch or initialising CUDA raises an exception, crashes or hangs.",
+    "Reinstall torch, and look in LD_LIBRARY_PATH for CUDA libraries of another version.",
+)
+
+
+def examine_machine(
     python: str | None = None,
-    seconds: float = DEFAULT_SECONDS,
+    seconds: float = DEFAULT_TIMEOUT_SECONDS,
     variables: Mapping[str, str] = os.environ,
     root: Path = Path("/"),
-) -> Survey:
-    """`seconds` limits each of nvidia-smi and the import of torch."""
+) -> EnvironmentReport:
+    """Return the facts and findings for this machine. nvidia-smi and importing torch get `seconds` each."""
     python = find_python(python)
-    told = describe_python(python, variables)
-    packages = {name: told["packages"][name] for name in LIBRARIES if name in told["packages"]}
-    software = Software(told["python"], packages, has_headers=told["has_headers"])
+    facts = describe_python(python, variables)
+    software = Software(facts["python"], facts["packages"], has_headers=facts["has_headers"])
     add_toolchain(software, python, variables, str(root))
     gpus, host = list_gpus(variables, seconds), examine_host(variables, root)
     findings = [
-        *_add_torch(software, gpus, python, variables, seconds),
+        *_examine_torch(software, gpus, python, variables, seconds),
         *check_software(software, skips_cuda_check=variables.get("DS_SKIP_CUDA_CHECK") == "1"),
-        *judge_gpus(gpus, software, is_outside_slurm_job=host.is_outside_slurm_job),
-        *judge_host(host, variables, len(gpus.usable or ())),
+        *check_gpus(gpus, software, is_outside_slurm_job=host.is_outside_slurm_job),
+        *check_host(host, variables, len(gpus.usable or ())),
     ]
     if host.ram_bytes is None:
-        findings.append(rules.UNCHECKED("This system has no /proc, so its memory and network were not examined."))
-    return Survey(python, software, gpus, host, sort_by_severity(findings))
+        findings.append(UNCHECKED("This system has no /proc, so its memory and network were not examined."))
+    return EnvironmentReport(python, software, gpus, host, sort_by_severity(findings))
 
 
-def _add_torch(
+def _examine_torch(
     software: Software, gpus: Gpus, python: str, variables: Mapping[str, str], seconds: float
 ) -> Iterator[Finding]:
-    told, outcome = ask(python, ["torch"], variables, seconds)
-    if "version" in told:
-        software.packages["torch"] = told["version"]
-        software.torch_cuda = f"ROCm {told['hip']}" if told["hip"] else told["cuda"] or ABSENT
-    if "devices" in told:
-        gpus.usable = [(name, tuple(capability)) for name, capability in told["devices"]]
-        gpus.architectures, gpus.complaint = told["architectures"], told["complaint"]
-    elif "No module named 'torch'" in outcome.err:
-        yield rules.TORCH_MISSING(f"{python} has no torch.")
+    """Add what torch reports to `software` and `gpus`, and yield a finding if it does not start."""
+    facts, result = run_probe(python, ["torch"], variables, seconds)
+    if "version" in facts:
+        software.packages["torch"] = facts["version"]
+        software.torch_cuda = f"ROCm {facts['hip']}" if facts["hip"] else facts["cuda"] or ABSENT
+    if "devices" in facts:
+        gpus.usable = [(name, tuple(capability)) for name, capability in facts["devices"]]
+        gpus.architectures, gpus.complaint = facts["architectures"], facts["complaint"]
+    elif "No module named 'torch'" in result.stderr:
+        yield TORCH_MISSING(f"{python} has no torch.")
     else:
-        slow = "On a slow file system, give it longer with --timeout. Otherwise suspect the GPU's driver."
-        what = "Starting CUDA" if "version" in told else "`import torch`"
-        yield rules.TORCH_BROKEN(f"{what} {outcome.failure}.", fix=slow if outcome.code is None else None)
+        timeout_fix = "On a timeout_fix file system, give it longer with --timeout. Otherwise suspect the GPU's driver."
+        action = "Starting CUDA" if "version" in facts else "`import torch`"
+        yield TORCH_BROKEN(f"{action} {result.failure}.", fix=timeout_fix if result.exit_code is None else None)

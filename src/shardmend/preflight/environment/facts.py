@@ -1,8 +1,9 @@
-"""What is known of an environment. None always means "not known", which no rule takes for "absent"."""
+"""The facts that `env` collects. None always means unknown, never absent. The field names are those of `--json`."""
 
-import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from shardmend.frameworks.releases import parse_version
 
 LIBRARIES = (
     *("torch", "deepspeed", "transformers", "accelerate", "peft", "trl", "datasets", "lightning", "pytorch-lightning"),
@@ -12,22 +13,19 @@ ABSENT = ""
 """The version of a tool that was looked for and not found."""
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    match = re.match(r"\d{1,9}(?:\.\d{1,9})*", version)
-    return tuple(map(int, match[0].split("."))) if match else ()
-
-
-def gib(size_bytes: int) -> str:
-    """Memory is sold and limited in binary units."""
+def format_memory(size_bytes: int) -> str:
+    """Return a size in GiB or MiB, the units in which memory is sold and limited."""
     return f"{size_bytes / (1 << 30):,.1f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes / (1 << 20):,.4g} MiB"
 
 
 @dataclass
 class Software:
+    """The versions of Python, the training libraries and the build tools."""
+
     python: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
     torch_cuda: str | None = None
-    """The CUDA that torch was built for. ABSENT for a build for the CPU, and "ROCm ..." for AMD's."""
+    """The CUDA version that torch was built for. It is ABSENT for a CPU build, and "ROCm ..." for an AMD build."""
     nvcc: str | None = None
     compiler: str | None = None
     ninja: str | None = None
@@ -36,10 +34,13 @@ class Software:
 
     @property
     def is_for_cuda(self) -> bool:
-        return bool(self.torch_cuda and numbers(self.torch_cuda))
+        """Return whether torch is known to be a CUDA build."""
+        return bool(self.torch_cuda and parse_version(self.torch_cuda))
 
 
 class Gpu(NamedTuple):
+    """One GPU, as nvidia-smi lists it."""
+
     number: str
     uuid: str
     name: str
@@ -49,20 +50,23 @@ class Gpu(NamedTuple):
 
 @dataclass
 class Gpus:
+    """The machine's GPUs. nvidia-smi reports `listed`, and torch reports `usable`."""
+
     driver: str | None = None
     listed: list[Gpu] = field(default_factory=list)
-    """By nvidia-smi."""
     driver_failure: str | None = None
     visible_devices: str | None = None
     usable: list[tuple[str, tuple[int, ...]]] | None = None
-    """By torch: the name and compute capability of each."""
+    """The name and the compute capability of each GPU."""
     architectures: list[str] = field(default_factory=list)
     complaint: str | None = None
-    """What torch warned of while it looked for them."""
+    """The first warning that torch gave while it looked for GPUs."""
 
 
 @dataclass
 class Host:
+    """The machine's memory, disks and network."""
+
     ram_bytes: int | None = None
     ram_free_bytes: int | None = None
     ram_limit_bytes: int | None = None
@@ -70,11 +74,11 @@ class Host:
     shm_bytes: int | None = None
     shm_free_bytes: int | None = None
     memlock_bytes: int | None = None
-    """None also where there is no limit."""
+    """It is also None if there is no limit."""
     has_infiniband: bool = False
     free_disk_bytes: dict[str, int] = field(default_factory=dict)
     interfaces: list[str] | None = None
-    """Those that are up."""
+    """The network interfaces that are up."""
     port: int | None = None
     port_is_free: bool | None = None
     is_outside_slurm_job: bool = False

@@ -1,1 +1,1 @@
-"""`plan`: the memory that a training step needs, from what the frameworks allocate in each of its phases."""
+"""`plan`: estimate the memory of a training step from what the frameworks allocate in each of its phases."""

@@ -1,4 +1,4 @@
-"""The config for a setup: JSON for DeepSpeed, and Accelerate's YAML for the others."""
+"""Write the config for a setup: DeepSpeed's JSON for ZeRO, and Accelerate's YAML for the other strategies."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from shardmend.preflight.memory.estimate import GIB
 from shardmend.preflight.memory.setup import GPUS_PER_NODE, Setup, Tuning
 from shardmend.storage.urls import refuse_url
 
-_FSDP2 = """fsdp_config:
+_FSDP2_SECTION = """fsdp_config:
   fsdp_version: 2
   fsdp_reshard_after_forward: true
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
@@ -18,14 +18,14 @@ _FSDP2 = """fsdp_config:
 """
 
 
-def _deepspeed(setup: Setup) -> str:
-    """Without "auto", so that it means the same with the Trainer and without."""
+def _deepspeed_json(setup: Setup) -> str:
+    """Return a config without "auto", so that it means the same with and without the Trainer."""
     zero: dict[str, object] = {"stage": setup.zero_stage}
     for name, value in vars(setup.tuning).items():
         if value != getattr(Tuning, name):
             zero[name if name in ("reduce_bucket_size", "overlap_comm", "sub_group_size") else f"stage3_{name}"] = value
-    for what in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[setup.offload]:
-        zero[f"offload_{what}"] = {"device": "cpu", "pin_memory": True}
+    for target in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[setup.offload]:
+        zero[f"offload_{target}"] = {"device": "cpu", "pin_memory": True}
     if setup.zero_stage == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     config = {
@@ -38,11 +38,12 @@ def _deepspeed(setup: Setup) -> str:
     return json.dumps(config, indent=2) + "\n"
 
 
-def _accelerate(setup: Setup) -> str:
-    machines = next(
-        count for count in range(-(-setup.gpus // GPUS_PER_NODE), setup.gpus + 1) if setup.gpus % count == 0
-    )
-    kind = "FSDP" if setup.strategy == "fsdp2" else "MULTI_GPU" if setup.gpus > 1 else "'NO'"
+def _accelerate_yaml(setup: Setup) -> str:
+    min_machines = -(-setup.gpus // GPUS_PER_NODE)
+    machines = next(count for count in range(min_machines, setup.gpus + 1) if setup.gpus % count == 0)
+    kind, section = "MULTI_GPU" if setup.gpus > 1 else "'NO'", ""
+    if setup.strategy == "fsdp2":
+        kind, section = "FSDP", _FSDP2_SECTION
     lines = [
         "compute_environment: LOCAL_MACHINE",
         f"distributed_type: {kind}",
@@ -50,11 +51,11 @@ def _accelerate(setup: Setup) -> str:
         f"num_machines: {machines}",
         f"num_processes: {setup.gpus}",
     ]
-    return "\n".join(lines) + "\n" + _FSDP2 * (setup.strategy == "fsdp2")
+    return "\n".join(lines) + "\n" + section
 
 
 def plan_flags(setup: Setup, gpu_bytes: int, config: str | None) -> list[str]:
-    """The flags of `plan` that ask for exactly this setup, whatever the config says."""
+    """Return the flags of `plan` that request exactly this setup, overriding the DeepSpeed config if there is one."""
     config = config if setup.zero_stage else None
     optional = {
         f"--accumulation={setup.accumulation}": setup.accumulation > 1 or config,
@@ -63,32 +64,32 @@ def plan_flags(setup: Setup, gpu_bytes: int, config: str | None) -> list[str]:
         f"--offload={setup.offload}": setup.offload != "none" or config,
         f"--config={config}": config,
     }
-    card = f"{gpu_bytes // GIB}GB" if gpu_bytes % GIB == 0 else f"{-(-gpu_bytes >> 20)}MiB"
-    flags = [f"--gpus={setup.gpus}", f"--gpu-memory={card}", f"--strategy={setup.strategy}"]
+    gpu_size = f"{gpu_bytes // GIB}GB" if gpu_bytes % GIB == 0 else f"{-(-gpu_bytes >> 20)}MiB"
+    flags = [f"--gpus={setup.gpus}", f"--gpu-memory={gpu_size}", f"--strategy={setup.strategy}"]
     flags += [f"--micro-batch={setup.micro_batch}", f"--seq-len={setup.seq_len}"]
     return flags + [flag for flag, applies in optional.items() if applies]
 
 
 def config_suffix(setup: Setup) -> str:
+    """Return the file suffix of the config for a setup."""
     return ".json" if setup.zero_stage else ".yaml"
 
 
 def write_config(setup: Setup, path: str) -> None:
-    """The file appears whole or not at all, and never in place of another."""
-    text = _deepspeed(setup) if setup.zero_stage else _accelerate(setup)
+    """Write the config for a setup to a new file."""
+    text = _deepspeed_json(setup) if setup.zero_stage else _accelerate_yaml(setup)
     if not path.replace(".yml", ".yaml").endswith(config_suffix(setup)):
         kind = "DeepSpeed's JSON" if setup.zero_stage else "Accelerate's YAML"
-        raise ShardmendError(
-            f"The config for {setup.strategy} is {kind}.", f"Name a file that ends in {config_suffix(setup)}."
-        )
+        fix = f"Name a file that ends in {config_suffix(setup)}."
+        raise ShardmendError(f"The config for {setup.strategy} is {kind}.", fix)
     refuse_url(path, "Name a file on this machine.")
     if os.path.lexists(path):
-        raise ShardmendError(f"{path} exists.", "Name a new file.")
+        raise ShardmendError(f"{path} already exists.", "Name a new file.")
     write_atomically(path, text)
 
 
 def write_atomically(path: str, text: str) -> None:
-    """The file appears whole, or not at all."""
+    """Write a text file so that it appears either complete or not at all."""
     partial = f"{path}.{os.urandom(4).hex()}.partial"
     try:
         with open(partial, "x", encoding="utf-8") as file:

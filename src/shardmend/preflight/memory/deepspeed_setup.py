@@ -78,7 +78,9 @@ class DeepSpeedConfig:
     def findings(self) -> list[Finding]:
         """Return a finding for each setting that the estimate ignores or approximates."""
         config = self.values
-        ignored = [key for key in _NOT_MODELLED if lookup(config, key) is True or lookup(config, key) not in (None, 0, 1, {})]
+        ignored = [
+            key for key in _NOT_MODELLED if lookup(config, key) is True or lookup(config, key) not in (None, 0, 1, {})
+        ]
         if lookup(config, "optimizer.type") and deepspeed_config.optimizer_type(config) not in ("adam", "adamw"):
             ignored.append("optimizer.type")
         if is_offloaded(config, "param") and not is_offloaded(config, "optimizer") and self.strategy == "zero3":

@@ -1,51 +1,53 @@
-"""The estimate for one model and one setup: the GPU's peak, the host's RAM and the checkpoint's size."""
+"""Estimate the peak GPU memory, the host RAM and the checkpoint size for one model and one setup."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardmend.preflight.memory.model import Model
 from shardmend.preflight.memory.setup import GPUS_PER_NODE, Setup
-from shardmend.preflight.memory.step import Step
-from shardmend.preflight.memory.torch_strategies import fully_sharded, replicated
-from shardmend.preflight.memory.usage import Usage
-from shardmend.preflight.memory.zero_strategies import partitioned_optimizer, partitioned_weights
+from shardmend.preflight.memory.step import Step, Usage
+from shardmend.preflight.memory.torch_strategies import ddp_usage, fsdp2_usage
+from shardmend.preflight.memory.zero_strategies import zero3_usage, zero12_usage
 
 GIB = 1 << 30
 WORKSPACE_BYTES = 64 << 20
-"""cuBLAS takes 32 MiB from torch's allocator for the forward pass's thread, and as much for autograd's."""
+"""cuBLAS takes 32 MiB from torch's allocator for the forward pass's thread, and 32 MiB for autograd's."""
 _CONTEXT_BYTES = GIB
 _NCCL_BYTES = GIB
-_FRAGMENTATION = 0.15
+_FRAGMENTATION_FRACTION = 0.15
 _PROCESS_BYTES = 3 * GIB
-"""Python, torch and the CUDA libraries, in the host's RAM."""
+"""The host RAM that Python, torch and the CUDA libraries take in each process."""
 
 
 class Estimate(NamedTuple):
+    """The memory that a setup needs."""
+
     setup: Setup
     peak: Usage
-    """Of rank 0."""
+    """The memory that torch has allocated on rank 0 at its peak."""
     allowance: dict[str, int]
-    """Bytes that the card must have beyond the peak."""
-    trained: int
+    """The bytes that the GPU needs in addition to the peak, by purpose."""
+    trained_parameters: int
     host_bytes: int
-    """Of one node."""
+    """The RAM that one node needs."""
     checkpoint_bytes: int
 
     @property
     def needed_bytes(self) -> int:
+        """Return the memory that each GPU must have."""
         return self.peak.total + sum(self.allowance.values())
 
 
-def _moments(step: Step, rank: int) -> Iterator[Usage]:
+def _usage_over_time(step: Step, rank: int) -> Iterator[Usage]:
     if step.setup.zero_stage == 3:
-        return partitioned_weights(step)
+        return zero3_usage(step)
     if step.setup.zero_stage:
-        return partitioned_optimizer(step, rank)
-    return fully_sharded(step) if step.setup.strategy == "fsdp2" else replicated(step)
+        return zero12_usage(step, rank)
+    return fsdp2_usage(step) if step.setup.strategy == "fsdp2" else ddp_usage(step)
 
 
 def _peak(step: Step, rank: int = 0) -> Usage:
-    peak = max(_moments(step, rank), key=lambda usage: usage.total)
+    peak = max(_usage_over_time(step, rank), key=lambda usage: usage.total)
     return peak.during(peak.phase, buffers=WORKSPACE_BYTES)
 
 
@@ -57,28 +59,31 @@ def _host_bytes(step: Step) -> int:
     loading = stored if setup.strategy in ("zero3", "fsdp2") else ranks * stored
     offloaded = 0
     if setup.offload != "none":
-        # Master weights, moments and fp32 gradients. Then 16-bit staging, or at stage 3 16-bit gradients.
+        # The master weights, two moments and fp32 gradients take 16 bytes. A 16-bit staging buffer comes on top,
+        # or at stage 3 the 16-bit gradients.
         accumulated = size if setup.accumulation > 1 and setup.zero_stage < 3 else 0
         offloaded = (16 + size + accumulated) * step.trained_numel
-        offloaded += size * (step.trained_numel + step.frozen_numel) * (setup.offload == "all")
+    if setup.offload == "all":
+        offloaded += size * (step.trained_numel + step.frozen_numel)
     return ranks * _PROCESS_BYTES + max(loading, offloaded * ranks // setup.gpus)
 
 
 def _checkpoint_bytes(step: Step) -> int:
-    """To resume from: fp32 weights and two moments, and below stage 3 DeepSpeed's copy of the module."""
-    has_module = step.setup.zero_stage in (1, 2)
-    return (12 + step.setup.compute_bytes * has_module) * step.trained_numel
+    """Count fp32 weights and two moments, and at ZeRO stages 1 and 2 also DeepSpeed's copy of the module."""
+    module_bytes = step.setup.compute_bytes if step.setup.zero_stage in (1, 2) else 0
+    return (12 + module_bytes) * step.trained_numel
 
 
 def estimate(model: Model, setup: Setup) -> Estimate:
+    """Return the memory that training `model` with `setup` needs."""
     step = Step(model, setup)
     peak = _peak(step)
-    # At stages 1 and 2 the last rank's gradients are due first, while the activations are still there.
+    # At stages 1 and 2 the last rank gets its gradients first, while the activations are still allocated.
     busiest = max(peak.total, _peak(step, setup.gpus - 1).total) if setup.zero_stage in (1, 2) else peak.total
     allowance = {
         "context": _CONTEXT_BYTES,
-        "nccl": _NCCL_BYTES * (setup.gpus > 1),
-        "fragmentation": int(_FRAGMENTATION * busiest),
+        "nccl": _NCCL_BYTES if setup.gpus > 1 else 0,
+        "fragmentation": int(_FRAGMENTATION_FRACTION * busiest),
         "other_ranks": busiest - peak.total,
     }
     return Estimate(setup, peak, allowance, step.trained_numel, _host_bytes(step), _checkpoint_bytes(step))

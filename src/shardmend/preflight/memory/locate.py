@@ -1,4 +1,4 @@
-"""The config of the model that a path or a cached model's name stands for. A bare name downloads nothing."""
+"""Find the config for the MODEL argument of `plan`. A bare model name is looked up in the cache, never downloaded."""
 
 from contextlib import closing
 
@@ -15,37 +15,40 @@ _MAX_CONFIG_BYTES = 8 << 20
 """A classifier's config with 20,000 labels is a quarter of this."""
 
 
-def read_config(typed: PathLike) -> Config:
-    storage, path = open_storage(typed)
+def read_config(argument: PathLike) -> Config:
+    """Read a JSON config from a path or a URL."""
+    storage, path = open_storage(argument)
     with closing(storage):
         entry = storage.stat(path)
         if entry and entry.size_bytes > _MAX_CONFIG_BYTES:
             raise ShardmendError(f"{path} is {format_bytes(entry.size_bytes)}, which is too large for a config.")
         try:
             return read_json(storage, path)
-        except DamagedFileError as fault:  # whose advice is for a checkpoint's files
-            raise ShardmendError(str(fault), "Name a config in JSON.") from None
+        except DamagedFileError as error:  # Its own fix is meant for the files of a checkpoint.
+            raise ShardmendError(str(error), "Name a config file in JSON format.") from None
 
 
-def find_model_config(typed: PathLike) -> tuple[Config, str]:
-    """The config, and its path."""
-    storage, path = open_storage(typed)
+def find_model_config(argument: PathLike) -> tuple[Config, str]:
+    """Return the config of a file, a model's folder, a checkpoint or a cached model, and the config's path."""
+    storage, path = open_storage(argument)
     with closing(storage):
         entry = storage.stat(path)
         if entry is None:
-            path = _cached(storage, path)
+            path = _find_in_cache(storage, path)
         elif not entry.is_folder and not path.endswith((".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt")):
             return read_config(path), path
-        found = read_model_config(storage, hub_snapshot(storage, path) or path) or _of_checkpoint(storage, path)
-    if found is None:
+        config_and_path = read_model_config(storage, hub_snapshot(storage, path) or path) or _find_in_checkpoint(
+            storage, path
+        )
+    if config_and_path is None:
         raise ShardmendError(
-            f"{path} has no config.json, and weights alone do not tell what the forward pass keeps.",
+            f"{path} has no config.json, and the weights alone are not enough to estimate the activations.",
             "Name the config.json or the folder of the model that training started from.",
         )
-    return found
+    return config_and_path
 
 
-def _of_checkpoint(storage: Storage, path: str) -> tuple[Config, str] | None:
+def _find_in_checkpoint(storage: Storage, path: str) -> tuple[Config, str] | None:
     try:
         paths = locate_checkpoint(storage, path)
     except ShardmendError:
@@ -53,7 +56,7 @@ def _of_checkpoint(storage: Storage, path: str) -> tuple[Config, str] | None:
     return find_config(storage, paths)
 
 
-def _cached(storage: Storage, name: str) -> str:
+def _find_in_cache(storage: Storage, name: str) -> str:
     try:
         return find_base(name, storage).folder.path
     except ShardmendError:

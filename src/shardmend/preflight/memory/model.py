@@ -1,4 +1,4 @@
-"""A language model as its parameters, layer by layer, from a config alone."""
+"""Derive the parameters of a language model, layer by layer, from its config alone."""
 
 import re
 from collections.abc import Mapping
@@ -11,44 +11,51 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import shorten
 from shardmend.models.families import Config, parameters_from_config
 from shardmend.models.ties import ties_embeddings
-from shardmend.preflight.memory.architectures import ARCHITECTURES, OTHER_NAMES, Style
-from shardmend.preflight.memory.variants import Shapes
+from shardmend.preflight.memory.architectures import ARCHITECTURES, CONFIG_ALIASES, Architecture, Shapes
 from shardmend.tensors.chunks import Shape
 
 _LAYER = re.compile(r"(?:\w+\.)?(?:layers?|h)\.(\d+)\.(.+)")
-_ESSENTIAL = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
-_COUNTS = {key for style in ARCHITECTURES.values() for key, value in style.defaults.items() if type(value) is int}
+_REQUIRED_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_COUNT_KEYS = {
+    key for architecture in ARCHITECTURES.values() for key, value in architecture.defaults.items() if type(value) is int
+}
 _MAX_COUNT = 10**8
 _FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "olmo3": 4}
-_LAST_NORM_VECTORS = {"olmo": 0, "stablelm": 2, "starcoder2": 2}
-"""Where the last norm is not a Llama's, which has a weight and no bias."""
+_FINAL_NORM_PARAMETERS = {"olmo": 0, "stablelm": 2, "starcoder2": 2}
+"""The number of parameters of the final norm, where it differs from Llama's single weight."""
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """The parameters of one decoder layer."""
+
     shapes: Shapes
-    """Experts are one tensor of three dimensions, as in Transformers 5."""
+    """Shapes by parameter name. The experts are stacked in 3D tensors, as in Transformers 5."""
     window: int | None
-    """How far attention looks back, if that is limited."""
+    """The size of the sliding attention window, or None for full attention."""
 
     @cached_property
     def sizes(self) -> list[int]:
+        """Return the number of elements of each parameter."""
         return list(map(prod, self.shapes.values()))
 
     @cached_property
     def numel(self) -> int:
+        """Return the number of elements in the layer."""
         return sum(self.sizes)
 
     @cached_property
     def expert_numel(self) -> int:
+        """Return the number of elements in the experts."""
         return sum(prod(shape) for shape in self.shapes.values() if len(shape) == 3)
 
     @cached_property
     def linear_numel(self) -> int:
+        """Return the number of elements in the weights of the linear layers."""
         return sum(prod(shape) for shape in self.shapes.values() if len(shape) == 2)
 
-    def adapters(self, rank: int) -> list[int]:
-        """The sizes of LoRA's matrices, with PEFT's `all-linear`."""
+    def adapter_sizes(self, rank: int) -> list[int]:
+        """Return the number of elements of each LoRA matrix, with PEFT's `all-linear`."""
         sizes = []
         for name, shape in self.shapes.items():
             if len(shape) > 1:
@@ -59,61 +66,66 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    kind: str
+    """A model as the memory estimate sees it. All sizes count elements."""
+
+    model_type: str
     config: Mapping[str, Any]
-    """With the defaults filled in, and each setting also under its usual name."""
-    style: Style
-    first: list[int]
-    """The sizes of the parameters outside the layers, the embedding first, but for the head."""
+    """The config with its defaults filled in, and with each setting also under Llama's name for it."""
+    architecture: Architecture
+    outer_sizes: list[int]
+    """The sizes of the parameters outside the layers and the head. The token embedding is the first."""
     layers: list[Layer]
-    head: list[int]
-    """The output's own parameters."""
+    head_sizes: list[int]
+    """The sizes of the output head's parameters, without a weight that is tied to the embedding."""
     is_tied: bool
-    doubt: str | None = None
-    """Why the figures are rough, if they are."""
+    caveat: str | None = None
+    """The reason why the estimate is only rough, if there is one."""
 
     @cached_property
     def sizes(self) -> list[int]:
-        """Of every parameter, in the model's order."""
-        return [*self.first, *(size for layer in self.layers for size in layer.sizes), *self.head]
+        """Return the size of every parameter, in the model's order."""
+        return [*self.outer_sizes, *(size for layer in self.layers for size in layer.sizes), *self.head_sizes]
 
     @cached_property
     def parameters(self) -> int:
+        """Return the total number of elements."""
         return sum(self.sizes)
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
+        """Return the width of the hidden states."""
         return int(self.config["hidden_size"])
 
     @property
-    def keeps_scores(self) -> bool:
-        """Whether attention saves a score for each head and pair of tokens."""
-        return _keeps_scores(self.config)
+    def saves_attention_scores(self) -> bool:
+        """Return whether attention saves a score for each head and pair of tokens."""
+        return _saves_attention_scores(self.config)
 
     @property
-    def embedding(self) -> int:
-        return self.first[0]
+    def embedding_numel(self) -> int:
+        """Return the size of the token embedding."""
+        return self.outer_sizes[0]
 
 
-def _usual_names(config: Config) -> dict[str, Any]:
-    found = {name: config[other] for name, others in OTHER_NAMES.items() for other in others if config.get(other)}
-    return dict(config) | found
+def _with_standard_names(config: Config) -> dict[str, Any]:
+    standard = {name: config[other] for name, others in CONFIG_ALIASES.items() for other in others if config.get(other)}
+    return dict(config) | standard
 
 
-def _refusal(path: str, cause: str) -> ShardmendError:
+def _config_error(path: str, cause: str) -> ShardmendError:
     return ShardmendError(f"{path} {cause}.", "Name the config.json of a Transformers language model.")
 
 
 def _check_counts(config: Config, path: str) -> None:
     for key, value in config.items():
-        if value is not None and key in _COUNTS:
-            least = 1 if key in _ESSENTIAL else 0
-            if type(value) is not int or not least <= value <= _MAX_COUNT:
-                raise _refusal(path, f"has {key}: {shorten(repr(value), 40)}, which is not a size")
+        if value is not None and key in _COUNT_KEYS:
+            minimum = 1 if key in _REQUIRED_KEYS else 0
+            if type(value) is not int or not minimum <= value <= _MAX_COUNT:
+                raise _config_error(path, f"has {key}: {shorten(repr(value), 40)}, which is not a size")
 
 
-def _mixture(config: Config, index: int, shapes: Shapes) -> Shapes:
-    """A layer with experts in place of its MLP, if it is one of those."""
+def _with_experts(config: Config, index: int, shapes: Shapes) -> Shapes:
+    """Return the shapes of a layer with experts in place of its MLP, if the config gives this layer experts."""
     dense = config.get("mlp_only_layers")
     every = config.get("decoder_sparse_step")
     if not config.get("num_experts") or (isinstance(dense, list) and index in dense):
@@ -132,93 +144,99 @@ def _mixture(config: Config, index: int, shapes: Shapes) -> Shapes:
     return shapes
 
 
-def _window(config: Config, index: int) -> int | None:
-    kinds, kind = config.get("layer_types"), config["model_type"]
-    if isinstance(kinds, list) and index < len(kinds):
-        slides = kinds[index] == "sliding_attention"
-    elif kind in _FULL_ATTENTION_EVERY:
-        slides = bool((index + 1) % _FULL_ATTENTION_EVERY[kind])
+def _sliding_window(config: Config, index: int) -> int | None:
+    layer_types, model_type = config.get("layer_types"), config["model_type"]
+    if isinstance(layer_types, list) and index < len(layer_types):
+        is_sliding = layer_types[index] == "sliding_attention"
+    elif model_type in _FULL_ATTENTION_EVERY:
+        is_sliding = bool((index + 1) % _FULL_ATTENTION_EVERY[model_type])
     else:
-        slides = bool(config.get("use_sliding_window", not kind.startswith(("qwen", "smollm"))))
-    return config.get("sliding_window") if slides else None
+        is_sliding = bool(config.get("use_sliding_window", not model_type.startswith(("qwen", "smollm"))))
+    return config.get("sliding_window") if is_sliding else None
 
 
-def _keeps_scores(config: Config) -> bool:
-    """Falcon gives torch one key head to broadcast, which no fused kernel does."""
+def _saves_attention_scores(config: Config) -> bool:
+    """Multi-query Falcon gives torch one key head to broadcast, which no fused attention kernel supports."""
     is_multi_query = config.get("multi_query", True) and not config.get("new_decoder_architecture")
     return config["model_type"] == "falcon" and bool(is_multi_query)
 
 
-def _head(config: Config, embedding: Shape, *, is_tied: bool) -> list[int]:
+def _head_sizes(config: Config, embedding: Shape, *, is_tied: bool) -> list[int]:
     vocabulary, width = embedding
     extras = {"phi": [vocabulary], "bert": [width * width, width, width, width, vocabulary]}
-    return [vocabulary * width] * (not is_tied) + extras.get(config["model_type"], [])
+    weights = [] if is_tied else [vocabulary * width]
+    return weights + extras.get(config["model_type"], [])
 
 
-def _build(config: Config, style: Style, path: str, doubt: str | None) -> Model:
-    kind = config["model_type"]
-    shaped = dict(config) | {"model_type": style.shapes_like}
-    if kind == "qwen2_moe" and config.get("qkv_bias") is False:
-        shaped["model_type"] = "mistral"
-    blueprint = parameters_from_config(shaped)
-    if blueprint is None or config["hidden_size"] < config["num_attention_heads"]:
-        raise _refusal(path, "has sizes that make no model")
+def _build(config: Config, architecture: Architecture, path: str, caveat: str | None) -> Model:
+    model_type = config["model_type"]
+    base_config = dict(config) | {"model_type": architecture.base_family}
+    if model_type == "qwen2_moe" and config.get("qkv_bias") is False:
+        base_config["model_type"] = "mistral"
+    expected = parameters_from_config(base_config)
+    if expected is None or config["hidden_size"] < config["num_attention_heads"]:
+        raise _config_error(path, "has sizes that no model can have")
     by_layer: list[Shapes] = [{} for _ in range(config["num_hidden_layers"])]
-    first = []
-    for name, shape in blueprint.body.items():
+    outer_sizes = []
+    for name, shape in expected.body.items():
         if match := _LAYER.fullmatch(name):
             by_layer[int(match[1])][match[2]] = shape
         else:
-            first += [prod(shape)] * (_LAST_NORM_VECTORS.get(kind, 1) if name == "norm.weight" else 1)
-    if style.variant:
-        by_layer = [style.variant(config, shapes) for shapes in by_layer]
-    layers = [Layer(_mixture(config, index, shapes), _window(config, index)) for index, shapes in enumerate(by_layer)]
-    # Equal layers are one object, so that what is worked out for one serves all.
-    alike: dict[object, Layer] = {}
-    layers = [alike.setdefault((layer.window, *layer.shapes.items()), layer) for layer in layers]
+            outer_sizes += [prod(shape)] * (_FINAL_NORM_PARAMETERS.get(model_type, 1) if name == "norm.weight" else 1)
+    if architecture.adjust_layer:
+        by_layer = [architecture.adjust_layer(config, shapes) for shapes in by_layer]
+    layers = [
+        Layer(_with_experts(config, index, shapes), _sliding_window(config, index))
+        for index, shapes in enumerate(by_layer)
+    ]
+    # Equal layers share one object, so that their activations are computed only once.
+    unique_layers: dict[object, Layer] = {}
+    layers = [unique_layers.setdefault((layer.window, *layer.shapes.items()), layer) for layer in layers]
     is_tied = ties_embeddings(config)
-    head = _head(config, blueprint.body[blueprint.embedding], is_tied=is_tied)
-    return Model(kind, config, style, first, layers, head, is_tied, doubt)
+    head = _head_sizes(config, expected.body[expected.embedding], is_tied=is_tied)
+    return Model(model_type, config, architecture, outer_sizes, layers, head, is_tied, caveat)
 
 
 def build_model(config: Config, path: str) -> Model:
-    """`path` is for messages."""
+    """Return the model that a config describes, or refuse it. `path` is only used in messages."""
     if config.get("quantization_config"):
-        raise ShardmendError(f"{path} is of a quantised model, whose memory is not known.", "Name the unquantised one.")
+        raise ShardmendError(f"{path} describes a quantised model, which plan cannot estimate.", "Name the original.")
     if config.get("is_encoder_decoder"):
-        raise _refusal(path, "is of an encoder-decoder model, whose memory is not known")
-    doubt = None
+        raise _config_error(path, "describes an encoder-decoder model, which plan cannot estimate")
+    caveat = None
     if isinstance(inner := config.get("text_config"), dict):
-        doubt = "Only the language model is counted, and not the other towers."
+        caveat = "Only the language model is counted, without the vision or audio encoder."
         config = {"model_type": config.get("model_type")} | inner
-    kind = str(config.get("model_type") or "no model_type")
-    given = _usual_names(config) | {"model_type": kind}
+    model_type = str(config.get("model_type") or "no model_type")
+    given = _with_standard_names(config) | {"model_type": model_type}
     _check_counts(given, path)
-    if kind not in ARCHITECTURES:
-        return _like_llama(given, path)
-    style = ARCHITECTURES[kind]
-    full = _usual_names(dict(style.defaults)) | given
-    if "num_experts" not in style.defaults:  # a dense model ignores the key
-        full.pop("num_experts", None)
-    elif not full["num_experts_per_tok"]:
-        raise _refusal(path, "has sizes that make no model")
-    if style.shapes_like == "gpt2":  # its blueprint goes by its own names
-        full |= {OTHER_NAMES[name][0]: full[name] for name in (*_ESSENTIAL[1:], "max_position_embeddings")}
-    if any(full[key] is None for key in _ESSENTIAL):
-        raise _refusal(path, "has sizes that make no model")
+    if model_type not in ARCHITECTURES:
+        return _build_as_llama(given, path)
+    architecture = ARCHITECTURES[model_type]
+    completed = _with_standard_names(dict(architecture.defaults)) | given
+    if "num_experts" not in architecture.defaults:  # A dense model ignores this key.
+        completed.pop("num_experts", None)
+    elif not completed["num_experts_per_tok"]:
+        raise _config_error(path, "has sizes that no model can have")
+    if architecture.base_family == "gpt2":  # This family reads GPT-2's own names.
+        completed |= {
+            CONFIG_ALIASES[name][0]: completed[name] for name in (*_REQUIRED_KEYS[1:], "max_position_embeddings")
+        }
+    if any(completed[key] is None for key in _REQUIRED_KEYS):
+        raise _config_error(path, "has sizes that no model can have")
     if config.get("auto_map"):
-        doubt = "The model brings code of its own, which may allocate differently."
-    if _keeps_scores(full):
-        doubt = "Attention is counted unfused, as Transformers 5.17 runs this Falcon's. In 5.27 it takes less."
-    return _build(full, style, path, doubt)
+        caveat = "The model has custom code, which may allocate memory differently."
+    if _saves_attention_scores(completed):
+        caveat = "The estimate is for unfused attention, as in Transformers 5.17. Release 5.27 needs less memory."
+    return _build(completed, architecture, path, caveat)
 
 
-def _like_llama(config: dict[str, Any], path: str) -> Model:
-    kind = shorten(config["model_type"], 40)
-    if missing := [key for key in _ESSENTIAL if not config.get(key)]:
-        raise _refusal(path, f"is of no known architecture ({kind}), and has no {missing[0]}")
+def _build_as_llama(config: dict[str, Any], path: str) -> Model:
+    model_type = shorten(config["model_type"], 40)
+    if missing := [key for key in _REQUIRED_KEYS if not config.get(key)]:
+        raise _config_error(path, f"has no known architecture ({model_type}) and no {missing[0]}")
     # A gated MLP of 8/3 the width has the parameters of a plain one of 4 times the width.
     config["intermediate_size"] = config.get("intermediate_size") or 8 * config["hidden_size"] // 3
     config["num_experts_per_tok"] = config.get("num_experts_per_tok") or 2
-    doubt = f"The architecture {kind} is not known. It is counted as a Llama of the same sizes, parameters included."
-    return _build(config, ARCHITECTURES["llama"], path, doubt)
+    caveat = f"The architecture {model_type} is unknown, so all figures are those of a Llama of the same sizes."
+    return _build(config, ARCHITECTURES["llama"], path, caveat)

@@ -1,4 +1,4 @@
-"""`plan`: whether a setup fits, which setups do, and what would if none does."""
+"""Decide whether a setup fits on the GPUs, rank the setups that do, and suggest changes if it does not."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,12 +12,13 @@ from shardmend.preflight.memory.activations import eager_scores_bytes
 from shardmend.preflight.memory.deepspeed_setup import DeepSpeedConfig
 from shardmend.preflight.memory.estimate import GIB, Estimate, estimate
 from shardmend.preflight.memory.model import Model
-from shardmend.preflight.memory.setup import Offload, Setup, Strategy
+from shardmend.preflight.memory.setup import ZERO_STAGES, Offload, Setup, Strategy
 
 DEFAULT_GPU_BYTES = 80 * GIB
 MAX_MICRO_BATCH = 1024
-_MAX_GPUS = 1024
-_SUGGESTED_RANK = 16
+_MAX_SUGGESTED_GPUS = 1024
+_MIN_SUGGESTED_SEQ_LEN = 128
+_SUGGESTED_LORA_RANK = 16
 
 _BY_COMMUNICATION: tuple[tuple[Strategy, Offload], ...] = (
     ("ddp", "none"),
@@ -29,13 +30,13 @@ _BY_COMMUNICATION: tuple[tuple[Strategy, Offload], ...] = (
     ("zero3", "optimizer"),
     ("zero3", "all"),
 )
-"""Gradients once a step; gradients every micro batch; weights too; and then the traffic to the host."""
+"""The order is by traffic: gradients once per step, gradients per micro batch, weights too, and then offload."""
 _ON_ONE_GPU: tuple[tuple[Strategy, Offload], ...] = (("single", "none"), ("zero2", "optimizer"), ("zero3", "all"))
 
 
 @dataclass(frozen=True)
 class PlanRequest:
-    """None leaves a choice to the DeepSpeed config, or else to the plan."""
+    """The options of `plan`. None leaves a choice to the DeepSpeed config, or else to the planner."""
 
     gpus: int
     seq_len: int
@@ -50,12 +51,13 @@ class PlanRequest:
 
 
 class Option(NamedTuple):
-    """A setup, and the largest micro batch with which it fits: 0 if none."""
+    """A setup's estimate, and the largest micro batch with which it fits, which is 0 if none does."""
 
     estimate: Estimate
     largest_micro_batch: int
 
     def to_json(self) -> dict[str, object]:
+        """Return the setup and its memory as JSON fields."""
         setup = self.estimate.setup
         names = ("strategy", "gpus", "micro_batch", "seq_len", "accumulation", "checkpointing", "lora_rank", "offload")
         return {name: getattr(setup, name) for name in names} | {
@@ -67,26 +69,30 @@ class Option(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The result of `plan`."""
+
     model: Model
     gpu_bytes: int
     chosen: Option
-    """The one that was asked for, else the first that fits, else the one that comes closest."""
+    """The requested setup. Without a request, it is the first that fits, or else the one that comes closest."""
     ranked: tuple[Option, ...]
-    """Where no strategy was asked for: those that fit."""
+    """The setups that fit, if no strategy was requested."""
     remedies: tuple[Option, ...]
-    """Where the chosen one does not fit: setups that would, each a small change away."""
+    """Small changes to the chosen setup that would fit, if it does not."""
     findings: tuple[Finding, ...]
 
     @property
     def fits(self) -> bool:
+        """Return whether the chosen setup fits on the GPUs."""
         return self.chosen.estimate.needed_bytes <= self.gpu_bytes
 
     def to_json(self) -> dict[str, object]:
+        """Return the fields of `plan --json`."""
         chosen = self.chosen.estimate
         return {
-            "model_type": self.model.kind,
+            "model_type": self.model.model_type,
             "parameters": self.model.parameters,
-            "trained_parameters": chosen.trained,
+            "trained_parameters": chosen.trained_parameters,
             "fits": self.fits,
             "gpu_memory_bytes": self.gpu_bytes,
             **self.chosen.to_json(),
@@ -100,40 +106,48 @@ class Plan(NamedTuple):
         }
 
 
-class _Card(NamedTuple):
-    """One model on one size of GPU."""
+class _Fitter(NamedTuple):
+    """Tests setups for one model on one size of GPU."""
 
     model: Model
     gpu_bytes: int
 
-    def holds(self, setup: Setup) -> bool:
+    def fits(self, setup: Setup) -> bool:
         return estimate(self.model, setup).needed_bytes <= self.gpu_bytes
 
+    def first_fit(self, setups: Iterable[Setup]) -> list[Setup]:
+        """Return a list of the first setup that fits, which is empty if none does."""
+        return next(([setup] for setup in setups if self.fits(setup)), [])
+
     def option(self, setup: Setup) -> Option:
+        """Estimate a setup, and find its largest micro batch by doubling and then bisecting."""
         fitting, too_large = 0, 1
-        while too_large <= MAX_MICRO_BATCH and self.holds(replace(setup, micro_batch=too_large)):
+        while too_large <= MAX_MICRO_BATCH and self.fits(replace(setup, micro_batch=too_large)):
             fitting, too_large = too_large, 2 * too_large
         while too_large - fitting > 1 and fitting < MAX_MICRO_BATCH:
             middle = (fitting + too_large) // 2
-            holds = self.holds(replace(setup, micro_batch=middle))
-            fitting, too_large = (middle, too_large) if holds else (fitting, middle)
+            if self.fits(replace(setup, micro_batch=middle)):
+                fitting = middle
+            else:
+                too_large = middle
         return Option(estimate(self.model, setup), fitting)
 
 
-def _setup(model: Model, request: PlanRequest) -> Setup:
-    """With the first candidate's strategy, where none is asked for."""
+def _requested_setup(model: Model, request: PlanRequest) -> Setup:
+    """Combine the options with the DeepSpeed config. If neither names a strategy, use the first candidate."""
     config, strategy = request.deepspeed, request.strategy
-    if config and strategy and not strategy.startswith("zero"):
-        raise ShardmendError(f"A DeepSpeed config does not go with --strategy {strategy}.")
-    strategy = strategy or (config.strategy if config else "single" if request.gpus == 1 else "ddp")
+    if config and strategy and strategy not in ZERO_STAGES:
+        raise ShardmendError(f"--config cannot be combined with --strategy {strategy}.")
+    default: Strategy = "single" if request.gpus == 1 else "ddp"
+    strategy = strategy or (config.strategy if config else default)
     if strategy == "single" and request.gpus > 1:
         raise ShardmendError(f"--strategy single is for one GPU, not {request.gpus}.", "Use --strategy ddp.")
     is_overridden = request.micro_batch and request.accumulation
-    micro, steps = config.batch(request.gpus) if config and not is_overridden else (None, None)
-    micro, steps = request.micro_batch or micro or 1, request.accumulation or steps or 1
-    setup = Setup(strategy, request.gpus, micro, request.seq_len, request.checkpointing, request.lora_rank, steps)
-    setup = config.apply_to(setup, model.width) if config else setup
-    setup = replace(setup, offload=request.offload or setup.offload)
+    micro_batch, accumulation = config.batch(request.gpus) if config and not is_overridden else (None, None)
+    micro_batch, accumulation = request.micro_batch or micro_batch or 1, request.accumulation or accumulation or 1
+    setup = Setup(strategy, request.gpus, micro_batch, request.seq_len, request.checkpointing, request.lora_rank)
+    setup = config.apply_to(setup, model.hidden_size) if config else setup
+    setup = replace(setup, accumulation=accumulation, offload=request.offload or setup.offload)
     if (request.strategy or config) and setup.zero_stage < {"none": 0, "optimizer": 1, "all": 3}[setup.offload]:
         needed = "zero3" if setup.offload == "all" else "zero1, zero2 or zero3"
         raise ShardmendError(f"--offload {setup.offload} needs --strategy {needed}.")
@@ -143,65 +157,65 @@ def _setup(model: Model, request: PlanRequest) -> Setup:
 def _candidates(setup: Setup, offload: Offload | None) -> list[Setup]:
     table = _ON_ONE_GPU if setup.gpus == 1 else _BY_COMMUNICATION
     return [
-        replace(setup, strategy=name, offload=place, fp32=setup.fp32 and name.startswith("zero"))
-        for name, place in table
-        if offload in (None, place)
+        replace(setup, strategy=name, offload=its_offload, fp32=setup.fp32 and name in ZERO_STAGES)
+        for name, its_offload in table
+        if offload in (None, its_offload)
     ]
 
 
-def _first_fit(card: _Card, setups: Iterable[Setup]) -> list[Setup]:
-    return next(([setup] for setup in setups if card.holds(setup)), [])
-
-
-def _remedies(card: _Card, setup: Setup) -> list[Setup]:
-    """Of each kind of change, the smallest that is enough. The later kinds come on top of the first two."""
-    largest = card.option(setup).largest_micro_batch
-    lean = replace(setup, checkpointing=True, micro_batch=1)
-    found = _first_fit(card, [replace(setup, micro_batch=largest)] if largest else [])
-    found += _first_fit(card, [replace(setup, checkpointing=True), lean])
-    base = setup if found else lean
-    found += _first_fit(card, _candidates(base, None))
-    more = (replace(base, gpus=base.gpus << power) for power in range(1, 11) if base.gpus << power <= _MAX_GPUS)
-    found += _first_fit(card, (each for wider in more for each in _candidates(wider, "none")))
+def _find_remedies(fitter: _Fitter, setup: Setup) -> list[Setup]:
+    """Return the smallest sufficient change of each kind: micro batch, checkpointing, strategy, GPUs and LoRA."""
+    largest = fitter.option(setup).largest_micro_batch
+    smallest = replace(setup, checkpointing=True, micro_batch=1)
+    remedies = fitter.first_fit([replace(setup, micro_batch=largest)] if largest else [])
+    remedies += fitter.first_fit([replace(setup, checkpointing=True), smallest])
+    base = setup if remedies else smallest
+    remedies += fitter.first_fit(_candidates(base, None))
+    gpus, scaled_up = 2 * base.gpus, []
+    while gpus <= _MAX_SUGGESTED_GPUS:
+        scaled_up += _candidates(replace(base, gpus=gpus), "none")
+        gpus *= 2
+    remedies += fitter.first_fit(scaled_up)
     if not setup.lora_rank:
-        found += _first_fit(card, _candidates(replace(base, lora_rank=_SUGGESTED_RANK), "none"))
-    shorter = (replace(lean, seq_len=lean.seq_len >> power) for power in range(1, 21) if lean.seq_len >> power >= 128)
-    return list(dict.fromkeys(found or _first_fit(card, (each for one in shorter for each in _candidates(one, None)))))
+        remedies += fitter.first_fit(_candidates(replace(base, lora_rank=_SUGGESTED_LORA_RANK), "none"))
+    seq_len = setup.seq_len // 2
+    while not remedies and seq_len >= _MIN_SUGGESTED_SEQ_LEN:  # Shorter sequences are the last resort.
+        remedies = fitter.first_fit(_candidates(replace(smallest, seq_len=seq_len), None))
+        seq_len //= 2
+    return list(dict.fromkeys(remedies))
 
 
-def _findings(model: Model, request: PlanRequest, setup: Setup) -> Iterator[Finding]:
-    if model.doubt:
-        yield rules.ROUGH(model.doubt)
+def _caveats(model: Model, request: PlanRequest, setup: Setup) -> Iterator[Finding]:
+    if model.caveat:
+        yield rules.ROUGH(model.caveat)
     if request.deepspeed:
         yield from request.deepspeed.findings()
     if request.gpu_bytes is None:
-        yield rules.ASSUMED("The GPU is taken to have 80 GiB.", fix="Give its size with --gpu-memory.")
-    if model.config.get("attn_logit_softcapping", model.kind == "gemma2"):
+        yield rules.ASSUMED("Each GPU is assumed to have 80 GiB.", fix="Give its size with --gpu-memory.")
+    if model.config.get("attn_logit_softcapping", model.model_type == "gemma2"):
         more = eager_scores_bytes(model, setup) / GIB
-        message = f"Attention is counted as fused. Transformers 5.27 runs it eagerly, with up to {more:,.1f} GiB more."
+        message = f"Fused attention is assumed. Transformers 5.27 runs it eagerly, with up to {more:,.1f} GiB more."
         yield rules.ROUGH(message, fix='Load the model with attn_implementation="flash_attention_2".')
 
 
 def plan(model: Model, request: PlanRequest) -> Plan:
-    card, setup = _Card(model, request.gpu_bytes or DEFAULT_GPU_BYTES), _setup(model, request)
+    """Return the plan for training `model` as `request` describes."""
+    fitter, setup = _Fitter(model, request.gpu_bytes or DEFAULT_GPU_BYTES), _requested_setup(model, request)
     ranked: list[Option] = []
     if not request.strategy and not request.deepspeed:
         candidates = _candidates(setup, request.offload)
-        # Recomputing costs a third more arithmetic, and no communication.
-        fitting = [
-            found for each in candidates for found in _first_fit(card, [each, replace(each, checkpointing=True)])
-        ]
-        ranked = [card.option(each) for each in fitting]
+        fitting = []
+        for candidate in candidates:  # Checkpointing costs a third more arithmetic, but no communication.
+            fitting += fitter.first_fit([candidate, replace(candidate, checkpointing=True)])
+        ranked = [fitter.option(each) for each in fitting]
         setup = fitting[0] if fitting else min(candidates, key=lambda each: estimate(model, each).needed_bytes)
-    chosen, findings, remedies = card.option(setup), list(_findings(model, request, setup)), []
+    chosen, findings, remedies = fitter.option(setup), list(_caveats(model, request, setup)), []
     if setup.offload != "none":
-        ram = f"{chosen.estimate.host_bytes / GIB:,.0f} GiB"
-        findings.append(
-            rules.ASSUMED(f"Each node is taken to have {ram} of RAM.", fix="`shardmend env` shows a node's.")
-        )
-    if not card.holds(setup):
-        lacking = (chosen.estimate.needed_bytes - card.gpu_bytes) / GIB
-        remedies = [card.option(each) for each in _remedies(card, setup)]
-        message = f"{setup.label} on {format_count(setup.gpus, 'GPU')} needs {lacking:,.1f} GiB more than each has."
-        findings.append(rules.NO_FIT(message, fix=None if remedies else "It takes larger GPUs, or tensor parallelism."))
-    return Plan(model, card.gpu_bytes, chosen, tuple(ranked), tuple(remedies), sort_by_severity(findings))
+        message = f"Each node is assumed to have the {chosen.estimate.host_bytes / GIB:,.0f} GiB of RAM that it needs."
+        findings.append(rules.ASSUMED(message, fix="Run `shardmend env` on a node to see its RAM."))
+    if not fitter.fits(setup):
+        excess_gib = (chosen.estimate.needed_bytes - fitter.gpu_bytes) / GIB
+        remedies = [fitter.option(each) for each in _find_remedies(fitter, setup)]
+        message = f"{setup.label} on {format_count(setup.gpus, 'GPU')} needs {excess_gib:,.1f} GiB too much per GPU."
+        findings.append(rules.NO_FIT(message, fix=None if remedies else "Use larger GPUs, or tensor parallelism."))
+    return Plan(model, fitter.gpu_bytes, chosen, tuple(ranked), tuple(remedies), sort_by_severity(findings))

@@ -1,4 +1,4 @@
-"""A way to train a model. The defaults are bf16, fused AdamW and PyTorch's fused attention."""
+"""The settings of a training run that affect its memory. Fused AdamW and fused attention are always assumed."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,15 +7,16 @@ Strategy = Literal["single", "ddp", "zero1", "zero2", "zero3", "fsdp2"]
 Offload = Literal["none", "optimizer", "all"]
 
 GPUS_PER_NODE = 8
+ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """DeepSpeed's settings that decide memory, with its defaults. Sizes are in elements."""
+    """DeepSpeed's settings that affect memory, with its defaults. Sizes are in elements."""
 
     reduce_bucket_size: int = 500_000_000
     overlap_comm: bool = False
-    """At stage 3 it costs no memory."""
+    """It doubles the reduce bucket at stages 1 and 2, and costs no memory at stage 3."""
     sub_group_size: int = 1_000_000_000
     prefetch_bucket_size: int = 50_000_000
     max_live_parameters: int = 1_000_000_000
@@ -25,6 +26,8 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Setup:
+    """One way to train a model."""
+
     strategy: Strategy
     gpus: int
     micro_batch: int
@@ -34,37 +37,41 @@ class Setup:
     accumulation: int = 1
     offload: Offload = "none"
     fp32: bool = False
-    """DeepSpeed with neither bf16 nor fp16."""
+    """Whether DeepSpeed runs with neither bf16 nor fp16. All other setups compute in 16 bits."""
     tuning: Tuning = Tuning()
 
     @property
     def zero_stage(self) -> int:
-        return int(self.strategy[-1]) if self.strategy.startswith("zero") else 0
+        """Return the ZeRO stage, or 0 if the strategy is not ZeRO."""
+        return ZERO_STAGES.get(self.strategy, 0)
 
     @property
     def autocast(self) -> bool:
-        """The others compute with 16-bit weights, and cast nothing on the way."""
+        """Return whether the strategy uses autocast. The others compute directly with 16-bit weights."""
         return self.strategy in ("single", "ddp")
 
     @property
     def compute_bytes(self) -> int:
+        """Return the size of one element in the forward and backward passes."""
         return 4 if self.fp32 else 2
 
     @property
     def tokens(self) -> int:
+        """Return the number of tokens in one micro batch."""
         return self.micro_batch * self.seq_len
 
     @property
     def label(self) -> str:
+        """Return a short description, such as "zero2, optimizer offloaded, checkpointing"."""
         offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", all offloaded"}[self.offload]
-        return self.strategy + offload + ", checkpointing" * self.checkpointing
+        return self.strategy + offload + (", checkpointing" if self.checkpointing else "")
 
-    def label_with_changes(self, asked: "Setup") -> str:
-        """The label, and whatever else differs from the setup that was asked for."""
+    def label_with_changes(self, requested: "Setup") -> str:
+        """Return the label, followed by everything else that differs from the requested setup."""
         changes = {
-            f"micro batch {self.micro_batch}": self.micro_batch != asked.micro_batch,
-            f"{self.gpus} GPUs": self.gpus != asked.gpus,
-            f"LoRA rank {self.lora_rank}": self.lora_rank != asked.lora_rank,
-            f"{self.seq_len:,} tokens": self.seq_len != asked.seq_len,
+            f"micro batch {self.micro_batch}": self.micro_batch != requested.micro_batch,
+            f"{self.gpus} GPUs": self.gpus != requested.gpus,
+            f"LoRA rank {self.lora_rank}": self.lora_rank != requested.lora_rank,
+            f"{self.seq_len:,} tokens": self.seq_len != requested.seq_len,
         }
         return ", ".join([self.label, *(text for text, differs in changes.items() if differs)])

@@ -1,97 +1,140 @@
-"""One forward and backward pass, as the places at which its memory can peak. No strategy is known here."""
+"""Model one forward and backward pass as the points at which its memory can peak, independently of the strategy."""
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from shardmend.preflight.memory.activations import Activations
 from shardmend.preflight.memory.model import Layer, Model
 from shardmend.preflight.memory.setup import Setup
 
-Place = Literal["forward pass", "loss", "head's backward pass", "layers' backward pass", "embedding's backward pass"]
+_PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 
 
-class Point(NamedTuple):
-    place: Place
-    activations: int
-    logits: int
-    copies: int
-    """Bytes of weights that the pass made for itself: autocast's, and experts merged with their adapters."""
-    done: int = 0
-    """Elements of the gradients that autograd has handed over."""
-    pending: int = 0
-    """Elements of the gradients that it still holds."""
+class PeakCandidate(NamedTuple):
+    """A point in a step at which memory can peak. The gradients are counted in elements."""
+
+    phase: str
+    activation_bytes: int = 0
+    logit_bytes: int = 0
+    weight_copy_bytes: int = 0
+    """Temporary copies of weights: autocast's casts, and experts merged with their adapters."""
+    finished_grads: int = 0
+    """The gradients that autograd has handed to the parameters."""
+    pending_grads: int = 0
+    """The gradients that autograd still holds."""
     layer: int = -1
+    """The index of the layer whose backward pass is running, or -1 outside the layers."""
+
+
+class Usage(NamedTuple):
+    """The bytes on one GPU at one point. `optimizer` includes master weights, and `buffers` gathered weights."""
+
+    phase: str = ""
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    logits: int = 0
+    buffers: int = 0
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """Return the bytes by purpose."""
+        return {name: getattr(self, name) for name in _PARTS}
+
+    @property
+    def total(self) -> int:
+        """Return the sum of all parts."""
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.buffers
+
+    def during(self, phase: str, *, gradients: int = 0, buffers: int = 0) -> "Usage":
+        """Return the usage in a phase that allocates more gradients and buffers."""
+        return self._replace(phase=phase, gradients=self.gradients + gradients, buffers=self.buffers + buffers)
+
+    def at(self, point: PeakCandidate, *, gradients: int = 0, buffers: int = 0) -> "Usage":
+        """Return the usage at a point of the forward or backward pass, with more gradients and buffers."""
+        usage = self.during(point.phase, gradients=gradients, buffers=buffers)
+        weights = self.weights + point.weight_copy_bytes
+        return usage._replace(weights=weights, activations=point.activation_bytes, logits=point.logit_bytes)
 
 
 class Step:
+    """One training step of a model under a setup."""
+
     def __init__(self, model: Model, setup: Setup) -> None:
         self.model, self.setup = model, setup
-        self._activations = activations = Activations(model, setup)
-        kinds = set(model.layers)
-        self._trained = {each: each.adapters(setup.lora_rank) if setup.lora_rank else each.sizes for each in kinds}
-        self._saved = {each: setup.tokens * activations.saved(each) for each in kinds}
-        self._in_flight = {each: setup.tokens * activations.in_flight(each) for each in kinds}
+        self._activations = Activations(model, setup)
+        layers, rank = set(model.layers), setup.lora_rank
+        self._trained_sizes = {layer: layer.adapter_sizes(rank) if rank else layer.sizes for layer in layers}
+        self._saved_bytes = {layer: setup.tokens * self._activations.saved_bytes(layer) for layer in layers}
+        self._backward_bytes = {layer: setup.tokens * self._activations.backward_bytes(layer) for layer in layers}
+        self.frozen_numel = model.parameters if rank else 0
 
-    def trained_in(self, layer: Layer) -> list[int]:
-        return self._trained[layer]
+    def trained_sizes_in(self, layer: Layer) -> list[int]:
+        """Return the size of each trained parameter of a layer."""
+        return self._trained_sizes[layer]
 
     @cached_property
-    def trained(self) -> list[int]:
-        """The size of each parameter that is trained, in the model's order."""
+    def trained_sizes(self) -> list[int]:
+        """Return the size of each trained parameter, in the model's order."""
         if not self.setup.lora_rank:
             return self.model.sizes
-        return [size for layer in self.model.layers for size in self.trained_in(layer)]
+        return [size for layer in self.model.layers for size in self.trained_sizes_in(layer)]
 
     @cached_property
     def trained_numel(self) -> int:
-        return sum(self.trained)
+        """Return the number of trained elements."""
+        return sum(self.trained_sizes)
 
-    @property
-    def frozen_numel(self) -> int:
-        return self.model.parameters if self.setup.lora_rank else 0
-
-    def _copies(self, layer: Layer) -> int:
-        setup = self.setup
-        if setup.lora_rank:
-            return setup.compute_bytes * layer.expert_numel + 2 * sum(self.trained_in(layer)) * setup.autocast
-        return 2 * layer.linear_numel * setup.autocast
-
-    def points(self) -> Iterator[Point]:
-        model, setup, activations = self.model, self.setup, self._activations
-        kept = [self._saved[layer] for layer in model.layers]
-        copies = [self._copies(layer) for layer in model.layers]
-        if setup.checkpointing:
-            held, held_copies = [setup.tokens * activations.stream * model.width] * len(kept), [0] * len(kept)
-        else:
-            held, held_copies = kept, copies
+    def peak_candidates(self) -> Iterator[PeakCandidate]:
+        """Yield the points at which memory can peak, in the order in which the step reaches them."""
+        model, setup, is_lora = self.model, self.setup, self.setup.lora_rank > 0
+        saved = [self._saved_bytes[layer] for layer in model.layers]
+        copies = [self._weight_copy_bytes(layer) for layer in model.layers]
+        retained, retained_copies = saved, copies
+        if setup.checkpointing:  # Only each layer's input is retained, and the rest is recomputed.
+            retained = [setup.tokens * self._activations.residual_bytes * model.hidden_size] * len(saved)
+            retained_copies = [0] * len(saved)
+        activations, copy_bytes = sum(retained), sum(retained_copies)
         # Autocast caches its casts until the forward pass ends, with checkpointing too.
-        cached = sum(copies) if setup.autocast and not setup.lora_rank else sum(held_copies)
-        yield from self._at_the_head(sum(held) + setup.tokens * activations.after_layers(), cached, sum(held_copies))
-        # A tied head's gradient waits in autograd for the embedding's.
-        waiting = model.embedding if model.is_tied and not setup.lora_rank else 0
-        done, below, copies_below = 0 if setup.lora_rank else sum(model.head), sum(held), sum(held_copies)
+        cached_bytes = sum(copies) if setup.autocast and not is_lora else copy_bytes
+        yield from self._head_candidates(activations, cached_bytes, copy_bytes)
+        # The gradient of a tied head waits in autograd for that of the embedding.
+        waiting = model.embedding_numel if model.is_tied and not is_lora else 0
+        finished, phase = 0 if is_lora else sum(model.head_sizes), "layers' backward pass"
         for index, layer in reversed(list(enumerate(model.layers))):
-            below, copies_below = below - held[index], copies_below - held_copies[index]
-            alive = below + kept[index] + self._in_flight[layer]
-            trained = self.trained_in(layer)
-            newest = layer.expert_numel if setup.lora_rank and layer.expert_numel else max(trained)
-            place: Place = "layers' backward pass"
-            yield Point(place, alive, 0, copies_below + copies[index], done, waiting + newest, index)
-            done += sum(trained)
-            yield Point(place, below, 0, copies_below, done, waiting, index)
-        if not setup.lora_rank:
-            # The head's is a view, so their sum is a third tensor. Autocast and ZeRO-3 give one that can be added to.
+            activations -= retained[index]
+            copy_bytes -= retained_copies[index]
+            trained = self.trained_sizes_in(layer)
+            newest = layer.expert_numel if is_lora and layer.expert_numel else max(trained)
+            in_layer = activations + saved[index] + self._backward_bytes[layer]
+            yield PeakCandidate(phase, in_layer, 0, copy_bytes + copies[index], finished, waiting + newest, index)
+            finished += sum(trained)
+            yield PeakCandidate(phase, activations, 0, copy_bytes, finished, waiting, index)
+        if not is_lora:
+            # The head's gradient is a view, so the sum of the two is a third tensor. Autocast and ZeRO-3 add in place.
             summed = 0 if setup.autocast or setup.zero_stage == 3 else waiting
-            yield Point("embedding's backward pass", 0, 0, 0, done, waiting + model.embedding + summed)
+            pending = waiting + model.embedding_numel + summed
+            yield PeakCandidate("embedding's backward pass", finished_grads=finished, pending_grads=pending)
 
-    def _at_the_head(self, activations: int, cached: int, copies: int) -> Iterator[Point]:
+    def _head_candidates(self, activations: int, cached_bytes: int, copy_bytes: int) -> Iterator[PeakCandidate]:
         model, setup = self.model, self.setup
+        activations += setup.tokens * self._activations.head_input_bytes()
         logits = setup.tokens * model.config["vocab_size"]
-        capped = setup.compute_bytes * logits * bool(model.config.get("final_logit_softcapping"))
-        head_copy = 2 * model.embedding * (setup.autocast and not setup.lora_rank)
-        # The logits, their fp32 copy and their log-softmax. Then that, and the gradients after and before it.
-        yield Point("forward pass", activations, (8 if setup.fp32 else 10) * logits + capped, cached + head_copy)
-        yield Point("loss", activations, 12 * logits + capped, copies + head_copy)
-        pending = 0 if setup.lora_rank else model.embedding
-        yield Point("head's backward pass", activations, setup.compute_bytes * logits, copies + head_copy, 0, pending)
+        capped = setup.compute_bytes * logits if model.config.get("final_logit_softcapping") else 0
+        head_copy = 2 * model.embedding_numel if setup.autocast and not setup.lora_rank else 0
+        # The forward pass holds the logits, their fp32 copy and their log-softmax.
+        forward_logits = (8 if setup.fp32 else 10) * logits + capped
+        yield PeakCandidate("forward pass", activations, forward_logits, cached_bytes + head_copy)
+        # The loss holds the log-softmax, and the gradients of its output and its input.
+        copy_bytes += head_copy
+        yield PeakCandidate("loss", activations, 12 * logits + capped, copy_bytes)
+        pending = 0 if setup.lora_rank else model.embedding_numel
+        yield PeakCandidate("head's backward pass", activations, setup.compute_bytes * logits, copy_bytes, 0, pending)
+
+    def _weight_copy_bytes(self, layer: Layer) -> int:
+        if not self.setup.lora_rank:
+            return 2 * layer.linear_numel if self.setup.autocast else 0
+        adapter_casts = 2 * sum(self.trained_sizes_in(layer)) if self.setup.autocast else 0
+        return self.setup.compute_bytes * layer.expert_numel + adapter_casts
