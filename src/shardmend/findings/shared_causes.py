@@ -29,14 +29,3 @@ OFFLOAD_CLIENT_OPTIMIZER = rule(
     "`ZeRORuntimeException`.",
     "Use `DeepSpeedCPUAdam`, or set `zero_force_ds_cpu_optimizer` to false.",
 )
-
-
-def batch_size_fix(total: int, micro: int, steps: int, ranks: int) -> str:
-    """The settings with which a `train_batch_size` of `total` would add up, or come to."""
-    fix = f"Set train_batch_size to {micro * steps * ranks}, or remove it."
-    if micro and total and total % (micro * ranks) == 0:
-        return f"{fix} To keep {total}, set gradient_accumulation_steps to {total // (micro * ranks)}."
-    if total and total % ranks == 0:
-        fits = next(size for size in range(min(max(micro, 1), 4096), 0, -1) if total // ranks % size == 0)
-        return f"{fix} To keep {total}, use a micro batch of {fits} and {total // ranks // fits} for accumulation."
-    return fix

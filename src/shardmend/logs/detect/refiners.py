@@ -11,6 +11,7 @@ from shardmend.findings import shared_causes
 from shardmend.findings.action import Action
 from shardmend.findings.causes import distributed, environment, reading
 from shardmend.findings.formatting import format_count, format_names
+from shardmend.frameworks.batch import Batch, describe_batch_fix
 from shardmend.logs.detect import collectives, loss
 from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.parse.markers import FAILED_PARAM_GATHER
@@ -40,7 +41,7 @@ def add_batch_sizes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
         f"train_batch_size is {total}, but a micro batch of {micro} x {format_count(steps, 'accumulation step')} x "
         f"{format_count(ranks, 'rank')} is {micro * steps * ranks}."
     )
-    fix = shared_causes.batch_size_fix(total, micro, steps, ranks)
+    fix = describe_batch_fix(total, Batch(micro, steps, ranks))
     launched = max(int(run.number("world_size") or 0), max(run.last_line_by_rank, default=0) + 1)
     if ranks == 1 and launched > 1:
         fix = f"The job has {launched} ranks, but DeepSpeed saw 1. Set up the process group before the config is read."
