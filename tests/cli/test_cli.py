@@ -65,6 +65,17 @@ def test_the_next_command_works_for_a_folder_with_an_odd_name(name, cli, live, t
     assert sorted(os.listdir()) == sorted([name, f"{name}-merged"])
 
 
+@pytest.mark.parametrize("command", ["check", "doctor"])
+def test_a_merged_model_is_not_told_to_merge_again(command, cli, here):
+    run = ROOT / "examples/zero2-run"
+    assert "shardmend merge" in cli("check", run).out
+    assert cli("merge", run, "model").code == 0
+    answer = cli(command, "model", "--json")
+    assert answer.code == 0
+    assert answer.json["commands"] == []
+    assert "shardmend merge" not in cli(command, "model").out
+
+
 def test_control_codes_in_a_tensor_name_are_escaped(cli, tmp_path):
     torch.save({"\x1b]0;title\x07\nhealthy: \u202e.weight": torch.full((1, 1), torch.nan)}, tmp_path / "in.pt")
     for words in (["check"], ["inspect", "--tensors"]):

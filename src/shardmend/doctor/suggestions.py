@@ -69,7 +69,7 @@ def suggest_next_steps(
             if len(logs) > _MAX_LOGS_LISTED:
                 logs = [os.path.commonpath(map(os.path.abspath, logs))]
             advisor.add(Action("logs", tuple(logs)), "shows all the log lines that point to this cause")
-    if safe and safe.status == "healthy" and should_offer_model:
+    if safe and safe.status == "healthy" and safe.actions and should_offer_model:
         advisor.add(safe.actions[0], f"writes the model of {_name_step(safe)} in a form that loads")
     return NextSteps(advisor.actions, advisor.resume_from, advisor.resume_call)
 
@@ -91,12 +91,12 @@ class _Advisor:
     def add_for_export(self, check: ExportCheck) -> None:
         export, checkpoint = check.export, check.checkpoint
         replacement = f"writes a model that loads, to use instead of {export.path}"
-        if check.outcome is Outcome.WRONG_WEIGHTS and checkpoint:
+        if check.outcome is Outcome.WRONG_WEIGHTS and checkpoint and checkpoint.actions:
             self.add(checkpoint.actions[0], replacement, first=True)
         elif check.outcome is Outcome.SUSPECT and checkpoint:
             self.add(Action("diff", (checkpoint.path, export.path)), "compares the export with the checkpoint")
         elif check.outcome is Outcome.DAMAGED:
-            if export.status == "lost" and self._safe:
+            if export.status == "lost" and self._safe and self._safe.actions:
                 self.add(self._safe.actions[0], replacement)
             elif export.actions:
                 self.add(export.actions[0], _describe_repair(export.actions[0], export))

@@ -88,6 +88,9 @@ def _choose_actions(
         return Action(command, (paths.path, output), options, remedy)
 
     if report.status == "healthy":
+        is_merged_model = paths.is_export and checkpoint.owns_config and not paths.support and not paths.outer
+        if is_merged_model and not export:
+            return []
         return [output_action("merge", "merged", None, *export)]
     older = find_other_checkpoints(storage, paths).older[:MAX_OLDER_CHECKPOINTS]
 
