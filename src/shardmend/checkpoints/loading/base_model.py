@@ -46,6 +46,6 @@ def _find_folder(storage: Storage, path: str) -> Folder:
     if snapshot := hub_snapshot(storage, join(cache, "models--" + path.replace("/", "--"))):
         return list_folder(storage, snapshot)
     raise ShardmendError(
-        f"--base {path} is neither a folder nor a model in the Hugging Face cache.",
+        f"--base {path} is not a folder, and there is no model in the Hugging Face cache by that name.",
         f"If that is a model on the Hub, give it as hf://{path}, or first run: hf download {path}",
     )

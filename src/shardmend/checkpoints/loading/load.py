@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.part import ReadOptions
 from shardmend.checkpoints.loading import seals
 from shardmend.checkpoints.loading.framework_loader import (
@@ -12,7 +11,7 @@ from shardmend.checkpoints.loading.framework_loader import (
     are_large_files_loadable,
     scan_unread_pickles,
 )
-from shardmend.checkpoints.loading.locate import CheckpointPaths, list_or_empty, locate_checkpoint
+from shardmend.checkpoints.loading.locate import CheckpointPaths, locate_checkpoint
 from shardmend.checkpoints.loading.parts import CheckpointDraft, read_parts
 from shardmend.checkpoints.loading.prefetch import prefetch_metadata
 from shardmend.checkpoints.loading.series import check_save_finished, list_nearby_parts
@@ -23,13 +22,11 @@ from shardmend.checkpoints.recovery.verdict import CheckReport, decide_verdict
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import apply_accepted
-from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_command
 from shardmend.models.families import Config
-from shardmend.storage.base import Storage, join
+from shardmend.storage.base import Storage
 from shardmend.storage.overlay import Overlay, file_from_bytes
-from shardmend.storage.text import read_json
 from shardmend.tensors.chunks import Shape
 
 _ACCEPTED_EACH_TIME = frozenset({catalogue.PICKLED_CODE.id, catalogue.BAD_SIDE_FILE.id, catalogue.NOT_INCLUDED.id})
@@ -176,7 +173,6 @@ def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOption
     prefetch_metadata(storage, paths, optimizer=options.optimizer)
     draft = read_parts(storage, paths, read_options, options.key, options.base_shapes or {})
     builder = draft.builder
-    builder.findings += _check_manifest(storage, paths)
     if options.optimizer:
         builder.findings += check_save_finished(storage, paths)
         builder.findings += scan_unread_pickles(draft)
@@ -216,20 +212,6 @@ def _read_through_seal(
     unneeded_paths = [] if options.optimizer else [part.path for part in draft.paths.support]
     seals.add_seal_findings(draft.builder, seal_check, unneeded_paths)
     return draft
-
-
-def _check_manifest(storage: Storage, paths: CheckpointPaths) -> list[Finding]:
-    """Warn if the manifest of an earlier repair is damaged, since the weights then look better than they may be."""
-    if manifest.NAME not in list_or_empty(storage, paths.home).entries:
-        return []
-    path = join(paths.home, manifest.NAME)
-    try:
-        read_json(storage, path)
-    except DamagedFileError as error:
-        consequence = "So it is unknown whether a repair filled in, reduced or left out any weight."
-        message = f"{error.finding.message} {consequence}"
-        return [catalogue.UNCHECKED(message, path, fix="Copy the file again.", severity="warning")]
-    return []
 
 
 def _accepted_ids(findings: Iterable[Finding], options: LoadOptions) -> frozenset[str]:

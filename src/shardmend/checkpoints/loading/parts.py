@@ -57,8 +57,9 @@ def read_parts(
     owns_config = config_path is not None and storage.parent(config_path) not in paths.outer
 
     step = trainer_step(storage, paths.home)
+    record = manifest.read_manifest(storage, paths.home)
     if parts:
-        manifest.read_manifest(storage, paths.home).apply_to_resumable(parts[0][1], step)
+        record.apply_to_resumable(parts[0][1], step)
         builder = _join_weight_parts(parts, config, base_shapes)
     else:
         finding = catalogue.MISSING("The folder has training state, but no file of weights.", paths.path)
@@ -77,6 +78,9 @@ def read_parts(
         _add_training_state(builder, state, part.path)
         if step is not None and state.optimizer_step is not None:
             findings += _check_optimizer_step(storage, paths.home, part.path, step, state.optimizer_step)
+    if record.error and storage.stat(record.path):
+        message = f"{record.error.message} It is therefore unknown whether a repair changed or left out any weight."
+        findings.append(catalogue.UNCHECKED(message, record.path, fix="Copy the file again.", severity="warning"))
     builder.findings += findings
     if builder.step is None:
         builder.step = step
