@@ -15,7 +15,7 @@ RUN = Path(__file__).parents[2] / "examples/zero2-run"
         (["convert", "a", "b"], "Did you mean `merge`?"),
         ([RUN], "Name a command first"),
         (["plan", "m", "--gpus"], "shardmend plan --help"),
-        (["plan", "m", "--gpus=2"], "Tokens in one sequence"),
+        (["plan", "m", "--gpus=2"], "Tokens per sequence"),
         (["plan", "m", "--gpus=2", "--seq-len=4k"], "not a whole number"),
         (["check", "a", "b\x07"], "b\\x07"),
     ],
