@@ -210,3 +210,11 @@ def test_a_config_is_read_as_deepspeed_reads_it(plan, precision, is_fp32):
     answer = plan("--gpus 8 --json", deepspeed=precision | {"zero_optimization": {"stage": 3.0}}).json
     assert answer["strategy"] == "zero3"
     assert any("fp32" in finding["message"] for finding in answer["findings"]) == is_fp32
+
+
+@pytest.mark.parametrize(
+    ("text", "code"), [('{"zero_optimization": {"stage": 3,},  # was 2\n}', 0), ("{", 2), ("[]", 2)]
+)
+def test_a_deepspeed_config_is_parsed_as_hjson(plan, text, code):
+    Path("edited.json").write_text(text)
+    assert plan("--gpus 8 --checkpointing --config edited.json").code == code

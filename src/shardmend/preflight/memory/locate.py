@@ -1,31 +1,48 @@
 """Find the config for the MODEL argument of `plan`. A bare model name is looked up in the cache, never downloaded."""
 
+from collections.abc import Callable
 from contextlib import closing
 
 from shardmend.checkpoints.loading.auxiliary_files import find_config, read_model_config
 from shardmend.checkpoints.loading.base_model import find_base
 from shardmend.checkpoints.loading.locate import PathLike, hub_snapshot, locate_checkpoint, open_storage
 from shardmend.findings.errors import DamagedFileError, ShardmendError
-from shardmend.findings.formatting import format_bytes, shell_quote
+from shardmend.findings.formatting import format_bytes, format_command, shell_quote
 from shardmend.models.families import Config
 from shardmend.storage.base import Storage
-from shardmend.storage.text import read_json
+from shardmend.storage.text import read_json, read_text
 
 _MAX_CONFIG_BYTES = 8 << 20
 """A classifier's config with 20,000 labels is a quarter of this."""
 
 
 def read_config(argument: PathLike) -> Config:
-    """Read a JSON config from a path or a URL."""
+    """Read a DeepSpeed config from a path or a URL. It is parsed with Hjson, as DeepSpeed does."""
     storage, path = open_storage(argument)
     with closing(storage):
-        entry = storage.stat(path)
-        if entry and entry.size_bytes > _MAX_CONFIG_BYTES:
-            raise ShardmendError(f"{path} is {format_bytes(entry.size_bytes)}, which is too large for a config.")
-        try:
-            return read_json(storage, path)
-        except DamagedFileError as error:  # Its own fix is meant for the files of a checkpoint.
-            raise ShardmendError(str(error), "Name a config file in JSON format.") from None
+        return _read(storage, path, _read_hjson)
+
+
+def _read_hjson(storage: Storage, path: str) -> Config:
+    import hjson  # Only `--config` needs it.
+
+    try:
+        config = hjson.loads(read_text(storage, path))
+    except (ValueError, IndexError, OverflowError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise ShardmendError(f"{path} is not a valid DeepSpeed config.", f"Check it: {format_command('lint', path)}")
+    return config
+
+
+def _read(storage: Storage, path: str, parse: Callable[[Storage, str], Config]) -> Config:
+    entry = storage.stat(path)
+    if entry and entry.size_bytes > _MAX_CONFIG_BYTES:
+        raise ShardmendError(f"{path} is {format_bytes(entry.size_bytes)}, which is too large for a config.")
+    try:
+        return parse(storage, path)
+    except DamagedFileError as error:  # Its own fix is meant for the files of a checkpoint.
+        raise ShardmendError(str(error), "Name a config file in JSON format.") from None
 
 
 def find_model_config(argument: PathLike) -> tuple[Config, str]:
@@ -36,7 +53,7 @@ def find_model_config(argument: PathLike) -> tuple[Config, str]:
         if entry is None:
             path = _find_in_cache(storage, path)
         elif not entry.is_folder and not path.endswith((".safetensors", ".bin", ".pt", ".pth", ".distcp", ".ckpt")):
-            return read_config(path), path
+            return _read(storage, path, read_json), path
         config_and_path = read_model_config(storage, hub_snapshot(storage, path) or path) or _find_in_checkpoint(
             storage, path
         )
