@@ -92,7 +92,7 @@ def test_a_rule_and_its_near_miss(findings, rule, fault, near_miss):
     assert findings(near_miss) == ()
 
 
-def test_auto_cast_is_mended_in_a_way_that_works_from_a_yaml(findings):
+def test_the_fix_for_auto_cast_works_with_a_yaml(findings):
     fp16 = deepspeed("zero_stage: 2") + "mixed_precision: fp16"
     severities = [findings(fp16, *setting)[0].severity for setting in (("none", "0.14.4"), ("hf", "0.14.4"), ("none",))]
     assert severities == ["warning", "note", "note"]
@@ -113,7 +113,7 @@ def test_the_link_is_looked_up_in_the_working_folder_first(findings, tmp_path, m
     assert {each.id for each in findings(deepspeed(LINK))} == {"batch-missing", "hf-zero-block-missing"}
 
 
-def test_the_json_of_an_unused_section_is_not_judged_as_raw(tmp_path):
+def test_the_json_of_an_unused_section_is_still_read_as_accelerate_would(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(JSON | {"train_batch_size": "auto"}))
     (tmp_path / "run.yaml").write_text(deepspeed(LINK).replace("DEEPSPEED", "MULTI_GPU"))
     report = lint([str(tmp_path / "run.yaml"), str(tmp_path / "ds.json")], LintOptions("none"))

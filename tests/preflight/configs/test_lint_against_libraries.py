@@ -111,8 +111,8 @@ SECTIONS = {
 }
 
 
-def drawn(choices, rng):
-    """A nested dict of usual values, but for one setting, which is drawn by how many odd values it has."""
+def random_config(choices, rng):
+    """A nested dict of usual values, but for one setting, which is random_config by how many odd values it has."""
     odd_one, odd_value = rng.choice([(name, value) for name, (_, odd) in choices.items() for value in odd])
     config = {}
     for name, (usual, _) in choices.items():
@@ -131,15 +131,15 @@ def as_yaml(config):
     return "\n".join(lines) + "\n"
 
 
-def generated(folder):
+def generate_cases(folder):
     rng = random.Random(0)
     for number in range(CASES):
         route = ("raw", "accelerate", "trainer", "launch")[number % 4]
         if route == "launch":
             kind = rng.choice([*SECTIONS, "FSDP", "FSDP", "DEEPSPEED"])
-            text = as_yaml({"distributed_type": kind} | drawn(LAUNCHER | SECTIONS[kind], rng))
+            text = as_yaml({"distributed_type": kind} | random_config(LAUNCHER | SECTIONS[kind], rng))
         else:
-            text = json.dumps(drawn(DEEPSPEED, rng), indent=1)
+            text = json.dumps(random_config(DEEPSPEED, rng), indent=1)
         path = folder / f"{number}.{'yaml' if route == 'launch' else 'json'}"
         path.write_text(text)
         yield str(path), route, 4
@@ -172,19 +172,19 @@ def agrees(report, verdict):
 
 
 @pytest.fixture(scope="module")
-def planned(tmp_path_factory):
+def planned_cases(tmp_path_factory):
     """The configs that `plan` writes. With offload, the library would compile its CPU optimizer."""
     cases = []
     for strategy in ("ddp", "zero1", "zero2", "zero3", "fsdp2"):
         setup = Setup(strategy, 4, 2, 128, accumulation=2)
-        path = str(tmp_path_factory.mktemp("planned") / f"config{config_suffix(setup)}")
+        path = str(tmp_path_factory.mktemp("planned_cases") / f"config{config_suffix(setup)}")
         write_config(setup, path)
         cases.append((path, "trainer" if setup.zero_stage else "launch", 4))
     return cases
 
 
-def test_our_verdicts_are_the_libraries(tmp_path, planned):
-    cases = [*generated(tmp_path), *planned]
+def test_lint_agrees_with_the_libraries(tmp_path, planned_cases):
+    cases = [*generate_cases(tmp_path), *planned_cases]
     verdicts = library_verdicts(cases, tmp_path)
     reports = [our_report(*case) for case in cases]
     disagreements = [
@@ -202,14 +202,16 @@ def test_a_planned_offload_is_one_that_deepspeed_reads(tmp_path):
 
     write_config(Setup("zero3", 4, 2, 128, offload="all"), str(tmp_path / "ds.json"))
     zero = DeepSpeedConfig(str(tmp_path / "ds.json")).zero_config
-    assert (zero.stage, zero.offload_optimizer.device, zero.offload_param.device) == (3, "cpu", "cpu")
+    assert zero.stage == 3
+    assert zero.offload_optimizer.device == "cpu"
+    assert zero.offload_param.device == "cpu"
 
 
 def current(table):
     return {name for name, key in table.items() if key.since <= NEWEST_DEEPSPEED < key.removed}
 
 
-def test_the_tables_are_of_the_installed_deepspeed():
+def test_the_tables_describe_the_installed_deepspeed():
     assert Release.installed().version == NEWEST_DEEPSPEED
 
 
@@ -291,7 +293,7 @@ def test_optimizers_and_schedulers_have_the_libraries_parameters():
     assert set(torch.optim.lr_scheduler.__all__) - {"LRScheduler"} == scheduler.TORCH_TYPES
 
 
-def test_the_tables_are_of_the_installed_accelerate():
+def test_the_tables_describe_the_installed_accelerate():
     from accelerate import utils
     from accelerate.commands import launch
     from accelerate.commands.config.config_args import ClusterConfig, SageMakerConfig

@@ -1,4 +1,4 @@
-"""Each rule for a DeepSpeed config: a change that raises it, and a near miss that does not."""
+"""Each rule for a DeepSpeed config, with a change that triggers it and a near miss that does not."""
 
 import json
 
@@ -9,26 +9,26 @@ from shardmend.preflight.configs.lint import lint
 from shardmend.preflight.configs.reading.source import decode_source
 from shardmend.preflight.configs.report import LintOptions
 
-SOUND = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
+VALID = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
 LINK = decode_source("link.yaml", b"distributed_type: DEEPSPEED\n")
 MICRO, STEPS, TRAIN = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
 GATHER = "stage3_gather_16bit_weights_on_model_save"
 CPU, NVME = {"device": "cpu"}, {"device": "nvme"}
 
 
-def report_on(text, route="raw", version="0.20.3", world_size=4):
-    options = LintOptions("hf" if route == "trainer" else "none", world_size, Release.parse(version, "given"))
-    paths = ["link.yaml"] * (route == "accelerate") + ["ds.json"]
+def lint_text(text, integration="raw", version="0.20.3", world_size=4):
+    options = LintOptions("hf" if integration == "trainer" else "none", world_size, Release.parse(version, "given"))
+    paths = ["link.yaml", "ds.json"] if integration == "accelerate" else ["ds.json"]
     return lint(paths, options, [LINK, decode_source("ds.json", text.encode())])
 
 
-def changed(change):
-    return json.dumps({key: value for key, value in (SOUND | change).items() if value is not None}, indent=2)
+def config_with(change):
+    return json.dumps({key: value for key, value in (VALID | change).items() if value is not None}, indent=2)
 
 
-def found(change, *setting):
-    text = change if isinstance(change, str) else changed(change)
-    return {finding.id: finding.severity for finding in report_on(text, *setting).findings}
+def severities(change, *setting):
+    text = change if isinstance(change, str) else config_with(change)
+    return {finding.id: finding.severity for finding in lint_text(text, *setting).findings}
 
 
 def zero(stage=2, **settings):
@@ -51,7 +51,7 @@ RULES = [
     ("json-syntax", "raw", text('"fp16": {"enabled": true'), text("fp16: {enabled: true}")),
     ("json-not-strict", "trainer", text('"dump_state": true,'), text('"_a": "1,}"')),
     ("json-not-strict", "accelerate", text('// note\n"dump_state": true'), text('"_a": "http://x"')),
-    ("json-not-strict", "trainer", "\ufeff" + changed({}), changed({}).replace("\n", "\r\n")),
+    ("json-not-strict", "trainer", "\ufeff" + config_with({}), config_with({}).replace("\n", "\r\n")),
     ("json-python-literal", "raw", text('"fp16": {"enabled": True}'), text('"fp16": {"enabled": True\n}')),
     ("json-python-literal", "trainer", text('"dump_state": False'), text('"_a": "x: False,"')),
     ("duplicate-key", "trainer", text('"zero_optimization": {"stage": 1}'), text('"fp16": {}, "bf16": {}')),
@@ -132,17 +132,18 @@ RULES = [
 ]
 
 
-@pytest.mark.parametrize(("rule", "route", "fault", "near_miss"), RULES)
-def test_a_rule_and_its_near_miss(rule, route, fault, near_miss):
-    (finding,) = report_on(fault if isinstance(fault, str) else changed(fault), route).findings
-    assert (finding.id, finding.file) == (rule, "ds.json")
+@pytest.mark.parametrize(("rule", "integration", "fault", "near_miss"), RULES)
+def test_a_rule_and_its_near_miss(rule, integration, fault, near_miss):
+    (finding,) = lint_text(fault if isinstance(fault, str) else config_with(fault), integration).findings
+    assert finding.id == rule
+    assert finding.file == "ds.json"
     assert finding.line
     assert finding.fix
-    assert found(near_miss, route) == {}
+    assert severities(near_miss, integration) == {}
 
 
 @pytest.mark.parametrize(
-    ("change", "version", "rule", "then", "now"),
+    ("change", "version", "rule", "in_version", "in_newest"),
     [
         (
             {"bf16": None, "fp16": {"enabled": True, "auto_cast": True}},
@@ -161,12 +162,13 @@ def test_a_rule_and_its_near_miss(rule, route, fault, near_miss):
         ({}, "0.21.0", "lint-unchecked", "note", None),
     ],
 )
-def test_the_release_decides(change, version, rule, then, now):
-    assert (found(change, "raw", version).get(rule), found(change).get(rule)) == (then, now)
+def test_severity_depends_on_the_release(change, version, rule, in_version, in_newest):
+    assert severities(change, "raw", version).get(rule) == in_version
+    assert severities(change).get(rule) == in_newest
 
 
 @pytest.mark.parametrize(
-    ("change", "meant"),
+    ("change", "intended"),
     [
         ({"zero_optimisation": {}}, "zero_optimization"),
         ({"max_grad_norm": 1}, "gradient_clipping"),
@@ -176,28 +178,31 @@ def test_the_release_decides(change, version, rule, then, now):
         (optimizer("paged_adamw_8bit"), "AdamW"),
     ],
 )
-def test_an_unknown_name_gets_the_nearest(change, meant):
-    (finding,) = report_on(changed(change)).findings
-    assert meant in finding.fix
+def test_the_closest_name_is_suggested(change, intended):
+    (finding,) = lint_text(config_with(change)).findings
+    assert intended in finding.fix
 
 
-def test_a_config_whose_keys_are_all_misspelt_is_still_one():
-    assert found('{"train_batchsize": 8, "zero_optimisation": {}}').keys() == {"unknown-key-ignored", "batch-missing"}
+def test_a_config_whose_keys_are_all_misspelt_is_recognised():
+    assert severities('{"train_batchsize": 8, "zero_optimisation": {}}').keys() == {
+        "unknown-key-ignored",
+        "batch-missing",
+    }
 
 
 def test_a_finding_has_the_line_of_its_key():
     config = '# one\r\n{ /* two\r\n */ "train_batch_size": 8\r\n\r\n zero_optimization:\r\n {\r\n stag: 1 } }'
-    assert [(each.id, each.line) for each in report_on(config).findings] == [("unknown-key-refused", 7)]
+    assert [(each.id, each.line) for each in lint_text(config).findings] == [("unknown-key-refused", 7)]
 
 
-def test_a_literal_batch_needs_only_some_number_of_ranks():
-    assert report_on(changed({TRAIN: 20, STEPS: 2}), world_size=None).findings == ()
-    assert report_on(changed({TRAIN: 22, STEPS: 2}), world_size=None).findings[0].id == "batch-mismatch"
+def test_without_a_world_size_any_number_of_ranks_may_complete_the_batch():
+    assert lint_text(config_with({TRAIN: 20, STEPS: 2}), world_size=None).findings == ()
+    assert lint_text(config_with({TRAIN: 22, STEPS: 2}), world_size=None).findings[0].id == "batch-mismatch"
 
 
-def test_what_the_run_resolves_to():
+def test_resolved_settings_are_described():
     change = {TRAIN: 32, "bf16": {"enabled": "auto"}} | zero(offload_optimizer=NVME, offload_param=CPU)
-    assert report_on(changed(change)).resolved[0].settings == {
+    assert lint_text(config_with(change)).resolved[0].settings == {
         "batch": "32 = 2 micro batch x 4 accumulation x 4 ranks",
         "precision": "fp32",
         "stage": "2",

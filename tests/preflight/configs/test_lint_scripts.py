@@ -112,8 +112,8 @@ def test_a_notebook_is_read_by_cell_with_its_magics():
     cells = [("markdown", "if"), ("code", "!pip install x\nimport torch"), ("code", "a b"), ("code", "%%bash\nif")]
     cells += [("code", "%time x = 1\ntorch.log(x.softmax(0))")]
     notebook = json.dumps({"cells": [{"cell_type": kind, "source": code.splitlines(True)} for kind, code in cells]})
-    found = [(each.id, each.line, each.message[:9]) for each in findings("a.ipynb", notebook)]
-    assert found == [("script-log-of-softmax", 2, "In cell 5"), ("lint-unchecked", None, "Cell 3 is")]
+    reported = [(each.id, each.line, each.message[:9]) for each in findings("a.ipynb", notebook)]
+    assert reported == [("script-log-of-softmax", 2, "In cell 5"), ("lint-unchecked", None, "Cell 3 is")]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_notebook_is_read_by_cell_with_its_magics():
         ),
     ],
 )
-def test_a_dict_is_judged_as_far_as_it_is_literal(code, expected):
+def test_a_dict_is_checked_as_far_as_it_is_literal(code, expected):
     assert ids("train.py", code) == expected
 
 
@@ -231,7 +231,7 @@ def test_a_launch_rule_and_its_near_misses(rule):
         ("torchrun a.py --deepspeed $CONFIG", ["lint-unchecked"]),
     ],
 )
-def test_a_launch_is_held_against_the_configs_that_it_names(tmp_path, line, expected):
+def test_a_launch_is_checked_against_the_configs_that_it_names(tmp_path, line, expected):
     config = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}}
     (tmp_path / "ds.json").write_text(json.dumps(config | {"zero_optimization": {"stage": 2}}))
     link = "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: {deepspeed_config_file: ds.json}"
@@ -257,7 +257,7 @@ def test_lightning_completes_its_config(script, expected, precision):
     ("others", "skip_unknown", "missing"),
     [(["ds.json"], True, 1), (["ds.json", "other.json"], False, 2), (["job.sh"], False, 0)],
 )
-def test_lightning_excuses_only_the_config_of_its_own_job(tmp_path, others, skip_unknown, missing):
+def test_lightning_completes_only_the_config_of_its_own_job(tmp_path, others, skip_unknown, missing):
     config = '{"zero_optimization": {"stage": 2}}'
     files = {
         "train.py": LIGHTNING + "DeepSpeedStrategy(config=path)",

@@ -47,12 +47,13 @@ def problem_ids(answer):
     return [finding["id"] for finding in answer.json["findings"] if finding["id"] != "env-harmless"]
 
 
-def test_this_machine(cli):
+def test_this_machine_is_described(cli):
     import torch
 
     answer = cli("env", "--json").json
     packages = answer["software"]["packages"]
-    assert (packages["torch"], packages["deepspeed"]) == (torch.__version__, version("deepspeed"))
+    assert packages["torch"] == torch.__version__
+    assert packages["deepspeed"] == version("deepspeed")
     assert len(answer["gpus"]["usable"]) == torch.cuda.device_count()
     assert answer["host"]["free_disk_bytes"]["."] > 0
 
@@ -65,14 +66,17 @@ def test_the_probe_has_the_syntax_of_python_3_8_and_needs_no_shardmend():
 
 
 @pytest.mark.parametrize("path", ["/no/such/python", "/bin/sh"])
-def test_what_is_no_python_is_refused(cli, path):
+def test_a_path_that_is_not_python_is_refused(cli, path):
     answer = cli("env", "--python", path)
-    assert (answer.code, path in answer.err) == (2, True)
+    assert answer.code == 2
+    assert path in answer.err
 
 
 def test_the_usual_warnings_of_ds_report_are_called_harmless(check_pasted):
     answer = check_pasted(DS_REPORT)
-    assert (answer.code, answer.out.split(":")[0], answer.out.count("[env-harmless]")) == (0, "no errors", 4)
+    assert answer.code == 0
+    assert answer.out.split(":")[0] == "no errors"
+    assert answer.out.count("[env-harmless]") == 4
     quoted = "".join(f"> {line}\r\n" for line in DS_REPORT.splitlines()).encode("utf-16")
     assert check_pasted(quoted).out == answer.out
 
@@ -104,7 +108,7 @@ def test_a_fault_in_ds_report(check_pasted, old, new, expected):
         "- `Accelerate` version: 0.34.2\n- PyTorch version: 2.4.0 (True)\n",
     ],
 )
-def test_listings(check_pasted, listing):
+def test_versions_are_read_from_each_listing_format(check_pasted, listing):
     answer = check_pasted(listing, "--json")
     assert answer.json["software"]["packages"] == {"accelerate": "0.34.2", "torch": "2.4.0"}
     assert problem_ids(answer) == ["env-data-loss-release"]
@@ -115,9 +119,10 @@ def test_listings(check_pasted, listing):
     [(b"", "empty"), (bytes(range(256)), "no training library"), (b"x" * (2 << 20), "too long")],
     ids=len,
 )
-def test_a_text_that_is_no_listing_is_refused(check_pasted, text, cause):
+def test_a_text_that_is_not_a_listing_is_refused(check_pasted, text, cause):
     answer = check_pasted(text)
-    assert (answer.code, cause in answer.err) == (2, True)
+    assert answer.code == 2
+    assert cause in answer.err
 
 
 def free_port():
@@ -137,10 +142,12 @@ def test_ranks_join_under_torchrun():
     done = subprocess.run(words, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     answer = json.loads(done.stdout)
-    assert (answer["world_size"], answer["backend"], answer["seconds"] > 0) == (2, "gloo", True)
+    assert answer["world_size"] == 2
+    assert answer["backend"] == "gloo"
+    assert answer["seconds"] > 0
 
 
-def test_the_rank_that_never_came_is_named():
+def test_the_rank_that_did_not_join_is_named():
     port = free_port()
     ranks = [start_rank(rank, port, 8) for rank in (0, 2)]
     answers = [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
@@ -156,18 +163,20 @@ def test_the_rank_that_never_came_is_named():
         ({"imported": True, "connected": True, "backend": "nccl"}, "env-collective-failed"),
     ],
 )
-def test_a_rank_that_hangs_says_where(cli, tmp_path, monkeypatch, facts, expected):
+def test_a_rank_that_hangs_reports_its_last_phase(cli, tmp_path, monkeypatch, facts, expected):
     python = tmp_path / "python"
     python.write_text(f"#!/bin/sh\necho '{probe.LINE_PREFIX}{json.dumps(facts)}'\nexec sleep 600\n")
     python.chmod(0o755)
     for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
     answer = cli("env", "--collective", "--python", python, "--timeout=1", "--json")
-    assert (answer.code, problem_ids(answer)) == (1, [expected])
+    assert answer.code == 1
+    assert problem_ids(answer) == [expected]
 
 
 def test_collective_needs_a_launcher(cli, monkeypatch):
     for name in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"):
         monkeypatch.delenv(name, raising=False)
     answer = cli("env", "--collective")
-    assert (answer.code, "torchrun" in answer.err) == (2, True)
+    assert answer.code == 2
+    assert "torchrun" in answer.err

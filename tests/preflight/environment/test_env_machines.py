@@ -24,7 +24,7 @@ __version__, version = "2.4.0", Space(cuda={cuda!r}, hip=None)
 cuda = Space(
     is_available=lambda: {count} > 0,
     device_count=lambda: {count},
-    get_device_name=lambda _: "Card",
+    get_device_name=lambda _: "A100",
     get_device_capability=lambda _: {capability},
     get_arch_list=lambda: ["sm_70", "sm_80", "sm_90"],
 )
@@ -32,7 +32,7 @@ cuda = Space(
 
 
 class Machine:
-    """It starts out with nothing wrong."""
+    """A fake machine that starts out healthy. Each method changes it and returns it."""
 
     def __init__(self, root, monkeypatch):
         self.root, self.disks = root, {}
@@ -75,7 +75,7 @@ class Machine:
         return self.file(self.site / "torch.py", code or TORCH.format(cuda=cuda, count=count, capability=capability))
 
     def gpus(self, driver="535.104.05", used=3):
-        rows = [f"{index}, GPU-{index}abcd, 40960, {mib}, {driver}, Card" for index, mib in enumerate((3, used))]
+        rows = [f"{index}, GPU-{index}abcd, 40960, {mib}, {driver}, A100" for index, mib in enumerate((3, used))]
         return self.tool("nvidia-smi", "\n".join(rows))
 
     def memory(self, free=200, swapped=0):
@@ -113,7 +113,7 @@ def machine(tmp_path, monkeypatch):
 LOCKED = "Max locked memory         65536                65536                bytes"
 LOCK = ".cache/torch_extensions/py311_cu121/cpu_adam/lock"
 CASES = {
-    "sound": (lambda m: m, {}),
+    "healthy": (lambda m: m, {}),
     "no torch": (lambda m: m.remove(m.site / "torch.py"), {"torch-missing": "error"}),
     "torch raises": (lambda m: m.torch("raise ImportError('libcudnn.so.9')"), {"torch-broken": "error"}),
     "torch crashes": (lambda m: m.torch("import os; os.kill(os.getpid(), 9)"), {"torch-broken": "error"}),
@@ -168,7 +168,7 @@ def test_a_machine_gives_exactly_its_findings(machine, change, expected):
     assert change(machine).severities() == expected
 
 
-def test_a_port_that_another_listens_on(machine):
+def test_a_port_in_use_is_reported(machine):
     with socket.create_server(("127.0.0.1", 0)) as server:
         assert machine.export(MASTER_PORT=str(server.getsockname()[1])).severities() == {"port-in-use": "warning"}
     assert machine.examine().host.port_is_free
@@ -179,6 +179,7 @@ def test_an_import_that_hangs_is_stopped_and_the_rest_is_reported(machine):
         "import os, time; open(__file__ + '.pid', 'w').write(str(os.getpid())); time.sleep(600)"
     ).examine(2)
     assert [finding.message for finding in result.findings] == ["`import torch` timed out."]
-    assert (len(result.gpus.listed), result.software.packages["deepspeed"]) == (2, "0.16.4")
+    assert len(result.gpus.listed) == 2
+    assert result.software.packages["deepspeed"] == "0.16.4"
     with pytest.raises(ProcessLookupError):
         os.kill(int(Path(machine.root, machine.site, "torch.py.pid").read_text()), 0)

@@ -1,4 +1,4 @@
-"""`shardmend plan` as it is typed: what it reads, ranks, suggests and writes."""
+"""The `plan` command: what it reads, ranks, suggests and writes."""
 
 import json
 import shlex
@@ -25,7 +25,8 @@ def plan(cli, tmp_path, monkeypatch):
     def call(options, config=LLAMA_7B, deepspeed=None):
         Path("config.json").write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode())
         Path("ds.json").write_text(json.dumps(deepspeed))
-        return cli("plan", "config.json", "--seq-len=2048", *options.split(), *["--config=ds.json"] * bool(deepspeed))
+        config_flags = ["--config=ds.json"] if deepspeed else []
+        return cli("plan", "config.json", "--seq-len=2048", *options.split(), *config_flags)
 
     return call
 
@@ -49,7 +50,9 @@ def test_peaks_that_were_measured_on_an_h100(plan, options, measured_gb):
 def test_fits_leaves_room_beyond_the_peak(plan):
     answer = plan("--strategy zero2 --gpus 8 --checkpointing --gpu-memory 32GB --json")
     assert answer.json["peak_allocated_bytes"] < 32 * GIB < answer.json["needed_bytes"]
-    assert (answer.code, answer.json["fits"], answer.json["findings"][0]["id"]) == (1, False, "plan-no-fit")
+    assert answer.code == 1
+    assert not answer.json["fits"]
+    assert answer.json["findings"][0]["id"] == "plan-no-fit"
 
 
 def test_the_ranking_holds_only_what_fits_with_its_largest_micro_batch(plan):
@@ -61,7 +64,8 @@ def test_the_ranking_holds_only_what_fits_with_its_largest_micro_batch(plan):
     ]
     for each in ranked:
         options = f"--gpus 8 --gpu-memory 40GB --strategy {each['strategy']} --offload {each['offload']}"
-        options += " --checkpointing" * each["checkpointing"]
+        if each["checkpointing"]:
+            options += " --checkpointing"
         codes = [plan(f"{options} --micro-batch {each['largest_micro_batch'] + more}").code for more in (0, 1)]
         assert codes == [0, 1]
 
@@ -87,12 +91,15 @@ def test_the_next_command_fits_and_writes_a_config_that_passes_lint(cli, plan, o
 def test_a_remedy_overrides_the_config_that_did_not_fit(cli, plan):
     config = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 32, "zero_optimization": {"stage": 1}}
     first = plan("--gpus 2 --gpu-memory 81559MiB", deepspeed=config)
-    assert (first.code, cli(*shlex.split(first.out.rpartition("Next: shardmend ")[2])).code) == (1, 0)
+    assert first.code == 1
+    assert cli(*shlex.split(first.out.rpartition("Next: shardmend ")[2])).code == 0
 
 
 def test_nothing_is_written_for_what_does_not_fit(plan):
     answer = plan("--gpus 2 --strategy ddp --write ddp.yaml")
-    assert (answer.code, Path("ddp.yaml").exists(), "These would fit" in answer.out) == (1, False, True)
+    assert answer.code == 1
+    assert not Path("ddp.yaml").exists()
+    assert "These would fit" in answer.out
 
 
 def test_a_deepspeed_config_gives_the_settings_and_survives_being_written(plan):
@@ -118,7 +125,7 @@ def test_a_deepspeed_config_gives_the_settings_and_survives_being_written(plan):
     assert again["peak_parts_bytes"] == first["peak_parts_bytes"]
 
 
-def test_what_is_not_modelled_is_said(plan):
+def test_settings_that_are_not_modelled_are_reported(plan):
     unknown = {"model_type": "new", "vocab_size": 1000, "d_model": 64, "n_layers": 2, "n_heads": 4}
     assert plan("--gpus 1", unknown).out.startswith("fits, roughly:")
     assert plan("--gpus 1", unknown | {"model_type": "llama"}).out.startswith("fits:")
@@ -176,7 +183,8 @@ def test_a_cached_model_is_found_by_name(cli, tmp_path, monkeypatch):
 )
 def test_bad_input_is_refused(plan, options, config, cause):
     answer = plan(options, config)
-    assert (answer.code, cause in answer.err) == (2, True)
+    assert answer.code == 2
+    assert cause in answer.err
 
 
 @given(
@@ -189,7 +197,7 @@ def test_bad_input_is_refused(plan, options, config, cause):
     st.sampled_from([0, 8]),
 )
 def test_a_larger_batch_never_needs_less(kind, strategy, gpus, batch, length, checkpointing, rank):
-    """The search for the largest micro batch rests on this."""
+    """The search for the largest micro batch depends on this."""
     model = build_model({"model_type": kind}, "")
     small, large = (
         estimate(model, Setup(strategy, gpus, size, length, checkpointing, rank)) for size in (batch, batch + 1)
