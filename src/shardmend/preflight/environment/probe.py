@@ -17,7 +17,6 @@ import sys
 import sysconfig
 import time
 import warnings
-from importlib import metadata
 from typing import Any
 
 LINE_PREFIX = "shardmend-probe:"
@@ -32,6 +31,8 @@ def report(**facts: object) -> None:
 
 def report_packages(names: list[str]) -> None:
     """Report Python's version, the versions of the named packages, and whether Python.h exists."""
+    from importlib import metadata  # It is slow to import, and shardmend itself imports this module too.
+
     versions = {}
     for name in names:
         with contextlib.suppress(Exception):  # The package is not installed, or its metadata is broken.
