@@ -62,7 +62,7 @@ def split_flat_parameters(builder: MetadataBuilder, path: str, config: Config | 
             builder.weights = {name: parameters[name] for name in shapes} | others
             builder.layout, builder.flat_pieces = _LOCAL_STATE, None
             return
-    message = f"{path} is an FSDP local state dict whose flat parameters do not match the model in config.json."
+    message = f"{path} is an FSDP local state dict whose flat parameters are not those of the model in config.json."
     raise UnreadableError(message, _ADD_CONFIG)
 
 
@@ -75,7 +75,7 @@ def _candidate_models(path: str, config: Config | None) -> list[dict[str, Shape]
     order = in_module_order(config, expected.body) if expected else None
     if not expected or not expected.family.head or not order:
         raise UnreadableError(
-            f"{problem}, and the order of this architecture's parameters is not known.",
+            f"{problem}, and the order of its family's parameters is not known.",
             "Load it with FSDP on the same number of ranks, and save a full or sharded state dict.",
         )
     body = {name: expected.body[name] for name in order}
