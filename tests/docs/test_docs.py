@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-import numpy
+import pytest
 from manual import ROOT, blocks, install
 
 import shardmend
@@ -19,7 +19,8 @@ def test_the_generated_pages_are_current_and_a_stale_one_is_noticed(tmp_path):
     assert subprocess.run(check, capture_output=True, text=True).stderr == ""
     (docs / "troubleshooting.md").write_text("old")
     done = subprocess.run(check, capture_output=True, text=True)
-    assert (done.returncode, "troubleshooting.md" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert "troubleshooting.md" in done.stderr
 
 
 def anchors(page):
@@ -48,32 +49,23 @@ def test_the_demo_rescues_a_model(tmp_path, monkeypatch):
     assert verdicts == ["healthy", "recoverable", "repaired", "equal after rounding", "sealed", "restored", "healthy"]
 
 
-def run_python(code):
-    names = {}
-    exec(code, names)
-    return names
-
-
 def test_the_python_example_runs(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples/zero2-run", tmp_path / "run")
     monkeypatch.chdir(tmp_path)
-    names = run_python(blocks("docs/python.md", "python")[0])
-    assert (names["resume_from"], names["embedding"].shape) == ("run/checkpoint-8", (101, 16))
+    names = {}
+    exec(blocks("docs/reference.md", "python")[0], names)
+    assert names["resume_from"] == "run/checkpoint-8"
+    assert names["embedding"].shape == (101, 16)
     assert (tmp_path / "model/config.json").exists()
 
 
-def test_the_example_of_a_layout_reads_and_notices_damage(tmp_path, monkeypatch):
-    find = run_python(blocks("docs/extending.md", "python")[0])["find"]
-    monkeypatch.setattr(registry, "_FINDERS", (*registry._FINDERS, find))
-    (tmp_path / "in").mkdir()
-    numpy.arange(5, dtype="<f4").tofile(tmp_path / "in/norm.weight.f32")
-    shardmend.merge(tmp_path / "in", tmp_path / "out", as_="state-dict")
-    assert shardmend.open(tmp_path / "out").weights["norm.weight"].read().tolist() == [0, 1, 2, 3, 4]
-    (tmp_path / "in/norm.bias.f32").write_bytes(b"abcde")
-    assert shardmend.check(tmp_path / "in").lost == ("norm.bias",)
+def test_the_examples_of_extending_are_the_tested_modules():
+    modules = ["tests/checkpoints/formats/toy_format.py", "tests/logs/toy_cause.py"]
+    assert blocks("docs/extending.md", "python") == [(ROOT / module).read_text() for module in modules]
 
 
-def test_the_example_of_a_rule_is_explained(cli, monkeypatch):
-    monkeypatch.setattr(catalogue, "RULES", dict(catalogue.all_rules()))
-    finding = run_python(blocks("docs/extending.md", "python")[1])["finding"]
-    assert finding.fix in cli("explain", finding.id).out
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_the_source_paths_on_a_page_exist(page):
+    paths = re.findall(r"`(\w+/[\w./]+)`", (ROOT / "docs" / page).read_text("utf-8"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "src/shardmend" / path).exists()] == []

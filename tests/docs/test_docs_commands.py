@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import shardmend
 from shardmend.cli.main import cli as group
 
-PAGES = ["doctor", "env", "explain", "install", "lint", "logs", "lora", "plan", "resuming", "seals", "troubleshooting"]
+PAGES = ["diagnosing", "preflight", "recovering", "resuming", "troubleshooting"]
 LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 LLAMA_7B |= {"num_attention_heads": 32, "vocab_size": 32000, "tie_word_embeddings": False}
 PLACEHOLDERS = {"LOG": "job.log", "CONFIG": "ds.json", "SCRIPT": "requeue.sbatch", "MODEL": "llama-7b", "RUN": "run"}
@@ -37,7 +37,7 @@ def files(tmp_path, monkeypatch):
     shutil.copytree("run/checkpoint-8", "run/checkpoint-600")
     shutil.copy("examples/requeue.sbatch", ".")
     shutil.copy(ROOT / "tests/logs/captured/host-oom-kill.ddp.log", "job.log")
-    write("ds.json", blocks("docs/lint.md", "json")[0])
+    write("ds.json", blocks("docs/preflight.md", "json")[0])
     write("llama-7b/config.json", json.dumps(LLAMA_7B))
     write("packages.txt", "torch==2.4.0\n")
     # A Python without torch, since importing that takes seconds.
@@ -73,7 +73,7 @@ def test_the_commands_of_a_page(page, cli):
     for number, (line, expected) in enumerate(commands):
         names = PLACEHOLDERS | {"OUT": f"out-{number}", "~/envs/train": "envs/train"}
         words = [names.get(word, word) for word in shlex.split(line, comments=True)]
-        if words[0] in ("srun", "torchrun"):  # tests/environment runs these under a launcher
+        if words[0] in ("srun", "torchrun"):  # tests/preflight runs these under a launcher
             name, *rest = words[words.index("shardmend") + 1 :]
             group.get_command(group.make_context("shardmend", [name]), name).make_context(name, rest)
         elif words[0] != "shardmend":
@@ -93,5 +93,5 @@ def test_the_lines_that_resume_from_latest(monkeypatch):
     write("bin/python", '#!/bin/sh\necho "$@"\n')
     Path("bin/python").chmod(0o755)
     monkeypatch.setenv("RUN", "examples/zero2-run")
-    done = subprocess.run(["bash", "-c", blocks("docs/commands.md", "bash")[0]], capture_output=True, text=True)
+    done = subprocess.run(["bash", "-c", blocks("docs/resuming.md", "bash")[0]], capture_output=True, text=True)
     assert done.stdout == "train.py --resume_from_checkpoint examples/zero2-run/checkpoint-8\n"

@@ -28,7 +28,7 @@ def set_up(shell, tmp_path, monkeypatch):
     for name in ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     Path("some-file.pt").touch()
-    return re.search(rf"(?m)^\| {shell} .*`(.*)` \|$", (ROOT / "docs/install.md").read_text())[1].replace("\\|", "|")
+    return re.search(rf"(?m)^\| {shell} .*`(.*)` \|$", (ROOT / "docs/reference.md").read_text())[1].replace("\\|", "|")
 
 
 def read_until(terminal, wanted):

@@ -1,4 +1,4 @@
-"""The SLURM recipes, under stand-ins for the scheduler and the training."""
+"""The SLURM recipes, under mocks for the scheduler and the training."""
 
 import shutil
 import subprocess
@@ -43,8 +43,7 @@ def submit(*attempts):
     return subprocess.run(["sbatch", "requeue.sbatch", "my run"], capture_output=True, text=True, timeout=50)
 
 
-def test_the_page_shows_the_script_and_lint_passes_it(cli):
-    assert blocks("docs/slurm.md", "bash")[0] == Path("requeue.sbatch").read_text()
+def test_lint_passes_the_script(cli):
     assert cli("lint", "requeue.sbatch", "--json").json["findings"] == []
 
 
@@ -65,6 +64,6 @@ def test_a_run_with_only_bad_checkpoints_never_starts_from_scratch():
 
 
 def test_the_hostfile():
-    done = subprocess.run(["bash", "-c", blocks("docs/slurm.md", "bash")[1]], capture_output=True, text=True)
+    done = subprocess.run(["bash", "-c", blocks("docs/training.md", "bash")[0]], capture_output=True, text=True)
     assert done.stdout == "--hostfile hostfile-7 --no_ssh --node_rank 1 --master_addr n1 train.py\n"
     assert Path("hostfile-7").read_text() == "n1 slots=8\nn2 slots=8\n"

@@ -67,11 +67,12 @@ def test_each_cell_is_equal_or_refused_as_the_published_table_says(optimizer, tr
     resumed = train(2, "small_runs.many", runs=resumes | {"control": control})
     assert distance(resumed["control"]["end"], runs["torch"]["end"]) > 10 * TOLERANCE
 
-    rows = []
+    sources_by_outcome = {}
     for source in trained:
         cells = [outcome(resumed.get(f"{source} {to}"), runs[source]) for to in [*TARGETS, "resume"]]
         assert set(cells) <= {"equal", "refused"}, (source, cells)
-        rows.append(f"| {optimizer} | {SOURCES[source]} | {' | '.join(cells)} |")
+        sources_by_outcome.setdefault(" | ".join(cells), []).append(SOURCES[source])
+    rows = [f"| {optimizer} | {', '.join(names)} | {cells} |" for cells, names in sources_by_outcome.items()]
     table = PAGE.read_text().partition("## Optimizers by layout")[2]
     assert rows == [line for line in table.splitlines() if line.startswith(f"| {optimizer} |")]
 
