@@ -52,7 +52,7 @@ def test_a_damaged_checkpoint_and_its_fallback_are_each_loaded_once(command, cli
     assert loads == {"checkpoint-8": 1, "checkpoint-4": 1}
 
 
-@pytest.mark.parametrize("command", [["doctor", "--quick"], ["report", "--quick"]], ids=" ".join)
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
 def test_an_export_and_its_checkpoint_are_each_loaded_once(command, cli, loads):
     shutil.copytree(FALCON / "ckpt", "run")
     write_export(Path("run/export"))

@@ -75,16 +75,21 @@ def diff(
     with closing(storage), on_cluster(ray):
         first = load_checkpoint(storage, path, load_options._replace(key=key))
         second = load_checkpoint(first.storage, open_storage(b)[1], load_options)
-        sides = first, second
-        for side in sides:
-            compare_copies(second.storage, side.metadata, side.damage, thorough=False)
-        pairs, incomparable = _pair_names(first, second)
-        distances = _compare_weights(sides, pairs, incomparable, progress)
-        findings = list(compare_auxiliary_files(first, second))
-        # This comes last, so that implausible values are compared too, and not only called lost.
-        for side in sides:
-            verify_data(side.storage, side.metadata, side.damage, progress)
-        storage.assert_unchanged()
+        return diff_loaded(first, second, progress)
+
+
+def diff_loaded(first: LoadedCheckpoint, second: LoadedCheckpoint, progress: Progress | None) -> DiffResult:
+    """Compare two loaded checkpoints. `second` must have been loaded from `first.storage`."""
+    sides = first, second
+    for side in sides:
+        compare_copies(second.storage, side.metadata, side.damage, thorough=False)
+    pairs, incomparable = _pair_names(first, second)
+    distances = _compare_weights(sides, pairs, incomparable, progress)
+    findings = list(compare_auxiliary_files(first, second))
+    # This comes last, so that implausible values are compared too, and not only called lost.
+    for side in sides:
+        verify_data(side.storage, side.metadata, side.damage, progress)
+    first.raw_storage.assert_unchanged()
     return _summarize(sides, distances, incomparable, findings)
 
 

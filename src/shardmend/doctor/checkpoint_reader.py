@@ -7,13 +7,14 @@ import contextlib
 import os
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from shardmend.api.diff import DiffResult, diff
+from shardmend.api.diff import DiffResult, diff_loaded
 from shardmend.api.inspect import CheckpointSummary, summarize
 from shardmend.checkpoints.checking.next_actions import unused_output_path
-from shardmend.checkpoints.loading.load import LoadedCheckpoint
+from shardmend.checkpoints.checking.verification import check_options
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, load_checkpoint
 from shardmend.checkpoints.loading.locate import CheckpointPaths, NoCheckpointError, open_storage
 from shardmend.checkpoints.loading.run_settings import read_batch, read_training_arguments
 from shardmend.checkpoints.metadata import Layout
@@ -91,8 +92,17 @@ class CheckpointReader:
         return self.reports[path]
 
     def diff(self, checkpoint: str, export: str) -> DiffResult:
-        """Compare the weights of a checkpoint and an export. `diff` takes paths, so it loads both again."""
-        return diff(checkpoint, export, accept=self._accept, progress=self._progress)
+        """Compare the weights of a checkpoint and an export."""
+        options = check_options(accept=self._accept, progress=self._progress)
+        first, second = self.load(checkpoint), self.load(export)
+        with closing(first.raw_storage), closing(second.raw_storage) as export_storage:
+            first = load_checkpoint(first.raw_storage, checkpoint, options, earlier=first)
+            # Both are read through one storage, which would drop any corrections to the export's files.
+            earlier = replace(second, storage=first.storage) if second.storage is export_storage else None
+            second = load_checkpoint(first.storage, export, options, earlier=earlier)
+            result = diff_loaded(first, second, self._progress)
+            export_storage.assert_unchanged()
+        return result
 
     def _record_failure(self, path: str, error: ShardmendError) -> CheckReport | None:
         if _was_deleted(path):
