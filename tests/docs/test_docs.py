@@ -8,10 +8,6 @@ import sys
 import pytest
 from manual import ROOT, blocks, install
 
-import shardmend
-from shardmend.checkpoints.formats import registry
-from shardmend.findings import catalogue
-
 
 def test_the_generated_pages_are_current_and_a_stale_one_is_noticed(tmp_path):
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")

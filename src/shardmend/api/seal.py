@@ -25,7 +25,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.storage.base import Storage, is_folder, join
-from shardmend.storage.folder_time import keeping_mtime
+from shardmend.storage.folder_time import preserving_mtime
 
 _UNSEALED_FILES = re.compile(r"latest|\.DS_Store|.*\.(log|out|err)|events\.out\.tfevents\..*", re.DOTALL)
 """A running job goes on writing these. `repair` can write `latest` anew without a seal."""
@@ -91,7 +91,7 @@ def seal(
             if join(root, name) not in checkpoint.metadata.files.corrections
         }
         all_findings = [*paths.findings, *report.findings, *external_link_warnings(storage, checkpoint, root)]
-        with keeping_mtime(root) as restore_mtime, closing(destination.create_output()) as (output, commit):
+        with preserving_mtime(root) as restore_mtime, closing(destination.create_output()) as (output, commit):
             restore_mtime()  # a live job may rotate its checkpoints while the seal is written
             written = write_seal(storage, root, sizes, output, parity, progress, tuple(accepted_ids(report.findings)))
             storage.assert_unchanged()

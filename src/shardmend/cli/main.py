@@ -14,7 +14,7 @@ import click
 from shardmend._version import __version__
 from shardmend.cli import streams, usage
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import no_working_directory, vanished, working_directory
+from shardmend.storage.base import file_vanished_error, no_working_directory_error, working_directory
 from shardmend.storage.stopping import COMMITTING
 
 COMMANDS = {
@@ -117,9 +117,9 @@ def _ignore_signals() -> None:
 def _from_os_error(error: OSError) -> ShardmendError:
     """Return the error to show for a failed system call that no command handled."""
     if isinstance(error, FileNotFoundError) and working_directory() is None:
-        return no_working_directory()
+        return no_working_directory_error()
     if isinstance(error, FileNotFoundError) and error.filename:
-        return vanished(str(error.filename))
+        return file_vanished_error(str(error.filename))
     if error.filename:
         return ShardmendError(f"Cannot use {error.filename}: {error.strerror}.")
     return ShardmendError(f"A system call failed: {error.strerror or error}.")

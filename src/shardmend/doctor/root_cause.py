@@ -17,7 +17,6 @@ from shardmend.findings import catalogue, shared_causes
 from shardmend.findings.causes import numerics
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.logs.parse.events import Kind
-from shardmend.preflight.configs.deepspeed.zero import STAGE3_NO_GATHER
 
 _WRONG_VALUES = frozenset(
     rule.id
@@ -70,8 +69,6 @@ def choose_root_cause(facts: RunFacts, world_size: WorldSizeChange | None) -> Ro
         errors = only_errors(weigh_lint_finding(facts, finding) for finding in lint_findings)
         return RootCause(errors[0], None, effects, ()) if errors else None
     same_ids = [root.id, *catalogue.RULES[root.id].same_fault_as]
-    if root.id == catalogue.PLACEHOLDERS.id:
-        same_ids.append(STAGE3_NO_GATHER.id)
     return RootCause(root, link, effects, tuple(finding for finding in lint_findings if finding.id in same_ids))
 
 

@@ -167,6 +167,7 @@ PLACEHOLDERS = rule(
     "The model was saved without gathering its ZeRO-3 parameters, so the file holds empty placeholders for them.",
     "Do not load the file with ignore_mismatched_sizes=True, which gives random weights. In future, set "
     "stage3_gather_16bit_weights_on_model_save and save through the Trainer or the engine.",
+    same_fault_as=("stage3-no-gather",),
 )
 FLAT_ROOT = rule(
     "ckpt-fsdp-flat",

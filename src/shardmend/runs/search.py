@@ -36,7 +36,7 @@ from shardmend.findings.formatting import format_names
 from shardmend.findings.runs import UNCHECKED
 from shardmend.runs.listing import Loader, newest_first
 from shardmend.storage.base import Storage, is_within, join
-from shardmend.storage.text import read_small
+from shardmend.storage.text import read_whole_file
 
 _CHECKPOINT_NAME = re.compile(r"(?i)checkpoint|ckpt|global_step")
 _MODEL_NAME = re.compile(r"(?i)checkpoint|ckpt|model|weights|state|step|epoch|last|best|final|fp32|export")
@@ -104,7 +104,7 @@ def _check_shared_latest_file(storage: Storage, checkpoints: list[str]) -> list[
         return []
     tags = parts_of_kind(parts_beside(storage, folder.path), "training")
     with suppress(ShardmendError):  # loading the folder reports a file that is empty or unreadable
-        content = read_small(storage, folder.path_of("latest")).strip()
+        content = read_whole_file(storage, folder.path_of("latest")).strip()
         if tags and content == os.fsencode(os.path.basename(tags[0].path)):
             return []
     try:

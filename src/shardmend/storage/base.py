@@ -15,7 +15,7 @@ from shardmend.storage.urls import is_url
 WINDOW_BYTES = 18 << 20
 """How much a remote storage prefetches for one thread. One task of the executor fits in this."""
 
-Receipts = dict[tuple[str, int, int], str]
+WrittenRanges = dict[tuple[str, int, int], str]
 """Maps the file name, offset and size of each written range to its ETag, which is empty for a local file."""
 
 
@@ -34,18 +34,18 @@ class Range(NamedTuple):
     size_bytes: int
 
 
-class Denied(UnreadableError):
+class AccessDeniedError(UnreadableError):
     """The credentials for an object store do not allow access to a path."""
 
 
-def changed(path: str) -> ShardmendError:
+def file_changed_error(path: str) -> ShardmendError:
     """Return the error for a file that was modified during the command."""
     return ShardmendError(
         f"{path} changed while it was being read.", "Wait until the job has finished saving, then try again."
     )
 
 
-def vanished(path: str) -> ShardmendError:
+def file_vanished_error(path: str) -> ShardmendError:
     """Return the error for a path that was removed during the command."""
     return ShardmendError(
         f"{path} was deleted or moved while it was being read.",
@@ -57,12 +57,12 @@ class DestinationOccupiedError(ShardmendError):
     """A destination is not empty."""
 
 
-def occupied(folder: str) -> ShardmendError:
+def destination_occupied_error(folder: str) -> ShardmendError:
     """Return the error for a destination that is not empty."""
     return DestinationOccupiedError(f"{folder} exists and is not empty.", "Name a new folder.")
 
 
-def written_meanwhile(folder: str) -> ShardmendError:
+def concurrent_write_error(folder: str) -> ShardmendError:
     """Return the error for a destination to which another process has written."""
     return ShardmendError(
         f"Another process wrote to {folder} while this command ran, so this command's output was discarded.",
@@ -85,7 +85,7 @@ class RemoteWriter(ABC):
         """Write into a reserved file."""
 
     @abstractmethod
-    def finish(self) -> Receipts:
+    def finish(self) -> WrittenRanges:
         """Flush what was written since the last call, and return those ranges for `Output.accept`."""
 
 
@@ -101,13 +101,13 @@ class Output(ABC):
         """
         return 0
 
-    def delegate(self) -> RemoteWriter | None:
+    def remote_writer(self) -> RemoteWriter | None:
         """Return a writer that other machines can use, or None in a dry run."""
         return None
 
-    def accept(self, receipts: Receipts) -> None:
+    def accept(self, written_ranges: WrittenRanges) -> None:
         """Record the ranges that a `RemoteWriter` has written."""
-        assert not receipts
+        assert not written_ranges
 
     @abstractmethod
     def reserve(self, sizes_bytes: dict[str, int]) -> None:
@@ -142,19 +142,19 @@ class Storage(ABC):
         """Return whether reads go over a network. The prefetch hints do nothing otherwise."""
         return False
 
-    def expect_paths(self, paths: Iterable[str]) -> None:
+    def prefetch_paths(self, paths: Iterable[str]) -> None:
         """Give a hint that `stat` is about to be called for these paths."""
         return
 
-    def expect_metadata(self, ranges: Iterable[Range]) -> None:
+    def prefetch_metadata(self, ranges: Iterable[Range]) -> None:
         """Give a hint that these small ranges may be read next, in about this order."""
         return
 
-    def expecting(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
+    def prefetching(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
         """Return a context within which the calling thread promises to read these ranges, in this order."""
         return nullcontext()
 
-    def browsing(self) -> AbstractContextManager[None]:
+    def untracked_reads(self) -> AbstractContextManager[None]:
         """Return a context in which reads do not count for `assert_unchanged`.
 
         It is for looking at a run's other checkpoints, which the job may delete at any time.
@@ -173,7 +173,7 @@ class Storage(ABC):
         """Return whether an output has been moved only partly into this folder."""
         return False
 
-    def pin(self, paths: Iterable[str]) -> None:
+    def track(self, paths: Iterable[str]) -> None:
         """Track these files for `assert_unchanged`, although only other machines may read them."""
         for path in paths:
             self.read(path, 0, 0)
@@ -231,7 +231,7 @@ def is_folder(storage: Storage, path: str) -> bool:
     """Return whether a path is an accessible folder. Credentials often cover only one folder of a bucket."""
     try:
         entry = storage.stat(path)
-    except Denied:
+    except AccessDeniedError:
         return False
     return entry is not None and entry.is_folder
 
@@ -244,7 +244,7 @@ def working_directory() -> str | None:
         return None
 
 
-def no_working_directory() -> ShardmendError:
+def no_working_directory_error() -> ShardmendError:
     """Return the error for a relative path when the working directory has been deleted."""
     return UnreadableError(
         "The working directory has been deleted, so relative paths cannot be resolved.",
@@ -252,7 +252,7 @@ def no_working_directory() -> ShardmendError:
     )
 
 
-def stays_inside(name: str) -> bool:
+def is_safe_relative_path(name: str) -> bool:
     """Return whether a file name from an index can only refer to a file below the index's own folder."""
     parts = name.replace("\\", "/").split("/")
     return parts[0] != "" and ".." not in parts and "\0" not in name and len(name) <= 1024 and ":" not in parts[0][:2]

@@ -8,7 +8,7 @@ from shardmend.storage.urls import is_url
 
 
 @contextmanager
-def keeping_mtime(folder: str) -> Iterator[Callable[[], None]]:
+def preserving_mtime(folder: str) -> Iterator[Callable[[], None]]:
     """Restore a local folder's modification time on exit, and whenever the yielded function is called.
 
     The Transformers Trainer deletes its oldest checkpoints by that time, which adding or removing an entry changes.

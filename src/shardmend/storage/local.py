@@ -9,7 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from shardmend.findings.errors import ShardmendError, UnreadableError
-from shardmend.storage.base import Entry, Output, Storage, changed, no_working_directory, vanished, working_directory
+from shardmend.storage.base import (
+    Entry,
+    Output,
+    Storage,
+    file_changed_error,
+    file_vanished_error,
+    no_working_directory_error,
+    working_directory,
+)
 from shardmend.storage.local_commit import has_unfinished_commit
 from shardmend.storage.local_output import LocalOutput, refuse_occupied
 
@@ -25,7 +33,7 @@ def _unreadable(path: str, error: OSError) -> ShardmendError:
 def _failed_read(path: str, error: OSError) -> ShardmendError:
     """Return the error for a path that was there a moment ago. NFS reports a deleted file as stale."""
     if error.errno in (errno.ENOENT, errno.ESTALE):
-        return vanished(path)
+        return file_vanished_error(path)
     return _unreadable(path, error)
 
 
@@ -110,11 +118,11 @@ class LocalStorage(Storage):
             return os.path.realpath(path)
         except FileNotFoundError:
             if working_directory() is None:
-                raise no_working_directory() from None
-            raise vanished(path) from None
+                raise no_working_directory_error() from None
+            raise file_vanished_error(path) from None
 
     @contextlib.contextmanager
-    def browsing(self) -> Iterator[None]:
+    def untracked_reads(self) -> Iterator[None]:
         known, listed = set(self._first_seen), set(self._listed)
         try:
             yield
@@ -134,7 +142,7 @@ class LocalStorage(Storage):
                 while done < len(buffer):
                     count = os.preadv(descriptor, [buffer[done:]], offset_bytes + done)
                     if not count:
-                        raise changed(path)
+                        raise file_changed_error(path)
                     done += count
             finally:
                 with self._lock:
@@ -158,7 +166,7 @@ class LocalStorage(Storage):
         """Raise an error if a folder that was listed is gone, so that its files are not reported as damage."""
         for folder in sorted(folders):
             if not os.path.isdir(folder):
-                raise vanished(folder)
+                raise file_vanished_error(folder)
 
     def assert_unchanged(self) -> None:
         self._assert_present(self._listed)
@@ -172,7 +180,7 @@ class LocalStorage(Storage):
             if not is_same and self._base_folder:
                 raise ShardmendError(f"{self._full_path(path)} is not the file that the driver read, or has changed.")
             if not is_same:
-                raise changed(path)
+                raise file_changed_error(path)
 
     def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
         refuse_occupied(folder, overwrite=overwrite)

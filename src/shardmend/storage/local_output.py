@@ -18,7 +18,13 @@ from collections import Counter
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_bytes
 from shardmend.storage import local_commit
-from shardmend.storage.base import Output, Receipts, RemoteWriter, occupied, written_meanwhile
+from shardmend.storage.base import (
+    Output,
+    RemoteWriter,
+    WrittenRanges,
+    concurrent_write_error,
+    destination_occupied_error,
+)
 from shardmend.storage.shared_writer import SharedFileWriter, write_errors
 
 _PARTIAL = ".partial"
@@ -63,7 +69,7 @@ def refuse_occupied(folder: str, *, overwrite: bool) -> None:
     except OSError as error:
         raise ShardmendError(f"Cannot write {folder}: {error.strerror}.", "Name a new folder.") from None
     if names and not overwrite:
-        raise occupied(folder)
+        raise destination_occupied_error(folder)
     if os.path.islink(folder) and not os.path.isdir(os.path.dirname(os.path.realpath(folder))):
         raise ShardmendError(
             f"Cannot write {folder}: it is a link to {os.readlink(folder)}, which does not exist.",
@@ -154,7 +160,7 @@ class LocalOutput(Output):
             finally:
                 os.close(descriptor)
 
-    def delegate(self) -> RemoteWriter:
+    def remote_writer(self) -> RemoteWriter:
         unwritten = {name: self._partial(name) for name in self._sizes if not self._written[name]}
         with write_errors(self._display_path):
             for name, path in unwritten.items():
@@ -162,8 +168,8 @@ class LocalOutput(Output):
                 os.truncate(path, self._sizes[name])
         return SharedFileWriter(self._display_path, unwritten, sync=self._sync)
 
-    def accept(self, receipts: Receipts) -> None:
-        for name, _, size_bytes in receipts:
+    def accept(self, written_ranges: WrittenRanges) -> None:
+        for name, _, size_bytes in written_ranges:
             self._written[name] += size_bytes
 
     def commit(self) -> None:
@@ -179,8 +185,8 @@ class LocalOutput(Output):
             names = list(dict.fromkeys(name.split("/")[0] for name in self._sizes))
             if not local_commit.commit(self._staging, self._folder, names, self._initial_state):
                 if not self._initial_state and local_commit.names_in(self._folder):
-                    raise occupied(self._display_path)
-                raise written_meanwhile(self._display_path)
+                    raise destination_occupied_error(self._display_path)
+                raise concurrent_write_error(self._display_path)
             self._created_folders.clear()
         if self._sync:
             try:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from shardmend.storage.base import Entry, Output, Range, Storage
-from shardmend.storage.urls import plain
+from shardmend.storage.urls import normalize_path
 
 
 class VirtualFile(NamedTuple):
@@ -45,7 +45,7 @@ class Overlay(Storage):
 
     def __init__(self, base: Storage, files: Mapping[str, VirtualFile | None]) -> None:
         self._base = base
-        self._files = {plain(path): file for path, file in files.items()}
+        self._files = {normalize_path(path): file for path, file in files.items()}
         self._added: dict[str, dict[str, Entry]] = {}
         for path, file in self._files.items():
             entry = file and Entry(False, file.size_bytes)
@@ -55,39 +55,39 @@ class Overlay(Storage):
                 entry = Entry(True, 0) if path and base.stat(path) is None else None
 
     def stat(self, path: str) -> Entry | None:
-        name = plain(path)
+        name = normalize_path(path)
         if name in self._files:
             file = self._files[name]
             return Entry(False, file.size_bytes) if file else None
         return Entry(True, 0) if name in self._added else self._base.stat(path)
 
     def listing(self, folder: str) -> dict[str, Entry]:
-        added = self._added.get(plain(folder), {})
+        added = self._added.get(normalize_path(folder), {})
         real = self._base.listing(folder) if not added or self._base.stat(folder) else {}
-        kept = {n: entry for n, entry in real.items() if plain(os.path.join(folder, n)) not in self._files}
+        kept = {n: entry for n, entry in real.items() if normalize_path(os.path.join(folder, n)) not in self._files}
         return dict(sorted((kept | added).items()))
 
     def special_files(self, folder: str) -> list[str]:
         if self._base.stat(folder) is None:
             return []
-        added = self._added.get(plain(folder), {})
+        added = self._added.get(normalize_path(folder), {})
         return [name for name in self._base.special_files(folder) if name not in added]
 
     def link_target(self, path: str) -> str | None:
-        file = self._files.get(plain(path))
+        file = self._files.get(normalize_path(path))
         return None if file and not file.source else self._base.link_target(path)
 
     def has_unfinished_output(self, folder: str) -> bool:
         return self._base.has_unfinished_output(folder)
 
-    def browsing(self) -> AbstractContextManager[None]:
-        return self._base.browsing()
+    def untracked_reads(self) -> AbstractContextManager[None]:
+        return self._base.untracked_reads()
 
     def resolve(self, path: str) -> str:
         return self._base.resolve(path)
 
     def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
-        if file := self._files.get(plain(path)):
+        if file := self._files.get(normalize_path(path)):
             file.read_into(offset_bytes, buffer)
         else:
             self._base.read_into(path, offset_bytes, buffer)
@@ -101,15 +101,15 @@ class Overlay(Storage):
 
     def _source_ranges(self, ranges: Iterable[Range]) -> Iterator[Range]:
         for byte_range in ranges:
-            file = self._files.get(plain(byte_range.path))
+            file = self._files.get(normalize_path(byte_range.path))
             if path := file.source if file else byte_range.path:
                 yield byte_range._replace(path=path)
 
-    def expect_metadata(self, ranges: Iterable[Range]) -> None:
-        self._base.expect_metadata(self._source_ranges(ranges))
+    def prefetch_metadata(self, ranges: Iterable[Range]) -> None:
+        self._base.prefetch_metadata(self._source_ranges(ranges))
 
-    def expecting(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
-        return self._base.expecting(self._source_ranges(ranges))
+    def prefetching(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
+        return self._base.prefetching(self._source_ranges(ranges))
 
     def assert_unchanged(self) -> None:
         self._base.assert_unchanged()
@@ -124,7 +124,7 @@ class Overlay(Storage):
         self._base.close()
 
 
-class NoOutput(Output):
+class DryRunOutput(Output):
     """The output of a dry run, which writes nothing."""
 
     def reserve(self, sizes_bytes: dict[str, int]) -> None:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import Receipts, RemoteWriter
+from shardmend.storage.base import RemoteWriter, WrittenRanges
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ class SharedFileWriter(RemoteWriter):
         self._sync = sync
         self._lock = threading.Lock()
         self._descriptors: dict[str, int] = {}
-        self._receipts: Receipts = {}
+        self._written_ranges: WrittenRanges = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return SharedFileWriter, (self._display_path, self._paths, self._sync)
@@ -53,15 +53,15 @@ class SharedFileWriter(RemoteWriter):
             done = 0
             while done < len(data):
                 done += os.pwrite(self._descriptors[name], memoryview(data)[done:], offset_bytes + done)
-        self._receipts[name, offset_bytes, done] = ""
+        self._written_ranges[name, offset_bytes, done] = ""
 
-    def finish(self) -> Receipts:
+    def finish(self) -> WrittenRanges:
         descriptors, self._descriptors = self._descriptors, {}
-        receipts, self._receipts = self._receipts, {}
+        written_ranges, self._written_ranges = self._written_ranges, {}
         with write_errors(self._display_path), contextlib.ExitStack() as stack:
             for descriptor in descriptors.values():
                 stack.callback(os.close, descriptor)
             if self._sync:
                 for descriptor in descriptors.values():
                     os.fsync(descriptor)
-        return receipts
+        return written_ranges

@@ -20,7 +20,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def size_of(storage: Storage, path: str) -> int:
+def checked_file_size(storage: Storage, path: str) -> int:
     """Return the size of a file. Raises `DamagedFileError` if it is missing, empty or a Git LFS pointer."""
     entry = storage.stat(path)
     if entry is None or entry.is_folder:
@@ -32,9 +32,9 @@ def size_of(storage: Storage, path: str) -> int:
     return entry.size_bytes
 
 
-def read_small(storage: Storage, path: str, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+def read_whole_file(storage: Storage, path: str, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     """Return the contents of a file that is no larger than `max_bytes`."""
-    size_bytes = size_of(storage, path)
+    size_bytes = checked_file_size(storage, path)
     if size_bytes > max_bytes:
         raise over_limit_error(
             path, f"it is {format_bytes(size_bytes)}, and the limit for its kind is {format_bytes(max_bytes)}"
@@ -52,7 +52,7 @@ def as_utf8(data: bytes) -> bytes:
 
 def read_text(storage: Storage, path: str) -> str:
     """Return the text of a file. Raises `DamagedFileError` if it cannot be decoded."""
-    data = as_utf8(read_small(storage, path))
+    data = as_utf8(read_whole_file(storage, path))
     if b"\0" in data:
         message = "The file contains zero bytes: it is damaged, or is UTF-16 without a byte order mark."
         raise DamagedFileError(catalogue.MALFORMED(message, path))

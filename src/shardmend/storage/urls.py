@@ -21,7 +21,7 @@ def is_url(path: str) -> bool:
     return path.startswith(_PREFIXES)
 
 
-def typed_url(path: str) -> str | None:
+def parse_url(path: str) -> str | None:
     """Return the normal form of a URL that a user typed, or None for a local path. Errors never show credentials."""
     match = _URL.fullmatch(path)
     if match is None:
@@ -64,14 +64,14 @@ def missing_extra(url: str) -> ShardmendError:
     )
 
 
-def plain(path: str) -> str:
+def normalize_path(path: str) -> str:
     """Normalize a path as `os.path.normpath` does, and keep the `//` of a URL."""
     return path[:5] + posixpath.normpath(path[5:]) if is_url(path) else os.path.normpath(path)
 
 
 def root_and_key(url: str) -> tuple[str, str]:
     """Split a URL into that of its bucket or repository, and the key within it."""
-    parts = plain(url)[5:].split("/")
+    parts = normalize_path(url)[5:].split("/")
     depth = 1
     if url.startswith("hf://"):
         depth = 3 if parts[0] in _HUB_KINDS else 2

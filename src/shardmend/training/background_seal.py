@@ -21,7 +21,7 @@ from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_command
-from shardmend.storage.folder_time import keeping_mtime
+from shardmend.storage.folder_time import preserving_mtime
 
 QUIET_SECONDS = 10.0
 """A checkpoint that looks damaged may be half written. It is reported once its files have not changed for this long."""
@@ -50,7 +50,7 @@ def _awaits_commit(folder: str, files: _Listing) -> bool:
 
 
 def _remove_seal(folder: str) -> None:
-    with keeping_mtime(folder):
+    with preserving_mtime(folder):
         shutil.rmtree(os.path.join(folder, seal_folder.NAME), ignore_errors=True)
     with suppress(OSError):
         os.rmdir(folder)  # if it is empty, the seal alone kept the Trainer from deleting it

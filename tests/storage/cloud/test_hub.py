@@ -11,7 +11,7 @@ import pytest
 import shardmend
 from cloud.services import SECRET, Reply, Service, files_in, refusal
 from shardmend.storage.remote import hub as hub_module
-from shardmend.storage.urls import root_and_key, typed_url
+from shardmend.storage.urls import parse_url, root_and_key
 
 COMMIT = "c0ffee00" * 5
 REVISIONS = ("main", "v/1", "refs/pr/1", COMMIT)
@@ -113,7 +113,7 @@ def test_the_hub_as_a_base(hub, copy_of, tmp_path):
 )
 def test_a_url_means_what_it_means_to_huggingface_hub(typed):
     expected = huggingface_hub.parse_hf_uri(typed)
-    root, key = root_and_key(typed_url(typed))
+    root, key = root_and_key(parse_url(typed))
     assert huggingface_hub.parse_hf_uri(root).id == expected.id
     assert huggingface_hub.parse_hf_uri(root).revision == expected.revision
     assert key == expected.path_in_repo

@@ -17,7 +17,7 @@ from botocore.exceptions import ClientError
 
 import shardmend
 from cloud.services import ON_SEAWEEDFS, SECRET, Service, error, refusal
-from shardmend.storage.anywhere import AnyStorage
+from shardmend.storage.routing import RoutingStorage
 
 OUTPUT = {"model.safetensors", "shardmend.json"}
 
@@ -100,9 +100,9 @@ def test_another_machine_writes_with_the_same_settings(bucket, proxy, monkeypatc
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with closing(AnyStorage().create_output(f"{bucket.url}/out", overwrite=False, sync=False)) as output:
+    with closing(RoutingStorage().create_output(f"{bucket.url}/out", overwrite=False, sync=False)) as output:
         output.reserve({"f": 4})
-        sent = pickle.dumps(output.delegate())
+        sent = pickle.dumps(output.remote_writer())
         for name in variables:
             monkeypatch.delenv(name)
         delegate = pickle.loads(sent)
@@ -162,7 +162,7 @@ def test_renewed_credentials_are_used_at_once(bucket, keyless, profile, tmp_path
     profile(f"credential_process = cat {shlex.quote(str(keys))}")
     bucket.put("f", b"data" * 4096)
     write_keys(keys, "first", timedelta(minutes=5))
-    with closing(AnyStorage()) as storage:
+    with closing(RoutingStorage()) as storage:
         storage.read(f"{bucket.url}/f", 0, 4)
         with closing(storage.create_output(f"{bucket.url}/out", overwrite=False, sync=False)) as output:
             output.reserve({"f": 4})

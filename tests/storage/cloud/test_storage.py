@@ -10,8 +10,8 @@ import pytest
 
 from cloud.services import Bucket, files_in
 from shardmend import ShardmendError
-from shardmend.storage.anywhere import AnyStorage
 from shardmend.storage.base import Entry, Range
+from shardmend.storage.routing import RoutingStorage
 
 DATA = random.Random(0).randbytes(17 << 20)
 
@@ -48,7 +48,7 @@ def place(request, tmp_path, bucket, monkeypatch):
 
 @pytest.fixture
 def storage():
-    with closing(AnyStorage()) as storage:
+    with closing(RoutingStorage()) as storage:
         yield storage
 
 
@@ -82,8 +82,8 @@ def test_reads_are_right_whatever_was_expected(place, storage):
     path, choose = f"{place.url}/f", random.Random(1)
     storage.stat(path)
     ranges = [Range(path, choose.randrange(8 << 20), choose.choice([0, 1, 5000, 9 << 20])) for _ in range(12)]
-    storage.expect_metadata([*ranges[:3], Range(path, len(DATA) - 1, 99), Range(f"{path}-absent", 0, 9)])
-    with storage.expecting(ranges[4:10]):
+    storage.prefetch_metadata([*ranges[:3], Range(path, len(DATA) - 1, 99), Range(f"{path}-absent", 0, 9)])
+    with storage.prefetching(ranges[4:10]):
         for _, start, size_bytes in [*ranges, *ranges[::-3]]:
             assert storage.read(path, start, size_bytes) == DATA[start : start + size_bytes]
     with pytest.raises(ShardmendError, match="changed"):
@@ -150,7 +150,7 @@ def test_a_folder_that_was_filled_meanwhile_is_not_replaced(place, storage):
 def test_a_delegate_may_repeat_itself_but_not_outlive_the_commit(place, storage, impatient):
     with closing(storage.create_output(f"{place.url}/out", overwrite=False, sync=True)) as output:
         output.reserve({"f": 4})
-        dead, retried = (pickle.loads(pickle.dumps(output.delegate())) for _ in range(2))
+        dead, retried = (pickle.loads(pickle.dumps(output.remote_writer())) for _ in range(2))
         for delegate in (dead, retried):
             delegate.probe()
             delegate.write("f", 0, b"good")

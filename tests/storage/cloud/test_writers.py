@@ -13,8 +13,8 @@ import pytest
 import shardmend
 from cloud.services import ON_BOTH_SERVERS, ON_SEAWEEDFS, error, files_in
 from shardmend import ShardmendError
-from shardmend.storage.anywhere import AnyStorage
 from shardmend.storage.remote import lock
+from shardmend.storage.routing import RoutingStorage
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def writer(bucket):
     with ExitStack() as stack:
 
         def start(mark, *, overwrite):
-            output = AnyStorage().create_output(f"{bucket.url}/out", overwrite=overwrite, sync=False)
+            output = RoutingStorage().create_output(f"{bucket.url}/out", overwrite=overwrite, sync=False)
             stack.enter_context(closing(output))
             output.reserve({"model.safetensors": len(mark)})
             output.write("model.safetensors", 0, mark)
@@ -143,7 +143,7 @@ def test_a_suspended_writer_that_lost_its_lock_changes_nothing(bucket, writer, m
 def test_credentials_that_may_not_delete_can_write_a_new_folder(bucket, small):
     bucket.service.spoil = lambda r, answer: error(403, "AccessDenied") if r.method == "DELETE" else answer()
     shardmend.merge(small, f"{bucket.url}/out")
-    assert list(AnyStorage().listing(f"{bucket.url}/out")) == ["model.safetensors", "shardmend.json"]
+    assert list(RoutingStorage().listing(f"{bucket.url}/out")) == ["model.safetensors", "shardmend.json"]
 
 
 @ON_SEAWEEDFS

@@ -125,7 +125,7 @@ def _choose_actions(
 def _load_status(storage: Storage, path: str) -> Status:
     """Return the status of a checkpoint's weights, as far as its metadata shows."""
     try:
-        with storage.browsing():
+        with storage.untracked_reads():
             checkpoint = load_checkpoint(storage, path, LoadOptions(quick=True))
     except ShardmendError:
         return "lost"

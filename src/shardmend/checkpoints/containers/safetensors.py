@@ -13,7 +13,7 @@ from shardmend.findings.errors import DamagedFileError, over_limit_error, unsupp
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_bytes, shorten
 from shardmend.storage.base import Storage
-from shardmend.storage.text import size_of
+from shardmend.storage.text import checked_file_size
 from shardmend.tensors import dtypes
 from shardmend.tensors.chunks import ChecksumRange, Shape, StoredArray
 from shardmend.tensors.dtypes import DType
@@ -43,7 +43,7 @@ def is_safetensors(head: bytes) -> bool:
 
 def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
     """Read and validate a header. Raise `DamagedFileError` if it is unusable, and report truncated data."""
-    size_bytes = size_of(storage, path)
+    size_bytes = checked_file_size(storage, path)
     head = storage.read(path, 0, min(size_bytes, 32))
     if size_bytes > 8 and not is_safetensors(head):
         raise checked.malformed(path, "it does not start with a safetensors header")

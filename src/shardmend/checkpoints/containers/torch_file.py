@@ -11,7 +11,7 @@ from shardmend.findings.errors import DamagedFileError, UnreadableError, over_li
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_bytes
 from shardmend.storage.base import Storage
-from shardmend.storage.text import read_small, size_of
+from shardmend.storage.text import checked_file_size, read_whole_file
 from shardmend.tensors import dtypes
 from shardmend.tensors.chunks import ChecksumRange, StoredArray
 from shardmend.tensors.dtypes import DType
@@ -164,11 +164,11 @@ def scan_for_code(storage: Storage, path: str, max_plain_bytes: int = MAX_PICKLE
 
     Raises `ShardmendError` if the pickle cannot be read.
     """
-    if is_torch_file(storage.read(path, 0, min(size_of(storage, path), 32))):
+    if is_torch_file(storage.read(path, 0, min(checked_file_size(storage, path), 32))):
         findings = TorchOpener(storage).open(path).findings()
         return [finding for finding in findings if finding.id == catalogue.PICKLED_CODE.id]
     with checked.parsing(path):
-        return code_findings(path, unpickle(read_small(storage, path, max_plain_bytes)))
+        return code_findings(path, unpickle(read_whole_file(storage, path, max_plain_bytes)))
 
 
 class TorchOpener:
@@ -181,7 +181,7 @@ class TorchOpener:
 
     def open(self, path: str) -> TorchFile:
         """Open a file of either form. Raise `DamagedFileError` if not even its pickle can be read."""
-        size_bytes = size_of(self._storage, path)
+        size_bytes = checked_file_size(self._storage, path)
         head = self._storage.read(path, 0, min(size_bytes, 32))
         if not is_torch_file(head):
             reason = "it does not start as a torch.save file does" if any(head) else "it starts with zeros"

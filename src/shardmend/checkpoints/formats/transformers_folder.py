@@ -20,7 +20,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.models.names import strip_wrapper_prefixes
-from shardmend.storage.base import stays_inside
+from shardmend.storage.base import is_safe_relative_path
 from shardmend.storage.text import json_bytes, read_json
 from shardmend.tensors.chunks import Shape, StoredArray
 from shardmend.tensors.dtypes import DType
@@ -130,7 +130,7 @@ def _read_index(folder: Folder, name: str, metadata: MetadataBuilder) -> dict[st
         metadata.findings.append(error.finding)
         return {}
     for file in set(index.values()):
-        if not stays_inside(file):
+        if not is_safe_relative_path(file):
             raise checked.outside(path, file)
     return index
 

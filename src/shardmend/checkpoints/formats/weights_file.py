@@ -11,7 +11,7 @@ from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.findings import catalogue
 from shardmend.storage.base import Storage
-from shardmend.storage.text import size_of
+from shardmend.storage.text import checked_file_size
 from shardmend.tensors.chunks import StoredArray
 from shardmend.tensors.tensor import unsharded_tensor
 
@@ -21,7 +21,7 @@ _ReadManifest = Callable[[Storage, str], manifest.Manifest]
 
 def read_magic(storage: Storage, path: str) -> bytes:
     """Read enough of a file's start to tell its container. Raise `DamagedFileError` if it is missing or empty."""
-    return storage.read(path, 0, min(size_of(storage, path), _MAGIC_BYTES))
+    return storage.read(path, 0, min(checked_file_size(storage, path), _MAGIC_BYTES))
 
 
 def read_weights_file(

@@ -11,7 +11,7 @@ from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding
 from shardmend.models.families import Config
 from shardmend.storage.base import Storage, is_folder, join
-from shardmend.storage.text import as_utf8, read_json, read_small
+from shardmend.storage.text import as_utf8, read_json, read_whole_file
 
 _TOKENIZER = re.compile(
     r"tokenizer(_config)?\.json|tokenizer\.model(\.v\d+)?|(special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
@@ -94,7 +94,7 @@ def collect_auxiliary_files(
         files |= _read_group(template_folder, _list_templates(template_folder), findings)
     for folder in folders:
         if folder.path_of("config.json") == config_path:
-            files |= _read_custom_code(folder, read_small(folder.storage, config_path), findings)
+            files |= _read_custom_code(folder, read_whole_file(folder.storage, config_path), findings)
     return files
 
 

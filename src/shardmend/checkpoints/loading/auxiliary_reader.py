@@ -7,7 +7,7 @@ import re
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.storage.base import Storage
-from shardmend.storage.text import as_utf8, json_bytes, read_json, read_small, read_text
+from shardmend.storage.text import as_utf8, json_bytes, read_json, read_text, read_whole_file
 
 NOT_PLAIN_UTF8 = "it starts with a byte order mark, or is in UTF-16"
 
@@ -86,7 +86,7 @@ def read_auxiliary_file(storage: Storage, path: str) -> bytes:
 
     Raises `DamagedFileError` if the file is missing, truncated or corrupt.
     """
-    data = read_small(storage, path)
+    data = read_whole_file(storage, path)
     if path.endswith(".json"):
         if find_json_fault(path, data) is None:
             return data

@@ -30,7 +30,7 @@ from shardmend.models.config_match import ignored_weights, match_config
 from shardmend.models.names import PEFT_PREFIX, is_adapter_name, peft_saved_name
 from shardmend.models.wrappers import training_wrapper_prefix
 from shardmend.storage.base import Storage, is_folder
-from shardmend.storage.text import as_utf8, read_small
+from shardmend.storage.text import as_utf8, read_whole_file
 
 _MAX_QUICK_BYTES = 1 << 20
 """A quick check leaves larger tokenizer files unread."""
@@ -73,7 +73,7 @@ def _large_files(folder: Folder) -> list[str]:
 def _find_loader_fault(storage: Storage, path: str) -> tuple[Finding, bytes | None] | None:
     """Return why Transformers cannot read a file, with the corrected content if there is one. None if it can."""
     try:
-        data = read_small(storage, path)
+        data = read_whole_file(storage, path)
         reason = find_json_fault(path, data) if path.endswith(".json") else NOT_PLAIN_UTF8
         corrected = read_auxiliary_file(storage, path) if reason else data
     except DamagedFileError as error:
@@ -106,7 +106,7 @@ def _check_latest_file(checkpoint: CheckpointDraft, path: str) -> None:
     if any(finding.file == path and finding.id == catalogue.BAD_LATEST.id for finding in builder.findings):
         return
     try:
-        data = read_small(checkpoint.storage, path)
+        data = read_whole_file(checkpoint.storage, path)
     except DamagedFileError:
         return  # the other of the two files names the tag
     if as_utf8(data) != data:

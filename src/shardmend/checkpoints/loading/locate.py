@@ -21,10 +21,10 @@ from shardmend.findings.errors import ShardmendError, UnreadableError, unsupport
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.frameworks import trainer
-from shardmend.storage.anywhere import AnyStorage
-from shardmend.storage.base import Storage, join, no_working_directory, stays_inside, working_directory
+from shardmend.storage.base import Storage, is_safe_relative_path, join, no_working_directory_error, working_directory
+from shardmend.storage.routing import RoutingStorage
 from shardmend.storage.text import read_text
-from shardmend.storage.urls import is_url, typed_url
+from shardmend.storage.urls import is_url, parse_url
 
 PathLike = str | os.PathLike[str]
 
@@ -124,18 +124,18 @@ def group_by_series(names: Iterable[str]) -> dict[str, list[str]]:
 def open_storage(path_or_url: PathLike) -> tuple[Storage, str]:
     """Return the storage that holds a path or URL, and the path in the normal form that all other code expects."""
     path = os.fspath(path_or_url)
-    if url := typed_url(path):
-        return AnyStorage(), url
+    if url := parse_url(path):
+        return RoutingStorage(), url
     if not path or "\0" in path:
         raise ShardmendError(f"{path!r} is not a path.")
     if not os.path.lexists(path.partition("/")[0]):  # a folder may really be named `~`
         path = os.path.expanduser(path)
     if not os.path.isabs(path) and working_directory() is None:
-        raise no_working_directory()
+        raise no_working_directory_error()
     path = re.sub(r"(/+\.?)+$", "", path) or "/"
     if path.startswith("./"):
         path = path.removeprefix("./").lstrip("/")
-    return AnyStorage(), f"./{path}" if path.startswith("~") else path
+    return RoutingStorage(), f"./{path}" if path.startswith("~") else path
 
 
 def locate_checkpoint(storage: Storage, path: str) -> CheckpointPaths:
@@ -157,13 +157,13 @@ def hub_snapshot(storage: Storage, folder: str) -> str | None:
     if not (storage.stat(join(folder, "refs/main")) and storage.stat(join(folder, "snapshots"))):
         return None
     commit = read_text(storage, join(folder, "refs/main")).strip()
-    return join(folder, f"snapshots/{commit}") if stays_inside(commit) else None
+    return join(folder, f"snapshots/{commit}") if is_safe_relative_path(commit) else None
 
 
 def parts_beside(storage: Storage, folder: str) -> list[Part]:
     """Return the parts in a folder, or none if it cannot be read. This is for folders that the user did not name."""
     try:
-        with storage.browsing():
+        with storage.untracked_reads():
             return parts_in(list_folder(storage, folder))
     except ShardmendError:
         return []
@@ -172,7 +172,7 @@ def parts_beside(storage: Storage, folder: str) -> list[Part]:
 def list_or_empty(storage: Storage, path: str) -> Folder:
     """List a folder that the user did not name. One that cannot be read counts as empty."""
     try:
-        with storage.browsing():
+        with storage.untracked_reads():
             return list_folder(storage, path)
     except ShardmendError:
         return Folder(storage, path, {})
@@ -322,7 +322,7 @@ class _Search:
         if self._folders_left < 0 and not step_order(name):
             return False
         try:
-            with parent.storage.browsing():
+            with parent.storage.untracked_reads():
                 folder = parent.child(name)
                 if parts_in(folder):
                     return True

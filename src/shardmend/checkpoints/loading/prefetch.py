@@ -63,7 +63,7 @@ def _prefetch(storage: Storage, sizes: dict[str, int], *, optimizer: bool) -> No
     mean_bytes = sum(sizes.values()) // (len(sizes) or 1)
     end_bytes = min(max(mean_bytes // _FILE_BYTES_PER_END_BYTE, _MIN_END_BYTES), _MAX_END_BYTES)
     ends = [end for path, size_bytes in sizes.items() for end in _end_ranges(path, size_bytes, end_bytes)]
-    storage.expect_metadata(ends)
+    storage.prefetch_metadata(ends)
     headers: list[Range] = []
     for path, size_bytes in sizes.items():
         with contextlib.suppress(ShardmendError), parsing(path):
@@ -72,7 +72,7 @@ def _prefetch(storage: Storage, sizes: dict[str, int], *, optimizer: bool) -> No
             elif path.endswith(WEIGHT_SUFFIXES):
                 headers += _header_ranges(storage, path, size_bytes)
     if headers:
-        storage.expect_metadata([*headers, *ends])
+        storage.prefetch_metadata([*headers, *ends])
 
 
 def _reading_order(path: str) -> tuple[bool, str]:

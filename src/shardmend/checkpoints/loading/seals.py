@@ -35,7 +35,7 @@ def find_seal(
     The checkpoint is None if the named file is gone and there is a seal, which may be able to restore it.
     """
     folders = [*_seal_of_file(storage, path), join(storage.parent(path), seal_folder.NAME)]
-    storage.expect_paths([path, *folders])
+    storage.prefetch_paths([path, *folders])
     paths = None
     if storage.stat(path) or not any(is_folder(storage, folder) for folder in folders):
         paths = locate_checkpoint(storage, path)

@@ -19,7 +19,7 @@ class _Hasher:
 
     def __call__(self, task: Range) -> tuple[Range, str]:
         hashes, end = "", task.offset_bytes + task.size_bytes
-        with self._storage.expecting([task]):
+        with self._storage.prefetching([task]):
             for offset_bytes in range(task.offset_bytes, end, len(self._buffer)):
                 block = self._buffer[: end - offset_bytes]
                 self._storage.read_into(task.path, offset_bytes, block)
@@ -40,7 +40,7 @@ def hash_files(
         parts[path][offset_bytes] = hashes
         done += size_bytes
 
-    storage.pin(path for path, size_bytes in sizes.items() if size_bytes)
+    storage.track(path for path, size_bytes in sizes.items() if size_bytes)
     run_job(
         Job(storage, partial(_Hasher, storage, block_bytes), 8 * block_bytes),
         (Range(path, at, min(step, size - at)) for path, size in sizes.items() for at in range(0, size, step)),

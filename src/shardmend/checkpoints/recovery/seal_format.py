@@ -9,7 +9,7 @@ from functools import cached_property
 import xxhash
 
 from shardmend.findings.errors import DamagedFileError, ShardmendError, UnreadableError
-from shardmend.storage.base import Storage, join, stays_inside
+from shardmend.storage.base import Storage, is_safe_relative_path, join
 from shardmend.storage.text import read_json
 
 SCHEMA = 1
@@ -143,6 +143,6 @@ def _parse_index(body: dict[str, object]) -> Seal:
     longest = max((file.blocks for file in seal.files.values()), default=0)
     if any(file.blocks != longest for file in seal.parity):
         raise ValueError
-    if not all(stays_inside(name) and name == os.path.normpath(name) != "." for name in seal.files):
+    if not all(is_safe_relative_path(name) and name == os.path.normpath(name) != "." for name in seal.files):
         raise ValueError
     return seal

@@ -22,7 +22,7 @@ from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding
 from shardmend.storage.base import Range, Storage, join
 from shardmend.storage.overlay import VirtualFile, file_from_bytes, file_from_storage
-from shardmend.storage.text import size_of
+from shardmend.storage.text import checked_file_size
 
 _MAX_FLIPPED_BITS = 16
 """A file with more bad blocks than this has another kind of damage, and is not searched for flipped bits."""
@@ -100,7 +100,7 @@ class SealVerification:
             block for block in range(file.blocks) if actual.hash_of(block) != file.hash_of(block)
         }
         try:
-            size_bytes = size_of(self._storage, path)
+            size_bytes = checked_file_size(self._storage, path)
         except DamagedFileError as fault:
             return fault.finding
         sizes = f"it has {size_bytes:,} bytes, and was sealed with {file.size_bytes:,}"
@@ -170,7 +170,7 @@ class SealVerification:
 
     def _rebuild(self, path: str, block: int) -> bytes:
         others = (source.source or other for other, source in self._sources.items() if other != path)
-        with self._storage.expecting(Range(other, block * self._block_bytes, self._block_bytes) for other in others):
+        with self._storage.prefetching(Range(other, block * self._block_bytes, self._block_bytes) for other in others):
             return self._decode(path, block)
 
     def _decode(self, path: str, block: int) -> bytes:

@@ -50,7 +50,7 @@ class _StripeWorker:
             for offset_bytes, length in self._slices(number)
             for path, _ in self._files
         )
-        with self._storage.expecting(ranges):
+        with self._storage.prefetching(ranges):
             return [self._stripe(number) for number in numbers]
 
     def _members(self, number: int) -> list[int]:
@@ -114,7 +114,7 @@ def write_seal(
             done += block_bytes * (len(digests) - parity)
 
     paths = [(join(root, name), size_bytes) for name, size_bytes in sizes.items()]
-    storage.pin(path for path, size_bytes in paths if size_bytes)
+    storage.track(path for path, size_bytes in paths if size_bytes)
     worker_bytes = 3 * coding.SLICES_BYTES if parity > 1 else 8 * block_bytes
     stripes, step = range(-(-largest // block_bytes)), _REMOTE_STEP_BYTES // block_bytes if storage.is_remote else 1
     run_job(

@@ -30,7 +30,7 @@ from shardmend.findings.formatting import format_names
 from shardmend.frameworks.batch import Batch
 from shardmend.frameworks.trainer import RNG_STATE_FILE
 from shardmend.storage.base import join
-from shardmend.storage.text import read_small
+from shardmend.storage.text import read_whole_file
 
 
 class OutputLayout(NamedTuple):
@@ -65,7 +65,7 @@ def write_training_checkpoint(
         if is_loaded_as_json(name) or is_auxiliary_file(name):
             # This refuses a damaged file, and corrects one that Transformers could not read as it is.
             readable = read_auxiliary_file(storage, file.path)
-            if readable != read_small(storage, file.path):
+            if readable != read_whole_file(storage, file.path):
                 generated[name] = [readable]
                 del copies[name]
     slicer = TensorSlicer(damage)

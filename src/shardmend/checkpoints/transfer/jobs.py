@@ -60,12 +60,14 @@ Batching = Callable[[Iterable[Item], int], Iterator[Batch[Item]]]
 """A function that groups items so that each batch writes a multiple of this many bytes, a power of two."""
 
 
-def batch_by_size(size_of: Callable[[Item], int], items: Iterable[Item], batch_bytes: int) -> Iterator[Batch[Item]]:
+def batch_by_size(
+    checked_file_size: Callable[[Item], int], items: Iterable[Item], batch_bytes: int
+) -> Iterator[Batch[Item]]:
     """Group items that write nothing, or whose sizes divide `batch_bytes`."""
     batch, size_bytes = list[Item](), 0
     for item in items:
         batch.append(item)
-        size_bytes += size_of(item)
+        size_bytes += checked_file_size(item)
         if size_bytes >= batch_bytes:
             yield Batch(batch)
             batch, size_bytes = [], 0

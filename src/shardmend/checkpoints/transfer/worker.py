@@ -77,7 +77,7 @@ class Worker:
         self._file = task.file
         # The output has been written up to the first of these offsets, and produced up to the second.
         self._flushed = self._position = task.offset_bytes
-        with self._storage.expecting(input_ranges(task)):
+        with self._storage.prefetching(input_ranges(task)):
             for move in task.moves:
                 if isinstance(move, Stream):
                     self._stream(move)

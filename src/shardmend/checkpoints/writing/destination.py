@@ -12,11 +12,11 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.locate import parts_beside
 from shardmend.checkpoints.writing.overwrite import Contents, list_contents, reason_to_keep
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.anywhere import AnyStorage
-from shardmend.storage.base import DestinationOccupiedError, Output, Storage, is_within, join, written_meanwhile
-from shardmend.storage.overlay import NoOutput
+from shardmend.storage.base import DestinationOccupiedError, Output, Storage, concurrent_write_error, is_within, join
+from shardmend.storage.overlay import DryRunOutput
+from shardmend.storage.routing import RoutingStorage
 from shardmend.storage.stopping import COMMITTING
-from shardmend.storage.text import read_small
+from shardmend.storage.text import read_whole_file
 from shardmend.storage.urls import is_url
 
 
@@ -44,30 +44,30 @@ class Destination:
 
     def refuse_occupied(self) -> None:
         """Refuse now what `create_output` would refuse."""
-        with closing(AnyStorage()) as storage:
+        with closing(RoutingStorage()) as storage:
             self._require_replaceable(storage)
 
     def create_output(self) -> PendingOutput:
         """Start an output. Its commit fails if the folder has changed in the meantime."""
-        with closing(AnyStorage()) as storage:
+        with closing(RoutingStorage()) as storage:
             contents = self._require_replaceable(storage)
             if self.dry_run:
-                return PendingOutput(NoOutput(), lambda: None)
+                return PendingOutput(DryRunOutput(), lambda: None)
             record = self._read_manifest(storage, contents)
             output = storage.create_output(self.path, overwrite=self.overwrite, sync=self.sync)
         return PendingOutput(output, partial(self._commit, output, contents, record))
 
     def _commit(self, output: Output, contents: Contents, record: bytes) -> None:
         if self.overwrite:
-            with closing(AnyStorage()) as storage:  # a new one, since a storage caches a bucket's listings
+            with closing(RoutingStorage()) as storage:  # a new one, since a storage caches a bucket's listings
                 if list_contents(storage, self.path) != contents or self._read_manifest(storage, contents) != record:
-                    raise written_meanwhile(self.path)
+                    raise concurrent_write_error(self.path)
         COMMITTING.set()
         output.commit()
 
     def _read_manifest(self, storage: Storage, contents: Contents) -> bytes:
         """Return the folder's manifest, which distinguishes two outputs whose files have the same sizes."""
-        return read_small(storage, join(self.path, manifest.NAME)) if contents.get(manifest.NAME) else b""
+        return read_whole_file(storage, join(self.path, manifest.NAME)) if contents.get(manifest.NAME) else b""
 
     def _require_replaceable(self, storage: Storage) -> Contents:
         """Return what the folder holds, or refuse if that has to be kept."""

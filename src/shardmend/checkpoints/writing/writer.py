@@ -45,7 +45,7 @@ class OutputWriter:
         """
         self._output.reserve({name: file.size_bytes for name, file in self._files.items()})
         if self._copies:
-            self._storage.pin(file.path for file in self._copies.values() if file.size_bytes)
+            self._storage.track(file.path for file in self._copies.values() if file.size_bytes)
             self._executor.write(chain.from_iterable(map(self._data_tasks, self._copies)), self._output)
         if needs_order(self._output):
             self._write_front_to_back()

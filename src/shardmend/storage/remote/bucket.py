@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import obstore
 
-from shardmend.storage.base import Entry, changed
+from shardmend.storage.base import Entry, file_changed_error
 from shardmend.storage.remote.failures import RequestError, obstore_failures
 from shardmend.storage.remote.object_store import FOLDER, ObjectInfo, Store
 
@@ -107,7 +107,7 @@ class Bucket(Store):
         response = obstore.get(self._client, key, options=options)
         info = _object_info(response.meta)
         if info.entry != listed.entry or listed.version not in ("", info.version):  # some stores ignore If-Match
-            raise changed(self.url_of(key))
+            raise file_changed_error(self.url_of(key))
         return response
 
     def put(self, key: str, data: bytes) -> None:

@@ -13,7 +13,7 @@ from http import HTTPStatus
 from obstore.exceptions import BaseError
 
 from shardmend.findings.errors import ShardmendError, UnreadableError
-from shardmend.storage.base import Denied
+from shardmend.storage.base import AccessDeniedError
 
 
 class FailureCause(Enum):
@@ -145,7 +145,7 @@ def describe_failure(failure: RequestError, verb: str, url: str, root: str, cred
     if _INVALID_CREDENTIALS_CODE.search(failure.code):
         return ServiceError(f"{lead}: the credentials are wrong or expired ({failure}).", credentials_advice)
     if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return Denied(
+        return AccessDeniedError(
             f"{lead}: the credentials are wrong or expired, or do not allow it ({failure}).", credentials_advice
         )
     if failure.retry_after_seconds is not None:

@@ -21,7 +21,7 @@ from huggingface_hub.hf_api import RepoFile
 from obstore.store import HTTPStore
 
 from shardmend.findings.errors import UnreadableError
-from shardmend.storage.base import Entry, changed, stays_inside
+from shardmend.storage.base import Entry, file_changed_error, is_safe_relative_path
 from shardmend.storage.remote.failures import (
     FailureCause,
     RequestError,
@@ -94,7 +94,7 @@ class Hub(Store):
             self._commit = info.sha
             tree = api.list_repo_tree(self._repo_id, recursive=True, revision=self._commit, repo_type=self._repo_type)
             for entry in tree:
-                if isinstance(entry, RepoFile) and stays_inside(entry.path):
+                if isinstance(entry, RepoFile) and is_safe_relative_path(entry.path):
                     self._add(entry.path, ObjectInfo(Entry(False, int(entry.size)), entry.blob_id))
 
     def _add(self, path: str, info: ObjectInfo) -> None:
@@ -183,7 +183,7 @@ class Hub(Store):
                 self._locations.pop(key, None)
             raise
         if response.meta["size"] != listed.entry.size_bytes:
-            raise changed(self.url_of(key))
+            raise file_changed_error(self.url_of(key))
         return response
 
     def _recover(self, failure: RequestError) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import Denied
+from shardmend.storage.base import AccessDeniedError
 from shardmend.storage.remote.failures import OutageError
 from shardmend.storage.remote.object_store import FOLDER, ObjectInfo, Store
 from shardmend.storage.remote.requests import run_concurrently
@@ -54,7 +54,7 @@ class ListingCache:
         try:
             if self.listing(url) is not None:
                 return ObjectInfo(FOLDER)
-        except Denied:
+        except AccessDeniedError:
             if self._objects.get(url) is None:  # one object may be shared without its listing
                 raise
         return self._object(url)

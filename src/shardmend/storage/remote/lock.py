@@ -17,7 +17,7 @@ import threading
 import time
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import written_meanwhile
+from shardmend.storage.base import concurrent_write_error
 from shardmend.storage.remote.bucket import LOCK_PREFIX, Bucket
 from shardmend.storage.remote.object_store import ObjectInfo
 
@@ -54,7 +54,7 @@ class FolderLock:
         while True:
             objects = self._bucket.objects_below(self._folder)
             if without_locks(objects) != expected:
-                raise written_meanwhile(self._bucket.url_of(self._folder))
+                raise concurrent_write_error(self._bucket.url_of(self._folder))
             others = {name: objects[name] for name in objects.keys() - expected.keys() - expired - {self._name}}
             if not others and self._name:
                 break
@@ -89,7 +89,7 @@ class FolderLock:
     def assert_held(self) -> None:
         """Raise an error if another writer has taken over the lock."""
         if self._bucket.head(self._prefix + self._name) is None:
-            raise written_meanwhile(self._bucket.url_of(self._folder))
+            raise concurrent_write_error(self._bucket.url_of(self._folder))
 
     def release(self) -> None:
         """Delete the lock. A failure is not reported, because an abandoned lock expires."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from obstore.exceptions import BaseError
 
 from shardmend.findings.errors import UnreadableError
-from shardmend.storage.base import Entry, changed
+from shardmend.storage.base import Entry, file_changed_error
 from shardmend.storage.remote.failures import FailureCause, RequestError, describe_failure, obstore_failures
 from shardmend.storage.remote.read_ahead import ResponseBody
 from shardmend.storage.remote.requests import run_concurrently, timeout_seconds, with_retries
@@ -149,7 +149,7 @@ class Store(ABC):
                 response = self._get_range(key, start, stop, listed)
         except RequestError as failure:
             if failure.is_not_found or failure.status in (412, 416):
-                raise changed(self.url_of(key)) from None
+                raise file_changed_error(self.url_of(key)) from None
             raise
         if _COMPRESSION.search(response.attributes.get("Content-Encoding", "")):
             raise RequestError(FailureCause.COMPRESSED)

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import groupby
 
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import Output, Receipts, RemoteWriter, occupied
+from shardmend.storage.base import Output, RemoteWriter, WrittenRanges, destination_occupied_error
 from shardmend.storage.remote.bucket import Bucket
 from shardmend.storage.remote.failures import RequestError
 from shardmend.storage.remote.lock import FolderLock, without_locks
@@ -55,7 +55,7 @@ def replaceable_objects(store: Bucket, folder: str, *, overwrite: bool) -> dict[
             f"{url} is a whole bucket, and is not empty.", f"Name a folder in it, such as {url}/model."
         )
     if objects and not overwrite:
-        raise occupied(url)
+        raise destination_occupied_error(url)
     return objects
 
 
@@ -73,7 +73,7 @@ class BucketOutput(Output):
         self._files: dict[str, Upload] = {}
         """The uploads that are neither complete nor aborted."""
         self._parts = PartUploader(store, self._multipart, self._files)
-        self._etags: Receipts = {}
+        self._etags: WrittenRanges = {}
         self._single_requests: dict[str, bytes] = {}
         self._completed: list[str] = []
 
@@ -106,10 +106,10 @@ class BucketOutput(Output):
     def put(self, name: str, data: bytes) -> None:
         self._single_requests[name] = data
 
-    def delegate(self) -> RemoteWriter:
+    def remote_writer(self) -> RemoteWriter:
         return self._parts
 
-    def accept(self, etags: Receipts) -> None:
+    def accept(self, etags: WrittenRanges) -> None:
         self._etags |= etags
 
     def commit(self) -> None:

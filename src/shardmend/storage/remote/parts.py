@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_bytes
-from shardmend.storage.base import Receipts, RemoteWriter
+from shardmend.storage.base import RemoteWriter, WrittenRanges
 from shardmend.storage.remote.bucket import Bucket, MultipartClient
 from shardmend.storage.remote.read_ahead import copy_bytes
 from shardmend.storage.remote.services import apply_settings, open_store, settings_for
@@ -45,7 +45,7 @@ class PartUploader(RemoteWriter):
         self._spare: list[mmap] = []
         """Buffers to reuse, because faulting in fresh memory costs more than copying into it."""
         self._filled: dict[tuple[str, int], int] = {}
-        self._etags: Receipts = {}
+        self._etags: WrittenRanges = {}
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._store.root, self._files, settings_for(self._store.root)
@@ -94,6 +94,6 @@ class PartUploader(RemoteWriter):
         spare = self._spare.pop() if self._spare else None
         return spare if spare is not None and len(spare) == size_bytes else mmap(-1, size_bytes, MAP_PRIVATE)
 
-    def finish(self) -> Receipts:
+    def finish(self) -> WrittenRanges:
         etags, self._etags, self._open, self._spare = self._etags, {}, {}, []
         return etags

@@ -13,7 +13,7 @@ from typing import Any
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage import heap
-from shardmend.storage.base import WINDOW_BYTES, Entry, Output, Range, Storage, changed
+from shardmend.storage.base import WINDOW_BYTES, Entry, Output, Range, Storage, file_changed_error
 from shardmend.storage.remote.bucket import Bucket
 from shardmend.storage.remote.failures import ServiceError
 from shardmend.storage.remote.listing_cache import ListingCache
@@ -22,7 +22,7 @@ from shardmend.storage.remote.output import BucketOutput, replaceable_objects
 from shardmend.storage.remote.read_ahead import REQUEST_BYTES, ReadAhead, ResponseBody, copy_bytes, split_ranges
 from shardmend.storage.remote.requests import run_concurrently
 from shardmend.storage.remote.services import apply_settings, settings_for
-from shardmend.storage.urls import plain, root_and_key
+from shardmend.storage.urls import normalize_path, root_and_key
 
 _GAP_BYTES = 64 << 10
 """Fetching a gap of this size between two ranges is cheaper than making a second request."""
@@ -73,23 +73,23 @@ class RemoteStorage(Storage):
 
     def stat(self, path: str) -> Entry | None:
         with self._remembering_service_errors():
-            info = self._folders.find(plain(path))
+            info = self._folders.find(normalize_path(path))
         return info and info.entry
 
     def listing(self, folder: str) -> dict[str, Entry]:
         with self._remembering_service_errors():
-            return {name: info.entry for name, info in (self._folders.listing(plain(folder)) or {}).items()}
+            return {name: info.entry for name, info in (self._folders.listing(normalize_path(folder)) or {}).items()}
 
     def resolve(self, path: str) -> str:
-        return plain(path)
+        return normalize_path(path)
 
     def parent(self, path: str) -> str:
         root, key = root_and_key(path)
-        return plain(path).rpartition("/")[0] if key else root
+        return normalize_path(path).rpartition("/")[0] if key else root
 
-    def expect_paths(self, paths: Iterable[str]) -> None:
+    def prefetch_paths(self, paths: Iterable[str]) -> None:
         with self._remembering_service_errors():
-            self._folders.prefetch(map(plain, paths))
+            self._folders.prefetch(map(normalize_path, paths))
 
     def _clip_to_files(self, ranges: Iterable[Range]) -> Iterator[Range]:
         """Yield the parts of ranges that exist. A damaged checkpoint describes bytes beyond the end of its files."""
@@ -101,14 +101,14 @@ class RemoteStorage(Storage):
             if start < stop:
                 yield Range(path, start, stop - start)
 
-    def expect_metadata(self, ranges: Iterable[Range]) -> None:
+    def prefetch_metadata(self, ranges: Iterable[Range]) -> None:
         with self._lock:
             self._metadata.schedule(
                 byte_range for byte_range in self._clip_to_files(ranges) if not self._metadata.is_cached(byte_range)
             )
 
     @contextlib.contextmanager
-    def expecting(self, ranges: Iterable[Range]) -> Iterator[None]:
+    def prefetching(self, ranges: Iterable[Range]) -> Iterator[None]:
         outer = getattr(self._thread_state, "read_ahead", [])
         fetch = partial(self._fetch, streamed=not heap.is_shared)
         read_ahead = ReadAhead(fetch, window_bytes=WINDOW_BYTES, cache_bytes=WINDOW_BYTES, gap_bytes=_GAP_BYTES)
@@ -122,7 +122,7 @@ class RemoteStorage(Storage):
     def _tracked_object(self, path: str) -> ObjectInfo:
         if path not in self._objects_read:
             with self._remembering_service_errors():
-                info = self._folders.find(plain(path))
+                info = self._folders.find(normalize_path(path))
             if info is None or info.entry.is_folder:
                 raise ShardmendError(f"Cannot read {path}: there is no such object.")
             self._objects_read[path] = info
@@ -139,7 +139,7 @@ class RemoteStorage(Storage):
     def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
         file_bytes = self._tracked_object(path).entry.size_bytes
         if offset_bytes + len(buffer) > file_bytes and len(buffer):
-            raise changed(path)
+            raise file_changed_error(path)
         if len(buffer):
             buffer = buffer.cast("B")
         done = 0
@@ -166,7 +166,7 @@ class RemoteStorage(Storage):
                 copy_bytes(buffer[start : start + request.size_bytes], body.view(0))
 
     @contextlib.contextmanager
-    def browsing(self) -> Iterator[None]:
+    def untracked_reads(self) -> Iterator[None]:
         known = set(self._objects_read)
         try:
             yield
@@ -177,9 +177,9 @@ class RemoteStorage(Storage):
     def assert_unchanged(self) -> None:
         with self._remembering_service_errors():
             if url := self._folders.first_changed(
-                {plain(path): info for path, info in list(self._objects_read.items())}
+                {normalize_path(path): info for path, info in list(self._objects_read.items())}
             ):
-                raise changed(url)
+                raise file_changed_error(url)
 
     def _writable(self, folder: str) -> tuple[Bucket, str]:
         if folder.startswith("hf://"):

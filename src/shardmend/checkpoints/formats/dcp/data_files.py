@@ -17,7 +17,7 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names, shorten
-from shardmend.storage.text import size_of
+from shardmend.storage.text import checked_file_size
 from shardmend.tensors.chunks import Box, StoredArray
 from shardmend.tensors.dtypes import DType
 
@@ -86,7 +86,7 @@ class DataFiles:
         """Return how many of a file's bytes can be used."""
         storage, path, expected = self._folder.storage, self._paths[file], self._expected_bytes[file]
         try:
-            size_bytes = size_of(storage, path)
+            size_bytes = checked_file_size(storage, path)
         except DamagedFileError as error:
             self._errors[file] = error.finding
             return 0

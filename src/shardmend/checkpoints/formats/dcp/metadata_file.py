@@ -10,8 +10,8 @@ from shardmend.checkpoints.formats.state_tree import KeyPath, key_text
 from shardmend.findings.errors import unsupported_layout_error
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import shorten
-from shardmend.storage.base import Storage, stays_inside
-from shardmend.storage.text import read_small
+from shardmend.storage.base import Storage, is_safe_relative_path
+from shardmend.storage.text import read_whole_file
 from shardmend.tensors.chunks import Box, Shape
 from shardmend.tensors.dtypes import DType
 from shardmend.tensors.geometry import is_in_bounds
@@ -55,7 +55,7 @@ _StorageData = dict[tuple[str, Shape | None], StorageInfo]
 
 def read_dcp_metadata(storage: Storage, path: str) -> DcpMetadata:
     """Read a `.metadata` file. Raise `DamagedFileError` if it is missing or damaged."""
-    data = read_small(storage, path, MAX_METADATA_BYTES)
+    data = read_whole_file(storage, path, MAX_METADATA_BYTES)
     with checked.parsing(path):
         pickle = unpickle(data)
         fields = checked.expect(pickle.value, Instance, "its pickle").attributes
@@ -90,7 +90,7 @@ def _parse_storage_data(path: str, pickled: dict[Instance, Instance]) -> _Storag
             fix = "Load the checkpoint with torch, and save it again without extensions."
             raise unsupported_layout_error(path, "the index of a compressed DCP checkpoint", fix)
         file = checked.expect(info["relative_path"], str, "a file name")
-        if not stays_inside(file):
+        if not is_safe_relative_path(file):
             raise checked.outside(path, file)
         offsets = None if index.get("offset") is None else checked.counts(index["offset"], "a chunk's offsets")
         extent = checked.count(info["offset"], "an offset"), checked.count(info["length"], "a length")

@@ -19,7 +19,7 @@ from shardmend.findings.errors import DamagedFileError, UnreadableError
 from shardmend.findings.finding import Finding, Severity
 from shardmend.findings.formatting import format_command, shorten
 from shardmend.frameworks import trainer
-from shardmend.storage.base import stays_inside
+from shardmend.storage.base import is_safe_relative_path
 from shardmend.storage.text import read_text
 
 _STATE_FILE = re.compile(r"((bf16_|fp16_)?zero_pp_rank_\d+_?)?mp_rank_\d+_(model|optim)_states\.pt")
@@ -85,7 +85,7 @@ def _read_latest(folder: Folder, name: str) -> tuple[str, list[Finding]]:
         tag = read_text(folder.storage, path).strip()
     except DamagedFileError as error:
         return "", [catalogue.BAD_LATEST(error.finding.message, path)]
-    is_valid_name = stays_inside(tag) and len(tag.encode()) <= _MAX_TAG_BYTES
+    is_valid_name = is_safe_relative_path(tag) and len(tag.encode()) <= _MAX_TAG_BYTES
     entry = folder.storage.stat(folder.path_of(tag)) if is_valid_name else None
     if entry and entry.is_folder and (STEP_TAG.fullmatch(tag) or _is_tag(folder.child(tag))):
         return tag.rstrip("/"), []

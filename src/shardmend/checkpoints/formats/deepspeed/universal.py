@@ -17,7 +17,7 @@ from shardmend.checkpoints.formats.state_extraction import extract_state
 from shardmend.checkpoints.metadata import share_copies_with_ties
 from shardmend.findings import catalogue
 from shardmend.frameworks import deepspeed_config
-from shardmend.storage.base import stays_inside
+from shardmend.storage.base import is_safe_relative_path
 from shardmend.tensors.dtypes import FLOAT32
 from shardmend.tensors.geometry import single_chunk
 from shardmend.tensors.tensor import Copy, Tensor
@@ -30,7 +30,7 @@ def add_universal(metadata: MetadataBuilder, tag: Folder, models: list[Model], o
     zero, earlier_files = tag.child("zero"), len(metadata.files)
     folders = {name: model.saved_names[name] for model in models for group in model.groups for name in group}
     for folder_name in folders.values():
-        if not stays_inside(folder_name):
+        if not is_safe_relative_path(folder_name):
             raise checked.outside(tag.path, folder_name)
     has_steps = any(tag.storage.stat(zero.path_of(f"{folder_name}/step.pt")) for folder_name in folders.values())
     steps: dict[str, object] = {}

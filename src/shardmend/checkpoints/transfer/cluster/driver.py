@@ -100,7 +100,7 @@ class RayCluster:
             slots, part_bytes = sum(node.cpus for node in nodes), output.part_bytes if output else 0
             pending = batches(max(_batch_bytes(total_bytes, slots), part_bytes))
             if first := list(islice(pending, 1)):
-                spec = ray.put(cloudpickle.dumps(JobSpec(job, output.delegate() if output else None, part_bytes)))
+                spec = ray.put(cloudpickle.dumps(JobSpec(job, output.remote_writer() if output else None, part_bytes)))
                 self._check_nodes(spec, nodes)
                 with contextlib.closing(self._results(spec, chain(first, pending), 2 * slots, tick)) as results:
                     for done in results:

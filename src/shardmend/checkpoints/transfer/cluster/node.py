@@ -9,7 +9,7 @@ from ray import cloudpickle
 from shardmend.checkpoints.transfer.jobs import Batch, Job
 from shardmend.checkpoints.transfer.worker import Sink
 from shardmend.findings.errors import ShardmendError
-from shardmend.storage.base import Receipts, RemoteWriter
+from shardmend.storage.base import RemoteWriter, WrittenRanges
 
 REAL_HOME = "SHARDMEND_REAL_HOME"
 """The variable that tells the workers of `--ray local` where the user's credentials are."""
@@ -27,7 +27,7 @@ class BatchResult(NamedTuple):
     """The outcome of each item of a batch, and what the driver needs to commit the parts that were written."""
 
     outcomes: list[Any]
-    receipts: Receipts
+    receipts: WrittenRanges
 
 
 class BatchError(NamedTuple):

@@ -8,7 +8,7 @@ from shardmend.storage.local import LocalStorage
 from shardmend.storage.urls import is_url, missing_extra
 
 
-class AnyStorage(Storage):
+class RoutingStorage(Storage):
     """A storage for local paths and URLs alike. The libraries for URLs are imported when the first one is used."""
 
     def __init__(self) -> None:
@@ -45,10 +45,10 @@ class AnyStorage(Storage):
         return self._storage_for(folder).has_unfinished_output(folder)
 
     @contextmanager
-    def browsing(self) -> Iterator[None]:
+    def untracked_reads(self) -> Iterator[None]:
         with ExitStack() as stack:
             for storage in self._storages():
-                stack.enter_context(storage.browsing())
+                stack.enter_context(storage.untracked_reads())
             yield
 
     def resolve(self, path: str) -> str:
@@ -60,18 +60,18 @@ class AnyStorage(Storage):
     def read_into(self, path: str, offset_bytes: int, buffer: memoryview) -> None:
         self._storage_for(path).read_into(path, offset_bytes, buffer)
 
-    def expect_paths(self, paths: Iterable[str]) -> None:
+    def prefetch_paths(self, paths: Iterable[str]) -> None:
         if urls := list(filter(is_url, paths)):
-            self._storage_for(urls[0]).expect_paths(urls)
+            self._storage_for(urls[0]).prefetch_paths(urls)
 
-    def expect_metadata(self, ranges: Iterable[Range]) -> None:
+    def prefetch_metadata(self, ranges: Iterable[Range]) -> None:
         if self._remote:
-            self._remote.expect_metadata(byte_range for byte_range in ranges if is_url(byte_range.path))
+            self._remote.prefetch_metadata(byte_range for byte_range in ranges if is_url(byte_range.path))
 
-    def expecting(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
+    def prefetching(self, ranges: Iterable[Range]) -> AbstractContextManager[None]:
         if self._remote is None:
             return nullcontext()
-        return self._remote.expecting(byte_range for byte_range in ranges if is_url(byte_range.path))
+        return self._remote.prefetching(byte_range for byte_range in ranges if is_url(byte_range.path))
 
     def assert_unchanged(self) -> None:
         for storage in self._storages():
