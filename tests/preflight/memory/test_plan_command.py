@@ -152,6 +152,11 @@ def test_any_level_of_a_checkpoint_gives_its_model(cli, level):
     assert answer["parameters"] == cli("inspect", RUN, "--json").json["parameters"]
 
 
+def test_a_python_literal_in_a_deepspeed_config_is_refused(plan):
+    Path("edited.json").write_text('{"bf16": {\n"enabled": True,\n},\n"zero_optimization": {"stage": 3}}')
+    assert plan("--gpus 8 --config edited.json").code == 2
+
+
 def test_a_cached_model_is_found_by_name(cli, tmp_path, monkeypatch):
     for name, text in (("refs/main", "abc"), ("snapshots/abc/config.json", json.dumps(LLAMA_7B))):
         path = tmp_path / "models--lab--seven" / name

@@ -1,5 +1,6 @@
 """Find the config for the MODEL argument of `plan`. A bare model name is looked up in the cache, never downloaded."""
 
+import re
 from collections.abc import Callable
 from contextlib import closing
 
@@ -14,6 +15,8 @@ from shardmend.storage.text import read_json, read_text
 
 _MAX_CONFIG_BYTES = 8 << 20
 """A classifier's config with 20,000 labels is a quarter of this."""
+_PYTHON_LITERAL = re.compile(r'":\s*(?:True|False|None)[ \t]*[,}]')
+"""Hjson reads such a value and the rest of its line as a string, which would pass for a switch that is off."""
 
 
 def read_config(argument: PathLike) -> Config:
@@ -26,11 +29,12 @@ def read_config(argument: PathLike) -> Config:
 def _read_hjson(storage: Storage, path: str) -> Config:
     import hjson  # Only `--config` needs it.
 
+    text = read_text(storage, path)
     try:
-        config = hjson.loads(read_text(storage, path))
+        config = hjson.loads(text)
     except (ValueError, IndexError, OverflowError, RecursionError):
         config = None
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or _PYTHON_LITERAL.search(text):
         raise ShardmendError(f"{path} is not a valid DeepSpeed config.", f"Check it: {format_command('lint', path)}")
     return config
 
