@@ -131,6 +131,8 @@ class CheckpointReader:
                 training_arguments=scalars_as_text(read_training_arguments(checkpoint)),
                 resume_call=call_for_checkpoint(checkpoint),
             )
+            # A report has the path of the file if that is all that a checkpoint's folder holds.
+            self.details.setdefault(checkpoint.paths.path, self.details[path])
 
 
 def scalars_as_text(values: Mapping[Any, Any]) -> dict[str, str]:
