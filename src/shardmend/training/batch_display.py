@@ -25,7 +25,10 @@ class BatchDisplay:
 
     def __str__(self) -> str:
         return "\n".join(
-            [self.text, *(f"{found.severity}: {printable(found.message)} [{found.id}]" for found in self.findings)]
+            [
+                self.text,
+                *(f"{finding.severity}: {printable(finding.message)} [{finding.id}]" for finding in self.findings),
+            ]
         )
 
 
@@ -39,24 +42,28 @@ def show_batch(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 2) -> Ba
     masks = (
         batch["attention_mask"].tolist() if batch.get("attention_mask") is not None else [[1] * len(row) for row in ids]
     )
-    findings = list(batches.padding_findings(batches.count_labels(dict(batch), shares_mask=True)))
+    findings = list(batches.padding_findings(batches.count_labels(dict(batch), labels_match_mask=True)))
     lines = []
     for number, row in enumerate(zip(ids, labels, masks, strict=True)):
         tokens = [
-            (token, label != IGNORED) for token, label, seen in zip(*row, strict=True) if seen or label != IGNORED
+            (token, label != IGNORED)
+            for token, label, is_attended in zip(*row, strict=True)
+            if is_attended or label != IGNORED
         ]
-        runs = [
-            (counts, _text(tokenizer, [token for token, _ in run]))
-            for counts, run in groupby(tokens, lambda pair: pair[1])
+        spans = [
+            (has_loss, _text(tokenizer, [token for token, _ in run]))
+            for has_loss, run in groupby(tokens, lambda pair: pair[1])
         ]
         if number < rows:
-            text = "".join(printable(text).join(_MARKS) if counts else printable(text) for counts, text in runs)
+            text = "".join(printable(text).join(_MARKS) if has_loss else printable(text) for has_loss, text in spans)
             lines.append(
-                f"row {number} ({sum(counts for _, counts in tokens)} of {len(tokens)} tokens carry loss): {text}"
+                f"row {number} ({sum(has_loss for _, has_loss in tokens)} of {len(tokens)} tokens carry loss): {text}"
             )
-        known = {found.fix or found.id for found in findings}
+        known = {finding.fix or finding.id for finding in findings}
         findings += [
-            found for found in _evaluate(number, tokens, runs, tokenizer) if (found.fix or found.id) not in known
+            finding
+            for finding in _evaluate(number, tokens, spans, tokenizer)
+            if (finding.fix or finding.id) not in known
         ]
     return BatchDisplay("\n".join(lines), tuple(findings))
 
@@ -66,9 +73,9 @@ def _text(tokenizer: Any, ids: list[int]) -> str:
 
 
 def _evaluate(
-    number: int, tokens: list[tuple[int, bool]], runs: list[tuple[bool, str]], tokenizer: Any
+    number: int, tokens: list[tuple[int, bool]], spans: list[tuple[bool, str]], tokenizer: Any
 ) -> Iterator[Finding]:
-    if not any(counts for _, counts in tokens):
+    if not any(has_loss for _, has_loss in tokens):
         yield numerics.LABELS_ALL_MASKED(f"No token of row {number} carries loss.", severity="warning")
         return
     if tokenizer.bos_token_id is not None and [token for token, _ in tokens[:2]] == [tokenizer.bos_token_id] * 2:
@@ -77,13 +84,13 @@ def _evaluate(
             fix="Tokenise the template's text with add_special_tokens=False.",
         )
     if getattr(tokenizer, "chat_template", None):
-        yield from _check_template(number, tokens, runs, tokenizer)
+        yield from _check_template(number, tokens, spans, tokenizer)
 
 
 def _check_template(
-    number: int, tokens: list[tuple[int, bool]], runs: list[tuple[bool, str]], tokenizer: Any
+    number: int, tokens: list[tuple[int, bool]], spans: list[tuple[bool, str]], tokenizer: Any
 ) -> Iterator[Finding]:
-    """Report a row that lacks the template's generation prompt, or has no loss on its end of an answer."""
+    """Report a row that lacks the template's generation prompt, or has no loss on its end-of-turn token."""
     question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
     prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
     whole = tokenizer.apply_chat_template([question, answer], tokenize=False)
@@ -94,7 +101,7 @@ def _check_template(
     if opening not in "".join(_text(tokenizer, [token for token, _ in tokens]).split()):
         shown = shorten(prompt.rpartition(_QUESTION)[2], 80)
         yield rules.TEMPLATE_MISMATCH(f"Row {number} lacks {shown!r}, with which the chat template ends each prompt.")
-    if closing and not any(closing in "".join(text.split()) for counts, text in runs if counts):
+    if closing and not any(closing in "".join(text.split()) for has_loss, text in spans if has_loss):
         message = (
             f"Row {number} has no loss on {whole.rpartition(_ANSWER)[2].strip()!r}, so it does not teach the "
             "model to stop."

@@ -69,18 +69,20 @@ class LabelCounts(NamedTuple):
     """The number of rows whose labels end in padding tokens. It is counted only if there is no attention mask."""
 
 
-def count_labels(inputs: dict[str, Any], *, shares_mask: bool, padding_id: int | None = None) -> LabelCounts | None:
-    """Count the labels of a batch. `shares_mask` is false for an encoder-decoder, whose mask is the encoder's."""
+def count_labels(
+    inputs: dict[str, Any], *, labels_match_mask: bool, padding_id: int | None = None
+) -> LabelCounts | None:
+    """Count the labels of a batch. `labels_match_mask` is false for an encoder-decoder, whose mask is the encoder's."""
     labels, mask = inputs.get("labels"), inputs.get("attention_mask")
     if labels is None or labels.is_floating_point() or not labels.numel():
         return None
-    counts = labels != IGNORED
-    if not shares_mask or mask is None or mask.shape != labels.shape or labels.ndim != 2:
+    has_loss = labels != IGNORED
+    if not labels_match_mask or mask is None or mask.shape != labels.shape or labels.ndim != 2:
         if padding_id is None or labels.ndim != 2 or labels.shape[1] <= _PADDING_RUN:
-            return LabelCounts(int(counts.sum()), 0)
-        total, rows = torch.stack([counts.sum(), (labels[:, -_PADDING_RUN:] == padding_id).all(1).sum()]).tolist()
+            return LabelCounts(int(has_loss.sum()), 0)
+        total, rows = torch.stack([has_loss.sum(), (labels[:, -_PADDING_RUN:] == padding_id).all(1).sum()]).tolist()
         return LabelCounts(total, 0, rows)
-    return LabelCounts(*torch.stack([counts.sum(), (counts & (mask.to(labels.device) == 0)).sum()]).tolist())
+    return LabelCounts(*torch.stack([has_loss.sum(), (has_loss & (mask.to(labels.device) == 0)).sum()]).tolist())
 
 
 def padding_findings(labels: LabelCounts | None) -> Iterator[Finding]:

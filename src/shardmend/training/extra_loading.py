@@ -37,9 +37,9 @@ class SavedFolder:
         if not parts:
             raise ShardmendError(f"{path} is missing, and with it the extra state.", exit_code=1)
         metadata = parts[0].read(ReadOptions(optimizer=True, every_key=True, include_optimizer_state=True)).build()
-        if found := only_errors(metadata.findings):
-            message = f"The extra state is damaged. {found[0].file}: {found[0].message}"
-            raise ShardmendError(message, exit_code=1, findings=found)
+        if errors := only_errors(metadata.findings):
+            message = f"The extra state is damaged. {errors[0].file}: {errors[0].message}"
+            raise ShardmendError(message, exit_code=1, findings=errors)
         self.tensors = metadata.weights
         entries: dict[str, Any] = dict(metadata.training.extras)
         with checked.parsing(path):
@@ -50,20 +50,20 @@ class SavedFolder:
         """Return what one rank saved. For None, that is what all had in common, and rank 0's state of a module."""
         tree = dict(self._shared)
         for position, (path, is_in_module) in enumerate(self.places):
-            own = self._by_rank[rank or 0] if rank is not None or is_in_module else {}
-            tree = _replaced(tree, path, own, position)
+            rank_values = self._by_rank[rank or 0] if rank is not None or is_in_module else {}
+            tree = _replaced(tree, path, rank_values, position)
         return tree
 
 
-def _replaced(node: dict[Any, Any], path: Path, own: dict[int, Any], position: int) -> dict[Any, Any]:
-    """Copy nested dictionaries, with `own[position]` at the path, or with nothing there if `own` lacks it."""
+def _replaced(node: dict[Any, Any], path: Path, rank_values: dict[int, Any], position: int) -> dict[Any, Any]:
+    """Copy nested dictionaries, with `rank_values[position]` at the path, or with nothing there if it is missing."""
     copied, key = type(node)(node), path[0]
     if len(path) > 1:
-        copied[key] = _replaced(node[key], path[1:], own, position)
+        copied[key] = _replaced(node[key], path[1:], rank_values, position)
         if not copied[key]:
             del copied[key]
-    elif position in own:
-        copied[key] = own[position]
+    elif position in rank_values:
+        copied[key] = rank_values[position]
     else:
         del copied[key]
     return copied
@@ -125,7 +125,7 @@ class ExtraPlan:
         def pruned(node: Any, path: Path) -> Any:
             if path in self._per_rank or not isinstance(node, dict):
                 return self._to_live(node, None, path)
-            below = dict.fromkeys(own[len(path)] for own in self._per_rank if own[: len(path)] == path)
+            below = dict.fromkeys(other[len(path)] for other in self._per_rank if other[: len(path)] == path)
             return {name: pruned(node[name], (*path, name)) for name in below}
 
         return pruned(tree.get(key), (key,))
@@ -158,10 +158,10 @@ class ExtraPlan:
         if isinstance(value, list) and isinstance(target, dict) and list(target) == list(range(len(value))):
             value = dict(enumerate(value))  # DCP stores the two alike
         if isinstance(value, dict):
-            made = self._dictionary(value, target if isinstance(target, Mapping) else {}, path)
+            restored = self._dictionary(value, target if isinstance(target, Mapping) else {}, path)
             if module is not None:
-                self._refuse_other_module(made, target, path)
-            return made
+                self._refuse_other_module(restored, target, path)
+            return restored
         if type(value) in (list, tuple):
             items = dict(enumerate(target)) if isinstance(target, (list, tuple)) else {}
             return type(value)(
@@ -197,16 +197,16 @@ class ExtraPlan:
     def _dictionary(self, value: dict[Any, Any], target: Mapping[Any, Any], path: Path) -> dict[Any, Any]:
         # A checkpoint that `dcp.save` wrote has turned every key into text.
         numbers = {str(key): key for key in target if isinstance(key, int) and str(key) not in target}
-        made: dict[Any, Any] = OrderedDict() if isinstance(value, Ordered) else {}
+        restored: dict[Any, Any] = OrderedDict() if isinstance(value, Ordered) else {}
         for stored_key, item in value.items():
             key = numbers.get(stored_key, self._deserialize(stored_key))
-            made[key] = self._to_live(item, target.get(key), (*path, key))
-        return made
+            restored[key] = self._to_live(item, target.get(key), (*path, key))
+        return restored
 
-    def _refuse_other_module(self, made: dict[str, Any], entries: dict[str, Any], path: Path) -> None:
-        mismatched = sorted(map(str, made.keys() ^ entries.keys()))
-        for name in sorted(made.keys() & entries.keys() - live.module_states(entries).keys()):
-            if getattr(made[name], "shape", None) != entries[name].shape:
+    def _refuse_other_module(self, restored: dict[str, Any], entries: dict[str, Any], path: Path) -> None:
+        mismatched = sorted(map(str, restored.keys() ^ entries.keys()))
+        for name in sorted(restored.keys() & entries.keys() - live.module_states(entries).keys()):
+            if getattr(restored[name], "shape", None) != entries[name].shape:
                 mismatched.append(name)
         if mismatched:
             message = f"{format_path(path)} in {self._path} differs from the module in {format_names(mismatched)}."
@@ -235,7 +235,7 @@ class ExtraPlan:
         like = self._entries.get(sharding.like or "")
         if like is not None and live.is_dtensor(like) and tuple(like.shape) == saved.shape:
             return torch.empty_like(like, dtype=dtype, requires_grad=False)
-        for mesh in (held.device_mesh for held in self._entries.values() if live.is_dtensor(held)):
+        for mesh in (tensor.device_mesh for tensor in self._entries.values() if live.is_dtensor(tensor)):
             if mesh.mesh_dim_names == sharding.mesh_names and mesh.ndim == len(sharding.axes):
                 placements = [dtensor.Replicate() if axis is None else dtensor.Shard(axis) for axis in sharding.axes]
                 return dtensor.empty(saved.shape, dtype=dtype, device_mesh=mesh, placements=placements)

@@ -152,22 +152,22 @@ class _Packer:
     def _like(self, tensor: Any, name: str) -> str | None:
         """Return the name of a model's tensor that is distributed in the same way, if possible its namesake."""
         layout = tensor.shape, tensor.placements, tensor.device_mesh
-        alike = [
-            own
-            for own, held in self._model_dtensors.items()
-            if (held.shape, held.placements, held.device_mesh) == layout
+        candidates = [
+            candidate
+            for candidate, other in self._model_dtensors.items()
+            if (other.shape, other.placements, other.device_mesh) == layout
         ]
-        return max(alike, key=lambda own: f".{own}." in f"{name}.", default=None)
+        return max(candidates, key=lambda candidate: f".{candidate}." in f"{name}.", default=None)
 
     def refuse_unequal_dtensors(self) -> None:
         """Raise unless the ranks' DTensors are parts of the same tensors. DCP keeps only one of two that differ."""
         if len(set(ranks.gather(repr(self._layouts)))) > 1:
             message = "The ranks do not pass the same DTensors in extra. Nothing was written."
             raise ShardmendError(message, "Pass sharded state on every rank, under the same keys.")
-        seen: dict[tuple[str, object], int] = {}
-        for theirs in ranks.gather(self._partial_meshes):
-            for part, digest in theirs.items():
-                if seen.setdefault(part, digest) != digest:
+        digests: dict[tuple[str, object], int] = {}
+        for rank_digests in ranks.gather(self._partial_meshes):
+            for part, digest in rank_digests.items():
+                if digests.setdefault(part, digest) != digest:
                     message = (
                         f"{part[0]} is a DTensor with other values on each of several meshes. Nothing was written."
                     )
@@ -176,15 +176,15 @@ class _Packer:
     def folder_entries(self, keys: Collection[Any], differing: list[Path]) -> dict[str, Any]:
         """Return what this rank gives to `dcp.save`."""
         shared = {key: value for key, value in self.tree.items() if key in keys}
-        own = {}
+        rank_values = {}
         for position, (*above, last) in enumerate(differing):
             holder = shared
             for key in above:
                 holder = holder[key]
             if last in holder:
-                own[position] = holder[last]
+                rank_values[position] = holder[last]
             holder[last] = None
-        entries: dict[str, Any] = {f"rank_{ranks.current_rank()}": (own,)}
+        entries: dict[str, Any] = {f"rank_{ranks.current_rank()}": (rank_values,)}
         if ranks.current_rank() == 0:
             shared = {key: _mapped(value, (key,), self._with_reference) for key, value in shared.items()}
             places = [(path, self._is_in_module(path)) for path in differing]

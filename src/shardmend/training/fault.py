@@ -20,12 +20,12 @@ class TrainingFault(ShardmendError):
     """Raised when continuing would waste the run. `findings` says why."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
-        found = tuple(findings)
+        findings = tuple(findings)
         fixes = [
-            f"  fix: {printable(fix)}" for fix in dict.fromkeys(finding.fix for finding in found[:_MAX_SHOWN]) if fix
+            f"  fix: {printable(fix)}" for fix in dict.fromkeys(finding.fix for finding in findings[:_MAX_SHOWN]) if fix
         ]
         super().__init__(
-            "\n".join([*map(_line, found[:_MAX_SHOWN]), *fixes]), found[0].fix, exit_code=1, findings=found
+            "\n".join([*map(_line, findings[:_MAX_SHOWN]), *fixes]), findings[0].fix, exit_code=1, findings=findings
         )
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -19,13 +19,13 @@ def _routed(model: Any) -> set[int]:
     """Return the ids of the experts' parameters, which may get no tokens. They are found by name, or beside a
     router.
     """
-    held = [parameter for name, parameter in live.parameters_of(model).items() if "expert" in name]
+    experts = [parameter for name, parameter in live.parameters_of(model).items() if "expert" in name]
     for module in model.modules():
         children = dict(module.named_children())
         if any(name.lower().startswith(_ROUTERS) for name in children):
             lists = (child for child in children.values() if isinstance(child, (nn.ModuleList, nn.ModuleDict)))
-            held += [parameter for child in lists for parameter in child.parameters()]
-    return set(map(id, held))
+            experts += [parameter for child in lists for parameter in child.parameters()]
+    return set(map(id, experts))
 
 
 class GradientFlow:
@@ -48,22 +48,24 @@ class GradientFlow:
             self._handles.pop().remove()
 
     def _trained(self) -> dict[str, Any]:
-        return {name: held for name, held in live.parameters_of(self._model).items() if held.requires_grad}
+        return {
+            name: parameter for name, parameter in live.parameters_of(self._model).items() if parameter.requires_grad
+        }
 
     def findings(self) -> Iterator[Finding]:
         """Run the full check, after a backward pass."""
         routed, is_exempt = _routed(self._model), self._drops_layers() or live.has_fsdp1(self._model)
         every = {} if is_exempt else live.parameters_of(self._model)
         self._expected = {name: parameter for name, parameter in every.items() if id(parameter) not in routed}
-        if self._optimizers and (found := live.find_stale_parameters(self._model, self._optimizers)):
-            yield found
+        if self._optimizers and (finding := live.find_stale_parameters(self._model, self._optimizers)):
+            yield finding
         elif self._is_first and not live.has_fsdp1(self._model):
             yield from self._without_gradient()
             if self._optimizers:
                 yield from self._left_out()
         if self._is_first and self._optimizers:
             # A gradient that is still there shows in later checks too, so the hook's record is dropped.
-            self._reached -= {id(held) for held in self._trained().values() if held.grad is not None}
+            self._reached -= {id(parameter) for parameter in self._trained().values() if parameter.grad is not None}
         self._is_first = False
         self.close()
 
@@ -89,8 +91,10 @@ class GradientFlow:
 
     def _idle_now(self) -> list[str] | None:
         """Return the parameters without a gradient, or None while FSDP accumulates without reducing."""
-        trained = {name: held for name, held in self._expected.items() if held.requires_grad}
-        idle = [name for name, held in trained.items() if held.grad is None and id(held) not in self._reached]
+        trained = {name: parameter for name, parameter in self._expected.items() if parameter.requires_grad}
+        idle = [
+            name for name, parameter in trained.items() if parameter.grad is None and id(parameter) not in self._reached
+        ]
         return None if self._is_sharded and len(idle) == len(trained) else idle
 
     def _drops_layers(self) -> bool:
@@ -99,8 +103,8 @@ class GradientFlow:
 
     def _left_out(self) -> Iterator[Finding]:
         """Report trainable parameters outside the optimizer. It is a warning, since a second one may hold them."""
-        held = set(map(id, live.optimized_parameters(*self._optimizers)))
-        if names := [name for name, p in self._trained().items() if id(p) not in held and p.grad is not None]:
+        optimized = set(map(id, live.optimized_parameters(*self._optimizers)))
+        if names := [name for name, p in self._trained().items() if id(p) not in optimized and p.grad is not None]:
             message = f"The optimizer does not hold the trainable {format_names(names)}, so it will never change them."
             fix = "Build the optimizer once the model is complete, or freeze them."
             yield resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix, tensors=names, severity="warning")

@@ -12,16 +12,16 @@ _DEEPSPEED_BUFFERS = ("grad_partitions_flat_buffer", "fp32_groups_gradients_flat
 
 def local_gradients(parameters: list[Any], zero: Any) -> list[Any]:
     """Return this rank's gradients. `zero` is DeepSpeed's optimizer, which keeps them in its buffers, or None."""
-    own = [live.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+    on_parameters = [live.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
     if zero is None:
-        return [gradient._values() if gradient.is_sparse else gradient for gradient in own]
+        return [gradient._values() if gradient.is_sparse else gradient for gradient in on_parameters]
     offloaded = [
         flat.grad
         for flat in getattr(zero, "single_partition_of_fp32_groups", ())
         if getattr(zero, "cpu_offload", False)
     ]
-    buffers = next((held for name in _DEEPSPEED_BUFFERS if (held := getattr(zero, name, None)) is not None), None)
-    return own + [tensor for _, tensor in live.tensors_in([offloaded, buffers])]
+    buffers = next((buffer for name in _DEEPSPEED_BUFFERS if (buffer := getattr(zero, name, None)) is not None), None)
+    return on_parameters + [tensor for _, tensor in live.tensors_in([offloaded, buffers])]
 
 
 def whole_gradient(parameter: Any) -> Any:
@@ -38,12 +38,12 @@ def norm_of(gradients: list[Any]) -> float:
         if gradient.numel():
             kinds[gradient.device, gradient.dtype].append(gradient.detach())
     squares = 0.0
-    for alike in kinds.values():
+    for group in kinds.values():
         # The squares of fp16 overflow early.
         norms = (
-            torch._foreach_norm(alike, 2, torch.float32)
-            if alike[0].dtype == torch.float16
-            else torch._foreach_norm(alike)
+            torch._foreach_norm(group, 2, torch.float32)
+            if group[0].dtype == torch.float16
+            else torch._foreach_norm(group)
         )
         squares += torch.stack(norms).float().square().sum().item()
     return float(squares**0.5)

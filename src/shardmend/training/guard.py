@@ -86,9 +86,9 @@ class Guard:
         self._model, self._every = model, every
         self._ignore, self._raise_on = known_ids(ignore), known_ids(raise_on)
         first = next(iter(live.as_list(optimizer)), None)
-        own, scaler = live.unwrapped_optimizer(first), scaler or getattr(first, "scaler", None)
-        if live.has_deepspeed(model, own):
-            self._zero, self._optimizers = getattr(model, "optimizer", own), []
+        inner, scaler = live.unwrapped_optimizer(first), scaler or getattr(first, "scaler", None)
+        if live.has_deepspeed(model, inner):
+            self._zero, self._optimizers = getattr(model, "optimizer", inner), []
             stepping = [getattr(self._zero, "optimizer", self._zero)]
         else:
             self._zero, self._optimizers = None, live.optimizers_in(optimizer)
@@ -102,11 +102,11 @@ class Guard:
         self._padding_id = getattr(config, "pad_token_id", None) if is_over_tokens else None
         self._gradient_flow = GradientFlow(model, self._optimizers)
         self._hooks = ModelHooks(model, stepping, self._report_locally, is_zero=self._zero is not None)
-        self._trends = trends.Trends(model, self._hooks, has_state=any(own.state for own in self._optimizers))
+        self._trends = trends.Trends(model, self._hooks, has_state=any(inner.state for inner in self._optimizers))
         self._checks = self._skipped = self._bad_losses = self._masked = 0
         self._is_checked_early = self._is_broken = False
         if live.is_a(first, "DeepSpeedOptimizerWrapper"):  # Accelerate takes DeepSpeed's step inside `backward`
-            self._hooks.before_step(own, self._check_early)
+            self._hooks.before_step(inner, self._check_early)
 
     def close(self) -> None:
         """Take the guard's hooks off the model and the optimizer."""
@@ -123,7 +123,7 @@ class Guard:
         hooks = self._hooks
         is_thorough = self._checks % self._every == 0 and not self._is_checked_early
         if loss is None:
-            loss = hooks.own_loss
+            loss = hooks.model_loss
         calls = list(hooks.calls)
         hooks.calls.clear()
         with torch.no_grad(), ranks.on_device_of(self._model):
@@ -176,7 +176,9 @@ class Guard:
         labels = None
         if calls:
             inputs = calls[-1].inputs()
-            labels = batches.count_labels(inputs, shares_mask=not self._is_encoder_decoder, padding_id=self._padding_id)
+            labels = batches.count_labels(
+                inputs, labels_match_mask=not self._is_encoder_decoder, padding_id=self._padding_id
+            )
         findings += batches.padding_findings(labels)
         # Outputs that are not finite would make the gradients so too.
         is_empty_mean = math.isnan(value) and math.isfinite(norm) and nan_localization.is_cross_entropy(loss)
@@ -207,41 +209,41 @@ class Guard:
     ) -> tuple[list[Finding], bool]:
         """Return this rank's findings, and whether any rank may have an error."""
         self._count(totals)
-        findings, own = list(measured.findings), measured.flags
+        findings, local = list(measured.findings), measured.flags
         is_skipped = totals.fp16 and self._skipped <= MAX_SKIPPED_STEPS
         is_loss_skipped = self._has_scaler and totals.bad_gradient and self._bad_losses < MAX_BAD_LOSSES
         max_masked = MAX_MASKED_AT_START if self._masked > self._checks else MAX_MASKED
         is_always_masked = self._masked >= max_masked
-        if own.masked and is_always_masked:
+        if local.masked and is_always_masked:
             findings.append(numerics.LABELS_ALL_MASKED(f"Every label is masked in {self._masked} batches in a row."))
-        elif own.masked:
+        elif local.masked:
             findings.append(numerics.LABELS_ALL_MASKED("Every label of the batch is masked.", severity="warning"))
-        if own.bad_loss and is_loss_skipped:
+        if local.bad_loss and is_loss_skipped:
             message = "The loss is not finite, so the scaler will skip this step."
             findings.append(rules.NON_FINITE_OUTPUT(message, severity="warning"))
         must_search = (totals.bad_loss and not is_loss_skipped) or (totals.bad_gradient and not is_skipped)
         if must_search:
-            findings += self._locate_non_finite(calls, own, totals)
-        elif not (totals.bad_gradient or own.masked or self._is_checked_early):
+            findings += self._locate_non_finite(calls, local, totals)
+        elif not (totals.bad_gradient or local.masked or self._is_checked_early):
             with self._own_failures():
                 findings += self._trends.findings(loss, measured.loss, measured.norm, calls[-1] if calls else None)
         return findings, bool(totals.faulty or is_always_masked or must_search)
 
     def _locate_non_finite(
-        self, calls: list[nan_localization.ForwardCall], own: _StepFlags, totals: _StepFlags
+        self, calls: list[nan_localization.ForwardCall], local: _StepFlags, totals: _StepFlags
     ) -> list[Finding]:
         """Locate the first value that is not finite, on the ranks that have one. Every rank calls it."""
         if totals.fp16 and self._skipped > MAX_SKIPPED_STEPS and not totals.bad_loss:
             return [numerics.FP16_OVERFLOW_PERSISTENT(f"The gradients overflowed in {self._skipped} steps in a row.")]
         call, replayed = nan_localization.search(self._model, calls)
         if totals.bad_loss:
-            return [nan_localization.explain_loss(self._model, call, replayed)] if own.bad_loss else []
+            return [nan_localization.explain_loss(self._model, call, replayed)] if local.bad_loss else []
         has_bad_output = bool(replayed and replayed.first_bad)
         if totals.no_loss and any(ranks.gather(has_bad_output)):  # the loss would have shown it
             return [nan_localization.explain_loss(self._model, call, replayed)] if has_bad_output else []
         gradient_of = gradients.whole_gradient if self._zero is not None else lambda parameter: parameter.grad
         findings = list(nan_localization.explain_gradients(self._model, gradient_of, replayed))
-        if own.bad_gradient and not findings:
+        if local.bad_gradient and not findings:
             message = "The norm of this rank's gradients overflows a float, although every gradient is finite."
             return [numerics.LOSS_DIVERGENCE(message, severity="warning")]
         if findings and (bad_input := nan_localization.explain_inputs(call)):
@@ -271,11 +273,13 @@ class Guard:
                 if is_logged:
                     fault.log([finding])
 
-    def _publish(self, own: list[Finding], shared: list[Finding], *, must_gather: bool) -> None:
+    def _publish(self, local: list[Finding], shared: list[Finding], *, must_gather: bool) -> None:
         shared = self._with_position(shared, on_rank=False)
-        self._warn(own)
+        self._warn(local)
         self._warn(shared, is_logged=ranks.current_rank() == 0)
-        errors = [error for theirs in ranks.gather(only_errors(own)) for error in theirs] if must_gather else []
+        errors = (
+            [error for rank_errors in ranks.gather(only_errors(local)) for error in rank_errors] if must_gather else []
+        )
         # An error that several ranks have found is reported once.
         errors = list({(error.id, error.tensors): error for error in reversed(errors)}.values())[::-1]
         errors += only_errors(shared)

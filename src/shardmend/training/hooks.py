@@ -25,11 +25,11 @@ class _Hook:
     def __init__(self, function: Callable[..., None] | None = None, failures: list[Exception] | None = None) -> None:
         self._function, self._failures = function, [] if failures is None else failures
 
-    def __call__(self, *seen: Any) -> None:
+    def __call__(self, *arguments: Any) -> None:
         if self._function is None or torch.compiler.is_compiling() or self._failures:
             return
         try:
-            self._function(*seen)
+            self._function(*arguments)
         except TrainingFault:
             raise
         except Exception as error:
@@ -67,7 +67,7 @@ class ModelHooks:
         """The exceptions of the guard's own code. The hooks do nothing once there is one."""
         self.calls: deque[ForwardCall] = deque(maxlen=_MAX_CALLS)
         """The forward passes with gradients since the last check or step."""
-        self.own_loss: Any = None
+        self.model_loss: Any = None
         self._step_of_call: int | None = None
         self.began_step = True
         """Whether a step has begun since this was last cleared. One that a scaler skips is not counted in `step`."""
@@ -109,7 +109,7 @@ class ModelHooks:
         """Remove the hooks."""
         self._undo.close()
         self.calls.clear()
-        self.own_loss = None
+        self.model_loss = None
 
     @property
     def step(self) -> int:
@@ -140,8 +140,8 @@ class ModelHooks:
         is_compiled = hasattr(self._model, "_orig_mod")
         if ids is not None and (is_compiled or ids.is_floating_point()) and hasattr(inner, "get_input_embeddings"):
             # The model may yet replace such ids, as some do with those of image tokens.
-            found = self._lookup_findings(inner.get_input_embeddings(), (ids,))
-            self._report(replace(finding, severity="warning") for finding in found)
+            findings = self._lookup_findings(inner.get_input_embeddings(), (ids,))
+            self._report(replace(finding, severity="warning") for finding in findings)
         if self._embeddings:
             is_stock = type(inner).__module__.startswith("transformers.")
             self._report(batches.input_findings(inputs, self._vocabulary, has_stock_loss=is_stock))
@@ -158,12 +158,12 @@ class ModelHooks:
             return []
         # A script may have swapped the weight for a larger one, and ZeRO-3 shows an empty one.
         rows = max(module.num_embeddings, module.weight.shape[0])
-        found = batches.ids_findings(self._embeddings[module], args[0], rows)
+        findings = batches.ids_findings(self._embeddings[module], args[0], rows)
         if type(module).forward is torch.nn.Embedding.forward and "forward" not in vars(module):
-            return list(found)
+            return list(findings)
         # Another `forward` may take something else than ids, as positional embeddings take the attention mask.
         if "Word" in type(module).__name__:
-            return [replace(finding, severity="warning") for finding in found]
+            return [replace(finding, severity="warning") for finding in findings]
         return []
 
     def _after(self, _: Any, __: Any, output: Any) -> None:
@@ -171,7 +171,7 @@ class ModelHooks:
             return
         named = dict(live.tensors_in(output, depth=1))
         loss, logits = named.get("loss"), named.get("logits", output)
-        self.own_loss = None if loss is None else loss.detach()
+        self.model_loss = None if loss is None else loss.detach()
         if isinstance(logits, torch.Tensor) and logits.ndim > 1:
             self.classes = logits.shape[1 if logits.ndim > 3 else -1]
             self.is_fp16 |= logits.dtype == torch.float16

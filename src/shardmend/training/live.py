@@ -70,8 +70,8 @@ def refuse_unless_optimizers(optimizers: list[Any]) -> None:
 
 def refuse_shared_parameters(optimizers: list[Any]) -> None:
     """Raise if two optimizers hold one parameter, since state is stored under the parameter's name."""
-    held = [set(map(id, optimized_parameters(optimizer))) for optimizer in optimizers]
-    if sum(map(len, held)) > len(set().union(*held)):
+    parameter_ids = [set(map(id, optimized_parameters(optimizer))) for optimizer in optimizers]
+    if sum(map(len, parameter_ids)) > len(set().union(*parameter_ids)):
         raise ShardmendError(
             "Two of the optimizers hold the same parameter.",
             "Pass one of them in `extra` instead.",
@@ -117,9 +117,9 @@ def parameters_of(model: Any) -> dict[str, Any]:
     for unit in fsdp2_units(inner):
         state = unit._get_fsdp_state()
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for held in (held for group in groups if group for held in group.fsdp_params):
-            if hasattr(held, "_unsharded_param"):
-                sharded[id(held._unsharded_param)] = held.sharded_param
+        for fsdp_param in (fsdp_param for group in groups if group for fsdp_param in group.fsdp_params):
+            if hasattr(fsdp_param, "_unsharded_param"):
+                sharded[id(fsdp_param._unsharded_param)] = fsdp_param.sharded_param
     return _bare({name: sharded.get(id(parameter), parameter) for name, parameter in inner.named_parameters()})
 
 
@@ -206,13 +206,15 @@ def find_stale_parameters(model: Any, optimizers: list[Any]) -> Finding | None:
 
     It is a warning if the optimizer may be meant to hold other tensors, such as fp32 copies of 16-bit weights.
     """
-    parameters, held = (
+    parameters, optimized = (
         parameters_of(model),
         {id(parameter): parameter for parameter in optimized_parameters(*optimizers)},
     )
-    own = set(map(id, parameters.values()))
-    unknown = [parameter for key, parameter in held.items() if key not in own]
-    left_out = [name for name, parameter in parameters.items() if parameter.requires_grad and id(parameter) not in held]
+    model_ids = set(map(id, parameters.values()))
+    unknown = [parameter for key, parameter in optimized.items() if key not in model_ids]
+    left_out = [
+        name for name, parameter in parameters.items() if parameter.requires_grad and id(parameter) not in optimized
+    ]
     fix = "Wrap, shard and move the model first. Build the optimizer from its parameters after that, and load last."
     if unknown and left_out:
         message = (
@@ -224,7 +226,7 @@ def find_stale_parameters(model: Any, optimizers: list[Any]) -> Finding | None:
         severity: Severity = "error" if is_replaced else "warning"
         return resuming.OPTIMIZER_STATE_MISMATCH(message, fix=fix, tensors=left_out, severity=severity)
     keys = (key for optimizer in optimizers for key in optimizer.state)
-    if orphans := sum(isinstance(key, torch.Tensor) and id(key) not in held for key in keys):
+    if orphans := sum(isinstance(key, torch.Tensor) and id(key) not in optimized for key in keys):
         message = (
             f"The optimizer's state is for {format_count(orphans, 'parameter')} that it no longer holds. "
             "Training would continue from empty moments, and the next save would raise KeyError."

@@ -79,20 +79,26 @@ class Loader:
     def __init__(self, checkpoint: LoadedCheckpoint, loads: Iterable[Load]) -> None:
         self._checkpoint, self._loads = checkpoint, list(loads)
         self._executor = Executor(checkpoint.storage)
-        self._records: dict[ChecksumRange, None] = {}
+        self._checksum_ranges: dict[ChecksumRange, None] = {}
 
     def run(self) -> None:
         """Fill the live tensors, and raise an error if the data is damaged. Every rank calls it."""
-        partly = ranks.gather(ranks.run_on_all_ranks(self._fill))
-        shared = sorted({record for theirs in partly for record in theirs})
-        mine = shared[ranks.current_rank() :: ranks.world_size()]
-        for record in mine:
-            self._executor.add_spans(record, (span for theirs in partly for span in theirs.get(record, ())))
-        whole = [record for record in self._records if record not in partly[ranks.current_rank()]]
+        partial_by_rank = ranks.gather(ranks.run_on_all_ranks(self._fill))
+        shared = sorted({checksum_range for partial in partial_by_rank for checksum_range in partial})
+        assigned = shared[ranks.current_rank() :: ranks.world_size()]
+        for checksum_range in assigned:
+            self._executor.add_spans(
+                checksum_range, (span for partial in partial_by_rank for span in partial.get(checksum_range, ()))
+            )
+        whole = [
+            checksum_range
+            for checksum_range in self._checksum_ranges
+            if checksum_range not in partial_by_rank[ranks.current_rank()]
+        ]
         for their_zeros in ranks.gather(list(self._executor.zeros)):
             for file, start, stop in their_zeros:
                 self._executor.zeros.add(file, start, stop)
-        ranks.run_on_all_ranks(lambda: self._verify(whole + mine))
+        ranks.run_on_all_ranks(lambda: self._verify(whole + assigned))
 
     def _fill(self) -> dict[ChecksumRange, Any]:
         direct: dict[str, tuple[memoryview, TensorSource]] = {}
@@ -116,11 +122,11 @@ class Loader:
         self._executor.run(
             (task for name, (_, source) in direct.items() for task in tasks_for(name, 0, [source])), write
         )
-        return self._executor.partly_read(self._records)
+        return self._executor.partly_read(self._checksum_ranges)
 
     def _track_source(self, load: Load, box: Box, dtype: DType) -> TensorSource:
         source = _source(load, box, dtype)
-        self._records |= {chunk.array.checksum_range: None for chunk in source.chunks}
+        self._checksum_ranges |= {chunk.array.checksum_range: None for chunk in source.chunks}
         return source
 
     def _through_buffer(self, load: Load, box: Box, part: Any) -> None:
@@ -132,11 +138,11 @@ class Loader:
             if part.device.type == "xla":  # it would keep every band until its graph runs
                 sys.modules["torch_xla"].sync()
 
-    def _verify(self, records: list[ChecksumRange]) -> None:
+    def _verify(self, checksum_ranges: list[ChecksumRange]) -> None:
         checkpoint = self._checkpoint
         damage = checkpoint.damage
         analyze_pass(
-            checkpoint.storage, self._executor, {load.name: load.saved for load in self._loads}, records, damage
+            checkpoint.storage, self._executor, {load.name: load.saved for load in self._loads}, checksum_ranges, damage
         )
         stored = {id(tensor) for tensor in checkpoint.metadata.weights.values()}
         weights = {load.name: load.saved for load in self._loads if id(load.saved) in stored}
@@ -149,6 +155,6 @@ class Loader:
         outcome = "The model and the optimizer are partly overwritten: do not train them."
         if overflowing := [load.name for load in self._loads if load.name in too_large and load.saved.role != "buffer"]:
             raise ShardmendError(f"{overflowing[0]} holds values too large for the live tensor's type. {outcome}")
-        if found := only_errors(damage.findings):
+        if errors := only_errors(damage.findings):
             fix = f"To see what can be recovered, run: {format_command('check', checkpoint.paths.path)}"
-            raise ShardmendError(f"{found[0].file}: {found[0].message} {outcome}", fix, exit_code=1, findings=found)
+            raise ShardmendError(f"{errors[0].file}: {errors[0].message} {outcome}", fix, exit_code=1, findings=errors)

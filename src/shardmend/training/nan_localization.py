@@ -40,10 +40,10 @@ class ForwardCall(NamedTuple):
     def inputs(self) -> dict[str, Any]:
         """Return the input tensors by name."""
         names = (name or f"argument {at}" for at, name in enumerate(chain(self.names, repeat(""))))
-        found: dict[str, Any] = {}
+        tensors: dict[str, Any] = {}
         for name, tensor in live.tensors_in(dict(zip(names, self.args, strict=False)) | self.kwargs):
-            found[f"{name}, tensor {len(found)}" if name in found else name] = tensor
-        return found
+            tensors[f"{name}, tensor {len(tensors)}" if name in tensors else name] = tensor
+        return tensors
 
 
 def autocast_on(device: Any) -> Any:
@@ -142,8 +142,8 @@ def explain_inputs(call: ForwardCall | None) -> Finding | None:
 
 def explain_loss(model: Any, call: ForwardCall | None, replayed: Replay | None) -> Finding:
     """Return the finding that best explains a loss that is not finite."""
-    if found := explain_inputs(call):
-        return found
+    if finding := explain_inputs(call):
+        return finding
     if replayed is None:
         return rules.NON_FINITE_OUTPUT("The loss is not finite, and its cause is not known.")
     if replayed.first_bad is None:

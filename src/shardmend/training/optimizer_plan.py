@@ -49,8 +49,12 @@ class GroupOrigins(NamedTuple):
         """
         if length == self.saved_groups:
             return self.groups
-        own = sorted({origin for origin in self.groups if origin is not None})
-        return [None if origin is None else own.index(origin) for origin in self.groups] if length == len(own) else None
+        saved_positions = sorted({origin for origin in self.groups if origin is not None})
+        return (
+            [None if origin is None else saved_positions.index(origin) for origin in self.groups]
+            if length == len(saved_positions)
+            else None
+        )
 
 
 class _GroupPlan(NamedTuple):
@@ -71,14 +75,14 @@ class OptimizerPlan:
     ) -> None:
         self._checkpoint, self._model, self._optimizers = checkpoint, model, optimizers
         self._deserialize = Deserializer(checkpoint.storage)
-        self._names = {id(held): names.get(id(held), name) for name, held in live.parameters_of(model).items()}
+        self._names = {id(tensor): names.get(id(tensor), name) for name, tensor in live.parameters_of(model).items()}
         self._check_live()
         self._parameters = {
             self._names[id(parameter)]: parameter for parameter in live.optimized_parameters(*optimizers)
         }
         named = self._named()
         saved = [self._closest(named, optimizer) for optimizer in optimizers]
-        self._stored = {str(name): state for own in saved for name, state in own.state.items()}
+        self._stored = {str(name): state for saved_optimizer in saved for name, state in saved_optimizer.state.items()}
         self._counts = {name: self._count_of(state) for name, state in self._stored.items() if "step" in state}
         self.steps = int(max(self._counts.values(), default=0))
         self._check_members(saved)
@@ -86,8 +90,8 @@ class OptimizerPlan:
         self._groups: list[_GroupPlan] = []
         self.lacks_bias_correction = False
         """Whether the saved Adam ran without the bias correction that the live one always applies."""
-        for optimizer, own in zip(optimizers, saved, strict=True):
-            self._plan_groups(optimizer, own)
+        for optimizer, saved_optimizer in zip(optimizers, saved, strict=True):
+            self._plan_groups(optimizer, saved_optimizer)
 
     def origins_of(self, optimizer: Any) -> GroupOrigins | None:
         """Return where a live optimizer's groups were saved. None stands for the only optimizer."""
@@ -100,13 +104,13 @@ class OptimizerPlan:
         live.refuse_shared_parameters(self._optimizers)
         for optimizer in self._optimizers:
             live.refuse_hidden_state(optimizer)
-        if found := live.find_stale_parameters(self._model, self._optimizers):
-            raise ShardmendError(found.message, found.fix, findings=[found])
-        held = set(map(id, live.optimized_parameters(*self._optimizers)))
-        if unknown := held - self._names.keys():
+        if finding := live.find_stale_parameters(self._model, self._optimizers):
+            raise ShardmendError(finding.message, finding.fix, findings=[finding])
+        optimized = set(map(id, live.optimized_parameters(*self._optimizers)))
+        if unknown := optimized - self._names.keys():
             how = f"it holds {format_count(len(unknown), 'parameter')} that the model does not have"
             raise self._refusal(how, [], "Pass a module that has them all.")
-        if tied := [name for name, times in Counter(self._names[key] for key in held).items() if times > 1]:
+        if tied := [name for name, times in Counter(self._names[key] for key in optimized).items() if times > 1]:
             how = f"{format_names(tied)} is tied to another weight in the checkpoint, but not in this model"
             raise self._refusal(how, tied, "Tie them again before building the optimizer: `to_empty` unties them.")
 
@@ -140,7 +144,7 @@ class OptimizerPlan:
             if sizes != [len(group.members) for group in saved.groups]:
                 continue
             pairs = dict(zip(keys, live.optimized_parameters(*optimizers), strict=True))
-            if all(_may_belong(saved.state.get(key, {}), held) for key, held in pairs.items()):
+            if all(_may_belong(saved.state.get(key, {}), tensor) for key, tensor in pairs.items()):
                 return saved.renamed({key: self._names[id(parameter)] for key, parameter in pairs.items()})
         return saved
 
@@ -150,7 +154,9 @@ class OptimizerPlan:
     def _closest(self, saved: list[OptimizerState], optimizer: Any) -> OptimizerState:
         """Return the saved optimizer that held the most of a live one's parameters."""
         names = self._names_in(optimizer)
-        return max(saved, key=lambda own: sum(name in names for group in own.groups for name in group.members))
+        return max(
+            saved, key=lambda candidate: sum(name in names for group in candidate.groups for name in group.members)
+        )
 
     def _count_of(self, state: dict[str, object]) -> float:
         count = read_numbers(self._checkpoint.storage, self._checkpoint.paths.path, state, ["step"])["step"]
@@ -159,21 +165,23 @@ class OptimizerPlan:
         return count
 
     def _check_members(self, saved: list[OptimizerState]) -> None:
-        for optimizer, own in zip(self._optimizers, saved, strict=True):
-            lacking = self._names_in(optimizer).difference(*(group.members for group in own.groups))
-            if new := [name for name, held in self._parameters.items() if name in lacking and held.requires_grad]:
+        for optimizer, saved_optimizer in zip(self._optimizers, saved, strict=True):
+            lacking = self._names_in(optimizer).difference(*(group.members for group in saved_optimizer.groups))
+            if new := [
+                name for name, parameter in self._parameters.items() if name in lacking and parameter.requires_grad
+            ]:
                 raise self._refusal(f"the saved one did not hold {format_names(new)}", new)
         if dropped := [name for name, state in self._stored.items() if state and name not in self._parameters]:
             how = f"the saved one has state for {format_names(dropped)}, which this one does not hold"
             raise self._refusal(how, dropped, "Build it as the run did. If the run had several, pass them as a list.")
         for name, state in self._stored.items():
-            odd = [
+            unsharded_keys = [
                 key
                 for key, v in state.items()
                 if _is_unsharded(v, self._parameters[name]) and v.shape and key != "step"
             ]
-            if odd and live.is_dtensor(self._parameters[name]):
-                how = f"{odd[0]} of {name} does not have the parameter's shape, so it cannot be sharded"
+            if unsharded_keys and live.is_dtensor(self._parameters[name]):
+                how = f"{unsharded_keys[0]} of {name} does not have the parameter's shape, so it cannot be sharded"
                 raise self._refusal(how, [name])
 
     def _plan_groups(self, optimizer: Any, saved: OptimizerState) -> None:
@@ -181,12 +189,12 @@ class OptimizerPlan:
         origins: list[int | None] = []
         for index, group in enumerate(optimizer.param_groups):
             names = [self._names[id(parameter)] for parameter in group["params"]]
-            found = {group_of[name]: name for name in names if name in group_of}
-            candidates = [_settings_for(optimizer, group, saved.groups[origin]) for origin in found]
+            name_by_origin = {group_of[name]: name for name in names if name in group_of}
+            candidates = [_settings_for(optimizer, group, saved.groups[origin]) for origin in name_by_origin]
             if any(offer != candidates[0] for offer in candidates):
-                how = f"{format_names(list(found.values()))} had different settings, and are in one group here"
+                how = f"{format_names(list(name_by_origin.values()))} had different settings, and are in one group here"
                 raise self._refusal(how, [])
-            for settings in filter(None, (saved.groups[origin].settings for origin in found)):
+            for settings in filter(None, (saved.groups[origin].settings for origin in name_by_origin)):
                 if any((key in group) != (key in settings) for key in KIND_SETTINGS):
                     raise self._refusal(f"the saved one is not of the type {type(optimizer).__name__}", [])
                 if _is_torch_optimizer(optimizer) and False in (
@@ -194,14 +202,14 @@ class OptimizerPlan:
                     settings.get("correct_bias"),
                 ):
                     self.lacks_bias_correction = True
-            origin = next(iter(found), None)
+            origin = next(iter(name_by_origin), None)
             is_same_layout = len(saved.groups) == len(optimizer.param_groups)
             if not names and is_same_layout and not saved.groups[index].members:
                 origin = index
             origins.append(origin)
             settings = {}
             if origin is not None:
-                notes = _common_settings([saved.groups[position] for position in found or [origin]])
+                notes = _common_settings([saved.groups[position] for position in name_by_origin or [origin]])
                 settings = self._deserialize(notes | _settings_for(optimizer, group, saved.groups[origin]))
             self._groups.append(_GroupPlan(optimizer, index, settings, self._step_counts(optimizer, group, names)))
         rates = frozenset(as_number(saved.groups[index].settings.get("lr")) for index in origins if index is not None)
@@ -260,7 +268,7 @@ class OptimizerPlan:
 
     def finish(self) -> None:
         """Let each optimizer adjust the loaded state, as `load_state_dict` does. AdamW restores its flags there."""
-        loaded, own_names = {}, {id(held): name for name, held in live.parameters_of(self._model).items()}
+        loaded, own_names = {}, {id(tensor): name for name, tensor in live.parameters_of(self._model).items()}
         for optimizer in self._optimizers:
             holder = live.state_holder(optimizer)
             holder.__setstate__({"state": holder.state, "param_groups": holder.param_groups})

@@ -9,7 +9,7 @@ import torch
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.torch_file import TorchOpener
 from shardmend.checkpoints.formats.state_extraction import extract_state
-from shardmend.frameworks.trainer import RNG_STATE_FILE
+from shardmend.frameworks.trainer import RNG_STATE_FILE, rng_state_file
 from shardmend.storage.base import Storage, join
 from shardmend.training import ranks
 from shardmend.training.values import Deserializer
@@ -24,7 +24,7 @@ _ACCELERATE_KEYS = {
 
 def file_name() -> str:
     """Return the name of this rank's file."""
-    return "rng_state.pth" if ranks.world_size() == 1 else f"rng_state_{ranks.current_rank()}.pth"
+    return rng_state_file(ranks.current_rank(), ranks.world_size())
 
 
 def capture() -> dict[str, Any]:
@@ -41,14 +41,14 @@ def capture() -> dict[str, Any]:
 def read(storage: Storage, folder: str) -> dict[str, Any] | None:
     """Return this rank's saved state, or None unless the folder has exactly one for each rank."""
     names = list(filter(RNG_STATE_FILE.fullmatch, storage.listing(folder)))
-    own = [
+    rank_names = [
         name
         for name in (file_name(), f"rng_state_{ranks.current_rank()}.pth", f"random_states_{ranks.current_rank()}.pkl")
         if name in names
     ]
-    if len(names) != ranks.world_size() or not own:
+    if len(names) != ranks.world_size() or not rank_names:
         return None
-    with checked.parsing(path := join(folder, own[0])):
+    with checked.parsing(path := join(folder, rank_names[0])):
         file = TorchOpener(storage).open(path)
         saved = {_ACCELERATE_KEYS.get(key, key): value for key, value in extract_state(file, file.value).items()}
         return {key: Deserializer(storage)(saved[key]) for key in _ACCELERATE_KEYS.values() if key in saved}

@@ -37,10 +37,10 @@ def on_device_of(model: Any) -> AbstractContextManager[Any]:
 def assert_same_arguments(arguments: dict[str, object]) -> None:
     """Raise an error on all ranks unless they were all passed the same arguments."""
     first, *others = gather(arguments)
-    for rank, theirs in enumerate(others, 1):
+    for rank, other in enumerate(others, 1):
         for name in first:
-            if theirs[name] != first[name]:
-                message = f"The ranks differ in {name}: rank 0 has {first[name]}, and rank {rank} has {theirs[name]}."
+            if other[name] != first[name]:
+                message = f"The ranks differ in {name}: rank 0 has {first[name]}, and rank {rank} has {other[name]}."
                 raise ShardmendError(f"{message} Nothing was changed.", "Make the same call on every rank.")
 
 

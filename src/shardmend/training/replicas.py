@@ -65,18 +65,21 @@ def _is_replicated(model: Any, optimizers: list[Any], zero: Any) -> bool:
 def _fingerprints(model: Any, states: dict[str, dict[str, Any]]) -> dict[tuple[str, object], tuple[object, object]]:
     """Return the fingerprints of each shard of a parameter, and of its optimizer state."""
     slices = live.rank_local_parameters(model)
-    held = {n: p for n, p in live.parameters_of(model).items() if n not in slices}
+    parameters = {n: p for n, p in live.parameters_of(model).items() if n not in slices}
     # All sums are queued on the device before any result is read.
     started = {
-        n: (_fingerprint(p), {k: _fingerprint(v) for k, v in states.get(n, {}).items()}) for n, p in held.items()
+        n: (_fingerprint(p), {k: _fingerprint(v) for k, v in states.get(n, {}).items()}) for n, p in parameters.items()
     }
 
-    def plain(mark: Any) -> object:
-        return mark.item() if isinstance(mark, torch.Tensor) else mark
+    def plain(fingerprint: Any) -> object:
+        return fingerprint.item() if isinstance(fingerprint, torch.Tensor) else fingerprint
 
     return {
-        (name, live.region(held[name])): (plain(own), tuple(sorted((key, plain(mark)) for key, mark in state.items())))
-        for name, (own, state) in started.items()
+        (name, live.region(parameters[name])): (
+            plain(weight),
+            tuple(sorted((key, plain(fingerprint)) for key, fingerprint in state.items())),
+        )
+        for name, (weight, state) in started.items()
     }
 
 
@@ -88,30 +91,30 @@ def find_diverged_replicas(model: Any, optimizers: list[Any], zero: Any = None) 
     if ranks.world_size() == 1:
         return
     unsharded = [optimizer for optimizer in optimizers if live.state_holder(optimizer) is optimizer]
-    marks = _fingerprints(model, current_state(model, unsharded))
-    summaries = ranks.gather((crc32(repr(list(marks)).encode()), crc32(repr(marks).encode())))
+    fingerprints = _fingerprints(model, current_state(model, unsharded))
+    summaries = ranks.gather((crc32(repr(list(fingerprints)).encode()), crc32(repr(fingerprints).encode())))
     if len(set(summaries)) == len(dict(summaries)):
         return
     weights: dict[tuple[str, object], dict[int, object]] = defaultdict(dict)
     states: dict[tuple[str, object], dict[int, object]] = defaultdict(dict)
-    for rank, theirs in enumerate(ranks.gather(marks)):
-        has_any_state = any(state for _, state in theirs.values())
-        for part, (own, state) in theirs.items():
-            weights[part][rank] = own
+    for rank, rank_fingerprints in enumerate(ranks.gather(fingerprints)):
+        has_any_state = any(state for _, state in rank_fingerprints.values())
+        for part, (weight, state) in rank_fingerprints.items():
+            weights[part][rank] = weight
             if state or not has_any_state:  # the ranks may have divided the state among them
                 states[part][rank] = state
     severity: Severity = "error" if all(ranks.gather(_is_replicated(model, optimizers, zero))) else "warning"
     for what, by_part in (("weights", weights), ("optimizer state", states)):
-        odd = {name: outliers for (name, _), held in by_part.items() if (outliers := _outliers(held))}
-        if odd:
-            outliers = sorted({rank for held in odd.values() for rank in held})
+        diverged = {name: outliers for (name, _), by_rank in by_part.items() if (outliers := _outliers(by_rank))}
+        if diverged:
+            outliers = sorted({rank for by_rank in diverged.values() for rank in by_rank})
             message = (
-                f"Rank {format_names(list(map(str, outliers)))} differs from its replicas in the {what} of "
-                f"{format_names(odd)}."
+                f"The ranks disagree on the {what} of {format_names(diverged)}. "
+                f"Differing from the majority: rank {format_names(list(map(str, outliers)))}."
             )
-            yield rules.REPLICAS_DIVERGED(message, rank=outliers[0], tensors=odd, severity=severity)
+            yield rules.REPLICAS_DIVERGED(message, rank=outliers[0], tensors=diverged, severity=severity)
 
 
-def _outliers(marks: dict[int, object]) -> list[int]:
-    usual = Counter(marks.values()).most_common(1)[0][0]
-    return [rank for rank, mark in marks.items() if mark != usual]
+def _outliers(fingerprints: dict[int, object]) -> list[int]:
+    usual = Counter(fingerprints.values()).most_common(1)[0][0]
+    return [rank for rank, fingerprint in fingerprints.items() if fingerprint != usual]

@@ -175,13 +175,13 @@ def _load(storage: Storage, path: str, others: Sequence[PathLike], load_options:
     damage = checkpoint.damage
     if ranks.current_rank() == 0:
         compare_copies(checkpoint.storage, checkpoint.metadata, damage, thorough=False)
-    if found := only_errors(all_findings(checkpoint.metadata, damage)):
-        message = f"{checkpoint.paths.path} is damaged. {found[0].file}: {found[0].message}"
+    if errors := only_errors(all_findings(checkpoint.metadata, damage)):
+        message = f"{checkpoint.paths.path} is damaged. {errors[0].file}: {errors[0].message}"
         raise ShardmendError(
             message,
             f"To see what can be recovered, run: {format_command('check', checkpoint.paths.path)}",
             exit_code=1,
-            findings=found,
+            findings=errors,
         )
     return checkpoint
 
@@ -189,17 +189,19 @@ def _load(storage: Storage, path: str, others: Sequence[PathLike], load_options:
 def _module_states_in(entries: Mapping[str, Any], names: Sequence[str], key: str | None) -> dict[str, Any]:
     """Find the modules' states that are no tensors, which another program's checkpoint keeps beside the weights."""
     nodes: list[tuple[tuple[str, ...], Mapping[str, Any]]] = [((), entries)]
-    found = []
+    candidates = []
     for path, node in nodes:
         bare = strip_wrapper_prefixes([name for name in node if isinstance(name, str)])
         states = {bare[name]: node[name] for name in bare if bare[name] in names}
         if states and (key is None or key in path):
-            found.append((path, states))
+            candidates.append((path, states))
         if len(path) < 3:
             nodes += [((*path, name), node[name]) for name in bare if isinstance(node[name], dict)]
-    if len(found) > 1:  # an average of the model has the same names
-        found = [(path, states) for path, states in found if {"model", "state_dict", "model_state_dict"} & set(path)]
-    return found[0][1] if len(found) == 1 else {}
+    if len(candidates) > 1:  # an average of the model has the same names
+        candidates = [
+            (path, states) for path, states in candidates if {"model", "state_dict", "model_state_dict"} & set(path)
+        ]
+    return candidates[0][1] if len(candidates) == 1 else {}
 
 
 def _all_extras(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> dict[str, Any]:
@@ -320,7 +322,7 @@ class _Plan:
         if self._unread:
             yield rules.NOT_RESTORED(f"The extra state was not loaded. {self._unread}", path)
         if self._extra.not_plain:
-            message = f"{format_names(self._extra.not_plain)} holds more than plain data, and was not loaded."
+            message = f"{format_names(self._extra.not_plain)} was not loaded: unpickling it could run code."
             # Other programs keep their arguments and the like in their checkpoints, which no resume needs.
             is_needed = run_record.is_from_save(self._entries)
             yield rules.NOT_RESTORED(message, path, severity="warning" if is_needed else "note")

@@ -101,7 +101,7 @@ def can_overfit(
             if step == (steps + 1) // 2:  # a small model needs a learning rate at which a large one diverges
                 optimizer.param_groups[0]["lr"] = 10 * lr
             optimizer.zero_grad()
-            loss = loss_of(model, batch) if loss_of else _own_loss(model, batch)
+            loss = loss_of(model, batch) if loss_of else _model_loss(model, batch)
             losses.append(loss.item())
             if not math.isfinite(losses[-1]) or not loss.requires_grad or losses[-1] < LEARNT_BELOW * losses[0]:
                 break
@@ -117,7 +117,7 @@ def _is_sharded(model: Any) -> bool:
     return any(live.local(parameter) is not parameter for parameter in model.parameters())
 
 
-def _own_loss(model: Any, batch: Any) -> Any:
+def _model_loss(model: Any, batch: Any) -> Any:
     output = model(**batch) if isinstance(batch, Mapping) else None
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:

@@ -72,7 +72,7 @@ def save(
             losses, scheduled = list(live.history_of(model).losses), _scheduled(model, schedulers)
             record = RunRecord(losses, packed.modules, packed.folder is not None, scheduled)
             files[EXTRAS_FILE] = packed.script | record.entries(step)
-        drifts = [_as_warning(found) for found in replicas.find_diverged_replicas(model, optimizers)]
+        drifts = [_as_warning(finding) for finding in replicas.find_diverged_replicas(model, optimizers)]
         final = os.path.join(root, f"checkpoint-{step}")
         _write(final, state, packed.folder, files, parity)
         ranks.run_on_rank_zero(lambda: fault.log([*drifts, *_unreadable(state, files, final), *_later(root, step)]))
@@ -94,14 +94,14 @@ def _refuse_unsupported(model: Any, optimizers: list[Any]) -> None:
         raise ShardmendError("`save` supports neither DeepSpeed nor FSDP1.", "Use their save, then shardmend.seal.")
     live.refuse_unless_optimizers(optimizers)
     live.refuse_shared_parameters(optimizers)
-    if found := live.find_stale_parameters(model, optimizers):
-        raise ShardmendError(found.message, found.fix)
+    if finding := live.find_stale_parameters(model, optimizers):
+        raise ShardmendError(finding.message, finding.fix)
     parameters = live.parameters_of(model)
-    own = set(map(id, parameters.values()))
+    model_ids = set(map(id, parameters.values()))
     for optimizer in optimizers:
         live.refuse_hidden_state(optimizer)
         states = live.state_holder(optimizer).state
-        if any(id(key) not in own for key in [*live.optimized_parameters(optimizer), *states]):
+        if any(id(key) not in model_ids for key in [*live.optimized_parameters(optimizer), *states]):
             raise ShardmendError("The optimizer holds parameters or state that are not the model's.")
         for _, tensor in live.tensors_in(list(states.values())):
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -168,16 +168,16 @@ def _scheduled(model: Any, schedulers: list[Any]) -> list[str]:
     return scheduled
 
 
-def _as_warning(found: Finding) -> Finding:
+def _as_warning(finding: Finding) -> Finding:
     """Turn a finding of diverged replicas into a warning, since saving one replica is better than saving none."""
-    message = f"{found.message} Only the first replica is saved, and no older checkpoint is deleted."
-    return replace(found, message=message, severity="warning")
+    message = f"{finding.message} Only the first replica is saved, and no older checkpoint is deleted."
+    return replace(finding, message=message, severity="warning")
 
 
 def _unreadable(state: dict[str, Any], files: dict[str, Any], path: str) -> Iterator[Finding]:
     """Warn of state that `resume` will not restore, while the run can still save it in another way."""
     names = ["the scheduler's state"] if find_unsupported(files.get("scheduler.pt")) else []
-    values = (value for held in state["optimizer"]["state"].values() for value in held.values())
+    values = (value for entries in state["optimizer"]["state"].values() for value in entries.values())
     if not all(value is None or isinstance(value, (torch.Tensor, int, float)) for value in values):
         names.append("the optimizer's state")
     if names:

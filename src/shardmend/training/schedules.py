@@ -24,8 +24,8 @@ def for_scaler(checkpoint: LoadedCheckpoint, scaler: Any) -> dict[str, Any]:
     """Return the state for a `GradScaler`, converted from DeepSpeed's loss scaler if necessary."""
     if not scaler.is_enabled():
         return {}
-    own = scaler_in(checkpoint.metadata.training.extras)
-    return _plain(checkpoint, "scaler", scalers.for_torch(checkpoint.metadata.training.engine) or own)
+    saved = scaler_in(checkpoint.metadata.training.extras)
+    return _plain(checkpoint, "scaler", scalers.for_torch(checkpoint.metadata.training.engine) or saved)
 
 
 def optimizer_of(scheduler: Any) -> Any:
@@ -54,19 +54,19 @@ def for_schedulers(
             fitting = [index for index in unused if scheduled[index] in origins.names] or unused
         elif origins:
             fitting = [index for index in unused if _last_rates(saved[index]) == origins.rates] or unused
-        state, own = _plain(checkpoint, "scheduler", saved[fitting[0]]), scheduler.state_dict()
+        state, live_state = _plain(checkpoint, "scheduler", saved[fitting[0]]), scheduler.state_dict()
         if not has_order and any(saved[index] != saved[fitting[0]] for index in fitting):
             raise ShardmendError(
                 f"{path} has several schedulers, and nothing shows which is which.",
                 "Pass them in `extra`, under the keys that they were saved with.",
             )
         unused.remove(fitting[0])
-        if any(key in own and key not in state for key in _COUNTS):
+        if any(key in live_state and key not in state for key in _COUNTS):
             raise ShardmendError(
                 f"{path} has the state of another library's scheduler.",
                 "Pass no scheduler, and advance yours to the step that `resume` returns.",
             )
-        states.append(with_empty_entries(_regrouped(state, own, origins) if origins else state, own))
+        states.append(with_empty_entries(_regrouped(state, live_state, origins) if origins else state, live_state))
     return states
 
 
@@ -106,14 +106,14 @@ def _plain(checkpoint: LoadedCheckpoint, name: str, state: object) -> dict[str, 
         raise ShardmendError(message) from None
 
 
-def _regrouped(state: dict[str, Any], own: dict[str, Any], origins: GroupOrigins) -> dict[str, Any]:
+def _regrouped(state: dict[str, Any], live_state: dict[str, Any], origins: GroupOrigins) -> dict[str, Any]:
     """Reorder a scheduler's lists for the live groups, which may be more, fewer or in another order.
 
-    A group that was not saved keeps its value from `own`, the live scheduler's state.
+    A group that was not saved keeps its value from `live_state`, the live scheduler's state.
     """
     moved = {}
     for key in _BY_GROUP:
-        saved, present = state.get(key), own.get(key)
+        saved, present = state.get(key), live_state.get(key)
         if isinstance(saved, list) and (positions := origins.positions(len(saved))):
             defaults = present if isinstance(present, list) else [None] * len(positions)
             moved[key] = [
@@ -121,7 +121,7 @@ def _regrouped(state: dict[str, Any], own: dict[str, Any], origins: GroupOrigins
                 for position, default in zip(positions, defaults, strict=True)
             ]
     if isinstance(state.get("_schedulers"), list):
-        inner = own.get("_schedulers", ())
+        inner = live_state.get("_schedulers", ())
         if len(inner) != len(state["_schedulers"]):
             raise ShardmendError("The saved scheduler has another number of phases than this one.")
         moved["_schedulers"] = [_regrouped(*pair, origins) for pair in zip(state["_schedulers"], inner, strict=True)]

@@ -105,13 +105,13 @@ class Trends:
         """Check the first loss. The model's own loss is preferred, since the loop may have divided the one it
         passes.
         """
-        inner, own = live.unwrapped(self._model), self._hooks.own_loss
+        inner, model_loss = live.unwrapped(self._model), self._hooks.model_loss
         labels = call.inputs().get("labels") if call else None
         if hasattr(getattr(inner, "config", None), "ctc_loss_reduction"):  # which adds up over the frames
             return
-        if own is not None and call and labels is not None and not labels.is_floating_point():
+        if model_loss is not None and call and labels is not None and not labels.is_floating_point():
             is_untrained = getattr(inner, "name_or_path", None) == "" and call.kwargs.get("num_items_in_batch") is None
-            yield from first_loss(float(own.float().mean()), self._hooks.classes, is_untrained=is_untrained)
+            yield from first_loss(float(model_loss.float().mean()), self._hooks.classes, is_untrained=is_untrained)
         elif is_cross_entropy(loss):
             yield from first_loss(value, self._hooks.classes, is_untrained=False)
 

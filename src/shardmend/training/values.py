@@ -93,17 +93,17 @@ def digest(value: Any) -> int:
     return hashed.intdigest()
 
 
-def with_empty_entries(saved: Any, own: Any) -> Any:
-    """Return a saved state with the empty dictionaries that `own`, the live object's state, has and it lacks.
+def with_empty_entries(saved: Any, live_state: Any) -> Any:
+    """Return a saved state with the empty dictionaries that `live_state`, the live object's state, has and it lacks.
 
     DCP stores nothing for an empty dictionary, and `dcp.load` leaves the live one in its place.
     """
-    if isinstance(saved, list) and isinstance(own, list) and len(saved) == len(own):
-        return type(saved)(map(with_empty_entries, saved, own))
-    if not isinstance(saved, dict) or not isinstance(own, dict):
+    if isinstance(saved, list) and isinstance(live_state, list) and len(saved) == len(live_state):
+        return type(saved)(map(with_empty_entries, saved, live_state))
+    if not isinstance(saved, dict) or not isinstance(live_state, dict):
         return saved
     filled = copy.copy(saved)
-    for key, value in own.items():
+    for key, value in live_state.items():
         if key in saved:
             filled[key] = with_empty_entries(saved[key], value)
         elif str(key) not in saved and _is_dropped_by_dcp(value):
