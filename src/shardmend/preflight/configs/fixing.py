@@ -38,37 +38,38 @@ class Change(NamedTuple):
         if not os.access(real_path, os.W_OK):
             raise ShardmendError(f"Cannot write {path}: it is read-only.")
         try:
-            with _temporary_file_beside(real_path) as partial:
-                with open(partial, "wb") as file:
+            with _temporary_file_beside(real_path) as temporary_path:
+                with open(temporary_path, "wb") as file:
                     file.write(self.after.data)
                     file.flush()
                     os.fsync(file.fileno())
-                _copy_permissions(real_path, partial)
+                _copy_permissions(real_path, temporary_path)
                 if read_source(path).data != self.before.data:
                     raise ShardmendError(f"{path} changed while it was being fixed, so it was not written.")
-                os.replace(partial, real_path)
+                os.replace(temporary_path, real_path)
         except OSError as error:
             raise ShardmendError(f"Cannot write {path}: {error.strerror}. It is unchanged.") from None
 
 
-def _copy_permissions(real_path: str, partial: str) -> None:
+def _copy_permissions(real_path: str, temporary_path: str) -> None:
     status = os.stat(real_path)
-    for owner in (-1, status.st_uid):  # Any member of the group can set it, but only root can set the owner.
+    # Only root can set the owner, so first set the group alone. The owner -1 means "unchanged".
+    for owner in (-1, status.st_uid):
         with contextlib.suppress(OSError):
-            os.chown(partial, owner, status.st_gid)
-    shutil.copystat(real_path, partial)  # This includes the extended attributes, which hold the ACL.
-    os.utime(partial)
+            os.chown(temporary_path, owner, status.st_gid)
+    shutil.copystat(real_path, temporary_path)  # This includes the extended attributes, which hold the ACL.
+    os.utime(temporary_path)
 
 
 @contextlib.contextmanager
 def _temporary_file_beside(path: str) -> Iterator[str]:
-    descriptor, partial = tempfile.mkstemp(prefix=".shardmend-partial-", dir=os.path.dirname(path))
+    descriptor, temporary_path = tempfile.mkstemp(prefix=".shardmend-partial-", dir=os.path.dirname(path))
     os.close(descriptor)
     try:
-        yield partial
+        yield temporary_path
     finally:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+            os.unlink(temporary_path)
 
 
 def apply_edits(source: SourceFile, edits: Iterable[Edit]) -> SourceFile:
@@ -100,7 +101,9 @@ def plan_fixes(paths: Sequence[str], options: LintOptions) -> tuple[list[Change]
             edits = [edit for issue in fixable if issue.source is source for edit in issue.edits]
             before = changes[source.path].before if source.path in changes else source
             changes[source.path] = Change(before, apply_edits(source, edits))
-        earlier, report = report, lint(paths, options, [change.after for change in changes.values()])
-        if broken := (_unparsable_files(report) - _unparsable_files(earlier)) & changes.keys():
+        unparsable_before = _unparsable_files(report)
+        report = lint(paths, options, [change.after for change in changes.values()])
+        newly_unparsable = _unparsable_files(report) - unparsable_before
+        if broken := newly_unparsable & changes.keys():
             raise ShardmendError(f"A fix would make {min(broken)} unreadable. No file was changed.", "Edit it by hand.")
     return list(changes.values()), report

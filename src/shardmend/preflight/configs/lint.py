@@ -80,7 +80,7 @@ class _Linter:
         }
         for kind, check in checks.items():
             pending = [source for file_kind, source in files if file_kind == kind and source.path not in self._issues]
-            # If there are several configs, any of them may be the one that the other files use.
+            # With several configs of one kind, it is unknown which of them the other files describe.
             context = self._merge_contexts() if len(pending) == 1 and not self._options.skip_unknown else _Context()
             for source in pending:
                 with contextlib.suppress(*skipped_errors):
@@ -88,8 +88,8 @@ class _Linter:
         issues = []
         for file_issues in self._issues.values():
             issues += sorted(file_issues, key=lambda issue: issue.finding.line or 0)
-        resolved = {repr(config): config for config in self._resolved}.values()
-        return LintReport(tuple(self._issues), self._options.release, tuple(dict.fromkeys(issues)), tuple(resolved))
+        distinct = {repr(config): config for config in self._resolved}.values()  # This drops duplicates.
+        return LintReport(tuple(self._issues), self._options.release, tuple(dict.fromkeys(issues)), tuple(distinct))
 
     def _merge_contexts(self) -> _Context:
         """Return what the files so far show, leaving out anything on which they disagree."""
@@ -133,9 +133,8 @@ class _Linter:
     def _add_job(self, config: Node, integration: Integration, context: _Context, *, assumed: bool) -> Job:
         config.is_open |= context.script_adds_keys
         job = Job(config, integration, self._options.release.version, self._options.world_size or context.world_size)
-        self._resolved.append(
-            ResolvedConfig(config.source.path, describe_settings(job), integration, assumed, job.stage)
-        )
+        settings = describe_settings(job)
+        self._resolved.append(ResolvedConfig(config.source.path, settings, integration, assumed, job.stage))
         return job
 
     def _check_deepspeed(self, source: SourceFile, context: _Context, *, is_linked: bool = False) -> Job | None:
@@ -146,7 +145,8 @@ class _Linter:
         except ParseError as error:
             self._add(source, [error.issue])
             return None
-        if not (config.is_block if is_linked else is_deepspeed_config(config)):
+        is_config = config.is_block if is_linked else is_deepspeed_config(config)
+        if not is_config:
             raise unknown_kind_error(source)
         job = self._add_job(config, integration, context, assumed=assumed)
         self._add(source, [*issues, *check_deepspeed(job)])
@@ -239,9 +239,8 @@ class _Linter:
         layout = launch_checks.process_layout(launch)
         linked = self._read_from_flag(launch, launch.flags.get("config_file"))
         if linked and (config := self._check_accelerate(linked, context)):
-            layout = launch_checks.process_layout(
-                launch, parse_count(config["num_processes"]), launcher.machine_count(config)
-            )
+            processes, machines = parse_count(config["num_processes"]), launcher.machine_count(config)
+            layout = launch_checks.process_layout(launch, processes, machines)
         self._add(launch.source, launch_checks.check_launch(launch, layout))
         flags = launch.script_flags
         # `--deepspeed FILE` is the Trainer's flag. Scripts that call DeepSpeed themselves have `--deepspeed_config`.

@@ -45,16 +45,18 @@ def _with_torch_variables(variables: Mapping[str, str]) -> dict[str, str]:
     names = next((names for names in _RANK_VARIABLES if names[0] in variables and names[1] in variables), None)
     if names is None:
         raise ShardmendError("--collective needs a launcher, and none has set RANK and WORLD_SIZE.", _LAUNCH_HINT)
-    launch = dict(variables)
+    torch_variables = dict(variables)
     for torch_name, name in zip(_RANK_VARIABLES[0], names, strict=True):
-        launch[torch_name] = variables.get(name, "0")
-    if not launch.get("MASTER_ADDR") or not launch.get("MASTER_PORT"):
+        torch_variables[torch_name] = variables.get(name, "0")
+    if not torch_variables.get("MASTER_ADDR") or not torch_variables.get("MASTER_PORT"):
         raise ShardmendError("--collective needs MASTER_ADDR and MASTER_PORT.", "Export them as the job does.")
-    if not all(launch[name].isdecimal() for name in (*_RANK_VARIABLES[0], "MASTER_PORT")):
+    if not all(torch_variables[name].isdecimal() for name in (*_RANK_VARIABLES[0], "MASTER_PORT")):
         raise ShardmendError(f"{', '.join(names)} and MASTER_PORT are not all numbers.", _LAUNCH_HINT)
-    if int(launch["RANK"]) >= int(launch["WORLD_SIZE"]):
-        raise ShardmendError(f"There is no rank {launch['RANK']} among {launch['WORLD_SIZE']}.", _LAUNCH_HINT)
-    return launch
+    if int(torch_variables["RANK"]) >= int(torch_variables["WORLD_SIZE"]):
+        raise ShardmendError(
+            f"There is no rank {torch_variables['RANK']} among {torch_variables['WORLD_SIZE']}.", _LAUNCH_HINT
+        )
+    return torch_variables
 
 
 RANK_MISSING = rule(
@@ -72,12 +74,14 @@ COLLECTIVE_FAILED = rule(
 
 
 def _diagnose_failure(
-    facts: dict[str, Any], result: ProcessResult, launch: Mapping[str, str], seconds: float
+    facts: dict[str, Any], result: ProcessResult, torch_variables: Mapping[str, str], seconds: float
 ) -> Finding:
-    rank, master = int(launch["RANK"]), f"{launch['MASTER_ADDR']}:{launch['MASTER_PORT']}"
+    rank, master = int(torch_variables["RANK"]), f"{torch_variables['MASTER_ADDR']}:{torch_variables['MASTER_PORT']}"
     if missing := facts.get("missing"):
         ranks = f"{'Ranks' if len(missing) > 1 else 'Rank'} {format_names(list(map(str, missing)), 16)}"
-        return RANK_MISSING(f"{ranks} of {launch['WORLD_SIZE']} did not join in {seconds:g} s.", rank=missing[0])
+        return RANK_MISSING(
+            f"{ranks} of {torch_variables['WORLD_SIZE']} did not join in {seconds:g} s.", rank=missing[0]
+        )
     if "imported" not in facts:
         return TORCH_BROKEN(f"`import torch` {result.failure}.", rank=rank)
     if "connected" not in facts and "in use" in result.stderr:
@@ -86,19 +90,18 @@ def _diagnose_failure(
         return RANK_MISSING(f"Rank 0's node never answered at {master}.", rank=0)
     if "backend" not in facts:
         return RANK_MISSING(f"The master at {master} stopped before all ranks had joined.", rank=0)
-    return COLLECTIVE_FAILED(
-        f"All ranks joined, but the all-reduce over {facts['backend']} {result.failure}.", rank=rank
-    )
+    message = f"All ranks joined, but the all-reduce over {facts['backend']} {result.failure}."
+    return COLLECTIVE_FAILED(message, rank=rank)
 
 
 def run_collective(python: str | None, seconds: float, variables: Mapping[str, str] = os.environ) -> CollectiveReport:
     """Run the test on this rank. Importing torch, waiting for the ranks and the all-reduce get `seconds` each."""
-    launch = _with_torch_variables(variables)
-    facts, result = run_probe(find_python(python), ["collective", str(seconds)], launch, 3 * seconds)
-    findings = () if "seconds" in facts else (_diagnose_failure(facts, result, launch, seconds),)
+    torch_variables = _with_torch_variables(variables)
+    facts, result = run_probe(find_python(python), ["collective", str(seconds)], torch_variables, 3 * seconds)
+    findings = () if "seconds" in facts else (_diagnose_failure(facts, result, torch_variables, seconds),)
     return CollectiveReport(
-        rank=int(launch["RANK"]),
-        world_size=int(launch["WORLD_SIZE"]),
+        rank=int(torch_variables["RANK"]),
+        world_size=int(torch_variables["WORLD_SIZE"]),
         backend=facts.get("backend"),
         size_bytes=facts.get("size_bytes"),
         seconds=facts.get("seconds"),

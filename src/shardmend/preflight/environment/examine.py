@@ -89,6 +89,6 @@ def _examine_torch(
     elif "No module named 'torch'" in result.stderr:
         yield TORCH_MISSING(f"{python} has no torch.")
     else:
-        timeout_fix = "On a timeout_fix file system, give it longer with --timeout. Otherwise suspect the GPU's driver."
+        timeout_fix = "On a slow file system, allow more time with --timeout. Otherwise check the GPU's driver."
         action = "Starting CUDA" if "version" in facts else "`import torch`"
         yield TORCH_BROKEN(f"{action} {result.failure}.", fix=timeout_fix if result.exit_code is None else None)

@@ -57,7 +57,7 @@ LOGIN_NODE = rule(
     "env-login-node",
     "warning",
     "This is a SLURM machine outside any job, and has no GPU. Its limits are not those of the compute nodes.",
-    "Look at a compute node: srun --gpus=1 shardmend env",
+    "Check a compute node instead: srun --gpus=1 shardmend env",
 )
 DRIVER_BROKEN = rule(
     "env-driver-broken",
@@ -68,8 +68,9 @@ DRIVER_BROKEN = rule(
 VISIBLE_DEVICES = rule(
     "env-visible-devices",
     "error",
-    "`CUDA_VISIBLE_DEVICES` hides every GPU, or names one that is not there. CUDA drops that one and all after it.",
-    "Unset it, or name only GPUs that `nvidia-smi -L` lists.",
+    "`CUDA_VISIBLE_DEVICES` hides every GPU, or names one that is not there. CUDA ignores that entry and "
+    "all later entries.",
+    "Unset CUDA_VISIBLE_DEVICES, or name only GPUs that `nvidia-smi -L` lists.",
 )
 GPU_OCCUPIED = rule(
     "env-gpu-occupied",
@@ -129,15 +130,16 @@ def _explain_no_usable_gpu(gpus: Gpus, software: Software) -> Iterator[Finding]:
         if gpus.usable is not None:
             yield NO_GPU("Neither nvidia-smi nor torch.cuda finds a GPU.", severity="warning")
         return
-    has_gpus = f"The machine has {format_count(len(gpus.listed), 'GPU')}"
+    intro = f"The machine has {format_count(len(gpus.listed), 'GPU')}"
     min_driver = _MIN_DRIVER.get(parse_version(software.torch_cuda or "")[0], 0) if software.is_for_cuda else 0
+    driver = parse_version(gpus.driver or "")
     if software.torch_cuda == ABSENT:
-        yield NO_GPU(f"{has_gpus}, and this torch is built for the CPU only.", fix="Install a CUDA build of torch.")
-    elif () < parse_version(gpus.driver or "") < (min_driver,):
+        yield NO_GPU(f"{intro}, and this torch is built for the CPU only.", fix="Install a CUDA build of torch.")
+    elif driver and driver < (min_driver,):
         yield DRIVER_TOO_OLD(f"CUDA {software.torch_cuda} needs driver {min_driver} or later, not {gpus.driver}.")
     elif gpus.usable is not None:
         warning = f" torch warns: {shorten(gpus.complaint, 200)}" if gpus.complaint else ""
-        yield NO_GPU(f"{has_gpus}, but torch cannot use any.{warning}", fix="Reload the driver, or reboot the node.")
+        yield NO_GPU(f"{intro}, but torch cannot use any.{warning}", fix="Reload the driver, or reboot the node.")
 
 
 def _runs_on(built: str, capability: tuple[int, ...]) -> bool:

@@ -24,7 +24,7 @@ _MIN_RAM_BYTES_PER_GPU = 4 * _GIB
 _MIN_MEMLOCK_BYTES = _GIB
 _MIN_DISK_BYTES = 10 * 10**9
 _STALE_LOCK_SECONDS = 15 * 60
-"""A running build writes files more often than this. Its process cannot be looked for, as it may be on another node."""
+"""A running build writes files more often than this. Only its files can show that, as it may run on another node."""
 _LOCAL_INTERFACE_PREFIXES = ("lo", "docker", "veth", "virbr", "br-")
 
 
@@ -111,7 +111,7 @@ def examine_host(variables: Mapping[str, str], root: Path) -> Host:
     has_slurm = shutil.which("sbatch", path=variables.get("PATH", "")) is not None
     host.is_outside_slurm_job = has_slurm and "SLURM_JOB_ID" not in variables
     port = variables.get("MASTER_PORT", str(_DEFAULT_PORT))
-    # Under a launcher, the port is the job's own_group.
+    # Under a launcher, the job itself is already using the port.
     if re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 1 << 16 and "RANK" not in variables:
         host.port, host.port_is_free = int(port), _is_port_free(int(port))
     return host
@@ -150,8 +150,10 @@ def check_host(host: Host, variables: Mapping[str, str], gpu_count: int) -> Iter
         yield PORT_IN_USE(f"Port {host.port} is in use on this machine.")
     for lock, age in host.lock_ages_seconds.items():
         is_stale = age > _STALE_LOCK_SECONDS
-        state = f"Its build has written nothing for {age // 60:,} minutes" if is_stale else "A build may be running"
-        fix = f"If no job is building it: rm {shell_quote(lock)}"
+        state = "A build may be running"
+        if is_stale:
+            state = f"The build that holds this lock has written nothing for {age // 60:,} minutes"
+        fix = f"If no job is building this extension: rm {shell_quote(lock)}"
         yield STALE_LOCK(f"{state}.", lock, fix=fix, severity=None if is_stale else "note")
 
 
@@ -205,9 +207,8 @@ def _check_memory(host: Host, processes: int) -> Iterator[Finding]:
     if swapped > _GIB and free is not None and free < (host.ram_bytes or 0) / 10:
         yield SWAPPING(f"{format_memory(swapped)} is in swap, and less than a tenth of the RAM is free.")
     if host.has_infiniband and host.memlock_bytes is not None and host.memlock_bytes < _MIN_MEMLOCK_BYTES:
-        yield MEMLOCK_LOW(
-            f"A process may lock {format_memory(host.memlock_bytes)}, which is too little for InfiniBand."
-        )
+        lockable = format_memory(host.memlock_bytes)
+        yield MEMLOCK_LOW(f"A process may lock {lockable} of memory, which is too little for InfiniBand.")
 
 
 INTERFACE = rule(
@@ -219,7 +220,7 @@ INTERFACE = rule(
 
 
 def _select_interfaces(name: str, setting: str, interfaces: list[str]) -> list[str]:
-    """NCCL takes prefixes, or exact names after `=`, and leaves them out after `^`. Gloo needs each exact name."""
+    """Gloo needs exact names. NCCL takes prefixes, or exact names after `=`, and a leading `^` excludes them."""
     if name.startswith("GLOO"):
         return setting.split(",") if set(setting.split(",")) <= set(interfaces) else []
     excludes, listed = setting.startswith("^"), setting.removeprefix("^")
@@ -232,7 +233,8 @@ def _select_interfaces(name: str, setting: str, interfaces: list[str]) -> list[s
 def _check_interface(name: str, variables: Mapping[str, str], interfaces: list[str]) -> Iterator[Finding]:
     selected, setting = _select_interfaces(name, variables[name], interfaces), f"{name}={shorten(variables[name], 60)}"
     reachable = [each for each in interfaces if not each.startswith(_LOCAL_INTERFACE_PREFIXES)]
-    fix = f"Unset it, or name an interface of all nodes. This node has {format_names(reachable or interfaces, 6)}."
+    available = format_names(reachable or interfaces, 6)
+    fix = f"Unset {name}, or name an interface that every node has. This node has {available}."
     if not selected:
         yield INTERFACE(f"{setting} selects no interface that is up.", fix=fix)
     elif not set(selected) & set(reachable):

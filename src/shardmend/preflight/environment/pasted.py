@@ -121,4 +121,4 @@ def check_pasted_report(data: bytes, name: str) -> EnvironmentReport:
         findings.append(NO_GPU("This torch is built for the CPU only.", fix=fix, severity="warning"))
     elif _NO_GPU_SEEN.search(text):
         findings.append(NO_GPU("No GPU was seen where this report was made.", severity="warning"))
-    return EnvironmentReport(name, software, None, None, sort_by_severity(findings))
+    return EnvironmentReport(name, software, gpus=None, host=None, findings=sort_by_severity(findings))

@@ -59,12 +59,14 @@ def _wait_for_ranks(distributed: Any, rank: int, ranks: int, seconds: float) -> 
     is_server = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     deadline, wait = time.time() + seconds, datetime.timedelta(seconds=seconds)
     report(imported=True)
-    store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), -1, is_server, wait)
+    any_world_size = -1
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = distributed.TCPStore(address, port, any_world_size, is_server, wait)
     store = distributed.PrefixStore("shardmend" + os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), store)
     report(connected=True)
     store.add(f"rank {rank}", 1)
     store.add("present", 1)
-    while store.add("present", 0) < ranks:
+    while store.add("present", 0) < ranks:  # Adding 0 reads a counter without waiting for its key.
         # All ranks give up together, so that they can still ask the master who is missing.
         if store.add("given up", int(time.time() > deadline)):
             report(missing=[other for other in range(ranks) if not store.add(f"rank {other}", 0)])

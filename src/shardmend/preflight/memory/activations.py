@@ -48,21 +48,17 @@ class Activations:
         for name, shape in layer.shapes.items():
             if len(shape) == 1 and name.endswith(".weight"):
                 qk_width = {"q": self._query_width, "k": self._key_width(layer)}.get(name.removeprefix("self_attn.")[0])
-                total += (
-                    self._norm_bytes(qk_width, self._element_bytes)
-                    if qk_width
-                    else self._norm_bytes(shape[0], self.residual_bytes)
-                )
+                if qk_width:  # This is the norm of the queries or the keys.
+                    total += self._norm_bytes(qk_width, self._element_bytes)
+                else:
+                    total += self._norm_bytes(shape[0], self.residual_bytes)
         return total
 
     def _key_width(self, layer: Layer) -> int:
         if "self_attn.k_proj.weight" in layer.shapes:
             return layer.shapes["self_attn.k_proj.weight"][0]
-        return (
-            (self._fused_qkv_width(layer) - self._query_width) // 2
-            if self._fused_qkv_width(layer)
-            else self._query_width
-        )
+        fused_width = self._fused_qkv_width(layer)
+        return (fused_width - self._query_width) // 2 if fused_width else self._query_width
 
     def _fused_qkv_width(self, layer: Layer) -> int:
         """Return the width of a fused QKV projection, or 0 if there are three separate ones."""
@@ -72,15 +68,14 @@ class Activations:
     def _projection_inputs_bytes(self, layer: Layer) -> int:
         """Return the bytes of the norms' outputs, as the projections save them."""
         if self._setup.autocast:
-            copies = (1 if self._fused_qkv_width(layer) else 3) + (2 if "mlp.gate_proj.weight" in layer.shapes else 1)
+            attention_inputs = 1 if self._fused_qkv_width(layer) else 3
+            mlp_inputs = 2 if "mlp.gate_proj.weight" in layer.shapes else 1
+            copies = attention_inputs + mlp_inputs
         else:
-            copies = 1 if self._norm_count(layer) == 1 else 2
+            norm_shape = (self._model.hidden_size,)
+            norms = sum(shape == norm_shape and name.endswith(".weight") for name, shape in layer.shapes.items())
+            copies = 1 if norms == 1 else 2  # With one norm, attention and the MLP share its output.
         return copies * self._element_bytes * self._model.hidden_size
-
-    def _norm_count(self, layer: Layer) -> int:
-        return sum(
-            shape == (self._model.hidden_size,) and name.endswith(".weight") for name, shape in layer.shapes.items()
-        )
 
     def _scores_bytes(self) -> int:
         return 4 * self._heads * self._setup.seq_len if self._model.saves_attention_scores else 0
@@ -90,11 +85,13 @@ class Activations:
         if self._model.saves_attention_scores:  # It also saves Q, K and V for every head in fp32, and the output.
             return self._scores_bytes() + (12 + self._element_bytes) * queries
         # With a mask, Transformers repeats the keys and values for every head, and the kernel keeps the mask.
-        is_masked = self._model.model_type == "falcon" or length >= (layer.window or length + 1)
-        repeats = is_masked and keys < queries
-        keys = queries if repeats else keys
-        # The values are a view that keeps the whole fused projection alive. GPT-2 rotates nothing, so all three are.
-        values = self._fused_qkv_width(layer) if self._fused_qkv_width(layer) and not repeats else keys
+        fills_window = bool(layer.window and length >= layer.window)
+        is_masked = self._model.model_type == "falcon" or fills_window
+        repeats_kv = is_masked and keys < queries
+        keys = queries if repeats_kv else keys
+        # The values are a view that keeps the whole fused projection alive. GPT-2 has no rotary embedding, so its
+        # queries and keys are views of that projection too.
+        values = self._fused_qkv_width(layer) if self._fused_qkv_width(layer) and not repeats_kv else keys
         rotated = 0 if self._model.architecture.base_family == "gpt2" else queries + keys
         outputs = 2 if self._setup.autocast and self._has_adapters else 1
         mask = length if is_masked else 0
@@ -126,16 +123,13 @@ class Activations:
 
     def saved_bytes(self, layer: Layer) -> int:
         """Return the bytes that a layer saves for its backward pass."""
-        masks = sum(bool(self._config.get(key)) for key in self._model.architecture.dropouts) * self._model.hidden_size
-        low_rank = self._element_bytes * self._setup.lora_rank * sum(len(shape) == 2 for shape in layer.shapes.values())
-        parts = (
-            self._all_norms_bytes,
-            self._projection_inputs_bytes,
-            self._attention_bytes,
-            self._mlp_bytes,
-            self._experts_bytes,
+        dropout_masks = (
+            sum(bool(self._config.get(key)) for key in self._model.architecture.dropouts) * self._model.hidden_size
         )
-        return sum(part(layer) for part in parts) + masks + low_rank
+        low_rank = self._element_bytes * self._setup.lora_rank * sum(len(shape) == 2 for shape in layer.shapes.values())
+        attention = self._projection_inputs_bytes(layer) + self._attention_bytes(layer)
+        mlp = self._mlp_bytes(layer) + self._experts_bytes(layer)
+        return self._all_norms_bytes(layer) + attention + mlp + dropout_masks + low_rank
 
     def backward_bytes(self, layer: Layer) -> int:
         """Return the bytes of the temporary gradients while the backward pass is in the MLP or in unfused attention."""
@@ -143,7 +137,7 @@ class Activations:
         if self._has_adapters:  # An adapter adds a gradient of its input, which autocast passes back through fp32.
             per_inner += 6 if self._setup.autocast else self._element_bytes
         in_mlp = per_inner * self._mlp_width(layer) + self._experts_bytes(layer) // 3
-        in_attention = 2 * self._scores_bytes() - self._mlp_bytes(layer)  # The MLP's are freed by then.
+        in_attention = 2 * self._scores_bytes() - self._mlp_bytes(layer)  # The MLP's tensors are already freed.
         return max(in_mlp, in_attention) + self.residual_bytes * self._model.hidden_size
 
     def head_input_bytes(self) -> int:

@@ -8,8 +8,6 @@ from shardmend.preflight.memory.activations import Activations
 from shardmend.preflight.memory.model import Layer, Model
 from shardmend.preflight.memory.setup import Setup
 
-_PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
-
 
 class PeakCandidate(NamedTuple):
     """A point in a step at which memory can peak. The gradients are counted in elements."""
@@ -28,20 +26,22 @@ class PeakCandidate(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """The bytes on one GPU at one point. `optimizer` includes master weights, and `buffers` gathered weights."""
+    """The bytes on one GPU at one point of a step, by purpose."""
 
     phase: str = ""
     weights: int = 0
     gradients: int = 0
     optimizer: int = 0
+    """The optimizer's state, including fp32 master weights."""
     activations: int = 0
     logits: int = 0
     buffers: int = 0
+    """Working memory, such as communication buckets and gathered weights. These are not `nn.Module` buffers."""
 
     @property
     def parts(self) -> dict[str, int]:
         """Return the bytes by purpose."""
-        return {name: getattr(self, name) for name in _PARTS}
+        return {name: getattr(self, name) for name in self._fields if name != "phase"}
 
     @property
     def total(self) -> int:
@@ -65,11 +65,11 @@ class Step:
     def __init__(self, model: Model, setup: Setup) -> None:
         self.model, self.setup = model, setup
         self._activations = Activations(model, setup)
-        layers, rank = set(model.layers), setup.lora_rank
-        self._trained_sizes = {layer: layer.adapter_sizes(rank) if rank else layer.sizes for layer in layers}
+        layers, lora_rank = set(model.layers), setup.lora_rank
+        self._trained_sizes = {layer: layer.adapter_sizes(lora_rank) if lora_rank else layer.sizes for layer in layers}
         self._saved_bytes = {layer: setup.tokens * self._activations.saved_bytes(layer) for layer in layers}
         self._backward_bytes = {layer: setup.tokens * self._activations.backward_bytes(layer) for layer in layers}
-        self.frozen_numel = model.parameters if rank else 0
+        self.frozen_numel = model.parameters if lora_rank else 0
 
     def trained_sizes_in(self, layer: Layer) -> list[int]:
         """Return the size of each trained parameter of a layer."""
@@ -100,38 +100,47 @@ class Step:
         # Autocast caches its casts until the forward pass ends, with checkpointing too.
         cached_bytes = sum(copies) if setup.autocast and not is_lora else copy_bytes
         yield from self._head_candidates(activations, cached_bytes, copy_bytes)
-        # The gradient of a tied head waits in autograd for that of the embedding.
-        waiting = model.embedding_numel if model.is_tied and not is_lora else 0
-        finished, phase = 0 if is_lora else sum(model.head_sizes), "layers' backward pass"
+        # With tied weights, autograd holds the head's gradient until it can add the embedding's gradient.
+        tied_head_grad = model.embedding_numel if model.is_tied and not is_lora else 0
+        finished = 0 if is_lora else sum(model.head_sizes)
         for index, layer in reversed(list(enumerate(model.layers))):
             activations -= retained[index]
             copy_bytes -= retained_copies[index]
             trained = self.trained_sizes_in(layer)
-            newest = layer.expert_numel if is_lora and layer.expert_numel else max(trained)
-            in_layer = activations + saved[index] + self._backward_bytes[layer]
-            yield PeakCandidate(phase, in_layer, 0, copy_bytes + copies[index], finished, waiting + newest, index)
+            # Autograd holds one new gradient at a time. LoRA on experts computes one for the merged expert weights.
+            largest_grad = layer.expert_numel if is_lora and layer.expert_numel else max(trained)
+            point = PeakCandidate("layers' backward pass", activations, weight_copy_bytes=copy_bytes, layer=index)
+            yield point._replace(
+                activation_bytes=activations + saved[index] + self._backward_bytes[layer],
+                weight_copy_bytes=copy_bytes + copies[index],
+                finished_grads=finished,
+                pending_grads=tied_head_grad + largest_grad,
+            )
             finished += sum(trained)
-            yield PeakCandidate(phase, activations, 0, copy_bytes, finished, waiting, index)
+            yield point._replace(finished_grads=finished, pending_grads=tied_head_grad)
         if not is_lora:
-            # The head's gradient is a view, so the sum of the two is a third tensor. Autocast and ZeRO-3 add in place.
-            summed = 0 if setup.autocast or setup.zero_stage == 3 else waiting
-            pending = waiting + model.embedding_numel + summed
+            # A tied head's gradient is a view, so autograd cannot add the embedding's gradient to it in place, and
+            # allocates a new tensor for the sum. Under autocast and ZeRO-3 it does add in place.
+            tied_sum = 0 if setup.autocast or setup.zero_stage == 3 else tied_head_grad
+            pending = tied_head_grad + model.embedding_numel + tied_sum
             yield PeakCandidate("embedding's backward pass", finished_grads=finished, pending_grads=pending)
 
     def _head_candidates(self, activations: int, cached_bytes: int, copy_bytes: int) -> Iterator[PeakCandidate]:
         model, setup = self.model, self.setup
         activations += setup.tokens * self._activations.head_input_bytes()
-        logits = setup.tokens * model.config["vocab_size"]
-        capped = setup.compute_bytes * logits if model.config.get("final_logit_softcapping") else 0
-        head_copy = 2 * model.embedding_numel if setup.autocast and not setup.lora_rank else 0
-        # The forward pass holds the logits, their fp32 copy and their log-softmax.
-        forward_logits = (8 if setup.fp32 else 10) * logits + capped
-        yield PeakCandidate("forward pass", activations, forward_logits, cached_bytes + head_copy)
-        # The loss holds the log-softmax, and the gradients of its output and its input.
-        copy_bytes += head_copy
-        yield PeakCandidate("loss", activations, 12 * logits + capped, copy_bytes)
+        logits_numel = setup.tokens * model.config["vocab_size"]
+        softcap_bytes = setup.compute_bytes * logits_numel if model.config.get("final_logit_softcapping") else 0
+        head_copy_bytes = 2 * model.embedding_numel if setup.autocast and not setup.lora_rank else 0
+        logits_bytes, fp32_logits_bytes = setup.compute_bytes * logits_numel, 4 * logits_numel
+        # The forward pass holds the logits, an fp32 copy of 16-bit logits, and their fp32 log-softmax.
+        upcast_bytes = 0 if setup.fp32 else fp32_logits_bytes
+        forward_bytes = logits_bytes + upcast_bytes + fp32_logits_bytes + softcap_bytes
+        yield PeakCandidate("forward pass", activations, forward_bytes, cached_bytes + head_copy_bytes)
+        # The loss holds three fp32 tensors: the log-softmax, and the gradients of its output and its input.
+        copy_bytes += head_copy_bytes
+        yield PeakCandidate("loss", activations, 3 * fp32_logits_bytes + softcap_bytes, copy_bytes)
         pending = 0 if setup.lora_rank else model.embedding_numel
-        yield PeakCandidate("head's backward pass", activations, setup.compute_bytes * logits, copy_bytes, 0, pending)
+        yield PeakCandidate("head's backward pass", activations, logits_bytes, copy_bytes, pending_grads=pending)
 
     def _weight_copy_bytes(self, layer: Layer) -> int:
         if not self.setup.lora_rank:

@@ -32,30 +32,36 @@ def fsdp2_usage(step: Step) -> Iterator[Usage]:
     model, setup, ranks = step.model, step.setup, step.setup.gpus
     padded = {layer: _padded_numel(layer, ranks) for layer in set(model.layers)}
     adapters = [sum(step.trained_sizes_in(layer)) if setup.lora_rank else 0 for layer in model.layers]
-    units = [padded[layer] + adapter for layer, adapter in zip(model.layers, adapters, strict=True)]
-    root = sum(model.outer_sizes) + sum(model.head_sizes)
-    reduced, root_trained, head_trained = (adapters, 0, 0) if setup.lora_rank else (units, root, sum(model.head_sizes))
-    trained = root_trained + sum(reduced)
-    frozen = root + sum(units) - trained
+    unit_numels = [padded[layer] + adapter for layer, adapter in zip(model.layers, adapters, strict=True)]
+    root_numel = sum(model.outer_sizes) + sum(model.head_sizes)
+    unit_trained, root_trained, head_trained = unit_numels, root_numel, sum(model.head_sizes)
+    if setup.lora_rank:
+        unit_trained, root_trained, head_trained = adapters, 0, 0
+    trained = root_trained + sum(unit_trained)
+    frozen = root_numel + sum(unit_numels) - trained
     persistent = Usage(weights=(4 * trained + 2 * frozen) // ranks, optimizer=8 * trained // ranks)
 
-    def shard_bytes(numel: int) -> int:
+    def grad_shard_bytes(numel: int) -> int:
         return 4 * (trained if setup.accumulation > 1 else numel) // ranks
 
     # The root is gathered into a buffer, and copied out of that.
-    yield persistent.during("forward pass", gradients=shard_bytes(0), buffers=4 * root + 2 * units[0])
+    yield persistent.during("forward pass", gradients=grad_shard_bytes(0), buffers=4 * root_numel + 2 * unit_numels[0])
     for point in step.peak_candidates():
         unsharded = point.pending_grads + min(point.finished_grads, head_trained)
         if point.layer >= 0:
             # This layer and the next are gathered, and the previous layer's gradients are being reduced in a buffer.
-            buffers, reduced_numel = 2 * units[point.layer] + reduced[point.layer], sum(reduced[point.layer + 1 :])
+            buffers = 2 * unit_numels[point.layer] + unit_trained[point.layer]
+            reduced_numel = sum(unit_trained[point.layer + 1 :])
             unsharded += sum(step.trained_sizes_in(model.layers[point.layer]))
         elif point.finished_grads:
-            buffers, reduced_numel = reduced[0], sum(reduced)
+            buffers, reduced_numel = unit_trained[0], sum(unit_trained)
         else:  # The last layer is being prefetched.
-            buffers, reduced_numel = units[-1], 0
-        yield persistent.at(point, gradients=shard_bytes(reduced_numel) + 2 * unsharded, buffers=2 * (root + buffers))
-    # The root's gradients are copied into a buffer. The head's outlives that, and the reduced shard is cast to fp32.
-    yield persistent.during("gradient reduction", gradients=shard_bytes(sum(reduced)), buffers=4 * root_trained)
+            buffers, reduced_numel = unit_numels[-1], 0
+        gradients = grad_shard_bytes(reduced_numel) + 2 * unsharded
+        yield persistent.at(point, gradients=gradients, buffers=2 * (root_numel + buffers))
+    # The root's gradients are copied into a buffer. Then the reduced shard is cast to fp32, while the buffer and the
+    # head's gradient are still allocated.
+    layer_grad_bytes = grad_shard_bytes(sum(unit_trained))
+    yield persistent.during("gradient reduction", gradients=layer_grad_bytes, buffers=4 * root_trained)
     buffers = 2 * (root_trained + head_trained + root_trained // ranks)
-    yield persistent.during("gradient reduction", gradients=shard_bytes(trained), buffers=buffers)
+    yield persistent.during("gradient reduction", gradients=grad_shard_bytes(trained), buffers=buffers)

@@ -18,14 +18,14 @@ def _optimizer_bytes(step: Step) -> int:
     return 0 if step.setup.offload != "none" else 12 * _partition_numel(step)
 
 
-def _bucket_fills(step: Step) -> list[int]:
+def _bucket_numels(step: Step) -> list[int]:
     """Return the elements in each reduction of the backward pass. A parameter larger than the bucket goes alone."""
-    fills = [0]
+    bucket_numels = [0]
     for numel in reversed(step.trained_sizes):
-        if fills[-1] and fills[-1] + numel > step.setup.tuning.reduce_bucket_size:
-            fills.append(0)
-        fills[-1] += numel
-    return fills
+        if bucket_numels[-1] and bucket_numels[-1] + numel > step.setup.tuning.reduce_bucket_size:
+            bucket_numels.append(0)
+        bucket_numels[-1] += numel
+    return bucket_numels
 
 
 class _FlatPartition(NamedTuple):
@@ -34,7 +34,7 @@ class _FlatPartition(NamedTuple):
     overlapping_numel: int
     """The elements of all parameters that overlap it. The rank keeps their whole gradients."""
     later_numel: int
-    """The elements of the parameters after those, whose gradients arrive first."""
+    """The elements of the parameters after the partition. The backward pass produces their gradients first."""
     largest_numel: int
     """The largest part of one parameter inside it."""
 
@@ -50,14 +50,14 @@ def _flat_partition(step: Step, rank: int) -> _FlatPartition:
 
 def zero12_usage(step: Step, rank: int) -> Iterator[Usage]:
     """Yield a rank's usage at each possible peak of a step under ZeRO stage 1 or 2."""
-    setup, size = step.setup, step.setup.compute_bytes
+    setup, element_bytes = step.setup, step.setup.compute_bytes
     partition, partition_numel = _flat_partition(step, rank), _partition_numel(step)
     is_offloaded = setup.offload != "none"
-    grad_bytes = 0 if is_offloaded else size * partition.overlapping_numel
+    grad_bytes = 0 if is_offloaded else element_bytes * partition.overlapping_numel
     persistent = Usage(
-        weights=size * (step.trained_numel + step.frozen_numel),
+        weights=element_bytes * (step.trained_numel + step.frozen_numel),
         optimizer=_optimizer_bytes(step),
-        buffers=size * max(step.trained_sizes) if is_offloaded else 0,
+        buffers=element_bytes * max(step.trained_sizes) if is_offloaded else 0,
     )
     if setup.zero_stage == 1 and (setup.accumulation > 1 or not setup.tuning.overlap_comm):
         yield from _reduce_after_backward(step, persistent, grad_bytes)
@@ -67,9 +67,8 @@ def zero12_usage(step: Step, rank: int) -> Iterator[Usage]:
     if not is_offloaded:
         # The norm of each gradient is taken in fp64. Then the partition is flattened, and cast to fp32.
         yield persistent.during(_STEP, gradients=grad_bytes, buffers=8 * partition.largest_numel)
-        yield persistent.during(
-            _STEP, gradients=grad_bytes + 4 * partition_numel, buffers=0 if setup.fp32 else size * partition_numel
-        )
+        flat_bytes = 0 if setup.fp32 else element_bytes * partition_numel
+        yield persistent.during(_STEP, gradients=grad_bytes + 4 * partition_numel, buffers=flat_bytes)
 
 
 def _buckets_bytes(step: Step) -> int:
@@ -79,49 +78,52 @@ def _buckets_bytes(step: Step) -> int:
 
 
 def _reduce_after_backward(step: Step, persistent: Usage, grad_bytes: int) -> Iterator[Usage]:
-    setup, size, trained = step.setup, step.setup.compute_bytes, step.trained_numel
+    setup, element_bytes, trained = step.setup, step.setup.compute_bytes, step.trained_numel
     for point in step.peak_candidates():
         stored = trained if setup.accumulation > 1 else point.finished_grads
         buckets = _buckets_bytes(step) if point.finished_grads else 0
-        yield persistent.at(point, gradients=size * (stored + point.pending_grads), buffers=buckets)
+        yield persistent.at(point, gradients=element_bytes * (stored + point.pending_grads), buffers=buckets)
     # Gradients are freed as they move into the bucket. An embedding that is too large for it stays, and is copied.
-    first, bucket = step.trained_sizes[0], setup.tuning.reduce_bucket_size
-    extra = max(grad_bytes, size * first) if first > bucket else max(grad_bytes - size * min(bucket, trained), 0)
-    yield persistent.during(_REDUCTION, gradients=size * trained + extra, buffers=_buckets_bytes(step))
+    embedding_numel, bucket = step.trained_sizes[0], setup.tuning.reduce_bucket_size
+    if embedding_numel > bucket:
+        extra = max(grad_bytes, element_bytes * embedding_numel)
+    else:
+        extra = max(grad_bytes - element_bytes * min(bucket, trained), 0)
+    yield persistent.during(_REDUCTION, gradients=element_bytes * trained + extra, buffers=_buckets_bytes(step))
 
 
 def _reduce_during_backward(
     step: Step, persistent: Usage, grad_bytes: int, partition: _FlatPartition
 ) -> Iterator[Usage]:
-    size, buckets, fills = step.setup.compute_bytes, _buckets_bytes(step), _bucket_fills(step)
-    copy = size if step.setup.gpus > 1 else 0  # A bucket that goes to several ranks is flattened into a copy.
-    for point, reduced, fill in _reductions(step, fills):
-        gradients = (grad_bytes if reduced > partition.later_numel else 0) + size * point.pending_grads
+    element_bytes, buckets, bucket_numels = step.setup.compute_bytes, _buckets_bytes(step), _bucket_numels(step)
+
+    def buffer_bytes(bucket_numel: int, *, is_copied: bool) -> int:
+        """Count the buckets, the flat copy of one that goes to several ranks, and a gradient too large for one."""
+        is_oversized = bucket_numel > step.setup.tuning.reduce_bucket_size
+        return buckets + element_bytes * bucket_numel * (int(is_copied) + int(is_oversized))
+
+    has_peers = step.setup.gpus > 1
+    for point, reduced, bucket_numel in _reductions(step, bucket_numels):
+        gradients = (grad_bytes if reduced > partition.later_numel else 0) + element_bytes * point.pending_grads
         yield persistent.at(point, gradients=gradients, buffers=buckets if point.finished_grads else 0)
-        if fill:
-            yield persistent.at(point, gradients=gradients, buffers=buckets + _outside_bucket_bytes(step, fill, copy))
-    last = fills[-1]
-    yield persistent.during(_REDUCTION, gradients=grad_bytes, buffers=buckets + _outside_bucket_bytes(step, last, 0))
+        if bucket_numel:
+            yield persistent.at(point, gradients=gradients, buffers=buffer_bytes(bucket_numel, is_copied=has_peers))
+    last = bucket_numels[-1]
+    yield persistent.during(_REDUCTION, gradients=grad_bytes, buffers=buffer_bytes(last, is_copied=False))
     gradients = grad_bytes if step.trained_numel - last > partition.later_numel else 0
-    yield persistent.during(_REDUCTION, gradients=gradients, buffers=buckets + _outside_bucket_bytes(step, last, copy))
+    yield persistent.during(_REDUCTION, gradients=gradients, buffers=buffer_bytes(last, is_copied=has_peers))
 
 
-def _outside_bucket_bytes(step: Step, fill: int, copy_bytes: int) -> int:
-    """During a reduction, count the bucket's copy and any gradient that is too large to move into the bucket."""
-    is_oversized = fill > step.setup.tuning.reduce_bucket_size
-    return fill * (copy_bytes + (step.setup.compute_bytes if is_oversized else 0))
-
-
-def _reductions(step: Step, fills: list[int]) -> Iterator[tuple[PeakCandidate, int, int]]:
+def _reductions(step: Step, bucket_numels: list[int]) -> Iterator[tuple[PeakCandidate, int, int]]:
     """Yield each point, the elements that were reduced before it, and the largest reduction up to the next point.
 
     A bucket is reduced when a gradient arrives that it has no room for.
     """
-    ends, points = list(accumulate(fills)), list(step.peak_candidates())
+    ends, points = list(accumulate(bucket_numels)), list(step.peak_candidates())
     finished_by_next = [*(point.finished_grads for point in points[1:]), step.trained_numel]
     for point, finished in zip(points, finished_by_next, strict=True):
         before, after = bisect_left(ends, point.finished_grads), bisect_left(ends, finished)
-        yield point, ends[before - 1] if before else 0, max(fills[before:after], default=0)
+        yield point, ends[before - 1] if before else 0, max(bucket_numels[before:after], default=0)
 
 
 def _largest_group(step: Step) -> int:
@@ -135,22 +137,24 @@ def _largest_group(step: Step) -> int:
 
 def zero3_usage(step: Step) -> Iterator[Usage]:
     """Yield the usage at each possible peak under ZeRO stage 3, which gathers a parameter while its module runs."""
-    setup, size, fills = step.setup, step.setup.compute_bytes, _bucket_fills(step)
+    setup, element_bytes, bucket_numels = step.setup, step.setup.compute_bytes, _bucket_numels(step)
     is_offloaded = setup.offload != "none"
     persistent = Usage(
-        weights=0 if setup.offload == "all" else size * (step.trained_numel + step.frozen_numel) // setup.gpus,
-        gradients=0 if is_offloaded else size * _partition_numel(step),
+        weights=0 if setup.offload == "all" else element_bytes * (step.trained_numel + step.frozen_numel) // setup.gpus,
+        gradients=0 if is_offloaded else element_bytes * _partition_numel(step),
         optimizer=_optimizer_bytes(step),
-        buffers=size * setup.tuning.reduce_bucket_size,
+        buffers=element_bytes * setup.tuning.reduce_bucket_size,
     )
     gathered = _GatheredWeights(step)
-    for point, _, fill in _reductions(step, fills):
-        yield persistent.at(point, gradients=size * point.pending_grads, buffers=size * (gathered.at(point) + fill))
-    yield persistent.during(_REDUCTION, buffers=size * (gathered.persistent + step.model.embedding_numel + fills[-1]))
+    for point, _, bucket_numel in _reductions(step, bucket_numels):
+        buffers = element_bytes * (gathered.at(point) + bucket_numel)
+        yield persistent.at(point, gradients=element_bytes * point.pending_grads, buffers=buffers)
+    last_numel = gathered.persistent + step.model.embedding_numel + bucket_numels[-1]
+    yield persistent.during(_REDUCTION, buffers=element_bytes * last_numel)
     if not is_offloaded:
-        group, persistent = _largest_group(step), persistent.during(_STEP, buffers=size * gathered.persistent)
+        group, persistent = _largest_group(step), persistent.during(_STEP, buffers=element_bytes * gathered.persistent)
         yield persistent.during(_STEP, buffers=8 * max(step.trained_sizes) // setup.gpus)
-        yield persistent.during(_STEP, gradients=4 * group, buffers=0 if setup.fp32 else size * group)
+        yield persistent.during(_STEP, gradients=4 * group, buffers=0 if setup.fp32 else element_bytes * group)
 
 
 class _GatheredWeights:
@@ -162,10 +166,10 @@ class _GatheredWeights:
         self.persistent = sum(numel for numel in sizes if numel <= tuning.param_persistence_threshold)
         self._total = sum(sizes)
         # Each module's call prefetches another bucket, so prefetching runs ahead until the limit of live parameters.
-        ahead = tuning.max_live_parameters if tuning.prefetch_bucket_size else 0
-        # A weight that is needed again within the reuse distance stays gathered. Where the forward pass turns into
-        # the backward pass, that covers half of the distance.
-        self._max_gathered = max(ahead, tuning.max_reuse_distance // 2)
+        prefetched = tuning.max_live_parameters if tuning.prefetch_bucket_size else 0
+        # A weight that is needed again within `max_reuse_distance` elements stays gathered. The backward pass revisits
+        # the last weights of the forward pass in reverse order, so weights of half that distance stay.
+        self._max_gathered = max(prefetched, tuning.max_reuse_distance // 2)
         layer_sizes = (layer.numel for layer in step.model.layers)
         self._still_needed = list(accumulate(layer_sizes, initial=step.model.embedding_numel))
 

@@ -49,8 +49,9 @@ def describe_settings(config: Node) -> dict[str, str]:
     """Return a short description of each main setting of a section that links to no file."""
     section = config["deepspeed_config"]
     stage, accumulation = zero_stage(section), values.parse_count(section["gradient_accumulation_steps"])
+    batch = PartialBatch(samples=None, micro_batch=None, accumulation=accumulation, ranks=world_size(config))
     return {
-        "batch": PartialBatch(None, None, accumulation, world_size(config)).formula,
+        "batch": batch.formula,
         "stage": "not valid" if stage is None else str(stage),
         "offload": describe_offload(stage, _offload_device(section, "optimizer"), _offload_device(section, "param")),
     }
@@ -59,8 +60,8 @@ def describe_settings(config: Node) -> dict[str, str]:
 ZERO3_INIT_WITHOUT_STAGE3 = rule(
     "zero3-init-without-stage3",
     "warning",
-    "`zero3_init_flag` is switched off below stage 3, so every rank builds the whole model.",
-    "Delete it, or use stage 3.",
+    "Accelerate ignores `zero3_init_flag` below stage 3, so every rank builds the whole model.",
+    "Delete zero3_init_flag, or use stage 3.",
 )
 
 
@@ -78,25 +79,25 @@ def check_section(config: Node, stage: int | None) -> Iterator[Issue]:
         elif node.key in _JSON_KEYS:
             fix = "Set it in the JSON file." if link else ACCEL_NVME_PATH_DROPPED.fix
         yield values.ignored_key(node, keys.DEEPSPEED, consequence, fix)
-    init = section["zero3_init_flag"]
-    if not init.is_unset:
-        yield from values.check_boolean(init)
-    if as_boolean(init.value) and stage in (0, 1, 2):
-        yield init.issue(ZERO3_INIT_WITHOUT_STAGE3, f"Accelerate ignores zero3_init_flag at stage {stage}.")
+    init_flag = section["zero3_init_flag"]
+    if not init_flag.is_unset:
+        yield from values.check_boolean(init_flag)
+    if as_boolean(init_flag.value) and stage in (0, 1, 2):
+        yield init_flag.issue(ZERO3_INIT_WITHOUT_STAGE3, f"Accelerate ignores zero3_init_flag at stage {stage}.")
 
 
 ACCEL_DS_FILE_MISSING = rule(
     "accel-ds-file-missing",
     "error",
-    "The `deepspeed_config_file` does not exist. Accelerate looks from the folder that it is launched in.",
+    "The `deepspeed_config_file` does not exist. Accelerate resolves a relative path from the working folder.",
     "Correct the path, or make it absolute.",
 )
 ACCEL_DS_CONFLICT = rule(
     "accel-ds-conflict",
     "error",
-    "Beside `deepspeed_config_file`, Accelerate refuses its own precision and DeepSpeed settings. It says that they "
-    '"will be ignored", and raises, even where the values agree.',
-    "Delete them from the YAML, and set them in the JSON.",
+    "An Accelerate config has a `deepspeed_config_file`, and also sets the precision or a DeepSpeed option. "
+    'Accelerate raises an error that says they "will be ignored", even if both files have the same values.',
+    "Delete the setting from the Accelerate config, and put it in the DeepSpeed JSON file.",
 )
 
 
@@ -112,7 +113,7 @@ def check_conflicts(config: Node) -> Iterator[Issue]:
     if mixed_precision(config):
         conflicts.append(precision_node(config))
     for node in conflicts:
-        message = f"Accelerate refuses {node.key} together with deepspeed_config_file, even if the two agree."
+        message = f"Accelerate refuses {node.key} together with deepspeed_config_file, even if the values agree."
         yield node.issue(ACCEL_DS_CONFLICT, message)
 
 
@@ -155,7 +156,7 @@ def _check_values(section: Node, integration: Integration) -> Iterator[Issue]:
     if steps.value != "auto":
         yield from values.check_count(steps)
     elif integration != "trainer":
-        yield steps.issue(AUTO_UNRESOLVED, f"{steps.key} is auto, which fails without the Trainer.", "Write the value.")
+        yield steps.issue(AUTO_UNRESOLVED, f"{steps.key} is auto, which fails without the Trainer.", "Write a number.")
     if not clipping.is_unset and clipping.value != "auto" and as_float(str(clipping.value)) is None:
         yield values.bad_value(clipping, "a number or auto", "For no clipping, write 0.")
     for target in OFFLOAD_TARGETS:

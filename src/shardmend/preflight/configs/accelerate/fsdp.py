@@ -68,8 +68,8 @@ FSDP_SYNC_REQUIRED = rule(
 FSDP_NO_WRAP = rule(
     "fsdp-no-wrap",
     "warning",
-    "A layer class is named, but the wrap policy ignores it. With no policy the whole model is one unit, and is "
-    "gathered whole on every GPU.",
+    "A layer class is named, but the wrap policy ignores it. Without a wrap policy, FSDP treats the model as one "
+    "unit and gathers all of its weights on every GPU.",
     "Set fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP.",
 )
 
@@ -81,12 +81,12 @@ def check_fsdp(fsdp: FsdpSection) -> Iterator[Issue]:
             yield ignored_key(node, keys.FSDP)
     yield from _check_values(fsdp)
     yield from _check_fsdp2(fsdp) if fsdp.is_fsdp2 else _check_fsdp1(fsdp)
-    # The launcher tests these two for truth before it parses them, so any string counts as true.
+    # The launcher tests these two settings for truth before it parses them, so any string counts as true.
     efficient, sync = fsdp["cpu_ram_efficient_loading"], fsdp["sync_module_states"]
-    if sync and not sync.value and (efficient.value or not efficient):
+    if sync.present and not sync.value and (efficient.value or not efficient.present):
         state = "on" if efficient.value is True else "quoted, so it counts as on"
-        message = f"{sync.key} is off while {efficient.key} is {state if efficient else 'on by default'}."
-        yield sync.issue(FSDP_SYNC_REQUIRED, f"{message} The launcher refuses that.")
+        message = f"{sync.key} is off while {efficient.key} is {state if efficient.present else 'on by default'}."
+        yield sync.issue(FSDP_SYNC_REQUIRED, f"{message} Accelerate refuses that combination.")
     layer = fsdp["transformer_layer_cls_to_wrap"]
     if layer.value and fsdp.wrap_policy in ("NO_WRAP", "SIZE_BASED_WRAP"):
         outcome = "the whole model is one unit" if fsdp.wrap_policy == "NO_WRAP" else "modules are wrapped by size"
@@ -107,17 +107,19 @@ def _check_values(fsdp: FsdpSection) -> Iterator[Issue]:
     for name in ("offload_params", "cpu_ram_efficient_loading", "activation_checkpointing"):
         yield from check_boolean(fsdp[name])
     if fsdp.wrap_policy == "SIZE_BASED_WRAP":
-        yield from check_count(fsdp["min_num_params"], 0)
-    offload = fsdp["activation_checkpointing_offload"]
-    if as_boolean(offload.value) and not (fsdp.is_fsdp2 and as_boolean(fsdp["activation_checkpointing"].value)):
-        yield bad_value(offload, "false without FSDP2 and activation checkpointing")
+        yield from check_count(fsdp["min_num_params"], minimum=0)
+    activation_offload = fsdp["activation_checkpointing_offload"]
+    if as_boolean(activation_offload.value) and not (
+        fsdp.is_fsdp2 and as_boolean(fsdp["activation_checkpointing"].value)
+    ):
+        yield bad_value(activation_offload, "false without FSDP2 and activation checkpointing")
 
 
 FSDP2_KEY_UNDER_FSDP1 = rule(
     "fsdp2-key-under-fsdp1",
     "warning",
     "FSDP1, the default, ignores `fsdp_reshard_after_forward` and follows `fsdp_sharding_strategy`.",
-    "Set fsdp_version: 2, or ask for it in fsdp_sharding_strategy.",
+    "Set fsdp_version: 2, or choose the resharding with fsdp_sharding_strategy.",
 )
 
 

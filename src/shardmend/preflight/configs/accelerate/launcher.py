@@ -56,7 +56,8 @@ def world_size(config: Node) -> int | None:
     if distributed_type(config) == "NO":
         return 1
     processes = parse_count(config["num_processes"]) or 0
-    return processes - processes % machine_count(config) or None
+    started = processes - processes % machine_count(config)  # Every machine starts the same number.
+    return started or None
 
 
 def data_parallel_size(config: Node) -> int | None:
@@ -66,13 +67,13 @@ def data_parallel_size(config: Node) -> int | None:
 
 
 def apply_flags(config: Node, flags: Mapping[str, str]) -> Node:
-    """Return the config without the settings that flags of `accelerate launch` override, and with the flags' counts."""
+    """Drop the settings that flags of `accelerate launch` override. Take the two counts from the flags instead."""
     entries = [node for node in config.entries or () if node.key not in flags]
     for name in flags.keys() & {"num_processes", "num_machines"}:
         flag = Node(config.source, (name,), config[name].line, flags[name])
         entries.append(replace(flag, value=parse_count(flag)))
     if "num_machines" in flags and not flags["num_machines"].isdigit():
-        entries = [node for node in entries if node.key != "gpu_ids"]  # Its check needs the number of machines.
+        entries = [node for node in entries if node.key != "gpu_ids"]  # Checking it needs the machine count.
     return replace(config, entries=entries)
 
 
@@ -103,8 +104,8 @@ def check_launcher(config: Node) -> Iterator[Issue]:
 YAML_LOST_INDENT = rule(
     "yaml-lost-indent",
     "error",
-    "A section is empty and its keys are at the top level, often after a paste. Accelerate's advice to upgrade does "
-    "not help.",
+    "A section is empty and its keys are at the top level, often after a paste. Accelerate then advises an upgrade, "
+    "which does not help.",
     "Indent those keys by two spaces, under the section.",
 )
 ACCEL_UNKNOWN_KEY = rule(
@@ -205,7 +206,8 @@ def _check_processes(config: Node) -> Iterator[Issue]:
     processes, machines = parse_count(node) or 0, machine_count(config)
     if distributed_type(config) == "NO":
         if processes > 1:
-            yield node.issue(ACCEL_SINGLE_PROCESS, f"num_processes is {processes}, but distributed_type NO starts one.")
+            message = f"num_processes is {processes}, but distributed_type NO starts only one process."
+            yield node.issue(ACCEL_SINGLE_PROCESS, message)
     elif processes % machines:
         message = f"Accelerate starts only {world_size(config) or 0} of {processes} processes on {machines} machines."
         yield node.issue(ACCEL_PROCESS_SPLIT, message)

@@ -21,7 +21,8 @@ ACCEL_BAD_VALUE = rule(
 ACCEL_NESTED_KEY_IGNORED = rule(
     "accel-nested-key-ignored",
     "warning",
-    "Accelerate ignores unknown keys in `deepspeed_config` and `fsdp_config`. A misnamed stage gives stage 2.",
+    "Accelerate ignores unknown keys in `deepspeed_config` and `fsdp_config`. If `zero_stage` is misspelt, the run "
+    "uses stage 2.",
     "Delete the key.",
 )
 
@@ -57,7 +58,8 @@ def check_choice(node: Node, choices: Collection[str], *, any_case: bool = True)
     """Yield an issue if the value is set and is not one of `choices`."""
     by_lower = {choice.lower(): choice for choice in choices}
     word = "" if node.is_block else str(node.value).lower()
-    if node.is_unset or node.value in list(choices) or (any_case and isinstance(node.value, str) and word in by_lower):
+    matches_in_any_case = any_case and isinstance(node.value, str) and word in by_lower
+    if node.is_unset or node.value in list(choices) or matches_in_any_case:
         return
     expected = "one of " + ", ".join(choices)
     if intended := by_lower.get(word) or by_lower.get(_SYNONYMS.get(word, "")):
@@ -79,5 +81,5 @@ def check_count(node: Node, minimum: int = 1, *, allow_string: bool = True) -> I
 
 def check_boolean(node: Node) -> Iterator[Issue]:
     """Yield an issue if the key is present and Accelerate cannot parse its value as a boolean."""
-    if node and as_boolean(str(node.value)) is None:
+    if node.present and as_boolean(str(node.value)) is None:
         yield bad_value(node, "true or false")

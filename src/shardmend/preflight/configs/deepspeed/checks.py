@@ -1,4 +1,4 @@
-"""Run all checks on a DeepSpeed config. Those of the batch size and the precision are in this module."""
+"""Run all checks on a DeepSpeed config. The batch size and precision checks are in this module."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -44,7 +44,7 @@ BATCH_MISSING = rule(
     "batch-missing",
     "error",
     "The config has no batch size at all.",
-    "Set train_micro_batch_size_per_gpu. Lightning does that itself: if you use it, lint its script with the config.",
+    "Set train_micro_batch_size_per_gpu. If Lightning sets it for you, pass your script to `shardmend lint` too.",
 )
 BATCH_MISMATCH = rule(
     "batch-mismatch",
@@ -57,10 +57,11 @@ BATCH_MISMATCH = rule(
 def _check_batch(job: Job) -> Iterator[Issue]:
     node, batch = job.config["train_batch_size"], job.batch
     if node.is_unset and job.config["train_micro_batch_size_per_gpu"].is_unset:
-        message = "Neither train_batch_size nor train_micro_batch_size_per_gpu is set, and DeepSpeed needs one."
+        message = "Neither train_batch_size nor train_micro_batch_size_per_gpu is set, and DeepSpeed needs one of them."
         yield node.issue(BATCH_MISSING, message)
     elif batch.samples and not batch.is_consistent:
-        product = "cannot equal that" if None in batch.factors else f"is {batch.known_product}"
+        are_factors_known = None not in batch.factors
+        product = f"is {batch.known_product}" if are_factors_known else "cannot equal that"
         message = f"train_batch_size is {batch.samples}, but {batch.formula} {product}. DeepSpeed refuses to start."
         nearest = batch.nearest()
         yield node.issue(BATCH_MISMATCH, message, describe_batch_fix(batch.samples, nearest) if nearest else None)
@@ -90,7 +91,7 @@ def _check_precision(job: Job) -> Iterator[Issue]:
     if bf16.key == "bfloat16" and uses_bf16 and job.integration == "accelerate":
         message = "Accelerate overrides the bfloat16 block with a disabled one, unless given --mixed_precision bf16."
         yield bf16.issue(BLOCK_NOT_ENABLED, message, "Rename the block to bf16.", severity="note")
-    if as_boolean(fp16["auto_cast"].value) and (uses_fp16 or fp16["enabled"].is_deferred):
+    if as_boolean(fp16["auto_cast"].value) and (uses_fp16 or fp16["enabled"].is_auto_or_computed):
         fix = 'Set "auto_cast": false, or use DeepSpeed 0.15.3 or later.'
         yield auto_cast_issue(fp16["auto_cast"], "fp16.auto_cast is on.", job.integration, job.version, fix)
 
@@ -102,4 +103,5 @@ def auto_cast_issue(
     is_affected = version < AUTO_CAST_FIXED
     release = "This DeepSpeed release" if is_affected else "DeepSpeed 0.7.0 to 0.15.2, though not this release,"
     message = f"{cause} {release} then casts token ids that are passed by position to half precision."
-    return node.issue(AUTO_CAST, message, fix, severity=None if is_affected and integration != "trainer" else "note")
+    is_harmless = not is_affected or integration == "trainer"
+    return node.issue(AUTO_CAST, message, fix, severity="note" if is_harmless else None)

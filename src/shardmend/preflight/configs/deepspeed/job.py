@@ -26,7 +26,7 @@ class Release(NamedTuple):
         version = parse_version(text)
         if len(version) < 2:
             raise ShardmendError(f"{text!r} is not a DeepSpeed version.", "Give a version such as 0.16.4.")
-        return cls((*version, 0)[:3], origin)
+        return cls((*version, 0)[:3], origin)  # "0.16" means 0.16.0.
 
     @classmethod
     def installed(cls) -> "Release":
@@ -44,7 +44,7 @@ DEFAULT_RELEASE = Release(NEWEST_DEEPSPEED, "the newest known; none is installed
 
 @dataclass(frozen=True)
 class Job:
-    """A config to check. `frameworks.deepspeed_config` interprets its values, and its nodes give their lines."""
+    """A DeepSpeed config, with how it is passed to DeepSpeed, the release, and the number of ranks if known."""
 
     config: Node
     integration: Integration
@@ -68,7 +68,7 @@ class Job:
 
     @property
     def stage(self) -> int | None:
-        """Return the ZeRO stage, or None if it is deferred or invalid."""
+        """Return the ZeRO stage, or None if it is "auto", computed by a script, or invalid."""
         return deepspeed_config.zero_stage(self.values)
 
     def stage3_key(self, name: str) -> Node:
@@ -89,7 +89,8 @@ class Job:
         ranks = None if deepspeed_config.has_model_parallelism(self.values) else self.world_size
         stated = deepspeed_config.stated_batch(self.values, ranks)
         samples, micro_batch, accumulation = (self.config[key] for key in deepspeed_config.BATCH_KEYS)
-        # DeepSpeed derives the accumulation from the other two sizes, but Accelerate writes 1 before it can.
+        # DeepSpeed derives a missing accumulation from the global and micro batch sizes, and otherwise uses 1.
+        # Accelerate always fills in 1.
         if accumulation.is_unset and (self.uses_accelerate or samples.is_unset or micro_batch.is_unset):
-            return PartialBatch(stated.samples, stated.micro_batch, 1, ranks)
+            return PartialBatch(stated.samples, stated.micro_batch, accumulation=1, ranks=ranks)
         return stated

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from shardmend.frameworks.releases import Version
 
 Kind = Literal["boolean", "integer", "float", "string", "raw_boolean", "raw_count", "raw_number", "block", "any"]
-"""Pydantic converts the first four, so "true" and "8" will do. DeepSpeed uses the raw kinds as they are written."""
+"""Pydantic converts strings such as "true" and "8" to the first four kinds. DeepSpeed does not convert "raw" kinds."""
 
 ALWAYS: Version = (0,)
 NEVER: Version = (9999,)
@@ -18,6 +18,7 @@ class Key(NamedTuple):
 
     kind: Kind
     since: Version = ALWAYS
+    """The release that added the key."""
     removed: Version = NEVER
     """From this release on, the key is refused."""
     minimum: float = -math.inf
@@ -78,13 +79,13 @@ _ZERO = {
     "reduce_bucket_size": Key("integer", minimum=1),
     "stage3_gather_fp16_weights_on_model_save": _BOOLEAN,
     "memory_efficient_linear": Key("boolean", (0, 9, 0)),
-    **_keys(Key("any", (0, 9, 2), (0, 19, 7)), "mics_shard_size mics_hierarchical_params_gather"),
+    **_keys(Key("any", since=(0, 9, 2), removed=(0, 19, 7)), "mics_shard_size mics_hierarchical_params_gather"),
     "zero_hpz_partition_size": Key("integer", (0, 10, 0), minimum=0),
     **_keys(Key("boolean", (0, 10, 0)), "zero_quantized_weights zero_quantized_gradients"),
     **_keys(Key("boolean", (0, 10, 1)), "override_module_apply pipeline_loading_checkpoint"),
     "zero_quantized_nontrainable_weights": Key("boolean", (0, 10, 2)),
     "use_multi_rank_bucket_allreduce": Key("boolean", (0, 12, 4)),
-    "zeropp_loco_param": Key("any", (0, 16, 2), (0, 19, 8)),
+    "zeropp_loco_param": Key("any", since=(0, 16, 2), removed=(0, 19, 8)),
     "log_trace_cache_warnings": Key("boolean", (0, 16, 4)),
     "zenflow": Key("block", (0, 17, 5), nullable=True),
     "enable_sanity_checks": Key("boolean", (0, 17, 6)),
@@ -176,8 +177,10 @@ TOP_LEVEL = {
         {"enabled": _BOOLEAN, "project": _STRING} | _keys(_ANY, "group team"), validated_since=(0, 8, 1)
     ),
     "comet": _validated({"enabled": _BOOLEAN} | _keys(_ANY, _COMET), (0, 14, 3)),
-    "comms_logger": _validated(_keys(_BOOLEAN, "enabled prof_all verbose debug") | {"prof_ops": _ANY}, ALWAYS, (0, 15)),
-    "hybrid_engine": _validated(_keys(_ANY, _HYBRID_ENGINE), (0, 9, 0), (0, 20)),
+    "comms_logger": _validated(
+        _keys(_BOOLEAN, "enabled prof_all verbose debug") | {"prof_ops": _ANY}, validated_since=(0, 15)
+    ),
+    "hybrid_engine": _validated(_keys(_ANY, _HYBRID_ENGINE), since=(0, 9, 0), validated_since=(0, 20)),
     **_keys(_ANY, "autotuning data_efficiency datastates_ckpt deterministic_mode expert_parallel pipeline timers"),
     **_keys(_ANY, "quantization weight_quantization tensor_parallel vocabulary_size"),
     **_keys(_ANY, "data_parallel_size sequence_parallel_size"),
@@ -190,17 +193,13 @@ FILLED_BY_ACCELERATE = frozenset(
     {"train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"}
     | {"fp16.enabled", "bf16.enabled", "optimizer.params.lr", "optimizer.params.weight_decay"}
     | {f"scheduler.params.{key}" for key in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")}
-    | {
-        f"zero_optimization.offload_{target}.{key}"
-        for target in ("optimizer", "param")
-        for key in ("device", "nvme_path")
-    }
+    | {f"zero_optimization.offload_optimizer.{key}" for key in ("device", "nvme_path")}
+    | {f"zero_optimization.offload_param.{key}" for key in ("device", "nvme_path")}
     | {f"zero_optimization.{key}" for key in ("stage", "reduce_bucket_size", "stage3_prefetch_bucket_size")}
-    | {
-        f"zero_optimization.stage3_{key}"
-        for key in ("param_persistence_threshold", "gather_16bit_weights_on_model_save")
-    }
+    | {"zero_optimization.stage3_param_persistence_threshold"}
+    | {"zero_optimization.stage3_gather_16bit_weights_on_model_save"}
 )
+"""The keys whose "auto" Accelerate replaces with a value."""
 FILLED_BY_TRAINER = FILLED_BY_ACCELERATE | {"optimizer.params.betas", "optimizer.params.eps"}
 
 SYNONYMS = {

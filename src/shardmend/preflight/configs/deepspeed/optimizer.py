@@ -55,6 +55,7 @@ _CLASSES = {
 }
 """The class that DeepSpeed builds for each type, without and with offload."""
 _ENGINE_PARAMETERS = ("torch_adam", "adam_w_mode", "fp32_optimizer_states")
+"""DeepSpeed's engine accepts these for Adam, whichever class it then builds."""
 _TESTED_WITH_ZERO = frozenset({"adam", "adamw", "adagrad", "lion", "muadam", "muadamw", "muon"})
 _NUMERIC_PARAMETERS = frozenset(
     {"lr", "eps", "weight_decay", "momentum", "warmup_min_lr", "warmup_max_lr", "total_num_steps"}
@@ -63,7 +64,7 @@ _NUMERIC_PARAMETERS = frozenset(
 
 
 def is_used(job: Job, block: Node) -> bool:
-    """Return whether a block is used. DeepSpeed ignores an empty one, but Accelerate relies on it all the same."""
+    """Return whether a block is used. DeepSpeed ignores an empty block, but Accelerate treats it as given."""
     return bool(block.entries) or (block.is_block and job.uses_accelerate)
 
 
@@ -85,36 +86,34 @@ OPTIMIZER_UNTESTED = rule(
 def check_optimizer(job: Job) -> Iterator[Issue]:
     """Yield the issues in a config's `optimizer` block."""
     block = job.config["optimizer"]
-    kind = block["type"]
-    if not is_used(job, block) or kind.value is COMPUTED:
+    type_node = block["type"]
+    if not is_used(job, block) or type_node.value is COMPUTED:
         return
-    if kind.is_unset:
+    if type_node.is_unset:
         yield block.issue(OPTIMIZER_INVALID, 'The optimizer block has no "type", so DeepSpeed builds no optimizer.')
         return
-    name = str(kind.value)
+    name = str(type_node.value)
     since, removed = DEEPSPEED_TYPES.get(name.lower(), (NEVER, NEVER))
     if name not in TORCH_PARAMETERS and not since <= job.version < removed:
-        yield _unknown_type(kind, since, removed)
+        yield _unknown_type(type_node, since, removed)
         return
     yield from check_parameters(job, block["params"], _valid_parameters(job, name), OPTIMIZER_INVALID, name)
     allowed = job.config["zero_allow_untested_optimizer"].value
     if job.stage and name.lower() not in _TESTED_WITH_ZERO and not allowed:
-        yield kind.issue(OPTIMIZER_UNTESTED, f"ZeRO refuses {name} as an untested optimizer.")
+        yield type_node.issue(OPTIMIZER_UNTESTED, f"ZeRO refuses {name} as an untested optimizer.")
 
 
-def _unknown_type(kind: Node, since: Version, removed: Version) -> Issue:
+def _unknown_type(type_node: Node, since: Version, removed: Version) -> Issue:
     if since != NEVER:
-        when = (
-            f"was added in {format_version(since)}" if removed == NEVER else f"was removed in {format_version(removed)}"
+        change, release = ("added", since) if removed == NEVER else ("removed", removed)
+        return type_node.issue(
+            OPTIMIZER_INVALID, f"The optimizer {type_node.display} was {change} in {format_version(release)}."
         )
-        return kind.issue(OPTIMIZER_INVALID, f"The optimizer {kind.display} {when}.")
-    intended = closest_name(str(kind.value), [*TORCH_PARAMETERS, "Lamb", "Lion"])
-    fix = (
-        f'Did you mean "{intended}"? For any other, delete the block and build the optimizer in code.'
-        if intended
-        else None
+    intended = closest_name(str(type_node.value), [*TORCH_PARAMETERS, "Lamb", "Lion"])
+    fix = f'Did you mean "{intended}"? If not, delete the block and build the optimizer in code.' if intended else None
+    return type_node.issue(
+        OPTIMIZER_INVALID, f"{type_node.display} is not an optimizer of DeepSpeed or torch.optim.", fix
     )
-    return kind.issue(OPTIMIZER_INVALID, f"{kind.display} is not an optimizer of DeepSpeed or torch.optim.", fix)
 
 
 def _valid_parameters(job: Job, name: str) -> list[str] | None:
@@ -124,17 +123,18 @@ def _valid_parameters(job: Job, name: str) -> list[str] | None:
     classes = _CLASSES.get(name.lower(), (name, name))
     if torch_adam is COMPUTED or not all(each in TORCH_PARAMETERS | DEEPSPEED_PARAMETERS for each in classes):
         return None
-    candidates = list(classes)
+    gpu_class, offload_class = classes
+    candidates = [gpu_class, offload_class]
     if is_adam and torch_adam:
         candidates = ["Adam"]
     elif device is not None:
-        candidates = [classes[0 if device == "none" else 1]]
+        candidates = [gpu_class if device == "none" else offload_class]
     names = " ".join((TORCH_PARAMETERS | DEEPSPEED_PARAMETERS)[each] for each in candidates).split()
     return [*names, *_ENGINE_PARAMETERS] if is_adam else names
 
 
 def check_parameters(
-    job: Job, block: Node, valid_names: Collection[str] | None, rule: Rule, owner: str
+    job: Job, block: Node, valid_names: Collection[str] | None, rule: Rule, type_name: str
 ) -> Iterator[Issue]:
     """Yield the issues in the `params` of an optimizer or a scheduler. Without `valid_names`, any name is accepted."""
     for node in block:
@@ -142,15 +142,12 @@ def check_parameters(
             message = "DeepSpeed refuses max_grad_norm as a parameter."
             yield node.issue(rule, message, "Set gradient_clipping at the top level instead.")
         elif valid_names is not None and node.key not in valid_names:
-            intended = (
-                SYNONYMS[node.key] if SYNONYMS.get(node.key) in valid_names else closest_name(node.key, valid_names)
-            )
-            fix = (
-                f"Did you mean {intended}?"
-                if intended
-                else f"Delete it. It takes {', '.join(dict.fromkeys(valid_names))}."
-            )
-            yield node.issue(rule, f"{node.name} is not a parameter of this {owner}, which raises TypeError.", fix)
+            synonym = SYNONYMS.get(node.key)
+            intended = synonym if synonym in valid_names else closest_name(node.key, valid_names)
+            fix = f"Delete the key. {type_name} takes {', '.join(dict.fromkeys(valid_names))}."
+            if intended:
+                fix = f"Did you mean {intended}?"
+            yield node.issue(rule, f"{node.name} is not a parameter of this {type_name}, which raises TypeError.", fix)
         elif node.value == "auto":
             if not job.uses_accelerate:
                 yield raw_auto_issue(node)

@@ -33,7 +33,7 @@ def describe_offload(stage: int | None, optimizer_device: str | None, param_devi
     return ", ".join(offloaded) or "none"
 
 
-def _describe_deferred(job: Job, node: Node) -> str:
+def _describe_origin(job: Job, node: Node) -> str:
     return _FROM_CODE if node.value is COMPUTED else _SOURCE_OF_AUTO[job.integration]
 
 
@@ -61,8 +61,8 @@ def _describe_stage(job: Job) -> str:
 
 def _describe_clipping(job: Job) -> str:
     node = job.config["gradient_clipping"]
-    if node.is_deferred:
-        return "1.0, or from the launch flags" if job.integration == "accelerate" else _describe_deferred(job, node)
+    if node.is_auto_or_computed:
+        return "1.0, or from the launch flags" if job.integration == "accelerate" else _describe_origin(job, node)
     if node:
         return node.display if node.value else "none"
     default = "1.0 by default" if job.version >= _CLIPS_BY_DEFAULT_SINCE else "none"
@@ -74,7 +74,7 @@ def _describe_batch(job: Job) -> str:
     text = batch.formula
     if batch.samples:
         text = f"{batch.samples} {'=' if batch.is_consistent else '!='} {text}"
-    if batch.micro_batch is None and micro_batch.is_deferred:
-        origin = "from the data loader" if job.integration == "accelerate" else _describe_deferred(job, micro_batch)
+    if batch.micro_batch is None and micro_batch.is_auto_or_computed:
+        origin = "from the data loader" if job.integration == "accelerate" else _describe_origin(job, micro_batch)
         return f"{text}, {origin}"
     return text if batch.ranks or job.world_size else f"{text} (--world-size gives the ranks)"

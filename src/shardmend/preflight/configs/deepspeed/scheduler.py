@@ -26,14 +26,14 @@ TORCH_TYPES = frozenset(
     | {"ReduceLROnPlateau", "SequentialLR"}
 )
 _REQUIRED = frozenset({"total_num_steps", "cycle_min_lr", "cycle_max_lr"})
-_DEFAULT_PEAK_RATE, _DEFAULT_WARMUP_STEPS = 1e-3, 1000
+_DEFAULT_MAX_LR, _DEFAULT_WARMUP_STEPS = 1e-3, 1000
 _COSINE_SINCE, _WARMUP_USES_LR_SINCE, _STEPS_CHECKED_SINCE = (0, 12, 3), (0, 17, 2), (0, 19, 3)
 
 
 SCHEDULER_INVALID = rule(
     "scheduler-invalid",
     "error",
-    "The scheduler block has an unknown type or parameter, lacks one that it needs, or has no warm-up steps.",
+    "The scheduler block has an unknown type or parameter, lacks a required parameter, or has no warm-up steps.",
     "Correct the block, or delete it and build the scheduler in code.",
 )
 SCHEDULER_IGNORED = rule(
@@ -47,28 +47,28 @@ SCHEDULER_IGNORED = rule(
 def check_scheduler(job: Job) -> Iterator[Issue]:
     """Yield the issues in a config's `scheduler` block."""
     block = job.config["scheduler"]
-    kind, parameters = block["type"], block["params"]
-    if not is_used(job, block) or kind.value is COMPUTED:
+    type_node, parameters = block["type"], block["params"]
+    if not is_used(job, block) or type_node.value is COMPUTED:
         return
-    name = str(kind.value)
+    name = str(type_node.value)
     deepspeed_types = [
         each for each in DEEPSPEED_PARAMETERS if each != "WarmupCosineLR" or job.version >= _COSINE_SINCE
     ]
-    if kind.is_unset and not job.uses_accelerate:
+    if type_node.is_unset and not job.uses_accelerate:
         yield block.issue(SCHEDULER_IGNORED, 'The scheduler block has no "type", so the learning rate stays constant.')
-    elif kind.is_unset:
+    elif type_node.is_unset:
         yield block.issue(SCHEDULER_INVALID, 'The scheduler block has no "type", so the first step fails.')
     elif name not in deepspeed_types and name not in TORCH_TYPES:
         intended = closest_name(name, deepspeed_types)
-        fix = (
-            f'Did you mean "{intended}"?'
-            if intended
-            else f"Use one of {', '.join(deepspeed_types)}, or build the scheduler in code."
+        fix = f"Use one of {', '.join(deepspeed_types)}, or build the scheduler in code."
+        if intended:
+            fix = f'Did you mean "{intended}"?'
+        yield type_node.issue(
+            SCHEDULER_INVALID, f"This DeepSpeed release does not know the scheduler {type_node.display}.", fix
         )
-        yield kind.issue(SCHEDULER_INVALID, f"This DeepSpeed release does not know the scheduler {kind.display}.", fix)
     elif name in TORCH_TYPES and (job.stage or job.is_enabled("fp16") or job.is_enabled("bf16")):
-        message = f"torch's {name} raises TypeError on the optimizer that DeepSpeed wraps for ZeRO or for 16 bits."
-        yield kind.issue(SCHEDULER_INVALID, message, "Delete the block, and build the scheduler in code.")
+        message = f"torch's {name} raises TypeError on the optimizer that DeepSpeed wraps for ZeRO, fp16 or bf16."
+        yield type_node.issue(SCHEDULER_INVALID, message, "Delete the block, and build the scheduler in code.")
     elif parameters.is_unset:
         yield block.issue(SCHEDULER_INVALID, 'The scheduler block has no "params", which raises TypeError.')
     else:
@@ -80,7 +80,7 @@ def check_scheduler(job: Job) -> Iterator[Issue]:
         if name.startswith("Warmup"):
             yield from _check_warmup_steps(job, parameters)
         if name in ("WarmupLR", "WarmupDecayLR"):
-            yield from _check_peak_rate(job, name, parameters["warmup_max_lr"])
+            yield from _check_max_lr(job, name, parameters["warmup_max_lr"])
 
 
 WARMUP_EXCEEDS_TOTAL = rule(
@@ -93,16 +93,15 @@ WARMUP_EXCEEDS_TOTAL = rule(
 
 def _check_warmup_steps(job: Job, parameters: Node) -> Iterator[Issue]:
     node, total = parameters["warmup_num_steps"], parameters["total_num_steps"].number
-    steps = _DEFAULT_WARMUP_STEPS if not node and node.is_unset else node.number
-    is_valid = isinstance(steps, int) and steps > 0 if job.version >= _STEPS_CHECKED_SINCE else steps is not None
-    if not node.is_deferred and not is_valid:
+    steps = _DEFAULT_WARMUP_STEPS if node.is_absent else node.number
+    is_positive_integer = isinstance(steps, int) and steps > 0
+    is_valid = is_positive_integer if job.version >= _STEPS_CHECKED_SINCE else steps is not None
+    if not node.is_auto_or_computed and not is_valid:
         message = f"warmup_num_steps is {node.display}, but DeepSpeed accepts only an integer above 0."
         yield node.issue(SCHEDULER_INVALID, message, "Write it in plain digits. For no warm-up, write 1.")
     elif steps is not None and total is not None and steps > total:
-        message = (
-            f"The warm-up takes {steps:,} steps but the run has {total:,}, so the learning rate never reaches its peak."
-        )
-        yield node.issue(WARMUP_EXCEEDS_TOTAL, message)
+        message = f"The warm-up takes {steps:,} steps but the run has {total:,}"
+        yield node.issue(WARMUP_EXCEEDS_TOTAL, f"{message}, so the learning rate never reaches its peak.")
 
 
 SCHEDULER_OVERRIDES_LR = rule(
@@ -113,16 +112,16 @@ SCHEDULER_OVERRIDES_LR = rule(
 )
 
 
-def _check_peak_rate(job: Job, name: str, peak: Node) -> Iterator[Issue]:
-    rate = job.config["optimizer.params.lr"]
-    intended = rate.display if rate.number else "your learning rate"
+def _check_max_lr(job: Job, name: str, max_lr: Node) -> Iterator[Issue]:
+    lr = job.config["optimizer.params.lr"]
+    intended = lr.display if lr.number else "your learning rate"
     fix = 'Set warmup_max_lr to "auto".' if job.uses_accelerate else f"Set warmup_max_lr to {intended}."
-    if peak.number is not None and rate.number is not None and peak.number != rate.number:
-        message = f"The learning rate rises to warmup_max_lr, {peak.display}, and not to lr, {rate.display}."
-        yield peak.issue(SCHEDULER_OVERRIDES_LR, message, "Give the two the same value.")
-    elif peak.is_unset and rate.number != _DEFAULT_PEAK_RATE:
+    if max_lr.number is not None and lr.number is not None and max_lr.number != lr.number:
+        message = f"The learning rate rises to warmup_max_lr, {max_lr.display}, and not to lr, {lr.display}."
+        yield max_lr.issue(SCHEDULER_OVERRIDES_LR, message, "Give warmup_max_lr and lr the same value.")
+    elif max_lr.is_unset and lr.number != _DEFAULT_MAX_LR:
         outcome = f"{name} without warmup_max_lr rises to 0.001, whatever the optimizer's lr."
         if name == "WarmupDecayLR" or job.version < _WARMUP_USES_LR_SINCE:
-            yield peak.issue(SCHEDULER_OVERRIDES_LR, outcome, fix)
+            yield max_lr.issue(SCHEDULER_OVERRIDES_LR, outcome, fix)
         else:
-            yield peak.issue(SCHEDULER_OVERRIDES_LR, f"Before DeepSpeed 0.17.2, {outcome}", fix, severity="note")
+            yield max_lr.issue(SCHEDULER_OVERRIDES_LR, f"Before DeepSpeed 0.17.2, {outcome}", fix, severity="note")

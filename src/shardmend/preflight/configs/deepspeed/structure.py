@@ -18,7 +18,7 @@ from shardmend.preflight.configs.reading.tree import Node, closest_name
 _PYDANTIC_2_SINCE = (0, 15, 0)
 """Older releases truncate a fraction to an integer without an error."""
 _MIN_SIZE_TO_ROUND = 1000
-"""A fraction in a larger number cannot matter. In a stage or a loss scale, it shows that something else was meant."""
+"""`--fix` rounds only larger numbers, such as bucket sizes. A fraction in a small number is probably a mistake."""
 _COMMENT_KEY = re.compile(r"[_/#$].*|comments?\d*|description|notes?", re.DOTALL)
 _DEFAULTS = {"stage": "stage 0, with nothing sharded", "enabled": "false", "device": "no offload"}
 
@@ -66,8 +66,8 @@ def _check_block(job: Job, block: Node, table: Mapping[str, Key], *, validated: 
 UNKNOWN_KEY_IGNORED = rule(
     "unknown-key-ignored",
     "warning",
-    "DeepSpeed silently ignores this key. A misspelt ZeRO block gives stage 0.",
-    "Delete it, unless your own code reads it.",
+    "DeepSpeed silently ignores this key. If `zero_optimization` is misspelt, the run uses stage 0.",
+    "Delete the key, unless your own code reads it.",
 )
 UNKNOWN_KEY_REFUSED = rule(
     "unknown-key-refused",
@@ -99,17 +99,17 @@ _PARENT_BLOCKS = _find_parent_blocks()
 
 
 def _unknown_key(job: Job, node: Node, table: Mapping[str, Key], *, validated: bool) -> Issue:
-    unknown_key = UNKNOWN_KEY_REFUSED if validated else UNKNOWN_KEY_IGNORED
+    key_rule = UNKNOWN_KEY_REFUSED if validated else UNKNOWN_KEY_IGNORED
     outcome = "refuses it" if validated else "silently ignores it"
     if node.key in table:
         message = f"{node.name} was added in DeepSpeed {format_version(table[node.key].since)}. This release {outcome}."
-        return node.issue(unknown_key, message, "Delete the key, or upgrade DeepSpeed.")
+        return node.issue(key_rule, message, "Delete the key, or upgrade DeepSpeed.")
     parent = _PARENT_BLOCKS.get(node.key)
     if node.path[0] in ("optimizer", "scheduler") and parent is None and node.key not in keys.SYNONYMS:
         parent = None if closest_name(node.key, table) else f"{node.path[0]}.params"
     if parent:
         message = f"{node.name} is in the wrong place, so DeepSpeed {outcome}."
-        return node.issue(unknown_key if validated else MISPLACED_KEY, message, f"Move it to {parent}.")
+        return node.issue(key_rule if validated else MISPLACED_KEY, message, f"Move it to {parent}.")
     valid_names = [name for name, key in table.items() if key.since <= job.version < key.removed]
     intended = keys.SYNONYMS.get(node.key) or closest_name(node.key, valid_names)
     message = f"DeepSpeed does not know the key {node.name}, and {outcome}."
@@ -117,14 +117,14 @@ def _unknown_key(job: Job, node: Node, table: Mapping[str, Key], *, validated: b
         message += " The run will use stage 0."
     if intended and intended not in valid_names:
         intended += f", in {_PARENT_BLOCKS.get(intended, 'its block')}"
-    return node.issue(unknown_key, message, f"Did you mean {intended}?" if intended else None)
+    return node.issue(key_rule, message, f"Did you mean {intended}?" if intended else None)
 
 
 BAD_VALUE = rule("bad-value", "error", "A value has the wrong type, or is out of range.", "Correct the value.")
 STRING_BOOLEAN = rule(
     "string-boolean",
     "warning",
-    'A boolean is written as a string that nothing converts, so it means the opposite: "false" counts as true.',
+    'A boolean is written as a string that nothing converts, so "false" counts as true.',
     "Write true or false, without quotes.",
 )
 
@@ -230,16 +230,16 @@ def _check_number(job: Job, node: Node, key: Key) -> Issue | None:
 def raw_auto_issue(node: Node) -> Issue:
     """Return the issue for an "auto" that reaches DeepSpeed without passing through Accelerate."""
     message = f'{node.name} is "auto", which only the Trainer or Accelerate fill in. DeepSpeed raises TypeError.'
-    return node.issue(AUTO_UNRESOLVED, message, "Write the value, or lint with --trainer hf if the Trainer reads this.")
+    return node.issue(AUTO_UNRESOLVED, message, "Write the value, or add --trainer hf if the job uses the Trainer.")
 
 
 def _check_auto_is_filled(job: Job) -> Iterator[Issue]:
     """Accelerate visits every key at every depth, and raises at an "auto" that it has no value for."""
-    filled = keys.FILLED_BY_TRAINER if job.integration == "trainer" else keys.FILLED_BY_ACCELERATE
+    filled_keys = keys.FILLED_BY_TRAINER if job.integration == "trainer" else keys.FILLED_BY_ACCELERATE
     library = "the Trainer" if job.integration == "trainer" else "Accelerate"
     if job.integration == "accelerate" and job.config["train_micro_batch_size_per_gpu"].is_unset:
-        filled -= {"train_batch_size"}
+        filled_keys -= {"train_batch_size"}
     for node in job.config.walk():
-        if node.value == "auto" and node.name not in (*filled, "steps_per_print"):
+        if node.value == "auto" and node.name not in (*filled_keys, "steps_per_print"):
             message = f'{node.name} is "auto", but {library} does not fill it in and raises "not found in kwargs".'
             yield node.issue(AUTO_UNRESOLVED, message, "Write the value, or delete the key.")

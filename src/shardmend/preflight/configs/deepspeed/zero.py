@@ -44,7 +44,7 @@ CHECKPOINTING_INERT = rule(
 def check_zero(job: Job) -> Iterator[Issue]:
     """Yield the issues with a config's ZeRO settings and activation checkpointing."""
     is_autotuned = job.config["autotuning.enabled"].value  # The autotuner writes the block itself.
-    if job.uses_accelerate and not job.zero and job.zero.is_unset and not is_autotuned:
+    if job.uses_accelerate and job.zero.is_absent and not is_autotuned:
         message = "There is no zero_optimization block, and the Trainer and Accelerate refuse to start without one."
         yield job.zero.issue(ZERO_BLOCK_MISSING, message)
     for target in OFFLOAD_TARGETS:
@@ -61,7 +61,7 @@ def check_zero(job: Job) -> Iterator[Issue]:
 OFFLOAD_PARAM_NEEDS_STAGE3 = rule(
     "offload-param-needs-stage3",
     "warning",
-    "Parameters are offloaded only at ZeRO stage 3. Below it the setting is ignored.",
+    "DeepSpeed offloads parameters only at ZeRO stage 3, and ignores `offload_param` at lower stages.",
     "Use stage 3, or delete the setting.",
 )
 OFFLOAD_WITHOUT_ZERO = rule(
@@ -73,8 +73,8 @@ OFFLOAD_WITHOUT_ZERO = rule(
 NVME_NEEDS_STAGE3 = rule(
     "nvme-needs-stage3",
     "warning",
-    "Below stage 3 an optimizer that is offloaded to NVMe lives in host RAM.",
-    "Use stage 3, or the device cpu.",
+    "Below stage 3, DeepSpeed keeps the optimizer state in host RAM even if the offload device is `nvme`.",
+    "Use stage 3, or set the device to cpu.",
 )
 
 
@@ -119,15 +119,16 @@ def _check_offload_block(job: Job, target: str) -> Iterator[Issue]:
         message = f"{ratio.name} is below 1 at stage {job.stage}, but DeepSpeed allows that only at stage 3."
         yield ratio.issue(BAD_VALUE, message, "Delete the key, or use stage 3.")
     is_unpinned = job.version < _PINNED_BY_DEFAULT_SINCE if pinned.is_unset else as_boolean(pinned.value) is False
-    if device.value == "cpu" and is_unpinned and (job.stage == 3 or (job.stage and target == "optimizer")):
+    stage_offloads = job.stage == 3 or (job.stage and target == "optimizer")
+    if device.value == "cpu" and is_unpinned and stage_offloads:
         yield (pinned or block).issue(OFFLOAD_UNPINNED, f"{block.name} does not pin its memory, so copies are slower.")
 
 
 STAGE_AS_STRING = rule(
     "stage-as-string",
     "warning",
-    'With `"stage": "3"` DeepSpeed shards the weights while the Trainer and Accelerate believe that it does not. '
-    "They save a model whose tensors are empty.",
+    'With `"stage": "3"` DeepSpeed shards the weights, but the Trainer and Accelerate do not notice. '
+    "They then save a model whose tensors are empty.",
     "Remove the quotes.",
 )
 
@@ -146,11 +147,16 @@ def _check_stage_type(job: Job) -> Iterator[Issue]:
 
 def _check_deprecated_keys(job: Job) -> Iterator[Issue]:
     for old, new in _DEPRECATED_KEYS.items():
-        if job.zero[old] and job.zero[new] and not (job.zero[old].is_deferred or job.zero[new].is_deferred):
-            message = f"{old} is the old name of {new}, and DeepSpeed refuses the two together."
+        if (
+            job.zero[old]
+            and job.zero[new]
+            and not (job.zero[old].is_auto_or_computed or job.zero[new].is_auto_or_computed)
+        ):
+            message = f"{old} is the old name of {new}, and DeepSpeed refuses a config with both."
             yield job.zero[old].issue(BAD_VALUE, message, f"Delete {old}.")
     offload, force = job.zero["cpu_offload"], job.config["zero_force_ds_cpu_optimizer"]
-    is_forced = job.version >= _CLIENT_OPTIMIZER_REFUSED_SINCE and (bool(force.value) if force else force.is_unset)
+    is_force_on = force.is_absent or (force.present and bool(force.value))
+    is_forced = job.version >= _CLIENT_OPTIMIZER_REFUSED_SINCE and is_force_on
     if job.uses_accelerate and as_boolean(offload.value) and job.config["optimizer"].is_unset and is_forced:
         message = "Accelerate ignores the deprecated cpu_offload and keeps torch's optimizer, which DeepSpeed refuses."
         yield offload.issue(OFFLOAD_CLIENT_OPTIMIZER, message, 'Write "offload_optimizer": {"device": "cpu"} instead.')
@@ -176,13 +182,13 @@ HPZ_NOT_DIVISOR = rule(
     "hpz-not-divisor",
     "error",
     "`zero_hpz_partition_size` does not divide the number of ranks.",
-    "Set it to the number of GPUs in one node.",
+    "Set zero_hpz_partition_size to the number of GPUs in one node.",
 )
 BUCKET_OVERSIZED = rule(
     "bucket-oversized",
     "note",
-    "A communication bucket is above a billion elements. Its size counts elements, not bytes, and is GPU memory.",
-    "Try 5e8 or less.",
+    "A communication bucket is above a billion elements. Sizes count elements, not bytes, and take GPU memory.",
+    "Set the bucket size to 5e8 or less.",
 )
 
 

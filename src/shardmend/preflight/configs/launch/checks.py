@@ -38,26 +38,27 @@ class ProcessLayout(NamedTuple):
 
 
 def process_layout(launch: Launch, processes: int | None = None, machines: int | None = None) -> ProcessLayout:
-    """Return the layout of a launch. `processes` and `machines` come from an Accelerate config, and flags win."""
+    """Return the layout of a launch. `processes` and `machines` are an Accelerate config's; flags override them."""
 
-    def count_from(default: int | None, *names: str) -> int | None:
-        given = any(name in launch.flags for name in (*names, UNKNOWN))
-        return flag_count(launch.flags, *names) if given else default
+    def count_or_default(default: int | None, *names: str) -> int | None:
+        may_be_given = any(name in launch.flags for name in (*names, UNKNOWN))
+        return flag_count(launch.flags, *names) if may_be_given else default
 
     if launch.launcher == "torchrun":
-        return ProcessLayout(count_from(1, "nnodes"), count_from(1, "nproc_per_node", "nproc"))
+        return ProcessLayout(count_or_default(1, "nnodes"), count_or_default(1, "nproc_per_node", "nproc"))
     if launch.launcher == "deepspeed":
         default_nodes = None if {"hostfile", "H", "include", "i"} & launch.flags.keys() else 1
-        return ProcessLayout(count_from(default_nodes, "num_nodes"), count_from(None, "num_gpus", "num_accelerators"))
-    nodes, total = count_from(machines, "num_machines"), count_from(processes, "num_processes")
-    return ProcessLayout(nodes, total // nodes or None if total and nodes else None)
+        per_node = count_or_default(None, "num_gpus", "num_accelerators")
+        return ProcessLayout(count_or_default(default_nodes, "num_nodes"), per_node)
+    nodes, total = count_or_default(machines, "num_machines"), count_or_default(processes, "num_processes")
+    return ProcessLayout(nodes, total // nodes if total and nodes and total >= nodes else None)
 
 
 LINE_ENDS = rule(
     "launch-line-ends",
     "error",
-    "A shell script has Windows line ends, a byte order mark or UTF-16 text. `sbatch` refuses it, and in a shell a "
-    "backslash no longer continues a line.",
+    "A shell script has Windows line ends, a byte order mark or UTF-16 text. `sbatch` refuses such a script, and in "
+    "a shell a backslash no longer continues a line.",
     "Save it as UTF-8 with Unix line ends, for instance with dos2unix.",
 )
 FLAG_IGNORED = rule(
@@ -76,9 +77,9 @@ def _check_line_ends(source: SourceFile) -> Iterator[Issue]:
         problem = "has Windows or old Mac line ends"
     else:
         return
-    fails = source.is_utf16 or re.search(r"#SBATCH|#!/|\\\r", source.text)
+    is_fatal = source.is_utf16 or re.search(r"#SBATCH|#!/|\\\r", source.text)
     message = f"The script {problem}, so neither sbatch nor a shell reads it correctly."
-    yield source.issue(LINE_ENDS, 1, message, severity=None if fails else "warning")
+    yield source.issue(LINE_ENDS, 1, message, severity=None if is_fatal else "warning")
 
 
 def check_shell_syntax(source: SourceFile, commands: list[Command], all_launches: list[Launch]) -> Iterator[Issue]:
@@ -111,18 +112,18 @@ def check_launch(launch: Launch, layout: ProcessLayout) -> Iterator[Issue]:
     if has_srun and (allocation.tasks_per_node or 1) > 1 and layout.per_node != 1:
         message = f"srun starts {allocation.tasks_per_node} copies of {launch.launcher} on each node."
         yield launch.issue(TASK_COUNT, message)
-    # A step on some of the nodes is often one of several, started in a loop. deepspeed reaches the nodes itself.
-    is_partial = bool(srun_flags.keys() & {"w", "nodelist"}) or 1 in (
-        flag_count(srun_flags, "nodes"),
-        flag_count(srun_flags, "ntasks"),
-    )
+    # An srun step on only some of the nodes is often one of several that a loop starts, so its count proves nothing.
+    names_nodes = "w" in srun_flags or "nodelist" in srun_flags
+    is_partial = names_nodes or flag_count(srun_flags, "nodes") == 1 or flag_count(srun_flags, "ntasks") == 1
+    # The deepspeed launcher starts the other nodes itself.
     if allocation.nodes and layout.nodes and launch.launcher != "deepspeed" and not is_partial:
         yield from _check_nodes(launch, layout.nodes, allocation.nodes)
     yield from _check_gpus(launch, layout.per_node, allocation.gpus_per_node)
-    misplaced = {"nproc_per_node", "nnodes"} & launch.script_flags.keys() - launch.flags.keys()
+    after_script = launch.script_flags.keys() - launch.flags.keys()
+    misplaced = [flag for flag in ("nnodes", "nproc_per_node") if flag in after_script]
     if launch.launcher == "torchrun" and misplaced and UNKNOWN not in launch.flags:
-        message = f"--{min(misplaced)} comes after the script, so torchrun passes it to the script."
-        yield launch.issue(FLAG_IGNORED, message, "Put it before the script.")
+        message = f"--{misplaced[0]} comes after the script, so torchrun passes it to the script."
+        yield launch.issue(FLAG_IGNORED, message, "Put the flag before the script's name.")
 
 
 NODE_COUNT = rule(
@@ -130,7 +131,7 @@ NODE_COUNT = rule(
     "error",
     "The launcher is started on a different number of nodes than it expects. It waits for missing nodes, or each "
     "node trains a model of its own.",
-    "Start it with srun, once on each node, and give it $SLURM_NNODES as the number of nodes.",
+    "Start the launcher with srun, once on each node, and give it $SLURM_NNODES as the number of nodes.",
 )
 IDLE_GPUS = rule(
     "launch-idle-gpus",
@@ -143,16 +144,16 @@ IDLE_GPUS = rule(
 def _check_nodes(launch: Launch, expected: int, allocated: int) -> Iterator[Issue]:
     waits = f"{launch.launcher} waits for {format_count(expected, 'node')}"
     if "srun" in launch.prefix:
-        if expected == 1 < allocated:
-            message = f"{launch.launcher} expects one node but runs on {allocated}, so each trains separately."
+        if expected == 1 and allocated > 1:
+            message = f"{launch.launcher} expects one node but runs on {allocated}, so each node trains separately."
             yield launch.issue(NODE_COUNT, message, severity="warning")
         elif expected != allocated:
             yield launch.issue(NODE_COUNT, f"{waits}, but srun starts it on {allocated}.")
     elif not _REMOTE_COMMANDS.search(launch.source.text):
         # Accelerate may reach the other nodes itself, through DeepSpeed's launcher.
         if expected > 1 and launch.launcher == "torchrun":
-            yield launch.issue(NODE_COUNT, f"{waits}, but without srun it runs only on the first.")
-        elif expected == 1 < allocated:
+            yield launch.issue(NODE_COUNT, f"{waits}, but without srun it runs only on the first node.")
+        elif expected == 1 and allocated > 1:
             yield launch.issue(IDLE_GPUS, f"Only one of the job's {allocated} nodes is used.")
 
 
@@ -166,13 +167,13 @@ GPU_COUNT = rule(
 
 def _check_gpus(launch: Launch, processes: int | None, allocated: int | None) -> Iterator[Issue]:
     visible = launch.command.visible_devices
-    ids = [] if UNKNOWN in visible else [each for each in visible.split(",") if each]
-    if launch.launcher == "deepspeed" and ids and {"num_gpus", "num_nodes"} & launch.flags.keys():
-        if ids != [str(index) for index in range(processes or len(ids))]:
+    gpu_ids = [] if UNKNOWN in visible else [each for each in visible.split(",") if each]
+    if launch.launcher == "deepspeed" and gpu_ids and {"num_gpus", "num_nodes"} & launch.flags.keys():
+        if gpu_ids != [str(index) for index in range(processes or len(gpu_ids))]:
             message = "With --num_gpus or --num_nodes, deepspeed ignores CUDA_VISIBLE_DEVICES and counts from GPU 0."
-            yield launch.issue(FLAG_IGNORED, message, f"Use --include localhost:{','.join(ids)} instead.")
-        ids = []
-    gpus = min(filter(None, (len(ids), allocated)), default=None)
+            yield launch.issue(FLAG_IGNORED, message, f"Use --include localhost:{','.join(gpu_ids)} instead.")
+        gpu_ids = []
+    gpus = min(filter(None, (len(gpu_ids), allocated)), default=None)
     if not gpus or not processes or gpus == processes:
         return
     origin = "the allocation" if gpus == allocated else "CUDA_VISIBLE_DEVICES"
@@ -194,12 +195,12 @@ FLAG_CONFLICT = rule(
 
 def check_trainer_flags(launch: Launch, job: Job) -> Iterator[Issue]:
     """Yield an issue for each flag that differs from a literal value in the config, which the Trainer refuses."""
-    given: dict[str, tuple[str, object]] = {
+    flag_by_key: dict[str, tuple[str, object]] = {
         key: (flag, as_float(launch.script_flags.get(flag))) for flag, key in _TRAINER_FLAGS.items()
     }
     for flag in {"fp16", "bf16"} & launch.script_flags.keys():
-        given[f"{flag}.enabled"] = (flag, as_boolean(launch.script_flags[flag] or "true"))
-    for key, (flag, value) in sorted(given.items()):
+        flag_by_key[f"{flag}.enabled"] = (flag, as_boolean(launch.script_flags[flag] or "true"))
+    for key, (flag, value) in sorted(flag_by_key.items()):
         node = job.config[key]
         if value is not None and isinstance(node.value, int | float) and node.value != value:
             written = f"--{flag} {launch.script_flags[flag]}".strip()

@@ -82,8 +82,8 @@ def find_launches(source: SourceFile, commands: list[Command]) -> Iterator[Launc
 
 def parse_slurm_flags(words: Sequence[str]) -> Flags:
     """Return the flags of srun or sbatch under their long names."""
-    spaced = [part for word in words for part in re.sub(r"^(-[NnG])(\d)", r"\1 \2", word).split()]
-    return {_SLURM_SHORT_FLAGS.get(name, name): value for name, value in _parse_flags(spaced)[0].items()}
+    separated_words = [part for word in words for part in re.sub(r"^(-[NnG])(\d)", r"\1 \2", word).split()]
+    return {_SLURM_SHORT_FLAGS.get(name, name): value for name, value in _parse_flags(separated_words)[0].items()}
 
 
 def parse_directives(source: SourceFile) -> Flags:
@@ -111,10 +111,11 @@ def parse_allocation(flags: Flags) -> Allocation:
     if nodes and (total := flag_count(flags, "ntasks")):
         tasks = -(-total // nodes)
     gres = re.search(r"(?:^|,)gpu:(?:[\w.-]+:)?(\d+)(?:,|$)", flags.get("gres", ""))
-    untyped = {name: value.rpartition(":")[2] for name, value in flags.items()} | {"gres": gres[1] if gres else ""}
-    gpus = flag_count(untyped, "gpus_per_node") or flag_count(untyped, "gres")
-    if not gpus and nodes and (total := flag_count(untyped, "gpus")) and total % nodes == 0:
+    # GPUs may be requested with a type, as in `a100:8`.
+    counts = {name: value.rpartition(":")[2] for name, value in flags.items()} | {"gres": gres[1] if gres else ""}
+    gpus = flag_count(counts, "gpus_per_node") or flag_count(counts, "gres")
+    if not gpus and nodes and (total := flag_count(counts, "gpus")) and total % nodes == 0:
         gpus = total // nodes
-    if not gpus and tasks and (gpus_per_task := flag_count(untyped, "gpus_per_task")):
+    if not gpus and tasks and (gpus_per_task := flag_count(counts, "gpus_per_task")):
         gpus = tasks * gpus_per_task
     return Allocation(nodes, tasks, gpus)

@@ -70,22 +70,20 @@ def _expand(word: str, variables: dict[str, str]) -> str:
 
 def parse_commands(source: SourceFile) -> list[Command]:
     """Return the commands of a script in order."""
-    assignments = Counter(re.findall(r"(?m)(?<![\w-])(\w+)\+?=", re.sub(r"(?m)^[ \t]*#.*", "", source.text)))
+    assignment_counts = Counter(re.findall(r"(?m)(?<![\w-])(\w+)\+?=", re.sub(r"(?m)^[ \t]*#.*", "", source.text)))
     variables: dict[str, str] = {}
     commands = []
     for line, words in split_statements(source):
         assigned = {}
         while words and (words[0] in _KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
             if assignment := _ASSIGNMENT.fullmatch(words.pop(0)):
-                assigned[assignment[1]] = (
-                    UNKNOWN if assignment[2].startswith("(") else _expand(assignment[2], variables)
-                )
+                name, value = assignment.groups()
+                assigned[name] = UNKNOWN if value.startswith("(") else _expand(value, variables)
         if words:
             # Splitting quoted text too finds the launcher in `bash -c "..."`.
             expanded = [part for word in words for part in _expand(word, variables).split()]
-            commands.append(
-                Command(line, expanded, assigned.get(_VISIBLE_DEVICES, variables.get(_VISIBLE_DEVICES, UNKNOWN)))
-            )
+            visible_devices = assigned.get(_VISIBLE_DEVICES, variables.get(_VISIBLE_DEVICES, UNKNOWN))
+            commands.append(Command(line, expanded, visible_devices))
         else:
-            variables |= {name: value if assignments[name] == 1 else UNKNOWN for name, value in assigned.items()}
+            variables |= {name: value if assignment_counts[name] == 1 else UNKNOWN for name, value in assigned.items()}
     return commands

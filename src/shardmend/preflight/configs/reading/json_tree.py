@@ -108,8 +108,8 @@ def _find_python_literals(source: SourceFile, *, strict: bool) -> list[Edit]:
 JSON_NOT_STRICT = rule(
     "json-not-strict",
     "error",
-    "The file has a comment, a stray or missing comma, or a byte order mark. DeepSpeed alone accepts those; the "
-    "Trainer and Accelerate raise `JSONDecodeError`.",
+    "The file has a comment, a stray or missing comma, or a byte order mark. DeepSpeed's parser accepts those, "
+    "but the Trainer and Accelerate raise `JSONDecodeError`.",
     "Save it as plain JSON, in UTF-8 without a byte order mark.",
 )
 
@@ -123,7 +123,7 @@ def _check_strict_json(source: SourceFile, text: str) -> Iterator[Issue]:
     for offset in commas:
         message = f"This line has a trailing comma. {outcome}"
         edit = Edit(offset, offset + 1, "")
-        yield source.issue(JSON_NOT_STRICT, source.line_at(offset), message, "Delete it.", edits=[edit])
+        yield source.issue(JSON_NOT_STRICT, source.line_at(offset), message, "Delete the comma.", edits=[edit])
     text = _TRAILING_COMMA.sub(lambda match: " " if match[1] else match[0], text).replace(BOM, " ", 1)
     try:
         json.loads(text)
@@ -134,7 +134,7 @@ def _check_strict_json(source: SourceFile, text: str) -> Iterator[Issue]:
             yield source.issue(JSON_NOT_STRICT, source.line_at(error.pos), f"This line has a comment. {outcome}", fix)
         elif "','" in error.msg and rest.startswith('"') and "\n" in text[before : error.pos]:
             message, edit = f"The comma at the end of this line is missing. {outcome}", Edit(before, before, ",")
-            yield source.issue(JSON_NOT_STRICT, source.line_at(before), message, "Add it.", edits=[edit])
+            yield source.issue(JSON_NOT_STRICT, source.line_at(before), message, "Add the comma.", edits=[edit])
         else:
             message = f"This line is not strict JSON: {error.msg}. {outcome}"
             yield source.issue(JSON_NOT_STRICT, source.line_at(error.pos), message)
@@ -154,8 +154,8 @@ def parse_json(source: SourceFile, *, strict: bool) -> tuple[Node, list[Issue]]:
     text = "".join(characters)
     block = _decode(source, text)
     if not isinstance(block, _Block):
-        return Node(source, (), 1, block), issues
-    root = Node(source, (), 1, entries=_build_nodes(source, (), block, strict=strict))
+        return Node(source, path=(), line=1, value=block), issues
+    root = Node(source, path=(), line=1, entries=_build_nodes(source, (), block, strict=strict))
     if strict:
         issues += [*_check_strict_json(source, text), *check_duplicate_keys(root)]
     else:

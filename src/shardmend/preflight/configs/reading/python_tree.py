@@ -63,7 +63,7 @@ class DictReader:
     def __init__(self, source: SourceFile, module: ast.Module) -> None:
         self._source, self._nodes_left = source, MAX_NODES
         self._variables: dict[ast.expr, str] = {}
-        self._escaping: set[ast.AST | str] = set()
+        self._escaping: set[ast.AST | str] = set()  # The dicts and variables that are returned, or merged with others.
         self._mutations: dict[str, list[list[str]]] = defaultdict(list)
         self._bindings: Counter[str] = Counter()
         for code in ast.walk(module):
@@ -109,7 +109,7 @@ class DictReader:
     def read(self, code: ast.expr) -> Node:
         """Return the root node for a dict expression."""
         self._nodes_left = MAX_NODES
-        root = self._build_node(code, (), code.lineno, 0)
+        root = self._build_node(code, path=(), line=code.lineno, depth=0)
         # Code that receives the dict may add keys to it.
         root.is_open |= code in self._escaping or self.variable_name(code) in self._escaping
         return root
@@ -131,13 +131,14 @@ class DictReader:
             for entry in entries
             if entry.key is not None
         ]
-        for keys in self._mutations.get(self._variables.get(code, "?"), ()):
-            _mark_computed(node, keys)
+        if code in self._variables:
+            for keys in self._mutations[self._variables[code]]:
+                _mark_computed(node, keys)
         return node
 
     def _evaluate(self, code: ast.expr, depth: int) -> object:
         def values(*parts: ast.expr) -> Iterator[object]:
-            return (self._build_node(part, (), 0, depth).value for part in parts)
+            return (self._build_node(part, path=(), line=0, depth=depth).value for part in parts)
 
         if isinstance(code, ast.Constant):
             return COMPUTED if isinstance(code.value, int) and code.value > MAX_NUMBER else code.value

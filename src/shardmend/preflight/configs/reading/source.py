@@ -33,7 +33,7 @@ class Edit(NamedTuple):
 
 
 class Issue(NamedTuple):
-    """A finding in a source file. It has edits only if there is just one thing that the author can have meant."""
+    """A finding in a source file. It has edits, which `--fix` applies, only if the correction is certain."""
 
     finding: Finding
     source: "SourceFile"
@@ -120,10 +120,8 @@ def read_source(path: str) -> SourceFile:
             raise ShardmendError(f"{path} is a folder.", "Name the configs and scripts in it.")
         limit = next((size for suffix, size in _MAX_BYTES_BY_SUFFIX.items() if path.endswith(suffix)), MAX_CONFIG_BYTES)
         if entry.size_bytes > limit:
-            size = format_bytes(entry.size_bytes)
-            raise UnrecognisedFileError(
-                f"{path} is {size}, and the limit for its kind of file is {format_bytes(limit)}."
-            )
+            size, max_size = format_bytes(entry.size_bytes), format_bytes(limit)
+            raise UnrecognisedFileError(f"{path} is {size}, and the limit for its kind of file is {max_size}.")
         return decode_source(path, storage.read(path, 0, entry.size_bytes))
 
 
@@ -132,7 +130,7 @@ def decode_source(path: str, data: bytes) -> SourceFile:
     text = (as_utf8(data) if b"\0" in data else data).decode(errors="surrogateescape")
     if not text.strip(BOM + " \t\r\n"):
         raise UnrecognisedFileError(f"{path} is empty.")
-    # Any bytes decode as UTF-16, but not to mostly ASCII.
+    # Binary data also decodes as UTF-16, but a real config in UTF-16 is mostly ASCII.
     unusual = re.findall("[^\t-~]" if b"\0" in data else "[\x01-\x08\udc80-\udcff]", text[:4096])
     if "\0" in text or len(unusual) > min(len(text), 4096) // 3:
         raise UnrecognisedFileError(f"{path} is binary data, not a config or a script.")

@@ -71,8 +71,13 @@ class Node:
         return self.value is None and not self.is_block
 
     @property
-    def is_deferred(self) -> bool:
-        """Return whether the value is only decided when the job starts."""
+    def is_absent(self) -> bool:
+        """Return whether the key is not written, and no script can add it."""
+        return not self.present and self.is_unset
+
+    @property
+    def is_auto_or_computed(self) -> bool:
+        """Return whether the value is "auto" or computed by a script, and so unknown until the job starts."""
         return is_deferred(self.value)
 
     @property
@@ -120,13 +125,10 @@ DUPLICATE_KEY = rule(
     "duplicate-key",
     "warning",
     "A key is given twice. The last one silently wins, and a second block replaces all of the first.",
-    "Delete one of the two.",
+    "Delete one of the two entries.",
 )
 DUPLICATE_KEY_REFUSED = rule(
-    "duplicate-key-refused",
-    "error",
-    "A key is given twice in a file that DeepSpeed reads itself.",
-    "Delete one of the two.",
+    "duplicate-key-refused", "error", "DeepSpeed refuses a file that has a key twice.", "Delete one of the two entries."
 )
 
 
@@ -150,8 +152,9 @@ def closest_name(word: str, names: Collection[str]) -> str | None:
     """Return the name that a misspelt, shortened or lengthened word most likely stands for, if there is one."""
     normalised = word[:100].strip().lower().replace("-", "_")
     by_lower = {name.lower(): name for name in names}
-    if similar := get_close_matches(normalised, by_lower, 1, _MIN_SIMILARITY):
+    if similar := get_close_matches(normalised, by_lower, n=1, cutoff=_MIN_SIMILARITY):
         return by_lower[similar[0]]
     parts = set(normalised.split("_"))
+    # Otherwise look for a name that has all of the word's parts, or whose parts are all in the word.
     related = [name for name in by_lower if parts <= set(name.split("_")) or set(name.split("_")) <= parts]
     return by_lower[related[0]] if len(related) == 1 else None

@@ -19,7 +19,8 @@ def parse_yaml(source: SourceFile) -> tuple[Node, list[Issue]]:
     try:
         loader = yaml.SafeLoader(re.sub("[\udc80-\udcff]", "?", source.text))
         document = loader.get_single_node()
-        root = _TreeBuilder(source, loader).build(document, (), 0, 0) if document else Node(source, (), 1)
+        builder = _TreeBuilder(source, loader)
+        root = builder.build(document, path=(), key_offset=0, depth=0) if document else Node(source, path=(), line=1)
     except RecursionError:
         raise too_complex_error(source.path, "it nests too deeply") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # The last three come from a wrong tag.
@@ -41,7 +42,7 @@ class _TreeBuilder:
             raise too_complex_error(self._source.path, reason)
         node = Node(self._source, path, self._source.line_at(key_offset))
         start, end = parsed.start_mark.index, parsed.end_mark.index
-        # A value with an anchor is shared with other keys. A multi-line value or a dashed list may hold comments.
+        # `--fix` must not rewrite a value with an anchor, which other keys share, or one that may hold comments.
         if key_offset < start < end and re.fullmatch(r"(?!-\s)[^&!\r\n][^\r\n]*", self._source.text[start:end]):
             node.span = (start, end)
         if parsed.tag not in self._loader.yaml_constructors:

@@ -105,7 +105,8 @@ def _check_map_locations(program: Program) -> Iterator[Issue]:
     if not program.calls_any(_STARTS_RANKS):
         return
     loads = [call for call in program.calls if program.dotted_name(call.func) == "torch.load" and call.args]
-    # A script that maps a file in one branch loads it without a location only when there is a single process.
+    # If a function also loads the same file with map_location, its other load is for the single-process case.
+    # A keyword without a name is **kwargs, which may hold map_location.
     mapped = {
         (program.enclosing_scope(call), ast.dump(call.args[0]))
         for call in loads

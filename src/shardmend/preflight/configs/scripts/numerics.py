@@ -46,9 +46,8 @@ def _is_graph_released(program: Program, loop: ast.AST, total: str, loss: str, s
         if isinstance(node, ast.Assign) and node is not statement:
             target = program.dotted_name(node.targets[0])
             attributes = {part.attr for part in ast.walk(node.value) if isinstance(part, ast.Attribute)}
-            if target == total or (
-                target == loss and node.lineno < statement.lineno and attributes & {"item", "detach"}
-            ):
+            is_detached = target == loss and node.lineno < statement.lineno and attributes & {"item", "detach"}
+            if target == total or is_detached:
                 return True
     return False
 
@@ -56,8 +55,8 @@ def _is_graph_released(program: Program, loop: ast.AST, total: str, loss: str, s
 LOSS_KEEPS_GRAPH = rule(
     "script-loss-keeps-graph",
     "warning",
-    "Adding the loss tensor to a running total keeps every step's autograd graph alive, so memory grows all run.",
-    "Add loss.detach() or loss.item().",
+    "Adding the loss tensor to a running total keeps every step's autograd graph alive, so memory keeps growing.",
+    "Add loss.detach() or loss.item() to the total instead.",
 )
 
 
@@ -105,4 +104,4 @@ def check_log_of_softmax(program: Program) -> Iterator[Issue]:
         else:
             continue
         if _is_softmax(program, operand):
-            yield program.issue(LOG_OF_SOFTMAX, call, "The log of a softmax is -inf wherever that rounds to 0.")
+            yield program.issue(LOG_OF_SOFTMAX, call, "The log of a softmax is -inf where a probability rounds to 0.")

@@ -120,9 +120,8 @@ class Program:
             if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
                 target = node.targets[0]
                 if re.search(pattern, self.dotted_name(node.value.func)):
-                    variables.add(
-                        self.dotted_name(target.elts[0] if isinstance(target, ast.Tuple) and target.elts else target)
-                    )
+                    first = target.elts[0] if isinstance(target, ast.Tuple) and target.elts else target
+                    variables.add(self.dotted_name(first))
         return variables
 
     @cached_property

@@ -61,7 +61,7 @@ SAVE_ON_ONE_RANK = rule(
 _CONSEQUENCES = {
     COLLECTIVE_ON_ONE_RANK: "waits for all ranks, but only the main rank calls it. The job hangs.",
     SAVE_ON_ONE_RANK: "needs every rank's shard, but only the main rank calls it. The job hangs.",
-    OPTIMIZER_ON_ONE_RANK: "runs only on the main rank. The others keep a fresh optimizer, so the replicas diverge.",
+    OPTIMIZER_ON_ONE_RANK: "runs only on the main rank. The other ranks keep a fresh optimizer, and diverge.",
 }
 
 
@@ -72,8 +72,8 @@ def check_collectives(program: Program) -> Iterator[Issue]:
     for call in program.calls:
         name = program.dotted_name(call.func)
         call_rule = _find_rule(program, name, saves)
-        names_group = any(keyword.arg in _SUBGROUP_KEYWORDS for keyword in call.keywords)
-        if call_rule is None or names_group or (name.endswith("barrier") and call.args):
+        uses_subgroup = any(keyword.arg in _SUBGROUP_KEYWORDS for keyword in call.keywords)
+        if call_rule is None or uses_subgroup or (name.endswith("barrier") and call.args):
             continue
         if ranks_that_reach(program, call) is Ranks.MAIN and not _other_ranks_take_part(program, call, call_rule):
             short_name = ".".join(name.split(".")[-2:]).lstrip(".")
@@ -126,7 +126,8 @@ def _ranks_in_branch(program: Program, test: ast.expr, *, outcome: bool) -> Rank
     if not isinstance(test, ast.BoolOp):
         ranks = _ranks_that_pass(program, test)
         return ranks if outcome else _OPPOSITE[ranks]
-    if isinstance(test.op, ast.And if outcome else ast.Or):  # Every operand has this outcome.
+    # In a true `and` or a false `or`, every operand has the same outcome.
+    if isinstance(test.op, ast.And) == outcome:
         return next(filter(None, (_ranks_in_branch(program, part, outcome=outcome) for part in test.values)), None)
     # `local_rank == -1` means that the run is not distributed.
     parts = [part for part in test.values if not ast.unparse(part).endswith("rank == -1")]
