@@ -267,7 +267,7 @@ def test_the_diagnosis_carries_events_metrics_and_versions(tmp_path):
     run = diagnose_text(
         tmp_path, "- PyTorch version: 2.6.0+cu124\nzero_stage=3\n" + steps() + traceback(DISK_FULL, rank=3)
     ).run
-    assert [sample.values["loss"] for sample in run.series["loss"]] == FALLING
+    assert [sample.values["loss"] for sample in run.samples_by_metric["loss"]] == FALLING
     assert run.versions["torch"].value == "2.6.0+cu124"
     assert run.number("zero_stage") == 3
     assert [(event.name, event.line.rank, event.line.number) for event in run.events] == [("OSError", 3, 14)]

@@ -220,7 +220,9 @@ def test_metrics_are_read_however_they_were_laid_out(tmp_path, form):
 def test_a_healthy_run_on_one_line_keeps_every_step(tmp_path):
     diagnosis = diagnose_text(tmp_path, steps().replace("\n", " "))
     assert diagnosis.cause == "none"
-    assert [(one.step, one.values["loss"]) for one in diagnosis.run.series["loss"]] == list(enumerate(FALLING, 1))
+    assert [(one.step, one.values["loss"]) for one in diagnosis.run.samples_by_metric["loss"]] == list(
+        enumerate(FALLING, 1)
+    )
 
 
 @pytest.mark.parametrize("form", COLLECTOR_FORMATS)

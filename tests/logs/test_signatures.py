@@ -13,8 +13,8 @@ SIGNATURES = all_signatures()
 
 def log_around(signature):
     """Return the example with the frame or the later error that the signature needs."""
-    if signature.before:
-        return f"{signature.example}\n" + traceback(f"RuntimeError: {signature.before[0]}")
+    if signature.only_before:
+        return f"{signature.example}\n" + traceback(f"RuntimeError: {signature.only_before[0]}")
     if signature.frames and 'File "' not in signature.example:
         return traceback(signature.example, f"{signature.frames[0].replace(' in ', ' ')} function")
     return f"{signature.example}\n" + failed_worker(1, 0)

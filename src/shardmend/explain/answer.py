@@ -19,8 +19,6 @@ _MISTYPED_ID_SIMILARITY = 0.8
 """A hyphenated word this similar to an id is a typing error, and is not searched for as a description."""
 _SUGGESTED_ID_SIMILARITY = 0.7
 _PASTED_ERROR = re.compile(r"\w(?:Error|Exception)\b|Traceback \(|\[rank\d+\]|Tried to allocate|\b(?:ERROR|WARN)\b")
-_ID_ALIASES = {"unknown": "log-unknown"}
-"""Names that `logs` prints as a cause, with the ids of their rules."""
 
 
 class PossibleCause(NamedTuple):
@@ -31,9 +29,7 @@ class PossibleCause(NamedTuple):
 
     def to_json(self) -> dict[str, object]:
         """Return the fields of the cause in JSON output."""
-        rule = self.rule
-        fields = {"id": rule.id, "severity": rule.severity, "explanation": rule.explanation, "fix": rule.fix}
-        return {**fields, "tell": self.confirmation}
+        return {**self.rule.to_json(), "tell": self.confirmation}
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,7 @@ def explain(text: str) -> Answer:
 def _explain_id(name: str) -> Answer | None:
     if name in SYMPTOMS:
         return _symptom_answer(SYMPTOMS[name], SYMPTOMS[name].causes)
-    rule = all_rules().get(_ID_ALIASES.get(name, name))
+    rule = all_rules().get("log-unknown" if name == "unknown" else name)  # `logs` prints this id as "unknown"
     if rule is None:
         return None
     return Answer("id", (PossibleCause(rule),), related=_symptoms_caused_by(rule))
@@ -121,14 +117,14 @@ def _explain_text(text: str) -> Answer:
     from shardmend.logs.pasted import read_pasted
 
     pasted = read_pasted(text)
-    # Of a log, only the first error is searched for: a healthy run, too, mentions NaN and timeouts.
+    # For a log, search only for its first error, because healthy runs also mention NaN and timeouts.
     searched = text if pasted.first_error is None else pasted.first_error
     is_pasted = bool(_PASTED_ERROR.search(searched)) or searched != text or len(searched) > _MAX_DESCRIPTION_CHARS
     query = Query(searched[:_MAX_DESCRIPTION_CHARS], is_pasted=is_pasted)
     symptoms = query.matching_symptoms()
     # "CUDA out of memory in evaluation" contains a known error, but its other words say more than that error does.
-    if pasted.readings and (is_pasted or pasted.is_certain or not symptoms):
-        return _error_answer([PossibleCause(*reading) for reading in pasted.readings], symptoms)
+    if pasted.causes and (is_pasted or pasted.is_certain or not symptoms):
+        return _error_answer([PossibleCause(*cause) for cause in pasted.causes], symptoms)
     if symptoms:
         return _symptom_answer(symptoms[0], query.ranked_causes(symptoms[0]), symptoms[1:_MAX_RESULTS])
     if pasted.is_secondary_error:

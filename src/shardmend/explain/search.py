@@ -33,7 +33,7 @@ _K1 = 1.5
 _B = 0.3
 """BM25's penalty for long documents."""
 _CAUSE_TEXT_WEIGHT = 0.15
-"""What a word of a cause counts, where a word of the title or of an example counts 1."""
+"""The weight of a word in a cause's text. A word in the title or in an example has the weight 1."""
 _ERROR_FRAGMENT_WEIGHT = 0.5
 _WORD_PAIR_WEIGHT = 0.4
 _FAULT_WEIGHT = 2.0
@@ -118,7 +118,7 @@ def _vocabulary() -> frozenset[str]:
     return frozenset(split_words(" ".join([*texts, *FAULT_SYNONYMS.values(), *OTHER_SYNONYMS.values()])))
 
 
-def _corrected(word: str) -> str:
+def _correct_word(word: str) -> str:
     if to_terms([word])[0] in _symptom_index() or word.startswith(JARGON_PREFIXES):
         return word
     return correct_spelling(word, _vocabulary())
@@ -136,7 +136,7 @@ class Query:
         self._is_pasted = is_pasted
         self._plain_text = _without_punctuation(text)
         self._words = split_words(text)
-        words = list(map(_corrected, self._words))
+        words = list(map(_correct_word, self._words))
         self._terms = to_terms(words)
         self._scores = _symptom_index().scores(self._terms)
         self._has_jargon = any(word.startswith(JARGON_PREFIXES) for word in words)
@@ -165,7 +165,7 @@ class Query:
     def matching_symptoms(self) -> list[Symptom]:
         """Return the symptoms that match, best first.
 
-        A pasted error matches only the symptoms whose error fragments it contains: its other words are no description.
+        A pasted error matches only the symptoms whose error fragments it contains. Its other words are not searched.
         """
         quoted = list(filter(self._quotes, self._scores))
         if self._is_pasted or not self._is_about_training() or not self._describes_fault():

@@ -17,7 +17,7 @@ def parse_accept(accept: Accept) -> frozenset[str]:
     """Return the ids that the user accepts. Raises `ShardmendError` for an id that no finding has."""
     values = [accept] if isinstance(accept, str) else accept
     ids = frozenset(word.strip(" []") for value in values for word in value.split(","))
-    for finding_id in sorted(ids - catalogue.RULES.keys()):
+    for finding_id in sorted(ids - catalogue.RULES.keys()):  # `all_rules` is slow, so try the loaded rules first
         if finding_id not in catalogue.all_rules():
             fix = "Pass the id that is shown in square brackets after the finding's message."
             if similar := difflib.get_close_matches(finding_id, catalogue.RULES, n=1):

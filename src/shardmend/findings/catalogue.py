@@ -70,8 +70,8 @@ BAD_CHECKSUM = rule(
 FLIPPED_BIT = rule(
     "ckpt-flipped-bit",
     "error",
-    "One flipped bit explains a wrong checksum, and `repair` corrects it. Without a seal, it does so only if other "
-    "damage would look the same less than 1 time in 10,000, and it labels those weights unchecked.",
+    "One flipped bit explains a wrong checksum, and `repair` corrects it. Without a seal, it does so only if the "
+    "chance that other damage gives the same checksum is below 1 in 10,000, and it labels those weights unchecked.",
     "Test the disk, the memory and the network link that this file went through.",
 )
 ZERO_FILLED_RANGE = rule(
@@ -145,7 +145,7 @@ MISPLACED = rule(
 COPIES_DISAGREE = rule(
     "ckpt-copies-disagree",
     "error",
-    "Two stored copies of a weight differ by more than rounding, so at least one is stale or damaged.",
+    "Two stored copies of a weight differ by more than rounding, so at least one is out of date or damaged.",
 )
 NO_INDEX = rule(
     "ckpt-missing-index",
@@ -246,7 +246,8 @@ UNCHECKED = rule("ckpt-unchecked", "note", "Something was not checked. The messa
 BORROWED = rule(
     "repair-borrowed",
     "warning",
-    "Some values were taken from another copy than the primary one. The message says how many, and from where.",
+    "Some values were taken from a replica or a fallback, not from the copy that training resumes from. The message "
+    "says how many, and from where.",
 )
 DIFFERENT = rule("diff-different", "error", "Two models differ in a weight, a setting or their tokenizers.")
 NO_CONFIG = rule(

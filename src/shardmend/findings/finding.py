@@ -25,7 +25,7 @@ class Finding:
     heuristic: bool = False
     """Whether the evidence may have a harmless explanation, so that `--accept` can overrule it.
 
-    A heuristic error counts as damage. A heuristic warning says that weights may be lacking: the checkpoint keeps
+    A heuristic error counts as damage. A heuristic warning says that weights may be missing: the checkpoint keeps
     its status, but it is not exported as a model.
     """
     accepted: bool = False

@@ -1,26 +1,27 @@
-"""Defines the findings that only `shardmend.training` reports. It shares the others with `logs`."""
+"""The rules that only `shardmend.training` reports. It also reports some of the rules in `findings.causes`."""
 
 from shardmend.findings.catalogue import rule
 
 REPLICAS_DIVERGED = rule(
     "replicas-diverged",
     "error",
-    "Ranks that should hold the same weights or optimizer state do not. DDP only averages gradients, so they drift "
-    "further apart with each step, and the loss looks normal.",
-    "Load the optimizer on every rank, and change weights in the same way on all of them. `resume` does that.",
+    "Weights or optimizer state differ between ranks that should hold identical copies. DDP only averages gradients, "
+    "so the copies drift further apart with each step, and the loss looks normal.",
+    "Load the optimizer on every rank, as `resume` does, and change weights in the same way on every rank.",
 )
 NON_FINITE_OUTPUT = rule(
     "guard-non-finite-output",
     "error",
-    "The loss is NaN or infinite although the inputs are finite. This names the first module whose output is not.",
-    "Look for a division, a logarithm or an exponential there. In fp16, try bf16.",
+    "The loss is NaN or infinite although the inputs are finite. The message names the first module whose output is "
+    "NaN or infinite.",
+    "Look for a division, a logarithm or an exponential in that module. In fp16, try bf16.",
 )
 NON_FINITE_GRADIENT = rule(
     "guard-non-finite-gradient",
     "error",
-    "A gradient is NaN or infinite although the loss is finite. This names the parameter nearest to the loss that "
-    "has one: the cause lies in its module, or in the operation just after it.",
-    "Look for a root, a norm or a logarithm at zero, or a `where` that hides a NaN.",
+    "A gradient is NaN or infinite although the loss is finite. The message names the affected parameter that is "
+    "nearest to the loss. The cause lies in that parameter's module, or in the operation just after it.",
+    "Look for a square root, a norm or a logarithm at zero, or a `where` that hides a NaN.",
 )
 PADDING_IN_LOSS = rule(
     "guard-padding-in-loss",
@@ -32,15 +33,15 @@ PADDING_IN_LOSS = rule(
 FIRST_LOSS = rule(
     "guard-first-loss",
     "warning",
-    "An untrained classifier's loss is about the logarithm of the number of classes. Far above that, its outputs "
-    "are too large or its loss is summed. Far below, the labels leak into the input.",
+    "An untrained classifier's loss is about the logarithm of the number of classes. If it is far higher, the "
+    "outputs are too large or the loss is summed. If it is far lower, the labels leak into the input.",
     "Check the initialisation of the last layer, the loss's reduction, and the shift of the labels.",
 )
 CANNOT_OVERFIT = rule(
     "guard-cannot-overfit",
     "error",
     "The model cannot overfit even a single batch, so it will not learn the data either.",
-    "Check that the labels belong to the inputs, that the loss suits the output, and that enough is trainable.",
+    "Check that the labels match the inputs, that the loss suits the output, and that enough weights are trainable.",
 )
 TEMPLATE_MISMATCH = rule(
     "guard-template-mismatch",
@@ -62,7 +63,7 @@ NOT_RESTORED = rule(
 OTHER_CHECKPOINT = rule(
     "save-other-checkpoint",
     "warning",
-    "The folder that `save` writes to has a checkpoint of a later step, or one of the same step that holds other "
-    "files.",
+    "The run's folder already has a checkpoint of a later step, which `resume` would choose. Or `save` replaced a "
+    "folder of the same name, and kept the old one because it has files that `save` did not write.",
     "Give each run a folder of its own.",
 )

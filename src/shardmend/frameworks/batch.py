@@ -27,7 +27,7 @@ class Batch:
         return self.micro_batch * self.accumulation * self.ranks
 
     def on(self, ranks: int) -> "Batch":
-        """Return the batch for another number of ranks, with the same samples or the nearest number that divides.
+        """Return the batch for another number of ranks, with the nearest number of samples that they divide.
 
         The micro batch never grows, so that it still fits in memory.
         """
@@ -77,7 +77,7 @@ class PartialBatch:
         return " x ".join(name if factor is None else f"{factor} {name}" for factor, name in factors)
 
     def nearest(self) -> Batch | None:
-        """Return the batch with the known factors that comes closest to `samples`, or None without that or `ranks`."""
+        """Return the batch with the known factors that comes closest to `samples`, or None if too little is known."""
         if not self.samples or not self.ranks:
             return None
         micro_batch = self.micro_batch or max(round(self.samples / self.known_product), 1)

@@ -6,7 +6,7 @@ A setting without a value is in one of three states, which `lookup` keeps distin
 - "auto": the Trainer or Accelerate may fill it in. If neither does, DeepSpeed's default applies.
 - `COMPUTED`: the config is part of a Python script, and only running that would give the value.
 
-The last two are called deferred. A switch that is deferred counts as off, so ask `is_deferred` where that matters.
+The last two are unknown until the job starts. `is_deferred` tests for them, and `is_on` treats them as off.
 """
 
 import math
@@ -62,7 +62,7 @@ def section(config: object, path: str) -> dict[str, Any]:
 
 
 def is_deferred(value: object) -> bool:
-    """Return whether a value is only decided when the job starts."""
+    """Return whether a value is "auto" or `COMPUTED`, and so unknown until the job starts."""
     return value is COMPUTED or value == "auto"
 
 
@@ -97,7 +97,7 @@ def is_on(config: Config, path: str) -> bool:
 
 
 def zero_stage(config: Config) -> int | None:
-    """Return the ZeRO stage, or None if it is deferred or invalid."""
+    """Return the ZeRO stage, or None if it is "auto", `COMPUTED` or invalid."""
     block, stage = lookup(config, "zero_optimization"), lookup(config, "zero_optimization.stage")
     if isinstance(block, bool):  # a deprecated form, in which true means stage 1
         return int(block)
@@ -121,7 +121,7 @@ def is_precision_deferred(config: Config) -> bool:
 
 
 def precision(config: Config) -> DType:
-    """Return the dtype of the model's weights, provided that nothing switches on a deferred precision."""
+    """Return the dtype of the model's weights, treating a precision that is "auto" or `COMPUTED` as off."""
     if is_precision_enabled(config, "bf16"):
         return BFLOAT16
     return FLOAT16 if is_precision_enabled(config, "fp16") else FLOAT32
@@ -130,7 +130,7 @@ def precision(config: Config) -> DType:
 def offload_setting(config: Config, target: OffloadTarget) -> tuple[str, str | None]:
     """Return the path of the key that places the optimizer or the parameters, and the device that it names.
 
-    The device is "none" if there is no offload, and None if it is deferred.
+    The device is "none" if there is no offload, and None if it is "auto" or `COMPUTED`.
     """
     deprecated = "zero_optimization.cpu_offload" if target == "optimizer" else "zero_optimization.cpu_offload_param"
     if is_on(config, deprecated):
@@ -141,7 +141,7 @@ def offload_setting(config: Config, target: OffloadTarget) -> tuple[str, str | N
 
 
 def offload_device(config: Config, target: OffloadTarget) -> str | None:
-    """Return the device that the optimizer or the parameters are offloaded to: "none" for none, None if deferred."""
+    """Return the device that the optimizer or the parameters are offloaded to: "none", or None if it is unknown."""
     return offload_setting(config, target)[1]
 
 
@@ -151,7 +151,7 @@ def is_offloaded(config: Config, target: OffloadTarget) -> bool:
 
 
 def stated_batch(config: Config, ranks: int | None) -> PartialBatch:
-    """Return the batch sizes that the config states. Those that are absent, deferred or invalid are None."""
+    """Return the batch sizes that the config states. Those that are absent, not yet known or invalid are None."""
     sizes = [as_integer(lookup(config, key)) for key in BATCH_KEYS]
     samples, micro_batch, accumulation = (size if size and size > 0 else None for size in sizes)
     return PartialBatch(samples, micro_batch, accumulation, ranks)

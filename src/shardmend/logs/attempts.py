@@ -1,4 +1,4 @@
-"""Finds the events that still count: those of a restarted job's last attempt, less the errors that it survived."""
+"""Finds the events that still count: those after the job's last restart, without the errors that it survived."""
 
 import re
 from bisect import bisect_right
@@ -22,7 +22,7 @@ _FAILURES = (Kind.EXCEPTION, Kind.KNOWN_MESSAGE, Kind.NATIVE_ERROR, Kind.SECONDA
 
 
 class RunViews(NamedTuple):
-    """Holds the three views of a run that detectors use. Each is a part of the one before."""
+    """Holds the three views of a run that detectors use. Each view is a subset of the view before it."""
 
     all_attempts: ParsedRun
     last_attempt: ParsedRun
@@ -47,7 +47,7 @@ class Timeline:
             if last_progress.get(file) != progress:
                 self._steps[file].append(sample.line)
             last_progress[file] = progress
-        finishes = [finish for finish in run.finishes if finish.line.file not in run.posts]
+        finishes = [finish for finish in run.finishes if finish.line.file not in run.markdown_files]
         self._finishes = [] if run.failed_exits else finishes[-_MAX_FINISHES:]
 
     def steps_after(self, line: Line, limit: int = _MIN_STEPS_ALIVE) -> list[Line]:
@@ -91,7 +91,7 @@ def last_attempt(run: ParsedRun) -> ParsedRun:
     timeline = Timeline(run)
     events_by_file: dict[str, list[Event]] = defaultdict(list)
     for event in run.events:
-        if event.line.file not in run.posts:
+        if event.line.file not in run.markdown_files:
             events_by_file[event.line.file].append(event)
     starts = {}
     for file, events in events_by_file.items():
@@ -113,7 +113,7 @@ def before_reply(run: ParsedRun, reply: Line) -> ParsedRun:
 
 
 def _find_restarts(events: list[Event], timeline: Timeline) -> list[int]:
-    """Return the orders of the lines in one file after which a new attempt begins."""
+    """Return the `order` of each line in one file after which a new attempt begins."""
     restarts: list[int] = []
     failure: Event | None = None
     last_failure_by_agent: dict[tuple[str, str], int] = {}
@@ -154,8 +154,8 @@ def _announces_restart(event: Event, failure: Event, timeline: Timeline) -> bool
 def _is_real_attempt(events: list[Event], start: int, timeline: Timeline) -> bool:
     """Return whether anything happened after `start`. Secondary errors alone are the previous attempt's teardown."""
     later = [event for event in events if event.line.order > start]
-    own = (event for event in later if Kind.SECONDARY not in event.kinds)
-    if any(event.kinds & _ENDINGS or event.code in (SIGBUS, SIGKILL, SIGSEGV) for event in own):
+    primary = (event for event in later if Kind.SECONDARY not in event.kinds)
+    if any(event.kinds & _ENDINGS or event.code in (SIGBUS, SIGKILL, SIGSEGV) for event in primary):
         return True
     start_line = events[0].line._replace(order=start)
     steps = timeline.steps_after(start_line)

@@ -9,7 +9,7 @@ from shardmend.logs.parse.patterns import message_template
 from shardmend.logs.verdict import Verdict
 
 _MAX_EXITS = 64
-"""Finding the rank of one exit takes a pass over all events, and so many exits do not single out a rank."""
+"""Finding the rank of one exit takes a pass over all events. More exits than this would not single out a rank."""
 
 
 def failing_rank(verdict: Verdict, run: ParsedRun) -> int | None:
@@ -21,7 +21,7 @@ def failing_rank(verdict: Verdict, run: ParsedRun) -> int | None:
         return None  # a rank that waits is not at fault, and a stop applies to the whole job
     if Kind.SECONDARY in event.kinds and verdict.is_unknown:
         return None
-    if not event.name.endswith("ChildFailedError"):  # in a paste on one line, that follows some rank's prefix
+    if not event.name.endswith("ChildFailedError"):  # the launcher's error may be pasted after any rank's prefix
         lines = [*verdict.evidence, event.line] if Kind.SECONDARY in event.kinds else [event.line]
         for line in lines:
             if (rank := _global_rank(line, run)) is not None:

@@ -59,10 +59,11 @@ def merge_samples(samples: list[Sample]) -> Point:
 
 
 def loss_curve(run: ParsedRun) -> list[Point]:
-    """Return the loss at each step. Per-rank files are merged by step; otherwise the longest series is used."""
+    """Return the loss at each step. Per-rank files are merged by step; otherwise the file with most losses is used."""
     files = [list(samples) for _, samples in groupby(run.samples("loss"), lambda sample: sample.line.file)]
     samples = max(reversed(files), key=len, default=[])
-    if len(files) > 1 and len({file[0].line.rank for file in files} - {None}) == len(files):
+    ranks = {file[0].line.rank for file in files} - {None}
+    if len(files) > 1 and len(ranks) == len(files):  # each file belongs to a rank of its own
         steps_by_file = [[sample.step or 0 for sample in file] for file in files]
         if all(steps[-1] and steps == sorted(steps) for steps in steps_by_file):
             samples = sorted(run.samples("loss"), key=lambda sample: sample.step or 0)

@@ -84,7 +84,7 @@ class Diagnosis:
     def first_bad_step(self, history: Sequence[curves.Point] = ()) -> int | None:
         """Return the global step at which `loss_fault` began. `history` is the Trainer state's loss curve.
 
-        The step is unknown where the log counts steps from zero in each epoch, because checkpoints do not.
+        The step is unknown if the log counts steps from zero in each epoch, because checkpoints use global steps.
         """
         if self.loss_fault is None:
             return None
@@ -117,7 +117,7 @@ class Diagnosis:
 
     def to_json(self) -> dict[str, object]:
         """Return the output of `logs --json`."""
-        verdict = self.verdict or Verdict(reading.UNKNOWN, "", ())
+        verdict = self.verdict or Verdict(reading.UNKNOWN)
         return {
             "cause": self.cause,
             "rank": self.rank,
@@ -144,20 +144,19 @@ def diagnose(paths: Sequence[str]) -> Diagnosis:
     notes: list[Finding] = []
     run = _read(paths, notes)
     # The replies to a forum post quote the errors of other runs, so read no further than the first known cause.
-    for reply in [*run.replies, None]:
+    for reply in [*run.replies, None]:  # None stands for the end of the input
         views = attempts.views_of(attempts.before_reply(run, reply) if reply else run)
         verdict = find_verdict(views)
         if verdict and not verdict.is_unknown:
             break
-    verdict = verdict or _doubt_health(views.last_attempt, notes)
+    verdict = verdict or _verdict_unless_healthy(views.last_attempt, notes)
     notes += _notes_on_survived_errors(views, verdict)
     if verdict is None:
         attempt = views.last_attempt
         if attempt.last_line_by_file and not (attempt.finishes or attempt.has_full_progress_bar):
-            notes.append(
-                reading.UNCHECKED("The log does not say that training finished. The job may still be running.")
-            )
-        return Diagnosis(run, None, tuple(notes))
+            message = "The log does not say that training finished. The job may still be running."
+            notes.append(reading.UNCHECKED(message))
+        return Diagnosis(run, verdict=None, notes=tuple(notes))
     evidence = tuple(dict.fromkeys(verdict.evidence))[:_MAX_EVIDENCE_LINES]
     verdict = replace(verdict, message=verdict.message or verdict.rule.explanation, evidence=evidence)
     rank = attribution.failing_rank(verdict, views.unrecovered)
@@ -170,11 +169,11 @@ def diagnose(paths: Sequence[str]) -> Diagnosis:
 
 def find_verdict(views: RunViews) -> Verdict | None:
     """Run every detector, and return the verdict that ranks highest."""
-    best = ranking.choose(candidate for detector in _DETECTORS for candidate in detector.detect(views))
+    best = ranking.choose({tier: cause for detector in _DETECTORS for tier, cause in detector.detect(views).items()})
     if best is None:
         return None
-    verdict = best.verdict
-    if verdict.is_unknown and verdict.event and best.tier < ranking.Tier.KNOWN_WARNING:
+    tier, verdict = best
+    if verdict.is_unknown and verdict.event and tier < ranking.Tier.KNOWN_WARNING:
         return loss.explain_error(verdict.event, views.last_attempt) or verdict  # the crash or hang may follow a NaN
     return verdict
 
@@ -197,9 +196,9 @@ def _read(paths: Sequence[str], notes: list[Finding]) -> ParsedRun:
     return run
 
 
-def _doubt_health(run: ParsedRun, notes: list[Finding]) -> Verdict | None:
+def _verdict_unless_healthy(run: ParsedRun, notes: list[Finding]) -> Verdict | None:
     """Return an unknown verdict unless all input was read and it shows that the run worked."""
-    ends = tuple(run.last_line_by_file.values())[-1:] or (Line(run.files[-1], 0, 0, ""),)
+    ends = tuple(run.last_line_by_file.values())[-1:] or (Line(run.files[-1], number=0, order=0, text=""),)
     if any(note.severity == "warning" for note in notes):
         return Verdict(reading.UNKNOWN, "No fault was found, but part of the input could not be read.", ends)
     has_timers = any(run.samples("step_seconds", "forward_seconds"))

@@ -1,8 +1,6 @@
 """Holds all precedence among the causes that a log shows, and chooses one."""
 
-from collections.abc import Iterable, Mapping
 from enum import IntEnum, auto
-from typing import NamedTuple
 
 from shardmend.findings.finding import Rule
 from shardmend.logs.verdict import Verdict
@@ -26,7 +24,7 @@ class Tier(IntEnum):
     UNEVEN_DATA = auto()
     COLLECTIVE_MISMATCH = auto()
     BUSY_RANK = auto()
-    BROKEN_LINK = auto()
+    BROKEN_NETWORK = auto()
     OTHER_HANG = auto()
     SILENT_START = auto()
     # Healthy runs print warnings too, so a warning explains only a failure that nothing above explains.
@@ -74,19 +72,11 @@ PARAPHRASE_ORDER = """
     offload-client-optimizer no-gpu gpu-count-mismatch ckpt-world-size-changed ckpt-missing-shards ckpt-truncated
     optimizer-state-mismatch pad-token-missing labels-all-masked index-out-of-range device-mismatch
 """.split()  # noqa: SIM905
-"""The same, for an error that matches no signature and is recognized only by its keywords."""
+"""The order that applies to an error that matches no signature, and is recognized only by its keywords."""
 
 
-class Candidate(NamedTuple):
-    """Holds a cause that a detector proposes, and the kind of evidence for it."""
-
-    tier: Tier
-    verdict: Verdict
-
-
-def candidates(verdicts: Mapping[Tier, Verdict | None]) -> list[Candidate]:
-    """Return a candidate for each tier in which a detector found something."""
-    return [Candidate(tier, verdict) for tier, verdict in verdicts.items() if verdict]
+Candidates = dict[Tier, Verdict | None]
+"""The cause that a detector proposes for each kind of evidence, or None where it found no such evidence."""
 
 
 def precedence(rule: Rule, order: list[str] = CAUSE_ORDER) -> int:
@@ -94,19 +84,20 @@ def precedence(rule: Rule, order: list[str] = CAUSE_ORDER) -> int:
     return order.index(rule.id) if rule.id in order else len(order)
 
 
-def choose(proposed: Iterable[Candidate]) -> Candidate | None:
-    """Return the candidate of the strongest tier, apart from the exceptions that are commented below."""
-    by_tier = {candidate.tier: candidate for candidate in proposed}
+def choose(proposed: Candidates) -> tuple[Tier, Verdict] | None:
+    """Return the strongest tier and its verdict, apart from the exceptions that are commented below."""
+    by_tier = {tier: verdict for tier, verdict in proposed.items() if verdict}
     stop = by_tier.get(Tier.EXTERNAL_STOP)
-    if stop:  # it explains the exit codes and the last lines
+    if stop:  # a stop from outside explains the exit codes and the last lines
         by_tier.pop(Tier.UNEXPLAINED_FAILURE, None)
         by_tier.pop(Tier.FAILURE_IN_LAST_LINES, None)
     if not by_tier:
         return None
-    best = by_tier[min(by_tier)]
-    error = best.verdict.event
-    if best.verdict.is_unknown and (error is None or error.is_vague):  # a known warning says more than that
-        return by_tier.get(Tier.KNOWN_WARNING, best)
-    if stop and Tier.SWAPPING <= best.tier < Tier.EXTERNAL_STOP:  # the stop is evidence of the poor progress
-        return Candidate(best.tier, best.verdict.with_evidence(stop.verdict.evidence[0]))
-    return best
+    tier = min(by_tier)
+    best = by_tier[tier]
+    says_little = best.is_unknown and (best.event is None or best.event.is_vague)
+    if says_little:
+        return (Tier.KNOWN_WARNING, by_tier[Tier.KNOWN_WARNING]) if Tier.KNOWN_WARNING in by_tier else (tier, best)
+    if stop and Tier.SWAPPING <= tier < Tier.EXTERNAL_STOP:  # the stop is evidence of the poor progress
+        return tier, best.with_evidence(stop.evidence[0])
+    return tier, best

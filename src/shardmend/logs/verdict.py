@@ -20,11 +20,11 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """Describes how a cause shows in one log. An empty message or fix stands for the cause's general one."""
+    """Describes how a cause shows in one log. Without a message or a fix, the rule's own text is used."""
 
     rule: Rule
-    message: str
-    evidence: tuple[Line, ...]
+    message: str = ""
+    evidence: tuple[Line, ...] = ()
     """The lines that show the cause. The finding points to the first one."""
     event: Event | None = None
     """The error that came first, if there was one."""

@@ -19,8 +19,8 @@ class Signature:
         patterns: The message must contain one of these. Case is ignored, and `*` stands for any text.
         example: A log line that matches. A test runs every example.
         frames: If given, a frame of the traceback must contain one of these, in lower case.
-        before: If given, the patterns are of a warning that healthy runs print too. It is then the cause only of
-            an error that matches one of these.
+        only_before: For a warning that healthy runs print too. The warning counts as the cause only if the run
+            then fails with an error that matches one of these patterns.
         is_vague: Whether the message says only that something failed, so that a more specific line wins.
         refine: A "module:function" in `shardmend.logs.detect`, for a signature that needs code. It adds this
             log's numbers to the verdict, picks among causes with the same message, or returns None to reject it.
@@ -31,14 +31,14 @@ class Signature:
         *patterns: str,
         example: str,
         frames: tuple[str, ...] = (),
-        before: tuple[str, ...] = (),
+        only_before: tuple[str, ...] = (),
         is_vague: bool = False,
         refine: str | None = None,
     ) -> None:
         self.patterns = patterns
         self.example = example
         self.frames = frames
-        self.before = before
+        self.only_before = only_before
         self.is_vague = is_vague
         self.refine = refine
 

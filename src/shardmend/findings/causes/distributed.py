@@ -1,4 +1,4 @@
-"""Causes in the communication between ranks."""
+"""Causes in the communication between ranks. A `refine` names a function in `logs.detect` that checks a match."""
 
 from shardmend.findings.causes import Signature, cause
 
@@ -31,7 +31,7 @@ RENDEZVOUS_UNREACHABLE = cause(
         "gai error: -2",
         "gai error: -3",
         example="[c10d] The IPv4 network addresses of (gpu1, 29500) cannot be retrieved (gai error: -2)",
-        before=("socket*timed out", "Socket Timeout", "DistNetworkError", "CANCELLED AT"),
+        only_before=("socket*timed out", "Socket Timeout", "DistNetworkError", "CANCELLED AT"),
         refine="refiners:require_no_steps",
     ),
     Signature(
@@ -82,7 +82,7 @@ LAUNCHER_SSH = cause(
 )
 GPU_COUNT_MISMATCH = cause(
     "gpu-count-mismatch",
-    "There are more ranks on a node than visible GPUs, or two ranks chose the same one.",
+    "There are more ranks on a node than visible GPUs, or two ranks chose the same GPU.",
     "Start one rank for each visible GPU, and call `torch.cuda.set_device` with the local rank, not the global one.",
     Signature(
         "invalid device ordinal",
@@ -100,7 +100,7 @@ NCCL_WRONG_INTERFACE = cause(
     "nccl-wrong-interface",
     "NCCL or gloo uses a network interface that is absent, or that the other nodes cannot reach.",
     "Set `NCCL_SOCKET_IFNAME` and `GLOO_SOCKET_IFNAME` to an interface that `ip addr` shows on that node and that "
-    "routes to the others.",
+    "routes to the other nodes.",
     Signature(
         "no socket interface found",
         "NET/Socket : no interface found",
@@ -123,7 +123,7 @@ NCCL_WRONG_INTERFACE = cause(
         "Using docker0",
         "Using virbr",
         example="NCCL INFO NET/Socket : Using [0]docker0:172.17.0.1<0>",
-        before=_NCCL_ERRORS,
+        only_before=_NCCL_ERRORS,
         refine="refiners:require_no_steps",
     ),
     follow_up="env",
@@ -162,7 +162,7 @@ NCCL_INFINIBAND = cause(
         "NCCL WARN NET/IB",
         *UNOPENED_ADAPTER,
         example="libibverbs: Warning: RLIMIT_MEMLOCK is 32768 bytes.",
-        before=(*_NCCL_ERRORS, "watchdog caught", "gloo"),
+        only_before=(*_NCCL_ERRORS, "watchdog caught", "gloo"),
     ),
 )
 COLLECTIVE_MISMATCH = cause(
@@ -197,13 +197,13 @@ UNEVEN_DATA = cause(
 SLOW_RANK_TIMEOUT = cause(
     "slow-rank-timeout",
     "One rank was busy for longer than the collective timeout, while the other ranks waited for it.",
-    "Do that work before the job, or raise the timeout (`ddp_timeout`, or `timeout=` of `init_process_group`).",
+    "Do slow work before the job, or raise the timeout (`ddp_timeout`, or `timeout=` of `init_process_group`).",
     same_fault_as=("script-collective-on-one-rank", "script-save-on-one-rank"),
 )
 DDP_UNUSED_PARAMS = cause(
     "ddp-unused-params",
     "Some parameters got no gradient, and DDP was still waiting for them at the next step.",
-    "Freeze or remove them, or set `find_unused_parameters=True`.",
+    "Freeze or remove those parameters, or set `find_unused_parameters=True`.",
     Signature(
         "Expected to have finished reduction in the prior iteration",
         "parameters that were not used in producing",

@@ -1,4 +1,4 @@
-"""Causes in the machine, its compilers, its libraries and its scheduler."""
+"""Causes in the machine, its software and its scheduler. `refine` names a function in `logs.detect`."""
 
 from shardmend.findings.causes import Signature, cause
 
@@ -62,7 +62,7 @@ NO_GPU = cause(
         "CUDA available: False",
         "cuda.is_available()*False",
         example="UserWarning: Can't initialize NVML",
-        before=("CUDA", "GPU", "NCCL", "fp16 is not supported", "ZeroDivisionError: integer"),
+        only_before=("CUDA", "GPU", "NCCL", "fp16 is not supported", "ZeroDivisionError: integer"),
     ),
     follow_up="env",
 )
@@ -122,7 +122,7 @@ OP_BUILD_TOOLCHAIN = cause(
         "g++: command not found",
         *(f".{suffix}:*: error: " for suffix in ("cpp", "h", "cu", "hpp")),
         example="python_headers.h:12:10: fatal error: Python.h: No such file or directory",
-        before=(*_BUILD_ERRORS, "gcc*returned non-zero", "CppCompileError"),
+        only_before=(*_BUILD_ERRORS, "gcc*returned non-zero", "CppCompileError"),
     ),
     Signature(
         *_BUILD_ERRORS,
@@ -151,7 +151,7 @@ LIBAIO_MISSING = cause(
         "async_io requires the dev libaio",
         "cannot find -laio",
         example="[WARNING] async_io requires the dev libaio .so object and headers but these were not found.",
-        before=("async_io", "aio_handle"),
+        only_before=("async_io", "aio_handle"),
     ),
     follow_up="env",
 )
@@ -210,7 +210,7 @@ PACKAGE_VERSION_CONFLICT = cause(
 PACKAGE_MISSING = cause(
     "package-missing",
     "A module is not installed for the Python that runs the job. It may be missing on only one node.",
-    "Install it with that Python's `-m pip`, and check that every node activates the same environment.",
+    "Install the module with that Python's `-m pip`, and check that every node activates the same environment.",
     Signature(
         "No module named",
         example="ModuleNotFoundError: No module named 'deepspeed'",
@@ -237,7 +237,7 @@ GPU_ARCH_UNSUPPORTED = cause(
         "is not compatible with the current PyTorch installation",
         "no longer supports this GPU",
         example="UserWarning: CUDA capability sm_120 is not compatible with the current PyTorch installation.",
-        before=("CUDA error", "CUBLAS", "cuDNN", "Cuda failure", "unhandled cuda error"),
+        only_before=("CUDA error", "CUBLAS", "cuDNN", "Cuda failure", "unhandled cuda error"),
     ),
     follow_up="env",
 )

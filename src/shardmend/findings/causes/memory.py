@@ -1,6 +1,7 @@
 """Causes in the memory of a GPU or its host.
 
-All `oom-*` causes print the same error. Its signatures are under `oom-activations`, and their refiner picks the cause.
+All `oom-*` causes print the same error. Its signatures are under `oom-activations`, and the function
+that their `refine` names, in `shardmend.logs.detect`, picks the cause.
 """
 
 from shardmend.findings.causes import Signature, cause
@@ -69,12 +70,12 @@ OOM_ZERO3_GATHER = cause(
 OOM_EVAL_ACCUMULATION = cause(
     "oom-eval-accumulation",
     "Evaluation keeps the logits of every batch on the GPU.",
-    "Reduce them with `preprocess_logits_for_metrics`. `eval_accumulation_steps` only moves them to host RAM.",
+    "Shrink the logits with `preprocess_logits_for_metrics`. `eval_accumulation_steps` only moves them to host RAM.",
 )
 OOM_GPU_OCCUPIED = cause(
     "oom-gpu-occupied",
     "Another process holds most of the GPU's memory.",
-    "Find it with `nvidia-smi` and stop it, or choose another GPU with `CUDA_VISIBLE_DEVICES`.",
+    "Find that process with `nvidia-smi` and stop it, or choose another GPU with `CUDA_VISIBLE_DEVICES`.",
     follow_up="env",
 )
 OOM_CHECKPOINT_LOAD = cause(
@@ -100,7 +101,6 @@ HOST_OOM_KILL = cause(
         "TERM_MEMLIMIT",
         "node running low on memory",
         "killed due to memory pressure",
-        "RayOutOfMemoryError",
         "low on resource: memory",
         "DefaultCPUAllocator*allocate",
         "DefaultCPUAllocator: not enough memory",
@@ -126,7 +126,7 @@ HOST_SWAPPING = cause(
 )
 SHM_TOO_SMALL = cause(
     "shm-too-small",
-    '`/dev/shm` is too small for NCCL or DataLoader workers. "No space left" does not mean the disk here.',
+    '`/dev/shm` is too small for NCCL or DataLoader workers. "No space left" then refers to it, not to the disk.',
     "Start the container with `--shm-size=16g` or `--ipc=host`. On Kubernetes, mount an `emptyDir` of medium `Memory` "
     "there.",
     Signature(

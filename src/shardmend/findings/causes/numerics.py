@@ -1,4 +1,4 @@
-"""Causes in a run's numbers, dtypes, devices and data."""
+"""Causes in a run's numbers, dtypes and data. A `refine` names a function in `logs.detect` that checks a match."""
 
 from shardmend.findings.causes import Signature, cause
 
@@ -86,7 +86,6 @@ DTYPE_MISMATCH = cause(
         "expected dtype*but got",
         "Expected object of scalar type",
         "source and destination dtypes match",
-        "Expected query, key, and value to have the same dtype",
         example="RuntimeError: expected scalar type Half but found Float",
         refine="refiners:require_two_float_types",
     ),

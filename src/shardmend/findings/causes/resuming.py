@@ -1,4 +1,4 @@
-"""Causes in loading a checkpoint, and the log signatures of damage that `check` also finds."""
+"""Causes in loading a checkpoint. A `refine` names a function in `logs.detect` that checks a match."""
 
 from shardmend.findings import catalogue
 from shardmend.findings.causes import Signature, add_signatures, cause
@@ -112,7 +112,7 @@ add_signatures(
         "storage has wrong*size",
         "Invalid magic number; corrupt file",
         example="RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory",
-        refine="checkpoint_errors:add_command",
+        refine="checkpoint_errors:suggest_command",
     ),
     Signature(
         "EOFError",
@@ -122,13 +122,13 @@ add_signatures(
         "Unsupported operand",
         example="EOFError: Ran out of input",
         frames=LOADER_FRAMES,
-        refine="checkpoint_errors:add_command",
+        refine="checkpoint_errors:suggest_command",
     ),
     Signature(
         "Unable to load weights from pytorch checkpoint",
         example="OSError: Unable to load weights from pytorch checkpoint file",
         is_vague=True,
-        refine="checkpoint_errors:add_command",
+        refine="checkpoint_errors:suggest_command",
     ),
 )
 add_signatures(
@@ -143,12 +143,12 @@ add_signatures(
     Signature(
         "Size mismatch between saved",
         example="ValueError: Size mismatch between saved torch.Size([33]) and current: torch.Size([32])",
-        refine="checkpoint_errors:add_command",
+        refine="checkpoint_errors:suggest_command",
     ),
     Signature(
         "| MISMATCH",
         example="lm_head.weight | MISMATCH | Reinit due to size mismatch",
-        before=("ignore_mismatched_sizes",),
+        only_before=("ignore_mismatched_sizes",),
     ),
 )
 add_signatures(
@@ -162,20 +162,20 @@ add_signatures(
         "following zero checkpoints paths are missing",
         "does not appear to have a file named*-of-0",
         example="ValueError: Can't find a valid checkpoint at run/checkpoint-8",
-        refine="checkpoint_errors:add_command",
+        refine="checkpoint_errors:suggest_command",
     ),
     Signature(
         "AssertionError",
         "IndexError",
         example="IndexError: list index out of range",
         frames=("state_dict_factory.py",),
-        refine="checkpoint_errors:add_world_size_alternative",
+        refine="checkpoint_errors:suspect_world_size",
     ),
     Signature(
         "assert len(self.ckpt_list) > 0",
         example="assert len(self.ckpt_list) > 0",
         is_vague=True,
-        refine="checkpoint_errors:add_world_size_alternative",
+        refine="checkpoint_errors:suspect_world_size",
     ),
     Signature(
         "FileNotFoundError",

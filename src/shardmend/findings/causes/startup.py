@@ -1,4 +1,4 @@
-"""Causes in a run's configuration and launch."""
+"""Causes in a run's configuration and launch. A `refine` names a function in `logs.detect` that checks a match."""
 
 from shardmend.findings import shared_causes
 from shardmend.findings.causes import Signature, add_signatures, cause
@@ -24,7 +24,7 @@ BATCH_SIZE_MISMATCH = cause(
 FP16_BF16_BOTH = cause(
     "fp16-bf16-both",
     "fp16 and bf16 are both switched on, often in two different places.",
-    "Turn one off. Look in the DeepSpeed JSON, on the command line and in the launcher's config.",
+    "Turn off fp16 or bf16. Look in the DeepSpeed JSON, on the command line and in the launcher's config.",
     Signature(
         "fp16 modes cannot be simultaneously enabled",
         "bf16 modes cannot be simultaneously enabled",

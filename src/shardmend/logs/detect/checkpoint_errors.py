@@ -42,7 +42,7 @@ def find_checkpoint_path(event: Event | None, run: ParsedRun) -> str | None:
     return None
 
 
-def add_command(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
+def suggest_command(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     """Add the command that deals with the checkpoint, if the log names its path."""
     path = find_checkpoint_path(event, run)
     if path is None:
@@ -78,7 +78,7 @@ def classify_shapes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
         message = f"The checkpoint was saved from a model with a different configuration{sizes}."
         fix = "Build the model as it was trained. If tokens were added, resize the embeddings before loading."
         verdict = replace(verdict, message=message, fix=fix)
-    return add_command(verdict, event, run)
+    return suggest_command(verdict, event, run)
 
 
 def _parse_shape(text: str) -> list[int]:
@@ -111,15 +111,15 @@ def describe_prefix(verdict: Verdict, prefix: str) -> Verdict:
 def classify_keys(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """Accept missing or unexpected keys only if they are FSDP's flat parameters, or differ by a prefix."""
     if "_flat_param" in event.text:
-        return add_command(replace(verdict, rule=catalogue.FLAT_ROOT), event, run)
+        return suggest_command(replace(verdict, rule=catalogue.FLAT_ROOT), event, run)
     prefix = find_key_prefix(event.text)
-    return add_command(describe_prefix(verdict, prefix), event, run) if prefix else None
+    return suggest_command(describe_prefix(verdict, prefix), event, run) if prefix else None
 
 
 def require_wrapper_prefix(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
     """Accept DCP's error, which names only the first missing key, if that key has a wrapper's prefix."""
     prefix = next((wrapper for wrapper in _WRAPPERS if f".{wrapper}" in event.line.text.replace(" ", ".")), None)
-    return add_command(describe_prefix(verdict, prefix), event, run) if prefix else None
+    return suggest_command(describe_prefix(verdict, prefix), event, run) if prefix else None
 
 
 def require_optimizer_frame(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
@@ -138,7 +138,7 @@ def add_world_sizes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
         message = f"The checkpoint was saved by {match[1]} ranks, and this run has {match[2]}."
         fix = f"Resume on {match[1]} ranks, or reshard the checkpoint for {match[2]}."
         verdict = replace(verdict, message=message, fix=fix, world_size=int(match[2]))
-    return add_command(verdict, event, run)
+    return suggest_command(verdict, event, run)
 
 
 def classify_missing_file(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
@@ -149,17 +149,17 @@ def classify_missing_file(verdict: Verdict, event: Event, run: ParsedRun) -> Ver
     if not is_shard or is_saving or _DATA_FILE.search(event.line.text):
         return None
     if "world_size_" not in event.text:
-        return add_command(verdict, event, run)
+        return suggest_command(verdict, event, run)
     sizes = re.findall(r"world_size_(\d{1,9})", " ".join(source.text for source in [event, *run.of_kind(Kind.LOAD)]))
     if len(set(sizes)) > 1:
-        return add_command(replace(verdict, rule=resuming.WORLD_SIZE_CHANGED), event, run)
-    return add_world_size_alternative(verdict, event, run)
+        return suggest_command(replace(verdict, rule=resuming.WORLD_SIZE_CHANGED), event, run)
+    return suspect_world_size(verdict, event, run)
 
 
-def add_world_size_alternative(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
-    """Add that the number of ranks may have changed, because a new rank finds no file either."""
+def suspect_world_size(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
+    """Name a changed number of ranks as another cause of a missing file, because an added rank has no file to load."""
     test = "`shardmend inspect` shows how many ranks saved the checkpoint."
-    return add_command(verdict.with_alternative(resuming.WORLD_SIZE_CHANGED, test), event, run)
+    return suggest_command(verdict.with_alternative(resuming.WORLD_SIZE_CHANGED, test), event, run)
 
 
 def add_refused_class(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardmend.findings.causes import distributed
@@ -24,9 +24,9 @@ _SIZES_MAY_DIFFER = re.compile(r"(?i)all_?to_?all|^scatter|^gather|coalesced|bar
 class Stall(NamedTuple):
     """Describes a collective that some ranks entered and that never finished."""
 
-    waiting: list[Collective]
-    absent_ranks: list[int]
-    evidence: list[Line]
+    waiting: Sequence[Collective] = ()
+    absent_ranks: Sequence[int] = ()
+    evidence: Sequence[Line] = ()
     """The last collectives of the absent ranks."""
 
 
@@ -46,7 +46,7 @@ def from_watchdogs(run: ParsedRun) -> list[Collective]:
 def from_fingerprints(run: ParsedRun) -> list[Collective]:
     """Return the collectives that `TORCH_DISTRIBUTED_DEBUG=DETAIL` prints. Each error describes two ranks."""
     return [
-        Collective(event.line, int(rank), _DEFAULT_GROUP, 0, operation, shape)
+        Collective(event.line, int(rank), _DEFAULT_GROUP, sequence=0, operation=operation, sizes=shape)
         for event in run.matching("CollectiveFingerPrint")
         for rank, operation, shape in _FINGERPRINT.findall(event.text)
     ]
@@ -66,7 +66,7 @@ def known_ranks(run: ParsedRun) -> set[int]:
     return set(range(min(world_size, MAX_WORLD_SIZE)))
 
 
-def _align(collectives: Iterable[Collective]) -> list[list[Collective]]:
+def _group_by_collective(collectives: Iterable[Collective]) -> list[list[Collective]]:
     """Return the ranks' calls of each collective, in the order of their sequence numbers."""
     calls: dict[tuple[int, str], dict[int, Collective]] = defaultdict(dict)
     for collective in collectives:
@@ -80,9 +80,9 @@ def _describe(call: Collective) -> str:
 
 def first_mismatch(collectives: Iterable[Collective]) -> Verdict | None:
     """Return a verdict for the first unfinished collective that the ranks called in different ways."""
-    for calls in _align(collectives):
+    for calls in _group_by_collective(collectives):
         forms = [form for form, _ in Counter(map(_describe, calls)).most_common()]
-        if len(forms) == 1 or all(call.is_done for call in calls):
+        if len(forms) == 1 or all(call.state == "done" for call in calls):
             continue
         majority = [call for call in calls if _describe(call) == forms[0]]
         minority = [call for call in calls if _describe(call) == forms[-1]]
@@ -91,7 +91,7 @@ def first_mismatch(collectives: Iterable[Collective]) -> Verdict | None:
             f"At {which}, {format_ranks(call.rank for call in minority)} called {forms[-1]}, and "
             f"{format_ranks(call.rank for call in majority)} called {forms[0]}."
         )
-        rank = minority[0].rank if len(minority) == 1 < len(majority) else None
+        rank = minority[0].rank if len(minority) == 1 and len(majority) > 1 else None
         return Verdict(distributed.COLLECTIVE_MISMATCH, message, (minority[0].line, majority[0].line), rank=rank)
     return None
 
@@ -102,8 +102,8 @@ def stall_in_dumps(run: ParsedRun) -> Stall | None:
     for call in from_dumps(run):
         last_calls[call.group][call.rank] = call
     dumped, stalls = {dump.rank for dump in run.dumps}, []
-    for calls in _align(from_dumps(run)):
-        if all(call.is_done for call in calls):
+    for calls in _group_by_collective(from_dumps(run)):
+        if all(call.state == "done" for call in calls):
             continue
         group, sequence = calls[0].group, calls[0].sequence
         last = last_calls[group]
@@ -111,38 +111,39 @@ def stall_in_dumps(run: ParsedRun) -> Stall | None:
         expected = set(members or (known_ranks(run) if group == _DEFAULT_GROUP else last))
         absent = {rank for rank in expected & dumped if rank not in last or last[rank].sequence < sequence}
         if sequence == max(call.sequence for call in last.values()):
-            absent |= expected - dumped
+            absent |= expected - dumped  # nothing came after this collective, so suspect the ranks without a dump
         if absent:
             stalls.append(Stall(calls, sorted(absent), [last[rank].line for rank in sorted(absent) if rank in last]))
     if stalls:
         return _root_stall(stalls)
-    stuck = [last for last in last_calls.values() if all(call.is_done is False for call in last.values())]
-    return Stall(list(stuck[0].values()), [], []) if stuck else None
+    stuck = [last for last in last_calls.values() if all(call.state == "pending" for call in last.values())]
+    return Stall(waiting=list(stuck[0].values())) if stuck else None
 
 
 def _root_stall(stalls: list[Stall]) -> Stall:
     """Combine the stalls of several groups. A rank that waits in one group is not at fault for missing the next."""
-    waiting = {call.rank for stall in stalls for call in stall.waiting if call.is_done is False}
+    waiting = {call.rank for stall in stalls for call in stall.waiting if call.state == "pending"}
     roots = [stall for stall in stalls if not waiting.issuperset(stall.absent_ranks)] or stalls
     absent = {rank for stall in roots for rank in stall.absent_ranks}
-    at_fault = absent - waiting or absent
+    at_fault = (absent - waiting) or absent
     evidence = [line for stall in roots for line in stall.evidence if line.rank in at_fault]
     return Stall(roots[0].waiting, sorted(at_fault), evidence)
 
 
 def stall_in_watchdogs(run: ParsedRun) -> Stall | None:
     """Return the collective in which most ranks timed out, and the ranks that were behind or silent."""
-    rows = _align(from_watchdogs(run))
+    rows = _group_by_collective(from_watchdogs(run))
     if not rows:
         return None
     waiting = max(rows, key=len)
-    entered = {call.rank for call in waiting}  # what these have enqueued may belong to another group
+    entered = {call.rank for call in waiting}  # their "last enqueued" number may be that of another group
     behind = {}
     for event in run.of_kind(Kind.COLLECTIVE):
         match, rank = _LAST_ENQUEUED.search(event.text), event.line.rank
         if match and rank is not None and rank not in entered and int(match[1]) < waiting[0].sequence:
             behind[rank] = event.line
-    absent = sorted(behind or known_ranks(run) - {call.rank for row in rows for call in row})
+    silent = known_ranks(run) - {call.rank for row in rows for call in row}
+    absent = sorted(behind or silent)
     fewest = min(rows, key=len)
     if not absent and len(rows) == 2 and len(fewest) < len(waiting):
         return Stall(waiting, [call.rank for call in fewest], [fewest[0].line])

@@ -7,7 +7,7 @@ from shardmend.logs.attempts import RunViews
 from shardmend.logs.detect import signatures
 from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.parse.patterns import matches
-from shardmend.logs.ranking import Candidate, Tier, candidates
+from shardmend.logs.ranking import Candidates, Tier
 from shardmend.logs.verdict import Verdict
 
 _MAX_ERRORS_TO_EXPLAIN = 16
@@ -15,35 +15,31 @@ _MAX_SECONDARY_TO_EXPLAIN = 8
 _QUOTED_CHARS = 50
 
 
-def detect(views: RunViews) -> list[Candidate]:
+def detect(views: RunViews) -> Candidates:
     """Propose causes for the first specific error or, if all errors are vague, from the lines around them."""
     run = views.unrecovered
     errors = _distinct(event for event in run.of_kind(Kind.EXCEPTION) if not event.is_ignored)
-    if not run.posts and any(error.is_uncaught and error.is_primary for error in errors):
+    if not run.markdown_files and any(error.is_uncaught and error.is_primary for error in errors):
         errors.sort(key=lambda error: not error.is_uncaught)
     for error in errors:
         if verdict := signatures.recognize([error], run):
-            return [Candidate(Tier.KNOWN_ERROR, _with_full_traceback(verdict, errors, run))]
+            return {Tier.KNOWN_ERROR: _with_full_traceback(verdict, errors, run)}
         if error.name and not error.is_vague and not signatures.recognize([error], run, allow_vague=True):
-            return candidates(
-                {
-                    Tier.ERROR_EXPLAINED_BY_WARNING: _explain_by_warning([error], views.last_attempt),
-                    Tier.OTHER_ERROR: _guess_or_quote(error, run),
-                }
-            )
+            return {
+                Tier.ERROR_EXPLAINED_BY_WARNING: _explain_by_warning([error], views.last_attempt),
+                Tier.OTHER_ERROR: _guess_or_quote(error, run),
+            }
     messages = [event for event in run.of_kind(Kind.KNOWN_MESSAGE) if not event.is_warning]
     secondary = run.of_kind(Kind.SECONDARY, Kind.TIMEOUT, Kind.STOP)[:_MAX_SECONDARY_TO_EXPLAIN]
     not_warnings = [error for error in errors if not error.is_warning]
     primary = next((error for error in errors if error.is_primary), None)
-    return candidates(
-        {
-            Tier.KNOWN_MESSAGE: _attach_error(signatures.recognize(_distinct(messages), run), errors),
-            Tier.VAGUE_ERROR_EXPLAINED_BY_WARNING: _explain_by_warning([*errors, *secondary], views.last_attempt),
-            Tier.KNOWN_VAGUE_ERROR: signatures.recognize([*not_warnings, *messages], run, allow_vague=True),
-            Tier.OTHER_VAGUE_ERROR: _guess_or_quote(primary, run) if primary else None,
-            Tier.KNOWN_WARNING: _known_warning(run),
-        }
-    )
+    return {
+        Tier.KNOWN_MESSAGE: _attach_error(signatures.recognize(_distinct(messages), run), errors),
+        Tier.VAGUE_ERROR_EXPLAINED_BY_WARNING: _explain_by_warning([*errors, *secondary], views.last_attempt),
+        Tier.KNOWN_VAGUE_ERROR: signatures.recognize([*not_warnings, *messages], run, allow_vague=True),
+        Tier.OTHER_VAGUE_ERROR: _guess_or_quote(primary, run) if primary else None,
+        Tier.KNOWN_WARNING: _known_warning(run),
+    }
 
 
 def _distinct(events: Iterable[Event]) -> list[Event]:
@@ -79,27 +75,26 @@ def _attach_error(verdict: Verdict | None, errors: list[Event]) -> Verdict | Non
 
 
 def _explain_by_warning(errors: list[Event], run: ParsedRun) -> Verdict | None:
-    """Find a warning whose signature says that it comes before one of these errors."""
+    """Find a warning that is harmless by itself, but whose signature makes it the cause of one of these errors."""
     warnings = [
         (signature, warning)
         for warning in _distinct(run.of_kind(Kind.KNOWN_MESSAGE))
         for signature in signatures.signatures_in(warning.text)
-        if signature.before
+        if signature.only_before
     ]
     for error in errors[:_MAX_ERRORS_TO_EXPLAIN]:
         for signature, warning in warnings:
-            if matches(error.text, *signature.before) and (verdict := signatures.apply(signature, warning, run)):
+            if matches(error.text, *signature.only_before) and (verdict := signatures.apply(signature, warning, run)):
                 return replace(verdict.with_evidence(error.line), event=error)
     return None
 
 
 def _known_warning(run: ParsedRun) -> Verdict | None:
     """Find a warning or an ignored exception that matches a signature, if the run failed or never trained."""
-    fatal = [event for event in run.events if not event.is_ignored]
-    has_failed = any(event.code or event.name or Kind.TIMEOUT in event.kinds for event in fatal)
+    not_ignored = [event for event in run.events if not event.is_ignored]
+    has_failed = any(event.code or event.name or Kind.TIMEOUT in event.kinds for event in not_ignored)
     if not has_failed and (run.finishes or run.has_trained):
         return None
     warnings = _distinct(event for event in run.events if Kind.KNOWN_MESSAGE in event.kinds or event.is_ignored)
-    return _attach_error(
-        signatures.recognize(warnings, run), [event for event in fatal if Kind.EXCEPTION in event.kinds]
-    )
+    errors = [event for event in not_ignored if Kind.EXCEPTION in event.kinds]
+    return _attach_error(signatures.recognize(warnings, run), errors)

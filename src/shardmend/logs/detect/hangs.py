@@ -10,7 +10,7 @@ from shardmend.logs.attempts import RunViews
 from shardmend.logs.detect import collectives
 from shardmend.logs.detect.collectives import Stall
 from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
-from shardmend.logs.ranking import Candidate, Tier, candidates
+from shardmend.logs.ranking import Candidates, Tier
 from shardmend.logs.verdict import Alternative, Verdict, format_ranks
 
 _GET_DUMPS = "Set `TORCH_FR_BUFFER_SIZE=2000` and `TORCH_NCCL_DUMP_ON_TIMEOUT=1`, and pass the dumps to this command."
@@ -19,10 +19,10 @@ _MAX_SETUP_COLLECTIVES = 8
 _MAX_LINES_AFTER_CHANNELS = 12
 
 
-def detect(views: RunViews) -> list[Candidate]:
+def detect(views: RunViews) -> Candidates:
     """Propose causes for a hang, whether or not it lasted until a timeout."""
     run = views.unrecovered
-    silent = candidates({Tier.STALE_BUILD_LOCK: _stale_build_lock(run), Tier.SILENT_START: _silent_start(run)})
+    silent = {Tier.STALE_BUILD_LOCK: _stale_build_lock(run), Tier.SILENT_START: _silent_start(run)}
     timeouts = run.of_kind(Kind.TIMEOUT)
     recorded = collectives.from_dumps(run) or collectives.from_watchdogs(run)
     mismatch = collectives.first_mismatch(recorded) if recorded else _mismatch_in_tracebacks(run, timeouts)
@@ -35,11 +35,11 @@ def detect(views: RunViews) -> list[Candidate]:
         Tier.UNEVEN_DATA: _uneven_data(run, stall, evidence, mismatch),
         Tier.COLLECTIVE_MISMATCH: mismatch,
         Tier.BUSY_RANK: _busy_rank(run, stall, evidence),
-        Tier.BROKEN_LINK: _broken_link(run, stall, evidence),
+        Tier.BROKEN_NETWORK: _broken_network(run, stall, evidence),
         Tier.OTHER_HANG: _other_hang(run, stall, evidence),
     }
     first = timeouts[0] if timeouts else None
-    return silent + candidates({tier: verdict and replace(verdict, event=first) for tier, verdict in verdicts.items()})
+    return silent | {tier: replace(verdict, event=first) for tier, verdict in verdicts.items() if verdict}
 
 
 def _stale_build_lock(run: ParsedRun) -> Verdict | None:
@@ -52,7 +52,7 @@ def _stale_build_lock(run: ParsedRun) -> Verdict | None:
         return None
     folders = [match[1] for event in events if (match := re.search(r"Using (/\S{1,300}) as PyTorch", event.text))]
     fix = f"While no job is building, remove the lock: rm {shell_quote(folders[-1])}/*/lock" if folders else None
-    return Verdict(environment.STALE_BUILD_LOCK, "", (last,), fix=fix)
+    return Verdict(environment.STALE_BUILD_LOCK, evidence=(last,), fix=fix)
 
 
 def _silent_start(run: ParsedRun) -> Verdict | None:
@@ -71,14 +71,15 @@ def _silent_start(run: ParsedRun) -> Verdict | None:
 
 
 def _stall_in_errors(run: ParsedRun, timeouts: list[Event]) -> Stall:
-    """gloo's errors name no collective. A rank that waited has timed out, or has lost a peer that timed out."""
+    """Find the absent ranks from gloo's errors. The ranks that waited either timed out or lost a connection."""
     for event in timeouts:
         if match := re.search(r"Ranks? ([\d, ]{1,200}) failed to pass monitoredBarrier", event.text):
-            return Stall([], [int(rank) for rank in re.findall(r"\d{1,6}", match[1])], [])
+            return Stall(absent_ranks=[int(rank) for rank in re.findall(r"\d{1,6}", match[1])])
     timed_out = {event.line.rank for event in timeouts} - {None}
     lost_a_peer = {event.line.rank for event in run.of_kind(Kind.SECONDARY)}
     absent = collectives.known_ranks(run) - timed_out if timed_out else set()
-    return Stall([], sorted(absent - lost_a_peer or absent), [])
+    silent = absent - lost_a_peer
+    return Stall(absent_ranks=sorted(silent or absent))
 
 
 def _mismatch_in_tracebacks(run: ParsedRun, timeouts: list[Event]) -> Verdict | None:
@@ -97,7 +98,7 @@ def _mismatch_in_tracebacks(run: ParsedRun, timeouts: list[Event]) -> Verdict | 
     majority = [line for function, line in calls.values() if function == functions[0]]
     minority = [line for function, line in calls.values() if function == functions[-1]]
     message = f"Rank {minority[0].rank} waited in {functions[-1]}, and rank {majority[0].rank} in {functions[0]}."
-    rank = minority[0].rank if len(minority) == 1 < len(majority) else None
+    rank = minority[0].rank if len(minority) == 1 and len(majority) > 1 else None
     return Verdict(distributed.COLLECTIVE_MISMATCH, message, (minority[0], majority[0]), rank=rank)
 
 
@@ -109,9 +110,9 @@ def _describe(stall: Stall) -> str:
     if not stall.absent_ranks:
         return f"{text}."
     absent = format_ranks(stall.absent_ranks)
-    return (
-        f"{text}, which {absent} never reached." if stall.evidence else f"{text}. Nothing shows {absent} entering it."
-    )
+    if stall.evidence:
+        return f"{text}, which {absent} never reached."
+    return f"{text}. Nothing shows {absent} entering it."
 
 
 def _only_absent_rank(stall: Stall) -> int | None:
@@ -130,12 +131,12 @@ def _uneven_data(run: ParsedRun, stall: Stall, evidence: tuple[Line, ...], misma
     if len(ended_ranks - {None}) < len(collectives.known_ranks(run)) and (mismatch or not is_rank0_busy):
         suspects = {line.rank for line in mismatch.evidence} if mismatch else set(stall.absent_ranks)
         early_ends = [line for line in ends if line.rank is not None and line.rank in suspects]
-    counts = _unequal_batch_counts(run)
-    if not (early_ends or counts):
+    count_lines = _unequal_batch_counts(run)
+    if not (early_ends or count_lines):
         return None
     message = f"{distributed.UNEVEN_DATA.explanation} {mismatch.message if mismatch else _describe(stall)}"
-    rank = (counts or early_ends)[0].rank
-    return Verdict(distributed.UNEVEN_DATA, message, (*counts, *early_ends[-1:], *evidence), rank=rank)
+    rank = (count_lines or early_ends)[0].rank
+    return Verdict(distributed.UNEVEN_DATA, message, (*count_lines, *early_ends[-1:], *evidence), rank=rank)
 
 
 def _unequal_batch_counts(run: ParsedRun) -> list[Line]:
@@ -148,7 +149,7 @@ def _unequal_batch_counts(run: ParsedRun) -> list[Line]:
 
 def _busy_rank(run: ParsedRun, stall: Stall, evidence: tuple[Line, ...]) -> Verdict | None:
     last_steps = {sample.line.file: sample.line.order for sample in run.samples("loss")}
-    suspects = {None, *stall.absent_ranks}
+    suspects = {None, *stall.absent_ranks}  # a line without a rank may come from an absent rank
     lines = (event.line for event in run.of_kind(Kind.BUSY))
     work = [line for line in lines if line.rank in suspects and line.order >= last_steps.get(line.file, 0)]
     if not work or (len(stall.waiting) > 1 and not stall.absent_ranks):
@@ -162,8 +163,8 @@ def _busy_rank(run: ParsedRun, stall: Stall, evidence: tuple[Line, ...]) -> Verd
     return verdict
 
 
-def _broken_link(run: ParsedRun, stall: Stall, evidence: tuple[Line, ...]) -> Verdict | None:
-    """Find one of the first collectives that every rank entered and that never finished."""
+def _broken_network(run: ParsedRun, stall: Stall, evidence: tuple[Line, ...]) -> Verdict | None:
+    """Blame the network if every rank entered one of the first collectives, and it never finished."""
     channels = [event.line for event in run.of_kind(Kind.P2P)]
     if run.has_trained or not stall.waiting or stall.waiting[0].sequence > _MAX_SETUP_COLLECTIVES:
         return None

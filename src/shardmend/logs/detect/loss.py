@@ -15,19 +15,19 @@ from shardmend.findings.finding import Rule
 from shardmend.logs.attempts import RunViews
 from shardmend.logs.curves import Point, loss_curve
 from shardmend.logs.parse.events import Event, Kind, Line, ParsedRun
-from shardmend.logs.ranking import Candidate, Tier, candidates
+from shardmend.logs.ranking import Candidates, Tier
 from shardmend.logs.verdict import Verdict
 
 _WINDOW = 5  # points whose median is the level of the loss
 _NOISE_WINDOW, _MIN_NOISE_POINTS = 20, 9
 _MIN_POINTS = 5
 _MIN_ZERO_LOSSES = 3
-_CONVERGED_LOSS = 0.05  # from here a small problem may be learned until the loss prints as 0
+_CONVERGED_LOSS = 0.05  # below this, a small problem may be learned so well that the loss prints as 0
 
-_MIN_RISE_SHARE, _MIN_RISE_NOISES = 0.15, 4  # a point is part of a rise if it is this far above the lowest level
+_MIN_RISE_SHARE, _MIN_RISE_NOISES = 0.15, 4  # a rise exceeds 15% of the lowest level, and 4 times the noise
 _RISING_NORM_FACTOR, _EXPLODED_NORM_FACTOR = 4, 10
 _DIVERGED_FACTOR, _DIVERGED_MIN_RISE, _DIVERGED_PROGRESS_SHARE = 2, 1, 0.4
-_RECOVERED_SHARE = 0.3  # of the rise, if no more than this is left at the last point
+_RECOVERED_SHARE = 0.3  # the loss has recovered if no more than this share of its rise is left at the last point
 _NEW_MODEL_FACTOR = 1.5
 
 _SETTLING_STEPS = 40  # a loss scale that starts at 2**32 and has hysteresis may skip nearly this many steps
@@ -41,17 +41,15 @@ _CLASS_COUNTS = (2, 3, 4, 5, 10, 100, 1000)
 _CHANCE_MAX_NOISE, _CHANCE_TOLERANCE = 0.025, 0.015  # shares of ln(classes)
 
 
-def detect(views: RunViews) -> list[Candidate]:
+def detect(views: RunViews) -> Candidates:
     """Propose the faults that the last attempt's metrics show."""
     run = views.last_attempt
-    return candidates(
-        {
-            Tier.NON_FINITE_LOSS: non_finite_loss(run),
-            Tier.PERSISTENT_OVERFLOW: _persistent_overflow(run),
-            Tier.DIVERGENCE: divergence(run),
-            Tier.FLAT_LOSS: _flat_loss(run),
-        }
-    )
+    return {
+        Tier.NON_FINITE_LOSS: non_finite_loss(run),
+        Tier.PERSISTENT_OVERFLOW: _persistent_overflow(run),
+        Tier.DIVERGENCE: divergence(run),
+        Tier.FLAT_LOSS: _flat_loss(run),
+    }
 
 
 def verdict_at(rule: Rule, message: str, point: Point, *evidence: Line) -> Verdict:
@@ -119,7 +117,7 @@ def _explain_bad_loss(run: ParsedRun, good: list[Point], bad: list[Point]) -> Ve
     last, first_bad = good[-1], bad[0]
     message = f"The loss is {last.loss:.3g} at {last.position}, and {first_bad.loss:g} from {first_bad.position} on."
     verdict = verdict_at(numerics.NAN_IN_DATA, f"{message} It did not rise beforehand.", first_bad, last.line)
-    since = good[-2:][0].line
+    since = good[-2:][0].line  # only a recent report of bad input can explain the NaN
     for hint in (event.line for event in run.of_kind(Kind.BAD_INPUT)):
         if hint.file != since.file or hint.order > since.order:
             return replace(verdict.with_evidence(hint), rank=verdict.rank if hint.rank is None else hint.rank)
@@ -135,7 +133,7 @@ def _bad_from_first_step(run: ParsedRun, bad: list[Point]) -> Verdict | None:
     is_zero_without_norm = first.loss == 0 and first.grad_norm is None
     if is_zero_without_norm and len(bad) < _MIN_ZERO_LOSSES:
         return None
-    message = f"The loss is {first.loss:g} from {first.position}, the first that was logged."
+    message = f"The loss is {first.loss:g} from {first.position}, where logging begins."
     if hints := run.of_kind(Kind.NO_LABELS):
         return verdict_at(numerics.LABELS_ALL_MASKED, f"{message} All labels were masked.", first, hints[0].line)
     if hints := run.of_kind(Kind.BAD_INPUT):
@@ -205,7 +203,7 @@ def divergence(run: ParsedRun) -> Verdict | None:
     min_rise = max(_DIVERGED_MIN_RISE, _DIVERGED_PROGRESS_SHARE * (levels[0] - floor))
     has_diverged = floor > 0 and end > _DIVERGED_FACTOR * floor and end > floor + min_rise
     is_recovering = curve[-1].loss < floor + _RECOVERED_SHARE * (end - floor)
-    return _final_rise(curve, None) if has_diverged and not is_recovering else None
+    return _final_rise(curve, first_bad=None) if has_diverged and not is_recovering else None
 
 
 def _last_model_curve(curve: list[Point]) -> list[Point]:
@@ -220,7 +218,7 @@ def _last_model_curve(curve: list[Point]) -> list[Point]:
 
 def _persistent_overflow(run: ParsedRun) -> Verdict | None:
     if evidence := _loss_scale_collapsed(run) or _all_steps_skipped(run) or _loss_scale_stuck(run):
-        return Verdict(numerics.FP16_OVERFLOW_PERSISTENT, "", evidence)
+        return Verdict(numerics.FP16_OVERFLOW_PERSISTENT, evidence=evidence)
     curve = loss_curve(run)
     finite = [index for index, point in enumerate(curve) if math.isfinite(point.grad_norm or 0)]
     bad = curve[finite[-1] + 1 :] if finite else curve
@@ -242,7 +240,7 @@ def _loss_scale_collapsed(run: ParsedRun) -> tuple[Line, ...]:
 
 def _all_steps_skipped(run: ParsedRun) -> tuple[Line, ...]:
     """Return evidence from DeepSpeed's count of skipped steps."""
-    samples = run.series.get("skipped", [])
+    samples = run.samples_by_metric.get("skipped", [])
     if len(samples) < 2:
         return ()
     earlier, last = samples[-2:]
@@ -285,7 +283,8 @@ def _flat_loss(run: ParsedRun) -> Verdict | None:
 
 def _why_no_updates(run: ParsedRun, curve: list[Point]) -> str:
     rates = run.values("learning_rate")
-    is_settling = _precision(run) == "fp16" and _step_count(curve) <= _SETTLING_STEPS  # the schedule waits for that
+    # While the fp16 loss scale settles, steps are skipped and the schedule does not advance.
+    is_settling = _precision(run) == "fp16" and _step_count(curve) <= _SETTLING_STEPS
     if len(rates) > 2 and not any(rates[1:]) and not is_settling:
         return "The learning rate is 0."
     return "The gradient norm is 0." if all(point.grad_norm == 0 for point in curve) else ""

@@ -1,4 +1,4 @@
-"""Refines out-of-memory errors. Nine causes print the same error, so its frames, sizes and history must decide."""
+"""Refines out-of-memory errors. Many causes print the same error, so its frames, sizes and history must decide."""
 
 import math
 import re
@@ -51,9 +51,9 @@ _COMPUTE_FRAMES = (
     "_call_impl",
 )
 _BUCKET_FRAMES = ("reduce_bucket_size", "ipg_buffer", "allgather_bucket_size", "ipg_bucket", "allreduce_bucket")
-_STATE = re.compile(r"(?i)checkpoint(?! shards)|ckpt|optimizer|state")
+_LOADS_STATE = re.compile(r"(?i)checkpoint(?! shards)|ckpt|optimizer|state")
 """`from_pretrained` prints "Loading checkpoint shards" at the start of any run, which is not a resume."""
-_TESTS = {
+_TESTS = {  # how a user can confirm each cause that the error alone may not settle
     memory.OOM_ACTIVATIONS: "Try a micro batch of 1 and short sequences. If that fits, activations are the cause.",
     memory.OOM_MODEL_STATES: "Try a micro batch of 1 and short sequences. If that fails too, the model is too large.",
     memory.OOM_GPU_OCCUPIED: "Look at `nvidia-smi` before the job starts.",
@@ -174,8 +174,8 @@ def _is_joining_predictions(event: Event, phase: Rule | None) -> bool:
 def _steady_growth(run: ParsedRun, event: Event) -> tuple[Line, ...]:
     """Return the first and last readings of GPU memory if it rose steadily, and otherwise nothing."""
     readings = list(run.samples("gpu_gib"))
-    own = [sample for sample in readings if sample.line.rank == event.line.rank]
-    samples = own or [sample for sample in readings if sample.line.rank == readings[0].line.rank]
+    of_failed_rank = [sample for sample in readings if sample.line.rank == event.line.rank]
+    samples = of_failed_rank or [sample for sample in readings if sample.line.rank == readings[0].line.rank]
     if len(samples) < _LEAK_MIN_READINGS:
         return ()
     if len(samples) > _LEAK_MIN_READINGS:
@@ -243,13 +243,10 @@ def classify_host_error(verdict: Verdict, event: Event, run: ParsedRun) -> Verdi
 
 def add_host_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     """Add the last high reading of RAM, and blame the resume if the ranks were loading a checkpoint."""
-    readings = [
-        sample.line for sample in run.samples("ram_percent") if sample.values["ram_percent"] > _HIGH_RAM_PERCENT
-    ]
-    verdict = verdict.with_evidence(*readings[-1:])
-    loads = [
-        load for load in run.of_kind(Kind.RESUME, Kind.LOAD) if Kind.RESUME in load.kinds or _STATE.search(load.text)
-    ]
+    high = [sample.line for sample in run.samples("ram_percent") if sample.values["ram_percent"] > _HIGH_RAM_PERCENT]
+    verdict = verdict.with_evidence(*high[-1:])
+    events = run.of_kind(Kind.RESUME, Kind.LOAD)
+    loads = [load for load in events if Kind.RESUME in load.kinds or _LOADS_STATE.search(load.text)]
     if loads and not run.has_step_after(loads[-1].line, "loss", "skipped"):
         return replace(verdict.with_evidence(loads[-1].line), rule=memory.HOST_OOM_ON_RESUME)
     return replace(verdict, rule=memory.HOST_OOM_ON_RESUME) if event.passes_through(*_LOADING_FRAMES) else verdict

@@ -1,7 +1,7 @@
-"""Holds the functions that signatures name in `refine`, apart from those about memory and checkpoints.
+"""Checks or completes the verdict of a matched signature, which names one of these functions in its `refine`.
 
-Each gets the verdict of a matched signature, the event that matched, and the run. It returns the verdict, usually
-with this log's details, or None if the match was a near miss.
+Each function gets the verdict, the event that matched, and the run. It returns the verdict, usually with this log's
+details, or None to reject the match. Those for memory and checkpoint errors have modules of their own.
 """
 
 import re
@@ -12,6 +12,7 @@ from shardmend.findings.action import Action
 from shardmend.findings.causes import distributed, environment, reading
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.frameworks.batch import Batch, describe_batch_fix
+from shardmend.frameworks.releases import AUTO_CAST_FIXED, parse_version
 from shardmend.logs.detect import collectives, loss
 from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.parse.markers import FAILED_PARAM_GATHER
@@ -20,7 +21,6 @@ from shardmend.logs.verdict import Verdict
 
 _FLOAT_TYPE = re.compile(r"(?i)bfloat16|half|float16|double|float64|float32|float|\bbf16|\bfp16|\bfp32")
 _FLOAT_SYNONYMS = {"float16": "half", "fp16": "half", "bf16": "bfloat16", "float32": "float", "fp32": "float"}
-_AUTO_CAST_FIXED_IN = [0, 15, 3]
 _UNROUTABLE = re.compile(
     r"(?i:(?:connect to|connect \[|remote=\[) ?(127\.|172\.17\.|169\.254\.|fe80:|192\.168\.122\.))"
     r"|No route to host|is unreachable|timed out"
@@ -28,7 +28,7 @@ _UNROUTABLE = re.compile(
 _VIRTUAL_INTERFACE = re.compile(r"\[0\](docker|virbr|br-|veth|lo:)")
 _RUN_FOLDER = re.compile(r"(?<!\S)(\S{1,300}?)/(?:(?:tmp-)?checkpoint-|global_step|step[-_]?)\d")
 _CONFIG_LIBRARIES = ("hydra", "fire", "click", "typer", "jsonargparse", "omegaconf", "mmengine", "gin")
-"""These call the script's own code with the script's own arguments."""
+"""These libraries only call the user's code with the user's arguments, so an error in them is no version conflict."""
 
 
 def add_batch_sizes(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
@@ -121,7 +121,7 @@ def add_deepspeed_version(verdict: Verdict, event: Event, run: ParsedRun) -> Ver
         return verdict
     version = run.versions["deepspeed"].value
     fix = f"Set `fp16.auto_cast` to false, or upgrade DeepSpeed from {version} to 0.15.3 or later. You can keep fp16."
-    if [int(part) for part in re.findall(r"\d{1,9}", version)[:3]] >= _AUTO_CAST_FIXED_IN:
+    if parse_version(version) >= AUTO_CAST_FIXED:
         fix = f"DeepSpeed {version} does not cast integers, so look for `.half()` or `.to(dtype)` on the whole batch."
     return replace(verdict, fix=fix)
 
@@ -197,7 +197,7 @@ def require_zero3(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | N
 
 
 def require_layer_or_zero3(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict | None:
-    """Accept an empty or flat tensor under ZeRO-3, or if it is a layer's weight, which only partitioning makes so."""
+    """Accept an empty or flat tensor under ZeRO-3, or in a linear layer, whose weight only ZeRO-3 would empty."""
     is_layer = event.passes_through("nn/modules/linear.py", "zero/linear.py", "peft/tuners/")
     return verdict if is_layer or run.number("zero_stage") == 3 else None
 

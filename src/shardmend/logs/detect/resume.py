@@ -11,22 +11,22 @@ from shardmend.logs.curves import Point, merge_samples
 from shardmend.logs.detect import checkpoint_errors
 from shardmend.logs.detect.loss import median_loss, verdict_at
 from shardmend.logs.parse.events import Kind, ParsedRun
-from shardmend.logs.ranking import Candidate, Tier, candidates
+from shardmend.logs.ranking import Candidates, Tier
 from shardmend.logs.verdict import Verdict
 
 _MIN_JUMP_FACTOR, _MIN_JUMP = 1.3, 0.5
-_MIN_COUNTER_SHARE = 0.8  # of the step or epoch before a load, if the same training continues after it
+_MIN_COUNTER_SHARE = 0.8  # a load continues the same training if the step or epoch keeps this share of its value
 _LATE_STEP, _LATE_EPOCH = 100, 0.2
 _UNTRAINED_LM_LOSS = 9.5  # just under the logarithm of the smallest vocabularies in use
 _MAX_WARNINGS = 50
 
 
-def detect(views: RunViews) -> list[Candidate]:
+def detect(views: RunViews) -> Candidates:
     """Propose keys that a load skipped, and a loss that jumped. The jump is measured across attempts."""
     jump = _loss_jump(views.all_attempts)
-    if jump and (path := checkpoint_errors.find_checkpoint_path(None, views.all_attempts)):
+    if jump and (path := checkpoint_errors.find_checkpoint_path(event=None, run=views.all_attempts)):
         jump = replace(jump, actions=(Action("check", (path,)),))
-    return candidates({Tier.SKIPPED_KEYS: _skipped_keys(views.last_attempt, jump), Tier.LOST_WEIGHTS: jump})
+    return {Tier.SKIPPED_KEYS: _skipped_keys(views.last_attempt, jump), Tier.LOST_WEIGHTS: jump}
 
 
 def _skipped_keys(run: ParsedRun, jump: Verdict | None) -> Verdict | None:
@@ -35,7 +35,7 @@ def _skipped_keys(run: ParsedRun, jump: Verdict | None) -> Verdict | None:
     prefix = checkpoint_errors.find_key_prefix(" ".join(event.text for event in warnings))
     if prefix is None:
         return None
-    verdict = Verdict(resuming.KEY_PREFIX, "", tuple(event.line for event in warnings[:2]))
+    verdict = Verdict(resuming.KEY_PREFIX, evidence=tuple(event.line for event in warnings[:2]))
     return checkpoint_errors.describe_prefix(verdict.with_evidence(jump.evidence[0]) if jump else verdict, prefix)
 
 
@@ -58,8 +58,8 @@ def _loss_jump(run: ParsedRun) -> Verdict | None:
             return None
         message = f"The loss was {old_level:.3g} before the resume, and is {first.loss:.3g} after it."
         return verdict_at(resuming.WEIGHTS_NOT_RESTORED, message, first, resume.line, before[-1].line)
-    names_late_step = re.search(r"(?:step.|checkpoint-)[1-9]\d\d", resume.line.text)
-    is_late = (first.step or 0) > _LATE_STEP or (first.epoch or 0) > _LATE_EPOCH or names_late_step
+    mentions_late_step = re.search(r"(?:step.|checkpoint-)[1-9]\d\d", resume.line.text)
+    is_late = (first.step or 0) > _LATE_STEP or (first.epoch or 0) > _LATE_EPOCH or mentions_late_step
     if not is_late or new_level <= _UNTRAINED_LM_LOSS:
         return None
     message = f"After the resume the loss is {first.loss:.3g}, which is that of an untrained language model."

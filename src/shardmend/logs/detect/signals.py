@@ -9,7 +9,7 @@ from shardmend.logs.detect.out_of_memory import add_host_memory
 from shardmend.logs.parse.events import Event, Kind, ParsedRun
 from shardmend.logs.parse.exits import SIGABRT, SIGBUS, SIGHUP, SIGINT, SIGKILL, SIGTERM, signal_name
 from shardmend.logs.parse.patterns import matches
-from shardmend.logs.ranking import Candidate, Tier, candidates
+from shardmend.logs.ranking import Candidates, Tier
 from shardmend.logs.verdict import Verdict
 
 _STOP_SIGNALS = (SIGHUP, SIGINT, SIGTERM)
@@ -20,14 +20,14 @@ _MIN_IDLE_SECONDS, _MIN_IDLE_STEPS = 1200, 10
 _TIME_ZONE_UNIT_SECONDS = 1800
 
 
-def detect(views: RunViews) -> list[Candidate]:
+def detect(views: RunViews) -> Candidates:
     """Propose a death by a signal that nobody is known to have sent, and a stop from outside."""
     run = views.unrecovered
-    return candidates({Tier.DEATH_BY_SIGNAL: _death_by_signal(run), Tier.EXTERNAL_STOP: _external_stop(run)})
+    return {Tier.DEATH_BY_SIGNAL: _death_by_signal(run), Tier.EXTERNAL_STOP: _external_stop(run)}
 
 
 def _unrequested_deaths(run: ParsedRun) -> list[Event]:
-    """Return the deaths by a signal that no launcher or scheduler sent. SIGABRT is how a watchdog gives up."""
+    """Return the deaths by a signal that no launcher or scheduler sent. NCCL's watchdog sends SIGABRT."""
     exits = run.failed_exits
     deaths = [event for event in exits if (event.code or 0) < 0 and event.code not in (SIGABRT, *_STOP_SIGNALS)]
     if not deaths:
@@ -56,17 +56,15 @@ def _death_by_signal(run: ParsedRun) -> Verdict | None:
     death = (ranked or reports)[0]
     evidence = tuple(dict.fromkeys([deaths[0].line, death.line]))
     if death.code == SIGKILL:
-        verdict = add_host_memory(Verdict(memory.HOST_OOM_KILL, "", evidence, death), death, run)
+        verdict = add_host_memory(Verdict(memory.HOST_OOM_KILL, evidence=evidence, event=death), death, run)
         if len(verdict.evidence) > len(evidence) or matches(deaths[0].text, "out of memory"):
             return verdict
         test = "`dmesg -T | grep -i oom` on that host, or `sacct -o State,MaxRSS`, shows whether memory ran out."
-        message = (
-            "A process got SIGKILL with no error before it. That nearly always means that the host ran out of RAM."
-        )
+        message = "A process got SIGKILL with no error before it. That nearly always means the host ran out of RAM."
         return replace(verdict, message=message).with_alternative(environment.EXTERNAL_KILL, test)
     if death.code == SIGBUS:
         test = "If `df -h /dev/shm` shows free space, a memory-mapped file was truncated or lost instead."
-        return Verdict(memory.SHM_TOO_SMALL, "", evidence, death).with_alternative(reading.UNKNOWN, test)
+        return Verdict(memory.SHM_TOO_SMALL, evidence=evidence, event=death).with_alternative(reading.UNKNOWN, test)
     message = f"A process died of {signal_name(death.code or 0)} in native code."
     return Verdict(reading.UNKNOWN, message, evidence, death, fix="Run with `PYTHONFAULTHANDLER=1` to get a traceback.")
 
@@ -84,7 +82,7 @@ def _external_stop(run: ParsedRun) -> Verdict | None:
     if minutes := _idle_minutes(run, stop):
         message = f"The run had logged no step for {minutes} minutes when it was stopped. It hung, or did other work."
         return Verdict(reading.UNKNOWN, message, evidence, fix="If it hangs again, `py-spy dump` shows where it waits.")
-    return Verdict(environment.EXTERNAL_KILL, "", evidence, stop)
+    return Verdict(environment.EXTERNAL_KILL, evidence=evidence, event=stop)
 
 
 def _idle_minutes(run: ParsedRun, stop: Event) -> int:

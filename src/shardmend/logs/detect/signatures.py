@@ -60,9 +60,9 @@ _PARAPHRASES: tuple[tuple[Rule, tuple[str, ...]], ...] = (
     (numerics.DEVICE_MISMATCH, (r"\bcpu\b", r"\bcuda:\d", r"same device|different devices?|expected")),
     (environment.PACKAGE_VERSION_CONFLICT, (r"^[\w.]*(import|version)\w*: ", r"version|upgrade", r"[<>]=? ?\d+\.\d")),
 )
-"""Errors in a script's own words. A message must match all the regular expressions of a row."""
+"""Keywords of the errors that scripts word themselves. A message must match all the regular expressions of a row."""
 _NAME_ERRORS = ("KeyError", "AttributeError", "NameError", "TypeError")
-"""These quote a name, whose words say nothing about what went wrong."""
+"""The messages of these exceptions quote a name, whose words say nothing about what went wrong."""
 
 
 @cache
@@ -74,12 +74,6 @@ def _rules() -> dict[Signature, Rule]:
 @cache
 def _index() -> PatternIndex[Signature]:
     return PatternIndex({signature: signature.patterns for signature in _rules()})
-
-
-@cache
-def _refiner(name: str) -> Refiner:
-    refiner: Refiner = pkgutil.resolve_name(f"{__package__}.{name}")
-    return refiner
 
 
 def signatures_in(text: str) -> list[Signature]:
@@ -95,15 +89,18 @@ def apply(signature: Signature, event: Event, run: ParsedRun) -> Verdict | None:
     lines = (line for link in chain for line in link.lines)
     matched = next((line for line in lines if matches(line.text, *signature.patterns)), event.line)
     first_lines = [link.line for link in chain if matched in link.lines]
-    verdict = Verdict(_rules()[signature], "", tuple(dict.fromkeys([matched, *first_lines])), event)
-    return _refiner(signature.refine)(verdict, event, run) if signature.refine else verdict
+    verdict = Verdict(_rules()[signature], evidence=tuple(dict.fromkeys([matched, *first_lines])), event=event)
+    if signature.refine is None:
+        return verdict
+    refine: Refiner = pkgutil.resolve_name(f"{__package__}.{signature.refine}")
+    return refine(verdict, event, run)
 
 
 def recognize(events: Iterable[Event], run: ParsedRun, *, allow_vague: bool = False) -> Verdict | None:
     """Return the verdict for the first of the events that shows a cause by itself."""
     for event in events:
         for signature in signatures_in(event.text):
-            is_allowed = not signature.before and (allow_vague or not signature.is_vague)
+            is_allowed = not signature.only_before and (allow_vague or not signature.is_vague)
             if is_allowed and (verdict := apply(signature, event, run)):
                 return verdict
     return None
@@ -118,9 +115,9 @@ def paraphrase(error: Event, run: ParsedRun) -> Verdict | None:
         return None
     rule = min(rules, key=lambda rule: ranking.precedence(rule, ranking.PARAPHRASE_ORDER))
     doubt = "The cause was guessed from keywords in the message. Read the code that raised it."
-    verdict = Verdict(rule, "", (last.line,), error).with_alternative(reading.UNKNOWN, doubt)
+    verdict = Verdict(rule, evidence=(last.line,), event=error).with_alternative(reading.UNKNOWN, doubt)
     if rule in (resuming.WORLD_SIZE_CHANGED, catalogue.MISSING, catalogue.TRUNCATED):
-        return checkpoint_errors.add_command(verdict, error, run)
+        return checkpoint_errors.suggest_command(verdict, error, run)
     return verdict
 
 

@@ -5,7 +5,7 @@ from statistics import median
 from shardmend.findings.causes import memory, speed
 from shardmend.logs.attempts import RunViews
 from shardmend.logs.parse.events import Line, ParsedRun
-from shardmend.logs.ranking import Candidate, Tier, candidates
+from shardmend.logs.ranking import Candidates, Tier
 from shardmend.logs.verdict import Verdict
 
 _MIN_STEP_SHARE = 0.5
@@ -16,7 +16,7 @@ _MIN_SWAP_GROWTH_GIB = 1
 _MIN_SLOWDOWN_FACTOR = 2
 
 
-def detect(views: RunViews) -> list[Candidate]:
+def detect(views: RunViews) -> Candidates:
     """Propose swapping, and any phase that takes most of a step."""
     run = views.last_attempt
     compute = _typical(run, "forward_seconds") + _typical(run, "backward_seconds") or _typical(run, "compute_seconds")
@@ -24,14 +24,12 @@ def detect(views: RunViews) -> list[Candidate]:
     step = _typical(run, "step_seconds")
     if compute and not step:
         step = compute + _typical(run, "optimizer_seconds") + _typical(run, "data_seconds") + communication
-    return candidates(
-        {
-            Tier.SWAPPING: _swapping(run),
-            Tier.DATALOADER_BOUND: _dataloader_bound(run, step),
-            Tier.OFFLOAD_BOUND: _offload_bound(run, compute, step),
-            Tier.COMMUNICATION_BOUND: _communication_bound(run, communication, step),
-        }
-    )
+    return {
+        Tier.SWAPPING: _swapping(run),
+        Tier.DATALOADER_BOUND: _dataloader_bound(run, step),
+        Tier.OFFLOAD_BOUND: _offload_bound(run, compute, step),
+        Tier.COMMUNICATION_BOUND: _communication_bound(run, communication, step),
+    }
 
 
 def _typical(run: ParsedRun, name: str) -> float:
@@ -41,7 +39,8 @@ def _typical(run: ParsedRun, name: str) -> float:
 
 
 def _last_lines(run: ParsedRun, *names: str) -> tuple[Line, ...]:
-    return tuple(dict.fromkeys(run.series[name][-1].line for name in names if run.series.get(name)))
+    lines = (sample.line for name in names for sample in run.samples_by_metric.get(name, [])[-1:])
+    return tuple(dict.fromkeys(lines))
 
 
 def _swapping(run: ParsedRun) -> Verdict | None:
@@ -54,7 +53,8 @@ def _swapping(run: ParsedRun) -> Verdict | None:
         third = len(times) // 3
         if third and median(times[-third:]) > _MIN_SLOWDOWN_FACTOR * min(times[:third]) > 0:
             message = f"The host's RAM is full, and steps slowed from {min(times[:third]):.3g} s to {times[-1]:.3g} s."
-            evidence = (*_last_lines(run, "ram_percent", "swap_gib"), run.series[name][0].line, *_last_lines(run, name))
+            first = next(run.samples(name)).line
+            evidence = (*_last_lines(run, "ram_percent", "swap_gib"), first, *_last_lines(run, name))
             return Verdict(memory.HOST_SWAPPING, message, evidence)
     return None
 
@@ -77,13 +77,13 @@ def _offload_bound(run: ParsedRun, compute: float, step_seconds: float) -> Verdi
     message = f"The offloaded optimizer takes {optimizer:.3g} s a step, and forward and backward take {compute:.3g} s."
     evidence = (*_last_lines(run, "optimizer_seconds"), *run.setting_lines("offload"))
     verdict = Verdict(speed.OFFLOAD_BOUND, message, evidence)
-    if "ram_percent" in run.series:
+    if "ram_percent" in run.samples_by_metric:
         return verdict
     return verdict.with_alternative(memory.HOST_SWAPPING, "Run `free -h` during a step, and see whether swap is used.")
 
 
 def _communication_bound(run: ParsedRun, seconds: float, step_seconds: float) -> Verdict | None:
-    if not seconds and (totals := run.series.get("comm_total_seconds")):
+    if not seconds and (totals := run.samples_by_metric.get("comm_total_seconds")):
         step_count = totals[-1].step or len(run.values("forward_seconds")) or 1
         seconds = totals[-1].values["comm_total_seconds"] / step_count
     share = _typical(run, "comm_share") or (seconds / step_seconds if step_seconds else 0)

@@ -7,7 +7,7 @@ from shardmend.logs.attempts import RunViews, Timeline
 from shardmend.logs.detect import loss, signatures
 from shardmend.logs.parse.events import Kind, Line, ParsedRun
 from shardmend.logs.parse.patterns import matches
-from shardmend.logs.ranking import Candidate, Tier, candidates
+from shardmend.logs.ranking import Candidates, Tier
 from shardmend.logs.verdict import Verdict
 
 _FAILURE = re.compile(
@@ -24,10 +24,10 @@ _LAST_LINE_COUNT = 5
 """In a file without steps, anything before this many lines from the end was followed by other work."""
 
 
-def detect(views: RunViews) -> list[Candidate]:
+def detect(views: RunViews) -> Candidates:
     """Propose a failure that only exit codes and secondary errors show, or only the last lines."""
     last_lines = _failure_in_last_lines(views.unrecovered)
-    return candidates({Tier.UNEXPLAINED_FAILURE: _unexplained_failure(views), Tier.FAILURE_IN_LAST_LINES: last_lines})
+    return {Tier.UNEXPLAINED_FAILURE: _unexplained_failure(views), Tier.FAILURE_IN_LAST_LINES: last_lines}
 
 
 def _unexplained_failure(views: RunViews) -> Verdict | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shardmend.logs.parse.patterns import matches
 
@@ -13,16 +13,20 @@ VAGUE_ERRORS = (
     *("CUDA error", "CUBLAS_STATUS", "cuDNN error", "CUDNN_STATUS", "Triton Error [CUDA]", "HIP error"),
     *("NCCL", "gloo/", "Failed to import", "cannot open shared object file"),
 )
-"""These are reported long after, or far from, what went wrong."""
+"""Errors with these words are reported long after, or far from, what went wrong."""
 _SPECIFIC_EXCEPTIONS = ("KeyError", "AttributeError", "TypeError", "NameError", "IndexError", "FileNotFoundError")
-"""These mean what they say, even if they mention NCCL."""
+"""Exceptions of these types are never vague, even if their message mentions NCCL."""
 _TEARDOWN_WORDS = ("teardown", "destroy", "shutdown", "cleanup", "interrupt")
 _CONTROL_FLOW_EXCEPTIONS = ("StopIteration", "queue.Empty", "_queue.Empty")
 _IMPORT_ERRORS = ("No module named", "cannot import name")
 _RETRYABLE_ERRORS = ("TypeError*argument", "Weights only load failed", "key(s) in state_dict")
-"""These reject a call's arguments, and leave nothing damaged for a second try."""
+"""These errors only reject a call's arguments, so a handler can safely call again with other arguments."""
 _CALLED_NAME = re.compile(r"(\w{1,99})\(")
 _TOP_LEVEL_FUNCTIONS = ("<module>", "_run_module_as_main", "_bootstrap")
+
+
+LineCounter = Iterator[int]
+"""An `itertools.count` that all parsers of a run share. It supplies each `Line.order`."""
 
 
 class Line(NamedTuple):
@@ -31,14 +35,14 @@ class Line(NamedTuple):
     file: str
     number: int
     order: int
-    """The position among the lines of all files."""
+    """The line's position in the whole input, counted through all files."""
     text: str
     rank: int | None = None
     host: str | None = None
     time: float | None = None
     """The file's latest timestamp, in seconds since the start of the year. Not every logger prints a year."""
     stream: str = ""
-    """The prefixes that distinguish this process's lines from the others in the file."""
+    """A key for the process that wrote the line, made of its prefixes. Several processes may share a file."""
     local_rank: int | None = None
     has_header: bool = False
     """Whether the line begins with a logger's header, and so does not continue an earlier message."""
@@ -203,7 +207,7 @@ def _is_teardown(caught: Event, later: Event) -> bool:
 
 
 def _was_handled(caught: Event, later: Event) -> bool:
-    """Return whether the handler took a fallback. Python prints a `finally` the same way, so doubt means no."""
+    """Return whether the handler took a fallback. If unsure, say no: an error in a `finally` looks the same."""
     if caught.name in _CONTROL_FLOW_EXCEPTIONS:
         return True
     frames = _handler_frames(caught, later)
@@ -231,7 +235,7 @@ class Sample:
     values: dict[str, float]
 
 
-class Fact(NamedTuple):
+class LoggedValue(NamedTuple):
     """Holds a version or a setting, and the line that printed it."""
 
     value: str
@@ -247,8 +251,8 @@ class Collective(NamedTuple):
     sequence: int
     operation: str
     sizes: str
-    is_done: bool | None = False
-    """None for gloo, which records no state."""
+    state: Literal["done", "pending", "unknown"] = "pending"
+    """It is unknown for gloo, whose flight recorder does not say whether a collective has finished."""
 
 
 class Dump(NamedTuple):
@@ -266,14 +270,14 @@ class ParsedRun:
 
     files: list[str] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    series: dict[str, list[Sample]] = field(default_factory=dict)
-    versions: dict[str, Fact] = field(default_factory=dict)
-    settings: dict[str, Fact] = field(default_factory=dict)
+    samples_by_metric: dict[str, list[Sample]] = field(default_factory=dict)
+    versions: dict[str, LoggedValue] = field(default_factory=dict)
+    settings: dict[str, LoggedValue] = field(default_factory=dict)
     dumps: list[Dump] = field(default_factory=list)
     last_line_by_rank: dict[int, Line] = field(default_factory=dict)
     last_line_by_file: dict[str, Line] = field(default_factory=dict)
     ranks_by_host: dict[str, set[int]] = field(default_factory=dict)
-    posts: set[str] = field(default_factory=set)
+    markdown_files: set[str] = field(default_factory=set)
     """The files that are Markdown, such as a forum post. Later text in them is a reply, not a later attempt."""
     replies: list[Line] = field(default_factory=list)
     """The lines of posts at which a reply may begin."""
@@ -287,7 +291,7 @@ class ParsedRun:
     @property
     def has_full_progress_bar(self) -> bool:
         """Return whether the last progress bar is full, and does not count within an epoch."""
-        last = self.series.get("progress", [])[-1:]
+        last = self.samples_by_metric.get("progress", [])[-1:]
         return any(sample.values["progress"] == 1 and "epoch" not in sample.values for sample in last)
 
     @property
@@ -305,7 +309,9 @@ class ParsedRun:
         return replace(
             self,
             events=[event for event in self.events if is_kept(event.line)],
-            series={name: [one for one in samples if is_kept(one.line)] for name, samples in self.series.items()},
+            samples_by_metric={
+                name: [one for one in samples if is_kept(one.line)] for name, samples in self.samples_by_metric.items()
+            },
             last_line_by_rank={rank: line for rank, line in self.last_line_by_rank.items() if is_kept(line)},
         )
 
@@ -321,7 +327,7 @@ class ParsedRun:
 
     def samples(self, *names: str) -> Iterator[Sample]:
         """Yield the samples of each of these metrics in turn."""
-        return (sample for name in names for sample in self.series.get(name, ()))
+        return (sample for name in names for sample in self.samples_by_metric.get(name, ()))
 
     def values(self, name: str) -> list[float]:
         """Return the logged values of one metric."""

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from shardmend.logs.parse.events import Line
+from shardmend.logs.parse.events import Line, LineCounter
 
 EXCEPTION_NAME = (
     r"(?:[A-Za-z_]\w{0,40}\.){0,8}(?:[A-Z_]\w{0,60}?(?:Error|Exception|Interrupt|NotFound)"
@@ -19,14 +19,14 @@ _CONTROL = re.compile(
 )
 _MARKDOWN_ESCAPE = re.compile(r"\\([_*<>\[\]`])")
 _PLAIN_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019\xa0", "\"\"'' ")
-_RELAYED = (
+_AFTER_COLLECTOR_TIME = (
     r"\[(?:rank|default)\d|[ \d]{0,4}\d: |\[?20\d\d-|Traceback \(| {2,}(?![ A-Z]{4})|srun: |Exception in "
     rf"|During handling|The above exception|{EXCEPTION_NAME}:"
 )
-"""A timestamp before one of these was added by a log collector, and is not the header of the program's logger."""
+"""A timestamp in front of such text was added by a log collector, and is not the header of the program's logger."""
 _PREFIX = re.compile(
     rf"""[ ]{{0,8}}\[rank(?P<rank>\d{{1,6}})\]:[ ]?
-    | \[?(?P<bare>(?:\d{{4}}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d(?:[.,]\d{{1,9}})?)\]?[ ](?=(?-x:{_RELAYED}))
+    | \[?(?P<bare>(?:\d{{4}}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d(?:[.,]\d{{1,9}})?)\]?[ ](?=(?-x:{_AFTER_COLLECTOR_TIME}))
     """
     r"""| [ ]{0,8}\[(?:default|trainer|worker|(?P<node>[\w.-]{1,63}):)?(?P<local>\d{1,4})\]:[ ]?
     | \[(?:\d{1,6},)?(?:mpirank:)?(?P<mpi>\d{1,6})(?:,[\w.-]{1,63})?\]<std(?:out|err)>:[ ]?
@@ -62,7 +62,7 @@ _LOGGER_HEADER = re.compile(
     r"|(?:INFO|WARNING|ERROR|DEBUG)\b|[WE] \w)"
     r"|(?:srun|slurmstepd|wandb|pdsh@\S{1,63}):|\S{1,63}:\d{1,9}:\d{1,9} \[|\S{1,300}:\d{1,6}: \w{0,30}Warning:"
 )
-_OWN_RANK = re.compile(
+_RANK_IN_HEADER = re.compile(
     r"(?i)(?:^|[\[(|] ?|\] |- |\bPG [^\]]{0,60} |\bprocess |\bglobal[_ ])rank[ =:_]{0,2}(\d{1,6})\b"
     r"|(?:\brank=|^Exception in device=\w{3}:|^-- Process )(\d{1,6})\b"
 )
@@ -91,9 +91,9 @@ def rank_in_file_name(file: str) -> int | None:
 class LineParser:
     """Turns the raw lines of one file into `Line`s, which know their rank, host and time."""
 
-    def __init__(self, file: str, orders: Iterator[int]) -> None:
+    def __init__(self, file: str, counter: LineCounter) -> None:
         self._file = file
-        self._orders = orders
+        self._line_counter = counter
         self._rank = rank_in_file_name(file)
         match = _FILE_LOCAL_RANK.search(file)
         self._local_rank = int(match[1]) if match else None
@@ -141,11 +141,11 @@ class LineParser:
             self._time = _parse_time(timestamp or text) or self._time
         if has_header and (nccl := _NCCL.match(text)):
             host, local = host or nccl[1], local or nccl[2]
-        elif rank is None and (match := _OWN_RANK.search(text, 0, _HEADER_CHARS)):
+        elif rank is None and (match := _RANK_IN_HEADER.search(text, 0, _HEADER_CHARS)):
             rank = match[1] or match[2]
         global_rank = int(rank) if rank else self._ray_rank_by_pid.get(get("actor", "").rpartition("=")[2], self._rank)
         local_rank = int(local) if local else self._local_rank
-        order = next(self._orders)
+        order = next(self._line_counter)
         return Line(
             self._file, number, order, text, global_rank, host, self._time, stream.strip(), local_rank, has_header
         )

@@ -169,7 +169,6 @@ MAJOR_MARKERS: dict[Kind, tuple[str, ...]] = {
         "resumed at",
         "resume from",
         "Continuing training from",
-        "Restoring states from",
         "Restored all states",
         "loaded checkpoint",
         "loading checkpoint from",
@@ -177,7 +176,6 @@ MAJOR_MARKERS: dict[Kind, tuple[str, ...]] = {
         "Loading states from",
         "ZeRO state_dicts for rank",
         "zero partition checkpoints",
-        "loading optimizer state",
         "restored*checkpoint",
         "restoring*from",
         "restored*from",
@@ -222,7 +220,7 @@ MAJOR_MARKERS: dict[Kind, tuple[str, ...]] = {
     ),
     Kind.COLLECTIVE: ("last enqueued", "WorkNCCL(SeqNum="),
 }
-"""These are searched for everywhere, even in a very large log."""
+"""Patterns that are searched for everywhere, even in a very large log. Case is ignored, and `*` is any text."""
 
 MINOR_MARKERS: dict[Kind, tuple[str, ...]] = {
     Kind.LOAD: (
@@ -292,16 +290,12 @@ MINOR_MARKERS: dict[Kind, tuple[str, ...]] = {
         "invalid value encountered",
         "divide by zero encountered",
         "Mean of empty slice",
-        "input*contains nan",
-        "batch*contains nan",
-        "sample*contains nan",
         "nan*in input",
         "non-finite*input",
         "input*non-finite",
         "input*isnan",
         "input*=nan",
         "input_finite=False",
-        "NaN or Inf found in input",
         "corrupt",
         "contains nan",
         "nan values in",
@@ -342,4 +336,4 @@ IGNORED_LOGGERS = (
     "Failed to load image Python extension",
     "Failed to initialize NumPy",
 )
-"""Training does not depend on these, so their complaints outside a traceback explain nothing."""
+"""Training does not depend on these libraries, so their complaints outside a traceback explain nothing."""

@@ -47,7 +47,7 @@ NON_FINITE_ANCHORS = (
     'loss": null',
     'loss":null',
 )
-"""These are not the bare words, because every line of Megatron counts "nan iterations"."""
+"""Text that marks a NaN or infinite metric. A bare "nan" would match every line of Megatron: "nan iterations: 0"."""
 _MAX_SAMPLES = 3000
 _KEPT_NEIGHBORS = 300
 _MAX_FINITE = 1e100
@@ -182,10 +182,10 @@ class MetricParser:
         return text
 
     def _infer_step_from_bars(self, sample: Sample) -> None:
-        """Give a loss the step of the bar that tqdm redraws after it. The bar before it may be stale.
+        """Give a loss the step of the bar that tqdm redraws after it. The bar before it may be out of date.
 
-        A filter or a viewer may have dropped the redrawn bar, and the next one is then of a later step. Logging
-        intervals are round, so a multiple of 5 before the loss wins over another step after it.
+        If the redrawn bar was dropped from the log, the next bar shows a later step. Logging intervals are round
+        numbers, so use the bar before the loss if its step is a multiple of 5 and the later bar's step is not.
         """
         previous, self._previous = self._previous, sample
         if previous is None:
@@ -222,10 +222,10 @@ class MetricParser:
             values.pop("step_seconds", None)
 
 
-def add_sample(series: dict[str, list[Sample]], sample: Sample) -> None:
-    """Append a sample to the series of each of its metrics, and downsample a series that gets too long."""
+def add_sample(samples_by_metric: dict[str, list[Sample]], sample: Sample) -> None:
+    """Append a sample to the list of each of its metrics, and downsample a list that gets too long."""
     for name in sample.values:
-        samples = series.setdefault(name, [])
+        samples = samples_by_metric.setdefault(name, [])
         samples.append(sample)
         if len(samples) > _MAX_SAMPLES:
             samples[:] = _downsample(samples, name)

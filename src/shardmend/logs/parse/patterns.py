@@ -74,7 +74,7 @@ class PatternIndex(Generic[Key]):
         """Return each key that has a pattern in the text, and where that begins, in the order of the table."""
         lowered = text.lower()
         starts = {}
-        for hit in {hit for hit, _, _ in self._search(lowered, True)}:
+        for hit in {hit for hit, _, _ in self._search(lowered, overlapping=True)}:
             for row, pattern in self._patterns_by_anchor[hit]:
                 if (start := _find(pattern, lowered)) is not None:
                     starts[row] = start

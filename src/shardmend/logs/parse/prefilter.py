@@ -3,7 +3,7 @@
 Python parses a few megabytes a second, and Aho-Corasick searches a hundred times faster. So only the first and last
 blocks of a file are parsed in full. In between, these lines are parsed:
 
-- every line with an anchor, up to `_MAX_PER_TEMPLATE` lines that differ only in their digits
+- every line with an anchor (a piece of a pattern), up to `_MAX_PER_TEMPLATE` of each template (a line without digits)
 - the lines before the first line of each template, such as the steps before a loss becomes NaN
 - every line for as long as the parser is inside a traceback
 - a sample of the lines with metrics
@@ -78,16 +78,16 @@ class Prefilter:
 
     def lines(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         """Yield the chosen lines with their numbers. A carriage return ends a line, but is not counted."""
-        waiting: deque[bytes] = deque()
+        pending_blocks: deque[bytes] = deque()
         for index, block in enumerate(_blocks(chunks, self._block_bytes)):
-            waiting.append(block)
+            pending_blocks.append(block)
             self._read_bytes += len(block)
             if index == 0:
-                yield from self._all_lines(waiting.popleft())
-            elif len(waiting) > 1 and len(block) >= self._block_bytes // 2:
+                yield from self._all_lines(pending_blocks.popleft())
+            elif len(pending_blocks) > 1 and len(block) >= self._block_bytes // 2:
                 self.has_skipped = True
-                yield from self._chosen_lines(waiting.popleft())
-        for block in waiting:
+                yield from self._chosen_lines(pending_blocks.popleft())
+        for block in pending_blocks:
             yield from self._all_lines(block)
 
     def _all_lines(self, block: bytes) -> Iterator[tuple[int, bytes]]:

@@ -40,7 +40,7 @@ _REPLY = re.compile(
 )
 _ZERO_COUNT = re.compile(r"(?i)(?:oom.kill\w{0,20}|[\w -]{1,40}(?:errors?|events?|count) ?[:=]) {0,20}0(?![\w.:])")
 _SETUP_STEP = re.compile("(?i)load|token|process|install|build|compil|init|setup|check|sav|valid|warm")
-"""When one of these has "completed successfully", the run itself has not."""
+"""A line such as "loading completed successfully" is about a setup step, and does not mean that the run finished."""
 _HTTP_CLIENTS = ("urllib", "requests/", "httpx", "botocore", "aiohttp")
 """A connection that one of these loses was not a connection to another rank."""
 
@@ -71,7 +71,7 @@ class Reader:
     def __init__(self, sources: Sequence[Source], notes: list[Finding]) -> None:
         self._sources = sources
         self._notes = notes
-        self._orders = itertools.count()
+        self._line_counter = itertools.count()
         self._run = ParsedRun()
         self.unusable: dict[Source, str] = {}
         self.sampled_files: list[str] = []
@@ -93,7 +93,7 @@ class Reader:
         head = next(chunks, b"")
         if not head.strip() and len(head) < 1024:
             raise _UnusableSource("is empty")
-        if head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5":
+        if head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5":  # a pickle begins with its protocol number
             self._read_pickle(source, head, chunks)
             return
         text, chunks = to_utf8(head, chunks)
@@ -149,7 +149,7 @@ class Reader:
 
     def _add_dump(self, source: Source, value: dict[str, object]) -> None:
         try:
-            self._run.dumps.append(structured.read_dump(source.name, value, self._orders))
+            self._run.dumps.append(structured.read_dump(source.name, value, self._line_counter))
         except ValueError as error:
             raise self._bad_dump(source, error) from None
 
@@ -163,7 +163,7 @@ class Reader:
         if structured.is_dump(value):
             self._add_dump(source, value)
         elif isinstance(value.get("log_history"), list):
-            structured.read_trainer_state(self._run, source.name, value, text, self._orders)
+            structured.read_trainer_state(self._run, source.name, value, text, self._line_counter)
         elif traceback := structured.recorded_traceback(value):
             self._read_text(source, [traceback.encode("utf-8", "replace")])
         elif "\n" in text.strip() or not source.is_named:
@@ -174,17 +174,17 @@ class Reader:
 
     def _read_text(self, source: Source, chunks: Iterable[bytes]) -> None:
         parser = _TextParser(self._run)
-        line_parser = LineParser(source.name, self._orders)
-        selection = prefilter.Prefilter(_anchor_searcher(), len(self._sources), lambda: parser.tracebacks.is_open)
-        for number, raw in selection.lines(chunks):
+        line_parser = LineParser(source.name, self._line_counter)
+        line_filter = prefilter.Prefilter(_anchor_searcher(), len(self._sources), lambda: parser.tracebacks.is_open)
+        for number, raw in line_filter.lines(chunks):
             for line in line_parser.parse(number, raw):
                 parser.feed(line)
         parser.tracebacks.finish()
         if not parser.looks_like_log:
             raise _UnusableSource("does not look like a log: it has no errors, metrics or logger output")
-        if selection.has_skipped:
+        if line_filter.has_skipped:
             self.sampled_files.append(source.name)
-        if selection.is_flooded:
+        if line_filter.is_flooded:
             message = f"After {prefilter.MAX_TRACEBACKS:,} tracebacks, repeats of earlier errors were not counted."
             self._notes.append(reading.UNCHECKED(message, source.name))
 
@@ -211,7 +211,7 @@ class _TextParser:
         self.looks_like_log = False
 
     def feed(self, line: Line) -> None:
-        self._record_origin(_excerpt(line, 0))
+        self._record_origin(_excerpt(line, position=0))
         self._record_markdown(line)
         if self.tracebacks.feed(line):
             return
@@ -224,7 +224,7 @@ class _TextParser:
             self._add(Event(_excerpt(line, starts.get(Kind.KNOWN_MESSAGE, min(starts.values()))), kinds))
         record_settings(self._run, line)
         if Kind.TIMEOUT not in starts and (sample := self._metrics.parse(line)):
-            metrics.add_sample(self._run.series, sample)
+            metrics.add_sample(self._run.samples_by_metric, sample)
             if sample.step is not None or not _TRAINING_METRICS.isdisjoint(sample.values):
                 self.looks_like_log = True
 
@@ -243,11 +243,11 @@ class _TextParser:
     def _record_markdown(self, line: Line) -> None:
         is_fence = line.text.lstrip().startswith("```")
         if is_fence or line.file.endswith(".md"):
-            self._run.posts.add(line.file)
+            self._run.markdown_files.add(line.file)
         if is_fence and line.text.count("```") == 1:
             self._is_in_code_block = not self._is_in_code_block
             return
-        is_prose = line.file in self._run.posts and not self._is_in_code_block
+        is_prose = line.file in self._run.markdown_files and not self._is_in_code_block
         if is_prose and len(self._run.replies) < _MAX_REPLIES and _REPLY.search(line.text, 0, 100):
             self._run.replies.append(line)
 
@@ -276,7 +276,7 @@ def _find_kinds(text: str) -> dict[Kind, int]:
         starts.setdefault(Kind.STOP, 0)
     elif _GLOG_FATAL.match(text):
         starts.setdefault(Kind.NATIVE_ERROR, 0)
-    if starts and Kind.COMPLETION_MESSAGE in starts:
+    if Kind.COMPLETION_MESSAGE in starts:
         start = starts[Kind.COMPLETION_MESSAGE]
         if _SETUP_STEP.search(text, max(0, start - 24), start) or matches(text[start : start + 60], "with errors"):
             del starts[Kind.COMPLETION_MESSAGE]

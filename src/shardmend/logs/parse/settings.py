@@ -3,7 +3,7 @@
 import re
 
 from shardmend.findings.formatting import shorten
-from shardmend.logs.parse.events import Fact, Line, ParsedRun
+from shardmend.logs.parse.events import Line, LoggedValue, ParsedRun
 
 _PACKAGES = "torch_xla|pytorch|torch|deepspeed|transformers|accelerate|peft|trl|lightning|flash.attn|nccl|cuda|python"
 _VERSION = re.compile(
@@ -53,18 +53,18 @@ def record_settings(run: ParsedRun, line: Line) -> None:
         return
     source = line._replace(text=shorten(line.text, 300))
     for name, version in _VERSION.findall(text):
-        run.versions["torch" if name == "pytorch" else name] = Fact(version.rstrip("."), source)
+        run.versions["torch" if name == "pytorch" else name] = LoggedValue(version.rstrip("."), source)
     for name, value, phrase in _IMPLIED:
         if phrase.search(text):
-            run.settings[name] = Fact(value, source)
+            run.settings[name] = LoggedValue(value, source)
     for match in _SETTING.finditer(text):
         name = next(name for name in _SETTINGS if match[name])
         value = match["value"].replace(",", "").replace("_", "")
         if name in ("fp16", "bf16"):
             if value in ("true", "1", "enabled"):
-                run.settings["precision"] = Fact(name, source)
+                run.settings["precision"] = LoggedValue(name, source)
         elif name in ("precision", "dtype"):
             if half := re.search(r"(bf|bfloat)?(?:16|half)", value):
-                run.settings[name] = Fact("bf16" if half[1] else "fp16", source)
+                run.settings[name] = LoggedValue("bf16" if half[1] else "fp16", source)
         elif re.fullmatch(r"\d{1,12}(?:\.\d+)?(?:e\+?\d\d?)?", value):
-            run.settings[name] = Fact(value, source)
+            run.settings[name] = LoggedValue(value, source)

@@ -1,7 +1,7 @@
 """Assembles tracebacks from lines: Python's own, a notebook's and rich's, with their chained exceptions.
 
-Each stream has its own state, so ranks may interleave. If they interleave without prefixes, the frames of several
-ranks end up in one list, and every error that closes the list gets them all.
+Each stream (the lines of one process) has its own state, so ranks may interleave. If they interleave without
+prefixes, the frames of several ranks end up in one list, and every error that closes the list gets them all.
 """
 
 import re
@@ -83,9 +83,8 @@ class TracebackParser:
     def feed(self, line: Line) -> bool:
         """Take the next line, and return whether it belongs to a traceback and needs no other parsing."""
         if self._streams and line.order % 64 == 0:
-            self._close(
-                [key for key, stream in self._streams.items() if line.order - stream.last.order > _MAX_IDLE_LINES]
-            )
+            idle = [key for key, stream in self._streams.items() if line.order - stream.last.order > _MAX_IDLE_LINES]
+            self._close(idle)
         if len(self._previous_lines) > _MAX_STREAMS:
             self._previous_lines.clear()
         previous = self._previous_lines.get(line.stream)
@@ -119,7 +118,7 @@ class TracebackParser:
         for key in keys:
             stream = self._streams.pop(key)
             if stream.open_tracebacks and stream.frames and not stream.error:  # the log was cut off
-                stream.error = Event(stream.last, _EXCEPTION, "", (), tuple(stream.frames), stream.context)
+                stream.error = Event(stream.last, _EXCEPTION, frames=tuple(stream.frames), context=stream.context)
                 stream.error.is_ignored = stream.is_ignored
             if event := stream.error or stream.context:
                 self._emit(event)
@@ -161,7 +160,7 @@ class TracebackParser:
     def _add_error(self, line: Line, stream: _Stream | None, name: str, previous: Line | None) -> None:
         stream = self._stream_for(line, stream)
         if stream.error and not stream.error.continuation and stream.error.line.text == line.text:
-            stream.error.repeats += 1  # ranks without prefixes, whose further lines are still to come
+            stream.error.repeats += 1  # another rank without a prefix printed the same error
             stream.open_tracebacks = max(0, stream.open_tracebacks - 1)
             return
         if stream.error and _is_detail(stream.error, line):
@@ -171,7 +170,8 @@ class TracebackParser:
         context = stream.context if stream.context and len(stream.context.chain) < _MAX_CHAINED else None
         is_ignored = stream.is_ignored or (not stream.frames and _is_non_fatal(previous, line, same_line=True))
         line = line._replace(rank=stream.rank) if line.rank is None and stream.frames else line
-        stream.error = Event(_truncate(line), _EXCEPTION, name, (), tuple(stream.frames), context, is_ignored)
+        frames = tuple(stream.frames)
+        stream.error = Event(_truncate(line), _EXCEPTION, name, frames=frames, context=context, is_ignored=is_ignored)
         stream.context, stream.unindented_lines = None, 0
         stream.open_tracebacks = max(0, stream.open_tracebacks - 1)
 
@@ -183,9 +183,8 @@ class TracebackParser:
         if stream.error:
             is_item = _indent(text) > _indent(stream.error.line.text) or text.startswith(("-", "size mismatch"))
             stream.unindented_lines += not is_item
-            is_full = (
-                stream.unindented_lines > _MAX_UNINDENTED_LINES or len(stream.error.continuation) >= _MAX_MESSAGE_LINES
-            )
+            has_max_lines = len(stream.error.continuation) >= _MAX_MESSAGE_LINES
+            is_full = has_max_lines or stream.unindented_lines > _MAX_UNINDENTED_LINES
             if is_full or line.has_header or _MESSAGE_END.match(text.lstrip()):
                 self._end_message(stream)
                 if not stream.open_tracebacks:

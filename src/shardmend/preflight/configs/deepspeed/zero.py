@@ -147,11 +147,7 @@ def _check_stage_type(job: Job) -> Iterator[Issue]:
 
 def _check_deprecated_keys(job: Job) -> Iterator[Issue]:
     for old, new in _DEPRECATED_KEYS.items():
-        if (
-            job.zero[old]
-            and job.zero[new]
-            and not (job.zero[old].is_auto_or_computed or job.zero[new].is_auto_or_computed)
-        ):
+        if all(node.present and not node.is_auto_or_computed for node in (job.zero[old], job.zero[new])):
             message = f"{old} is the old name of {new}, and DeepSpeed refuses a config with both."
             yield job.zero[old].issue(BAD_VALUE, message, f"Delete {old}.")
     offload, force = job.zero["cpu_offload"], job.config["zero_force_ds_cpu_optimizer"]

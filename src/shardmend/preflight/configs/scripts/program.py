@@ -52,6 +52,7 @@ class Program:
         self.module = self._parse_notebook() if self._is_notebook else self._parse_script()
         self.nodes = list(ast.walk(self.module))
         self.calls = [node for node in self.nodes if isinstance(node, ast.Call)]
+        self._called_names = {self.dotted_name(call.func) for call in self.calls}
 
     def _parse_script(self) -> ast.Module:
         try:
@@ -108,10 +109,6 @@ class Program:
     def calls_any(self, pattern: str) -> bool:
         """Return whether the dotted name of any called function matches a regular expression."""
         return any(re.search(pattern, name) for name in self._called_names)
-
-    @cached_property
-    def _called_names(self) -> set[str]:
-        return {self.dotted_name(call.func) for call in self.calls}
 
     def variables_assigned_from(self, pattern: str) -> set[str]:
         """Return the variables that receive the result, or the first of the results, of a matching call."""
