@@ -60,7 +60,9 @@ def _death_by_signal(run: ParsedRun) -> Verdict | None:
         if len(verdict.evidence) > len(evidence) or matches(deaths[0].text, "out of memory"):
             return verdict
         test = "`dmesg -T | grep -i oom` on that host, or `sacct -o State,MaxRSS`, shows whether memory ran out."
-        message = "A process got SIGKILL with no error before it. That nearly always means the host ran out of RAM."
+        message = (
+            "A process got SIGKILL with no error before it. That nearly always means that the host ran out of RAM."
+        )
         return replace(verdict, message=message).with_alternative(environment.EXTERNAL_KILL, test)
     if death.code == SIGBUS:
         test = "If `df -h /dev/shm` shows free space, a memory-mapped file was truncated or lost instead."
