@@ -80,3 +80,8 @@ def detect_training_loop(file_names: Collection[str]) -> Literal["trainer", "acc
     if STATE_FILE in file_names:
         return "trainer"
     return None if _ACCELERATE_FILES.isdisjoint(file_names) else "accelerate"
+
+
+def rng_state_file(rank: int, world_size: int) -> str:
+    """Return the name under which the Trainer saves a rank's random number generators."""
+    return "rng_state.pth" if world_size == 1 else f"rng_state_{rank}.pth"
