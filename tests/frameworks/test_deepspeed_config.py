@@ -72,3 +72,9 @@ def test_absent_auto_and_computed_are_distinct():
     assert deepspeed_config.offload_device({}, "param") == "none"
     assert deepspeed_config.is_precision_deferred(config)
     assert not deepspeed_config.is_precision_deferred({})
+
+
+def test_a_config_may_have_hash_comments_and_no_python_literals():
+    assert deepspeed_config.parse_config('{\n# mine\n"bf16": {"enabled": true}}') == {"bf16": {"enabled": True}}
+    with pytest.raises(ValueError, match="Python's True"):
+        deepspeed_config.parse_config('{"bf16": {\n"enabled": True,\n}}')

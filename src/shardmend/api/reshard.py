@@ -15,7 +15,7 @@ from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.checkpoints.writing.destination import Destination, refuse_overlap
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
-from shardmend.frameworks.deepspeed_config import section
+from shardmend.frameworks.deepspeed_config import parse_config, section
 from shardmend.storage.text import read_option_json
 
 
@@ -51,9 +51,7 @@ def reshard(
         if config is not None:
             config_path = open_storage(config)[1]
             other_inputs.append(config_path)
-            import hjson  # DeepSpeed's own parser
-
-            deepspeed_config = read_option_json(storage, config_path, "--config", hjson.loads)
+            deepspeed_config = read_option_json(storage, config_path, "--config", parse_config)
             if not section(deepspeed_config, "zero_optimization"):
                 raise ShardmendError(f"{config_path} is not a DeepSpeed config for ZeRO: it lacks `zero_optimization`.")
         load_options = LoadOptions(

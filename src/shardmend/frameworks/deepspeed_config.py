@@ -31,6 +31,23 @@ _FALSE_WORDS = frozenset({"0", "off", "f", "false", "n", "no"})
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _SAVES_WHOLE_CONFIG = (0, 19, 5)
 """The oldest release that is known to leave the optimizer's keys in the config that it saves."""
+_PYTHON_LITERAL = re.compile(r'":\s*(?:True|False|None)[ \t]*[,}]')
+"""Hjson reads such a value and the rest of its line as a string, which would pass for a switch that is off."""
+
+
+def parse_config(text: str) -> dict[str, object]:
+    """Parse a config with Hjson, as DeepSpeed does. Raises `ValueError` if it is not valid."""
+    import hjson
+
+    if _PYTHON_LITERAL.search(text):
+        raise ValueError("it has Python's True, False or None in place of true, false or null")
+    try:
+        config = hjson.loads(text)
+    except (IndexError, OverflowError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise ValueError("it cannot be parsed as an object")
+    return config
 
 
 class _Computed:

@@ -1,6 +1,5 @@
 """Find the config for the MODEL argument of `plan`. A bare model name is looked up in the cache, never downloaded."""
 
-import re
 from collections.abc import Callable
 from contextlib import closing
 
@@ -9,14 +8,13 @@ from shardmend.checkpoints.loading.base_model import find_base
 from shardmend.checkpoints.loading.locate import PathLike, hub_snapshot, locate_checkpoint, open_storage
 from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.formatting import format_bytes, format_command, shell_quote
+from shardmend.frameworks.deepspeed_config import parse_config
 from shardmend.models.families import Config
 from shardmend.storage.base import Storage
 from shardmend.storage.text import read_json, read_text
 
 _MAX_CONFIG_BYTES = 8 << 20
 """A classifier's config with 20,000 labels is a quarter of this."""
-_PYTHON_LITERAL = re.compile(r'":\s*(?:True|False|None)[ \t]*[,}]')
-"""Hjson reads such a value and the rest of its line as a string, which would pass for a switch that is off."""
 
 
 def read_config(argument: PathLike) -> Config:
@@ -27,16 +25,11 @@ def read_config(argument: PathLike) -> Config:
 
 
 def _read_hjson(storage: Storage, path: str) -> Config:
-    import hjson  # Only `--config` needs it.
-
-    text = read_text(storage, path)
     try:
-        config = hjson.loads(text)
-    except (ValueError, IndexError, OverflowError, RecursionError):
-        config = None
-    if not isinstance(config, dict) or _PYTHON_LITERAL.search(text):
-        raise ShardmendError(f"{path} is not a valid DeepSpeed config.", f"Check it: {format_command('lint', path)}")
-    return config
+        return parse_config(read_text(storage, path))
+    except ValueError:
+        fix = f"Check it: {format_command('lint', path)}"
+        raise ShardmendError(f"{path} is not a valid DeepSpeed config.", fix) from None
 
 
 def _read(storage: Storage, path: str, parse: Callable[[Storage, str], Config]) -> Config:

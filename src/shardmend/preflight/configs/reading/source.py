@@ -133,5 +133,5 @@ def decode_source(path: str, data: bytes) -> SourceFile:
     # Binary data also decodes as UTF-16, but a real config in UTF-16 is mostly ASCII.
     unusual = re.findall("[^\t-~]" if b"\0" in data else "[\x01-\x08\udc80-\udcff]", text[:4096])
     if "\0" in text or len(unusual) > min(len(text), 4096) // 3:
-        raise UnrecognisedFileError(f"{path} is binary data, not a config or a script.")
+        raise UnrecognisedFileError(f"{path} is binary data or UTF-16 without a byte order mark, not a config.")
     return SourceFile(path, text, data)
