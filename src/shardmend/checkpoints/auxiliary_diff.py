@@ -33,23 +33,23 @@ def compare_auxiliary_files(first: LoadedCheckpoint, second: LoadedCheckpoint) -
         if kind not in a or kind not in b:
             path, contents = (second.paths.path, b) if kind in a else (first.paths.path, a)
             if kind == "chat template" and "tokenizer" in contents:
-                yield catalogue.DIFFERENT("This model's tokenizer has no chat template, and the other's has one.", path)
+                yield catalogue.DIFFERENT("This model's tokenizer has no chat template, but the other has one.", path)
             else:
-                yield catalogue.UNCHECKED(f"This model has no {kind}, so the other's was not compared.", path)
+                yield catalogue.UNCHECKED(f"This model has no {kind}, so the other model's was not compared.", path)
             continue
         one_sided: list[str] = []
         if changes := list(_describe_changes(a[kind], b[kind], "", one_sided)):
             yield catalogue.DIFFERENT(f"The {kind} differs: {format_names(changes)}.", second.paths.path)
         if one_sided:
             names = format_names(one_sided, 5)
-            message = f"Only one model's {kind} sets {names}. The models differ unless it sets the default value."
+            message = f"Only one model's {kind} sets {names}. The models differ unless that is the default value."
             yield catalogue.UNCHECKED(message, second.paths.path, severity="warning")
 
 
 def _read_by_kind(checkpoint: LoadedCheckpoint) -> dict[str, object]:
     storage = checkpoint.storage
     folders = [list_folder(storage, path) for path in auxiliary_files.auxiliary_folders(storage, checkpoint.paths)]
-    files = auxiliary_files.collect_auxiliary_files(folders, None, "", [])
+    files = auxiliary_files.collect_auxiliary_files(folders, base=None, config_path="", findings=[])
     parsed = {name: _parse(name, data) for name, data in files.items()}
     contents = {
         "config": checkpoint.config and _normalize_config(checkpoint.config),
@@ -97,22 +97,22 @@ def _parse(name: str, data: bytes) -> Any:
         return data
 
 
-def _describe_changes(a: object, b: object, where: str, one_sided: list[str]) -> Iterator[str]:
+def _describe_changes(a: object, b: object, key_path: str, one_sided: list[str]) -> Iterator[str]:
     """Yield the settings that differ, and add those that only one side states to `one_sided`.
 
     Those may well be equal, because releases differ in which defaults they write.
     """
-    may_descend = where.count(" ") < _MAX_DEPTH and not where.endswith(_VOCABULARIES)
+    may_descend = key_path.count(" ") < _MAX_DEPTH and not key_path.endswith(_VOCABULARIES)
     if may_descend and isinstance(a, Mapping) and isinstance(b, Mapping):
         for key in {**a, **b}:
             if key in _INCIDENTAL:
                 continue
             if key in a and key in b:
-                yield from _describe_changes(a[key], b[key], f"{where} {key}".lstrip(), one_sided)
+                yield from _describe_changes(a[key], b[key], f"{key_path} {key}".lstrip(), one_sided)
             elif a.get(key, b.get(key)) is not None:
-                one_sided.append(f"{where} {key}".lstrip())
+                one_sided.append(f"{key_path} {key}".lstrip())
     elif a != b:
         if all(not isinstance(v, (dict, list, bytes)) and len(str(v)) <= _MAX_QUOTED_CHARACTERS for v in (a, b)):
-            yield f"{shorten(where)} is {a!r} in the first and {b!r} in the second"
+            yield f"{shorten(key_path)} is {a!r} in the first and {b!r} in the second"
         else:
-            yield shorten(where)
+            yield shorten(key_path)

@@ -15,11 +15,14 @@ from shardmend.tensors.optimizer import OptimizerState
 from shardmend.tensors.tensor import Tensor
 
 Parallelism = Literal["expert", "pipeline", "tensor"]
+Correction = bytes | str | None
+"""What `repair --as original` puts at a path: these bytes, the file at this other path, or `OMIT_FILE`."""
+OMIT_FILE: Correction = None
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Says how a checkpoint is stored. Code reads the other fields, and never the label."""
+    """Says how a checkpoint is stored. Code branches on the typed fields, and never on `label`."""
 
     label: str
     """The layout's name for people, such as "DeepSpeed ZeRO-3"."""
@@ -81,9 +84,9 @@ class TrainingMetadata:
     optimizer_tensors: Mapping[str, Tensor] = field(default_factory=dict)
     """Every tensor of optimizer state, under names that serve only for messages."""
     optimizers: tuple[OptimizerState, ...] = ()
-    """The same state by parameter. This and the next two fields are filled only with `include_optimizer_state`."""
+    """The optimizer state by parameter. It, `extras` and `engine` are filled only with `include_optimizer_state`."""
     extras: Mapping[str, object] = field(default_factory=dict)
-    """What else the script saved in the same files, such as its scheduler and its counters."""
+    """Anything else that the training script saved in the same files, such as its scheduler and its counters."""
     engine: DeepSpeedState | None = None
     frozen: frozenset[str] | None = None
     """The parameters that were not trained, where the files say so."""
@@ -99,17 +102,17 @@ class CheckpointFiles:
     checksum_ranges: tuple[ChecksumRange, ...] = ()
     """The ranges to verify in a full check, including those that hold no weight."""
     ranks: Mapping[str, int] = field(default_factory=dict)
-    """The rank that wrote each file, where one did."""
-    corrections: Mapping[str, bytes | str | None] = field(default_factory=dict)
-    """How to restore the layout: each path's true content, the file that has it now, or None for a leftover."""
+    """The rank that wrote each per-rank file."""
+    corrections: Mapping[str, Correction] = field(default_factory=dict)
+    """The fix for each file that can be regenerated, is misnamed, or is left over from another save."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     """The files of other steps or models that were added as a last resort, each with its checkpoint's path."""
-    undated: bool = False
+    lacks_steps: bool = False
     """True if the weights lie in several files that do not record their step."""
-    stale: frozenset[str] = frozenset()
-    """Files that a heuristic takes to be from another step. They count as damaged unless that is accepted."""
+    from_other_step: frozenset[str] = frozenset()
+    """Files that a heuristic takes to be from another step. They count as damaged unless `--accept` overrules it."""
     suspect: frozenset[str] = frozenset()
-    """Files that seem to be the older ones, and so are the ones to distrust if copies disagree."""
+    """Files that seem to be from an older save. If two copies of a weight disagree, these files are blamed."""
     spare: frozenset[str] = frozenset()
     """Files that hold only further copies of the weights, and that resuming does not read."""
     auxiliary: frozenset[str] = frozenset()

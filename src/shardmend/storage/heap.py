@@ -2,7 +2,7 @@
 
 Buffering is faster than streaming and keeps more connections busy. But glibc gives each thread its own heap, and
 each heap would keep the responses that were freed in it. The setting affects the whole process, so only the command
-line makes it, and the library never does.
+line calls `share`, and the Python API never does.
 """
 
 import ctypes

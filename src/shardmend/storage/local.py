@@ -31,7 +31,7 @@ def _unreadable(path: str, error: OSError) -> ShardmendError:
 
 
 def _failed_read(path: str, error: OSError) -> ShardmendError:
-    """Return the error for a path that was there a moment ago. NFS reports a deleted file as stale."""
+    """Return the error for a path that was there a moment ago. NFS gives ESTALE for a deleted file."""
     if error.errno in (errno.ENOENT, errno.ESTALE):
         return file_vanished_error(path)
     return _unreadable(path, error)
@@ -52,7 +52,7 @@ class LocalStorage(Storage):
         self._first_seen: dict[str, tuple[int, int]] = {}
         self._listed: set[str] = set()
         self._base_folder = ""
-        """In a copy on another machine, the folder that relative paths start from."""
+        """Set only on a cluster's workers: the driver's working directory, from which relative paths start."""
 
     def __getstate__(self) -> tuple[str, dict[str, tuple[int, int]]]:
         return self._base_folder or working_directory() or "/", self._first_seen
@@ -174,9 +174,9 @@ class LocalStorage(Storage):
             try:
                 is_same = _identity(os.stat(self._full_path(path))) == identity
             except OSError as error:
-                raise (
-                    _unreadable(self._full_path(path), error) if self._base_folder else _failed_read(path, error)
-                ) from None
+                if self._base_folder:
+                    raise _unreadable(self._full_path(path), error) from None
+                raise _failed_read(path, error) from None
             if not is_same and self._base_folder:
                 raise ShardmendError(f"{self._full_path(path)} is not the file that the driver read, or has changed.")
             if not is_same:

@@ -100,7 +100,7 @@ def staging_prefix(folder: str) -> str:
 
 
 def _claim_for(folder: str, parent: str) -> str:
-    """Return the claim's path. Inside the destination its name is fixed, so that it survives a rename of that."""
+    """Return the claim's path. Inside the destination its name is fixed, to survive a rename of the folder."""
     if parent == folder:
         return os.path.join(folder, STAGING + _CLAIM)
     return os.path.join(parent, staging_prefix(folder) + _CLAIM)
@@ -194,14 +194,14 @@ def exchange(first: str, second: str) -> bool:
 
 
 def _replace_folder(claim: str, folder: str, expected: FolderState) -> bool:
-    """Replace a whole folder. The old one is compared once more when nothing can be added to it by name."""
+    """Replace a whole folder. The old folder is checked for changes again once it has been moved away."""
     new, old = os.path.join(claim, NEW), os.path.join(claim, _OLD)
     if exchange(new, folder):
         if folder_state(new) == expected:
             return True
         exchange(new, folder)
         return False
-    _write_journal(claim, {})
+    _write_journal(claim, arriving={})
     os.rename(folder, old)
     return folder_state(old) == expected and _rename_unless_occupied(new, folder)
 

@@ -101,9 +101,9 @@ class LocalOutput(Output):
 
     def _stage(self) -> None:
         local_commit.remove_abandoned(self._folder)
-        home = local_commit.staging_parent(self._folder)
-        self._make_folders(home)
-        self._staging = os.path.join(home, local_commit.staging_prefix(self._folder) + os.urandom(4).hex())
+        parent = local_commit.staging_parent(self._folder)
+        self._make_folders(parent)
+        self._staging = os.path.join(parent, local_commit.staging_prefix(self._folder) + os.urandom(4).hex())
         self._new = os.path.join(self._staging, local_commit.NEW)
         os.makedirs(self._new)
         self._lock_descriptor = os.open(os.path.join(self._staging, local_commit.LOCK), os.O_RDWR | os.O_CREAT, 0o666)

@@ -102,7 +102,8 @@ class Overlay(Storage):
     def _source_ranges(self, ranges: Iterable[Range]) -> Iterator[Range]:
         for byte_range in ranges:
             file = self._files.get(normalize_path(byte_range.path))
-            if path := file.source if file else byte_range.path:
+            path = file.source if file else byte_range.path
+            if path:
                 yield byte_range._replace(path=path)
 
     def prefetch_metadata(self, ranges: Iterable[Range]) -> None:

@@ -28,7 +28,7 @@ def build_report(
     checkpoint: LoadedCheckpoint,
     *,
     was_read: bool,
-    key: str | None,
+    key: str | None = None,
     base: BaseModel | None = None,
     destination: str | None = None,
     only_weights: bool = False,
@@ -36,6 +36,7 @@ def build_report(
 ) -> CheckReport:
     """Return the verdict on a checkpoint, with the commands to run next.
 
+    `key`, `base` and `destination` are the user's `--key`, `--base` and output path, which the commands repeat.
     If `only_weights` were checked, nothing shows whether `repair --as original` would work, so it is not suggested.
     `status_of` gives the status of an older checkpoint. By default, that checkpoint's metadata is loaded for it.
     """
@@ -77,21 +78,21 @@ def _choose_actions(
 ) -> list[Action]:
     storage, paths, metadata = checkpoint.storage, checkpoint.paths, checkpoint.metadata
     accepted = accepted_options(checkpoint)
-    export = accepted if key is None else [f"--key={key}", *accepted]
+    export_args = accepted if key is None else [f"--key={key}", *accepted]
     if not can_export_model(checkpoint, base):
-        export = [*export, "--as", "state-dict"]
+        export_args = [*export_args, "--as", "state-dict"]
     elif base:
-        export = [*export, "--base", base.folder.path]
+        export_args = [*export_args, "--base", base.folder.path]
 
-    def output_action(command: str, suffix: str, remedy: Remedy | None, *options: str) -> Action:
+    def output_action(command: str, suffix: str, *options: str, remedy: Remedy | None = None) -> Action:
         output = destination or unused_output_path(storage, paths, suffix)
         return Action(command, (paths.path, output), options, remedy)
 
     if report.status == "healthy":
         is_merged_model = paths.is_export and checkpoint.owns_config and not paths.support and not paths.outer
-        if is_merged_model and not export:
+        if is_merged_model and not export_args:
             return []
-        return [output_action("merge", "merged", None, *export)]
+        return [output_action("merge", "merged", *export_args)]
     older = find_other_checkpoints(storage, paths).older[:MAX_OLDER_CHECKPOINTS]
 
     def fall_back_actions() -> list[Action]:
@@ -103,21 +104,22 @@ def _choose_actions(
         actions = fall_back_actions()
         untried = (path for path in older if path not in metadata.files.fallbacks.values())
         if metadata.weights and (fallback := next((path for path in untried if status_of(path) != "lost"), None)):
-            actions.append(output_action("repair", "repaired", Remedy.FILL, *export, "--fill-from", fallback))
+            fill_options = *export_args, "--fill-from", fallback
+            actions.append(output_action("repair", "repaired", *fill_options, remedy=Remedy.FILL))
         if len(report.lost) < len(metadata.weights) + len(metadata.completeness.absent):
-            actions.append(output_action("repair", "partial", Remedy.PARTIAL, *export, "--allow-partial"))
+            actions.append(output_action("repair", "partial", *export_args, "--allow-partial", remedy=Remedy.PARTIAL))
         return actions
 
-    actions = [output_action("repair", "repaired", Remedy.REPAIR, *export)]
+    actions = [output_action("repair", "repaired", *export_args, remedy=Remedy.REPAIR)]
     if not only_weights and not _has_unreadable_config(checkpoint):
-        restore = output_action("repair", "restored", Remedy.RESTORE, "--as", "original", *accepted)
+        restore = output_action("repair", "restored", "--as", "original", *accepted, remedy=Remedy.RESTORE)
         if _is_restorable(checkpoint, report):
             return [*actions, restore] if destination else [restore, *actions]
         if can_rewrite_zero(checkpoint):
             moments = metadata.training.optimizer_tensors.values()
             if any(plan_reads(tensor, checkpoint.damage).label == "lost" for tensor in moments):
                 options = "--as", "original", "--reset-moments", *accepted
-                restore = output_action("repair", "restored", Remedy.RESTORE_AND_RESET, *options)
+                restore = output_action("repair", "restored", *options, remedy=Remedy.RESTORE_AND_RESET)
             actions.append(restore)
     return actions if destination else actions + fall_back_actions()
 
@@ -156,16 +158,16 @@ def _is_restorable(checkpoint: LoadedCheckpoint, report: CheckReport) -> bool:
         for path, content in files.corrections.items()
         if isinstance(content, str) and not path.endswith(".metadata")
     }
-    # A rank's file can be moved back to its place, but cannot be regenerated.
-    fully_restored = {*files.corrections, *damage.stale_files} - files.ranks.keys() - misplaced_shards
+    # Renaming a misnamed shard or rank's file cures only the wrong name, and no other fault in that file.
+    replaced_or_dropped = {*files.corrections, *damage.outdated_replica_files} - files.ranks.keys() - misplaced_shards
     if seal_check:
-        fully_restored |= seal_check.restored_files.keys() - seal_check.beyond_repair.keys()
+        replaced_or_dropped |= seal_check.restored_files.keys() - seal_check.beyond_repair.keys()
     restored_by_id = {
         catalogue.MISPLACED.id: set(files.corrections),
         catalogue.FLIPPED_BIT.id: {checksum_range.file for checksum_range in damage.flipped_bits},
     }
     return all(
-        error.file in fully_restored or error.file in restored_by_id.get(error.id, ())
+        error.file in replaced_or_dropped or error.file in restored_by_id.get(error.id, ())
         for error in only_errors(report.findings)
     )
 

@@ -40,11 +40,11 @@ def verify_checkpoint(checkpoint: LoadedCheckpoint, options: LoadOptions) -> Loa
     verify_data(checkpoint.storage, checkpoint.metadata, checkpoint.damage, options.progress)
     if not has_lost_weights(checkpoint.metadata, checkpoint.damage):
         return checkpoint
-    extended = with_sibling_copies(checkpoint, options)
-    if extended is None:
+    with_replicas = with_sibling_copies(checkpoint, options)
+    if with_replicas is None:
         return checkpoint
-    verify_data(extended.storage, extended.metadata, extended.damage, options.progress)
-    return extended
+    verify_data(with_replicas.storage, with_replicas.metadata, with_replicas.damage, options.progress)
+    return with_replicas
 
 
 def _unchecked_notes(checkpoint: LoadedCheckpoint, *, quick: bool) -> Iterator[Finding]:
@@ -63,8 +63,8 @@ def _unchecked_notes(checkpoint: LoadedCheckpoint, *, quick: bool) -> Iterator[F
         message = f"There are no checksums in {format_names(names, 2)}, so a changed byte there may go unnoticed."
         yield catalogue.UNCHECKED(message, path, fix=fix)
     has_comparable_copies = replica_samples.replicated_parameters(metadata)
-    if metadata.files.undated and not has_comparable_copies and not checkpoint.seal_check:
-        message = "The files do not say which step they are from, so one from another save would go unnoticed."
+    if metadata.files.lacks_steps and not has_comparable_copies and not checkpoint.seal_check:
+        message = "The files do not say which step they are from, so a file from another save would go unnoticed."
         yield catalogue.UNCHECKED(message, path, fix=fix)
     if has_comparable_copies and not replica_samples.is_always_compared_in_full(metadata):
         message = "Where two copies of the weights both have checksums, only samples of each file were compared."

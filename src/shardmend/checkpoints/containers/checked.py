@@ -57,7 +57,7 @@ def count(value: object, what: str) -> int:
     return value
 
 
-def counts(value: object, what: str) -> Shape:
+def integers(value: object, what: str) -> Shape:
     """Return a list of offsets or strides as a tuple."""
     if not isinstance(value, (tuple, list)) or len(value) > MAX_DIMENSIONS:
         raise ValueError(f"{what} is not a list of at most {MAX_DIMENSIONS} sizes")
@@ -69,7 +69,7 @@ def counts(value: object, what: str) -> Shape:
 
 def shape(value: object, what: str) -> Shape:
     """Return a tensor's shape as a tuple."""
-    sizes = counts(value, what)
+    sizes = integers(value, what)
     if prod(filter(None, sizes)) >= 2**60:
         raise ValueError(f"{what} is impossibly large")
     return sizes
@@ -83,6 +83,6 @@ def tensor_name(value: object) -> str:
     return name
 
 
-def outside(path: str, name: str) -> ShardmendError:
+def outside_path_error(path: str, name: str) -> ShardmendError:
     """Return the error for a file that refers to a path outside its checkpoint."""
     return ShardmendError(f"{path} is refused: it names {shorten(name)!r}, which is outside the checkpoint.")

@@ -20,7 +20,7 @@ class LocalShard(NamedTuple):
     parts: list[tuple[Shape, StoredArray]]
     """The offsets and the array of each chunk that this rank holds."""
     ranks: int | None
-    """At least this many ranks hold the tensor. None for a plain tensor, which says nothing of the others."""
+    """At least this many ranks hold the tensor. None for a plain tensor, which does not record other ranks."""
 
 
 def local_shard(file: TorchFile, value: Instance) -> LocalShard:
@@ -34,7 +34,7 @@ def local_shard(file: TorchFile, value: Instance) -> LocalShard:
         local = _sharded_tensor(file, *(value.state if value.name == kind else value.args[3])[:3])
     else:
         array = file.array(value)
-        return LocalShard(array.shape, array.dtype, [((0,) * len(array.shape), array)], None)
+        return LocalShard(array.shape, array.dtype, [((0,) * len(array.shape), array)], ranks=None)
     for offsets, array in local.parts:
         if array.dtype != local.dtype or not is_in_bounds(local.shape, Box(offsets, array.shape)):
             raise ValueError(f"a {kind}'s local shard lies outside the tensor")
@@ -44,7 +44,7 @@ def local_shard(file: TorchFile, value: Instance) -> LocalShard:
 def _sharded_tensor(file: TorchFile, shards: list[Instance], metadata: Instance, group: Instance) -> LocalShard:
     parts = []
     for shard in shards:
-        offsets = checked.counts(shard.attributes["metadata"].attributes["shard_offsets"], "a shard's offsets")
+        offsets = checked.integers(shard.attributes["metadata"].attributes["shard_offsets"], "a shard's offsets")
         array = file.array(shard.attributes["tensor"])
         if array.numel:
             parts.append((offsets, array))
@@ -61,7 +61,7 @@ def _mesh_shape(file: TorchFile, mesh: dict[Any, Any]) -> list[int]:
         return list(file.array(mesh["mesh"] if "mesh" in mesh else mesh["_mesh"]).shape)
     layout = mesh["_layout"].attributes
     axes = [axis.attributes["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
-    return [prod(checked.counts(_as_list(axis), "a mesh's shape")) for axis in _as_list(axes)]
+    return [prod(checked.integers(_as_list(axis), "a mesh's shape")) for axis in _as_list(axes)]
 
 
 def _as_list(value: object) -> list[object]:
@@ -75,7 +75,7 @@ def _dtensor(file: TorchFile, fields: dict[Any, Any]) -> LocalShard:
     mesh_shape = _mesh_shape(file, mesh)
     if mesh["_coordinate_on_dim"] is None or not array.numel:  # a rank outside the mesh holds nothing
         return LocalShard(shape, array.dtype, [], prod(mesh_shape))
-    coordinates = checked.counts(mesh["_coordinate_on_dim"], "a coordinate in a mesh")
+    coordinates = checked.integers(mesh["_coordinate_on_dim"], "a coordinate in a mesh")
     offsets, sizes = [0] * len(shape), list(shape)
     for mesh_axis, axis in _sharded_axes(file, spec, mesh_shape):
         chunk_size = -(-sizes[axis] // max(mesh_shape[mesh_axis], 1))  # as torch.chunk splits

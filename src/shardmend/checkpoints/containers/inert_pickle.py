@@ -17,7 +17,9 @@ MAX_STACK = 1_000_000
 MAX_KEY_ITEMS = 256
 """How many values one dictionary key may hold. Hashing a tuple that repeats itself takes exponential time."""
 MIN_BYTES_PER_OBJECT = 4
-"""The lowest average. Checkpoints use ten or more, and an object takes about 100 bytes of memory."""
+"""A denser pickle is refused, as each object takes about 100 bytes of memory. Checkpoints use ten bytes or more."""
+COMPUTED_CALLABLE = None
+"""In `Unpickled.called`, a callable that the pickle does not name but computes, as with `getattr(...)(...)`."""
 _BASE_OBJECT_LIMIT = 250_000
 _CHECK_EVERY_BYTES = 1 << 16
 _MAX_CHECKED_VALUES = 2_000
@@ -115,7 +117,7 @@ class Unpickled(NamedTuple):
     persistent: list[Persistent]
     named: set[Global]
     called: set[Global | None]
-    """The functions that loading would call. None stands for one that is itself the result of a call."""
+    """The functions that loading would call, which may include `COMPUTED_CALLABLE`."""
 
 
 def entries_of(value: object) -> dict[Any, Any]:
@@ -197,8 +199,8 @@ def unpickle(data: bytes, start: int = 0) -> Unpickled:
             elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
                 args = pop()
                 if op == 0x52:
-                    called.add(stack[-1] if type(stack[-1]) is Global else None)
-                stack[-1] = _call(stack[-1], args, op == 0x81)
+                    called.add(stack[-1] if type(stack[-1]) is Global else COMPUTED_CALLABLE)
+                stack[-1] = _call(stack[-1], args, is_new=op == 0x81)
             elif op == 0x7D:  # EMPTY_DICT
                 push({})
                 objects += 1
@@ -272,12 +274,10 @@ def _rare_opcode(op: int, data: bytes, position: int, stack: list[Any], marks: l
     elif op in (0x63, 0x93):  # GLOBAL, STACK_GLOBAL
         if op == 0x63:
             lines = data[position : position + 1024].split(b"\n", 2)
+            if len(lines) < 3 and position + 1024 > len(data):
+                raise ShortPickle(len(data) + 1)
             if len(lines) < 3:
-                raise (
-                    ShortPickle(len(data) + 1)
-                    if position + 1024 > len(data)
-                    else BadPickle("a name in its pickle is not terminated")
-                )
+                raise BadPickle("a name in its pickle is not terminated")
             stack += map(_text, lines[:2])
             position += len(lines[0]) + len(lines[1]) + 2
         name, module = stack.pop(), stack.pop()
@@ -290,7 +290,7 @@ def _rare_opcode(op: int, data: bytes, position: int, stack: list[Any], marks: l
         stack[mark:] = [Instance(Global("builtins", "frozenset"), (stack[mark:],))]
     elif op == 0x92:  # NEWOBJ_EX
         keywords, args = stack.pop(), stack.pop()
-        stack[-1] = _call(stack[-1], args, True)
+        stack[-1] = _call(stack[-1], args, is_new=True)
         if type(stack[-1]) is Instance:
             stack[-1].keywords = keywords
     elif op == 0x30:  # POP
@@ -306,7 +306,7 @@ def _rare_opcode(op: int, data: bytes, position: int, stack: list[Any], marks: l
     return position
 
 
-def _call(kind: object, args: object, is_new: bool) -> object:
+def _call(kind: object, args: object, *, is_new: bool) -> object:
     if type(args) is not tuple:
         raise BadPickle("a call in its pickle has no arguments")
     if type(kind) is Global:
@@ -318,17 +318,17 @@ def _call(kind: object, args: object, is_new: bool) -> object:
     return Instance(kind, args, is_new=is_new)
 
 
-def _set_items(target: object, flat: list[Any]) -> None:
+def _set_items(target: object, keys_and_values: list[Any]) -> None:
     if type(target) is Instance:
         target.items = target.items or {}
         target = target.items
-    if not isinstance(target, dict) or len(flat) % 2:
+    if not isinstance(target, dict) or len(keys_and_values) % 2:
         raise BadPickle("its pickle sets items of something that is not a dictionary")
-    for index in range(0, len(flat), 2):
-        key = flat[index]
+    for index in range(0, len(keys_and_values), 2):
+        key = keys_and_values[index]
         if type(key) is not str and type(key) is not Instance:
             _check_key(key)
-        target[key] = flat[index + 1]
+        target[key] = keys_and_values[index + 1]
 
 
 def _check_key(key: object) -> None:

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from shardmend.checkpoints.containers.inert_pickle import Global, Unpickled
+from shardmend.checkpoints.containers.inert_pickle import COMPUTED_CALLABLE, Global, Unpickled
 from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
@@ -36,7 +36,7 @@ _SYSTEM_BUILTINS = frozenset({"eval", "exec", "compile", "open", "__import__", "
 _REBUILDS_DATA = re.compile(
     r"(?i).*(rebuild|reconstruct|unpickle|restore|ctor|frombuffer|new_?obj).*|scalar|dtype|device|layout|_get_layout"
 )
-"""How libraries name the functions that their own `__reduce__` methods return."""
+"""The names that libraries give to their harmless unpickling helpers, such as torch's `_rebuild_tensor_v2`."""
 
 
 def code_findings(path: str, pickle: Unpickled) -> list[Finding]:
@@ -46,7 +46,7 @@ def code_findings(path: str, pickle: Unpickled) -> list[Finding]:
         message = f"Loading the file would run {format_names(certain)}. shardmend ran nothing."
         return [catalogue.PICKLED_CODE(message, path)]
     unknown = sorted(str(name) for name in pickle.named if _may_run_code(name, is_called=name in pickle.called))
-    if None in pickle.called:
+    if COMPUTED_CALLABLE in pickle.called:
         unknown.append("a function that the pickle itself looks up")
     if unknown:
         message = f"Loading the file would use {format_names(unknown)}, which may run code. shardmend ran nothing."
@@ -62,17 +62,17 @@ def _package_of(name: Global) -> str:
 def _runs_commands(name: Global) -> bool:
     if _package_of(name) == "builtins":
         return name.name in _SYSTEM_BUILTINS
-    # From protocol 4 on, a name may go through the modules that another module imports: torch's `os.system`.
+    # Since protocol 4 a name may be dotted, so the module `torch` with the name `os.system` also reaches `os`.
     return _package_of(name) in _SYSTEM_MODULES or not _SYSTEM_MODULES.isdisjoint(name.name.split(".")[:-1])
 
 
 def _may_run_code(name: Global, *, is_called: bool) -> bool:
-    package, last = _package_of(name), name.name.rpartition(".")[2]
-    if "." in name.name and not name.name.lstrip("_")[:1].isupper():  # an attribute of something that is not a class
+    package, last_component = _package_of(name), name.name.rpartition(".")[2]
+    if "." in name.name and not name.name.lstrip("_")[:1].isupper():  # dotted, and not a class's attribute
         return True
     if package in _DATA_MODULES:
         return False
     if package in sys.stdlib_module_names:
         return name.name not in _DATA_NAMES.get(package, ())
-    is_class = last.lstrip("_")[:1].isupper()
-    return is_called and not is_class and not _REBUILDS_DATA.fullmatch(last)
+    is_class = last_component.lstrip("_")[:1].isupper()
+    return is_called and not is_class and not _REBUILDS_DATA.fullmatch(last_component)

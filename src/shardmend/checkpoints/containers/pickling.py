@@ -1,6 +1,6 @@
-"""Writing the inert reader's values as a pickle of protocol 2, in the opcodes that `weights_only` allows.
+"""Writing the values that `inert_pickle` reads as a pickle of protocol 2, in the opcodes that `weights_only` allows.
 
-Python's pickler cannot: it imports every class that it names.
+Python's pickler cannot do this without torch: it imports every class that it names.
 """
 
 import struct

@@ -47,17 +47,17 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
     head = storage.read(path, 0, min(size_bytes, 32))
     if size_bytes > 8 and not is_safetensors(head):
         raise checked.malformed(path, "it does not start with a safetensors header")
-    start = 8 + int.from_bytes(head[:8], "little")
-    if start > max(8 + MAX_HEADER_BYTES, size_bytes):
-        raise checked.malformed(path, f"its header claims {start:,} bytes, and the file has {size_bytes:,}")
-    if start > 8 + MAX_HEADER_BYTES:
-        reason = f"its header claims {format_bytes(start)}, and the limit is {format_bytes(MAX_HEADER_BYTES)}"
+    data_start = 8 + int.from_bytes(head[:8], "little")
+    if data_start > max(8 + MAX_HEADER_BYTES, size_bytes):
+        raise checked.malformed(path, f"its header claims {data_start:,} bytes, and the file has {size_bytes:,}")
+    if data_start > 8 + MAX_HEADER_BYTES:
+        reason = f"its header claims {format_bytes(data_start)}, and the limit is {format_bytes(MAX_HEADER_BYTES)}"
         raise over_limit_error(path, reason)
-    if start > size_bytes:
+    if data_start > size_bytes:
         message = f"The file is truncated: it ends after {format_bytes(size_bytes)}, inside its header."
         raise DamagedFileError(catalogue.TRUNCATED(message, path))
-    raw = storage.read(path, 0, start)
-    if raw.count(b"{") + raw.count(b"[") + raw.count(b",") > _BASE_VALUE_LIMIT + start // _MIN_BYTES_PER_VALUE:
+    raw = storage.read(path, 0, data_start)
+    if raw.count(b"{") + raw.count(b"[") + raw.count(b",") > _BASE_VALUE_LIMIT + data_start // _MIN_BYTES_PER_VALUE:
         raise over_limit_error(path, f"its header holds more than one value for every {_MIN_BYTES_PER_VALUE} bytes")
     with checked.parsing(path):
         try:
@@ -67,9 +67,9 @@ def read_safetensors(storage: Storage, path: str) -> SafetensorsFile:
         metadata = header.pop("__metadata__", None) or {}
         not_text = [key for key, value in metadata.items() if not isinstance(value, str)]
         metadata = {key: value for key, value in metadata.items() if key not in not_text}
-        arrays = {checked.tensor_name(name): _array(path, start, name, entry) for name, entry in header.items()}
+        arrays = {checked.tensor_name(name): _array(path, data_start, name, entry) for name, entry in header.items()}
         arrays = dict(sorted(arrays.items(), key=lambda item: (item[1].offset_bytes, item[1].numel)))
-        end = start
+        end = data_start
         for name, array in arrays.items():
             if array.offset_bytes != end:
                 raise ValueError(f"{shorten(name)} does not start where the tensor before it ends")
@@ -101,10 +101,10 @@ def _array(path: str, start: int, name: str, entry: dict[str, Any]) -> StoredArr
     if code not in dtypes.BY_CODE:
         raise unsupported_layout_error(path, f"a file with tensors of type {shorten(code, 20)}")
     dtype, shape = dtypes.BY_CODE[code], checked.shape(entry["shape"], "a tensor's shape")
-    begin, end = checked.counts(entry["data_offsets"], "a tensor's data_offsets")
+    begin, end = checked.integers(entry["data_offsets"], "a tensor's data_offsets")
     if end - begin != prod(shape) * dtype.itemsize:
         raise ValueError(f"the shape {list(shape)} of {shorten(name)} does not fit its {end - begin:,} bytes")
-    return StoredArray(ChecksumRange(path, start + begin, end - begin, None), start + begin, dtype, shape)
+    return StoredArray(ChecksumRange(path, start + begin, end - begin, crc=None), start + begin, dtype, shape)
 
 
 def header_for(tensors: Iterable[tuple[str, DType, Shape]]) -> bytes:

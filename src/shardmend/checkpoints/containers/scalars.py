@@ -19,7 +19,7 @@ def read_scalar(storage: Storage, array: StoredArray) -> float:
     if array.numel != 1 or array.dtype.name not in _FORMATS or checksum_range.truncated_at is not None:
         return math.nan
     data = storage.read(checksum_range.file, array.offset_bytes, array.dtype.itemsize)
-    if checksum_range.size_bytes == len(data) and checksum_range.crc not in (None, crc32(data)):
+    if checksum_range.size_bytes == len(data) and checksum_range.crc not in (None, crc32(data)):  # None: no CRC stored
         return math.nan
     value = float(struct.unpack(_FORMATS[array.dtype.name], data)[0])
     return value if math.isfinite(value) else math.nan

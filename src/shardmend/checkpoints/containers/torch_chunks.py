@@ -25,13 +25,15 @@ _PATTERNS_PER_SIZE = 16
 
 
 class _Pattern(NamedTuple):
+    """The bytes around the data of a chunk that was parsed in full, to compare later chunks with."""
+
     head: bytes
     """The bytes before the data."""
     tail_bytes: int
     """The length of all that follows the data: the small members, and the zip directory."""
     mask: int
     tail: int
-    """Those bytes as one number, with the ones that vary masked out."""
+    """The bytes after the data as one integer. `mask` clears the bits that vary, such as the CRC's."""
     crc_offset: int
     array: StoredArray
     """Its offsets count from the start of the chunk."""
@@ -47,7 +49,7 @@ class ChunkReader:
         """The damage to chunks whose data could still be read."""
 
     def value(self, path: str, start: int, size_bytes: int) -> TorchFile:
-        """Open a zip that may hold any value."""
+        """Open a zip that holds an arbitrary pickled value."""
         with checked.parsing(path):
             return self._opener.open_zip(ZipArchive(self._storage, path, start, size_bytes))
 

@@ -40,8 +40,13 @@ _SHARDED_CLASSES = ("DTensor", "ShardedTensor")
 _MAX_CACHED_BYTES = 4 << 20
 
 
+def read_magic(storage: Storage, path: str) -> bytes:
+    """Read enough of a file's start to tell its container. Raise `DamagedFileError` if it is missing or empty."""
+    return storage.read(path, 0, min(checked_file_size(storage, path), 32))
+
+
 def is_torch_file(head: bytes) -> bool:
-    """Return whether a file's first bytes are those of either form."""
+    """Return whether a file's first bytes are those of a `torch.save` file, in the zip or the legacy form."""
     return head.startswith(zip_archive.MAGIC) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32])
 
 
@@ -66,8 +71,7 @@ def dtype_named(path: str, name: str) -> DType:
     return dtype
 
 
-def _storages(path: str, pickle: Unpickled) -> dict[str, tuple[int, DType]]:
-    """Return the number and dtype of each storage's elements."""
+def _storage_numels_and_dtypes(path: str, pickle: Unpickled) -> dict[str, tuple[int, DType]]:
     storages = {}
     for _, kind, key, _, numel, *_ in (item.id for item in pickle.persistent if item.id[0] == "storage"):
         checked.expect(key, str, "a storage's key")
@@ -100,7 +104,7 @@ class TorchFile:
         self._damage = damage
 
     def findings(self) -> list[Finding]:
-        """Return what is wrong with the file. Damage to a storage shows only once that has been asked for."""
+        """Return what is wrong with the file. A storage's damage shows only after its range was looked up."""
         return self._damage[:1] + code_findings(self.path, self._pickle)
 
     def storage_keys(self) -> list[str]:
@@ -122,7 +126,7 @@ class TorchFile:
         data = self._range_of(checked.expect(key, str, "a storage's key"))
         if checked.count(storage_numel, "a storage's size") * storage_dtype.itemsize != data.size_bytes:
             raise ValueError(f"its storage {key[:40]} is not of the size that its pickle claims")
-        shape, strides = checked.shape(args[2], "a tensor's shape"), checked.counts(args[3], "a tensor's strides")
+        shape, strides = checked.shape(args[2], "a tensor's shape"), checked.integers(args[3], "a tensor's strides")
         if len(shape) != len(strides):
             raise ValueError("a tensor's shape and strides differ in length")
         offset = checked.count(args[1], "a tensor's offset")
@@ -138,7 +142,7 @@ class TorchFile:
     def _plain_call(self, value: object) -> tuple[str, tuple[Any, ...]]:
         """Unwrap parameters and subclasses, and return the call that makes the plain tensor."""
         call = checked.expect(value, Instance, "a tensor")
-        for _ in range(4):
+        for _ in range(4):  # bounds the nesting of wrappers
             if call.name in _TENSOR_CALLS:
                 return call.name, call.args
             if call.name in _PARAMETER_CALLS or call.name == "_rebuild_device_tensor_from_cpu_tensor":
@@ -164,7 +168,7 @@ def scan_for_code(storage: Storage, path: str, max_plain_bytes: int = MAX_PICKLE
 
     Raises `ShardmendError` if the pickle cannot be read.
     """
-    if is_torch_file(storage.read(path, 0, min(checked_file_size(storage, path), 32))):
+    if is_torch_file(read_magic(storage, path)):
         findings = TorchOpener(storage).open(path).findings()
         return [finding for finding in findings if finding.id == catalogue.PICKLED_CODE.id]
     with checked.parsing(path):
@@ -172,7 +176,7 @@ def scan_for_code(storage: Storage, path: str, max_plain_bytes: int = MAX_PICKLE
 
 
 class TorchOpener:
-    """Opens torch files. Ranks and DCP chunks often hold the same pickle, so recent ones are read only once."""
+    """Opens torch files. Ranks and DCP chunks often hold the same pickle, so recent pickles are cached."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -221,24 +225,24 @@ class TorchOpener:
             self._cached_bytes += len(data)
         pickle = self._pickles[data]
         if archive.findings:
-            storages = _storages(path, pickle).items()
+            storages = _storage_numels_and_dtypes(path, pickle).items()
             archive.walk({_member_name(key): numel * dtype.itemsize for key, (numel, dtype) in storages})
         saved_as = None if archive.folder == b"archive" else archive.folder.decode("utf-8", "replace")
         return TorchFile(path, pickle, lambda key: archive.data_range(_member_name(key)), saved_as, archive.findings)
 
     def _open_legacy(self, path: str, size_bytes: int) -> TorchFile:
         pickles = self._legacy_pickles(path, size_bytes)
-        _, _, system, pickle, keys = pickles
+        _magic, _protocol, system, pickle, keys = pickles
         if not system.value["little_endian"]:
             raise unsupported_layout_error(path, "a file from a big-endian machine")
         if any(item.id[0] == "storage" and item.id[5] is not None for item in pickle.persistent):
             raise unsupported_layout_error(path, "a file with the storage views of torch before 0.4")
-        storages, ranges, offset = _storages(path, pickle), {}, keys.end
+        storages, ranges, offset = _storage_numels_and_dtypes(path, pickle), {}, keys.end
         for key in checked.expect(keys.value, list, "its list of storages"):
             numel, dtype = storages[checked.expect(key, str, "a storage's key")]
-            end = offset + 8 + numel * dtype.itemsize
+            end = offset + 8 + numel * dtype.itemsize  # a storage's data follows its 8-byte element count
             truncated_at = size_bytes if end > size_bytes else None
-            ranges[key] = ChecksumRange(path, offset + 8, end - offset - 8, None, truncated_at)
+            ranges[key] = ChecksumRange(path, offset + 8, end - offset - 8, crc=None, truncated_at=truncated_at)
             if offset + 8 <= size_bytes and int.from_bytes(self._storage.read(path, offset, 8), "little") != numel:
                 raise ValueError(f"its storage {key[:40]} is not of the size that its pickle claims")
             offset = end
@@ -247,14 +251,14 @@ class TorchOpener:
             message = f"The file is truncated: it has {size_bytes:,} of its {offset:,} bytes."
             damage.append(catalogue.TRUNCATED(message, path))
         persistent = [item for item in pickle.persistent if item.id[0] == "storage"]
-        # torch.load unpickles all five.
+        # torch.load unpickles all five pickles, so code in any of them counts.
         named = {name for each in pickles for name in each.named}
         called = {name for each in pickles for name in each.called}
         pickle = pickle._replace(persistent=persistent, named=named, called=called)
-        return TorchFile(path, pickle, ranges.__getitem__, None, damage)
+        return TorchFile(path, pickle, ranges.__getitem__, saved_as=None, damage=damage)
 
     def _legacy_pickles(self, path: str, size_bytes: int) -> list[Unpickled]:
-        """Read the five pickles at the start of the file. Nothing says how long they are."""
+        """Read the five pickles at the start of the file. Their length is not stored, so retry with more bytes."""
         head_bytes = 1 << 20
         while True:
             head = self._storage.read(path, 0, min(head_bytes, size_bytes))

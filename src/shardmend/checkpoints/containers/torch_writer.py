@@ -57,14 +57,15 @@ class Pickled:
 
     def _rebuild(self, value: Tensor | Stored) -> Instance:
         tensor = value if isinstance(value, Stored) else stored(value)
-        key, kind = str(len(self.storages)), _STORAGE_NAMES.get(tensor.dtype.name)
+        key, storage_class = str(len(self.storages)), _STORAGE_NAMES.get(tensor.dtype.name)
         self.storages.append(tensor)
-        view = 0, tuple(tensor.shape), row_major_strides(tensor.shape), False, Ordered()
-        if kind:
-            storage = Persistent(("storage", Global("torch", kind), key, "cpu", prod(tensor.shape)))
-            return call("torch._utils._rebuild_tensor_v2", storage, *view)
+        # The storage offset, size, stride, requires_grad and backward hooks.
+        view_arguments = 0, tuple(tensor.shape), row_major_strides(tensor.shape), False, Ordered()
+        if storage_class:
+            storage = Persistent(("storage", Global("torch", storage_class), key, "cpu", prod(tensor.shape)))
+            return call("torch._utils._rebuild_tensor_v2", storage, *view_arguments)
         storage = Persistent(("storage", Global("torch.storage", "UntypedStorage"), key, "cpu", tensor.size_bytes))
-        return call("torch._utils._rebuild_tensor_v3", storage, *view, Global("torch", tensor.dtype.name))
+        return call("torch._utils._rebuild_tensor_v3", storage, *view_arguments, Global("torch", tensor.dtype.name))
 
 
 class _Member(NamedTuple):
@@ -73,7 +74,7 @@ class _Member(NamedTuple):
     header: bytes
     size_bytes: int
     data: bytes | None
-    """None for a storage."""
+    """None for a tensor storage, whose bytes are streamed separately."""
 
     @property
     def data_offset(self) -> int:
@@ -130,7 +131,7 @@ class Archive(NamedTuple):
         return offset + len(tail)
 
     def storage_offsets(self) -> Iterator[tuple[int, Stored]]:
-        """Yield each storage, after the offset of its data."""
+        """Yield the offset of each storage's data, and that storage."""
         offsets = (member.data_offset for member in self._members() if member.data is None)
         return zip(offsets, self.pickled.storages, strict=True)
 

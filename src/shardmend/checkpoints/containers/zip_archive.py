@@ -79,7 +79,7 @@ class ZipArchive:
         self.directory_offset = 0
         self.findings: list[Finding] = []
         self._salvage = salvage
-        self._walked: dict[bytes, ChecksumRange] | None = None
+        self._walked: dict[bytes, ChecksumRange] | None = None  # set once `walk` replaces a damaged directory
         self._walked_to = 0
         try:
             with parsing(path):
@@ -94,7 +94,7 @@ class ZipArchive:
         if not self._salvage or self._walked is not None:
             return False
         self.folder, self.members, self.findings, self._walked = b"", {}, [damage], {}
-        self.walk({})
+        self.walk(sizes_bytes={})  # the storages' sizes are known only after the pickle is read
         self._detect_crcs()
         return b"data.pkl" in self.members
 
@@ -189,7 +189,7 @@ class ZipArchive:
     def walk(self, sizes_bytes: Mapping[bytes, int]) -> None:
         """Find members without the directory, from one local header to the next, while the storages' sizes are known.
 
-        A local header has no size. That follows the data, in a descriptor with the CRC.
+        A local header has no size: the size follows the data, in a descriptor with the CRC.
         """
         if self._walked is None:
             return
@@ -197,7 +197,10 @@ class ZipArchive:
             while self._walk_member(self._walked, sizes_bytes):
                 pass
         for name, size_bytes in sizes_bytes.items():
-            self._walked.setdefault(name, ChecksumRange(self.path, self._size, size_bytes, None, self._size))
+            self._walked.setdefault(name, self._lost_range(self._size, size_bytes))
+
+    def _lost_range(self, offset: int, size_bytes: int) -> ChecksumRange:
+        return ChecksumRange(self.path, offset, size_bytes, crc=None, truncated_at=self._size)
 
     def _walk_member(self, walked: dict[bytes, ChecksumRange], sizes_bytes: Mapping[bytes, int]) -> bool:
         position = self._walked_to
@@ -205,29 +208,29 @@ class ZipArchive:
         folder, _, name = self._bytes(position + _LOCAL.size, name_length).partition(b"/")
         if magic != MAGIC or name in walked or (name.startswith(b"data/") and name not in sizes_bytes):
             return False
-        self.folder, data = self.folder or folder, position + _LOCAL.size + name_length + extra_length
-        size_bytes = sizes_bytes[name] if name in sizes_bytes else self._measure(data)
-        end = data + size_bytes
+        self.folder, data_offset = self.folder or folder, position + _LOCAL.size + name_length + extra_length
+        size_bytes = sizes_bytes[name] if name in sizes_bytes else self._measure(data_offset)
+        end = data_offset + size_bytes
         if end + _DESCRIPTOR.size > self._size:
-            walked[name] = ChecksumRange(self.path, data, size_bytes, None, self._size)
+            walked[name] = self._lost_range(data_offset, size_bytes)
             return False
         crc = 0
         if size_bytes:  # an empty member has no descriptor
             magic, crc, _ = _DESCRIPTOR.unpack(self._bytes(end, _DESCRIPTOR.size))
             if magic != _DESCRIPTOR_MAGIC:
                 return False
-        self.members[name] = Member(position, size_bytes, crc, 0)
-        has_crcs = any(member.crc for member in self.members.values())
-        walked[name] = ChecksumRange(self.path, data, size_bytes, crc if has_crcs else None)
+        self.members[name] = Member(position, size_bytes, crc, crc_offset=0)
+        self._detect_crcs()
+        walked[name] = ChecksumRange(self.path, data_offset, size_bytes, crc if self._has_crcs else None)
         if size_bytes:  # a descriptor's two sizes have 4 bytes each, or 8 in zip64
             end += 16 if self._bytes(end + 16, 2) == b"PK" else 24
         self._walked_to = end
         return True
 
-    def _measure(self, data: int) -> int:
-        """Return a small member's size. It ends at the first descriptor that states its own distance from `data`."""
+    def _measure(self, data_offset: int) -> int:
+        """Return a small member's size. It ends at the first descriptor that states its own distance from the data."""
         for max_bytes in (1 << 12, 1 << 20, MAX_DIRECTORY_BYTES):
-            window = self._bytes(data, max(min(max_bytes, self._size - data), 0))
+            window = self._bytes(data_offset, max(min(max_bytes, self._size - data_offset), 0))
             position = window.find(_DESCRIPTOR_MAGIC)
             while 0 <= position <= len(window) - _DESCRIPTOR.size:
                 if _DESCRIPTOR.unpack_from(window, position)[2] == position:
@@ -254,7 +257,7 @@ class ZipArchive:
                 if not (self._salvage and name.startswith(b"data/")):
                     raise ValueError(broken)
                 self.findings.append(malformed(self.path, broken).finding)
-                return ChecksumRange(self.path, self._size, size_bytes, None, self._size)
+                return self._lost_range(self._size, size_bytes)
         return ChecksumRange(self.path, self._start + offset, size_bytes, member.crc if self._has_crcs else None)
 
     def read(self, name: bytes, max_bytes: int) -> bytes:

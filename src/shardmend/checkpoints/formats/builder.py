@@ -4,13 +4,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardmend.checkpoints.metadata import (
+    OMIT_FILE,
     CheckpointFiles,
     CheckpointMetadata,
     Completeness,
+    Correction,
     DeepSpeedState,
     Layout,
     TrainingMetadata,
 )
+from shardmend.findings import catalogue
 from shardmend.findings.finding import Finding
 from shardmend.tensors.chunks import ChecksumRange
 from shardmend.tensors.optimizer import OptimizerState
@@ -51,9 +54,9 @@ class MetadataBuilder:
     files: list[str] = field(default_factory=list)
     checksum_ranges: list[ChecksumRange] = field(default_factory=list)
     ranks: dict[str, int] = field(default_factory=dict)
-    corrections: dict[str, bytes | str | None] = field(default_factory=dict)
-    undated: bool = False
-    stale_files: set[str] = field(default_factory=set)
+    corrections: dict[str, Correction] = field(default_factory=dict)
+    lacks_steps: bool = False
+    other_step_files: set[str] = field(default_factory=set)
     suspect_files: set[str] = field(default_factory=set)
     spare_files: set[str] = field(default_factory=set)
     auxiliary_files: set[str] = field(default_factory=set)
@@ -67,11 +70,16 @@ class MetadataBuilder:
     """The weights that an earlier repair labelled `reduced` or `filled`."""
     shapes_inferred: bool = False
     """True if the shapes are only the extent of the chunks that were found."""
-    flat_pieces: Literal["parameters", "local state"] | None = None
+    flat_shards: Literal["parameters", "local state"] | None = None
     """Set if each weight is FSDP1's flat shards, concatenated, and has lost its shape.
     "local state" means that the files are a local state dict, which FSDP can load again."""
     optimizer_step: int | None = None
     """How often the optimizer has stepped, where its state is kept apart from the weights."""
+
+    def report_leftovers(self, paths: list[str], message: str) -> None:
+        """Report files that an earlier save left in the folder, and leave them out of a restored copy."""
+        self.findings.append(catalogue.LEFTOVERS(message, paths[0]))
+        self.corrections |= dict.fromkeys(paths, OMIT_FILE)
 
     def add_files_of(self, other: "MetadataBuilder") -> None:
         """Add what another part of the checkpoint says about its files."""
@@ -80,7 +88,7 @@ class MetadataBuilder:
         self.ranks |= other.ranks
         self.corrections |= other.corrections
         self.wrapped_names |= other.wrapped_names
-        self.stale_files |= other.stale_files
+        self.other_step_files |= other.other_step_files
         self.findings += other.findings
 
     def apply_recorded_labels(self) -> None:
@@ -114,8 +122,8 @@ class MetadataBuilder:
             checksum_ranges=tuple(self.checksum_ranges),
             ranks=self.ranks,
             corrections=self.corrections,
-            undated=self.undated,
-            stale=frozenset(self.stale_files),
+            lacks_steps=self.lacks_steps,
+            from_other_step=frozenset(self.other_step_files),
             suspect=frozenset(self.suspect_files),
             spare=frozenset(self.spare_files),
             auxiliary=frozenset(self.auxiliary_files),

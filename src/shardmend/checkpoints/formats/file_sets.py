@@ -57,11 +57,11 @@ def known_steps(steps: Iterable[float | None]) -> list[float]:
 
 
 def majority_step(steps: Iterable[float | None], *, first_wins_ties: bool = False) -> float | None:
-    """Return the most common of the known step counts. Of equally common ones, the latest wins by default."""
+    """Return the most common of the known step counts. In a tie, the highest step wins by default."""
     votes = Counter(known_steps(steps))
     return max(votes, key=lambda step: (votes[step], 0 if first_wins_ties else step), default=None)
 
 
 def optimizer_step_message(file_step: float | None, checkpoint_step: float | None) -> str:
     """Return the message for a file whose optimizer has taken another number of steps than the rest."""
-    return f"The file is from optimizer step {file_step or 0:.0f}, and the others from step {checkpoint_step or 0:.0f}."
+    return f"The file is from optimizer step {file_step or 0:.0f}, and the rest from step {checkpoint_step or 0:.0f}."

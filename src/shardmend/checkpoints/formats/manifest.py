@@ -39,7 +39,7 @@ class Entry(NamedTuple):
     shape: Shape
     crc: int
     borrowed: dict[str, int]
-    """For a repaired tensor: how many elements came from each file other than the usual ones."""
+    """For a repaired tensor: how many elements came from each replica or fallback file."""
 
 
 class Manifest(NamedTuple):
@@ -72,7 +72,7 @@ class Manifest(NamedTuple):
         with contextlib.suppress(*_STRUCTURE_ERRORS):
             step = trainer_step if metadata.step is None else metadata.step
             known_steps = {self.document["source"]["step"], step} - {None}
-            if self.document["schema"] == SCHEMA and "resume" in self.document and len(known_steps) < 2:
+            if self.document["schema"] == SCHEMA and "resume" in self.document and len(known_steps) <= 1:
                 self._add_labels(metadata)
                 self._add_findings(metadata)
                 if reset := [str(name) for name in self.document["resume"].get("reset", ())]:
@@ -100,7 +100,7 @@ class Manifest(NamedTuple):
                 continue
             names = [str(name) for name in entry["tensors"]]
             subject = f" ({format_names(names, 2)})" if names else ""
-            problem = "had this finding" if entry["accepted"] else "may lack weights"
+            problem = "had this finding, overruled with --accept" if entry["accepted"] else "may lack weights"
             message = f"This output was written from a checkpoint that {problem}{subject}."
             fix = None if rule is catalogue.MISSING_TENSORS else "Merge that checkpoint itself, to see what it needs."
             finding = rule(message, self.path, fix=fix, tensors=names, severity="warning", heuristic=True)

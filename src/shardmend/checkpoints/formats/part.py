@@ -45,7 +45,7 @@ class Folder(NamedTuple):
         """Return the names that lead to no file or folder. They are not among `entries`."""
         try:
             return self.storage.special_files(self.path)
-        except ShardmendError:  # whoever needs the folder's files meets this error again
+        except ShardmendError:  # a caller that reads the folder's files gets this error again
             return []
 
     def child(self, name: str) -> "Folder":
@@ -66,11 +66,11 @@ def describe_broken_link(storage: Storage, path: str) -> str:
     return f"broken link to {target}: no file or folder is at the end of its symbolic links."
 
 
-def broken_link(storage: Storage, path: str, otherwise: str = "") -> UnreadableError:
+def broken_link(storage: Storage, path: str, other_fix: str = "") -> UnreadableError:
     """Return the error for a link that may lead to a checkpoint on a disk that is not mounted."""
     return UnreadableError(
         f"{path} is a {describe_broken_link(storage, path)}",
-        f"Mount the disk that it leads to or, if its target is gone for good, delete the link. {otherwise}".rstrip(),
+        f"Mount the disk that it leads to or, if its target is gone for good, delete the link. {other_fix}".rstrip(),
     )
 
 
@@ -82,7 +82,7 @@ class ReadOptions(NamedTuple):
     every_key: bool = False
     """Whether to name all tensors of a nested state by their full path, instead of looking for the model."""
     neighbours: Callable[[], Iterable[Folder]] = tuple
-    """Lists the folders of the parts of the run's other checkpoints, nearest first. They may replace lost metadata."""
+    """Lists the folders of the run's other checkpoints, nearest step first, to borrow lost metadata from."""
     include_optimizer_state: bool = False
     """Whether the optimizer's state is wanted by parameter, with its settings and all else that a resume needs."""
 

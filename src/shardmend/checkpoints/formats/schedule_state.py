@@ -15,9 +15,9 @@ def schedulers_in(extras: Mapping[str, object]) -> list[object]:
     """Return the state of each scheduler: those under a usual key, or else all that have the form of torch's."""
     if listed := listed_schedulers(extras):
         return listed
-    usual = find_scheduler_state(extras)
-    if usual and not isinstance(usual, str):  # a string is the name of a schedule
-        return list(_search(usual, _is_scheduler)) or [usual]
+    under_usual_key = find_scheduler_state(extras)
+    if under_usual_key and not isinstance(under_usual_key, str):  # a string is the name of a schedule
+        return list(_search(under_usual_key, _is_scheduler)) or [under_usual_key]
     return list(_search(extras, _is_scheduler))
 
 

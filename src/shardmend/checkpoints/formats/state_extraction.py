@@ -90,7 +90,7 @@ def _entries(node: object) -> dict[Any, Any]:
 
 
 def _find_optimizers(file: str, node: object, root: KeyPath) -> Iterator[tuple[list[KeyPath], OptimizerState]]:
-    """Yield each optimizer, after the paths of the entries that hold it."""
+    """Yield the paths of the entries that hold each optimizer, and that optimizer."""
     entries = _entries(node)
     if "param_groups" in entries:
         yield [root], parse_optimizer(file, entries)

@@ -53,7 +53,7 @@ def key_text(key: object) -> str:
 def leaves(root: object, pickle_bytes: int) -> Iterator[tuple[KeyPath, object]]:
     """Yield every value that is not a container, with its path. Plain values in lists are skipped.
 
-    Each value costs a pickle at least a byte, unless the pickle repeats it. That bounds the walk.
+    A value takes at least one byte of the pickle, so far more visits than `pickle_bytes` mean a malicious pickle.
     """
     visits_left = _BASE_VALUE_LIMIT + pickle_bytes
     pending: list[tuple[KeyPath, Any]] = [((), root)]
@@ -77,12 +77,11 @@ def leaves(root: object, pickle_bytes: int) -> Iterator[tuple[KeyPath, object]]:
 
 def _children(value: object) -> dict[Any, Any] | list[Any] | tuple[Any, ...] | None:
     if isinstance(value, Instance):
-        return _module_state_dict(value) if "_parameters" in value.attributes else value.items
+        return _state_dict_of_nn_module(value) if "_parameters" in value.attributes else value.items
     return value if isinstance(value, (dict, list, tuple)) and value else None
 
 
-def _module_state_dict(root: Instance) -> dict[str, Any]:
-    """Return the state dict of a whole pickled `nn.Module`."""
+def _state_dict_of_nn_module(root: Instance) -> dict[str, Any]:
     state: dict[str, Any] = {}
     pending = [("", root)]
     for _ in range(_BASE_VALUE_LIMIT):
@@ -102,12 +101,14 @@ def _module_state_dict(root: Instance) -> dict[str, Any]:
     raise PickleLimit(f"its pickle holds more than {_BASE_VALUE_LIMIT:,} modules")
 
 
-def split(file: str, is_matrix: Mapping[KeyPath, bool], others: Collection[KeyPath], *, every_key: bool) -> TensorPaths:
+def split(
+    file: str, is_matrix: Mapping[KeyPath, bool], non_tensors: Collection[KeyPath], *, every_key: bool
+) -> TensorPaths:
     """Sort a nested state's tensors into the model's and the optimizer's.
 
-    `is_matrix` has every tensor, and says whether it is a matrix of floats. `others` are the remaining leaves.
+    `is_matrix` has every tensor, and says whether it is a matrix of floats. `non_tensors` are the other leaves.
     """
-    optimizer_roots = {path[: path.index("param_groups")] for path in others if "param_groups" in path}
+    optimizer_roots = {path[: path.index("param_groups")] for path in non_tensors if "param_groups" in path}
     optimizer = {path: None for path in is_matrix if _is_in_optimizer(path, optimizer_roots)}
     candidates = [path for path in is_matrix if path not in optimizer]
     likely_weights = {path for path in candidates if is_matrix[path] or (path and is_parameter_name(path[-1], 1))}
@@ -116,12 +117,12 @@ def split(file: str, is_matrix: Mapping[KeyPath, bool], others: Collection[KeyPa
     if omitted := [path for path in candidates if path not in model]:
         other_weights = {path for path in likely_weights if is_matrix[path] or len(path) > 1}
         findings.append(_omitted_finding(file, omitted, other_weights))
-    beside_weights = [path[-1] for path in others if path and path[:-1] == root]
+    beside_weights = [path[-1] for path in non_tensors if path and path[:-1] == root]
     if extra_states := [key for key in beside_weights if key.endswith("_extra_state")]:
         findings.append(catalogue.not_tensors(extra_states, file))
     paths = _by_dotted_name(model, len(root))
     weights = {unwrapped: paths[name] for name, unwrapped in strip_wrapper_prefixes(paths).items()}
-    return TensorPaths(weights, _by_dotted_name(optimizer, 0), bool(optimizer or optimizer_roots), findings)
+    return TensorPaths(weights, _by_dotted_name(optimizer, root_depth=0), bool(optimizer or optimizer_roots), findings)
 
 
 def _by_dotted_name(paths: Collection[KeyPath], root_depth: int) -> dict[str, KeyPath]:
@@ -164,7 +165,7 @@ def _find_model(paths: list[KeyPath], likely_weights: set[KeyPath]) -> tuple[Key
 
 
 def _omitted_finding(file: str, paths: list[KeyPath], likely_weights: set[KeyPath]) -> Finding:
-    """Name the tensors outside the model. An average or a random state is expected there; other weights are not."""
+    """Name the tensors outside the model. Warn if they look like weights, other than an EMA or a callback's."""
     suspicious = [path for path in paths if path in likely_weights and not any(map(_NOT_TRAINED_KEY.search, path))]
     keys = dict.fromkeys(".".join(path[: max(len(path) - 1, 1)]) for path in [*suspicious, *paths])
     return catalogue.NOT_INCLUDED(

@@ -4,8 +4,6 @@ TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 """Files that `torch.save` writes."""
 WEIGHT_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
 """Files that can be read by themselves."""
-CHECKPOINT_SUFFIXES = (*WEIGHT_SUFFIXES, ".pth.tar", ".distcp", ".metadata")
-"""Every file of tensors, and DCP's `.metadata`."""
 
 
 def suffix_pattern(*suffixes: str) -> str:

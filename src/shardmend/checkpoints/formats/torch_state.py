@@ -18,6 +18,7 @@ from shardmend.checkpoints.containers.torch_file import (
     is_parameter,
     is_tensor,
     is_torch_file,
+    read_magic,
     scan_for_code,
 )
 from shardmend.checkpoints.formats import state_tree
@@ -26,7 +27,7 @@ from shardmend.checkpoints.formats.part import Folder, Part, ReadOptions
 from shardmend.checkpoints.formats.state_extraction import extract_optimizers, extract_state
 from shardmend.checkpoints.formats.suffixes import WEIGHT_SUFFIXES
 from shardmend.checkpoints.formats.unsupported import OTHER_FILES
-from shardmend.checkpoints.formats.weights_file import add_weights, read_magic, read_weights_file
+from shardmend.checkpoints.formats.weights_file import add_weights, read_weights_file
 from shardmend.checkpoints.metadata import CheckpointMetadata, Layout
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError, ShardmendError, unsupported_layout_error
@@ -99,7 +100,7 @@ def _read_model_file(storage: Storage, path: str, options: ReadOptions) -> Metad
         else:
             raise checked.malformed(path, "it does not start as a torch.save file does")
     except DamagedFileError as error:
-        # No other file shows that this was ever a checkpoint, so a malformed one is an error and not damage.
+        # A malformed file on its own may never have been a checkpoint, so raise instead of reporting damage.
         if error.finding.id == catalogue.MALFORMED.id and not path.endswith(FSDP_FULL):
             raise
         return MetadataBuilder(metadata.layout, names_complete=False, files=[path], findings=[error.finding])
@@ -115,11 +116,11 @@ def _add_model(metadata: MetadataBuilder, file: TorchFile, options: ReadOptions)
         )
     leaves = dict(state_tree.leaves(file.value, file.pickle_bytes))
     tensors = {path: value for path, value in leaves.items() if isinstance(value, Instance) and is_tensor(value)}
-    others = {path: value for path, value in leaves.items() if path not in tensors}
+    non_tensors = {path: value for path, value in leaves.items() if path not in tensors}
     is_matrix = {path: _is_matrix(file, value) for path, value in tensors.items()}
-    paths = state_tree.split(file.path, is_matrix, others, every_key=options.every_key)
+    paths = state_tree.split(file.path, is_matrix, non_tensors, every_key=options.every_key)
     weight_parents = {path[:-1] for path in paths.weights.values()}
-    for path, value in others.items():
+    for path, value in non_tensors.items():
         if isinstance(value, Instance) and path and path[:-1] in weight_parents and path[-1].endswith(".weight"):
             class_name = value.kind if value.name else "?"
             raise unsupported_layout_error(file.path, f"a file with weights of the class {class_name}")
@@ -167,7 +168,7 @@ def read_named_support(storage: Storage, path: str) -> CheckpointMetadata:
 
 
 def _read_support_file(storage: Storage, path: str, name: str, options: ReadOptions) -> MetadataBuilder:
-    """Read the file at `path` as one called `name`. Without the optimizer, only the step in `meta.pt` matters."""
+    """Read a file as if it were called `name`. If only weights are wanted, read just the step in `meta.pt`."""
     metadata = MetadataBuilder(_LAYOUT, files=[path])
     if not options.optimizer and name != "meta.pt":
         return metadata
@@ -202,7 +203,7 @@ def _read_support_file(storage: Storage, path: str, name: str, options: ReadOpti
 
 def _add_optimizer(metadata: MetadataBuilder, storage: Storage, file: TorchFile, options: ReadOptions) -> None:
     if options.include_optimizer_state:
-        metadata.optimizers, _ = extract_optimizers(file.path, extract_state(file, file.value), ())
+        metadata.optimizers, _ = extract_optimizers(file.path, extract_state(file, file.value), weights=())
     metadata.has_optimizer = True
     for path, value in state_tree.leaves(file.value, file.pickle_bytes):
         if is_tensor(value):

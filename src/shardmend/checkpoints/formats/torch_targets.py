@@ -13,14 +13,14 @@ from shardmend.tensors.tensor import Tensor
 _TARGET = "torch files"
 
 
-def write_torch(training: TrainingState, _: int) -> Files:
+def write_torch(training: TrainingState, _ranks: int) -> Files:
     """Return the files of an unsharded checkpoint, which is the same for any number of ranks."""
     if training.is_full_fsdp:
         files = torch_file(trainer.ACCELERATE_OPTIMIZER_FILE, optimizer_by_name(training, _TARGET))
-        return files | extra_files(training) | torch_file(FSDP_FULL, _state_dict(fsdp_weights(training)))
+        return files | extra_files(training) | torch_file(FSDP_FULL, _state_dict_with_ties(fsdp_weights(training)))
     optimizer_file = trainer.ACCELERATE_OPTIMIZER_FILE if training.loop == "accelerate" else trainer.OPTIMIZER_FILE
     files = torch_file(optimizer_file, _optimizer_by_position(training)) | extra_files(training)
-    return files | torch_file("pytorch_model.bin", _state_dict(training.weights))
+    return files | torch_file("pytorch_model.bin", _state_dict_with_ties(training.weights))
 
 
 def fsdp_weights(training: TrainingState) -> dict[str, Tensor]:
@@ -85,7 +85,6 @@ def _groups(training: TrainingState, target: str) -> list[ParamGroup]:
     return [ParamGroup(for_pickling(settings), members) for settings, members in training.groups]
 
 
-def _state_dict(weights: dict[str, Tensor]) -> Ordered:
-    """Return a state dict in which tied names share one storage."""
+def _state_dict_with_ties(weights: dict[str, Tensor]) -> Ordered:
     entries = {name: stored(tensor) for name, tensor in weights.items()}
     return Ordered((name, entries.get(tensor.tied_to or name, entries[name])) for name, tensor in weights.items())

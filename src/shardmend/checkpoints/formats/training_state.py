@@ -65,13 +65,13 @@ class TrainingState:
 
     def moment_keys(self) -> set[str]:
         """Return the keys of the state that has one value for each element of a parameter."""
-        keys, others = set(), {"step"}
+        keys, not_elementwise = set(), {"step"}
         for name, state in self.state.items():
             for key, value in state.items():
                 keys.add(key)
                 if not isinstance(value, Tensor) or value.shape != self.weights[name].shape:
-                    others.add(key)
-        return keys - others
+                    not_elementwise.add(key)
+        return keys - not_elementwise
 
 
 def torch_file(name: str, state: object) -> Files:
@@ -83,7 +83,7 @@ def torch_file(name: str, state: object) -> Files:
 def for_pickling(entries: Mapping[str, object]) -> dict[str, object]:
     """Return a group's settings or a parameter's state, with each value in the type that the run saved it in.
 
-    Every tensor is a new object. One that was in a pickle twice would be loaded as one, and stepped twice.
+    Every tensor is a new object. Two parameters that shared a `step` tensor would both increment it.
     """
     saved = dict(entries)
     for key, value in entries.items():

@@ -62,7 +62,7 @@ def _read_single(folder: Folder, name: str, is_beside_shards: bool, _: ReadOptio
             "from_pretrained loads this file and ignores the shards beside it. The shards are assumed to be newer, "
             "since saving one file would have deleted them."
         )
-        fix = "Move the older of the two elsewhere. To read this file instead, pass its path."
+        fix = "Move the older weights, this file or the shards, elsewhere. To read this file instead, pass its path."
         metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(name), fix=fix))
     _add_without_wrappers(metadata, read_shards(folder, [name], metadata).get(name, {}), absent=[])
     return metadata
@@ -70,15 +70,14 @@ def _read_single(folder: Folder, name: str, is_beside_shards: bool, _: ReadOptio
 
 def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: ReadOptions) -> MetadataBuilder:
     layout = Layout("Transformers folder, sharded", is_sharded=False)
-    metadata = MetadataBuilder(layout, undated=True, in_order=".bin." in index_name)
+    metadata = MetadataBuilder(layout, lacks_steps=True, in_order=".bin." in index_name)
     index = _read_index(folder, index_name, metadata)
     shard_names = sorted(set(index.values())) or expected_shards(folder, on_disk)
     shards = read_shards(folder, shard_names, metadata)
     metadata.names_complete = bool(index) or (bool(shard_names) and metadata.names_complete)
     if leftovers := [name for name in on_disk if name not in shard_names]:
         message = f"The index does not list {format_names(leftovers)}."
-        metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(leftovers[0])))
-        metadata.corrections |= dict.fromkeys(map(folder.path_of, leftovers))
+        metadata.report_leftovers(list(map(folder.path_of, leftovers)), message)
     listed: dict[str, list[str]] = defaultdict(list)  # the tensors that the index puts in each shard
     for tensor, name in index.items():
         listed[name].append(tensor)
@@ -131,7 +130,7 @@ def _read_index(folder: Folder, name: str, metadata: MetadataBuilder) -> dict[st
         return {}
     for file in set(index.values()):
         if not is_safe_relative_path(file):
-            raise checked.outside(path, file)
+            raise checked.outside_path_error(path, file)
     return index
 
 
@@ -151,7 +150,7 @@ def expected_shards(folder: Folder, on_disk: list[str]) -> list[str]:
 
 
 def read_shards(folder: Folder, names: list[str], metadata: MetadataBuilder) -> dict[str, dict[str, StoredArray]]:
-    """Return the arrays of each shard that can be read, and add findings for the others to `metadata`."""
+    """Return the arrays of each shard that can be read, and add a finding for each damaged one to `metadata`."""
     shards, read_manifest = {}, cache(manifest.read_manifest)
     for name in names:
         metadata.files.append(folder.path_of(name))

@@ -6,22 +6,15 @@ from collections.abc import Callable, Container, Mapping
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.containers.inert_pickle import entries_of
 from shardmend.checkpoints.containers.safetensors import read_safetensors
-from shardmend.checkpoints.containers.torch_file import TorchFile, TorchOpener, is_tensor, is_torch_file
+from shardmend.checkpoints.containers.torch_file import TorchFile, TorchOpener, is_tensor, is_torch_file, read_magic
 from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.findings import catalogue
 from shardmend.storage.base import Storage
-from shardmend.storage.text import checked_file_size
 from shardmend.tensors.chunks import StoredArray
 from shardmend.tensors.tensor import unsharded_tensor
 
-_MAGIC_BYTES = 32
 _ReadManifest = Callable[[Storage, str], manifest.Manifest]
-
-
-def read_magic(storage: Storage, path: str) -> bytes:
-    """Read enough of a file's start to tell its container. Raise `DamagedFileError` if it is missing or empty."""
-    return storage.read(path, 0, min(checked_file_size(storage, path), _MAGIC_BYTES))
 
 
 def read_weights_file(
@@ -57,8 +50,8 @@ def read_state_dict(metadata: MetadataBuilder, file: TorchFile) -> dict[str, Sto
     """Return the tensors of a pickled state dict, and report its other entries. Call this under `checked.parsing`."""
     entries = {checked.tensor_name(name): value for name, value in entries_of(file.value).items()}
     arrays = {name: file.array(value) for name, value in entries.items() if is_tensor(value)}
-    if others := [name for name in entries if name not in arrays]:
-        metadata.findings.append(catalogue.not_tensors(others, file.path))
+    if non_tensors := [name for name in entries if name not in arrays]:
+        metadata.findings.append(catalogue.not_tensors(non_tensors, file.path))
     return arrays
 
 

@@ -56,31 +56,32 @@ def _find_other_parts(storage: Storage, paths: CheckpointPaths) -> Iterator[tupl
 
 
 def _with_other_parts(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint | None:
-    storage, paths, own, damage = checkpoint.storage, checkpoint.paths, checkpoint.metadata, checkpoint.damage
+    storage, paths, before, damage = checkpoint.storage, checkpoint.paths, checkpoint.metadata, checkpoint.damage
     for parts, folder in _find_other_parts(storage, paths):
         try:
             other = load_checkpoint(storage, folder, options, damage.without_findings())  # this verifies its seal
-            both = replace(checkpoint, storage=other.storage, paths=paths._replace(weights=parts, support=[]))
-            both = reload_checkpoint(both, options)
+            combined = replace(checkpoint, storage=other.storage, paths=paths._replace(weights=parts, support=[]))
+            combined = reload_checkpoint(combined, options)
         except ShardmendError:
             continue
-        joined = both.metadata
-        samples = agreeing_samples(both.storage, joined, damage)
-        if samples is None or not own.weights.keys() & joined.weights.keys():
+        joined = combined.metadata
+        samples = agreeing_samples(combined.storage, joined, damage)
+        if samples is None or not before.weights.keys() & joined.weights.keys():
             continue
         has_equal_matrix = any(
-            sample.replica.file in own.files.paths and len(joined.weights[sample.name].shape) > 1 for sample in samples
+            sample.replica.file in before.files.paths and len(joined.weights[sample.name].shape) > 1
+            for sample in samples
         )
         if folder == paths.home or _is_same_step(storage, paths.home, folder, has_equal_matrix=has_equal_matrix):
             message = "This is another copy of the weights from the same step, so it supplies those that are lost."
-            findings = (*own.findings, *joined.findings, catalogue.BORROWED(message, parts[0].path, severity="note"))
+            findings = (*before.findings, *joined.findings, catalogue.BORROWED(message, parts[0].path, severity="note"))
             training = replace(joined.training, has_optimizer=False)
-            return replace(both, metadata=replace(joined, findings=findings, training=training))
+            return replace(combined, metadata=replace(joined, findings=findings, training=training))
     return None
 
 
 def _is_same_step(storage: Storage, final_model: str, checkpoint: str, *, has_equal_matrix: bool) -> bool:
-    """Return whether a final model is from a checkpoint's step. Equal norms prove nothing, as they may not change."""
+    """Return whether a final model is from a checkpoint's step. Only matrices count, as norms may not change."""
     try:
         state = trainer.TrainerState(read_json(storage, join(checkpoint, trainer.STATE_FILE)))
     except DamagedFileError:
@@ -132,7 +133,7 @@ def with_fallback_weights(
 
     weights = dict(metadata.weights)
     for name, tensor in usable.items():
-        weight = weights.get(name) or Tensor(tensor.shape, (Copy(tensor.dtype, ()),), tensor.role)
+        weight = weights.get(name) or Tensor(tensor.shape, (Copy(tensor.dtype, chunks=()),), tensor.role)
         if can_substitute(tensor, weight):
             copies = tuple(copy._replace(origin="fallback") for copy in tensor.copies)
             weights[name] = weight._replace(copies=weight.copies + copies)
@@ -158,16 +159,16 @@ def with_fallback_weights(
 def _match_fallback(checkpoint: LoadedCheckpoint, fallback: LoadedCheckpoint) -> tuple[dict[str, Tensor], bool]:
     """Return the fallback's tensors of the right shape by the checkpoint's names, and whether all names are alike."""
     weights, completeness = checkpoint.metadata.weights, checkpoint.metadata.completeness
-    own_names = {canonical_name(name): name for name in [*weights, *completeness.absent, *completeness.omitted]}
+    names = {canonical_name(name): name for name in [*weights, *completeness.absent, *completeness.omitted]}
     fallback_names = {canonical_name(name): name for name in fallback.metadata.weights}
-    match = find_base_match(own_names, fallback_names, checkpoint.config)
-    canonical_pairs = (match.names if match else {}) | {name: name for name in own_names if name in fallback_names}
-    pairs = {own_names[own]: fallback_names[other] for own, other in canonical_pairs.items()}
+    match = find_base_match(names, fallback_names, checkpoint.config)
+    canonical_pairs = (match.names if match else {}) | {name: name for name in names if name in fallback_names}
+    pairs = {names[name]: fallback_names[fallback_name] for name, fallback_name in canonical_pairs.items()}
     tensors = {name: fallback.metadata.weights[other] for name, other in pairs.items()}
     usable = {name: tensor for name, tensor in tensors.items() if weights.get(name, tensor).shape == tensor.shape}
-    if own_names and 2 * len(usable) <= len(pairs):
+    if names and 2 * len(usable) <= len(pairs):
         raise ShardmendError(
             f"{fallback.paths.path} holds another model than {checkpoint.paths.path}: their names or shapes differ.",
             "Name an older checkpoint of the same run, or the model that the run started from.",
         )
-    return usable, bool(own_names) and pairs == {name: name for name in own_names.values()}
+    return usable, bool(names) and pairs == {name: name for name in names.values()}

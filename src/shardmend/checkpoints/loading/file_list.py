@@ -64,8 +64,8 @@ class _FileWalk:
         for name, entry in storage.listing(root).items():
             real_path = storage.resolve(join(root, name))
             holds_part = name in claimed or any(is_within(part, real_path) for part in self._parts)
-            is_own = _STANDARD_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (owns_root and name[0] != ".")
-            if not entry.is_folder or holds_part or (is_own and not step_order(name)):
+            belongs = _STANDARD_FOLDERS.fullmatch(name) or seal_folder.is_seal(name) or (owns_root and name[0] != ".")
+            if not entry.is_folder or holds_part or (belongs and not step_order(name)):
                 names.append(name)
         return names
 

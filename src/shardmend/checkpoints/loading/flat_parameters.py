@@ -1,7 +1,7 @@
 """Restores the names and shapes of FSDP1's flat parameters, from a config or another copy of the model.
 
 FSDP1 joins the parameters of each wrapped unit, in the model's order, into one flat parameter. The root unit gets
-those that no other has. With `use_orig_params` each rank also has, by name, its flat shard of every parameter.
+all that are in no other unit. With `use_orig_params` each rank also has, by name, its flat shard of every parameter.
 """
 
 from collections.abc import Collection, Mapping
@@ -60,7 +60,7 @@ def split_flat_parameters(builder: MetadataBuilder, path: str, config: Config | 
         else:
             others = {name: tensor for name, tensor in builder.weights.items() if not FLAT_PARAMETER.fullmatch(name)}
             builder.weights = {name: parameters[name] for name in shapes} | others
-            builder.layout, builder.flat_pieces = _LOCAL_STATE, None
+            builder.layout, builder.flat_shards = _LOCAL_STATE, None
             return
     message = f"{path} is an FSDP local state dict whose flat parameters are not those of the model in config.json."
     raise UnreadableError(message, _ADD_CONFIG)
@@ -89,7 +89,7 @@ def _candidate_models(path: str, config: Config | None) -> list[dict[str, Shape]
 
 def unflatten_shards(builder: MetadataBuilder, path: str, expected: Mapping[str, Shape]) -> None:
     """Give their shapes to parameters that each rank saved a flat shard of. They are whole only if the sizes add up."""
-    if not builder.flat_pieces:
+    if not builder.flat_shards:
         return
     vectors = {name: tensor for name, tensor in builder.weights.items() if len(tensor.shape) == 1}
     vectors = {name: tensor for name, tensor in vectors.items() if tensor.dtype.castable}
@@ -106,12 +106,12 @@ def unflatten_shards(builder: MetadataBuilder, path: str, expected: Mapping[str,
             raise UnreadableError(message, _ADD_CONFIG)
         if tensor.numel < prod(shape):
             incomplete.append(name)
-            copies = (Copy(tensor.dtype, ()),)
+            copies = (Copy(tensor.dtype, chunks=()),)
         builder.weights[name] = Tensor(shape, copies, "parameter")
-    builder.layout = _LOCAL_STATE if builder.flat_pieces == "local state" else _PER_RANK
+    builder.layout = _LOCAL_STATE if builder.flat_shards == "local state" else _PER_RANK
     if incomplete and not only_errors(builder.findings):
         message = f"The last ranks' files are missing: the shards of {format_names(incomplete)} have too few elements."
         builder.findings.append(catalogue.MISSING(message, path, tensors=incomplete))
-    if builder.flat_pieces == "parameters":
+    if builder.flat_shards == "parameters":
         message = "Each rank saved only its flattened shards of the parameters, which no framework loads as a model."
         builder.findings.append(catalogue.FLAT_PIECES(message, path))

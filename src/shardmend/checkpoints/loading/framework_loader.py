@@ -108,7 +108,7 @@ def _check_latest_file(checkpoint: CheckpointDraft, path: str) -> None:
     try:
         data = read_whole_file(checkpoint.storage, path)
     except DamagedFileError:
-        return  # the other of the two files names the tag
+        return  # the tag was found through the other file, `latest` or `latest_universal`
     if as_utf8(data) != data:
         message = f"DeepSpeed cannot read the file: {NOT_PLAIN_UTF8}."
         builder.findings.append(catalogue.BAD_LATEST(message, path, fix="Save the file as plain UTF-8."))

@@ -88,13 +88,13 @@ def load_checkpoint(
     """Read the metadata of the checkpoint at `path`.
 
     To read it as a fallback or a base for another checkpoint, pass that one's `damage`. `earlier` is the result of a
-    quick load from the same storage. Its metadata is reused, unless what that load left unread shows a fault.
+    quick load from the same storage. Its metadata is reused if the checks that it skipped find no fault.
     """
     checkpoint = _load(storage, path, options, damage or Damage(), earlier)
     if damage is None:
         options = _with_accepted_by_seal(options, checkpoint.seal_check)
         checkpoint.damage.accepted = _accepted_ids(checkpoint.metadata.findings, options)
-    for file in checkpoint.metadata.files.stale:
+    for file in checkpoint.metadata.files.from_other_step:
         checkpoint.damage.mark_corrupt(file)
     return checkpoint
 
@@ -119,7 +119,7 @@ def _load(
             if only_errors(draft.builder.findings):
                 fix = "Repair the checkpoint, and seal the result."
             damage.findings.append(catalogue.BAD_SEAL(message, located.folder, fix=fix))
-            return _freeze(draft, storage, damage, None)
+            return _freeze(draft, storage, damage, seal_check=None)
         for file, ranges in seal_check.beyond_repair.items():
             for offset_bytes, size_bytes in ranges:
                 damage.mark_corrupt(file, offset_bytes, size_bytes)
@@ -181,7 +181,7 @@ def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOption
     accepted = _accepted_ids(builder.findings, options)
     builder.findings = [apply_accepted(finding, accepted) for finding in builder.findings]
     if catalogue.MIXED_STEPS.id in accepted:
-        builder.stale_files = set()
+        builder.other_step_files = set()
     return draft
 
 
@@ -189,7 +189,7 @@ def _read_if_saved_again(
     storage: Storage, paths: CheckpointPaths, seal_check: SealVerification, options: LoadOptions
 ) -> CheckpointDraft | None:
     """Return the checkpoint as it is now, if a resumed job has saved its step again since it was sealed."""
-    rewritten = seals.find_rewritten_files(storage, seal_check)
+    rewritten = {storage.resolve(path) for path in seal_check.beyond_repair if seal_check.is_rewritten(path)}
     if len(rewritten) < 2:
         return None
     draft = _read_metadata(storage, paths, options._replace(optimizer=True))
@@ -201,7 +201,6 @@ def _read_if_saved_again(
 def _read_through_seal(
     storage: Storage, path: str, seal_check: SealVerification, options: LoadOptions
 ) -> CheckpointDraft:
-    """Read the metadata from the files as the seal restores them."""
     options = _with_accepted_by_seal(options, seal_check)
     view = Overlay(storage, seal_check.restored_files)
     draft = _read_metadata(view, locate_checkpoint(view, path), options)

@@ -85,7 +85,7 @@ class CheckpointPaths(NamedTuple):
 
     @property
     def is_standalone_file(self) -> bool:
-        """Return whether the weights are one file with a name of its own, to which no file around it need belong."""
+        """Return whether the weights are one file such as `best.pt`, whose folder may hold unrelated files."""
         return bool(self.weights) and self.weights[0].kind == "loose"
 
     @property
@@ -103,7 +103,7 @@ def step_order(name: str) -> tuple[int, int] | None:
 
 
 def series_of(name: str) -> str:
-    """Return the name with `#` for each number, such as `checkpoint-#`. The saves of one series share it."""
+    """Return the name with `#` for each number, such as `checkpoint-#`. Saves that share it form a series."""
     return re.sub(r"\d+(\.\d+)?", "#", name)
 
 
@@ -149,7 +149,7 @@ def locate_checkpoint(storage: Storage, path: str) -> CheckpointPaths:
         raise ShardmendError(f"{path} does not exist." if is_url(path) else f"{path} does not exist, or is a device.")
     if not entry.is_folder:
         return _locate_from_file(storage, path)
-    return _Search().choose(list_folder(storage, hub_snapshot(storage, path) or path), [], [])
+    return _Search().choose(list_folder(storage, hub_snapshot(storage, path) or path), run_folders=[], findings=[])
 
 
 def hub_snapshot(storage: Storage, folder: str) -> str | None:
@@ -175,7 +175,7 @@ def list_or_empty(storage: Storage, path: str) -> Folder:
         with storage.untracked_reads():
             return list_folder(storage, path)
     except ShardmendError:
-        return Folder(storage, path, {})
+        return Folder(storage, path, entries={})
 
 
 def true_parent(storage: Storage, folder: str) -> str:
@@ -227,8 +227,8 @@ def _locate_from_file(storage: Storage, path: str) -> CheckpointPaths:
     parts = parts_in(folder)
     part = next((part for part in parts if name in part.names), None)
     if name in _NAMES_FOR_WHOLE_FOLDER or (part and part.kind == "support"):
-        return _Search().choose(folder, [], [])
-    if part is None or part.kind == "loose":
+        return _Search().choose(folder, run_folders=[], findings=[])
+    if part is None or part.kind == "loose":  # a single file of weights, with a name that no format knows
         target = storage.resolve(path)
         if os.path.dirname(target) != storage.resolve(folder.path):  # a link to one file of a checkpoint elsewhere
             linked = _locate_from_file(storage, target)
@@ -238,7 +238,8 @@ def _locate_from_file(storage: Storage, path: str) -> CheckpointPaths:
     state_parts = parts_of_kind(parts, "support")
     if part.kind == "loose" and len(parts_of_kind(parts, "loose", "export", "training")) > 1:
         state_parts = []  # nothing says which of the models they belong to
-    return _add_surroundings(CheckpointPaths(part.path, folder.path, [part], state_parts, [], []), storage)
+    paths = CheckpointPaths(part.path, folder.path, [part], state_parts, outer=[], findings=[])
+    return _add_surroundings(paths, storage)
 
 
 def _add_surroundings(paths: CheckpointPaths, storage: Storage) -> CheckpointPaths:
@@ -249,7 +250,7 @@ def _add_surroundings(paths: CheckpointPaths, storage: Storage) -> CheckpointPat
         name = os.path.basename(storage.resolve(folder))
         siblings = parts_beside(storage, parent.path)
         if any(name in part.names and part.kind == "support" for part in siblings):
-            return _Search().choose(parent, [], paths.findings)
+            return _Search().choose(parent, run_folders=[], findings=paths.findings)
         if any(name in part.names for part in siblings):
             paths = paths._replace(home=parent.path, support=paths.support + parts_of_kind(siblings, "support"))
         elif "latest" in parent.entries:
@@ -260,7 +261,7 @@ def _add_surroundings(paths: CheckpointPaths, storage: Storage) -> CheckpointPat
     _refuse_unfinished_output(storage, paths.home)
     if paths.is_standalone_file:
         return paths
-    unlisted = Folder(storage, paths.home, {})
+    unlisted = Folder(storage, paths.home, entries={})
     links = [broken_link_finding(unlisted, name) for name in unlisted.broken_links() if _NEEDED_TO_LOAD.fullmatch(name)]
     return paths._replace(findings=paths.findings + links)
 
@@ -272,7 +273,7 @@ class _Search:
         self._folders_left = MAX_FOLDERS
 
     def choose(self, folder: Folder, run_folders: list[str], findings: list[Finding]) -> CheckpointPaths:
-        """Return the checkpoint in or below `folder`. The other arguments come from the folders above it."""
+        """Return the checkpoint in or below `folder`, given the folders above it and the findings about them."""
         storage = folder.storage
         _refuse_unfinished_output(storage, folder.path)
         parts = parts_in(folder)
@@ -282,7 +283,7 @@ class _Search:
         paths = CheckpointPaths(folder.path, folder.path, weights, state_parts, run_folders, findings)
         if weights:
             numbered = (name for name in sort_newest_first(subfolders) if not name.startswith("global_step"))
-            newest = next((name for name in numbered if self._holds_checkpoint(folder, name, 1)), None)
+            newest = next((name for name in numbered if self._holds_checkpoint(folder, name, depth=1)), None)
             _refuse_link_newer_than_weights(folder, weights[0])
             if newest and paths.is_export and _is_model_older_than(folder, newest):
                 note = catalogue.CHOSEN(f"Using {newest}, the newest checkpoint.", folder.path)
@@ -345,7 +346,7 @@ def _refuse_unless_training_state(folder: Folder, state_parts: list[Part]) -> No
     names = [os.path.basename(part.path) for part in state_parts]
     if any(map(is_seal, names)):
         return
-    refuse_newer_broken_link(folder, None)
+    refuse_newer_broken_link(folder, chosen=None)
     is_numbered = step_order(os.path.basename(folder.path)) is not None
     if not any(is_numbered or name.startswith("optim") for name in names):
         raise _no_checkpoint_error(folder)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from shardmend.checkpoints.containers.scalars import read_scalar
-from shardmend.checkpoints.formats.optimizer_kinds import whole_tensor_optimizer
+from shardmend.checkpoints.formats.optimizer_kinds import uses_muon, whole_tensor_optimizer
 from shardmend.checkpoints.loading.flat_parameters import flat_offsets, group_by_unit
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.metadata import CheckpointMetadata
@@ -174,7 +174,7 @@ def _refuse_compressed_state(optimizer: OptimizerState) -> None:
 
 
 def _match_by_name(optimizer: OptimizerState, weights: Mapping[str, Tensor], keys: list[str]) -> OptimizerState:
-    """Rename the parameters as the weights are named. One without state may be frozen, and need have no weight."""
+    """Rename the parameters as the weights are named. A parameter without state may be frozen and not saved."""
     weight_names = {canonical_name(name): tensor.tied_to or name for name, tensor in weights.items()}
     unwrapped = strip_wrapper_prefixes(keys)
     with_state = [key for key in keys if optimizer.state.get(key)]
@@ -206,7 +206,7 @@ def _match_by_position(
     positions: Positions = []
     for group in optimizer.groups:
         shapes: dict[ParamKey, Hashable] = {key: shape_of(optimizer.state.get(key, {})) for key in group.members}
-        if group.settings.get("use_muon") is True:  # Muon sorts its matrices by shape, so only equal ones keep order
+        if uses_muon(group.settings):  # Muon sorts by shape, so only equal shapes keep their order
             for shape in dict.fromkeys(shapes.values()):
                 positions.append({key: shape for key in shapes if shapes[key] == shape})
         else:
@@ -227,25 +227,24 @@ def _split_flat_state(
     states = [optimizer.state.get(key, {}) for key in group.members]
     sizes = [(shape_of(state) or (0,))[0] for state in states]
     shapes = {name: metadata.weights[name].shape for name in order}
-    layers = dict.fromkeys(match[0] for match in map(_LAYER_PREFIX.match, order) if match)
-    for unit_prefixes in (["", *layers], [""]):
+    layer_prefixes = dict.fromkeys(match[0] for match in map(_LAYER_PREFIX.match, order) if match)
+    for unit_prefixes in (["", *layer_prefixes], [""]):
         units = [members for members in group_by_unit(shapes, unit_prefixes).values() if members]
         offsets = [flat_offsets(members, size, world_size) for members, size in zip(units, sizes, strict=False)]
         if len(units) == len(states) < len(order) and all(offsets):
             result = OptimizerState(optimizer.file, [ParamGroup(group.settings, list(order))])
             for state, unit_offsets in zip(states, offsets, strict=True):
                 for name, offset in unit_offsets.items():
-                    result.state[name] = {key: _slice(value, offset, shapes[name]) for key, value in state.items()}
+                    result.state[name] = {key: _unflatten_if_vector(state[key], offset, shapes[name]) for key in state}
             return result
     return None
 
 
-def _slice(value: object, offset: int, shape: Shape) -> object:
+def _unflatten_if_vector(value: object, offset: int, shape: Shape) -> object:
     return unflatten(value, offset, shape) if isinstance(value, Tensor) and len(value.shape) == 1 else value
 
 
 def _reshape_state(optimizer: OptimizerState, name: str, parameter: Tensor, any_shape: bool) -> dict[str, object]:
-    """Return one parameter's state in that parameter's shape."""
     state = {key: value for key, value in optimizer.state[name].items() if value is not None}
     for key, value in state.items():
         subject = f"{shorten(key, 40)!r} of {shorten(name)}"

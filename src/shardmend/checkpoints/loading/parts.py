@@ -57,9 +57,9 @@ def read_parts(
     owns_config = config_path is not None and storage.parent(config_path) not in paths.outer
 
     step = trainer_step(storage, paths.home)
-    record = manifest.read_manifest(storage, paths.home)
+    saved_manifest = manifest.read_manifest(storage, paths.home)
     if parts:
-        record.apply_to_resumable(parts[0][1], step)
+        saved_manifest.apply_to_resumable(parts[0][1], step)
         builder = _join_weight_parts(parts, config, base_shapes)
     else:
         finding = catalogue.MISSING("The folder has training state, but no file of weights.", paths.path)
@@ -74,13 +74,13 @@ def read_parts(
         shapes.compare_with_base(builder, paths.path, base_shapes, config)
 
     for part in paths.support:
-        state = part.read(options)
-        _add_training_state(builder, state, part.path)
-        if step is not None and state.optimizer_step is not None:
-            findings += _check_optimizer_step(storage, paths.home, part.path, step, state.optimizer_step)
-    if record.error and storage.stat(record.path):
-        message = f"{record.error.message} It is therefore unknown whether a repair changed or left out any weight."
-        findings.append(catalogue.UNCHECKED(message, record.path, fix="Copy the file again.", severity="warning"))
+        support = part.read(options)
+        _add_training_state(builder, support, part.path)
+        if step is not None and support.optimizer_step is not None:
+            findings += _check_optimizer_step(storage, paths.home, part.path, step, support.optimizer_step)
+    if (fault := saved_manifest.error) and storage.stat(saved_manifest.path):
+        message = f"{fault.message} It is therefore unknown whether a repair changed or left out any weight."
+        findings.append(catalogue.UNCHECKED(message, fault.file, fix="Copy the file again.", severity="warning"))
     builder.findings += findings
     if builder.step is None:
         builder.step = step
@@ -138,7 +138,7 @@ def _select_key(builder: MetadataBuilder, key: str, path: str, *, required: bool
 
 
 def _join_weight_parts(parts: _ReadParts, config: Config | None, base_shapes: Mapping[str, Shape]) -> MetadataBuilder:
-    """Restore the shapes in every part, and add the others to the primary one as further copies."""
+    """Restore the shapes in every part, and add the later parts' weights to the first as replicas."""
     (primary_part, primary), *replicas = parts
     for part, builder in parts:
         builder.apply_recorded_labels()
@@ -157,7 +157,7 @@ def _join_weight_parts(parts: _ReadParts, config: Config | None, base_shapes: Ma
         # A resume ignores an export next to training state. Next to exported shards, it loads the single file.
         files = primary.spare_files if primary_part.kind == "training" else primary.suspect_files
         files |= {part.path, *replica.files}
-    _defer_staleness_to_replica(primary)
+    _let_export_decide_step(primary)
     return primary
 
 
@@ -165,7 +165,7 @@ def _known_shapes(builders: list[MetadataBuilder], config: Config | None) -> dic
     """Return the shapes that the config or another part establishes, by canonical name."""
     known: dict[str, Shape] = {}
     for builder in builders:
-        if len(builders) == 1 or builder.flat_pieces:
+        if len(builders) == 1 or builder.flat_shards:
             continue
         for name, tensor in builder.weights.items():
             best = known.get(canonical_name(name), (0,))
@@ -218,39 +218,39 @@ def can_substitute(first: Tensor, second: Tensor) -> bool:
 
 
 def _without_primary_copy(tensor: Tensor, builder: MetadataBuilder) -> Tensor:
-    """Return a weight that only a replica has. If the lost copy may have been more precise, it is listed as empty."""
+    """Return a weight that only a replica has. An empty fp32 copy stands for a lost, more precise primary one."""
     itemsizes = {weight.dtype.itemsize for weight in builder.weights.values() if weight.dtype.castable}
     if tensor.dtype.castable and tensor.dtype.itemsize < max(itemsizes, default=FLOAT32.itemsize):
-        return Tensor(tensor.shape, (Copy(FLOAT32, ()), *tensor.copies), tensor.role)
+        return Tensor(tensor.shape, (Copy(FLOAT32, chunks=()), *tensor.copies), tensor.role)
     return Tensor(tensor.shape, tensor.copies, tensor.role)
 
 
-def _defer_staleness_to_replica(builder: MetadataBuilder) -> None:
+def _let_export_decide_step(builder: MetadataBuilder) -> None:
     """Drop the guess that ZeRO-3's weights are from another save, if comparing them with an export will decide it."""
-    if not builder.stale_files or not builder.stale_files <= builder.suspect_files:
+    if not builder.other_step_files or not builder.other_step_files <= builder.suspect_files:
         return
     for tensor in builder.weights.values():
         primary_files, *replica_files = ({chunk.array.file for chunk in copy.chunks} for copy in tensor.copies)
-        if len(tensor.shape) > 1 and primary_files and primary_files <= builder.stale_files and any(replica_files):
-            builder.findings = [f for f in builder.findings if not (f.heuristic and f.file in builder.stale_files)]
-            builder.stale_files = set()
+        if len(tensor.shape) > 1 and primary_files and primary_files <= builder.other_step_files and any(replica_files):
+            builder.findings = [f for f in builder.findings if not (f.heuristic and f.file in builder.other_step_files)]
+            builder.other_step_files = set()
             return
 
 
-def _add_training_state(builder: MetadataBuilder, state: MetadataBuilder, path: str) -> None:
+def _add_training_state(builder: MetadataBuilder, support: MetadataBuilder, path: str) -> None:
     part_name = path.rpartition("/")[2]
-    builder.optimizer_tensors |= {f"{part_name}: {name}": tensor for name, tensor in state.optimizer_tensors.items()}
-    builder.has_optimizer |= state.has_optimizer
-    builder.optimizers += state.optimizers
-    builder.extras |= {key: value for key, value in state.extras.items() if builder.extras.get(key) is None}
-    builder.add_files_of(state)
-    builder.versions = builder.versions or state.versions
+    builder.optimizer_tensors |= {f"{part_name}: {name}": tensor for name, tensor in support.optimizer_tensors.items()}
+    builder.has_optimizer |= support.has_optimizer
+    builder.optimizers += support.optimizers
+    builder.extras |= {key: value for key, value in support.extras.items() if builder.extras.get(key) is None}
+    builder.add_files_of(support)
+    builder.versions = builder.versions or support.versions
     if builder.step is None:
-        builder.step = state.step
+        builder.step = support.step
 
 
 def _check_optimizer_step(storage: Storage, folder: str, path: str, step: int, optimizer_step: int) -> list[Finding]:
-    """Compare the optimizer's step count with the Trainer's. It is lower only if fp16 skipped steps or it was reset."""
+    """Compare the optimizer's step count with the Trainer's. Only fp16 overflows or a reset make it lower."""
     if optimizer_step == step or (optimizer_step < step and may_have_skipped_steps(storage, folder)):
         return []
     message = f"The optimizer has taken {format_count(optimizer_step, 'step')}, but trainer_state.json says {step:,}."

@@ -35,15 +35,15 @@ def prefetch_metadata(storage: Storage, paths: CheckpointPaths, *, optimizer: bo
     """Request the metadata of a remote checkpoint's weights and, with `optimizer`, of its training state."""
     if not is_url(paths.home):
         return
-    home = list_or_empty(storage, paths.home)
-    sizes = _file_sizes(home, filter(_READ_WHOLE.fullmatch, home.files()))
+    root = list_or_empty(storage, paths.home)
+    sizes = _file_sizes(root, filter(_READ_WHOLE.fullmatch, root.files()))
     parts = paths.weights + paths.support if optimizer else paths.weights
     for part in parts:
-        if part.path != home.path and is_folder(storage, part.path):
+        if part.path != root.path and is_folder(storage, part.path):
             folder = list_or_empty(storage, part.path)
             sizes |= _file_sizes(folder, folder.files())
         else:
-            sizes |= _file_sizes(home, part.names.intersection(home.files()))
+            sizes |= _file_sizes(root, part.names.intersection(root.files()))
     _prefetch(storage, sizes, optimizer=optimizer)
 
 

@@ -56,7 +56,7 @@ def find_seal(
 
 def locate_with_seal(storage: Storage, path: str) -> CheckpointPaths:
     """Return the checkpoint that a path means, counting the files that its seal restores. No metadata is read."""
-    paths, located = find_seal(storage, path, [])
+    paths, located = find_seal(storage, path, findings=[])
     if located is None:
         return paths or locate_checkpoint(storage, path)
     seal_check = SealVerification(storage, located.folder, located.seal, hashed=False, progress=None)
@@ -100,16 +100,11 @@ def _path_from_seal(storage: Storage, paths: CheckpointPaths, folder: str, seal:
     return paths.path if relative.startswith("..") else join(root, relative)
 
 
-def find_rewritten_files(storage: Storage, seal_check: SealVerification) -> set[str]:
-    """Return the real paths of the files that have mostly changed since they were sealed."""
-    return {storage.resolve(path) for path in seal_check.beyond_repair if seal_check.is_rewritten(path)}
-
-
 def was_saved_again(storage: Storage, paths: CheckpointPaths, builder: MetadataBuilder, rewritten: set[str]) -> bool:
-    """Return whether the `rewritten` files come from a resumed job that saved the same step again.
+    """Return whether the `rewritten` files, given as real paths, come from a job that saved the same step again.
 
     Such a save rewrites every file of weights and of optimizer state, and its files agree on their step. If only
-    the weights have changed, they may as well have been copied from another step.
+    the weights have changed, they could also have been copied from another step.
     """
     tensors = [tensor for tensor in builder.weights.values() if len(tensor.shape) > 1]
     tensors += [tensor for tensor in builder.optimizer_tensors.values() if tensor.shape]

@@ -33,7 +33,7 @@ _MAX_NEARBY = 8
 
 
 class OtherCheckpoints(NamedTuple):
-    """Holds the paths of the other checkpoints in a series, each list nearest first."""
+    """Holds the run's other checkpoints with the same name pattern, such as `checkpoint-#`, nearest step first."""
 
     older: list[str]
     newer: list[str]

@@ -26,7 +26,7 @@ def looks_flat(name: str, tensor: Tensor) -> bool:
     """Return whether a tensor's name and shape alone show that it is a placeholder or a flat shard."""
     if len(tensor.shape) != 1:
         return False
-    return _is_placeholder(name, tensor.numel, None) or _is_flat_shard(name, tensor.numel, None)
+    return _is_placeholder(name, tensor.numel, expected=None) or _is_flat_shard(name, tensor.numel, expected=None)
 
 
 def _is_placeholder(name: str, numel: int, expected: Shape | None) -> bool:
@@ -52,7 +52,7 @@ def restore_shapes(builder: MetadataBuilder, path: str, expected: Mapping[str, S
     shards = [name for name, numel in vectors.items() if _is_flat_shard(name, numel, expected.get(name))]
     if not placeholders and not shards:
         return
-    # Without such damage, a short vector would be a sign of the wrong config rather than a shard.
+    # Since some tensors are known to be shards, a vector that is too short is one too, and not a wrong config.
     short = [name for name, numel in vectors.items() if numel < prod(expected.get(name, (0,)))]
     shards = list(dict.fromkeys(shards + short))
     file = builder.files[0] if len(builder.files) == 1 else path
@@ -66,7 +66,7 @@ def restore_shapes(builder: MetadataBuilder, path: str, expected: Mapping[str, S
     for name in shards + placeholders:
         tensor = weights[name]
         if name in expected:
-            copies = tensor.copies if name in shards else (Copy(tensor.dtype, ()),)
+            copies = tensor.copies if name in shards else (Copy(tensor.dtype, chunks=()),)
             weights[name] = Tensor(expected[name], copies, tensor.role)
         else:
             del weights[name]

@@ -31,13 +31,13 @@ def verify_data(
     for copy in (copy for tensor in tensors.values() if tensor.tied_to is None for copy in tensor.copies):
         for array in as_chunks(copy.chunks).stored_arrays():
             pending.setdefault(array.checksum_range, set()).add(array.dtype)
-    is_first_pass = True
+    is_first_pass = True  # later passes only reread the ranges in which a flipped bit was corrected
     while pending:
         executor = Executor(damage.patch(storage), progress, sum(each.size_bytes for each in pending))
-        uncleared = pending.keys() - _scan_whole_ranges(executor, pending)
-        if any(pending[each] for each in uncleared):
+        to_read_by_chunk = pending.keys() - _scan_whole_ranges(executor, pending)
+        if any(pending[each] for each in to_read_by_chunk):
             arrays = arrays_of(tensors, damage)
-            sources = (array_source(array, name) for name, array in arrays if array.checksum_range in uncleared)
+            sources = (array_source(array, name) for name, array in arrays if array.checksum_range in to_read_by_chunk)
             executor.run(tasks_for(None, 0, sources))
         pending = {each: pending[each] for each in analyze_pass(storage, executor, tensors, pending, damage)}
         if is_first_pass:

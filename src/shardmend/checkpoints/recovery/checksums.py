@@ -41,7 +41,7 @@ def verify_checksums(
     """
     # A seal's blocks are smaller than these ranges, and have been verified already.
     failed = executor.find_failed_checksums(each for each in checksum_ranges if each.file not in damage.sealed_files)
-    # Changed data leaves a difference of a single bit 1 time in 2**27, so then the stored checksum is what changed.
+    # If two CRCs differ in one bit, the stored CRC was hit. Changed data would do that only 1 time in 2**27.
     for checksum_range in [each for each, difference in failed.items() if difference.bit_count() == 1]:
         del failed[checksum_range]
         message = "One bit of a stored checksum is flipped. The data is intact, and torch does not read checksums."

@@ -1,6 +1,6 @@
-"""The comparator: whether two tensors of one shape are equal, equal after rounding, or different.
+"""Deciding whether two tensors of one shape are equal, equal after rounding, or different.
 
-Checksums prove most pairs equal without a look at the values. The others are read one band at a time, so memory does
+Checksums prove most pairs equal without a look at the values. The rest are read a slice at a time, so memory does
 not depend on their size. `_rounding_mismatches` is the one definition of "equal after rounding". `measure_distance`
 applies it to two models, and `compare_replica` to the copies in one checkpoint.
 """
@@ -56,7 +56,7 @@ class Distance:
 def measure_distance(storage: Storage, first: TensorSource, second: TensorSource) -> Distance:
     """Return the distance between two tensors, either of which may be the other after rounding."""
     dtypes = first.dtype, second.dtype
-    # Each is a way to explain all differences so far: a side that is the more precise, and a type that it went through.
+    # The explanations that still fit: which tensor (0 or 1) is the precise one, and the type that it was cast through.
     roundings = [(side, via) for side in (0, 1) for via in _INTERMEDIATE_TYPES] if first.dtype.castable else []
     # Neither 16-bit type contains the other, so both sides may be roundings of a third value.
     may_share_origin = set(dtypes) == {BFLOAT16, FLOAT16}
@@ -95,7 +95,7 @@ def measure_distance(storage: Storage, first: TensorSource, second: TensorSource
 def compare_replica(storage: Storage, primary: TensorSource, replica: TensorSource) -> Agreement:
     """Return how the values of a replica compare with those of its primary copy. Both have to be castable."""
     # For each intermediate type: the number of mismatches, and whether each side is zero at all of them.
-    counts, is_zero = np.zeros(len(_INTERMEDIATE_TYPES), int), np.ones((len(_INTERMEDIATE_TYPES), 2), bool)
+    mismatch_counts, is_zero = np.zeros(len(_INTERMEDIATE_TYPES), int), np.ones((len(_INTERMEDIATE_TYPES), 2), bool)
     bands = (_read_bands(storage, source._replace(dtype=FLOAT32)) for source in (primary, replica))
     for primary_values, stored_values in zip(*bands, strict=True):
         if not (np.isfinite(primary_values).all() and np.isfinite(stored_values).all()):
@@ -104,16 +104,16 @@ def compare_replica(storage: Storage, primary: TensorSource, replica: TensorSour
         replica_values = _round_to(stored_values, primary.dtype) if is_primary_narrower else stored_values
         for index, via in enumerate(_INTERMEDIATE_TYPES):
             differs = _rounding_mismatches(primary_values, via, replica_values, replica.dtype)
-            counts[index] += np.count_nonzero(differs)
+            mismatch_counts[index] += np.count_nonzero(differs)
             is_zero[index] &= [not side[differs].any() for side in (primary_values, replica_values)]
-        if counts.min() > _MAX_ISOLATED_MISMATCHES and not is_zero.any():
+        if mismatch_counts.min() > _MAX_ISOLATED_MISMATCHES and not is_zero.any():
             return "different"
-    best = int(counts.argmin())
-    if not counts[best]:
+    best = int(mismatch_counts.argmin())
+    if not mismatch_counts[best]:
         return "equal" if _INTERMEDIATE_TYPES[best] == FLOAT32 else "rounded"
     if is_zero[best].any():
         return "primary zero" if is_zero[best, 0] else "replica zero"
-    if counts[best] <= _MAX_ISOLATED_MISMATCHES and math.prod(replica.shape) >= _MIN_NUMEL_FOR_ISOLATED:
+    if mismatch_counts[best] <= _MAX_ISOLATED_MISMATCHES and math.prod(replica.shape) >= _MIN_NUMEL_FOR_ISOLATED:
         return "isolated"
     return "different"
 

@@ -30,8 +30,8 @@ class Damage:
         """Files that match their seal, apart from any ranges that are marked corrupt."""
         self.rounded_files: set[str] = set()
         """Files whose values went through a narrower type than the one that they are stored in."""
-        self.stale_files: set[str] = set()
-        """Files with spare copies that turned out to hold other weights."""
+        self.outdated_replica_files: set[str] = set()
+        """Files of replicas whose values turned out to be from another save than the primary copies."""
         self.suspect_files: set[str] = set()
         """Files to distrust where copies disagree."""
         self.flipped_bits: dict[ChecksumRange, tuple[int, int]] = {}
@@ -99,7 +99,7 @@ class Damage:
                 yield Chunk(FlatRange(region.start + first, region.start + last), array.view(first, (last - first,)))
 
     def is_verified(self, checksum_range: ChecksumRange) -> bool:
-        """Return whether a checksum covers these bytes. One that was used to locate a flipped bit proves little."""
+        """Return whether a checksum covers these bytes. A CRC that located a flipped bit cannot also verify them."""
         return (
             checksum_range.file in self.sealed_files
             or (checksum_range.crc is not None and checksum_range not in self.flipped_bits)
@@ -134,15 +134,15 @@ def plan_reads(tensor: Tensor, damage: Damage) -> ReadPlan:
 
     The most precise replica is tried first, and fallbacks are tried last.
     """
-    primary, *others = tensor.copies
+    primary = tensor.copies[0]
     intact, missing = _select_intact(tensor.shape, primary, full_region(tensor.shape), damage)
     if not missing:
         label = _choose_label(tensor, intact, [primary], damage)
         return ReadPlan(primary.chunks, label, () if primary.origin == "own" else (primary,))
-    replicas = sorted((copy for copy in others if copy.origin != "fallback"), key=lambda copy: -copy.dtype.itemsize)
-    fallbacks = [copy for copy in others if copy.origin == "fallback"]
+    replicas = [copy for copy in tensor.copies[1:] if copy.origin != "fallback"]
+    fallbacks = [copy for copy in tensor.copies[1:] if copy.origin == "fallback"]
     parts, borrowed = [intact], []
-    for copy in replicas + fallbacks:
+    for copy in sorted(replicas, key=lambda copy: -copy.dtype.itemsize) + fallbacks:
         supplied, missing = _select_intact(tensor.shape, copy, missing, damage)
         if supplied.numel:
             parts.append(supplied)
@@ -166,7 +166,7 @@ def _select_intact(shape: Shape, copy: Copy, wanted: list[Region], damage: Damag
             selected += ranges
             missing += gaps_between(ranges, start, stop)
         return ChunkSelection(chunks, tuple(selected)), missing
-    # Boxes are always listed, so a list that shares their objects costs little.
+    # Unlike ZeRO's lazy ranges, boxes are already in memory, so listing them again costs little.
     intact = damage.intact_chunks(chunks)
     wants_all = wanted == full_region(shape)
     if wants_all and sum(chunk.region.numel for chunk in intact) == prod(shape):

@@ -28,7 +28,7 @@ class _Hasher:
 
 
 def hash_files(
-    storage: Storage, sizes: Mapping[str, int], block_bytes: int, progress: Progress | None
+    storage: Storage, sizes: Mapping[str, int], block_bytes: int, progress: Progress | None = None
 ) -> dict[str, str]:
     """Return the concatenated block hashes of each file. `sizes` says how many bytes of each to read."""
     step, total, done = _BLOCKS_PER_TASK * block_bytes, sum(sizes.values()), 0
@@ -45,9 +45,9 @@ def hash_files(
         Job(storage, partial(_Hasher, storage, block_bytes), 8 * block_bytes),
         (Range(path, at, min(step, size - at)) for path, size in sizes.items() for at in range(0, size, step)),
         partial(batch_by_size, lambda task: task.size_bytes),
-        None,
-        collect,
-        lambda: progress(done, total) if progress else None,
+        output=None,
+        collect=collect,
+        tick=lambda: progress(done, total) if progress else None,
         total_bytes=total,
     )
     return {path: "".join(hashes for _, hashes in sorted(parts[path].items())) for path in sizes}

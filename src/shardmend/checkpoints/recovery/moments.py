@@ -61,7 +61,7 @@ def reset_lost_moments(storage: Storage, optimizer: OptimizerState, damage: Dama
         if key in means and (mean := _sample_mean(storage, tensor, damage)):
             kind = _NUMBER.sub("#", name)
             means[key][kind] = max(means[key].get(kind, 0), mean)
-    counts: dict[str, int] = {}
+    reset_numels: dict[str, int] = {}
     for name, key in lost:
         if key in _ZEROED_KEYS:
             value = 0.0
@@ -74,16 +74,16 @@ def reset_lost_moments(storage: Storage, optimizer: OptimizerState, damage: Dama
                 "Recover the model with `shardmend repair`, and start a new optimizer with a warm-up.",
             )
         optimizer.state[name][key] = tensor = _with_constant_fallback(tensors[name, key], min(value, _MAX_ESTIMATE))
-        counts[name] = max(counts.get(name, 0), plan_reads(tensor, damage).borrowed_elements().total())
-    if not counts:
+        reset_numels[name] = max(reset_numels.get(name, 0), plan_reads(tensor, damage).borrowed_elements().total())
+    if not reset_numels:
         return []
-    reset = sum(counts.values())
+    reset = sum(reset_numels.values())
     trained = sum({name: tensor.numel for (name, _), tensor in tensors.items() if tensor.shape}.values())
     message = (
         f"The moments of {format_count(reset, 'weight')} ({100 * reset / max(trained, 1):.3g}% of those trained) are "
-        f"reset, in {format_names(counts, 2)}. These weights take smaller steps for a while."
+        f"reset, in {format_names(reset_numels, 2)}. These weights take smaller steps for a while."
     )
-    return [catalogue.MOMENTS_RESET(message, tensors=counts)]
+    return [catalogue.MOMENTS_RESET(message, tensors=reset_numels)]
 
 
 def _with_constant_fallback(tensor: Tensor, value: float) -> Tensor:

@@ -75,14 +75,14 @@ def is_always_compared_in_full(metadata: CheckpointMetadata) -> bool:
 
 
 def _choose_samples(metadata: CheckpointMetadata, damage: Damage, thorough: bool) -> Iterator[Sample]:
-    counts: Counter[tuple[str, str]] = Counter()
+    sample_counts: Counter[tuple[str, str]] = Counter()
     is_small_model = is_always_compared_in_full(metadata)
 
     def needs_all(*arrays: StoredArray) -> bool:
         return is_small_model or (thorough and not all(damage.is_verified(array.checksum_range) for array in arrays))
 
     def needs_sample(primary: StoredArray, replica: StoredArray) -> bool:
-        return counts[primary.file, replica.file] < _SAMPLES_PER_FILE_PAIR
+        return sample_counts[primary.file, replica.file] < _SAMPLES_PER_FILE_PAIR
 
     for name, tensor in replicated_parameters(metadata).items():
         primary_chunks, *replicas = (
@@ -97,6 +97,6 @@ def _choose_samples(metadata: CheckpointMetadata, damage: Damage, thorough: bool
                         if needs_all(primary, replica):
                             yield Sample(name, crop(primary, offsets, replica.shape), replica)
                         elif needs_sample(primary, replica):
-                            counts[primary.file, replica.file] += 1
+                            sample_counts[primary.file, replica.file] += 1
                             band = first_band(replica, _SAMPLE_ELEMENTS)
                             yield Sample(name, crop(primary, offsets, band.shape), band)

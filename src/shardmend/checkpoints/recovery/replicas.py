@@ -4,7 +4,7 @@ A checksum proves that bytes are as they were written, but only a second copy sh
 and rank. The rules are, in order:
 
 1. Local damage is in the side that has no checksum.
-2. A file of primary copies is stale if it disagrees with a replica that most other such files agree with.
+2. A file of primary copies is stale (from another save) if it disagrees with a replica that most others agree with.
 3. Otherwise the primary copy is right, because it is the one that the framework would resume from.
 """
 
@@ -23,7 +23,7 @@ from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import StoredArray
 
 _MIN_STALE_TENSORS = 3
-"""One accident does not make this many tensors differ."""
+"""Local damage does not make this many tensors differ, so the whole file is then from another save."""
 
 _Outcomes = dict[Sample, Agreement]
 _OutcomesByPrimaryFile = dict[str, _Outcomes]
@@ -121,7 +121,7 @@ def _resolve_disagreements(
     for file in rejected:
         samples = differing.pop(file)
         damage.mark_corrupt(file)
-        reason = "agrees with the other files" if is_outvoted else "is the more trustworthy"
+        reason = "agrees with the other files" if is_outvoted else "is more likely to be from the right save"
         _report(damage, file, samples, f"differ from the copy in {replica_file}, which {reason}.")
         if len(_names(samples)) < _MIN_STALE_TENSORS and not damage.is_verified(samples[0].replica.checksum_range):
             for sample in samples:  # The replica may be damaged just there, so neither side can be trusted.
@@ -131,7 +131,7 @@ def _resolve_disagreements(
         return
     problem = f"differ by more than rounding from the primary copy in {format_names(differing, 1)}."
     _report(damage, replica_file, samples, problem)
-    if len(stale) == len(rejected):
+    if len(stale) == len(rejected):  # the remaining differences are local
         for sample in samples:
             damage.mark_array_corrupt(sample.replica)
         return
@@ -147,7 +147,7 @@ def _resolve_disagreements(
 def _mark_replicas_stale(file: str, metadata: CheckpointMetadata, damage: Damage) -> None:
     if file in damage.suspect_files or file in metadata.files.spare:
         damage.mark_corrupt(file)
-        damage.stale_files.add(file)
+        damage.outdated_replica_files.add(file)
         return
     # The file's buffers and frozen weights are kept: they have no other copy, and there is no evidence against them.
     for tensor in metadata.weights.values():

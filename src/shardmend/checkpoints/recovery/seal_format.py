@@ -80,7 +80,7 @@ def block_bytes_for(largest_bytes: int) -> int:
 
 
 def index_names(parity: int) -> list[str]:
-    """Return the file names of the index's copies. There is one more copy than there may be lost files."""
+    """Return the file names of the index's copies. There are `parity` + 1, so that one survives any loss."""
     return [f"seal-{number}.json" for number in range(parity + 1)]
 
 
@@ -94,16 +94,16 @@ def read_seal(storage: Storage, folder: str) -> Seal | None:
 
     A copy may be left from an earlier seal, so the parity breaks a tie.
     """
-    present = storage.listing(folder)
+    entries = storage.listing(folder)
     votes: Counter[bytes] = Counter()
     seals = {}
-    for name in (name for name in index_names(MAX_PARITY) if name in present):
+    for name in (name for name in index_names(MAX_PARITY) if name in entries):
         if seal := _read_index(storage, join(folder, name)):
             seals[seal.text] = seal
             votes[seal.text] += 1
 
     def fits_parity(seal: Seal) -> bool:
-        size_bytes = min(seal.block_bytes, present["parity-1"].size_bytes) if "parity-1" in present else 0
+        size_bytes = min(seal.block_bytes, entries["parity-1"].size_bytes) if "parity-1" in entries else 0
         first = storage.read(join(folder, "parity-1"), 0, size_bytes) if size_bytes and len(seals) > 1 else b""
         return bool(seal.parity) and block_hash(first) == seal.parity[0].hash_of(0)
 

@@ -52,8 +52,8 @@ class SealVerification:
         self.beyond_repair: dict[str, list[tuple[int, int]]] = {}
         """For each file, the offset and the size of each block that cannot be restored."""
 
-        hashes = self._hash_all(progress) if hashed else self._assume_hashes()
-        actual = {path: SealedFile(size_bytes, hashes[path]) for path, size_bytes in self._sizes.items()}
+        hashes = self._current_hashes(progress, hashed=hashed)
+        actual = {path: SealedFile(size_bytes, hashes.get(path, "")) for path, size_bytes in self._sizes.items()}
         damaged = [path for path, file in self._files.items() if actual.get(path) != replace(file, crcs="")]
         paths_by_content = {actual[path]: path for path in damaged if path in actual}
         causes = {path: self._diagnose(path, actual.get(path, SealedFile(0, "")), paths_by_content) for path in damaged}
@@ -71,21 +71,16 @@ class SealVerification:
         vars(self).update(state, _rebuilt_block=lru_cache(maxsize=_CACHED_BLOCKS)(self._rebuild))
 
     def is_rewritten(self, path: str) -> bool:
-        """Return whether the file exists and most of it has changed, which is more than one accident would do."""
+        """Return whether the file exists and most of it has changed, which local damage would not explain."""
         changed = len(self._bad_blocks.get(path, ())) if path in self._sizes else 0
         return changed > 1 and 2 * changed > self._files[path].blocks
 
-    def _hash_all(self, progress: Progress | None) -> dict[str, str]:
+    def _current_hashes(self, progress: Progress | None, *, hashed: bool) -> dict[str, str]:
+        if not hashed:  # assume that a file of its sealed size is unchanged
+            return {path: file.hashes for path, file in self._files.items() if self._sizes.get(path) == file.size_bytes}
         longest = max((file.size_bytes for file in self._files.values()), default=0)
         sizes = {path: min(size_bytes, longest) for path, size_bytes in self._sizes.items()}
         return hash_files(self._storage, sizes, self._block_bytes, progress)
-
-    def _assume_hashes(self) -> dict[str, str]:
-        """Take each file that has its sealed size to be unchanged."""
-        sealed = self._files
-        return {
-            path: sealed[path].hashes if size == sealed[path].size_bytes else "" for path, size in self._sizes.items()
-        }
 
     def _length(self, path: str, block: int) -> int:
         return min(self._block_bytes, self._files[path].size_bytes - block * self._block_bytes)
@@ -95,7 +90,7 @@ class SealVerification:
         file = self._files[path]
         if other_path := paths_by_content.get(replace(file, crcs="")):
             self._sources[path] = file_from_storage(self._storage, other_path)
-            return catalogue.MISPLACED(f"The file's sealed bytes are now in {os.path.basename(other_path)}.", path)
+            return catalogue.MISPLACED(f"The file's sealed content is now in {os.path.basename(other_path)}.", path)
         bad = self._bad_blocks[path] = {
             block for block in range(file.blocks) if actual.hash_of(block) != file.hash_of(block)
         }
@@ -121,7 +116,7 @@ class SealVerification:
         return catalogue.CHANGED(message, path)
 
     def _find_flip(self, path: str, block: int) -> tuple[int, int] | None:
-        data = bytearray(self._read(path, block, 0, self._block_bytes))
+        data = bytearray(self._read_intact(path, block, 0, self._block_bytes))
         if flip := find_flipped_bit(crc32(data) ^ self._files[path].crc_of(block), len(data)):
             data[flip[0]] ^= flip[1]
             if block_hash(bytes(data)) == self._files[path].hash_of(block):
@@ -150,8 +145,7 @@ class SealVerification:
                 self.restored_files[path] = file_from_bytes(text)
                 self.findings.append(catalogue.BAD_SEAL("This copy of the seal's index is missing or damaged.", path))
 
-    def _read(self, path: str, block: int, start: int, length: int) -> bytes:
-        """Read part of an intact block."""
+    def _read_intact(self, path: str, block: int, start: int, length: int) -> bytes:
         data = bytearray(max(min(length, self._length(path, block) - start), 0))
         self._sources[path].read_into(block * self._block_bytes + start, memoryview(data))
         return bytes(data)
@@ -195,9 +189,9 @@ class SealVerification:
     def _intact_slices(self, block: int, start: int, length: int, paths: list[str]) -> Iterator[tuple[int, bytes]]:
         for index, path in enumerate(paths):
             if block not in self._bad_blocks.get(path, ()):
-                yield index, self._read(path, block, start, length)
+                yield index, self._read_intact(path, block, start, length)
 
     def _restored_slice(self, path: str, block: int, start: int, length: int) -> bytes:
         if block in self._bad_blocks.get(path, ()):
             return self._rebuilt_block(path, block)[start : start + length]
-        return self._read(path, block, start, length)
+        return self._read_intact(path, block, start, length)

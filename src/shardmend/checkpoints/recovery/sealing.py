@@ -1,4 +1,4 @@
-"""Making a seal: one pass over the files, stripe by stripe, that hashes every block and writes the parity."""
+"""Making a seal: one pass that hashes every block and writes the parity. Stripe i is block i of every file."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -95,7 +95,7 @@ def write_seal(
     progress: Progress | None,
     accepted: tuple[str, ...],
 ) -> Seal:
-    """Write a seal of the files with these names and sizes below `root`,. The caller commits the output."""
+    """Write a seal of the files with these names and sizes below `root`. The caller commits the output."""
     largest, total = max(sizes.values()), sum(sizes.values())
     block_bytes = block_bytes_for(largest)
     output.reserve(dict.fromkeys(parity_names(parity), coding.padded_size(largest)))
@@ -103,15 +103,15 @@ def write_seal(
     lengths = [*sizes.values(), *[coding.padded_size(largest)] * parity]
     hashes = [bytearray(8 * -(-size // block_bytes)) for size in lengths]
     crcs = [bytearray(4 * -(-size // block_bytes)) for size in lengths]
-    done = 0
+    done_bytes = 0
 
     def collect(stripes: list[_Stripe]) -> None:
-        nonlocal done
+        nonlocal done_bytes
         for number, digests in stripes:
             for index, (digest, crc) in digests.items():
                 hashes[index][8 * number : 8 * number + 8] = digest
                 crcs[index][4 * number : 4 * number + 4] = crc
-            done += block_bytes * (len(digests) - parity)
+            done_bytes += block_bytes * (len(digests) - parity)
 
     paths = [(join(root, name), size_bytes) for name, size_bytes in sizes.items()]
     storage.track(path for path, size_bytes in paths if size_bytes)
@@ -123,7 +123,7 @@ def write_seal(
         partial(batch_by_size, lambda _: step * block_bytes),
         output,
         collect,
-        lambda: progress(min(done, total), total) if progress else None,
+        lambda: progress(min(done_bytes, total), total) if progress else None,
         total_bytes=largest,
     )
     files = [SealedFile(size, hashes[index].hex(), crcs[index].hex()) for index, size in enumerate(lengths)]

@@ -59,7 +59,8 @@ def find_zero_filled_ranges(storage: Storage, zeros: ByteRanges, tensors: Mappin
                 ranges[array.file, start, stop] = None
     for file, first_zero, after_zeros in ranges:
         start, stop = _with_partial_elements(storage, file, first_zero, after_zeros)
-        names = {name: None for name, array in arrays_of(tensors) if _overlaps(array, file, start, stop)}
+        in_file = ((name, array) for name, array in arrays_of(tensors) if array.file == file)
+        names = {name: None for name, array in in_file if start - array.span_bytes < array.offset_bytes < stop}
         size = format_bytes(stop - start)
         message = f"{size} from byte {start:,} are all zeros, in the middle of {format_names(names)}."
         if damage.add_heuristic_finding(catalogue.ZERO_FILLED_RANGE(message, file, tensors=names, heuristic=True)):
@@ -89,10 +90,6 @@ def _with_partial_elements(storage: Storage, file: str, start: int, stop: int) -
     before = storage.read(file, start - _MAX_PARTIAL_BYTES, _MAX_PARTIAL_BYTES)
     after = storage.read(file, stop, min(entry.size_bytes - stop, _MAX_PARTIAL_BYTES)) if entry else b""
     return start - len(before) + len(before.rstrip(b"\0")), stop + len(after) - len(after.lstrip(b"\0"))
-
-
-def _overlaps(array: StoredArray, file: str, start: int, stop: int) -> bool:
-    return array.file == file and start < array.offset_bytes + array.span_bytes and array.offset_bytes < stop
 
 
 def _covers_sectors(array: StoredArray, start: int, stop: int) -> bool:

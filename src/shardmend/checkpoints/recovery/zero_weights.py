@@ -67,9 +67,9 @@ def find_zero_weights(
     ]
     matrices = [copy for copy in examined if len(copy.tensor.shape) > 1 and not is_adapter_name(copy.name)]
     _report(damage, zeros, _wrongly_all_zero(matrices, expected_names), "Every value of {} is zero.")
-    _report(damage, zeros, filter(_holds_one_shard, examined), "Only one rank's rows of {} are not zero.")
+    _report(damage, zeros, filter(_holds_one_shard, examined), "All rows of {} are zero, except one rank's.")
     by_columns = (copy for copy in matrices if _holds_one_column_shard(zeros, copy, damage))
-    _report(damage, zeros, by_columns, "Only one rank's shard of {} is not zero.")
+    _report(damage, zeros, by_columns, "All shards of {} are zero, except one rank's.")
     with_one_block = [copy for copy in matrices if len(copy.blocks) == 1 and not copy.is_all_zero]
     with_one_block = [copy for copy in with_one_block if not _holds_one_shard(copy)]
     if _is_majority(with_one_block, matrices):
@@ -117,12 +117,12 @@ def _wrongly_all_zero(matrices: list[_CopyZeros], expected_names: Collection[str
     zero_peers = Counter(_NUMBER.sub("#", copy.name) for copy in all_zero)
     peers = Counter(_NUMBER.sub("#", copy.name) for copy in matrices)
     for copy in all_zero:
-        kind = _NUMBER.sub("#", copy.name)
+        name_pattern = _NUMBER.sub("#", copy.name)
         if is_mostly_zero or is_embedding_name(copy.name):
             yield copy
         elif is_lookup_table_name(copy.name):  # RoBERTa's token types, for one, are all zeros
             continue
-        elif copy.name in expected_names or zero_peers[kind] <= peers[kind] - zero_peers[kind]:
+        elif copy.name in expected_names or zero_peers[name_pattern] <= peers[name_pattern] - zero_peers[name_pattern]:
             yield copy
 
 
@@ -162,16 +162,16 @@ def _with_unexplained_block(with_one_block: list[_CopyZeros], matrices: list[_Co
     Padding lies at an end, or recurs in every layer. A pruned head or neuron is zero in several matrices.
     """
     names_by_block: dict[FlatRange, set[str]] = defaultdict(set)
-    names_by_kind: dict[str, set[str]] = defaultdict(set)
+    names_by_pattern: dict[str, set[str]] = defaultdict(set)
     for copy in matrices:
         for block in copy.blocks:
             names_by_block[block].add(copy.name)
-            names_by_kind[_NUMBER.sub("#", copy.name)].add(copy.name)
+            names_by_pattern[_NUMBER.sub("#", copy.name)].add(copy.name)
     for copy in with_one_block:
         block, numel = copy.blocks[0], copy.tensor.numel
         is_inside = block.start > 0 and block.stop < numel
         is_long = block.numel >= max(_MIN_LOST_VALUES, _MIN_LOST_ROWS * numel // copy.tensor.shape[0])
-        is_alone = names_by_block[block] | names_by_kind[_NUMBER.sub("#", copy.name)] == {copy.name}
+        is_alone = names_by_block[block] | names_by_pattern[_NUMBER.sub("#", copy.name)] == {copy.name}
         if is_inside and is_long and is_alone and not is_lookup_table_name(copy.name):
             yield copy
 
@@ -180,7 +180,7 @@ def _report_lost_rows(damage: Damage, copy: _CopyZeros) -> None:
     """Report a block of zero rows, and mark only its own bytes as corrupt, so that a repair keeps the other rows."""
     rule = catalogue.ZERO_FILLED_RANGE
     if any(finding.id == rule.id and copy.name in finding.tensors for finding in damage.findings):
-        return  # The block cuts a row, so `zero_ranges` has reported it, and it was accepted.
+        return  # `zero_ranges` has already reported this block, and the user accepted that finding.
     block, row_length = copy.blocks[0], copy.tensor.numel // copy.tensor.shape[0]
     message = f"Rows {block.start // row_length:,} to {(block.stop - 1) // row_length:,} of {copy.name} are all zeros."
     for region, array in copy.chunks:

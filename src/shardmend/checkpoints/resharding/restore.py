@@ -1,7 +1,8 @@
 """`repair --as original`: a copy of the checkpoint's own files, with their damage corrected.
 
-All corrections are laid over the input as a view, which is checked like any checkpoint and copied only if it is
-healthy. If it is not, a ZeRO checkpoint is rewritten from what is intact, for the same stage and ranks.
+The corrections (flipped bits, misnamed files, a rebuilt index) are applied in an overlay, so the input is unchanged.
+That view is checked like any checkpoint, and copied if it is healthy. Otherwise a ZeRO checkpoint is rewritten from
+its intact tensors, for the same stage and ranks, and any other format is refused.
 """
 
 import os
@@ -21,6 +22,7 @@ from shardmend.checkpoints.loading.file_list import external_link_warnings, list
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import CheckpointPaths, locate_checkpoint, parts_beside
 from shardmend.checkpoints.loading.run_settings import read_batch
+from shardmend.checkpoints.metadata import OMIT_FILE
 from shardmend.checkpoints.recovery.audit import verify_data
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.recovery.hashing import hash_files
@@ -58,18 +60,19 @@ def restore_original(
     """Write a healthy copy of the checkpoint at `path`. Lost moments are refused unless `export.reset_moments`."""
     checkpoint = _load_all_parts(storage, path, options)
     refuse_overlap(checkpoint, path, destination.path, [export.adapter.config_path])
-    if not destination.overwrite:  # whether it may be replaced depends on the files that will be copied
+    if not destination.overwrite:  # with --overwrite, `_copy` decides once it knows which files it will write
         destination.refuse_occupied()
     seal_check, findings = checkpoint.seal_check, list(all_findings(checkpoint.metadata, checkpoint.damage))
-    # Only the seal knows that these are damaged. An index can be rebuilt, but then the seal no longer matches.
-    beyond_seal = seal_check.beyond_repair.keys() - seal_check.parity.keys() if seal_check else set()
-    obstacles = [finding for finding in findings if finding.file in beyond_seal]
-    if beyond_seal <= checkpoint.metadata.files.corrections.keys():
-        view, corrected = _correct(checkpoint, options)
-        view.damage.sealed_files |= checkpoint.damage.sealed_files - beyond_seal
-        report = build_report(view, was_read=True, key=None)
+    # The corrected view is verified without the seal, and so may miss damage that the seal found and cannot undo.
+    # Copy only if every such file is replaced by a correction, as a rebuilt shard index is.
+    unrestored_files = seal_check.beyond_repair.keys() - seal_check.parity.keys() if seal_check else set()
+    obstacles = [finding for finding in findings if finding.file in unrestored_files]
+    if unrestored_files <= checkpoint.metadata.files.corrections.keys():
+        view, new_findings = _correct(checkpoint, options)
+        view.damage.sealed_files |= checkpoint.damage.sealed_files - unrestored_files
+        report = build_report(view, was_read=True)
         if report.status == "healthy":
-            return _copy(replace(view, seal_check=seal_check), report, findings + corrected, options, destination)
+            return _copy(replace(view, seal_check=seal_check), report, findings + new_findings, options, destination)
         obstacles = only_errors(report.findings)
     error = _cannot_restore_error(checkpoint, options, obstacles)
     engine = checkpoint.metadata.training.engine
@@ -82,43 +85,48 @@ def restore_original(
             f"To resume with those moments reset, add --reset-moments. {error.fix}",
             findings=error.findings,
         )
-    optimizers, resets = recover_optimizers(checkpoint, None, reset=True)
+    optimizers, resets = recover_optimizers(checkpoint, base=None, reset=True)
     training = replace(extract_training_state(checkpoint, optimizers), findings=resets)
-    layout = OutputLayout(ZeroTarget(engine.stage), engine.data_ranks, read_batch(checkpoint), {}, keeps_exports=True)
+    target, batch = ZeroTarget(engine.stage), read_batch(checkpoint)
+    layout = OutputLayout(target, engine.data_ranks, batch, updated_files={}, keeps_exports=True)
     return ExportResult(**vars(write_training_checkpoint(checkpoint, training, layout, destination, options.progress)))
 
 
 def _load_all_parts(storage: Storage, path: str, options: LoadOptions) -> LoadedCheckpoint:
     """Load the whole checkpoint even if `path` names one part of it, since the other parts are copied too."""
-    # Only a seal can say what a missing file was part of.
+    # If `path` itself is gone, only a full load finds its checkpoint, through the seal that lists the path.
     paths = locate_checkpoint(storage, path) if storage.stat(path) else load_checkpoint(storage, path, options).paths
-    if paths.weights and paths.weights[0].kind != "loose" and paths.path != paths.home:
+    if paths.owns_folder and paths.path != paths.home:  # `home` is the folder that holds all the parts
         parts = [part for part in parts_beside(storage, paths.home) if part.kind in ("training", "export")]
         if len(parts) > 1 and (whole := locate_checkpoint(storage, paths.home)).home == paths.home:
             path, paths = paths.home, whole
-    may_be_rewritten = _latest_file_name(storage, paths) is not None
-    return load_checkpoint(storage, path, options._replace(include_optimizer_state=may_be_rewritten))
+    # A DeepSpeed checkpoint may have to be rewritten instead of copied, which needs its optimizer state.
+    is_deepspeed = _latest_file_name(storage, paths) is not None
+    return load_checkpoint(storage, path, options._replace(include_optimizer_state=is_deepspeed))
 
 
 def _cannot_restore_error(checkpoint: LoadedCheckpoint, options: LoadOptions, causes: list[Finding]) -> ShardmendError:
-    report = build_report(verify_checkpoint(checkpoint, options), was_read=True, key=None)
+    report = build_report(verify_checkpoint(checkpoint, options), was_read=True)
     if report.status == "lost":
         return DamagedCheckpointError(report)
-    others = (action for action in report.actions if action.remedy not in (Remedy.RESTORE, Remedy.RESTORE_AND_RESET))
+    exports = (action for action in report.actions if action.remedy not in (Remedy.RESTORE, Remedy.RESTORE_AND_RESET))
     return ShardmendError(
         f"{report.path} cannot be restored in its original format. {causes[0].file}: {causes[0].message}",
-        f"All its weights can be recovered. For a model, run: {next(others, Action('check', (report.path,)))}",
+        f"All its weights can be recovered. To export a model, run: {next(exports, Action('check', (report.path,)))}",
         findings=causes,
     )
 
 
 def _correct(checkpoint: LoadedCheckpoint, options: LoadOptions) -> tuple[LoadedCheckpoint, list[Finding]]:
-    """Return a verified view of the checkpoint with all corrections applied, and what verifying found on the way."""
+    """Return a verified view of the checkpoint with all corrections applied, and the findings from verifying it.
+
+    Correcting one fault can reveal another, such as a flipped bit in a misnamed file, so this takes several rounds.
+    """
     options = options._replace(accept=checkpoint.damage.accepted, use_seal=False)
     view, findings = checkpoint, []
     for _ in range(_MAX_CORRECTION_ROUNDS):
         is_changed_by_seal = view.seal_check is not None and bool(view.seal_check.findings)
-        if _has_corrections(view) or view.metadata.files.stale or is_changed_by_seal:
+        if _has_corrections(view) or view.metadata.files.from_other_step or is_changed_by_seal:
             view = load_checkpoint(_corrected_storage(view), checkpoint.paths.path, options)
         else:  # the files are the same, and so is their metadata
             view = replace(view, damage=Damage(), seal_check=None)
@@ -131,15 +139,16 @@ def _correct(checkpoint: LoadedCheckpoint, options: LoadOptions) -> tuple[Loaded
 
 
 def _has_corrections(checkpoint: LoadedCheckpoint) -> bool:
-    return bool(
-        checkpoint.damage.flipped_bits or checkpoint.damage.stale_files or checkpoint.metadata.files.corrections
-    )
+    damage = checkpoint.damage
+    return bool(damage.flipped_bits or damage.outdated_replica_files or checkpoint.metadata.files.corrections)
 
 
 def _corrected_storage(checkpoint: LoadedCheckpoint) -> Storage:
     storage, files = checkpoint.damage.patch(checkpoint.storage), checkpoint.metadata.files
-    changes: dict[str, VirtualFile | None] = dict.fromkeys(checkpoint.damage.stale_files - files.ranks.keys())
-    for path, correction in files.corrections.items():
+    # An export from another step can be dropped. A rank's file cannot, because resuming reads it.
+    dropped = checkpoint.damage.outdated_replica_files - files.ranks.keys()
+    changes: dict[str, VirtualFile | None] = {}  # the overlay hides a file whose value is None
+    for path, correction in {**dict.fromkeys(dropped, OMIT_FILE), **files.corrections}.items():
         if isinstance(correction, bytes):
             changes[path] = file_from_bytes(correction)
         else:
@@ -150,21 +159,22 @@ def _corrected_storage(checkpoint: LoadedCheckpoint) -> Storage:
 def _copy(
     view: LoadedCheckpoint, report: CheckReport, findings: list[Finding], options: LoadOptions, destination: Destination
 ) -> ExportResult:
-    storage, home = view.storage, view.paths.home
-    sizes, findings = list_checkpoint_files(storage, view, home), findings + external_link_warnings(storage, view, home)
+    storage, root = view.storage, view.paths.home
+    sizes, findings = list_checkpoint_files(storage, view, root), findings + external_link_warnings(storage, view, root)
     unchanged = set(sizes)
-    if record := _manifest_with_accepted(view, report.findings, sizes):
-        storage = Overlay(storage, {join(home, manifest.NAME): file_from_bytes(record)})
-        sizes[manifest.NAME] = len(record)
+    if new_manifest := _manifest_with_accepted(view, report.findings, sizes):
+        storage = Overlay(storage, {join(root, manifest.NAME): file_from_bytes(new_manifest)})
+        sizes[manifest.NAME] = len(new_manifest)
         unchanged.discard(manifest.NAME)
-    if view.seal_check and not _matches_seal(storage, view.seal_check, [join(home, name) for name in unchanged]):
+    if view.seal_check and not _matches_seal(storage, view.seal_check, [join(root, name) for name in unchanged]):
+        # The copy differs from what was sealed, so the seal is left out.
         sizes = {name: size for name, size in sizes.items() if not seal_folder.is_seal(name.rpartition("/")[0])}
-    folders = [name for name, entry in storage.listing(home).items() if entry.is_folder and not name.startswith(".")]
+    folders = [name for name, entry in storage.listing(root).items() if entry.is_folder and not name.startswith(".")]
     if skipped := [folder for folder in folders if not any(name.startswith(f"{folder}/") for name in sizes)]:
-        findings.append(catalogue.NOT_INCLUDED(f"These folders were not copied: {format_names(skipped)}.", home))
-    copies = {name: CopiedFile(join(home, name), size_bytes) for name, size_bytes in sizes.items()}
+        findings.append(catalogue.NOT_INCLUDED(f"These folders were not copied: {format_names(skipped)}.", root))
+    copies = {name: CopiedFile(join(root, name), size_bytes) for name, size_bytes in sizes.items()}
     storage, copies = _with_tag_and_latest(replace(view, storage=storage), copies)
-    copies = {name: copies[name] for name in sorted(copies, key=is_entry_point)}
+    copies = {name: copies[name] for name in sorted(copies, key=is_entry_point)}  # `latest` and indexes go last
     destination = replace(destination, reason_to_keep=partial(_reason_to_keep_unless_identical, storage, copies))
     with closing(OutputWriter(destination, storage, copies, options.progress)) as writer:
         writer.write()
@@ -181,7 +191,7 @@ def _manifest_with_accepted(
         return None
     if manifest.NAME in sizes:
         return manifest.with_findings(view.storage, view.paths.home, findings)
-    return manifest.render_resumable(describe_source(view), {}, {}, findings, sizes)
+    return manifest.render_resumable(describe_source(view), labels={}, resume={}, findings=findings, sizes=sizes)
 
 
 def _matches_seal(storage: Storage, seal_check: SealVerification, unchanged_paths: list[str]) -> bool:
@@ -197,26 +207,26 @@ def _latest_file_name(storage: Storage, paths: CheckpointPaths) -> str | None:
 
 
 def _with_tag_and_latest(view: LoadedCheckpoint, copies: _Copies) -> tuple[Storage, _Copies]:
-    """Give a DeepSpeed checkpoint its tag folder and a `latest` that names it, whichever level the user named.
+    """Give a DeepSpeed checkpoint its tag folder and a `latest` that names it, even if the user named the tag itself.
 
     Without either, DeepSpeed only logs a warning, and the job starts from scratch.
     """
-    storage, home, latest = view.storage, view.paths.home, _latest_file_name(view.storage, view.paths)
+    storage, root, latest = view.storage, view.paths.home, _latest_file_name(view.storage, view.paths)
     if latest is None:
         return storage, copies
     tag_folder = view.paths.weights[0].path
     tag = os.path.basename(storage.resolve(tag_folder))
-    if tag_folder == home:
-        if tag != tag.strip() or tag in ("latest", "latest_universal", "config.json"):  # `latest` could not name it
+    if tag_folder == root:
+        if tag != tag.strip() or tag in ("latest", "latest_universal", "config.json"):  # unusable as a tag
             tag = f"global_step{view.metadata.step or 0}"
         copies = {f"{tag}/{name}": file for name, file in copies.items()}
         if view.config and view.config_path and (config := storage.stat(view.config_path)):
             copies["config.json"] = CopiedFile(view.config_path, config.size_bytes)
-    elif tag_folder.startswith(join(home, "")):
-        tag = tag_folder.removeprefix(join(home, ""))
-    if latest in copies and names_tag(storage, copies[latest].path, tag):
+    elif tag_folder.startswith(join(root, "")):
+        tag = tag_folder.removeprefix(join(root, ""))
+    if latest in copies and names_tag(storage, copies[latest].path, tag):  # `latest` already points to the tag
         return storage, copies
-    path, text = join(home, latest), os.fsencode(tag)
+    path, text = join(root, latest), os.fsencode(tag)
     return Overlay(storage, {path: file_from_bytes(text)}), copies | {latest: CopiedFile(path, len(text))}
 
 
@@ -231,6 +241,6 @@ def _reason_to_keep_unless_identical(
     if reason is None or not all(name in copies and copies[name].size_bytes == contents[name] for name in contents):
         return reason
     files = {join(folder, name): copies[name] for name in contents}
-    old = hash_files(storage, {path: file.size_bytes for path, file in files.items()}, MAX_BLOCK_BYTES, None)
-    new = hash_files(source_storage, {file.path: file.size_bytes for file in files.values()}, MAX_BLOCK_BYTES, None)
+    old = hash_files(storage, {path: file.size_bytes for path, file in files.items()}, MAX_BLOCK_BYTES)
+    new = hash_files(source_storage, {file.path: file.size_bytes for file in files.values()}, MAX_BLOCK_BYTES)
     return None if all(old[path] == new[file.path] for path, file in files.items()) else reason

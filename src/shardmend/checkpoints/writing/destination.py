@@ -53,14 +53,15 @@ class Destination:
             contents = self._require_replaceable(storage)
             if self.dry_run:
                 return PendingOutput(DryRunOutput(), lambda: None)
-            record = self._read_manifest(storage, contents)
+            old_manifest = self._read_manifest(storage, contents)
             output = storage.create_output(self.path, overwrite=self.overwrite, sync=self.sync)
-        return PendingOutput(output, partial(self._commit, output, contents, record))
+        return PendingOutput(output, partial(self._commit, output, contents, old_manifest))
 
-    def _commit(self, output: Output, contents: Contents, record: bytes) -> None:
+    def _commit(self, output: Output, contents: Contents, old_manifest: bytes) -> None:
         if self.overwrite:
             with closing(RoutingStorage()) as storage:  # a new one, since a storage caches a bucket's listings
-                if list_contents(storage, self.path) != contents or self._read_manifest(storage, contents) != record:
+                has_same_files = list_contents(storage, self.path) == contents
+                if not has_same_files or self._read_manifest(storage, contents) != old_manifest:
                     raise concurrent_write_error(self.path)
         COMMITTING.set()
         output.commit()

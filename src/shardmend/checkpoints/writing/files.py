@@ -19,7 +19,7 @@ from shardmend.tensors.slicing import ChunkSlicer
 from shardmend.tensors.tensor import Tensor
 
 CrcLookup = Callable[[str], int]
-"""Returns the CRC-32 of the sources that have a key."""
+"""Returns the CRC-32 of the data that was streamed under a `TensorSource`'s key."""
 
 
 @dataclass
@@ -30,7 +30,7 @@ class CopiedFile:
     size_bytes: int
 
     def data(self) -> Iterator[tuple[int, Iterable[TensorSource]]]:
-        yield 0, [raw_bytes(ChecksumRange(self.path, 0, self.size_bytes, None), 0, self.size_bytes)]
+        yield 0, [raw_bytes(ChecksumRange(self.path, 0, self.size_bytes, crc=None), 0, self.size_bytes)]
 
 
 @dataclass
@@ -59,15 +59,15 @@ class TensorSlicer:
     def sources(self, key: str, stored: Stored, rank: int) -> Iterator[TensorSource]:
         """Yield the sources of one torch storage in a rank's file, with zeros for its padding."""
         position_bytes = 0
-        for cut in stored.slices(rank):
-            if cut.flat_range.numel <= 0:
+        for flat_slice in stored.slices(rank):
+            if flat_slice.flat_range.numel <= 0:
                 continue
-            if cut.tensor is None:
-                zeros = constant_array(UINT8, cut.flat_range.numel * stored.dtype.itemsize)
+            if flat_slice.tensor is None:
+                zeros = constant_array(UINT8, flat_slice.flat_range.numel * stored.dtype.itemsize)
                 yield TensorSource(key, zeros.shape, UINT8, single_chunk(zeros), position_bytes)
                 position_bytes += zeros.numel
                 continue
-            for shape, chunks in self._slicer_for(cut.tensor).blocks(cut.flat_range):
+            for shape, chunks in self._slicer_for(flat_slice.tensor).blocks(flat_slice.flat_range):
                 source = TensorSource(key, shape, stored.dtype, chunks, position_bytes)
                 yield source
                 position_bytes += source.size_bytes

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from shardmend.checkpoints.formats import manifest, seal_folder
 from shardmend.checkpoints.loading.auxiliary_files import WEIGHT_FILE, is_model_file
 from shardmend.checkpoints.loading.locate import step_order
-from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.formatting import format_names
 from shardmend.storage.base import Storage, join
 from shardmend.storage.local_commit import is_bookkeeping
-from shardmend.storage.text import read_json
 
 _MERGED_OPTIMIZER = re.compile(r"optimizer(\.json|(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)")
 _TRAINING_STATE = re.compile(
@@ -33,14 +31,14 @@ def list_contents(storage: Storage, folder: str) -> Contents:
     contents: Contents = {}
     if storage.stat(folder) is None:
         return contents
-    for name, size_bytes in _walk(storage, folder, ""):
+    for name, size_bytes in _walk(storage, folder):
         if len(contents) == _MAX_ENTRIES:
-            return contents | {name: None}
+            return contents | {name: None}  # an entry without a size is never replaceable
         contents[name] = size_bytes
     return contents
 
 
-def _walk(storage: Storage, folder: str, prefix: str) -> Iterator[tuple[str, int | None]]:
+def _walk(storage: Storage, folder: str, prefix: str = "") -> Iterator[tuple[str, int | None]]:
     entries, special = storage.listing(folder), storage.special_files(folder)
     if prefix and not entries and not special:
         yield prefix.removesuffix("/"), None
@@ -60,16 +58,16 @@ def _walk(storage: Storage, folder: str, prefix: str) -> Iterator[tuple[str, int
 
 def reason_to_keep(storage: Storage, folder: str, contents: Contents) -> str | None:
     """Return why a folder with these contents must not be replaced, or None if it may be."""
-    recorded = _read_recorded_sizes(storage, folder) if contents.get(manifest.NAME) else None
-    protected = [name for name, size_bytes in contents.items() if not _is_replaceable(name, size_bytes, recorded)]
+    recorded_sizes = _read_recorded_sizes(storage, folder) if contents.get(manifest.NAME) else None
+    protected = [name for name, size_bytes in contents.items() if not _is_replaceable(name, size_bytes, recorded_sizes)]
     names = format_names(dict.fromkeys(name.partition("/")[0] for name in protected))
-    if protected and recorded is not None:
+    if protected and recorded_sizes is not None:
         return f"it holds {names}, which its {manifest.NAME} does not record as written by shardmend"
     if any(_TRAINING_STATE.fullmatch(name) for name in protected):
         return f"it is a trainer's checkpoint, with {names}"
     if protected:
         return f"it holds files that are not part of a model: {names}"
-    if recorded is not None or not contents:
+    if recorded_sizes is not None or not contents:
         return None
     if not any(WEIGHT_FILE.fullmatch(name) for name in contents):
         return f"it holds {format_names(contents)}, and no model"
@@ -78,27 +76,24 @@ def reason_to_keep(storage: Storage, folder: str, contents: Contents) -> str | N
     return None
 
 
-def _is_replaceable(name: str, size_bytes: int | None, recorded: dict[str, object] | None) -> bool:
+def _is_replaceable(name: str, size_bytes: int | None, recorded_sizes: dict[str, object] | None) -> bool:
     if size_bytes is None:
         return False
     folder, _, file = name.rpartition("/")
     if is_model_file(name) or (seal_folder.is_seal(folder) and SEAL_FILE.fullmatch(file)):
         return True
-    if recorded is None:
+    if recorded_sizes is None:
         return False
     if name == manifest.NAME:
         return True
-    if not recorded:  # the first release recorded no sizes
+    if not recorded_sizes:  # the first release recorded no sizes
         return bool(_MERGED_OPTIMIZER.fullmatch(name))
-    return recorded.get(name) == size_bytes
+    return recorded_sizes.get(name) == size_bytes
 
 
 def _read_recorded_sizes(storage: Storage, folder: str) -> dict[str, object] | None:
     """Return the file sizes in a folder's manifest, or None if shardmend did not write that file."""
-    try:
-        document = read_json(storage, join(folder, manifest.NAME))
-    except DamagedFileError:
-        return None
+    document = manifest.read_manifest(storage, folder).document
     if "schema" not in document or "tensors" not in document:
         return None
     sizes = document.get("sizes")

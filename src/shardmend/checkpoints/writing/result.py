@@ -114,7 +114,7 @@ def report_substitutions(metadata: CheckpointMetadata, read_plans: Mapping[str, 
             origin: str = "reduced" if copy.origin == "own" and read_plan.label == "reduced" else copy.origin
             elements[origin, metadata.files.fallbacks.get(array.file, array.file)][name] += region.numel
     total = sum(tensor.numel for tensor in weights.values())
-    for (origin, path), counts in elements.items():
-        amount = f"{format_count(counts.total(), 'value')} ({100 * counts.total() / total:.3g}% of the model)"
-        message = f"{amount} in {format_names(counts, 2)} came from this source, {_ORIGIN_DESCRIPTIONS[origin]}."
-        yield catalogue.BORROWED(message, path, tensors=counts, severity="note" if origin == "own" else "warning")
+    for (origin, path), numels in elements.items():
+        amount = f"{format_count(numels.total(), 'value')} ({100 * numels.total() / total:.3g}% of the model)"
+        message = f"{amount} in {format_names(numels, 2)} came from this source, {_ORIGIN_DESCRIPTIONS[origin]}."
+        yield catalogue.BORROWED(message, path, tensors=numels, severity="note" if origin == "own" else "warning")

@@ -92,15 +92,14 @@ class OutputWriter:
             stretches = (sources for file in self._archives.values() for _, sources in file.data())
             first_pass.run(tasks_for(None, 0, chain.from_iterable(stretches)), digest=True)
         if files := self._safetensors | self._archives:
-            tasks = (tasks_for(name, 0, _contents(file, first_pass.digest)) for name, file in files.items())
+            tasks = (tasks_for(name, 0, _contents_in_order(file, first_pass.digest)) for name, file in files.items())
             self._executor.write(chain.from_iterable(tasks), self._output, digest=True)
         for name, file in self._archives.items():
             if any(self._executor.digest(key) != first_pass.digest(key) for key in file.storage_keys()):
                 raise inconsistent_read_error(f"The source of {name}")
 
 
-def _contents(file: SafetensorsFile | ArchiveFile, crc_of: CrcLookup) -> Iterator[TensorSource | bytes]:
-    """Yield a file's data and framing from its first byte to its last."""
+def _contents_in_order(file: SafetensorsFile | ArchiveFile, crc_of: CrcLookup) -> Iterator[TensorSource | bytes]:
     data: _Stretches = file.data()
     framing: _Stretches = ((offset_bytes, [frame]) for offset_bytes, frame in file.framing(crc_of))
     for _, content in heapq.merge(data, framing, key=lambda stretch: stretch[0]):

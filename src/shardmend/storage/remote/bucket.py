@@ -69,7 +69,7 @@ class Bucket(Store):
 
     def head(self, key: str) -> ObjectInfo | None:
         def call() -> ObjectInfo | None:
-            with _ignore_not_found():
+            with ignore_not_found():
                 return _object_info(obstore.head(self._client, key))
             return None
 
@@ -121,14 +121,15 @@ class Bucket(Store):
         """Delete an object, if it exists."""
 
         def call() -> None:
-            with _ignore_not_found():
+            with ignore_not_found():
                 self._delete_object(key)
 
         self.request("delete", key, call)
 
 
 @contextlib.contextmanager
-def _ignore_not_found() -> Iterator[None]:
+def ignore_not_found() -> Iterator[None]:
+    """Suppress the failure of a request for an object or an upload that does not exist."""
     try:
         with obstore_failures():
             yield

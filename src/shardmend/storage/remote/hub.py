@@ -95,10 +95,9 @@ class Hub(Store):
             tree = api.list_repo_tree(self._repo_id, recursive=True, revision=self._commit, repo_type=self._repo_type)
             for entry in tree:
                 if isinstance(entry, RepoFile) and is_safe_relative_path(entry.path):
-                    self._add(entry.path, ObjectInfo(Entry(False, int(entry.size)), entry.blob_id))
+                    self._add_with_parents(entry.path, ObjectInfo(Entry(False, int(entry.size)), entry.blob_id))
 
-    def _add(self, path: str, info: ObjectInfo) -> None:
-        """Record a file, and the folders above it."""
+    def _add_with_parents(self, path: str, info: ObjectInfo) -> None:
         while path:
             path, _, name = path.rpartition("/")
             self._folders.setdefault(path, {})[name] = info

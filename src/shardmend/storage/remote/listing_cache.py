@@ -19,12 +19,12 @@ _MAX_PREFETCHED_FOLDERS = 4
 class ListingCache:
     """Looks up normalized URLs, and keeps every response."""
 
-    def __init__(self) -> None:
+    def __init__(self, known_objects: dict[str, ObjectInfo] | None = None) -> None:
         self._lock = threading.Lock()
         self.stores: dict[str, Store] = {}
         self._listings: dict[str, dict[str, ObjectInfo] | None] = {}
-        self._objects: dict[str, ObjectInfo | None] = {}
-        """The metadata of single objects in folders that were not listed."""
+        self._objects: dict[str, ObjectInfo | None] = dict(known_objects or {})
+        """The metadata of single objects in folders that were not listed, or that another machine looked up."""
 
     def store_of(self, url: str) -> tuple[Store, str]:
         """Return the store and the key of a URL, and connect to the store if necessary."""
@@ -33,10 +33,6 @@ class ListingCache:
             if root not in self.stores:
                 self.stores[root] = open_store(root)
         return self.stores[root], key
-
-    def remember(self, objects: dict[str, ObjectInfo]) -> None:
-        """Add metadata that was looked up on another machine."""
-        self._objects |= objects
 
     def find(self, url: str) -> ObjectInfo | None:
         """Return the object or folder at a URL, or None if there is none."""
@@ -79,8 +75,8 @@ class ListingCache:
     def listing(self, url: str) -> dict[str, ObjectInfo] | None:
         """Return the entries of a folder, or None if it does not exist."""
         folder = url.rpartition("/")[0]
-        if url not in self._listings and (around := self._listings.get(folder)):
-            siblings = [f"{folder}/{name}" for name, info in around.items() if info.entry.is_folder]
+        if url not in self._listings and (parent_entries := self._listings.get(folder)):
+            siblings = [f"{folder}/{name}" for name, info in parent_entries.items() if info.entry.is_folder]
             if len(siblings) <= _MAX_PREFETCHED_FOLDERS and root_and_key(folder)[1]:
                 run_concurrently(partial(_try_lookup, self._list, sibling) for sibling in siblings)
         return self._list(url)
@@ -97,15 +93,15 @@ class ListingCache:
         for url in objects:
             by_folder.setdefault(url.rpartition("/")[0], []).append(url)
 
-        def present(folder: str, urls: list[str]) -> dict[str, ObjectInfo | None]:
+        def fetch_current(folder: str, urls: list[str]) -> dict[str, ObjectInfo | None]:
             store, key = self.store_of(folder)
             if len(urls) == 1 and urls[0] in self._objects:
                 return {urls[0]: store.head(root_and_key(urls[0])[1])}
             return {f"{folder}/{name}": info for name, info in (store.listing(key) or {}).items()}
 
         for folder in by_folder:
-            self.store_of(folder)
-        responses = run_concurrently(partial(present, folder, urls) for folder, urls in by_folder.items())
+            self.store_of(folder)  # connect before the concurrent requests
+        responses = run_concurrently(partial(fetch_current, folder, urls) for folder, urls in by_folder.items())
         now = {url: info for response in responses for url, info in response.items()}
         return next((url for url, info in objects.items() if now.get(url) != info), None)
 

@@ -48,30 +48,30 @@ class FolderLock:
 
     def acquire(self, expected: dict[str, ObjectInfo]) -> None:
         """Wait for the lock. Raises an error as soon as the folder holds anything but the expected objects."""
-        watched: dict[str, ObjectInfo] = {}
+        watched_locks: dict[str, ObjectInfo] = {}
         watched_since = time.monotonic()
         expired: set[str] = set()
         while True:
             objects = self._bucket.objects_below(self._folder)
             if without_locks(objects) != expected:
                 raise concurrent_write_error(self._bucket.url_of(self._folder))
-            others = {name: objects[name] for name in objects.keys() - expected.keys() - expired - {self._name}}
-            if not others and self._name:
+            other_locks = {name: objects[name] for name in objects.keys() - expected.keys() - expired - {self._name}}
+            if not other_locks and self._name:
                 break
-            if not others:
+            if not other_locks:
                 self._name = LOCK_PREFIX + os.urandom(8).hex()
                 self._bucket.put(self._prefix + self._name, b"")
                 continue
             if self._name:
                 self._bucket.delete(self._prefix + self._name)
                 self._name = ""
-            if others != watched:
-                watched = others
+            if other_locks != watched_locks:
+                watched_locks = other_locks
                 watched_since = time.monotonic()
             elif time.monotonic() - watched_since > _EXPIRY_SECONDS:
-                for name in others:
+                for name in other_locks:
                     self._bucket.delete(self._prefix + name)
-                expired.update(others)
+                expired.update(other_locks)
             time.sleep(_random.uniform(0, _MAX_PAUSE_SECONDS))
         self._heartbeat = threading.Thread(target=self._beat, args=(f"{self._prefix}{self._name}-alive",), daemon=True)
         self._heartbeat.start()

@@ -17,11 +17,7 @@ from shardmend.storage.remote.failures import FailureCause, RequestError, networ
 from shardmend.storage.remote.requests import MAX_CONCURRENT_REQUESTS, timeout_seconds
 
 _CHECK_SETTINGS = "Check the AWS_ variables, and the profile in ~/.aws/config."
-
-
-@cache
-def _loader() -> Any:
-    return botocore.loaders.create_loader()
+_loader = cache(botocore.loaders.create_loader)
 
 
 def new_session(variables: Mapping[str, object] | None = None) -> Any:

@@ -148,7 +148,7 @@ class Store(ABC):
             with obstore_failures():
                 response = self._get_range(key, start, stop, listed)
         except RequestError as failure:
-            if failure.is_not_found or failure.status in (412, 416):
+            if failure.is_not_found or failure.status in (412, 416):  # another ETag, or a range beyond the end
                 raise file_changed_error(self.url_of(key)) from None
             raise
         if _COMPRESSION.search(response.attributes.get("Content-Encoding", "")):

@@ -1,9 +1,9 @@
 """Writes an output folder in a bucket, where nothing can be renamed.
 
 Files are uploaded in parts, which no reader can see. `commit` locks the folder and makes sure that it still holds
-what it held at the start. It deletes the old objects, those that make a folder loadable first, and then completes
-the new ones, those that make it loadable last. So old and new are never there together, and a folder that is cut
-off at either stage does not load. Any failure aborts the uploads and deletes what was completed.
+what it held at the start. It then deletes the old objects and completes the new ones. The files that a loader opens
+first are deleted first and completed last. So old and new objects are never mixed, and a folder whose commit is cut
+off does not load. Any failure aborts the uploads and deletes what was completed.
 """
 
 import contextlib
@@ -14,8 +14,7 @@ from itertools import groupby
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import Output, RemoteWriter, WrittenRanges, destination_occupied_error
-from shardmend.storage.remote.bucket import Bucket
-from shardmend.storage.remote.failures import RequestError
+from shardmend.storage.remote.bucket import Bucket, ignore_not_found
 from shardmend.storage.remote.lock import FolderLock, without_locks
 from shardmend.storage.remote.object_store import ObjectInfo
 from shardmend.storage.remote.parts import MIN_PART_BYTES, PartUploader, Upload, part_bytes_for
@@ -30,7 +29,7 @@ _ENTRY_POINTS = (
 """The files that a loader opens first. The later a pattern, the later its files appear."""
 
 
-def _stage(name: str) -> int:
+def _commit_stage(name: str) -> int:
     if name == _MANIFEST:  # first to appear and last to go, so that an interrupted output is recognised as ours
         return 0
     for number, pattern in enumerate(_ENTRY_POINTS, 2):
@@ -41,7 +40,7 @@ def _stage(name: str) -> int:
 
 def _stages(names: Iterable[str]) -> list[list[str]]:
     """Group names in the order in which they may appear. Those of one group may appear together."""
-    return [list(group) for _, group in groupby(sorted(names, key=_stage), _stage)]
+    return [list(group) for _, group in groupby(sorted(names, key=_commit_stage), _commit_stage)]
 
 
 def replaceable_objects(store: Bucket, folder: str, *, overwrite: bool) -> dict[str, ObjectInfo]:
@@ -131,10 +130,10 @@ class BucketOutput(Output):
 
     def _etags_of(self, name: str) -> list[str]:
         _, _, size_bytes, part_bytes = self._files[name]
-        places = [(name, at, min(part_bytes, size_bytes - at)) for at in range(0, size_bytes, part_bytes)]
-        if not all(place in self._etags for place in places):
+        part_ranges = [(name, at, min(part_bytes, size_bytes - at)) for at in range(0, size_bytes, part_bytes)]
+        if not all(part_range in self._etags for part_range in part_ranges):
             raise AssertionError(f"{name} was not written exactly once")
-        return [self._etags[place] for place in places]
+        return [self._etags[part_range] for part_range in part_ranges]
 
     def _complete(self, name: str, etags: list[str]) -> None:
         key, upload, size_bytes, _ = self._files[name]
@@ -157,11 +156,8 @@ class BucketOutput(Output):
 
     def _abort(self, file: Upload) -> None:
         def call() -> None:
-            try:
+            with ignore_not_found():
                 self._multipart.abort(file.key, file.id)
-            except RequestError as failure:
-                if not failure.is_not_found:
-                    raise
 
         with contextlib.suppress(ShardmendError):
             self._store.request("abort", file.key, call)

@@ -65,24 +65,24 @@ class PartUploader(RemoteWriter):
     def write(self, name: str, offset_bytes: int, data: bytes | memoryview) -> None:
         file, rest = self._files[name], memoryview(data)
         while len(rest):
-            index, skip = divmod(offset_bytes, file.part_bytes)
-            count = min(len(rest), file.part_bytes - skip)
-            self._fill(name, index, skip, rest[:count])
+            index, offset_in_part = divmod(offset_bytes, file.part_bytes)
+            count = min(len(rest), file.part_bytes - offset_in_part)
+            self._fill(name, index, offset_in_part, rest[:count])
             offset_bytes, rest = offset_bytes + count, rest[count:]
 
-    def _fill(self, name: str, index: int, skip: int, data: memoryview) -> None:
-        file, place = self._files[name], (name, index)
+    def _fill(self, name: str, index: int, offset_in_part: int, data: memoryview) -> None:
+        file, part_key = self._files[name], (name, index)
         with self._lock:
-            if place not in self._open:
-                self._open[place] = self._buffer(min(file.part_bytes, file.size_bytes - index * file.part_bytes))
-                self._filled[place] = 0
-            part = self._open[place]
-        copy_bytes(memoryview(part)[skip : skip + len(data)], data)
+            if part_key not in self._open:
+                self._open[part_key] = self._buffer(min(file.part_bytes, file.size_bytes - index * file.part_bytes))
+                self._filled[part_key] = 0
+            part = self._open[part_key]
+        copy_bytes(memoryview(part)[offset_in_part : offset_in_part + len(data)], data)
         with self._lock:
-            self._filled[place] += len(data)
-            if self._filled[place] < len(part):
+            self._filled[part_key] += len(data)
+            if self._filled[part_key] < len(part):
                 return
-            del self._open[place], self._filled[place]
+            del self._open[part_key], self._filled[part_key]
         send = partial(self._multipart.send, file.key, file.id, index + 1, part)
         etag = self._store.request("write", file.key, send)
         with self._lock:

@@ -72,7 +72,7 @@ class _Window:
     def request_start(self, path: str, offset_bytes: int) -> int | None:
         """Return the start of the request that covers this byte, or None if the window does not cover it."""
         edges = self._edges.get(path, [])
-        index = bisect_right(edges, offset_bytes)
+        index = bisect_right(edges, offset_bytes)  # odd between a start and its end
         return offset_bytes - (offset_bytes - edges[index - 1]) % REQUEST_BYTES if index % 2 else None
 
     def load(self, fetch: Fetch) -> None:

@@ -1,6 +1,6 @@
 """Runs all requests on one thread pool, with one retry policy.
 
-The clients' own retries are turned off. Ours can be cancelled, so Ctrl-C does not wait for a failing service.
+The clients' own retries are turned off. These retries can be cancelled, so Ctrl-C does not wait for a failing service.
 """
 
 import itertools
@@ -84,7 +84,7 @@ def _retry_seconds(never_answered: bool) -> float:
 
 def with_retries(attempt: Callable[[], Result], *, is_first: bool) -> Result:
     """Repeat an attempt until it succeeds or its failure is final. Call this from within `run_concurrently`."""
-    since = None
+    failing_since = None
     rate_limit_waits = 0
     for tries in itertools.count(1):
         try:
@@ -93,13 +93,13 @@ def with_retries(attempt: Callable[[], Result], *, is_first: bool) -> Result:
             if failure.retry_after_seconds is not None:
                 rate_limit_waits += 1
                 pause = failure.retry_after_seconds
-                since = None
+                failing_since = None
                 if rate_limit_waits > _MAX_RATE_LIMIT_WAITS or pause > _MAX_RATE_LIMIT_SECONDS:
                     raise
             else:
-                since = since or time.monotonic()
+                failing_since = failing_since or time.monotonic()
                 seconds = _retry_seconds(is_first and not failure.status)
-                if not failure.is_transient or (tries >= _MIN_ATTEMPTS and time.monotonic() - since > seconds):
+                if not failure.is_transient or (tries >= _MIN_ATTEMPTS and time.monotonic() - failing_since > seconds):
                     raise
                 longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 16), _MAX_PAUSE_SECONDS)
                 pause = longest * (1 + os.urandom(1)[0] / 256) / 2

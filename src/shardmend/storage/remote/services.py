@@ -9,8 +9,8 @@ from shardmend.storage.urls import missing_extra
 
 _CLASSES = {"s3": ("s3", "S3"), "gs": ("google", "Google"), "az": ("azure", "Azure"), "hf": ("hub", "Hub")}
 
-# Each group is sent whole: one machine's key with another's session token would be refused.
-_GROUPS = {
+# Workers get each group whole: one machine's key with another machine's session token would be refused.
+_VARIABLE_GROUPS = {
     "s3": [
         "AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN AWS_CREDENTIAL_EXPIRATION AWS_SKIP_SIGNATURE",
         "AWS_ENDPOINT_URL_S3 AWS_ENDPOINT_URL AWS_ENDPOINT AWS_VIRTUAL_HOSTED_STYLE_REQUEST",
@@ -46,7 +46,7 @@ def open_store(root: str) -> Store:
 
 def settings_for(root: str) -> dict[str, str | None]:
     """Return the environment variables with a store's endpoint and credentials. Files and roles are not included."""
-    groups = [group.split() for group in [*_GROUPS[root[:2]], "SHARDMEND_TIMEOUT"]]
+    groups = [group.split() for group in [*_VARIABLE_GROUPS[root[:2]], "SHARDMEND_TIMEOUT"]]
     return {name: os.environ.get(name) for names in groups if any(map(os.environ.get, names)) for name in names}
 
 

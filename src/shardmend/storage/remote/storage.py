@@ -26,7 +26,7 @@ from shardmend.storage.urls import normalize_path, root_and_key
 
 _GAP_BYTES = 64 << 10
 """Fetching a gap of this size between two ranges is cheaper than making a second request."""
-_METADATA = {"window_bytes": 8 << 20, "cache_bytes": 32 << 20, "gap_bytes": 1 << 10}
+_METADATA_CACHE_SIZES = {"window_bytes": 8 << 20, "cache_bytes": 32 << 20, "gap_bytes": 1 << 10}
 _PAGE_BYTES = 4096
 """A smaller read without a prefetch hint fetches its whole page, because the next read is often beside it."""
 
@@ -42,7 +42,7 @@ class RemoteStorage(Storage):
         self._clear_caches()
 
     def _clear_caches(self) -> None:
-        self._metadata = ReadAhead(self._fetch, **_METADATA)
+        self._metadata = ReadAhead(self._fetch, **_METADATA_CACHE_SIZES)
         self._page = lru_cache(maxsize=256)(lambda byte_range: self._fetch([byte_range])[0].view(0))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class RemoteStorage(Storage):
         apply_settings(state["settings"])
         RemoteStorage.__init__(self)
         self._objects_read = state["read"]
-        self._folders.remember(self._objects_read)
+        self._folders = ListingCache(self._objects_read)
 
     @property
     def is_remote(self) -> bool:
@@ -74,7 +74,7 @@ class RemoteStorage(Storage):
     def stat(self, path: str) -> Entry | None:
         with self._remembering_service_errors():
             info = self._folders.find(normalize_path(path))
-        return info and info.entry
+        return info.entry if info else None
 
     def listing(self, folder: str) -> dict[str, Entry]:
         with self._remembering_service_errors():
@@ -152,11 +152,10 @@ class RemoteStorage(Storage):
             self._read_directly(Range(path, offset_bytes + done, len(buffer) - done), file_bytes, buffer[done:])
 
     def _read_directly(self, byte_range: Range, file_bytes: int, buffer: memoryview) -> None:
-        page, skip = divmod(byte_range.offset_bytes, _PAGE_BYTES)
+        skip = byte_range.offset_bytes % _PAGE_BYTES
         if skip + len(buffer) <= _PAGE_BYTES:
-            data = self._page(
-                Range(byte_range.path, page * _PAGE_BYTES, min(_PAGE_BYTES, file_bytes - page * _PAGE_BYTES))
-            )
+            page_start = byte_range.offset_bytes - skip
+            data = self._page(Range(byte_range.path, page_start, min(_PAGE_BYTES, file_bytes - page_start)))
             buffer[:] = data[skip : skip + len(buffer)]
             return
         for window in split_ranges([byte_range], 2 * REQUEST_BYTES):
@@ -176,12 +175,11 @@ class RemoteStorage(Storage):
 
     def assert_unchanged(self) -> None:
         with self._remembering_service_errors():
-            if url := self._folders.first_changed(
-                {normalize_path(path): info for path, info in list(self._objects_read.items())}
-            ):
+            objects = {normalize_path(path): info for path, info in list(self._objects_read.items())}
+            if url := self._folders.first_changed(objects):
                 raise file_changed_error(url)
 
-    def _writable(self, folder: str) -> tuple[Bucket, str]:
+    def _writable_bucket(self, folder: str) -> tuple[Bucket, str]:
         if folder.startswith("hf://"):
             raise ShardmendError(f"Cannot write {folder}: hf:// is read-only.", "Write to a folder or a bucket.")
         store, key = self._folders.store_of(folder)
@@ -189,11 +187,11 @@ class RemoteStorage(Storage):
         return store, key
 
     def refuse_occupied(self, folder: str, *, overwrite: bool) -> None:
-        replaceable_objects(*self._writable(folder), overwrite=overwrite)
+        replaceable_objects(*self._writable_bucket(folder), overwrite=overwrite)
 
     def create_output(self, folder: str, *, overwrite: bool, sync: bool) -> Output:
         """Start to write a folder. An object is durable once it is stored, so `sync` has no effect."""
-        return BucketOutput(*self._writable(folder), overwrite=overwrite)
+        return BucketOutput(*self._writable_bucket(folder), overwrite=overwrite)
 
     def close(self) -> None:
         error, self._service_error = self._service_error, None

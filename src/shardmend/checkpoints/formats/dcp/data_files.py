@@ -25,41 +25,40 @@ DATA_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
 _ZIP_END_MAGIC = b"PK\x05\x06"
 _ZIP_END_BYTES = 22
 _MIN_STEPS_READ, _MAX_STEPS_READ = 3, 16
-"""How many parameters' step counts it takes to tell a file's step, and how many are read."""
+"""A file's step is known if at least the minimum of its parameters record one. At most the maximum are read."""
 
 
 class DataFiles:
     """The data files of one checkpoint. Opening their zips collects what is wrong with each file as a whole.
 
-    A chunk does not say which tensor it is part of. So once a file proves not to be the one that the metadata
-    describes, none of its chunks is trusted, however well they fit.
+    A chunk does not say which tensor it is part of. So once a file proves not to be the one that `.metadata`
+    describes, none of its chunks is trusted, even those of the right shape.
     """
 
-    def __init__(self, folder: Folder, index: DcpMetadata, metadata: MetadataBuilder) -> None:
-        self._folder, self._metadata = folder, metadata
+    def __init__(self, folder: Folder, dcp_metadata: DcpMetadata, builder: MetadataBuilder) -> None:
+        self._folder, self._builder = folder, builder
         self._reader = ChunkReader(folder.storage)
         self._expected_bytes: dict[str, int] = defaultdict(int)
-        for file, offset_bytes, size_bytes in index.storage_infos:
+        for file, offset_bytes, size_bytes in dcp_metadata.storage_infos:
             self._expected_bytes[file] = max(self._expected_bytes[file], offset_bytes + size_bytes)
         self._paths = {file: folder.path_of(file) for file in self._expected_bytes}
         self._errors: dict[str, Finding] = {}
         self._lost_keys: dict[str, list[str]] = defaultdict(list)
         self.rejected_paths: set[str] = set()
         """The files of another rank or save, as far as the zips opened so far have shown."""
-        metadata.files += self._paths.values()
+        builder.files += self._paths.values()
         for file, path in self._paths.items():
             if match := DATA_FILE.fullmatch(file):
-                metadata.ranks[path] = int(match[1])
-        metadata.world_size = max(metadata.ranks.values(), default=-1) + 1 or None
+                builder.ranks[path] = int(match[1])
+        builder.world_size = max(builder.ranks.values(), default=-1) + 1 or None
         self._put_back_swapped()
-        self._usable_bytes = {file: self._check_size(file) for file in self._paths}
+        self._usable_bytes = {file: self._count_usable_bytes(file) for file in self._paths}
         # A rank with nothing to save writes an empty file, which no metadata lists.
         on_disk = [name for name in folder.files() if DATA_FILE.fullmatch(name) and folder.entries[name].size_bytes]
         leftovers = [name for name in on_disk if name not in self._paths]
-        if leftovers and metadata.names_complete:
+        if leftovers and builder.names_complete:  # otherwise a metadata file is lost, which may have listed them
             message = f"The metadata does not list {format_names(leftovers)}."
-            metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(leftovers[0])))
-            metadata.corrections |= dict.fromkeys(map(folder.path_of, leftovers))
+            builder.report_leftovers(list(map(folder.path_of, leftovers)), message)
 
     def _put_back_swapped(self) -> None:
         """Identify a misnamed file by its size, if no other file should have that size."""
@@ -72,18 +71,14 @@ class DataFiles:
         }
         by_size = {size_bytes: file for file, size_bytes in wrong_sizes.items()}
         for file, size_bytes in self._expected_bytes.items():
-            if (
-                size_bytes in by_size
-                and files_per_size[size_bytes] == 1
-                and (file in wrong_sizes or file not in entries)
-            ):
+            is_wrong_or_missing = file in wrong_sizes or file not in entries
+            if is_wrong_or_missing and size_bytes in by_size and files_per_size[size_bytes] == 1:
                 path = self._paths[file]
-                self._paths[file] = self._metadata.corrections[path] = self._folder.path_of(by_size[size_bytes])
-                message = f"The file's chunks are in {by_size[size_bytes]}, the only file that has its expected size."
-                self._metadata.findings.append(catalogue.MISPLACED(message, path))
+                self._paths[file] = self._builder.corrections[path] = self._folder.path_of(by_size[size_bytes])
+                message = f"The file was renamed to {by_size[size_bytes]}, the only file that has its expected size."
+                self._builder.findings.append(catalogue.MISPLACED(message, path))
 
-    def _check_size(self, file: str) -> int:
-        """Return how many of a file's bytes can be used."""
+    def _count_usable_bytes(self, file: str) -> int:
         storage, path, expected = self._folder.storage, self._paths[file], self._expected_bytes[file]
         try:
             size_bytes = checked_file_size(storage, path)
@@ -96,7 +91,7 @@ class DataFiles:
         # A short file that ends with a complete zip was written that way, and not truncated.
         zip_end = max(size_bytes - _ZIP_END_BYTES, 0)
         if size_bytes > expected or storage.read(path, zip_end, min(size_bytes, 4)) == _ZIP_END_MAGIC:
-            self._reject(file, f"The file is another rank's or another save's: {sizes}.")
+            self._reject(file, f"The file is from another rank or another save: {sizes}.")
             return 0
         self._errors[file] = catalogue.TRUNCATED(f"The file is truncated: {sizes}.", path)
         return size_bytes
@@ -114,14 +109,14 @@ class DataFiles:
                 arrays.append((box, array))
             elif array:
                 reason = f"its chunk of {shorten(key)} has the wrong shape or dtype"
-                self._reject(info.file, f"The file is another rank's or another save's: {reason}.")
+                self._reject(info.file, f"The file is from another rank or another save: {reason}.")
         return arrays
 
     def _open_array(self, key: str, info: StorageInfo) -> StoredArray | None:
         if self._is_present(key, info):
             try:
                 array = self._reader.array(self._paths[info.file], info.offset_bytes, info.size_bytes)
-                self._metadata.checksum_ranges.append(array.checksum_range)
+                self._builder.checksum_ranges.append(array.checksum_range)
                 return array
             except DamagedFileError:
                 self._report_broken_zip(key, info)
@@ -134,9 +129,9 @@ class DataFiles:
             try:
                 blob = self._reader.value(path, info.offset_bytes, info.size_bytes)
                 with checked.parsing(path):
-                    self._metadata.checksum_ranges += blob.checksum_ranges()
+                    self._builder.checksum_ranges += blob.checksum_ranges()
                     value = extract_state(blob, blob.value) if extract else None
-                self._metadata.findings += blob.findings()
+                self._builder.findings += blob.findings()
                 return value
             except DamagedFileError:
                 self._report_broken_zip(key, info)
@@ -151,21 +146,22 @@ class DataFiles:
 
     def _report_broken_zip(self, key: str, info: StorageInfo) -> None:
         path = self._paths[info.file]
-        if self._usable_bytes[info.file] < self._expected_bytes[info.file]:  # bytes may be missing before its end
+        # A short file with a broken zip may have lost bytes in the middle, which would shift all later chunks.
+        if self._usable_bytes[info.file] < self._expected_bytes[info.file]:
             self.rejected_paths.add(path)
-        message = f"The zip of {shorten(key)}, at byte {info.offset_bytes:,}, is broken."
+        message = f"The stored data of {shorten(key)}, a zip at byte {info.offset_bytes:,}, is broken."
         self._errors.setdefault(info.file, catalogue.MALFORMED(message, path))
         self._lost_keys[info.file].append(key)
 
     def reject_other_steps(self, counters: Iterable[tuple[str, StorageInfo]]) -> None:
-        """Compare the files' optimizer step counts. Parameters may differ in theirs, but not file by file."""
-        values: dict[str, list[float]] = defaultdict(list)
+        """Reject a file whose optimizer step differs from the majority's. Skip this if steps differ within a file."""
+        steps_by_file: dict[str, list[float]] = defaultdict(list)
         for key, info in counters:
-            if len(values[info.file]) < _MAX_STEPS_READ and (array := self._open_array(key, info)):
-                values[info.file].append(read_scalar(self._folder.storage, array))
+            if len(steps_by_file[info.file]) < _MAX_STEPS_READ and (array := self._open_array(key, info)):
+                steps_by_file[info.file].append(read_scalar(self._folder.storage, array))
         file_steps = {}
-        for file in values:
-            steps = known_steps(values[file])
+        for file in steps_by_file:
+            steps = known_steps(steps_by_file[file])
             if len(steps) >= _MIN_STEPS_READ and self._paths[file] not in self.rejected_paths:
                 if len(set(steps)) > 1:
                     return
@@ -173,8 +169,8 @@ class DataFiles:
         majority = majority_step(file_steps.values())
         if majority is None:
             return
-        self._metadata.optimizer_step = int(majority)
-        self._metadata.undated = len(file_steps) < len(self._paths)
+        self._builder.optimizer_step = int(majority)
+        self._builder.lacks_steps = len(file_steps) < len(self._paths)
         for file, step in file_steps.items():
             if step != majority:
                 self._reject(file, optimizer_step_message(step, majority))

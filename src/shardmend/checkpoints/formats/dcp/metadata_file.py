@@ -68,10 +68,10 @@ def read_dcp_metadata(storage: Storage, path: str) -> DcpMetadata:
             if len(keys) > MAX_DEPTH:
                 raise PickleLimit(f"its state nests more than {MAX_DEPTH} levels deep")
             key_path = tuple(map(key_text, keys))
-            if ".".join(key_path) != key:  # nothing else would show a changed letter, since the file has no checksum
-                raise ValueError(f"it spells the key {shorten(key_text(key))} in two ways")
+            if ".".join(key_path) != key:  # the file has no checksum, so only this shows a corrupted key
+                raise ValueError(f"its two copies of the key {shorten(key_text(key))} differ")
             if entry.name == "BytesStorageMetadata":
-                metadata.blobs[key_path] = storage_data[key, None]
+                metadata.blobs[key_path] = storage_data[key, None]  # only tensors have offsets
                 continue
             chunks_left -= len(entry.attributes["chunks"])
             if chunks_left < 0:
@@ -91,8 +91,8 @@ def _parse_storage_data(path: str, pickled: dict[Instance, Instance]) -> _Storag
             raise unsupported_layout_error(path, "the index of a compressed DCP checkpoint", fix)
         file = checked.expect(info["relative_path"], str, "a file name")
         if not is_safe_relative_path(file):
-            raise checked.outside(path, file)
-        offsets = None if index.get("offset") is None else checked.counts(index["offset"], "a chunk's offsets")
+            raise checked.outside_path_error(path, file)
+        offsets = None if index.get("offset") is None else checked.integers(index["offset"], "a chunk's offsets")
         extent = checked.count(info["offset"], "an offset"), checked.count(info["length"], "a length")
         storage_data[checked.expect(index["fqn"], str, "a key"), offsets] = StorageInfo(file, *extent)
     return storage_data
@@ -103,8 +103,8 @@ def _parse_tensor(path: str, key: str, fields: dict[str, Any], storage_data: _St
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     tensor = TensorMetadata(dtype_named(path, dtype.name), checked.shape(fields["size"], "a tensor's shape"), {}, {})
     for chunk in fields["chunks"]:
-        extent = chunk.attributes
-        box = Box(checked.counts(extent["offsets"], "a chunk's offsets"), checked.counts(extent["sizes"], "a chunk"))
+        offsets = checked.integers(chunk.attributes["offsets"], "a chunk's offsets")
+        box = Box(offsets, checked.integers(chunk.attributes["sizes"], "a chunk"))
         if not box.numel:
             continue
         if not is_in_bounds(tensor.shape, box):

@@ -46,19 +46,19 @@ def find(folder: Folder) -> Iterator[Part]:
 
 
 def _read(folder: Folder, kind: Kind, options: ReadOptions) -> MetadataBuilder:
-    metadata = MetadataBuilder(_LAYOUT)
+    builder = MetadataBuilder(_LAYOUT)
     if kind == "support" and not options.optimizer:
-        return metadata
-    index = _read_metadata_files(folder, metadata)
-    if not metadata.names_complete and (recovered := _read_with_neighbours_metadata(folder, kind, options)):
-        recovered.findings += metadata.findings
+        return builder
+    metadata = _read_metadata_files(folder, builder)
+    if not builder.names_complete and (recovered := _read_with_neighbours_metadata(folder, kind, options)):
+        recovered.findings += builder.findings
         return recovered
-    _add_entries(metadata, folder, kind, options, index)
-    return metadata
+    _add_entries(builder, folder, kind, options, metadata)
+    return builder
 
 
-def _read_metadata_files(folder: Folder, metadata: MetadataBuilder) -> DcpMetadata:
-    """Read `.metadata` or, from a save without collectives, the union of each rank's own."""
+def _read_metadata_files(folder: Folder, builder: MetadataBuilder) -> DcpMetadata:
+    """Read `.metadata` or, from a save without collectives, the union of the ranks' `__N.metadata` files."""
     by_rank = {int(match[1]): match[0] for match in map(_RANK_METADATA.fullmatch, folder.entries) if match}
     names = [".metadata"]
     if by_rank and ".metadata" not in folder.entries:
@@ -67,7 +67,7 @@ def _read_metadata_files(folder: Folder, metadata: MetadataBuilder) -> DcpMetada
         names = [by_rank[rank] for rank in sorted(by_rank)]
     union = DcpMetadata({}, {}, [], [])
     for path in map(folder.path_of, names):
-        metadata.files.append(path)
+        builder.files.append(path)
         try:
             _merge_into(union, read_dcp_metadata(folder.storage, path), path)
         except DamagedFileError as error:
@@ -75,27 +75,27 @@ def _read_metadata_files(folder: Folder, metadata: MetadataBuilder) -> DcpMetada
             if finding.id == catalogue.MISSING.id:
                 message = "The file is missing, and the .distcp files do not name their tensors."
                 finding = catalogue.NO_INDEX(message, path)
-            metadata.findings.append(finding)
-            metadata.names_complete = False
-    metadata.findings += union.findings
+            builder.findings.append(finding)
+            builder.names_complete = False
+    builder.findings += union.findings
     return union
 
 
-def _merge_into(union: DcpMetadata, index: DcpMetadata, path: str) -> None:
-    for key, tensor in index.tensors.items():
+def _merge_into(union: DcpMetadata, metadata: DcpMetadata, path: str) -> None:
+    for key, tensor in metadata.tensors.items():
         first = union.tensors.get(key, tensor)
         if (first.dtype, first.shape) != (tensor.dtype, tensor.shape):
             message = f"The file gives {shorten('.'.join(key))} another shape or dtype than the other ranks' files do."
             raise DamagedFileError(catalogue.MIXED_STEPS(message, path))
-    for key, tensor in index.tensors.items():
+    for key, tensor in metadata.tensors.items():
         first = union.tensors.setdefault(key, tensor)
         if first is not tensor:
             # Every rank stores a replicated value. The lowest rank has the primary copy, and the next one the replica.
             for box, info in tensor.chunks.items():
                 (first.replicas if box in first.chunks else first.chunks).setdefault(box, info)
-    union.blobs.update(index.blobs)
-    union.storage_infos.extend(index.storage_infos)
-    union.findings.extend(index.findings)
+    union.blobs.update(metadata.blobs)
+    union.storage_infos.extend(metadata.storage_infos)
+    union.findings.extend(metadata.findings)
 
 
 def _read_with_neighbours_metadata(folder: Folder, kind: Kind, options: ReadOptions) -> MetadataBuilder | None:
@@ -105,52 +105,53 @@ def _read_with_neighbours_metadata(folder: Folder, kind: Kind, options: ReadOpti
         if ".metadata" not in neighbour.entries or any(map(_RANK_METADATA.fullmatch, folder.entries)):
             continue
         try:
-            index = read_dcp_metadata(folder.storage, path)
+            metadata = read_dcp_metadata(folder.storage, path)
         except DamagedFileError:
             continue
         trial = MetadataBuilder(_LAYOUT)
-        _add_entries(trial, folder, kind, options._replace(optimizer=True), index)
+        _add_entries(trial, folder, kind, options._replace(optimizer=True), metadata)
         if not any(finding.severity == "error" or finding.id == catalogue.LEFTOVERS.id for finding in trial.findings):
-            metadata = MetadataBuilder(_LAYOUT, files=[folder.path_of(".metadata"), path])
-            _add_entries(metadata, folder, kind, options, index)
-            message = "This file from another step replaces the lost one: it describes every file and chunk correctly."
-            metadata.findings.append(catalogue.BORROWED(message, path, severity="note"))
-            metadata.corrections[folder.path_of(".metadata")] = path
-            return metadata
+            builder = MetadataBuilder(_LAYOUT, files=[folder.path_of(".metadata"), path])
+            _add_entries(builder, folder, kind, options, metadata)
+            message = "This .metadata from another step replaces the lost one, as it describes every chunk correctly."
+            builder.findings.append(catalogue.BORROWED(message, path, severity="note"))
+            builder.corrections[folder.path_of(".metadata")] = path
+            return builder
     return None
 
 
 def _add_entries(
-    metadata: MetadataBuilder, folder: Folder, kind: Kind, options: ReadOptions, index: DcpMetadata
+    builder: MetadataBuilder, folder: Folder, kind: Kind, options: ReadOptions, metadata: DcpMetadata
 ) -> None:
     with checked.parsing(folder.path_of(".metadata")):
         if kind == "support":
-            moments = {".".join(path): path for path in index.tensors}
+            moments = {".".join(path): path for path in metadata.tensors}
             paths = state_tree.TensorPaths(weights={}, optimizer=moments, has_optimizer=True, findings=[])
         else:
-            is_matrix = {path: each.dtype.castable and len(each.shape) > 1 for path, each in index.tensors.items()}
-            paths = state_tree.split(folder.path, is_matrix, index.blobs, every_key=options.every_key)
-    metadata.findings += paths.findings
-    metadata.has_optimizer, metadata.undated = paths.has_optimizer, True
+            is_matrix = {path: each.dtype.castable and len(each.shape) > 1 for path, each in metadata.tensors.items()}
+            paths = state_tree.split(folder.path, is_matrix, metadata.blobs, every_key=options.every_key)
+    builder.findings += paths.findings
+    builder.has_optimizer, builder.lacks_steps = paths.has_optimizer, True
 
     # Every zip is opened before any is used, since a later one may show that its whole file cannot be trusted.
-    files = DataFiles(folder, index, metadata)
-    wanted = index.tensors if options.optimizer else {path: index.tensors[path] for path in paths.weights.values()}
+    files = DataFiles(folder, metadata, builder)
+    wanted_paths = metadata.tensors if options.optimizer else paths.weights.values()
+    wanted = {path: metadata.tensors[path] for path in wanted_paths}
     arrays = {
         path: [files.open_chunks(".".join(path), tensor.dtype, chunks) for chunks in (tensor.chunks, tensor.replicas)]
         for path, tensor in wanted.items()
     }
     blobs = {}
     if options.optimizer:
-        for path, info in index.blobs.items():
+        for path, info in metadata.blobs.items():
             blobs[path] = files.open_blob(".".join(path), info, extract=options.include_optimizer_state)
-    counters = {name: index.tensors[path] for name, path in paths.optimizer.items() if name.endswith(".step")}
+    counters = {name: metadata.tensors[path] for name, path in paths.optimizer.items() if name.endswith(".step")}
     files.reject_other_steps((name, info) for name, tensor in counters.items() for info in tensor.chunks.values())
-    metadata.findings += files.findings()
+    builder.findings += files.findings()
     incomplete: list[str] = []
 
     def tensor_at(path: KeyPath, role: Role) -> Tensor:
-        tensor = index.tensors[path]
+        tensor = metadata.tensors[path]
         shape = tensor.shape
         primary, replica = (
             [place_chunk(shape, box.offsets, array) for box, array in opened if array.file not in files.rejected_paths]
@@ -166,18 +167,19 @@ def _add_entries(
             copies.append(Copy(tensor.dtype, chunks, "own" if ranks_agree else "other rank"))
         return Tensor(shape, tuple(copies), role)
 
-    metadata.weights = {name: tensor_at(path, "unknown") for name, path in paths.weights.items()}
+    builder.weights = {name: tensor_at(path, "unknown") for name, path in paths.weights.items()}
     if options.optimizer:
-        metadata.optimizer_tensors = {name: tensor_at(path, "moment") for name, path in paths.optimizer.items()}
+        builder.optimizer_tensors = {name: tensor_at(path, "moment") for name, path in paths.optimizer.items()}
     if options.include_optimizer_state:
-        known = {path: metadata.optimizer_tensors[name] for name, path in paths.optimizer.items()}
+        by_path = {path: builder.optimizer_tensors[name] for name, path in paths.optimizer.items()}
         weights = set(paths.weights.values())
-        tensors = {path: known.get(path) or tensor_at(path, "moment") for path in index.tensors if path not in weights}
+        non_weights = [path for path in metadata.tensors if path not in weights]
+        tensors = {path: by_path.get(path) or tensor_at(path, "moment") for path in non_weights}
         with checked.parsing(folder.path_of(".metadata")):
-            metadata.optimizers, metadata.extras = extract_optimizers(folder.path, _unflatten(tensors | blobs), weights)
+            builder.optimizers, builder.extras = extract_optimizers(folder.path, _unflatten(tensors | blobs), weights)
     if incomplete:
-        message = f"No chunk holds part of {format_names(incomplete)}: the files of some rank are missing."
-        metadata.findings.append(catalogue.MISSING(message, folder.path, tensors=incomplete))
+        message = f"Part of {format_names(incomplete)} is in no chunk: the files of at least one rank are missing."
+        builder.findings.append(catalogue.MISSING(message, folder.path, tensors=incomplete))
 
 
 def _unflatten(leaves: Mapping[KeyPath, object]) -> dict[str, Any]:
@@ -197,12 +199,10 @@ def _unflatten(leaves: Mapping[KeyPath, object]) -> dict[str, Any]:
             return node
         if node.keys() == set(map(str, range(len(node)))):
             return [restore_types(node[str(index)]) for index in range(len(node))]
-        return _restore_lr_lambdas(
-            {
-                key: _restore_milestones(item) if key == "milestones" else restore_types(item)
-                for key, item in node.items()
-            }
-        )
+        state = {}
+        for key, item in node.items():
+            state[key] = _restore_milestones(item) if key == "milestones" else restore_types(item)
+        return _restore_lr_lambdas(state)
 
     return {key: restore_types(item) for key, item in root.items()}
 
@@ -215,9 +215,9 @@ def _restore_milestones(value: object) -> object:
 
 
 def _restore_lr_lambdas(state: dict[str, Any]) -> dict[str, Any]:
-    """Complete the state of a `LambdaLR`, which has no setting of its own but `lr_lambdas`, and needs that to load.
+    """Complete the state of a `LambdaLR`, which needs `lr_lambdas` to load and has no other key of its own.
 
-    With Transformers' schedules that is a list of empty dictionaries, for which DCP stores nothing.
+    With Transformers' schedules `lr_lambdas` is a list of empty dictionaries, for which DCP stores nothing.
     """
     if "last_epoch" in state and isinstance(state.get("base_lrs"), list) and state.keys() <= _BASE_SCHEDULER_KEYS:
         return state | {"lr_lambdas": [{} for _ in state["base_lrs"]]}

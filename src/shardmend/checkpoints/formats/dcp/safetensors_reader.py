@@ -38,7 +38,7 @@ def find(folder: Folder) -> Iterator[Part]:
 def _read(folder: Folder, on_disk: list[re.Match[str]], _: ReadOptions) -> MetadataBuilder:
     world_size = max(int(match[1]) for match in on_disk)
     files_per_rank = max(int(match[3]) for match in on_disk)
-    metadata = MetadataBuilder(Layout("DCP, safetensors pieces"), world_size=world_size, undated=True)
+    metadata = MetadataBuilder(Layout("DCP, safetensors pieces"), world_size=world_size, lacks_steps=True)
     # A rank saves its chunk of every sharded tensor, even an empty one, so all ranks have the same number of files.
     numbers = product(range(1, world_size + 1), range(1, files_per_rank + 1))
     expected = (f"shard-{rank:05}-model-{number:05}-of-{files_per_rank:05}.safetensors" for rank, number in numbers)
@@ -65,13 +65,13 @@ def _read(folder: Folder, on_disk: list[re.Match[str]], _: ReadOptions) -> Metad
     is_complete = not metadata.findings and any(_proves_world_size(each, world_size) for each in chunks.values())
     metadata.shapes_inferred = not is_complete
     if incomplete and not metadata.findings:
-        message = f"No file holds part of {format_names(incomplete)}: a file of some rank is missing."
+        message = f"Part of {format_names(incomplete)} is in no file: a file of at least one rank is missing."
         metadata.findings.append(catalogue.MISSING(message, folder.path, tensors=incomplete))
     return metadata
 
 
 def _proves_world_size(chunks: _Chunks, world_size: int) -> bool:
-    """Return whether a tensor's last chunk is a remainder that no larger number of ranks would have left."""
+    """Return whether a tensor's short last chunk shows that no later rank's file can be missing."""
     if len(chunks) != world_size or world_size < 2 or not chunks[0][1].shape:
         return False
     if any(any(offsets[1:]) for offsets, _ in chunks) or len({offsets for offsets, _ in chunks}) < world_size:

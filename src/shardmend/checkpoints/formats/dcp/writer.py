@@ -34,8 +34,8 @@ _TORCH_ADAM_DEFAULTS: dict[str, object] = {
     "fused": None,
     "decoupled_weight_decay": None,
 }
-"""Another library's Adam that lacks one of these settings lacks the feature, but it may decay weights in either way.
-Given None for that, torch's AdamW stays AdamW and its Adam stays Adam."""
+"""The values for settings that another library's Adam did not save. Its kind of weight decay is unknown, and with
+`decoupled_weight_decay=None` torch's AdamW stays AdamW and its Adam stays Adam."""
 
 _KeyPath = tuple[str | int, ...]
 
@@ -54,7 +54,7 @@ def write_dcp(training: TrainingState, ranks: int) -> Files:
 def _with_required_keys(training: TrainingState) -> TrainingState:
     """Add what `dcp.load` will ask for. It demands every key of the live optimizer, and a tensor for a tensor.
 
-    `Optimizer.load_state_dict` makes these same changes to the state of another Adam, but only sees it afterwards.
+    `Optimizer.load_state_dict` makes these same changes to the state of another Adam, but runs after `dcp.load`.
     """
     groups, state = [], dict(training.state)
     for group in training.groups:
@@ -131,7 +131,7 @@ class _FolderWriter:
         extents = []
         for number, (offsets, chunk) in enumerate(chunks):
             rank = number
-            if len(chunks) == 1 and tensor.shape:  # a small tensor goes to the shortest file, but a step to the first
+            if len(chunks) == 1 and tensor.shape:  # an unsplit tensor goes to the shortest file, a scalar to rank 0
                 rank = self._file_bytes.index(min(self._file_bytes))
             self._append_zip(rank, chunk, {"fqn": key, "index": number, "offset": Size(offsets)})
             extent = {"offsets": Size(offsets), "sizes": Size(chunk.shape)}
@@ -157,4 +157,4 @@ def _split_rows(tensor: Tensor, ranks: int) -> Iterator[tuple[Shape, Stored]]:
 
 
 def _chunk(tensor: Tensor, shape: Shape, start: int) -> Stored:
-    return Stored(tensor.dtype, shape, lambda _: [FlatSlice(tensor, FlatRange(start, start + prod(shape)))])
+    return Stored(tensor.dtype, shape, lambda _rank: [FlatSlice(tensor, FlatRange(start, start + prod(shape)))])

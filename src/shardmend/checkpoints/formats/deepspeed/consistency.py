@@ -30,7 +30,7 @@ def check_consistency(
     steps = known_steps(states.step for states in ranks.optimizer_states.values())
     # Stage 3 calls the optimizer once for each sub-group, and each of those calls may advance a group's count.
     first = next(iter(ranks.optimizer_states.values()), None)
-    max_calls = len(first.masters) if first and first.stage == 3 and first.counts_by_group else 1
+    max_calls = len(first.masters) if first and first.stage == 3 and first.has_group_step else 1
     plausible = {count * calls for count in expected_optimizer_steps(model) for calls in range(1, max_calls + 1)}
     if steps and steps[0] not in plausible:
         _report_unequal_steps(metadata, ranks, model, steps[0], tag_step)
@@ -48,7 +48,7 @@ def _step_in_name(tag: Folder) -> int | None:
 
 
 def _check_frozen_weights(metadata: MetadataBuilder, ranks: Ranks, model: ModelStates) -> None:
-    # The Trainer leaves them out with every adapter, whose base model is known to be elsewhere.
+    # The Trainer always omits an adapter's frozen weights, which are its base model's.
     if model.lists_frozen or any(map(is_adapter_name, metadata.weights)):
         return
     if ranks.stage in (2, 3):
@@ -64,18 +64,18 @@ def _report_unequal_steps(
 ) -> None:
     """Either all optimizer files or all model states are from another save, or the optimizer was restarted."""
     if tag_step != model.step and optimizer_step > expected_optimizer_steps(model)[0]:
-        subject, stale = "the model states are", [states.path for states in ranks.model_states.values()]
+        subject, wrong_step_paths = "the model states are", [states.path for states in ranks.model_states.values()]
     else:
         subject = "the optimizer files, which hold the weights, are"
-        stale = [states.path for states in ranks.optimizer_states.values()]
-    metadata.suspect_files.update(stale)
+        wrong_step_paths = [states.path for states in ranks.optimizer_states.values()]
+    metadata.suspect_files.update(wrong_step_paths)
     if ranks.stage == 3:  # in the other stages, comparing the fp32 weights with their 16-bit copy will decide
         message = (
             f"The model states are from step {model.step}, and the optimizer has taken {optimizer_step:.0f} steps. "
             f"Unless the optimizer was restarted on a resume, {subject} from another save."
         )
-        metadata.findings.append(catalogue.MIXED_STEPS(message, stale[0], heuristic=True))
-        metadata.stale_files.update(stale)
+        metadata.findings.append(catalogue.MIXED_STEPS(message, wrong_step_paths[0], heuristic=True))
+        metadata.other_step_files.update(wrong_step_paths)
 
 
 def _check_step_against_names(
@@ -83,8 +83,8 @@ def _check_step_against_names(
 ) -> None:
     """Files that agree with each other may all be from another step than the tag and trainer_state.json say.
 
-    A name alone proves nothing, because scripts count steps in their own ways. But the Trainer lets DeepSpeed name
-    the tag, and a file that another checkpoint has too was copied from there.
+    A tag's name alone proves nothing, because scripts count steps in their own ways. So report only a tag that the
+    Trainer saved, which DeepSpeed names itself, or a file that is identical to one in the other step's tag.
     """
     tag_step, trainers_step = _step_in_name(tag), trainer_step(tag.storage, tag.storage.parent(tag.path))
     other_steps = [step for step in (tag_step, trainers_step) if step not in (None, model.step)]
@@ -92,17 +92,17 @@ def _check_step_against_names(
         return
     paths = [states.path for states in ranks.model_states.values()]
     paths += [states.path for states in ranks.optimizer_states.values()]
-    stale = []
+    wrong_step_paths = []
     for other in options.neighbours():
         if _step_in_name(other) == model.step:
-            stale = [path for path in paths if _is_same_file(tag, other, os.path.basename(path))]
-        if stale:
+            wrong_step_paths = [path for path in paths if _is_same_file(tag, other, os.path.basename(path))]
+        if wrong_step_paths:
             break
-    if not stale and trainers_step is not None and tag_step not in (None, model.step):
-        stale = paths
+    if not wrong_step_paths and trainers_step is not None and tag_step not in (None, model.step):
+        wrong_step_paths = paths
     message = f"The file is from step {model.step}, but is in the checkpoint of step {other_steps[0]}."
-    metadata.findings += [catalogue.MIXED_STEPS(message, path, heuristic=True) for path in stale]
-    metadata.stale_files.update(stale)
+    metadata.findings += [catalogue.MIXED_STEPS(message, path, heuristic=True) for path in wrong_step_paths]
+    metadata.other_step_files.update(wrong_step_paths)
 
 
 def _is_same_file(tag: Folder, other: Folder, name: str) -> bool:
@@ -110,5 +110,5 @@ def _is_same_file(tag: Folder, other: Folder, name: str) -> bool:
         return False
     length = min(tag.entries[name].size_bytes, _ZIP_DIRECTORY_BYTES)
     offset = tag.entries[name].size_bytes - length
-    own, others = (tag.storage.read(folder.path_of(name), offset, length) for folder in (tag, other))
-    return own == others
+    tail, other_tail = (tag.storage.read(folder.path_of(name), offset, length) for folder in (tag, other))
+    return tail == other_tail

@@ -25,7 +25,7 @@ LAYOUT_KEYS = frozenset(
     | {"shared_params", "dp_world_size", "mp_world_size", "checkpoint_parallel_dimensions", "ds_config", "ds_version"}
     | {"universal_checkpoint_info", "num_experts", "ds_autoep_layers"}
 )
-"""The entries of the model states that describe the files. All others are the run's own state."""
+"""The entries of the model states that describe the files. All other entries are training state."""
 _WRAPPER_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
 
 FlatNames = Iterable[tuple[int, Iterable[str]]]
@@ -67,7 +67,7 @@ def add_optimizer(metadata: MetadataBuilder, file: TorchFile, wrapper: dict[str,
     engine = metadata.engine
     assert engine
     engine.wrapper.update(extract_state(file, {key: wrapper[key] for key in _WRAPPER_KEYS if key in wrapper}))
-    inner = wrapper.get("optimizer_state_dict") or wrapper.get("base_optimizer_state") or wrapper
+    inner = wrapper.get("optimizer_state_dict") or wrapper.get("base_optimizer_state") or wrapper  # such as Adam's
     if isinstance(inner, list):  # `elastic_checkpoint` saves no settings
         inner = {"state": dict(enumerate(inner)), "param_groups": [{"params": [index]} for index in range(len(inner))]}
     names_by_flat: dict[int, list[str]] = {}

@@ -80,7 +80,7 @@ class ModelStates:
 class Model:
     """The module and its parameter lists, which the model states of every data-parallel rank repeat.
 
-    The file has up to two names for a weight. Here each has one, which `state_dict_names` chooses.
+    A weight's `state_dict` key and its `named_parameters` name may differ. `state_dict_names` picks one name for both.
     """
 
     def __init__(self, file: TorchFile) -> None:
@@ -135,7 +135,7 @@ class OptimizerStates:
         self.partition_counts = counts if len(counts) == len(flats) else [self.world_size] * len(flats)
         """A group of experts is partitioned over fewer ranks than the others."""
 
-        # People strip the moments to save space, and `elastic_checkpoint` writes a list.
+        # The wrapped optimizer's state dict. People strip it to save space, and `elastic_checkpoint` writes a list.
         inner = state.get("optimizer_state_dict" if self.stage == 3 else "base_optimizer_state") or []
         by_group = dict(enumerate(inner)) if isinstance(inner, list) else inner.get("state", {})
         param_groups = [] if isinstance(inner, list) else inner.get("param_groups", [])
@@ -152,7 +152,7 @@ class OptimizerStates:
         """In stages 1 and 2, how many elements of each parameter this rank holds."""
         self.step = _read_step(storage, file, [*states[:1], *param_groups[:1]])
         """How often the optimizer has stepped. It is NaN if damage has destroyed the count."""
-        self.counts_by_group = not any("step" in group for group in states)
+        self.has_group_step = not any("step" in group for group in states)
         """Whether `step` is that of a parameter group, because the optimizer keeps none for each parameter."""
         scaler = state.get("loss_scaler")
         scaler_step = scaler.attributes.get("cur_iter") if isinstance(scaler, Instance) else None

@@ -53,8 +53,8 @@ class AutoTP:
             self._replicated = set(self._names(info["tp_replicated_parameter_patterns"]))
             self._row_parallel = set(self._names(info.get("parameter_with_row_parallelism_patterns", ())))
             fused = [pattern for entry in info.get("parameter_with_sub_params", ()) for pattern in entry["patterns"]]
-            others = [pattern for key in _UNSUPPORTED_LISTS for pattern in info.get(key, ())]
-            self._unsupported = set(self._names(fused + others))
+            unsupported = [pattern for key in _UNSUPPORTED_LISTS for pattern in info.get(key, ())]
+            self._unsupported = set(self._names(fused + unsupported))
 
     def _names(self, patterns: Iterable[str]) -> list[str]:
         matches = [_EXACT_NAME.fullmatch(checked.tensor_name(pattern)) for pattern in patterns]
@@ -83,7 +83,7 @@ class AutoTP:
         if len(other_axes) > 1 or any(len(tensor.shape) <= axis for tensor in shards.values()):
             raise self._unsupported_error(name)
         boxes, length = {}, 0
-        for rank in range(self._tp_size):  # a lost rank leaves a gap, of a width that no longer matters
+        for rank in range(self._tp_size):  # a lost rank leaves a gap, so its exact width does not matter
             shape = shards.get(rank, first).shape
             offsets = tuple(length if other == axis else 0 for other in range(len(shape)))
             boxes[rank] = [(Box((0,) * len(shape), shape), offsets)]
@@ -110,7 +110,7 @@ class AutoTP:
 def _as_box(shape: Shape, sizes: Shape, start: object, strides: object) -> Box | None:
     """Return the box that a strided view of a tensor covers, if it is one."""
     contiguous, offset = row_major_strides(shape), checked.count(start, "a chunk's offset")
-    if checked.counts(strides, "a chunk's strides") != contiguous or 0 in shape:
+    if checked.integers(strides, "a chunk's strides") != contiguous or 0 in shape:
         return None
     box = Box(tuple(offset // stride % size for size, stride in zip(shape, contiguous, strict=True)), sizes)
     return box if is_in_bounds(shape, box) else None
@@ -122,7 +122,8 @@ def join(parts: list[MetadataBuilder], auto_tp: AutoTP | None = None) -> Metadat
     dp_size = first.world_size or 1
     whole = MetadataBuilder(first.layout, step=first.step, versions=first.versions, in_order=first.in_order)
     whole.world_size, whole.extras, whole.engine = len(parts) * dp_size, first.extras, first.engine
-    whole.omits_frozen, whole.may_omit_frozen, whole.undated = first.omits_frozen, first.may_omit_frozen, first.undated
+    whole.omits_frozen, whole.may_omit_frozen = first.omits_frozen, first.may_omit_frozen
+    whole.lacks_steps = first.lacks_steps
     shards_by_name: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for mp_rank, part in enumerate(parts):
         part.ranks = {path: mp_rank * dp_size + rank for path, rank in part.ranks.items()}

@@ -42,14 +42,15 @@ def add_experts(metadata: MetadataBuilder, tag: Folder, experts_per_layer: list[
     for file, arrays in files.items():
         layer, _ = expected[file]
         examples[layer] = [match for match in map(EXPERT_PARAMETER.fullmatch, arrays) if match]
-        own_buffers = {match[0] for match in examples[layer] if match.group("layer", "rest") in expert_buffers}
+        file_buffers = {match[0] for match in examples[layer] if match.group("layer", "rest") in expert_buffers}
         for name, array in arrays.items():
-            _add_weight(metadata, name, array, own_buffers)
+            _add_weight(metadata, name, array, file_buffers)
     # The experts of a layer are alike, so any of them shows which weights a lost one had.
     lost = [expected[file] for file in expected if file not in files]
     names = [f"{match['layer']}{expert}{match['rest']}" for layer, expert in lost for match in examples.get(layer, ())]
     _report_absent(metadata, names, tag.path)
-    if any(layer not in examples for layer, _ in lost) and (expert_buffers or metadata.frozen != set()):
+    may_have_untrained = bool(expert_buffers) or metadata.frozen != set()  # the optimizer names only trained weights
+    if may_have_untrained and any(layer not in examples for layer, _ in lost):
         metadata.names_complete = False
 
 
@@ -58,13 +59,13 @@ def add_layers(metadata: MetadataBuilder, tag: Folder, buffers: Collection[str],
     on_disk = [match for match in map(LAYER_FILE.fullmatch, tag.files()) if match]
     if any(int(match["tp_rank"] or 0) for match in on_disk):
         raise unsupported_layout_error(tag.path, "a Megatron tensor-parallel pipeline checkpoint", MEGATRON_FIX)
-    known = {int(match[1]) for match in map(_LAYER_PREFIX.match, [*metadata.weights, *buffers]) if match}
-    numbers = known | {int(match["layer"]) for match in on_disk}
+    with_masters = {int(match[1]) for match in map(_LAYER_PREFIX.match, [*metadata.weights, *buffers]) if match}
+    numbers = with_masters | {int(match["layer"]) for match in on_disk}
     suffix = on_disk[0]["suffix"] if on_disk else ""
     expected = {f"layer_{number:02}{suffix}-model_states.pt": number for number in sorted(numbers)}
     files = read_torch_files(tag, expected, partial(read_state_dict, metadata), metadata)
     layers = {expected[file]: arrays for file, arrays in files.items()}
-    without_masters = {number: arrays for number, arrays in layers.items() if number not in known}
+    without_masters = {number: arrays for number, arrays in layers.items() if number not in with_masters}
     prefixes = _tied_prefixes(tag.storage, metadata, without_masters)
     for number, arrays in layers.items():
         for name, array in arrays.items():
@@ -75,8 +76,9 @@ def add_layers(metadata: MetadataBuilder, tag: Folder, buffers: Collection[str],
     if without_file and metadata.frozen is not None and len(files) == len(expected):
         message = f"The file of the tied layer that holds {format_names(without_file)} is missing."
         metadata.findings.append(catalogue.MISSING(message, tag.path, tensors=without_file))
-    # A lost layer that the optimizer does not know is taken to be tied if nothing is frozen.
-    metadata.names_complete &= numbers <= layers.keys() | known or (metadata.frozen == set() and bool(tied))
+    # A lost layer without masters hides unknown weights, unless nothing is frozen and it can be taken to be tied.
+    unknown_layers = numbers - layers.keys() - with_masters
+    metadata.names_complete &= not unknown_layers or (metadata.frozen == set() and bool(tied))
     _check_layers_without_file(metadata, tag, numbers, options)
 
 
@@ -87,7 +89,7 @@ def _add_weight(metadata: MetadataBuilder, name: str, array: StoredArray, buffer
         if metadata.frozen is not None and name not in buffers:
             metadata.frozen.add(name)
     elif master.shape != array.shape or master.dtype.castable != array.dtype.castable:
-        message = f"The file's {name} has the shape {list(array.shape)}, and the optimizer's has {list(master.shape)}."
+        message = f"{name} has the shape {list(array.shape)} in this file, and {list(master.shape)} in the optimizer."
         metadata.findings.append(catalogue.MIXED_STEPS(message, array.file, tensors=[name]))
     elif master.role == "parameter":
         metadata.weights[name] = master._replace(copies=master.copies + unsharded_tensor(array).copies)

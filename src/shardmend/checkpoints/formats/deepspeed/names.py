@@ -50,7 +50,7 @@ def state_dict_names(
         keyless = [name for name in parameters if name in unmatched and name not in matches]
         placeholders = [key for key, shape in key_shapes.items() if key in free_keys and shape == (0,)]
         if len(keyless) == len(placeholders):
-            # Each is some parameter's second name. It holds nothing, so it does no harm not to know whose.
+            # Each placeholder is the key of one of these parameters. It holds no data, so any pairing will do.
             owners = dict(zip(placeholders, keyless, strict=True))
             keys = {key: owners.get(unwrapped, unwrapped) for key, unwrapped in keys.items()}
     matches |= close_matches

@@ -20,6 +20,7 @@ from shardmend.checkpoints.formats.deepspeed.files import (
 )
 from shardmend.checkpoints.formats.file_sets import known_steps, majority_step, optimizer_step_message
 from shardmend.checkpoints.formats.part import MAX_RANKS, Folder
+from shardmend.checkpoints.metadata import OMIT_FILE, Correction
 from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.findings.finding import Finding, Rule
@@ -30,7 +31,7 @@ States = TypeVar("States", ModelStates, OptimizerStates)
 
 _LAST_WITH_STARTUP_STEP = (0, 10, 3)
 _FIRST_WITHOUT_STARTUP_STEP = (0, 14, 4)
-"""Old releases step the optimizer once at start-up. Those between these two may do either."""
+"""Old releases step the optimizer once at start-up. Releases between these two versions may or may not."""
 
 
 class TagFiles:
@@ -74,7 +75,7 @@ class Ranks:
     optimizer_states: dict[int, OptimizerStates] = field(default_factory=dict)
     expected_paths: dict[str, int] = field(default_factory=dict)
     """Every file that there should be, with its rank."""
-    corrections: dict[str, bytes | str | None] = field(default_factory=dict)
+    corrections: dict[str, Correction] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -101,9 +102,9 @@ def assign_ranks(files: TagFiles, mp_rank: int) -> Ranks:
     if mp_rank == 0:
         on_disk.update(*(names for other, names in files.by_mp_rank.items() if other >= files.mp_world_size))
     if leftovers := sorted(on_disk - {*model_names, *optimizer_names}):
-        message = f"A checkpoint of {format_count(ranks.world_size, 'rank')} has no use for {format_names(leftovers)}."
+        message = f"A checkpoint of {format_count(ranks.world_size, 'rank')} does not use {format_names(leftovers)}."
         ranks.findings.append(catalogue.LEFTOVERS(message, tag.path_of(leftovers[0])))
-        ranks.corrections |= dict.fromkeys(map(tag.path_of, leftovers))
+        ranks.corrections |= dict.fromkeys(map(tag.path_of, leftovers), OMIT_FILE)
     ranks.model_states = _by_saving_rank(tag, ranks, model_names, files.model_states)
     ranks.optimizer_states = _by_saving_rank(tag, ranks, optimizer_names, files.optimizer_states)
     _reject_other_runs(ranks)
@@ -119,7 +120,7 @@ def assign_ranks(files: TagFiles, mp_rank: int) -> Ranks:
 
 
 def _infer_stage_and_world_size(files: TagFiles, mp_rank: int) -> Ranks:
-    """Go by the lowest ranks, since those are the ones that a later, smaller run overwrites."""
+    """Trust the lowest ranks' files: a later save on fewer ranks overwrites those, and leaves the higher ranks'."""
     on_disk = files.by_mp_rank[mp_rank]
     optimizers = [files.optimizer_states[name] for name in on_disk if name in files.optimizer_states]
     models = [files.model_states[name] for name in on_disk if name in files.model_states]
@@ -166,7 +167,7 @@ def _by_saving_rank(tag: Folder, ranks: Ranks, names: list[str], parsed: dict[st
         return by_rank
     for states in parsed.values():
         saver = coordinates_in(f"{states.saved_as}.pt")
-        is_leftover = states.path in ranks.corrections and ranks.corrections[states.path] is None
+        is_leftover = states.path in ranks.corrections and ranks.corrections[states.path] is OMIT_FILE
         if saver is None or saver.mp_rank != ranks.mp_rank or is_leftover:
             continue
         if saver.rank < len(names) and saver.rank not in by_rank:
@@ -209,24 +210,25 @@ def _reject_model_states_of_other_steps(ranks: Ranks) -> None:
 
 
 def _reject_optimizer_states_of_other_steps(ranks: Ranks) -> None:
-    """Compare the optimizer's and the loss scaler's counts. Those that fit the model states beat any majority."""
-    dated = {rank: states for rank, states in ranks.optimizer_states.items() if not math.isnan(states.step or 0)}
-    counts = [pair for pair, _ in Counter((each.step, each.scaler_step) for each in dated.values()).most_common()]
+    """Compare the optimizer's and the loss scaler's counts. Counts that fit the model states beat any majority."""
+    with_step = {rank: states for rank, states in ranks.optimizer_states.items() if not math.isnan(states.step or 0)}
+    counts = [pair for pair, _ in Counter((each.step, each.scaler_step) for each in with_step.values()).most_common()]
     if len(counts) < 2:
         return
     if first := ranks.first:
+        # Each pair is (optimizer step, scaler step), and None means that the file does not record that count.
         fitting = [pair for step in expected_optimizer_steps(first) for pair in counts if pair[0] in (step, None)]
         counts = sorted(fitting, key=lambda pair: (pair[0] is None, pair[1] not in (first.step, None))) or counts
     step, scaler_step = counts[0]
-    for rank, states in dated.items():
+    for rank, states in with_step.items():
         if states.step != step:
             ranks.reject(ranks.optimizer_states, rank, optimizer_step_message(states.step, step))
         elif states.scaler_step != scaler_step:
             ranks.reject(ranks.optimizer_states, rank, optimizer_step_message(states.scaler_step, scaler_step))
 
 
-def reject_stale_mp_ranks(all_ranks: list[Ranks]) -> None:
-    """Compare the model-parallel ranks. The files of one may be stale together, and so agree with each other."""
+def reject_mp_ranks_of_other_steps(all_ranks: list[Ranks]) -> None:
+    """Compare the model-parallel ranks. All files of one such rank may be from the same wrong step."""
     step = majority_step(ranks.first.step for ranks in all_ranks if ranks.first)
     optimizer_step = majority_step(states.step for ranks in all_ranks for states in ranks.optimizer_states.values())
     for ranks in all_ranks:

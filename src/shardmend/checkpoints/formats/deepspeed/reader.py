@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +31,7 @@ def find(folder: Folder) -> Iterator[Part]:
     """Yield the one tag that DeepSpeed would load from this folder."""
     if _is_tag(folder):
         names = [name for name in folder.entries if _TAG_FILE.fullmatch(name) or re.match(r"zero\Z|expp_rank_", name)]
-        yield _part(folder, names, [])
+        yield _part(folder, names)
         return
     numbered = {int(match[1]): match[0] for match in map(STEP_TAG.fullmatch, folder.folders()) if match}
     newest_first = [numbered[step] for step in sorted(numbered, reverse=True)]
@@ -49,7 +49,7 @@ def find(folder: Folder) -> Iterator[Part]:
     universal_tag, universal_findings = _read_latest(folder, "latest_universal")
     if universal_tag and not universal_findings:
         # The `latest` of the run that was converted may have been kept without its tag.
-        yield _part(folder.child(universal_tag), ["latest", "latest_universal", universal_tag.split("/")[0]], [])
+        yield _part(folder.child(universal_tag), ["latest", "latest_universal", universal_tag.split("/")[0]])
     elif child := _guess_tag(folder, newest_first, has_latest=bool(findings)):
         name = os.path.basename(child.path)
         message = f"There is no `latest` file, so the newest tag folder, {name}, was read."
@@ -113,13 +113,13 @@ def _refuse_link(folder: Folder, name: str, _: ReadOptions) -> MetadataBuilder:
     raise broken_link(folder.storage, folder.path_of(name))
 
 
-def _part(tag: Folder, names: list[str], findings: list[Finding]) -> Part:
+def _part(tag: Folder, names: list[str], findings: Sequence[Finding] = ()) -> Part:
     if "offloaded_tensors" in tag.entries:
         return unsupported_part(tag.path, names, "a DeepSpeed checkpoint with NVMe offload", NVME_FIX)
     return Part("training", tag.path, frozenset(names), partial(_read, tag, findings))
 
 
-def _read(tag: Folder, findings: list[Finding], options: ReadOptions) -> MetadataBuilder:
+def _read(tag: Folder, findings: Sequence[Finding], options: ReadOptions) -> MetadataBuilder:
     metadata = read_tag(tag, options)
     metadata.findings += findings
     for finding in findings:

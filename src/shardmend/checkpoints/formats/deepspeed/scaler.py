@@ -17,14 +17,14 @@ def for_deepspeed(training: TrainingState) -> dict[str, object] | None:
     """Return the scaler's entries in ZeRO's state, or None if neither the run nor the config gives a scaler."""
     engine, fp16 = training.engine, section(training.config, "fp16")
     is_fp16 = precision(training.config) == FLOAT16
-    is_undecided = not (engine or training.is_config_named) or is_deferred(fp16.get("enabled"))
-    is_unchanged = engine is not None and (is_undecided or is_fp16 == (precision(engine.config) == FLOAT16))
-    if engine and is_unchanged and isinstance(engine.wrapper.get("loss_scaler"), Instance):
+    is_precision_unknown = not (engine or training.is_config_named) or is_deferred(fp16.get("enabled"))
+    keeps_precision = engine is not None and (is_precision_unknown or is_fp16 == (precision(engine.config) == FLOAT16))
+    if engine and keeps_precision and isinstance(engine.wrapper.get("loss_scaler"), Instance):
         saved = {key: value for key, value in engine.wrapper.items() if key != "clip_grad"}
         return {"dynamic_loss_scale": False, "overflow": False} | saved
-    if not is_fp16 and not is_undecided:
+    if not is_fp16 and not is_precision_unknown:
         return static_scaler(1.0)
-    if is_fp16 and (scale := _setting(fp16, "loss_scale", 0)):
+    if is_fp16 and (scale := _setting(fp16, "loss_scale", default=0)):  # 0 means a dynamic scale
         return static_scaler(scale)
     state = _dynamic_state(engine) or _from_torch(training.extras.get("scaler"), training.step)
     return _dynamic_scaler(fp16, state) if state or is_fp16 else None

@@ -7,7 +7,7 @@ from functools import partial
 from shardmend.checkpoints.containers import checked
 from shardmend.checkpoints.formats.builder import MetadataBuilder
 from shardmend.checkpoints.formats.deepspeed import model_parallel, module_files, unpartitioned
-from shardmend.checkpoints.formats.deepspeed.ranks import Ranks, TagFiles, assign_ranks, reject_stale_mp_ranks
+from shardmend.checkpoints.formats.deepspeed.ranks import Ranks, TagFiles, assign_ranks, reject_mp_ranks_of_other_steps
 from shardmend.checkpoints.formats.deepspeed.universal import add_universal
 from shardmend.checkpoints.formats.deepspeed.zero import read_mp_rank
 from shardmend.checkpoints.formats.file_sets import read_torch_files
@@ -29,7 +29,7 @@ def read_tag(tag: Folder, options: ReadOptions) -> MetadataBuilder:
     if files.first and files.mp_world_size * files.first.world_size > MAX_RANKS:
         raise unsupported_layout_error(tag.path, f"a checkpoint of more than {MAX_RANKS:,} ranks")
     all_ranks = [assign_ranks(files, mp_rank) for mp_rank in range(files.mp_world_size)]
-    reject_stale_mp_ranks(all_ranks)
+    reject_mp_ranks_of_other_steps(all_ranks)
     parts = [read_mp_rank(files, ranks, options) for ranks in all_ranks]
     models = [ranks.model for ranks in all_ranks if ranks.model]
     buffers = {name for model in models for name in model.buffers}
@@ -118,8 +118,8 @@ def _join_pipeline(
         optimizer, names = unpartitioned.join_pipeline_stages(optimizers), _parameter_names(metadata)
         weight_shapes = Counter(metadata.weights[name].shape for name in names)
         state_shapes = Counter(filter(None, map(shape_of, optimizer.state.values())))
-        if not optimizer.is_flat and (lost := state_shapes - weight_shapes):
-            message = f"The optimizer has {format_count(lost.total(), 'parameter')} that no layer's file holds."
+        if not optimizer.is_flat and (unmatched := state_shapes - weight_shapes):
+            message = f"The optimizer has {format_count(unmatched.total(), 'parameter')} that no layer's file holds."
             metadata.findings.append(catalogue.MISSING(message, tag.path))
             metadata.names_complete = False
         unpartitioned.add_optimizer(tag.storage, metadata, optimizer, names)
@@ -135,13 +135,13 @@ def _add_experts(metadata: MetadataBuilder, tag: Folder, ranks: Ranks, buffers: 
     module_files.add_experts(metadata, tag, ranks.first.experts_per_layer, buffers)
     if not ranks.first.uses_zero:
         _add_expert_optimizers(metadata, tag, ranks.first.experts_per_layer)
-    elif not ranks.optimizer_states:  # only those files say how the experts were spread, and so which had masters
+    elif not ranks.optimizer_states:  # without those files, nothing says which experts were trained
         metadata.frozen = None
         unpartitioned.mark_masters_lost(metadata, _parameter_names(metadata))
 
 
 def _add_expert_optimizers(metadata: MetadataBuilder, tag: Folder, experts_per_layer: list[int]) -> None:
-    """Without ZeRO, each expert-parallel rank saves its whole optimizer, whose groups' names say how many there are."""
+    """Without ZeRO, each expert-parallel rank saves its whole optimizer, whose group names give the ep_size."""
     on_disk, scratch = filter(_EXPERT_OPTIMIZER_FILE.fullmatch, tag.files()), MetadataBuilder()
     preview = read_torch_files(tag, on_disk, partial(unpartitioned.read_optimizer, scratch), scratch)
     group_names = (str(group.settings.get("name")) for each in preview.values() if each for group in each.groups)
@@ -155,10 +155,11 @@ def _add_expert_optimizers(metadata: MetadataBuilder, tag: Folder, experts_per_l
     for ep_rank, file in enumerate(files):
         if optimizer := optimizers.get(file):
             # If layers differ in their expert parallelism, no file is known to hold any expert.
-            own = [name for name in names if name not in ep_ranks or (len(ep_sizes) == 1 and ep_ranks[name] == ep_rank)]
-            unpartitioned.add_optimizer(tag.storage, metadata, optimizer, own)
+            experts = {name for name in ep_ranks if ep_ranks[name] == ep_rank and len(ep_sizes) == 1}
+            rank_names = [name for name in names if name in experts or name not in ep_ranks]
+            unpartitioned.add_optimizer(tag.storage, metadata, optimizer, rank_names)
     if len(optimizers) < len(files) or len(ep_sizes) > 1:
         with_state = {name for each in metadata.optimizers for name in each.state}
         unpartitioned.mark_masters_lost(metadata, [name for name in names if name not in with_state])
     if metadata.optimizers:
-        metadata.optimizers = [model_parallel.join_optimizers(metadata.optimizers, {})]
+        metadata.optimizers = [model_parallel.join_optimizers(metadata.optimizers, shardings={})]

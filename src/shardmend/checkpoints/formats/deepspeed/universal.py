@@ -1,6 +1,6 @@
 """Reading what `ds_to_universal` writes: the model states and, in `zero`, a folder of whole tensors for each parameter.
 
-Only trained parameters are taken from there. The files of the others are copies of the module, cast to fp32.
+Only trained parameters are read from `zero`. Its files for frozen ones just repeat the model states, cast to fp32.
 """
 
 from functools import partial
@@ -27,15 +27,15 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def add_universal(metadata: MetadataBuilder, tag: Folder, models: list[Model], options: ReadOptions) -> None:
     """Add the master weights and the optimizer from the `zero` folder to what the model states gave."""
-    zero, earlier_files = tag.child("zero"), len(metadata.files)
+    zero, first_zero_file_index = tag.child("zero"), len(metadata.files)
     folders = {name: model.saved_names[name] for model in models for group in model.groups for name in group}
     for folder_name in folders.values():
         if not is_safe_relative_path(folder_name):
-            raise checked.outside(tag.path, folder_name)
+            raise checked.outside_path_error(tag.path, folder_name)
     has_steps = any(tag.storage.stat(zero.path_of(f"{folder_name}/step.pt")) for folder_name in folders.values())
     steps: dict[str, object] = {}
     for name, folder_name in folders.items():
-        folder, weight = Folder(tag.storage, zero.path_of(folder_name), {}), metadata.weights[name]
+        folder, weight = Folder(tag.storage, zero.path_of(folder_name), entries={}), metadata.weights[name]
         master = _read_copy(metadata, folder, "fp32.pt", weight)
         metadata.weights[name] = weight._replace(copies=(master, *weight.copies[1:]))
         if not options.optimizer:
@@ -47,11 +47,12 @@ def add_universal(metadata: MetadataBuilder, tag: Folder, models: list[Model], o
             values = read_torch_files(folder, ["step.pt"], lambda file: extract_state(file, file.value), metadata)
             steps[name] = values.get("step.pt")
     metadata.weights = share_copies_with_ties(metadata.weights)
-    if models and deepspeed_config.is_round_robin(models[0].config, 2):
+    # The run's stage is not known yet, so assume one in which round_robin_gradients has an effect.
+    if models and deepspeed_config.is_round_robin(models[0].config, stage=2):
         message = "The run used round_robin_gradients, under which ds_to_universal mixes up the parameters."
         fix = "If the copies of a weight disagree, use the checkpoint that this one was converted from."
         metadata.findings.append(catalogue.BAD_CONVERTER(message, tag.path, fix=fix))
-        metadata.suspect_files.update(metadata.files[earlier_files:])
+        metadata.suspect_files.update(metadata.files[first_zero_file_index:])
     if options.optimizer:
         metadata.has_optimizer = True
         read_torch_files(zero, ["optimizer_state.pt"], partial(_add_optimizer_state, metadata, models, steps), metadata)
@@ -68,7 +69,7 @@ def _read_copy(metadata: MetadataBuilder, folder: Folder, name: str, weight: Ten
             raise ValueError(f"it holds a tensor of shape {list(array.shape)}, not {list(weight.shape)}")
         return Copy(array.dtype, single_chunk(array))
 
-    return read_torch_files(folder, [name], parse, metadata).get(name, Copy(FLOAT32, ()))
+    return read_torch_files(folder, [name], parse, metadata).get(name, Copy(FLOAT32, chunks=()))
 
 
 def _add_optimizer_state(
@@ -80,7 +81,7 @@ def _add_optimizer_state(
     metadata.engine = metadata.engine._replace(stage=saved_stage(file.value), tag=original_tag)
     for model in models:
         add_optimizer(metadata, file, file.value, enumerate(model.groups))
-    optimizer = join_optimizers(metadata.optimizers, {})
+    optimizer = join_optimizers(metadata.optimizers, shardings={})
     for name in (str(name) for group in optimizer.groups for name in group.members):
         state = optimizer.state.setdefault(name, {})
         state |= {key: metadata.optimizer_tensors[f"{name}.{key}"] for key in _MOMENTS}

@@ -54,10 +54,11 @@ def join_pipeline_stages(optimizers: list[OptimizerState]) -> OptimizerState:
     seen: set[tuple[int, ...]] = set()
     for stage, optimizer in enumerate(optimizers):
         joined.obstacle = joined.obstacle or optimizer.obstacle
-        crcs = {key: _crcs(state) for key, state in optimizer.state.items()}
-        new = [key for group in optimizer.groups for key in group.members if not crcs.get(key) or crcs[key] not in seen]
-        seen.update(crcs.values())
-        renamed = optimizer.renamed({key: f"{stage}:{key}" for key in new})
+        state_crcs = {key: _crcs(state) for key, state in optimizer.state.items()}
+        keys = [key for group in optimizer.groups for key in group.members]
+        unseen_keys = [key for key in keys if not state_crcs.get(key) or state_crcs[key] not in seen]
+        seen.update(state_crcs.values())
+        renamed = optimizer.renamed({key: f"{stage}:{key}" for key in unseen_keys})
         joined.state |= renamed.state
         joined.groups += [ParamGroup(group.settings, []) for group in renamed.groups[len(joined.groups) :]]
         for whole, part in zip(joined.groups, renamed.groups, strict=False):
@@ -106,7 +107,7 @@ def mark_masters_lost(metadata: MetadataBuilder, names: Iterable[str]) -> None:
     for name in names:
         tensor = metadata.weights[name]
         if tensor.dtype.itemsize < FLOAT32.itemsize:
-            metadata.weights[name] = tensor._replace(copies=(Copy(FLOAT32, ()), *tensor.copies))
+            metadata.weights[name] = tensor._replace(copies=(Copy(FLOAT32, chunks=()), *tensor.copies))
 
 
 def _name_by_order(storage: Storage, optimizer: OptimizerState, weights: dict[str, Tensor]) -> OptimizerState:

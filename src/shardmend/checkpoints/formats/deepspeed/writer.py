@@ -108,7 +108,6 @@ class _Writer:
         return groups
 
     def _module_dtype(self, name: str) -> DType:
-        """Return the dtype that a trained parameter has in the module."""
         kept_in_fp32, precision = self._training.kept_in_fp32, deepspeed_config.precision(self._config)
         if kept_in_fp32 is None and self._engine and name in self._engine.module:
             return self._engine.module[name][1]
@@ -181,7 +180,7 @@ class _Writer:
     def _module_entry(self, name: str, tensor: Tensor) -> Stored:
         dtype = self._module_dtype(name) if name in self._trained else tensor.dtype
         is_placeholder = self._stage == 3 and tensor.role == "parameter"
-        return Stored(dtype, (0,), lambda _: ()) if is_placeholder else stored(tensor, dtype)
+        return Stored(dtype, (0,), slices=lambda _: ()) if is_placeholder else stored(tensor, dtype)
 
     def _model_states(self) -> dict[str, object]:
         training, engine, weights = self._training, self._engine, self._weights
@@ -198,7 +197,7 @@ class _Writer:
                 fragment = self._stage3_partition([tensor], tensor.dtype) if self._stage == 3 else entry
                 frozen_fragments[self._parameter_name(name)] = fragment
         lists_frozen = self._stage > 1 and not (training.omits_frozen and (self._stage == 2 or not frozen_shapes))
-        # Stages 0 and 1 may have left frozen parameters out unnoticed. Given any list, DeepSpeed would demand them.
+        # A source of stage 0 or 1 may lack frozen parameters. DeepSpeed demands them all if fragments are listed.
         may_omit_frozen = not frozen_shapes and engine is not None and not engine.lists_frozen
         states = {
             "module": Ordered((self._module_key(name), entries[weights[name].tied_to or name]) for name in names),
@@ -310,6 +309,7 @@ def _group_wide_state(state: dict[str, object]) -> dict[str, object]:
 
 
 def _stage3_slices(tensors: list[Tensor], ranks: int, rank: int) -> Iterator[FlatSlice]:
+    """Yield a rank's partition of each tensor, and then its padding, which is a slice without a tensor."""
     for tensor in tensors:
         numel = tensor.numel
         part_numel = partition_numel(numel, ranks)

@@ -69,8 +69,9 @@ def read_mp_rank(files: TagFiles, ranks: Ranks, options: ReadOptions) -> Metadat
             metadata.checksum_ranges += states.checksum_ranges
             metadata.findings += states.findings
     metadata.findings = [_with_affected_weights(finding, metadata, groups) for finding in metadata.findings]
-    metadata.undated = ranks.has_partitions and all(states.step is None for states in ranks.optimizer_states.values())
-    metadata.has_optimizer = any(states.has_state for states in ranks.optimizer_states.values())
+    optimizer_files = ranks.optimizer_states.values()
+    metadata.lacks_steps = ranks.has_partitions and all(states.step is None for states in optimizer_files)
+    metadata.has_optimizer = any(states.has_state for states in optimizer_files)
     return metadata
 
 
@@ -79,16 +80,16 @@ def _flat_groups(ranks: Ranks, model: Model) -> list[_FlatGroup]:
     files, lengths = ranks.optimizer_states.values(), [len(shapes) for shapes in model.groups]
     paddings = next((file.paddings for file in files if list(map(len, file.paddings)) == lengths), [])
     fitting_counts = (file.partition_counts for file in files if len(file.partition_counts) == len(lengths))
-    counts = next(fitting_counts, [ranks.world_size] * len(lengths))
+    partition_counts = next(fitting_counts, [ranks.world_size] * len(lengths))
     groups = [
         _FlatGroup(index, Group(shapes, paddings[index] if paddings else None, ranks.stage or 2, count), holders)
-        for index, count in enumerate(counts)
+        for index, count in enumerate(partition_counts)
         for shapes, holders in _split_by_expert_rank(ranks, model, model.groups[index], count)
     ]
     for rank, states in list(ranks.optimizer_states.items()):
-        own_groups = [group for group in groups if rank in group.ranks]
-        fits = (group.layout.fits(group.ranks.index(rank), states.masters[group.flat_index]) for group in own_groups)
-        if states.partition_counts != counts or states.paddings != paddings or not all(fits):
+        rank_groups = [group for group in groups if rank in group.ranks]
+        fits = (group.layout.fits(group.ranks.index(rank), states.masters[group.flat_index]) for group in rank_groups)
+        if states.partition_counts != partition_counts or states.paddings != paddings or not all(fits):
             message = f"The file does not hold rank {rank}'s partition of the parameters in the model states."
             ranks.reject(ranks.optimizer_states, rank, message)
     return groups
@@ -99,7 +100,7 @@ def _split_by_expert_rank(
 ) -> Iterator[tuple[dict[str, Shape], range]]:
     """Yield the parameters of a group, with the ranks that partition them.
 
-    All ranks do, except in a group of experts. With expert parallelism, each rank holds only some of the experts,
+    Every rank has a partition, except of experts. With expert parallelism, each rank holds only some of the experts,
     numbers them from 0 in its own files, and partitions their state with the other ranks that hold the same ones.
     """
     if partition_count == ranks.world_size:
@@ -135,7 +136,7 @@ def _add_weights(metadata: MetadataBuilder, ranks: Ranks, model: Model, groups: 
     trained = set(stored)
     if ranks.stage == 3:
         stored |= _partitioned_frozen_weights(ranks, model)
-    owners: dict[object, str | None] = {}  # None if several parameters have one placeholder
+    owners: dict[object, str | None] = {}  # each tensor's parameter, or None if several share one placeholder
     for name in stored.keys() & model.identities.keys():
         owners[model.identities[name]] = None if model.identities[name] in owners else name
     tied = model.tied if ranks.stage != 3 or parse_version(first.version) >= _TIES_FIXED else {}
@@ -162,7 +163,7 @@ def _add_weights(metadata: MetadataBuilder, ranks: Ranks, model: Model, groups: 
     if groups:
         metadata.frozen = {name for name, tensor in stored.items() if tensor.role == "parameter"} - trained
     if metadata.absent:
-        message = f"The file has only empty placeholders for {format_names(metadata.absent)}, and no other holds them."
+        message = f"No file has the values of {format_names(metadata.absent)}: this one has only empty placeholders."
         metadata.findings.append(catalogue.MISSING_TENSORS(message, first.path, tensors=metadata.absent))
     if model.non_tensor_keys:
         metadata.findings.append(catalogue.not_tensors(model.non_tensor_keys, first.path))
@@ -176,7 +177,7 @@ def _add_weights_with_neighbours_shapes(metadata: MetadataBuilder, ranks: Ranks,
     numels: Counter[tuple[int, str]] = Counter()
     for states in files:
         numels.update(states.parameter_numels)
-    own_parameters = sorted(((index, name, numel) for (index, name), numel in numels.items()), key=lambda row: row[0])
+    saved_parameters = sorted(((index, name, numel) for (index, name), numel in numels.items()), key=lambda row: row[0])
     for folder in options.neighbours():
         if f"mp_rank_{ranks.mp_rank:02}_model_states.pt" not in folder.entries:
             continue
@@ -185,10 +186,10 @@ def _add_weights_with_neighbours_shapes(metadata: MetadataBuilder, ranks: Ranks,
         if not (model and neighbour.first and neighbour.world_size == ranks.world_size):
             continue
         shapes = [(index, *item) for index, group in enumerate(model.groups) for item in group.items()]
-        if own_parameters != [(index, model.saved_names[name], prod(shape)) for index, name, shape in shapes]:
+        if saved_parameters != [(index, model.saved_names[name], prod(shape)) for index, name, shape in shapes]:
             continue
         groups = _flat_groups(ranks, model)
-        metadata.weights = _trained_weights(ranks, {}, groups)
+        metadata.weights = _trained_weights(ranks, module={}, groups=groups)
         _add_moments(metadata, ranks, groups)
         owners = {model.identities.get(name): name for name in metadata.weights}
         for name, identity in model.identities.items():
@@ -222,7 +223,7 @@ def _add_moments(metadata: MetadataBuilder, ranks: Ranks, groups: list[_FlatGrou
         layout = group.layout
         moments = {rank: states.moments[group.flat_index] for rank, states in ranks.optimizer_states.items()}
         is_muon = ranks.stage != 3 and group.flat_index in muon_groups
-        # Every rank has the same keys, so experts that have lost all their ranks have lost these moments.
+        # Take the keys from all ranks, so that experts whose own files are all lost still get (empty) moments.
         for key, dtype in {key: flat.dtype for each in moments.values() for key, flat in each.items()}.items():
             flats = [moments.get(rank, {}).get(key) for rank in group.ranks]
             # Muon's momentum is in whole matrices, except with offloading or `BF16_Optimizer`.
@@ -261,8 +262,8 @@ def _with_affected_weights(finding: Finding, metadata: MetadataBuilder, groups: 
     if rank is None or finding.severity != "error" or finding.tensors:
         return finding
     if path.endswith("optim_states.pt"):
-        own_groups = [group for group in groups if rank in group.ranks]
-        partitions = {name: group.ranks.index(rank) for group in own_groups for name in group.layout.shapes}
+        rank_groups = [group for group in groups if rank in group.ranks]
+        partitions = {name: group.ranks.index(rank) for group in rank_groups for name in group.layout.shapes}
     else:
         partitions = dict.fromkeys(metadata.frozen or (), rank)
     names = []

@@ -39,13 +39,13 @@ class ShardJoiner:
         is_distributed = any(examples[path].ranks for path in paths)
         by_name = is_distributed and not is_optimizer
         self._synchronized = {path for path in paths if _is_synchronized(path, examples[path], by_name=by_name)}
-        plain = [path for path in paths if path in self._synchronized and examples[path].ranks is None]
+        plain_paths = [path for path in paths if path in self._synchronized and examples[path].ranks is None]
         first_rank_by_content = {
-            tuple(_fingerprint(rank, shards.get(path)) for path in plain): rank
+            tuple(_fingerprint(rank, shards.get(path)) for path in plain_paths): rank
             for rank, shards in reversed(by_rank.items())
         }
-        may_differ = bool(plain) and (len(first_rank_by_content) > 1 or not has_all_ranks)
-        self.is_flat = may_differ and not is_distributed and all(len(examples[path].shape) == 1 for path in plain)
+        may_differ = bool(plain_paths) and (len(first_rank_by_content) > 1 or not has_all_ranks)
+        self.is_flat = may_differ and not is_distributed and all(len(examples[path].shape) == 1 for path in plain_paths)
         """Whether the tensors are FSDP1's flat shards, which can only be concatenated."""
         if self.is_flat and has_all_ranks:  # hybrid sharding repeats whole ranks
             self._by_rank = {rank: by_rank[rank] for rank in sorted(first_rank_by_content.values())}
@@ -53,7 +53,7 @@ class ShardJoiner:
             if not (has_all_ranks or is_distributed or is_optimizer):
                 description = "one of several ranks' files, of which some are lost, that do not say how they join"
                 raise unsupported_layout_error(file, description, COPY_ONE_FILE_FIX)
-            self._require_equal([path for path in plain if len(examples[path].shape) > 1])
+            self._require_equal([path for path in plain_paths if len(examples[path].shape) > 1])
 
     def _require_equal(self, matrices: list[KeyPath]) -> None:
         """Refuse plain matrices that differ between ranks, since they may be slices along any axis."""
@@ -107,7 +107,7 @@ def _concatenate(shards: list[LocalShard], role: Role) -> Tensor:
 
 
 def _is_synchronized(path: KeyPath, shard: LocalShard, *, by_name: bool) -> bool:
-    """Return whether ranks that each hold this tensor whole must agree on it. They need not agree on a buffer."""
+    """Return whether every rank's full copy of this tensor must be equal. Buffers may differ between ranks."""
     if not path or not shard.shape or not shard.dtype.castable or path[-1] == "step" or is_buffer_name(path[-1]):
         return False
     return not by_name or is_parameter_name(path[-1], len(shard.shape))

@@ -38,10 +38,10 @@ class RankFiles(NamedTuple):
     names: dict[int, str]
     """The files that exist, by rank."""
     world_size: int | None = None
-    """Set if the format guarantees that the names state it."""
+    """The number of ranks, if the file names reliably state it, as verl's do."""
 
     def name_of(self, rank: int) -> str:
-        """Return the name of a rank's file. If that is missing, its number is padded as the others are."""
+        """Return the name of a rank's file. If that is missing, its number is zero-padded as in the existing names."""
         widths = (len(name) - len(self.prefix + self.suffix) for name in self.names.values())
         return self.names.get(rank) or f"{self.prefix}{rank:0{min(widths, default=1)}}{self.suffix}"
 
@@ -53,7 +53,8 @@ class _RankState(NamedTuple):
 
 def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, is_model: bool) -> MetadataBuilder:
     """Read the files and join their tensors. Unless `is_model`, they hold only an optimizer or other extra state."""
-    metadata = MetadataBuilder(Layout("per-rank pickles", has_custom_file_names=True), undated=is_model, in_order=True)
+    layout = Layout("per-rank pickles", has_custom_file_names=True)
+    metadata = MetadataBuilder(layout, lacks_steps=is_model, in_order=True)
     if not is_model and not options.optimizer:
         return metadata
     states = _read_ranks(folder, files, metadata)
@@ -69,8 +70,8 @@ def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, i
         leaves = dict(state_tree.leaves(file.value, file.pickle_bytes))
         examples = {path: shard for shards in by_rank.values() for path, shard in shards.items()}
         is_matrix = {path: shard.dtype.castable and len(shard.shape) > 1 for path, shard in examples.items()}
-        others = [path for path in leaves if path not in examples]
-        paths = state_tree.split(first_path, is_matrix, others, every_key=options.every_key)
+        non_tensors = [path for path in leaves if path not in examples]
+        paths = state_tree.split(first_path, is_matrix, non_tensors, every_key=options.every_key)
         metadata.has_optimizer = paths.has_optimizer
         tensors: dict[KeyPath, Tensor] = {}
         if is_model:
@@ -83,14 +84,14 @@ def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, i
             _add_weights(metadata, joiner, weights)
             tensors = {path: metadata.weights[name] for name, path in weights.items()}
             if joiner.is_flat:
-                metadata.flat_pieces = "local state" if is_stored_twice else "parameters"
+                metadata.flat_shards = "local state" if is_stored_twice else "parameters"
         if not options.optimizer:
             return metadata
         moments = paths.optimizer.values()
         try:
             joiner = ShardJoiner(first_path, by_rank, moments, has_all_ranks=has_all_ranks, is_optimizer=True)
         except UnreadableError:
-            reason = "each rank saved its own, and nothing says how they join"
+            reason = "each rank saved its own state, and nothing says how they join"
             message = f"The optimizer's values were not checked: {reason}."
             metadata.findings.append(catalogue.UNCHECKED(message, first_path))
             metadata.optimizers = [OptimizerState(first_path, obstacle=reason)]
@@ -134,7 +135,7 @@ def _read_ranks(folder: Folder, files: RankFiles, metadata: MetadataBuilder) -> 
     for rank, state in list(states.items()):
         in_file = _recorded_world_size([state])
         if recorded and in_file not in (0, recorded) and len(states) > 1:
-            message = f"The file is from a run on {in_file} ranks, and the first file from one on {recorded}."
+            message = f"The file is from a run on {in_file} ranks, and the first file from a run on {recorded}."
             metadata.findings.append(catalogue.MIXED_STEPS(message, states.pop(rank).path))
     return states
 
@@ -149,7 +150,7 @@ def _reject_other_steps(folder: Folder, states: dict[int, _RankState], metadata:
     majority = majority_step(steps.values())
     if majority is None:
         return
-    metadata.optimizer_step, metadata.undated = int(majority), False
+    metadata.optimizer_step, metadata.lacks_steps = int(majority), False
     for rank, step in steps.items():
         if step != majority:
             message = optimizer_step_message(step, majority)
@@ -173,7 +174,7 @@ def _add_weights(metadata: MetadataBuilder, joiner: ShardJoiner, weights: dict[s
     for index in errors:
         metadata.findings[index] = replace(metadata.findings[index], tensors=tuple(incomplete))
     if not errors:
-        message = f"No file holds part of {format_names(incomplete)}: the files of some rank are missing."
+        message = f"Part of {format_names(incomplete)} is in no file: the files of at least one rank are missing."
         metadata.findings.append(catalogue.MISSING(message, joiner.file, tensors=incomplete))
 
 

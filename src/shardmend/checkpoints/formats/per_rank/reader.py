@@ -14,7 +14,6 @@ from shardmend.checkpoints.formats.per_rank.rank_files import RankFiles, read_ra
 from shardmend.checkpoints.formats.suffixes import WEIGHT_SUFFIXES, suffix_pattern
 from shardmend.checkpoints.formats.unsupported import unsupported_part
 from shardmend.checkpoints.metadata import Layout
-from shardmend.findings import catalogue
 from shardmend.findings.errors import DamagedFileError
 from shardmend.storage.text import read_json
 
@@ -51,7 +50,7 @@ def find(folder: Folder) -> Iterator[Part]:
             yield _part(folder, "support", files)
         else:
             yield _part(folder, model_kind, files)
-            model_kind = "loose"  # a job resumes from only one model
+            model_kind = "loose"  # a job resumes from only one model, so later sets are unrelated weights
 
 
 def _part(folder: Folder, kind: Kind, files: RankFiles) -> Part:
@@ -68,12 +67,12 @@ def _find_verl(folder: Folder, file_sets: _FileSets) -> Iterator[Part]:
     world_sizes = {key: int(match[2]) for key in file_sets if (match := _VERL_PREFIX.fullmatch(key[0]))}
     if not world_sizes:
         return
-    # A run that resumed on another number of ranks may have saved into the same folder. It writes this file last.
+    # The folder may hold saves with two numbers of ranks. verl writes this file last, so it names the newer save.
     try:
-        stated = read_json(folder.storage, folder.path_of("fsdp_config.json")).get("world_size")
+        stated_world_size = read_json(folder.storage, folder.path_of("fsdp_config.json")).get("world_size")
     except DamagedFileError:
-        stated = None
-    world_size = next((size for size in world_sizes.values() if size == stated), max(world_sizes.values()))
+        stated_world_size = None
+    world_size = next((size for size in world_sizes.values() if size == stated_world_size), max(world_sizes.values()))
     for stem in ("model", "optim", "extra_state"):
         prefix = f"{stem}_world_size_{world_size}_rank_"
         if (prefix, ".pt") in file_sets or stem == "model":
@@ -89,6 +88,7 @@ def _find_verl(folder: Folder, file_sets: _FileSets) -> Iterator[Part]:
 
 
 def _report_leftovers(folder: Folder, names: list[str], world_size: int, _: ReadOptions) -> MetadataBuilder:
-    message = f"The save with {world_size} ranks was read. These {len(names)} files are from one with another number."
-    finding = catalogue.LEFTOVERS(message, folder.path_of(names[0]))
-    return MetadataBuilder(Layout("verl"), corrections=dict.fromkeys(map(folder.path_of, names)), findings=[finding])
+    message = f"The save with {world_size} ranks was read. {len(names)} files are from another world size."
+    metadata = MetadataBuilder(Layout("verl"))
+    metadata.report_leftovers(list(map(folder.path_of, names)), message)
+    return metadata

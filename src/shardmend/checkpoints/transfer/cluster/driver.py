@@ -1,4 +1,4 @@
-"""Sending the batches of a pass to Ray, and collecting checksums and ETags. No tensor data goes through the driver.
+"""Sending batches of tasks to Ray, and collecting checksums and ETags. No tensor data goes through the driver.
 
 A batch writes a range that no other does, into an output that only this process can commit. So Ray may run it again
 after a worker's death, and one that outlives the command finds nothing to write to.
@@ -60,8 +60,7 @@ def _entry_point() -> Callable[[str, bytes, bytes | None], tuple[str, Any]]:
     return shardmend_task
 
 
-def _nodes() -> dict[str, _Node]:
-    """Return the nodes that can be given work, by id."""
+def _usable_nodes() -> dict[str, _Node]:
     nodes = {}
     for node in ray.nodes():
         node_id, cpus = node["NodeID"], int(node["Resources"].get("CPU", 0))
@@ -92,40 +91,41 @@ class RayCluster:
             connect(self._address, self._stack)
             self._task = ray.remote(max_retries=_RETRIES, scheduling_strategy="SPREAD")(_entry_point())
         with _translate_ray_errors(), interruptible():
-            nodes = list(_nodes().values())
+            nodes = list(_usable_nodes().values())
             if not nodes:
                 raise UnreadableError(
                     f"The Ray cluster at {self._address} has no node with a CPU.", "Start a worker node."
                 )
-            slots, part_bytes = sum(node.cpus for node in nodes), output.part_bytes if output else 0
-            pending = batches(max(_batch_bytes(total_bytes, slots), part_bytes))
+            cpus, part_bytes = sum(node.cpus for node in nodes), output.part_bytes if output else 0
+            pending = batches(max(_batch_bytes(total_bytes, cpus), part_bytes))
             if first := list(islice(pending, 1)):
                 spec = ray.put(cloudpickle.dumps(JobSpec(job, output.remote_writer() if output else None, part_bytes)))
                 self._check_nodes(spec, nodes)
-                with contextlib.closing(self._results(spec, chain(first, pending), 2 * slots, tick)) as results:
+                with contextlib.closing(self._results(spec, chain(first, pending), 2 * cpus, tick)) as results:
                     for done in results:
                         if output:
-                            output.accept(done.receipts)
+                            output.accept(done.written_ranges)
                         for outcome in done.outcomes:
                             collect(outcome)
         tick()
 
     def _check_nodes(self, spec: object, nodes: list[_Node]) -> None:
         """Have each node test its version, every file that the driver has read, and the output, before any work."""
-        places = (NodeAffinitySchedulingStrategy(node.id, soft=False) for node in nodes)
+        strategies = (NodeAffinitySchedulingStrategy(node.id, soft=False) for node in nodes)
         calls = [
-            self._task.options(num_cpus=0, scheduling_strategy=at).remote(__version__, spec, None) for at in places
+            self._task.options(num_cpus=0, scheduling_strategy=strategy).remote(__version__, spec, batch=None)
+            for strategy in strategies
         ]
         errors: dict[str, BatchError] = {}
         for node, call in zip(nodes, calls, strict=True):
             try:
-                answer = ray.get(call)[1]
+                reply = ray.get(call)[1]
             except TaskUnschedulableError:  # the node has left, and gets no work
                 continue
             except RayError as error:
-                answer = _last_line(error)
-            if not isinstance(answer, BatchResult):
-                errors[node.name] = _as_error(answer)
+                reply = _last_line(error)
+            if not isinstance(reply, BatchResult):
+                errors[node.name] = _as_error(reply)
         if errors:
             noun, reason = "nodes" if len(errors) > 1 else "node", next(iter(errors.values())).message
             raise UnreadableError(
@@ -145,7 +145,7 @@ class RayCluster:
                 ready, running = ray.wait(running, timeout=TICK_SECONDS)
                 for node_id, answer in ray.get(ready):
                     if not isinstance(answer, BatchResult):
-                        node, (message, fix) = _nodes().get(node_id), _as_error(answer)
+                        node, (message, fix) = _usable_nodes().get(node_id), _as_error(answer)
                         raise UnreadableError(
                             f"On the Ray node {node.name if node else node_id}: {message}", fix or _NODE_REQUIREMENTS
                         )
@@ -181,7 +181,7 @@ def _as_error(answer: BatchError | str) -> BatchError:
     return answer if isinstance(answer, BatchError) else BatchError(answer, None)
 
 
-def _batch_bytes(total_bytes: int, slots: int) -> int:
+def _batch_bytes(total_bytes: int, cpus: int) -> int:
     """Return a power of two that gives every CPU a few batches."""
-    share = 1 << max(total_bytes // (4 * slots), 1).bit_length() - 1
+    share = 1 << max(total_bytes // (4 * cpus), 1).bit_length() - 1
     return min(max(share, TASK_BYTES), _MAX_BATCH_BYTES)

@@ -27,7 +27,7 @@ class BatchResult(NamedTuple):
     """The outcome of each item of a batch, and what the driver needs to commit the parts that were written."""
 
     outcomes: list[Any]
-    receipts: WrittenRanges
+    written_ranges: WrittenRanges
 
 
 class BatchError(NamedTuple):
@@ -60,7 +60,7 @@ def serve(pickled_spec: bytes, pickled_batch: bytes | None) -> BatchResult | Bat
     try:
         spec = _load_spec(pickled_spec)
         with contextlib.closing(spec.job.storage):
-            return _run(spec, cloudpickle.loads(pickled_batch)) if pickled_batch else BatchResult([], {})
+            return _run(spec, cloudpickle.loads(pickled_batch)) if pickled_batch else BatchResult([], written_ranges={})
     except ShardmendError as error:
         _cached_spec.clear()
         return BatchError(str(error), error.fix)
@@ -71,12 +71,12 @@ def _run(spec: JobSpec, batch: Batch[Any]) -> BatchResult:
     sink = _clip(writer.write, batch.output_range) if writer else None
     outcomes: list[Any] = []
     try:
-        if batch.overlap is not None:
+        if batch.overlap is not None:  # the previous batch's last task also has bytes in this batch's range
             job.new_worker(sink)(batch.overlap)
         job.run_locally(batch.items, sink, part_bytes, outcomes.append, lambda: None)
     finally:
-        receipts = writer.finish() if writer else {}
-    return BatchResult(outcomes, receipts)
+        written_ranges = writer.finish() if writer else {}
+    return BatchResult(outcomes, written_ranges)
 
 
 def _clip(write: Sink, output_range: tuple[int, int] | None) -> Sink:
