@@ -248,5 +248,5 @@ def test_optimizers_of_two_kinds_are_not_written_for_one_engine(tmp_path):
     optimizers = [optim.SGD(model[0].parameters(), momentum=0.9), optim.AdamW(model[2].parameters())]
     steps(model, optimizers)
     path = by_save(tmp_path / "run", model, optimizers, None)
-    with pytest.raises(ShardmendError, match="an engine has one"):
+    with pytest.raises(ShardmendError, match="a DeepSpeed engine has only one"):
         shardmend.reshard(path, tmp_path / "out", to="zero2", ranks=1)
