@@ -200,6 +200,23 @@ def zero(stage, model="llama", config=(), micro_batch=1, load=None, save=None, u
     return answer
 
 
+def zero_rates(config, load=None, save=None):
+    """It returns the learning rate of each step, under the scheduler that `config` names."""
+    network, rates = llama(), []
+    optimizer = torch.optim.AdamW(groups_of(network), 0.01)
+    settings = zero_config(2, train_batch_size=SAMPLES, **config)
+    engine = deepspeed.initialize(model=network, optimizer=optimizer, config=settings)[0]
+    if load:
+        engine.load_checkpoint(load)
+    for step in range(engine.global_steps, 5):
+        rates.append(engine.get_lr())
+        engine.backward(loss_of(engine, step))
+        engine.step()
+        if save and step + 1 == SAVE_AT:
+            engine.save_checkpoint(save)
+    return rates
+
+
 def steps_of(model, optimizer, scheduler, until, answer, on_save):
     for step in range(scheduler.last_epoch, until):
         loss = loss_of(model, step)
@@ -348,6 +365,7 @@ def trainer(out, backend, micro_batch, accumulation, model="llama", config=(), l
     class Record(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             answer.setdefault("first step", state.global_step)
+            answer.setdefault("rates", []).append([group["lr"] for group in loop.optimizer.param_groups])
             if state.global_step == SAVE_AT:
                 inner = functools.partial(held_by_torch, loop.model, getattr(loop.optimizer, "optimizer", None))
                 answer.update(held_by_deepspeed(loop.model_wrapped) if "deepspeed" in options else inner())

@@ -1,5 +1,6 @@
 """The public function `reshard`."""
 
+import math
 from contextlib import closing
 from typing import Literal
 
@@ -25,6 +26,7 @@ def reshard(
     *,
     ranks: int | None = None,
     to: Literal["zero1", "zero2", "zero3", "dcp", "torch"] | None = None,
+    lr_scale: float = 1.0,
     config: PathLike | None = None,
     base: PathLike | None = None,
     accept: Accept = (),
@@ -36,12 +38,15 @@ def reshard(
     """Write the checkpoint at `src` to the new folder `dst`, so that it resumes in the format `to` on `ranks` ranks.
 
     Both default to the source's own. `config` is the DeepSpeed config of the job that will resume, where that is
-    not the source's. Raises `DamagedCheckpointError` unless the source is healthy.
+    not the source's. `lr_scale` multiplies the learning rate of every later step. Raises `DamagedCheckpointError`
+    unless the source is healthy.
     """
     if to is not None and to not in TARGETS:
         raise ShardmendError(f"{to!r} is not one of {', '.join(TARGETS)}.")
     if ranks is not None and not (type(ranks) is int and 1 <= ranks <= MAX_RANKS):
         raise ShardmendError(f"The number of ranks has to be between 1 and {MAX_RANKS:,}.")
+    if not (isinstance(lr_scale, (int, float)) and 0 < lr_scale < math.inf):
+        raise ShardmendError("The scale of the learning rate has to be a number above 0, such as 0.5 to halve it.")
     storage, path = open_storage(src)
     destination = Destination(open_storage(dst)[1], overwrite, sync)
     with closing(storage), on_cluster(ray):
@@ -71,5 +76,5 @@ def reshard(
             and (config_and_path := read_model_config(storage, base_model.folder.path))
         ):
             base_config, _ = config_and_path
-        options = ReshardOptions(TARGETS[to] if to else None, ranks, deepspeed_config, base_config)
+        options = ReshardOptions(TARGETS[to] if to else None, ranks, deepspeed_config, base_config, float(lr_scale))
         return reshard_checkpoint(checkpoint, load_options, destination, options)

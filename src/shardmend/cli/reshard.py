@@ -10,7 +10,7 @@ from shardmend.checkpoints.resharding.reshard import TARGETS
 from shardmend.cli import render
 from shardmend.cli.export_summary import print_download_command
 from shardmend.cli.options import accept_option, base_option, json_option, no_sync_option, overwrite_option, ray_option
-from shardmend.findings.formatting import format_bytes, format_count
+from shardmend.findings.formatting import format_bytes, format_count, format_names
 from shardmend.frameworks.batch import Batch
 
 _ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
@@ -22,6 +22,7 @@ _LAYOUT_NAMES = {"dcp": "DCP", "torch": "torch files"}
 @click.argument("dst")
 @click.option("--ranks", "--gpus", type=int, metavar="N", help="The number of GPUs to resume on. Default: as in SRC.")
 @click.option("--to", type=click.Choice(list(TARGETS)), help="The layout to write. Default: as in SRC.")
+@click.option("--lr-scale", type=float, default=1.0, metavar="X", help="Multiply every later learning rate by X.")
 @click.option("--config", metavar="FILE", help="The DeepSpeed config to resume with, if it differs from that of SRC.")
 @base_option
 @accept_option
@@ -30,7 +31,7 @@ _LAYOUT_NAMES = {"dcp": "DCP", "torch": "torch files"}
 @ray_option
 @json_option
 def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) -> int:
-    """Convert the checkpoint SRC for another number of GPUs or another framework, and write it to the new folder DST.
+    """Convert the checkpoint SRC for another number of GPUs, framework or learning rate, into the new folder DST.
 
     SRC is verified first. DST includes the optimizer state, and the framework resumes from it without shardmend.
 
@@ -55,6 +56,9 @@ def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) ->
     page.row("from", f"{result.source} ({render.format_origin(result)})")
     page.row("weights", render.format_labels(result.labels))
     _print_batch(page, result)
+    if result.lr_scale != 1:
+        rates = format_names([f"{rate / result.lr_scale:.3g} -> {rate:.3g}" for rate in result.learning_rates])
+        page.row("lr", f"{rates} at this step, and {result.lr_scale:g} times the old schedule from then on")
     page.findings(result.findings, result.source)
     page.line()
     local_path = print_download_command(page, result.path)

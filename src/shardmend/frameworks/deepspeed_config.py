@@ -31,6 +31,15 @@ _FALSE_WORDS = frozenset({"0", "off", "f", "false", "n", "no"})
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _SAVES_WHOLE_CONFIG = (0, 19, 5)
 """The oldest release that is known to leave the optimizer's keys in the config that it saves."""
+_WARMUP_RATE_KEYS = ("scheduler.params.warmup_min_lr", "scheduler.params.warmup_max_lr")
+_SCHEDULER_RATE_KEYS = {
+    "WarmupLR": _WARMUP_RATE_KEYS,
+    "WarmupDecayLR": _WARMUP_RATE_KEYS,
+    "WarmupCosineLR": ("optimizer.params.lr",),
+    "OneCycle": ("scheduler.params.cycle_min_lr", "scheduler.params.cycle_max_lr"),
+    "LRRangeTest": ("scheduler.params.lr_range_test_min_lr",),
+}
+"""DeepSpeed's own schedulers, each with the keys of the rates that its schedule is proportional to."""
 _PYTHON_LITERAL = re.compile(r'":\s*(?:True|False|None)[ \t]*[,}]')
 """Hjson reads such a value and the rest of its line as a string, which would pass for a switch that is off."""
 
@@ -247,3 +256,25 @@ def sub_group_size(config: Config) -> float:
         return float(size) if isinstance(size, (int, float, str)) else _DEFAULT_SUB_GROUP_SIZE
     except (ValueError, OverflowError):
         return _DEFAULT_SUB_GROUP_SIZE
+
+
+def has_own_scheduler(config: Config) -> bool:
+    """Return whether the config names one of DeepSpeed's own schedulers, and not one of torch's."""
+    return str(lookup(config, "scheduler.type")) in _SCHEDULER_RATE_KEYS
+
+
+def scheduler_rates(config: Config) -> dict[str, float]:
+    """Return the rates that DeepSpeed's own scheduler reads, by dotted key, or none unless the config states them.
+
+    A rate of zero is left out, since it is the same at any scale.
+    """
+    rates = {}
+    for key in _SCHEDULER_RATE_KEYS.get(str(lookup(config, "scheduler.type")), ()):
+        rate = lookup(config, key)
+        if key == "scheduler.params.warmup_min_lr" and rate in (None, "auto"):  # both mean zero
+            continue
+        if not isinstance(rate, (int, float)):
+            return {}
+        if rate:
+            rates[key] = float(rate)
+    return rates

@@ -1,4 +1,4 @@
-"""Converting a training checkpoint to another format or number of ranks, from the choice of target to the result."""
+"""Converting a training checkpoint to another format, number of ranks or learning rate."""
 
 from dataclasses import dataclass, replace
 
@@ -13,9 +13,10 @@ from shardmend.checkpoints.loading.run_settings import count_data_ranks, read_ba
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings
 from shardmend.checkpoints.resharding.adaptation import RESUME_HINT, Target, with_advice, with_scheduler
 from shardmend.checkpoints.resharding.extraction import extract_training_state
+from shardmend.checkpoints.resharding.learning_rate import scale_learning_rate
 from shardmend.checkpoints.resharding.resume_call import ResumeCall
 from shardmend.checkpoints.resharding.torch_target import DcpTarget, TorchFilesTarget
-from shardmend.checkpoints.resharding.write import OutputLayout, write_training_checkpoint
+from shardmend.checkpoints.resharding.write import OutputLayout, lay_out, write_training_checkpoint
 from shardmend.checkpoints.resharding.zero_target import ZeroTarget
 from shardmend.checkpoints.writing.destination import Destination
 from shardmend.checkpoints.writing.result import OutputResult
@@ -28,6 +29,7 @@ from shardmend.frameworks.saved_state import find_scheduler_state
 from shardmend.models.families import Config
 from shardmend.storage.base import join
 from shardmend.storage.text import json_bytes, read_json
+from shardmend.tensors.optimizer import OptimizerState, as_number
 
 TARGETS = {target.name: target for target in (*map(ZeroTarget, (1, 2, 3)), DcpTarget(), TorchFilesTarget())}
 """Every format that `reshard` can write, by the value of `--to`."""
@@ -38,11 +40,12 @@ _MAX_SUGGESTED_RANK_COUNTS = 4
 class ReshardOptions:
     """The options of `reshard`. A target or a number of ranks that is None defaults to the source's own."""
 
-    target: Target | None
-    ranks: int | None
-    deepspeed_config: dict[str, object] | None
-    base_config: Config | None
+    target: Target | None = None
+    ranks: int | None = None
+    deepspeed_config: dict[str, object] | None = None
+    base_config: Config | None = None
     """The base model's config.json, which is used if the checkpoint has none."""
+    lr_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class ReshardResult(OutputResult):
     source_batch: Batch | None
     loop: str | None
     """`trainer` or `accelerate`, if the files are named for that library."""
+    lr_scale: float
+    learning_rates: tuple[float, ...]
+    """The different rates that the optimizer's groups have in the output."""
     resume: ResumeCall
     """`str` of this is the line of Python that resumes from `path`."""
 
@@ -75,12 +81,45 @@ def reshard_checkpoint(
     if only_errors(all_findings(checkpoint.metadata, checkpoint.damage)):
         _refuse_damage(checkpoint, load_options)
     source = replace(checkpoint, config=checkpoint.config or options.base_config)
+    target, optimizers = _read_supported(source, options)  # refuse what can be refused before all the data is read
+    _refuse_damage(checkpoint, load_options)
+    training, layout = _plan(source, target, optimizers, options)
+    written = write_training_checkpoint(checkpoint, training, layout, destination, load_options.progress)
+    rates = (as_number(group.settings.get("lr")) for group in training.groups if group.members)
+    return ReshardResult(
+        **vars(written),
+        to=target.name,
+        ranks=layout.ranks,
+        batch=layout.batch,
+        source_batch=read_batch(source),
+        loop=training.loop,
+        lr_scale=options.lr_scale,
+        learning_rates=tuple(dict.fromkeys(rate for rate in rates if rate is not None)),
+        resume=target.resume_call(training, written.path),
+    )
+
+
+def preview_resume_call(checkpoint: LoadedCheckpoint, options: ReshardOptions, path: str) -> ResumeCall:
+    """Return the call that would resume from a healthy checkpoint's output at `path`, or raise as `reshard` would."""
+    target, optimizers = _read_supported(checkpoint, options)
+    training, layout = _plan(checkpoint, target, optimizers, options)
+    lay_out(training, layout)
+    return target.resume_call(training, path)
+
+
+def _read_supported(source: LoadedCheckpoint, options: ReshardOptions) -> tuple[Target, list[OptimizerState]]:
+    """Return the target and the source's optimizers. Raise if the target cannot hold them."""
     target, optimizers = _choose_target(source, options), saved_optimizers(source, source.storage)
-    for optimizer in optimizers:  # refuse what can be refused before all the data is read
+    for optimizer in optimizers:
         refuse_partition_state(optimizer, source.metadata)
         target.refuse_unsupported(source, optimizer)
-    _refuse_damage(checkpoint, load_options)
+    return target, optimizers
 
+
+def _plan(
+    source: LoadedCheckpoint, target: Target, optimizers: list[OptimizerState], options: ReshardOptions
+) -> tuple[TrainingState, OutputLayout]:
+    """Return the state that the resumed job will load, and the form in which to write it."""
     saved = extract_training_state(source, optimizers)
     source_ranks, source_batch = count_data_ranks(source), read_batch(source)
     if options.ranks is None and source_ranks is None and target.zero_stage:
@@ -102,20 +141,12 @@ def reshard_checkpoint(
     if options.deepspeed_config:
         training = replace(training, config=options.deepspeed_config, is_config_named=True)
     training = target.adapt(training, source, batch)
+    if options.lr_scale != 1:
+        training, scheduler_files = scale_learning_rate(training, source, target, options.lr_scale)
+        updated_files |= scheduler_files
     if training.loop and training.extras.get("lr_scheduler") is not saved.extras.get("lr_scheduler"):
         updated_files |= torch_file(scheduler_file(training), training.extras["lr_scheduler"])
-
-    layout = OutputLayout(target, ranks, batch, updated_files)
-    written = write_training_checkpoint(checkpoint, training, layout, destination, load_options.progress)
-    return ReshardResult(
-        **vars(written),
-        to=target.name,
-        ranks=ranks,
-        batch=batch,
-        source_batch=source_batch,
-        loop=training.loop,
-        resume=target.resume_call(training, written.path),
-    )
+    return training, OutputLayout(target, ranks, batch, updated_files)
 
 
 def _refuse_damage(checkpoint: LoadedCheckpoint, load_options: LoadOptions) -> None:

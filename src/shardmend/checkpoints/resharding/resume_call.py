@@ -13,7 +13,7 @@ from shardmend.checkpoints.loading.locate import true_parent
 from shardmend.checkpoints.loading.run_settings import read_reshard_record
 from shardmend.checkpoints.metadata import DeepSpeedState
 from shardmend.checkpoints.resharding.extraction import training_loop_of
-from shardmend.frameworks import trainer
+from shardmend.frameworks import deepspeed_config, trainer
 from shardmend.frameworks.saved_state import LIGHTNING_KEY
 from shardmend.models.names import is_adapter_name, strip_wrapper_prefixes
 from shardmend.models.renamed_weights import may_be_renamed
@@ -47,6 +47,8 @@ class ResumeCall:
     """The class in `torch.optim` that the Trainer has to be given."""
     converts_names: bool = False
     """True if the weights have to go through `from_pretrained`, because the Trainer would skip their saved names."""
+    config_rates: tuple[tuple[str, float], ...] = ()
+    """The learning rates that have to be set in the Trainer's DeepSpeed config, by dotted key."""
     remark: str | None = None
     """How the job has to be set up for the call to work."""
     needs_resharding: bool = False
@@ -78,6 +80,9 @@ class ResumeCall:
 
     def _trainer_line(self) -> str:
         calls = []
+        for key, rate in self.config_rates:
+            subscripts = "".join(f"[{name!r}]" for name in key.split("."))
+            calls.append(f"trainer.accelerator.state.deepspeed_plugin.deepspeed_config{subscripts} = {rate!r}")
         if self.converts_names:
             saved_model = f"trainer.model.from_pretrained({self.path!r}, dtype='float32')"
             calls.append(f"trainer.model.load_state_dict({saved_model}.state_dict())")
@@ -144,6 +149,11 @@ def recorded_optimizer_class(checkpoint: LoadedCheckpoint) -> str | None:
     return recorded if recorded in TORCH_OPTIMIZERS.values() else None
 
 
+def has_overridden_rates(checkpoint: LoadedCheckpoint) -> bool:
+    """Return whether `reshard` scaled the rates in this checkpoint's DeepSpeed config, and not in the job's own."""
+    return read_reshard_record(checkpoint).get("overrides_rates") is True
+
+
 def module_load_argument(engine: DeepSpeedState, stage: int) -> str | None:
     """Return the argument with which DeepSpeed loads this run's module at a stage, if it needs one.
 
@@ -200,7 +210,8 @@ def _deepspeed_call(checkpoint: LoadedCheckpoint, engine: DeepSpeedState) -> Res
     is_latest = names_tag(storage, join(folder, "latest_universal" if engine.is_universal else "latest"), tag)
     loop, remark = training_loop_of(checkpoint), _UNIVERSAL_REMARK if engine.is_universal else None
     if loop == "trainer" and is_latest:
-        return ResumeCall("trainer", folder, remark=remark)
+        rates = deepspeed_config.scheduler_rates(engine.config) if has_overridden_rates(checkpoint) else {}
+        return ResumeCall("trainer", folder, config_rates=tuple(rates.items()), remark=remark)
     if LIGHTNING_KEY in extras and is_latest:
         return ResumeCall("lightning", folder, remark=remark)
     argument = None if engine.is_universal else module_load_argument(engine, engine.stage)

@@ -54,10 +54,7 @@ def write_training_checkpoint(
 ) -> OutputResult:
     """Write the training state of a verified checkpoint. Its checksums are verified again as the data is streamed."""
     metadata, damage, storage = checkpoint.metadata, checkpoint.damage, checkpoint.storage
-    try:
-        target_files = layout.target.lay_out(training, layout.ranks)
-    except ValueError as error:
-        raise training.refusal(layout.target.label, f"in the state that the script saved, {error}") from None
+    target_files = lay_out(training, layout)
     generated = {name: parts for name, parts in layout.updated_files.items() if name not in target_files} | target_files
     candidates, skipped = _files_to_copy(checkpoint, layout)
     copies = {name: file for name, file in candidates.items() if name not in generated and name != manifest.NAME}
@@ -86,12 +83,22 @@ def write_training_checkpoint(
     return describe_output(destination.path, checkpoint, sizes, findings + skipped, Counter[str](labels.values()))
 
 
+def lay_out(training: TrainingState, layout: OutputLayout) -> Files:
+    """Return the target's files for a training state. No tensor data is read."""
+    try:
+        return layout.target.lay_out(training, layout.ranks)
+    except ValueError as error:
+        raise training.refusal(layout.target.label, f"in the state that the script saved, {error}") from None
+
+
 def _resume_record(training: TrainingState, layout: OutputLayout, findings: list[Finding]) -> dict[str, object]:
     """Return the manifest's record of the job that the output is for."""
     batch = layout.batch.to_json() if layout.batch else None
     record: dict[str, object] = {"layout": layout.target.name, "ranks": layout.ranks, "batch": batch}
     if training.optimizer_class:
         record["optimizer_class"] = training.optimizer_class
+    if training.overrides_rates:
+        record["overrides_rates"] = True
     resets = [finding for finding in findings if finding.id == catalogue.MOMENTS_RESET.id]
     return record | {"reset": [name for finding in resets for name in finding.tensors]}
 

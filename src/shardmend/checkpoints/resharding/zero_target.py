@@ -58,6 +58,8 @@ class ZeroTarget(Target):
             reason = f"it has {count} schedulers, and a DeepSpeed engine has only one"
             raise training.refusal("ZeRO", reason, adaptation.RESUME_HINT)
         training = _complete_config(training, self.zero_stage, batch)
+        if not training.is_config_named:
+            training = replace(training, overrides_rates=resume_call.has_overridden_rates(source))
         config = training.config
         if engine is None or engine.config.get("optimizer") != config.get("optimizer"):
             training = _change_optimizer(training, source)
@@ -84,7 +86,8 @@ class ZeroTarget(Target):
     def resume_call(self, training: TrainingState, path: str) -> ResumeCall:
         engine, extras = training.engine, extras_of(training)
         if training.loop == "trainer":
-            return ResumeCall("trainer", path)
+            rates = deepspeed_config.scheduler_rates(training.config) if training.overrides_rates else {}
+            return ResumeCall("trainer", path, config_rates=tuple(rates.items()))
         if LIGHTNING_KEY in extras:
             return ResumeCall("lightning", path)
         argument = resume_call.module_load_argument(engine, self.zero_stage) if engine else None
