@@ -89,7 +89,7 @@ def test_the_sweep_has_every_scheduler_of_torch():
     assert set(lr_scheduler.__all__) - set(TORCH_SCHEDULERS) == {"LRScheduler"}
 
 
-@pytest.mark.parametrize("to", ["torch", "dcp"])
+@pytest.mark.parametrize("to", [None, "dcp"])
 @pytest.mark.parametrize("name", TORCH_SCHEDULERS)
 def test_each_scheduler_of_torch_is_scaled(name, to, tmp_path):
     assert_scales(lambda: Run(TORCH_SCHEDULERS[name]), tmp_path, to)
@@ -103,8 +103,20 @@ def test_each_scheduler_of_transformers_is_scaled(name, tmp_path):
     assert_scales(lambda: Run(make_scheduler), tmp_path, "torch")
 
 
-def test_rates_that_are_tensors_are_scaled(tmp_path):
-    assert_scales(lambda: Run(TORCH_SCHEDULERS["LambdaLR"], torch.tensor(RATE)), tmp_path, "torch")
+@pytest.mark.parametrize("to", [None, "torch"])
+def test_rates_that_are_tensors_are_scaled(to, tmp_path):
+    assert_scales(lambda: Run(TORCH_SCHEDULERS["LambdaLR"], torch.tensor(RATE)), tmp_path, to)
+
+
+def test_a_file_keeps_its_name_and_all_but_its_rates_whatever_the_optimizer(tmp_path):
+    run = Run(TORCH_SCHEDULERS["LambdaLR"], RATE, transformers.Adafactor, relative_step=False)
+    source = run.save(tmp_path / "last.pt")
+    shardmend.reshard(source, tmp_path / "out", lr_scale=SCALE, sync=False)
+    old, new = torch.load(source), torch.load(tmp_path / "out/last.pt")
+    torch.testing.assert_close(new["model"], old["model"], rtol=0, atol=0)
+    torch.testing.assert_close(new["optimizer"]["state"], old["optimizer"]["state"], rtol=0, atol=0)
+    assert new["scheduler"]["base_lrs"] == [SCALE * RATE, 2 * SCALE * RATE]
+    assert shardmend.check(tmp_path / "out").resumable
 
 
 def test_a_run_without_a_scheduler_is_scaled_with_a_warning(tmp_path, cli):
@@ -160,8 +172,8 @@ def test_a_scheduler_that_accelerate_saves_as_a_custom_object_is_scaled(tmp_path
 
 
 OPTIMIZER = {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}}
-WARMUP = {"warmup_min_lr": 1e-3, "warmup_max_lr": "auto", "warmup_num_steps": 3, "total_num_steps": 6}
-COSINE = {"warmup_num_steps": 2, "total_num_steps": 6}
+WARMUP = {"warmup_min_lr": 1e-3, "warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}
+COSINE = {"warmup_num_steps": "auto", "total_num_steps": "auto"}
 
 
 @pytest.mark.parametrize(
@@ -175,7 +187,7 @@ COSINE = {"warmup_num_steps": 2, "total_num_steps": 6}
     ],
 )
 def test_the_trainer_resumes_at_the_scaled_rate(backend, config, train, tmp_path, cli):
-    job = {"backend": backend, "config": config, "micro_batch": 2, "accumulation": 1}
+    job = {"backend": backend, "config": config, "micro_batch": 2, "accumulation": 1, "warmup_steps": 3}
     run = train(1, "trainer", out=tmp_path / "run", **job)
     # Two scales multiply, and a later reshard keeps them.
     shardmend.reshard(tmp_path / "run/checkpoint-2", tmp_path / "once", lr_scale=0.5, sync=False)

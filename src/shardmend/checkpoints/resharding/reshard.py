@@ -1,5 +1,8 @@
 """Converting a training checkpoint to another format, number of ranks or learning rate."""
 
+import math
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from shardmend.checkpoints.checking.next_actions import build_report
@@ -12,11 +15,11 @@ from shardmend.checkpoints.loading.optimizer import refuse_partition_state, save
 from shardmend.checkpoints.loading.run_settings import count_data_ranks, read_batch
 from shardmend.checkpoints.recovery.verdict import DamagedCheckpointError, all_findings
 from shardmend.checkpoints.resharding.adaptation import RESUME_HINT, Target, with_advice, with_scheduler
-from shardmend.checkpoints.resharding.extraction import extract_training_state
-from shardmend.checkpoints.resharding.learning_rate import scale_learning_rate
-from shardmend.checkpoints.resharding.resume_call import ResumeCall
+from shardmend.checkpoints.resharding.extraction import extract_training_state, training_loop_of
+from shardmend.checkpoints.resharding.learning_rate import scale_own_files, scale_training_state
+from shardmend.checkpoints.resharding.resume_call import ResumeCall, call_for_checkpoint
 from shardmend.checkpoints.resharding.torch_target import DcpTarget, TorchFilesTarget
-from shardmend.checkpoints.resharding.write import OutputLayout, lay_out, write_training_checkpoint
+from shardmend.checkpoints.resharding.write import OutputLayout, lay_out, write_training_checkpoint, write_updated_copy
 from shardmend.checkpoints.resharding.zero_target import ZeroTarget
 from shardmend.checkpoints.writing.destination import Destination
 from shardmend.checkpoints.writing.result import OutputResult
@@ -81,11 +84,12 @@ def reshard_checkpoint(
     if only_errors(all_findings(checkpoint.metadata, checkpoint.damage)):
         _refuse_damage(checkpoint, load_options)
     source = replace(checkpoint, config=checkpoint.config or options.base_config)
+    if call := _call_if_files_are_kept(source, options):
+        return _scale_in_own_files(checkpoint, call, load_options, destination, options.lr_scale)
     target, optimizers = _read_supported(source, options)  # refuse what can be refused before all the data is read
     _refuse_damage(checkpoint, load_options)
     training, layout = _plan(source, target, optimizers, options)
     written = write_training_checkpoint(checkpoint, training, layout, destination, load_options.progress)
-    rates = (as_number(group.settings.get("lr")) for group in training.groups if group.members)
     return ReshardResult(
         **vars(written),
         to=target.name,
@@ -94,17 +98,59 @@ def reshard_checkpoint(
         source_batch=read_batch(source),
         loop=training.loop,
         lr_scale=options.lr_scale,
-        learning_rates=tuple(dict.fromkeys(rate for rate in rates if rate is not None)),
+        learning_rates=_distinct_rates(group.settings for group in training.groups),
         resume=target.resume_call(training, written.path),
     )
 
 
 def preview_resume_call(checkpoint: LoadedCheckpoint, options: ReshardOptions, path: str) -> ResumeCall:
     """Return the call that would resume from a healthy checkpoint's output at `path`, or raise as `reshard` would."""
+    if call := _call_if_files_are_kept(checkpoint, options):
+        scale_own_files(checkpoint, options.lr_scale)
+        return _call_for_copy(call, checkpoint, path)
     target, optimizers = _read_supported(checkpoint, options)
     training, layout = _plan(checkpoint, target, optimizers, options)
     lay_out(training, layout)
     return target.resume_call(training, path)
+
+
+def _call_if_files_are_kept(source: LoadedCheckpoint, options: ReshardOptions) -> ResumeCall | None:
+    """Return the source's own resume call if it is not sharded and only its rate changes, so nothing is converted."""
+    metadata = source.metadata
+    if options.lr_scale == 1 or options.target or options.deepspeed_config:
+        return None
+    if metadata.training.engine or metadata.layout.is_sharded or not metadata.training.optimizers:
+        return None
+    return call_for_checkpoint(source) if options.ranks in (None, count_data_ranks(source)) else None
+
+
+def _scale_in_own_files(
+    checkpoint: LoadedCheckpoint, call: ResumeCall, load_options: LoadOptions, destination: Destination, scale: float
+) -> ReshardResult:
+    scaled, batch = scale_own_files(checkpoint, scale), read_batch(checkpoint)
+    _refuse_damage(checkpoint, load_options)
+    written = write_updated_copy(checkpoint, scaled.files, scaled.findings, destination, load_options.progress)
+    return ReshardResult(
+        **vars(written),
+        to=TorchFilesTarget.name,
+        ranks=count_data_ranks(checkpoint) or 1,
+        batch=batch,
+        source_batch=batch,
+        loop=training_loop_of(checkpoint),
+        lr_scale=scale,
+        learning_rates=_distinct_rates(scaled.group_settings),
+        resume=_call_for_copy(call, checkpoint, written.path),
+    )
+
+
+def _call_for_copy(call: ResumeCall, source: LoadedCheckpoint, folder: str) -> ResumeCall:
+    is_file = call.path != source.paths.home
+    return replace(call, path=join(folder, os.path.basename(call.path)) if is_file else folder)
+
+
+def _distinct_rates(group_settings: Iterable[dict[str, object]]) -> tuple[float, ...]:
+    rates = (as_number(settings.get("lr")) for settings in group_settings)
+    return tuple(dict.fromkeys(rate for rate in rates if rate is not None and math.isfinite(rate)))
 
 
 def _read_supported(source: LoadedCheckpoint, options: ReshardOptions) -> tuple[Target, list[OptimizerState]]:
@@ -142,7 +188,7 @@ def _plan(
         training = replace(training, config=options.deepspeed_config, is_config_named=True)
     training = target.adapt(training, source, batch)
     if options.lr_scale != 1:
-        training, scheduler_files = scale_learning_rate(training, source, target, options.lr_scale)
+        training, scheduler_files = scale_training_state(training, source, target, options.lr_scale)
         updated_files |= scheduler_files
     if training.loop and training.extras.get("lr_scheduler") is not saved.extras.get("lr_scheduler"):
         updated_files |= torch_file(scheduler_file(training), training.extras["lr_scheduler"])

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from shardmend.checkpoints.loading.auxiliary_files import is_auxiliary_file
 from shardmend.checkpoints.loading.auxiliary_reader import is_loaded_as_json, read_auxiliary_file
 from shardmend.checkpoints.loading.file_list import external_link_warnings, list_checkpoint_files
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
-from shardmend.checkpoints.loading.run_settings import count_data_ranks
+from shardmend.checkpoints.loading.run_settings import count_data_ranks, read_reshard_record
 from shardmend.checkpoints.recovery.checksums import verify_checksums
 from shardmend.checkpoints.recovery.damage import Damage, plan_reads
 from shardmend.checkpoints.recovery.verdict import all_findings
@@ -53,10 +54,46 @@ def write_training_checkpoint(
     progress: Progress | None,
 ) -> OutputResult:
     """Write the training state of a verified checkpoint. Its checksums are verified again as the data is streamed."""
-    metadata, damage, storage = checkpoint.metadata, checkpoint.damage, checkpoint.storage
     target_files = lay_out(training, layout)
     generated = {name: parts for name, parts in layout.updated_files.items() if name not in target_files} | target_files
     candidates, skipped = _files_to_copy(checkpoint, layout)
+    record = _resume_record(
+        training, layout, [*all_findings(checkpoint.metadata, checkpoint.damage), *training.findings]
+    )
+    written = _write(checkpoint, candidates, generated, record, training.findings, destination, progress)
+    return replace(written, findings=(*written.findings, *skipped))
+
+
+def write_updated_copy(
+    checkpoint: LoadedCheckpoint,
+    updated_files: Files,
+    advice: list[Finding],
+    destination: Destination,
+    progress: Progress | None,
+) -> OutputResult:
+    """Copy a verified checkpoint under its own file names, with new contents for some files and without its seal."""
+    storage, home = checkpoint.storage, checkpoint.paths.home
+    candidates = {
+        name: CopiedFile(join(home, name), size_bytes)
+        for name, size_bytes in list_checkpoint_files(storage, checkpoint, home).items()
+        if not any(map(seal_folder.is_seal, name.split("/")[:-1]))
+    }
+    advice = advice + external_link_warnings(storage, checkpoint, home)
+    record = read_reshard_record(checkpoint)
+    return _write(checkpoint, candidates, dict(updated_files), record, advice, destination, progress)
+
+
+def _write(
+    checkpoint: LoadedCheckpoint,
+    candidates: dict[str, CopiedFile],
+    generated: Files,
+    resume: dict[str, object],
+    advice: list[Finding],
+    destination: Destination,
+    progress: Progress | None,
+) -> OutputResult:
+    """Write the generated files, a manifest, and a copy of each candidate that those do not replace."""
+    metadata, damage, storage = checkpoint.metadata, checkpoint.damage, checkpoint.storage
     copies = {name: file for name, file in candidates.items() if name not in generated and name != manifest.NAME}
     for name, file in list(copies.items()):
         if is_loaded_as_json(name) or is_auxiliary_file(name):
@@ -71,16 +108,15 @@ def write_training_checkpoint(
 
     read_plans = {name: plan_reads(tensor, damage) for name, tensor in metadata.weights.items()}
     labels = {name: read_plan.label for name, read_plan in read_plans.items()}
-    findings = [*all_findings(metadata, damage), *training.findings]
-    resume = _resume_record(training, layout, findings)
+    findings = [*all_findings(metadata, damage), *advice]
     record = manifest.render_resumable(describe_source(checkpoint), labels, resume, findings, sizes)
     files: dict[str, OutputFile] = {**copies, manifest.NAME: ArchiveFile(manifest.NAME, [record], slicer), **archives}
     with closing(OutputWriter(destination, damage.patch(storage), files, progress)) as writer:
         writer.write(partial(_refuse_new_damage, damage))
         writer.commit()
-    findings = [*all_findings(metadata, damage), *report_substitutions(metadata, read_plans), *training.findings]
+    findings = [*all_findings(metadata, damage), *report_substitutions(metadata, read_plans), *advice]
     sizes = {name: files[name].size_bytes for name in reversed(files)}
-    return describe_output(destination.path, checkpoint, sizes, findings + skipped, Counter[str](labels.values()))
+    return describe_output(destination.path, checkpoint, sizes, findings, Counter[str](labels.values()))
 
 
 def lay_out(training: TrainingState, layout: OutputLayout) -> Files:
