@@ -14,7 +14,8 @@ from shardmend.checkpoints.loading.locate import step_order
 from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.doctor.checkpoint_reader import CheckpointReader
 from shardmend.doctor.failure import Failure, loaded_name
-from shardmend.doctor.inventory import Inventory, read_head
+from shardmend.doctor.inventory import Inventory
+from shardmend.runs.log_files import read_head
 from shardmend.doctor.safe_checkpoint import summarize_damage
 from shardmend.findings import catalogue, runs
 from shardmend.findings.causes import reading

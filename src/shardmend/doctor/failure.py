@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardmend.checkpoints.loading.locate import step_order
 from shardmend.doctor.inventory import Inventory
-from shardmend.doctor.run_logs import modified_time, shows_training_or_error
+from shardmend.runs.last_attempt import modified_time, shows_training_or_error
 from shardmend.findings import runs
 from shardmend.findings.catalogue import RULES
 from shardmend.findings.causes import reading, resuming

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from shardmend.doctor.inventory import Inventory, read_head
+from shardmend.doctor.inventory import Inventory
+from shardmend.runs.log_files import read_head
 from shardmend.doctor.recorded import RunRecord
 from shardmend.findings.action import Action
 from shardmend.findings.causes import numerics

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardmend.doctor.checkpoint_reader import CheckpointDetails, scalars_as_text
-from shardmend.doctor.inventory import Inventory, read_head
+from shardmend.doctor.inventory import Inventory
+from shardmend.runs.log_files import read_head
 from shardmend.findings.errors import ShardmendError
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.parse.events import Kind, ParsedRun

@@ -76,10 +76,7 @@ class Diagnosis:
         """Return the fault that corrupted the weights, even if a later crash or time limit is the verdict."""
         if self.verdict is None or self.verdict.rule.corrupts_weights:
             return self.verdict
-        fault = loss.non_finite_loss(self.last_attempt) or loss.divergence(self.last_attempt)
-        if fault and (fault.rule.corrupts_weights or fault.is_unknown):
-            return fault
-        return None
+        return loss.corrupting_fault(self.last_attempt)
 
     def first_bad_step(self, history: Sequence[curves.Point] = ()) -> int | None:
         """Return the global step at which `loss_fault` began. `history` is the Trainer state's loss curve.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from shardmend.doctor.diagnosis import RunDiagnosis
 from shardmend.doctor.facts import RunFacts
-from shardmend.doctor.inventory import read_head
+from shardmend.runs.log_files import read_head
 from shardmend.doctor.report.allowlist import Omissions
 from shardmend.doctor.report.figures import Figures, build_figures
 from shardmend.doctor.report.log_excerpts import find_quoted_lines, find_strings, omit_private_quotes

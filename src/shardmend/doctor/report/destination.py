@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from shardmend.doctor.inventory import read_head
+from shardmend.runs.log_files import read_head
 from shardmend.doctor.report.content import MARKER
 from shardmend.findings.errors import ShardmendError
 from shardmend.storage.base import is_within

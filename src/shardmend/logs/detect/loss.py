@@ -52,6 +52,12 @@ def detect(views: RunViews) -> Candidates:
     }
 
 
+def corrupting_fault(run: ParsedRun) -> Verdict | None:
+    """Return a lasting fault of the loss that leaves the weights unfit for further training."""
+    fault = non_finite_loss(run) or divergence(run)
+    return fault if fault and (fault.rule.corrupts_weights or fault.is_unknown) else None
+
+
 def verdict_at(rule: Rule, message: str, point: Point, *evidence: Line) -> Verdict:
     """Return a verdict whose first bad step is `point`."""
     return Verdict(rule, message, (point.line, *evidence), step=point.step, rank=point.bad_rank)

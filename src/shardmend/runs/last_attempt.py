@@ -1,4 +1,4 @@
-"""Reads the logs of a run's last attempt, and the Trainer's loss history.
+"""Reads the logs of a run's last attempt.
 
 People keep the logs of every attempt side by side. Reading them as one would blame an error that was fixed long ago.
 """
@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from shardmend.checkpoints.loading.locate import series_of
-from shardmend.doctor.inventory import Inventory, file_size
 from shardmend.findings.causes import reading
 from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import Finding
@@ -25,7 +24,6 @@ _SAME_ATTEMPT_SECONDS = 90
 _WATCHDOG_SECONDS = 45 * 60
 """The other nodes of a job may wait this long for one that has died."""
 _MAX_UNRELATED_LOGS = 4
-_MAX_STATES_TRIED = 3
 
 _PROCESS_MARK = re.compile(
     r"(?i)(?:rank|node|nid|worker|gpu|task|host|proc(?:ess)?)[-_.]?\d+|(?<=/)\d{1,3}(?=[/.])"
@@ -37,19 +35,18 @@ _ATTEMPT_NUMBER = re.compile(
 _BACKUP_NAME = re.compile(r"(?i)(?:^|[/._-])(?:old|bak|backup|prev|previous|archived?)(?:$|[/._-])")
 
 
-def read_logs(inventory: Inventory, findings: list[Finding]) -> Diagnosis | None:
-    """Diagnose the named logs with the others of their attempt, or else those of the last attempt.
+def read_logs(logs: Sequence[str], wandb_folders: Sequence[str], named: Sequence[str], findings: list[Finding]) -> Diagnosis | None:
+    """Diagnose the `named` logs with the others of their attempt, or else those of the last attempt.
 
     Whatever is not read is added to `findings`.
     """
-    named = inventory.filter_named(inventory.logs)
-    wandb_logs = (join(folder, "output.log") for folder in inventory.wandb_folders)
-    logs = inventory.logs or tuple(filter(os.path.isfile, wandb_logs))
+    wandb_logs = (join(folder, "output.log") for folder in wandb_folders)
+    logs = logs or tuple(filter(os.path.isfile, wandb_logs))
     chosen = _select_last_attempt(logs)
     if named and set(map(os.path.realpath, named)).isdisjoint(map(os.path.realpath, chosen)):
         chosen = []
     chosen = list(dict.fromkeys([*named, *chosen]))
-    log = _diagnose(chosen, findings, is_named=bool(named))
+    log = try_to_diagnose(chosen, findings, is_named=bool(named))
     # The newest log may be a monitor's or an installer's. One with a similar name would be an earlier attempt's.
     for _ in range(_MAX_UNRELATED_LOGS):
         if named or (log and not _is_uneventful(log)):
@@ -59,31 +56,18 @@ def read_logs(inventory: Inventory, findings: list[Finding]) -> Diagnosis | None
         if not others:
             break
         chosen += _select_last_attempt(others)
-        log = _diagnose(chosen, findings, is_named=False)
+        log = try_to_diagnose(chosen, findings, is_named=False)
     if log and _has_only_secondary_errors(log):  # the first error is in the log of a node that ended earlier
         end = max(modified_time(path) or 0 for path in chosen)
         nearby = [p for p in logs if p not in chosen and abs((modified_time(p) or 0) - end) < _WATCHDOG_SECONDS]
         if nearby and all(map(os.path.isfile, [*chosen, *nearby])):
             chosen += dict.fromkeys(nearby)
-            log = _diagnose(chosen, findings, is_named=bool(named))
+            log = try_to_diagnose(chosen, findings, is_named=bool(named))
     real_paths = set(map(os.path.realpath, chosen))
     if unread := [path for path in logs if os.path.realpath(path) not in real_paths]:
         count = format_count(len(unread), "log")
         findings.append(UNCHECKED(f"Skipped {count} of other attempts: {format_names(unread, 2)}."))
     return log
-
-
-def read_history(inventory: Inventory, findings: list[Finding]) -> Diagnosis | None:
-    """Diagnose the newest readable `trainer_state.json`. Each repeats the history before it, so that is the largest."""
-    named = inventory.filter_named(inventory.trainer_states)
-    states = sorted(
-        named or inventory.trainer_states, key=lambda path: (file_size(path), natural_sort_key(path)), reverse=True
-    )
-    for path in states[:_MAX_STATES_TRIED]:
-        history = _diagnose([path], findings, is_named=bool(named))
-        if history and history.run.has_trained:
-            return history
-    return None
 
 
 def shows_training_or_error(log: Diagnosis) -> bool:
@@ -99,7 +83,8 @@ def modified_time(path: str) -> float | None:
         return None
 
 
-def _diagnose(paths: list[str], findings: list[Finding], *, is_named: bool) -> Diagnosis | None:
+def try_to_diagnose(paths: list[str], findings: list[Finding], *, is_named: bool) -> Diagnosis | None:
+    """Diagnose some logs. If they cannot be read, that is an error only if the user named them."""
     try:
         return diagnose(paths) if paths else None
     except UnreadableError as error:

@@ -1,0 +1,155 @@
+"""Joins a Trainer state and a run's logs into one loss history, and finds where it went wrong for good.
+
+The detectors are those of `logs`, so that the two never disagree about what a divergence is.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from shardmend.findings.causes import resuming
+from shardmend.findings.formatting import shorten
+from shardmend.frameworks.trainer import TrainerState
+from shardmend.logs.curves import Point
+from shardmend.logs.detect import loss
+from shardmend.logs.diagnosis import Diagnosis
+from shardmend.logs.parse import metrics
+from shardmend.logs.parse.events import Line, ParsedRun, Sample
+from shardmend.logs.verdict import Verdict
+from shardmend.runs.trainer_states import read_eval_losses, read_state, to_number, training_records
+from shardmend.storage.base import Storage
+
+_PRINTED_PRECISION = 1e-3
+"""A log prints the loss with as few as four digits."""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Describes a loss that rose, or became NaN, and did not recover."""
+
+    verdict: Verdict
+    first_bad_step: int | None
+    """None if the log has no step numbers that checkpoints could be compared with."""
+    last_good_step: int
+    """The last step that was logged before it. The fault may have begun at any later step."""
+
+
+@dataclass(frozen=True)
+class LossHistory:
+    """Holds the losses of the run's current branch, without the steps that a rollback discarded."""
+
+    points: Sequence[Point] = ()
+    """In the order of their steps, which are never None."""
+    eval_losses: Mapping[int, float] = field(default_factory=dict)
+    state_file: str | None = None
+    divergence: Divergence | None = None
+
+    def loss_at(self, step: int) -> float | None:
+        """Return the last loss that was logged at or before a step."""
+        return next((point.loss for point in reversed(self.points) if _step(point) <= step), None)
+
+
+def read_loss_history(storage: Storage, state_file: str | None, log: Diagnosis | None) -> LossHistory:
+    """Return the history in a Trainer state, continued by the log unless that is of another branch."""
+    state = read_state(storage, state_file) if state_file else None
+    recorded = _points_of_state(state, state_file) if state and state_file else []
+    later = _continuation(recorded, log) if log else None
+    points = [*recorded, *(later or ())]
+    verdict = _find_fault(points, is_from_state=bool(recorded))
+    divergence = _divergence_at(verdict, verdict.step, points) if verdict else None
+    if divergence and not recorded and all(point.is_invalid for point in points):
+        divergence = None  # the job may have started from these checkpoints, and then they precede the fault
+    if log and (logged := _find_logged_divergence(log, recorded, is_same_branch=later is not None)):
+        is_earlier = divergence is None or logged.last_good_step < divergence.last_good_step
+        if divergence is None or (is_earlier and logged.first_bad_step is not None):
+            divergence = logged
+    return LossHistory(points, read_eval_losses(state) if state else {}, state_file if state else None, divergence)
+
+
+def _step(point: Point) -> int:
+    return point.step or 0
+
+
+def _points_of_state(state: TrainerState, file: str) -> list[Point]:
+    points = []
+    for order, record in enumerate(training_records(state)):
+        line = Line(file, 0, order, shorten(json.dumps(record), 300))
+        norm, rate, epoch = (to_number(record.get(name)) for name in ("grad_norm", "learning_rate", "epoch"))
+        value = metrics.parse_value(str(to_number(record["loss"])))
+        points.append(Point(line, record["step"], value, norm, rate, epoch))
+    return _without_repeated_steps(points)
+
+
+def _without_repeated_steps(points: Sequence[Point]) -> list[Point]:
+    """Drop the steps that a later attempt trained again."""
+    kept: list[Point] = []
+    for point in points:
+        while kept and _step(kept[-1]) > _step(point):
+            kept.pop()
+        kept.append(point)
+    return kept
+
+
+def _continuation(recorded: list[Point], log: Diagnosis) -> list[Point] | None:
+    """Return the logged points that come after the recorded ones, or None if the log does not continue them."""
+    logged = [point._replace(step=point.global_step(recorded)) for point in log.loss_curve]
+    logged = [point for point in logged if point.step is not None]
+    counts_by_epoch = any(_step(a) > _step(b) and (a.epoch or 0) < (b.epoch or 0) for a, b in pairwise(logged))
+    if not logged or counts_by_epoch:
+        return None
+    logged = _without_repeated_steps(logged)
+    if not recorded:
+        return logged
+    last = recorded[-1]
+    matches = [index for index, point in enumerate(logged) if _has_same_loss(point, last)]
+    if not matches:
+        return logged if _step(logged[0]) > _step(last) else None
+    # Steps that were estimated from a rounded epoch are not exact.
+    match = min(matches, key=lambda index: abs(_step(logged[index]) - _step(last)))
+    if abs(_step(logged[match]) - _step(last)) > _step_tolerance(last):
+        return None
+    return [point._replace(step=max(_step(point), _step(last) + 1)) for point in logged[match + 1 :]]
+
+
+def _step_tolerance(point: Point) -> float:
+    """Return the number of steps in a hundredth of an epoch, to which the Trainer's log rounds, and one more."""
+    return 1 + (0.01 * _step(point) / point.epoch if point.epoch else 0)
+
+
+def _has_same_loss(a: Point, b: Point) -> bool:
+    are_close = math.isclose(a.loss, b.loss, rel_tol=_PRINTED_PRECISION, abs_tol=_PRINTED_PRECISION / 10)
+    return are_close or (a.is_invalid and b.is_invalid)
+
+
+def _find_fault(points: Sequence[Point], *, is_from_state: bool) -> Verdict | None:
+    samples = []
+    for point in points:
+        values = {"loss": point.loss, "grad_norm": point.grad_norm, "learning_rate": point.learning_rate}
+        known = {name: value for name, value in values.items() if value is not None}
+        samples.append(Sample(point.line, point.step, known))
+    return loss.corrupting_fault(ParsedRun(series={"loss": samples}))
+
+
+def _find_logged_divergence(
+    log: Diagnosis, recorded: list[Point], *, is_same_branch: bool
+) -> Divergence | None:
+    """Return a fault that the joined curve cannot show: one in a log that could not be joined, or a bad resume."""
+    fault, first_bad_step = log.loss_fault, log.first_bad_step(recorded)
+    if fault is None:
+        return None
+    if fault.rule is resuming.WEIGHTS_NOT_RESTORED:
+        if not is_same_branch or first_bad_step is None:
+            return None
+        return Divergence(fault, first_bad_step, first_bad_step - 1)
+    if is_same_branch or all(point.is_invalid for point in log.last_attempt_curve):
+        return None
+    if recorded and first_bad_step is not None and first_bad_step <= _step(recorded[-1]):
+        return None  # the state has other losses for those steps, so the log is that of an abandoned branch
+    return _divergence_at(fault, first_bad_step, recorded)
+
+
+def _divergence_at(verdict: Verdict, first_bad_step: int | None, points: Sequence[Point]) -> Divergence:
+    good_steps = (_step(point) for point in points if first_bad_step is None or _step(point) < first_bad_step)
+    return Divergence(verdict, first_bad_step, max(good_steps, default=0))

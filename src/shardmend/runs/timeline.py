@@ -1,0 +1,228 @@
+"""Decides which checkpoints a run's history rules out, whatever the state of their files.
+
+Every command that is given a run uses this decision. `selection` adds the health of the files to it.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from shardmend.checkpoints.formats.part import Part
+from shardmend.checkpoints.formats.trainer_state import read_arguments
+from shardmend.checkpoints.loading.locate import ROLLED_BACK_FOLDER, parts_beside, parts_of_kind
+from shardmend.findings import runs
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding
+from shardmend.findings.formatting import format_command
+from shardmend.logs.diagnosis import Diagnosis
+from shardmend.runs.branches import Branches, Save, find_branches, list_saved_files, read_save_time
+from shardmend.runs.history import Divergence, LossHistory, read_loss_history
+from shardmend.runs.last_attempt import modified_time, read_logs
+from shardmend.runs.listing import Loader, quick_loader
+from shardmend.runs.log_files import LogScanner
+from shardmend.runs.trainer_states import StateSummary, read_log_entries, summarize_state
+from shardmend.storage.base import Storage, join
+
+_CLOCK_SLACK_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Holds a run's checkpoints, its loss history, and the reason for each checkpoint that is ruled out."""
+
+    folder: str
+    saves: Sequence[Save]
+    """The checkpoints, from the highest step down."""
+    final_model: str | None
+    """The run's own folder, if `save_model` has written a model there."""
+    history: LossHistory
+    rejected: Mapping[str, Finding]
+    """By path. This may include the final model."""
+    accepted: Mapping[str, Finding]
+    """The rejections that `--accept` has overruled, by path."""
+    ambiguity: Finding | None
+    """Set if nothing shows which of two branches is the current one."""
+    final_model_ambiguity: Finding | None
+    """Set if nothing shows whether the final model is newer than the checkpoints."""
+
+    @property
+    def is_from_trainer(self) -> bool:
+        """Return whether Transformers' Trainer saved the checkpoints."""
+        return any(save.state for save in self.saves)
+
+
+def read_run_logs(run: str, checkpoints: Sequence[str]) -> Diagnosis | None:
+    """Diagnose the logs of the last attempt that lie in a local run's folder, as `doctor` does."""
+    if not os.path.isdir(run):
+        return None
+    scanner = LogScanner()
+    scanner.scan_tree(run, skip=checkpoints)
+    return read_logs(scanner.files["log"], scanner.files["wandb folder"], (), [])
+
+
+def read_timeline(
+    storage: Storage,
+    checkpoints: Sequence[str],
+    log: Diagnosis | None,
+    *,
+    accept: frozenset[str] = frozenset(),
+    state_file: str | None = None,
+    load: Loader | None = None,
+) -> Timeline:
+    """Judge a run's checkpoints, which are given newest first, by its Trainer states, file times and log.
+
+    `state_file` replaces the run's own loss history. `load` is called only where a log is the only evidence.
+    """
+    folder = storage.parent(checkpoints[-1])
+    with storage.browsing():
+        saves = [Save(path, summarize_state(storage, path)) for path in checkpoints]
+        branches = find_branches(storage, saves, lambda save: _has_diverged(storage, save))
+        head = branches.head
+        final_state = summarize_state(storage, folder)
+        continues_head = _continues(storage, final_state, head)
+        state = final_state if continues_head else head.state
+        if log and _is_from_earlier_job(log, folder, saves, head):
+            log = None
+        history = read_loss_history(storage, state_file or (state.file if state else None), log)
+
+        rejected = {save.path: _describe_abandoned(save, later) for save, later in branches.abandoned.items()}
+        if history.divergence:
+            for save in saves:
+                if save.path not in rejected:
+                    step = _read_step(save, load or quick_loader(storage))
+                    if step is None or step > history.divergence.last_good_step:
+                        rejected[save.path] = _describe_late_save(save.path, step, history.divergence)
+
+        model_parts = _find_final_model(storage, folder, checkpoints)
+        verdict = None
+        if model_parts:
+            verdict = _judge_final_model(storage, folder, model_parts, head, final_state, history.divergence)
+    if verdict and verdict.id != runs.AMBIGUOUS.id:
+        rejected[folder], verdict = verdict, None
+    is_ambiguity_accepted = runs.AMBIGUOUS.id in accept
+    accepted = {path: finding for path, finding in rejected.items() if finding.id in accept}
+    return Timeline(
+        folder=folder,
+        saves=saves,
+        final_model=folder if model_parts else None,
+        history=history,
+        rejected={path: finding for path, finding in rejected.items() if path not in accepted},
+        accepted={path: replace(finding, fix=None, accepted=True) for path, finding in accepted.items()},
+        ambiguity=None if is_ambiguity_accepted else _describe_rival(folder, branches),
+        final_model_ambiguity=None if is_ambiguity_accepted else verdict,
+    )
+
+
+def _has_diverged(storage: Storage, save: Save) -> bool:
+    return save.state is not None and read_loss_history(storage, save.state.file, None).divergence is not None
+
+
+def _continues(storage: Storage, final_state: StateSummary | None, head: Save) -> bool:
+    """Return whether the state that `save_state` wrote at the top of the run continues the head's history."""
+    if final_state is None or final_state.step < (head.step or 0):
+        return False
+    last_entry = head.state and head.state.last_entry
+    return not last_entry or last_entry in read_log_entries(storage, final_state.file)
+
+
+def _is_from_earlier_job(log: Diagnosis, folder: str, saves: Sequence[Save], head: Save) -> bool:
+    """Return whether the log ended before a rollback, or well before the head was saved."""
+    ended = max(modified_time(file) or float("inf") for file in log.run.files)
+    rollbacks = os.path.join(folder, ROLLED_BACK_FOLDER)
+    with suppress(OSError):
+        finished = [os.path.join(rollbacks, name) for name in os.listdir(rollbacks) if name.isdecimal()]
+        if any(os.path.getmtime(path) > ended for path in finished):
+            return True
+    if head.time is None or head.time.first < ended + _CLOCK_SLACK_SECONDS:
+        return False
+    # In a copy of the run, the checkpoints may all have been written after the log.
+    is_no_copy = any(save.approximate_time and save.approximate_time.last < ended for save in saves)
+    last_logged_step = max((point.step or 0 for point in log.loss_curve), default=0)
+    return is_no_copy or 0 < last_logged_step < (head.step or 0)
+
+
+def _read_step(save: Save, load: Loader) -> int | None:
+    """Return a checkpoint's step. The number in its name comes last, as it may count saves or epochs."""
+    if save.state is None:
+        with suppress(ShardmendError):
+            return load(save.path).metadata.step or save.step
+    return save.step
+
+
+def _describe_abandoned(save: Save, later: Save) -> Finding:
+    if later.step is not None and save.step is not None and later.step < save.step:
+        return runs.ABANDONED(f"It is from an abandoned branch: a later job saved {later.name}.", save.path)
+    return runs.ABANDONED(f"It is from an abandoned branch: {later.name} does not descend from it.", save.path)
+
+
+def _describe_late_save(path: str, step: int | None, divergence: Divergence) -> Finding:
+    first_bad_step, verdict = divergence.first_bad_step, divergence.verdict
+    if step is None or first_bad_step is None:
+        message = f"Nothing shows whether it was saved before the loss in {verdict.evidence[0].file} went wrong."
+    elif step < first_bad_step:
+        message = f"It was saved after step {divergence.last_good_step}, the last that was logged with a good loss."
+    else:
+        message = "It was saved after the loss went wrong."
+    return runs.AFTER_FAULT(f"{message} {verdict.message}", path)
+
+
+def _describe_rival(folder: str, branches: Branches) -> Finding | None:
+    head, rival = branches.head, branches.rival
+    if rival is None:
+        return None
+    message = (
+        f"{head.name} has the highest step, but {rival.name} may be from a later job that started again from an "
+        "earlier step. Nothing shows which of them the run should continue from."
+    )
+    head_command, rival_command = (format_command("rollback", folder, options=["--to", one.name]) for one in (head, rival))
+    fix = f"Name the checkpoint that you mean, or settle it with `{head_command}` or `{rival_command}`."
+    return runs.AMBIGUOUS(message, folder, fix=fix)
+
+
+def _find_final_model(storage: Storage, folder: str, checkpoints: Sequence[str]) -> list[Part]:
+    """Return the parts of the model that `save_model` wrote. Under ZeRO-3 that may be a whole DeepSpeed tag."""
+    parts = parts_of_kind(parts_beside(storage, folder), "export", "training")
+    return [] if any(part.path in checkpoints for part in parts) else parts
+
+
+def _list_model_files(folder: str, parts: Sequence[Part]) -> Iterator[str]:
+    for name in {name for part in parts for name in part.names}:
+        yield from list_saved_files(join(folder, name))
+
+
+def _judge_final_model(
+    storage: Storage,
+    folder: str,
+    parts: Sequence[Part],
+    head: Save,
+    final_state: StateSummary | None,
+    divergence: Divergence | None,
+) -> Finding | None:
+    """Return why the model at the top of the run is not its result, or may not be. The files do not record its step."""
+    model_time = read_save_time(_list_model_files(folder, parts))
+    stale = runs.STALE_MODEL(f"The model at the top of this folder is older than {head.name}.", folder)
+    if final_state and final_state.step < (head.step or 0):
+        return stale
+    if model_time and head.time and head.time.is_clearly_after(model_time):
+        return stale
+    is_older = bool(model_time and head.time and model_time.last < head.time.first)
+    is_dated = _continues(storage, final_state, head)
+    arguments = read_arguments(storage, folder)
+    if head.state and not is_dated and (is_older or model_time is None):
+        # The times may be a copy's. A run is extended by raising its length, which the arguments record.
+        head_arguments = read_arguments(storage, head.path)
+        lengths = [(one.get("max_steps"), one.get("num_train_epochs")) for one in (arguments, head_arguments) if one]
+        if is_older and len(lengths) == 2 and lengths[0] != lengths[1]:
+            return stale
+        if not head.state.is_finished and divergence is None:
+            message = f"Nothing shows whether the model at the top of this folder was saved after {head.name}."
+            fix = f"Name {head.path}, or the model's own file, {join(folder, min(parts[0].names))}."
+            return runs.AMBIGUOUS(message, folder, fix=fix)
+    if divergence is None:
+        return None
+    best_step = head.state.best_step if head.state and arguments.get("load_best_model_at_end") is True else None
+    if best_step is not None and best_step <= divergence.last_good_step:
+        return None
+    message = f"The model at the top of this folder was saved after the loss went wrong. {divergence.verdict.message}"
+    return runs.AFTER_FAULT(message, folder)
