@@ -11,6 +11,7 @@ from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings.acceptance import Accept
+from shardmend.runs.selection import choose_for_reading
 
 
 def check(
@@ -31,6 +32,7 @@ def check(
     options = check_options(quick=quick, accept=accept, progress=progress)._replace(key=key)
     storage, path = open_storage(path)
     with on_cluster(ray), closing(storage):
+        path, options = choose_for_reading(storage, path, options)
         base_model = None
         if base is not None:
             base_model = find_base(base, storage)

@@ -19,6 +19,7 @@ from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.checkpoints.transfer.executor import Executor, Progress
 from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
 from shardmend.findings import catalogue
+from shardmend.runs.selection import choose_for_reading
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, only_errors, sort_by_severity
 from shardmend.findings.formatting import format_count, format_names
@@ -73,8 +74,8 @@ def diff(
     storage, path = open_storage(a)
     load_options = LoadOptions(optimizer=True, framework_loader=True, accept=parse_accept(accept), progress=progress)
     with closing(storage), on_cluster(ray):
-        first = load_checkpoint(storage, path, load_options._replace(key=key))
-        second = load_checkpoint(first.storage, open_storage(b)[1], load_options)
+        first = load_checkpoint(storage, *choose_for_reading(storage, path, load_options._replace(key=key)))
+        second = load_checkpoint(first.storage, *choose_for_reading(storage, open_storage(b)[1], load_options))
         return diff_loaded(first, second, progress)
 
 

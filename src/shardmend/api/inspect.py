@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.findings.finding import Finding, sort_by_severity
+from shardmend.runs.selection import choose_for_reading
 from shardmend.tensors.tensor import Tensor
 
 
@@ -44,7 +45,8 @@ def inspect(path: PathLike, *, key: str | None = None) -> CheckpointSummary:
     """Return a summary of the checkpoint at `path`, without reading any tensor data."""
     storage, path = open_storage(path)
     with closing(storage):
-        return summarize(load_checkpoint(storage, path, LoadOptions(optimizer=True, quick=True, key=key)))
+        path, options = choose_for_reading(storage, path, LoadOptions(optimizer=True, quick=True, key=key))
+        return summarize(load_checkpoint(storage, path, options))
 
 
 def summarize(checkpoint: LoadedCheckpoint) -> CheckpointSummary:

@@ -10,9 +10,10 @@ from shardmend.runs.selection import find_latest
 def latest(
     run: PathLike, *, quick: bool = False, accept: Accept = (), progress: Progress | None = None, ray: str | None = None
 ) -> str | None:
-    """Return the path of a run's newest healthy checkpoint, such as `run/checkpoint-600`, preferring a resumable one.
+    """Return the path of the checkpoint to resume from, such as `run/checkpoint-600`.
 
-    Return None only if the run has no checkpoint at all. Raises `ShardmendError` if it has some and none is healthy.
+    That is the newest resumable one that was not saved after a divergence or on an abandoned branch. Return None only
+    if the run has no checkpoint at all. Raises `ShardmendError` if none will do, or if the evidence is ambiguous.
     """
     with on_cluster(ray):
         return find_latest(run, quick=quick, accept=accept, progress=progress).path

@@ -17,6 +17,7 @@ from shardmend.checkpoints.writing.destination import Destination
 from shardmend.checkpoints.writing.result import ExportResult
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
+from shardmend.runs.selection import choose_for_reading
 from shardmend.storage.base import Storage, is_folder, join
 from shardmend.tensors import dtypes
 
@@ -55,6 +56,7 @@ def merge(
     storage, path = open_storage(src)
     with on_cluster(ray), closing(storage):
         options = _export_options(storage, as_, dtype, base, lora_alpha, adapter_config, max_shard_size)
+        path, load_options = choose_for_reading(storage, path, load_options)
         return Merger(storage, path, load_options, destination, options).merge()
 
 
@@ -109,6 +111,7 @@ def repair(
         options = _export_options(storage, form, dtype, base, lora_alpha, adapter_config, max_shard_size)
         fill_from = None if fill_from is None else open_storage(fill_from)[1]
         options = options._replace(reset_moments=reset_moments, fill_from=fill_from)
+        path, load_options = choose_for_reading(storage, path, load_options)
         if is_original:
             return restore_original(storage, path, load_options, destination, options)
         return Merger(storage, path, load_options, destination, options).repair(allow_partial=allow_partial)

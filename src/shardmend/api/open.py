@@ -19,6 +19,7 @@ from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
 from shardmend.checkpoints.transfer.plan import TensorSource
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, sort_by_severity
+from shardmend.runs.selection import choose_for_reading
 from shardmend.tensors.chunks import ChecksumRange
 from shardmend.tensors.tensor import Tensor
 
@@ -120,5 +121,6 @@ def open(path: PathLike, *, key: str | None = None, accept: Accept = ()) -> Chec
     storage, path = open_storage(path)
     with closing(storage):
         options = LoadOptions(quick=True, key=key, accept=parse_accept(accept))
+        path, options = choose_for_reading(storage, path, options)
         checkpoint = load_checkpoint(storage, path, options)
     return Checkpoint(checkpoint, _WeightReader(checkpoint, options))

@@ -17,6 +17,7 @@ from shardmend.checkpoints.writing.destination import Destination, refuse_overla
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
 from shardmend.frameworks.deepspeed_config import parse_config, section
+from shardmend.runs.selection import choose_for_reading
 from shardmend.storage.text import read_option_json
 
 
@@ -66,6 +67,7 @@ def reshard(
             base_shapes=base_model.shapes if base_model else None,
             accept=parse_accept(accept),
         )
+        path, load_options = choose_for_reading(storage, path, load_options)
         checkpoint = load_checkpoint(storage, path, load_options)
         refuse_overlap(checkpoint, path, destination.path, other_inputs)
         destination.refuse_occupied()

@@ -24,6 +24,7 @@ from shardmend.findings.acceptance import Accept, accepted_ids
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
+from shardmend.runs.selection import choose_for_reading
 from shardmend.storage.base import Storage, is_folder, join
 from shardmend.storage.folder_time import preserving_mtime
 
@@ -70,6 +71,7 @@ def seal(
     storage, path = open_storage(path)
     options = check_options(accept=accept, progress=progress)._replace(use_seal=not overwrite)
     with closing(storage), on_cluster(ray):
+        path, options = choose_for_reading(storage, path, options)
         paths = locate_checkpoint(storage, path) if overwrite else locate_with_seal(storage, path)
         # A seal covers the whole checkpoint, whichever part of it was named.
         whole_checkpoint = paths.home if paths.owns_folder else paths.path

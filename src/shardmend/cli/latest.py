@@ -8,11 +8,14 @@ import click
 from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.cli import render
 from shardmend.cli.options import accept_option, json_option, quick_option, ray_option
+from shardmend.findings import catalogue, runs
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.runs.selection import find_latest
 
 _ERASE_LINE = "\r\x1b[K"
+
+_SKIPPED = {catalogue.SKIPPED.id, *runs.REJECTIONS}
 
 
 @click.command("latest")
@@ -31,11 +34,11 @@ def command(run: str, quick: bool, allow_none: bool, accept: tuple[str, ...], ra
     Exit codes:
       0  a checkpoint was found or, with --allow-none, the run has none yet
       1  the run has no healthy checkpoint
-      2  the input is unreadable or not understood
+      2  the input is unreadable, not understood or ambiguous
     """
 
     def print_finding(finding: Finding) -> None:
-        lead = "skipped: " if finding.id == "ckpt-skipped" else f"{finding.severity}: "
+        lead = "skipped: " if finding.id in _SKIPPED else f"{finding.severity}: "
         if progress:
             lead = _ERASE_LINE + lead  # the progress bar is drawn again on the next line
         render.Page(stderr=True).line(f"{finding.file}: {finding.message} [{finding.id}]", lead, "yellow")

@@ -64,8 +64,8 @@ class CheckpointReader:
         self.failures: dict[str, Finding] = {}
         """The reason for each checkpoint that could not be checked."""
         self.deleted: set[str] = set()
-        self._accept, self._progress = parse_accept(accept), progress
-        self._checker = RunChecker(accept=self._accept, progress=progress, on_load=self._keep_details)
+        self.accept, self._progress = parse_accept(accept), progress
+        self._checker = RunChecker(accept=self.accept, progress=progress, on_load=self._keep_details)
         self._data_was_read: set[str] = set()
         self.load = self._checker.load
 
@@ -93,7 +93,7 @@ class CheckpointReader:
 
     def diff(self, checkpoint: str, export: str) -> DiffResult:
         """Compare the weights of a checkpoint and an export."""
-        options = check_options(accept=self._accept, progress=self._progress)
+        options = check_options(accept=self.accept, progress=self._progress)
         first, second = self.load(checkpoint), self.load(export)
         with closing(first.raw_storage), closing(second.raw_storage) as export_storage:
             first = load_checkpoint(first.raw_storage, checkpoint, options, earlier=first)

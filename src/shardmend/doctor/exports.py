@@ -15,7 +15,6 @@ from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.doctor.checkpoint_reader import CheckpointReader
 from shardmend.doctor.failure import Failure, loaded_name
 from shardmend.doctor.inventory import Inventory
-from shardmend.runs.log_files import read_head
 from shardmend.doctor.safe_checkpoint import summarize_damage
 from shardmend.findings import catalogue, runs
 from shardmend.findings.causes import reading
@@ -23,6 +22,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.logs.diagnosis import Diagnosis
+from shardmend.runs.log_files import read_head
 from shardmend.storage.base import is_within
 
 _MAX_COMPARED = 3

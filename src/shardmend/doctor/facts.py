@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
+from shardmend.checkpoints.loading.locate import open_storage
 from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.doctor.checkpoint_reader import CheckpointDetails, CheckpointReader
 from shardmend.doctor.exports import ExportCheck, ExportChecker, Outcome
@@ -11,16 +13,20 @@ from shardmend.doctor.failure import Failure, find_failure
 from shardmend.doctor.inventory import Inventory, find_saves, take_inventory
 from shardmend.doctor.job_configs import JobConfigs, choose_configs, lint_job
 from shardmend.doctor.recorded import RunRecord, read_record, with_launch_script
-from shardmend.doctor.run_logs import read_history, read_logs
 from shardmend.doctor.safe_checkpoint import Selection, select_checkpoint
 from shardmend.findings import runs
 from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.logs.diagnosis import Diagnosis
+from shardmend.logs.parse.sources import natural_sort_key
+from shardmend.runs.last_attempt import read_logs, try_to_diagnose
+from shardmend.runs.log_files import file_size
 from shardmend.runs.search import RunCheckpoints
+from shardmend.runs.timeline import Timeline, read_timeline
 
 _MAX_TRIED_FOR_DETAILS = 3
+_MAX_STATES_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,12 @@ class RunFacts:
     inventory: Inventory
     log: Diagnosis | None
     history: Diagnosis | None
-    """The diagnosis of the newest `trainer_state.json`, which has step numbers where the Trainer's log has none."""
+    """The diagnosis of the current `trainer_state.json`, which has step numbers where the Trainer's log has none."""
     record: RunRecord
     configs: JobConfigs | None
     failure: Failure
+    timeline: Timeline | None
+    """The run's loss history, and the checkpoints that it rules out. None if there is no checkpoint."""
     selection: Selection
     exports: tuple[ExportCheck, ...]
     skipped_exports: tuple[str, ...]
@@ -75,13 +83,15 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
     """Find and read a run's files. Raises `UnreadableError` if the paths hold nothing of a run."""
     inventory = take_inventory(paths, reader.load)
     findings = list(inventory.findings)
-    log, history = read_logs(inventory, findings), read_history(inventory, findings)
+    log = read_logs(inventory.logs, inventory.wandb_folders, inventory.filter_named(inventory.logs), findings)
     saves = inventory.saves
     if log and not (saves.checkpoints or saves.exports):
         saves = _find_checkpoint_in_log(log, reader) or saves
     if not saves.checkpoints and len(saves.exports) == 1:
         saves = RunCheckpoints(saves.exports, is_one_named=True)
     inventory = replace(inventory, saves=saves)
+    timeline = _read_timeline(inventory, log, reader)
+    history = _diagnose_history(inventory, timeline, findings)
 
     details = next(filter(None, map(reader.read_details, saves.checkpoints[:_MAX_TRIED_FOR_DETAILS])), None)
     record = read_record(inventory, log, details)
@@ -97,7 +107,7 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
         )
 
     failure = find_failure(inventory, log, history)
-    selection = select_checkpoint(saves, failure, log, history, reader)
+    selection = select_checkpoint(saves, timeline, failure, log, reader)
     export_checker = ExportChecker(inventory, failure, selection.safe, reader)
     chosen_exports, skipped_exports = export_checker.choose(log)
     exports = tuple(filter(None, map(export_checker.check, chosen_exports)))
@@ -108,6 +118,7 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
         record=record,
         configs=configs,
         failure=failure,
+        timeline=timeline,
         selection=selection,
         exports=exports,
         skipped_exports=tuple(skipped_exports),
@@ -118,6 +129,31 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
         read_failures=tuple(reader.failures.values()),
         quick=reader.quick,
     )
+
+
+def _read_timeline(inventory: Inventory, log: Diagnosis | None, reader: CheckpointReader) -> Timeline | None:
+    paths = [*inventory.saves.checkpoints, *inventory.saves.older]
+    if not paths:
+        return None
+    state_file = next(iter(inventory.filter_named(inventory.trainer_states)), None)
+    with closing(open_storage(paths[0])[0]) as storage:
+        return read_timeline(storage, paths, log, accept=reader.accept, state_file=state_file, load=reader.load)
+
+
+def _diagnose_history(inventory: Inventory, timeline: Timeline | None, findings: list[Finding]) -> Diagnosis | None:
+    """Diagnose the Trainer state of the run's current branch, or else the largest, which has the longest history."""
+    named = inventory.filter_named(inventory.trainer_states)
+    current = timeline.history.state_file if timeline else None
+    states = sorted(
+        named or inventory.trainer_states,
+        key=lambda path: (path == current, file_size(path), natural_sort_key(path)),
+        reverse=True,
+    )
+    for path in states[:_MAX_STATES_TRIED]:
+        history = try_to_diagnose([path], findings, is_named=bool(named))
+        if history and history.run.has_trained:
+            return history
+    return None
 
 
 def _find_checkpoint_in_log(log: Diagnosis, reader: CheckpointReader) -> RunCheckpoints | None:

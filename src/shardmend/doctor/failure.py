@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from shardmend.checkpoints.loading.locate import step_order
 from shardmend.doctor.inventory import Inventory
-from shardmend.runs.last_attempt import modified_time, shows_training_or_error
 from shardmend.findings import runs
 from shardmend.findings.catalogue import RULES
 from shardmend.findings.causes import reading, resuming
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.verdict import Verdict
+from shardmend.runs.last_attempt import modified_time, shows_training_or_error
 
 _MAX_STEPS_ON_GARBAGE = 3
 """Garbage weights may give a huge but finite loss for a step or two."""

@@ -3,13 +3,9 @@
 import contextlib
 import os
 import re
-from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal
-
-import webencodings
 
 from shardmend.checkpoints.loading.locate import open_storage
 from shardmend.findings.errors import ShardmendError
@@ -21,10 +17,17 @@ from shardmend.logs.parse import sources
 from shardmend.preflight.configs.kinds import detect_kind
 from shardmend.preflight.configs.reading.source import read_source
 from shardmend.runs.listing import Loader
-from shardmend.runs.log_files import LOG_CONTENT, LOG_NAME, MAX_ENTRIES, UNRELATED_FILE, FileKind, LogScanner, is_unrelated_folder, read_head
+from shardmend.runs.log_files import (
+    LOG_CONTENT,
+    LOG_NAME,
+    MAX_ENTRIES,
+    UNRELATED_FILE,
+    FileKind,
+    LogScanner,
+    is_unrelated_folder,
+    read_head,
+)
 from shardmend.runs.search import RunCheckpoints, SeveralRunsError, search_run
-from shardmend.storage.base import join
-
 
 _MAX_CONFIG_DEPTH = 2
 

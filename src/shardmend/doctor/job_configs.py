@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from shardmend.doctor.inventory import Inventory
-from shardmend.runs.log_files import read_head
 from shardmend.doctor.recorded import RunRecord
 from shardmend.findings.action import Action
 from shardmend.findings.causes import numerics
@@ -22,6 +21,7 @@ from shardmend.preflight.configs.kinds import Kind, detect_kind
 from shardmend.preflight.configs.lint import lint
 from shardmend.preflight.configs.reading.source import read_source
 from shardmend.preflight.configs.report import LintOptions, LintReport
+from shardmend.runs.log_files import read_head
 
 _MAX_LINTED = 40
 _KINDS_IN_LAUNCH_ORDER: tuple[Kind, ...] = ("shell", "accelerate", "deepspeed", "python")

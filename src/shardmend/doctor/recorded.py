@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from shardmend.doctor.checkpoint_reader import CheckpointDetails, scalars_as_text
 from shardmend.doctor.inventory import Inventory
-from shardmend.runs.log_files import read_head
 from shardmend.findings.errors import ShardmendError
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.parse.events import Kind, ParsedRun
@@ -20,6 +19,7 @@ from shardmend.preflight.configs.launch.launches import find_launches
 from shardmend.preflight.configs.launch.shell import UNKNOWN, parse_commands
 from shardmend.preflight.configs.reading.source import read_source
 from shardmend.preflight.environment.pasted import check_pasted_report
+from shardmend.runs.log_files import read_head
 from shardmend.storage.base import join
 
 _MAX_FILES_OF_A_KIND = 4

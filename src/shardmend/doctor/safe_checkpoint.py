@@ -1,7 +1,4 @@
-"""Chooses the checkpoint that is safe to use.
-
-Checkpoints are tried from the newest back. Tensor data is read only where the metadata does not rule one out.
-"""
+"""Asks `runs` for the checkpoint to resume from, and keeps what a diagnosis needs of the answer."""
 
 import os
 from dataclasses import dataclass, replace
@@ -9,12 +6,13 @@ from dataclasses import dataclass, replace
 from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.doctor.checkpoint_reader import CheckpointReader
 from shardmend.doctor.failure import Failure, loaded_name, step_in_name
-from shardmend.findings import catalogue
-from shardmend.findings.causes import resuming
+from shardmend.findings import catalogue, runs
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_count
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.runs.search import RunCheckpoints
+from shardmend.runs.selection import choose_for_resume
+from shardmend.runs.timeline import Timeline
 
 INCOMPLETE_SAVE = frozenset(
     rule.id
@@ -48,37 +46,37 @@ class Selection:
 
 
 def select_checkpoint(
-    saves: RunCheckpoints, failure: Failure, log: Diagnosis | None, history: Diagnosis | None, reader: CheckpointReader
+    saves: RunCheckpoints, timeline: Timeline | None, failure: Failure, log: Diagnosis | None, reader: CheckpointReader
 ) -> Selection:
-    """Find the newest checkpoint that can be trusted, preferring one that can be resumed from."""
-    paths = saves.checkpoints
-    if failure.symptom and failure.symptom.id in INCOMPLETE_SAVE | WRONG_SHAPES:  # the one that failed to load is first
-        paths = sorted(paths, key=lambda path: os.path.basename(path) != loaded_name(log))
-    safe, has_unreadable = None, False
-    damaged: list[CheckReport] = []
-    after_fault = []
-    for path in [*paths, *saves.older]:
-        report = reader.check(path, read_data=False)
-        if report and _is_after_fault(saved_step(report), failure, log, history):
-            after_fault.append(report)
-            continue
-        if safe and not (report and report.resumable):
-            continue
-        # Only the data shows what can be repaired, and that matters only for the first damaged checkpoint.
-        if report and (report.resumable or report.status == "healthy" or not damaged):
-            report = reader.check(path, read_data=True)
-        if report is None:
-            has_unreadable |= safe is None and path not in reader.deleted
-            continue
-        if report.status != "healthy" and not safe:
-            damaged.append(report)
-        if report.resumable or (report.status == "healthy" and not safe):
-            safe = report
-        if report.resumable or (safe and saves.is_one_named):
-            break
-    has_unreadable |= safe is None and bool(reader.deleted)
-    not_checked = tuple(path for path in saves.checkpoints if path not in reader.reports and path not in reader.deleted)
-    return Selection(safe, tuple(damaged), tuple(after_fault), has_unreadable, not_checked)
+    """Return the run's choice of checkpoint, with the verdicts on the ones that it passed over."""
+    paths = [*saves.checkpoints, *saves.older]
+    rejected = timeline.rejected if timeline else {}
+    late = [path for path in paths if path in rejected and rejected[path].id == runs.AFTER_FAULT.id]
+    after_fault = tuple(filter(None, (reader.check(path, read_data=False) for path in late)))
+    named = reader.check(paths[0], read_data=True) if saves.is_one_named and paths[0] not in rejected else None
+    if named and named.status == "healthy":
+        paths = paths[:1]
+    choice = choose_for_resume(paths, timeline, lambda path, read_data: reader.check(path, read_data=read_data))
+    tried = paths[: paths.index(choice.path) + 1] if choice.path else paths
+    tried = [path for path in tried if path not in rejected]
+    has_unreadable = any(path in reader.failures and path not in reader.deleted for path in tried)
+    has_unreadable |= choice.report is None and bool(reader.deleted)
+    if failure.symptom and failure.symptom.id in INCOMPLETE_SAVE | WRONG_SHAPES:
+        failed_to_load = [path for path in paths if os.path.basename(path) == loaded_name(log)]
+        tried = list(dict.fromkeys([*failed_to_load, *tried]))
+        for path in failed_to_load:
+            reader.check(path, read_data=True)
+    damaged = [path for path in tried if path in reader.reports and reader.reports[path].status != "healthy"]
+    if damaged:  # only the data shows what can be repaired, and that matters only for the first one
+        reader.check(damaged[0], read_data=True)
+    known = {*reader.reports, *reader.deleted, *rejected}
+    return Selection(
+        safe=choice.report,
+        damaged=tuple(reader.reports[path] for path in damaged if path in reader.reports),
+        saved_after_fault=after_fault,
+        has_unreadable=has_unreadable,
+        not_checked=tuple(path for path in saves.checkpoints if path not in known),
+    )
 
 
 def saved_step(report: CheckReport) -> int | None:
@@ -99,18 +97,3 @@ def summarize_damage(report: CheckReport) -> list[Finding]:
         more = f" The same applies to {format_count(len(others), 'more file')}." if others else ""
         summary.append(replace(first, message=first.message + more, action=None))
     return summary
-
-
-def _is_after_fault(step: int | None, failure: Failure, log: Diagnosis | None, history: Diagnosis | None) -> bool:
-    """Return whether a step is after the last one that was logged as good. Without step numbers, any may be."""
-    if failure.loss_fault is None:
-        return False
-    first_bad, history_curve = failure.first_bad_step, history.loss_curve if history else []
-    if step is None or first_bad is None:
-        return not failure.bad_from_first_step
-    logged = [point.global_step(history_curve) or 0 for point in log.loss_curve] if log else []
-    if failure.bad_from_first_step:
-        # The checkpoint that the attempt started from precedes its fault, whatever their steps. `check` finds NaN.
-        return failure.loss_fault.rule is resuming.WEIGHTS_NOT_RESTORED and first_bad <= step <= max(logged, default=0)
-    logged += [point.step or 0 for point in history_curve]
-    return step > max((good for good in logged if 0 < good < first_bad), default=first_bad - 1)

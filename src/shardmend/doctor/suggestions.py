@@ -127,7 +127,7 @@ class _Advisor:
             self.add(configs.action, purpose, first=errors[0].file in configs.report.files)
 
     def add_latest(self) -> None:
-        """Add `latest` if it would choose the safe checkpoint. It ignores the loss, and stops at an unreadable save."""
+        """Add `latest` if it would choose the safe checkpoint. It sees no log outside the run."""
         facts, safe = self._facts, self._safe
         may_differ = facts.selection.saved_after_fault or facts.is_incomplete or facts.inventory.saves.is_one_named
         if safe and not may_differ and self.resume_from == safe.path and safe.path not in facts.inventory.paths:

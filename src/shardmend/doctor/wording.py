@@ -9,13 +9,14 @@ from shardmend.doctor.facts import RunFacts
 from shardmend.doctor.inventory import find_log_beside
 from shardmend.doctor.memory import MemoryAdvice
 from shardmend.doctor.root_cause import Effect, Link, RootCause, weigh_lint_finding
-from shardmend.doctor.safe_checkpoint import INCOMPLETE_SAVE, saved_step, summarize_damage
+from shardmend.doctor.safe_checkpoint import INCOMPLETE_SAVE, summarize_damage
 from shardmend.doctor.world_size import find_current_world_size
 from shardmend.findings import catalogue, runs, shared_causes
 from shardmend.findings.causes import numerics, resuming
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.preflight.memory.estimate import GIB
+from shardmend.runs.timeline import Timeline
 
 QUICK_NOTE = runs.UNCHECKED("Because of --quick, no tensor data was read, so no checksum or value was tested.")
 _MAX_SETUPS_SHOWN = 3
@@ -161,8 +162,8 @@ def _describe_missing_log(run: str) -> Finding:
 def _list_checkpoint_findings(facts: RunFacts) -> Iterator[Finding]:
     selection = facts.selection
     yield from facts.read_failures
-    if selection.saved_after_fault:
-        yield _describe_saves_after_fault(facts)
+    if facts.timeline:
+        yield from _list_rejections(facts.timeline)
     for report in selection.damaged:
         yield from summarize_damage(report)
     if not selection.safe:
@@ -176,17 +177,18 @@ def _list_checkpoint_findings(facts: RunFacts) -> Iterator[Finding]:
         yield runs.UNCHECKED(f"Skipped {format_count(len(names), 'other checkpoint')}: {format_names(names, 2)}.")
 
 
-def _describe_saves_after_fault(facts: RunFacts) -> Finding:
-    reports, first_bad_step = facts.selection.saved_after_fault, facts.failure.first_bad_step
-    names = format_names([reports[0].path, *(os.path.basename(report.path) for report in reports[1:])])
-    verb = "was" if len(reports) == 1 else "were"
-    if first_bad_step is None or None in map(saved_step, reports):
-        message = f"Nothing shows whether {names} {verb} saved before the loss went wrong."
-        fix = "Add the path of the run's trainer_state.json to the command, or compare the files' times with the log's."
-    else:
-        message = f"{names} {verb} saved too late to resume from: the loss had gone wrong by step {first_bad_step}."
-        fix = "Resume by path, because `shardmend latest` and resume_from_checkpoint=True do not look at the loss."
-    return runs.AFTER_FAULT(message, reports[0].path, fix=fix)
+def _list_rejections(timeline: Timeline) -> Iterator[Finding]:
+    """List one finding for each reason that rules out checkpoints."""
+    if timeline.ambiguity:
+        yield timeline.ambiguity
+    by_id: dict[str, list[Finding]] = {}
+    for finding in timeline.rejected.values():
+        by_id.setdefault(finding.id, []).append(finding)
+    for first, *others in by_id.values():
+        names = [os.path.basename(finding.file or "") for finding in others if finding.file != timeline.folder]
+        more = f" The same applies to {format_names(names)}." if names else ""
+        yield replace(first, message=first.message + more)
+    yield from timeline.accepted.values()
 
 
 def _list_export_findings(facts: RunFacts) -> Iterator[Finding]:

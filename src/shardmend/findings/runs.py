@@ -1,13 +1,35 @@
-"""Defines the findings that `doctor` draws from several kinds of evidence together."""
+"""The findings about a run as a whole, which rest on several kinds of evidence together."""
 
 from shardmend.findings.catalogue import rule
 
 AFTER_FAULT = rule(
     "run-saved-after-fault",
     "warning",
-    "A checkpoint was saved after the loss had gone wrong. Its files may be intact, so `latest` and "
-    "`resume_from_checkpoint=True` choose it, but training from it continues the fault.",
-    "Resume from a checkpoint that was saved before the first bad step, by giving its path.",
+    "A checkpoint was saved after the loss had risen or become NaN, and the loss did not recover. Its files may be "
+    "flawless, so `resume_from_checkpoint=True` takes it, but training from it carries the fault on.",
+    "Use an earlier checkpoint. If the loss is as you expect, name this one, or add --accept run-saved-after-fault.",
+)
+ABANDONED = rule(
+    "run-abandoned-branch",
+    "warning",
+    "A later job resumed from an earlier step, and left this checkpoint behind. Its step may still be the highest, "
+    "so `resume_from_checkpoint=True` would take it.",
+    "Move it out of the way with `rollback`. To use it anyway, name it, or add --accept run-abandoned-branch.",
+)
+STALE_MODEL = rule(
+    "run-stale-model",
+    "warning",
+    "The model at the top of the run's folder was saved by an earlier job, and training has continued since.",
+    "To use it anyway, name its weights file, or add --accept run-stale-model.",
+)
+REJECTIONS = frozenset({AFTER_FAULT.id, ABANDONED.id, STALE_MODEL.id})
+"""The ids of the findings that rule out a checkpoint whose files may be intact."""
+AMBIGUOUS = rule(
+    "run-ambiguous",
+    "error",
+    "The run holds saves of two jobs, and neither their loss histories nor their times show which job came last. "
+    "Copying a run without its modification times can cause this.",
+    "Name the checkpoint that you mean, or keep one branch with `rollback RUN --to CHECKPOINT`.",
 )
 BAD_EXPORT = rule(
     "run-bad-export",

@@ -160,7 +160,8 @@ class _Comparison:
     def choose_later_branch(self, save: Save, older: Sequence[Save]) -> Save | None:
         """Return the one of `save` and the head that a later job wrote."""
         head = self.head
-        assert head.state and save.state
+        assert head.state
+        assert save.state
         # The head's job saved at that step too. Since the folder holds something else, another job has overwritten it.
         interval = head.state.save_steps
         if interval and head.state.step % interval == 0 and save.state.step % interval == 0:

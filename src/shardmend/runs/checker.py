@@ -23,8 +23,8 @@ class RunChecker:
     """Shares one load of each checkpoint between a quick check, a full check, the advice and the caller.
 
     Metadata can be large, so only the last few loads are kept. `on_load` is called with the path and the result of
-    each, so that the caller can keep the few facts that it needs later. Every load includes the optimizer's state by
-    parameter, where that can be read.
+    each, so that the caller can keep the few facts that it needs later. With `include_optimizer_state`, every load
+    includes the optimizer's state by parameter, where that can be read.
     """
 
     def __init__(
@@ -33,9 +33,11 @@ class RunChecker:
         accept: Accept = (),
         progress: Progress | None = None,
         on_load: Callable[[str, LoadedCheckpoint], None] = lambda _path, _checkpoint: None,
+        include_optimizer_state: bool = True,
     ) -> None:
         self._options = check_options(quick=True, accept=accept, progress=progress)
         self._on_load = on_load
+        self._include_optimizer_state = include_optimizer_state
         self._loaded: dict[str, LoadedCheckpoint] = {}
         self._statuses: dict[str, Status] = {}
 
@@ -53,13 +55,21 @@ class RunChecker:
 
     def check(self, path: str, *, quick: bool) -> CheckReport:
         """Return what `shardmend.check` returns, and raise what it raises."""
+        checkpoint = self._verify(path, quick=quick)
+        with closing(checkpoint.raw_storage):
+            return build_report(checkpoint, was_read=not quick, key=None, status_of=self._status_of)
+
+    def verdict(self, path: str, *, quick: bool) -> CheckReport:
+        """Return the result of a check without its advice, which would load older checkpoints."""
+        return self._verify(path, quick=quick).verdict(was_read=not quick)
+
+    def _verify(self, path: str, *, quick: bool) -> LoadedCheckpoint:
         checkpoint = self.load(path)
         storage, options = checkpoint.raw_storage, self._options._replace(quick=quick)
         with closing(storage):
             if not quick:
                 checkpoint = load_checkpoint(storage, open_storage(path)[1], options, earlier=checkpoint)
-            checkpoint = finish_check(checkpoint, options)
-            return build_report(checkpoint, was_read=not quick, key=None, status_of=self._status_of)
+            return finish_check(checkpoint, options)
 
     def _status_of(self, path: str) -> Status:
         if path not in self._statuses:
@@ -74,6 +84,8 @@ class RunChecker:
 
         A check does not need this state. If reading it may have caused a failure or a finding, a second load decides.
         """
+        if not self._include_optimizer_state:
+            return load_checkpoint(storage, path, self._options)
         try:
             with_state = load_checkpoint(storage, path, self._options._replace(include_optimizer_state=True))
         except ShardmendError:

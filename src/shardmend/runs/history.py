@@ -132,9 +132,7 @@ def _find_fault(points: Sequence[Point], *, is_from_state: bool) -> Verdict | No
     return loss.corrupting_fault(ParsedRun(series={"loss": samples}))
 
 
-def _find_logged_divergence(
-    log: Diagnosis, recorded: list[Point], *, is_same_branch: bool
-) -> Divergence | None:
+def _find_logged_divergence(log: Diagnosis, recorded: list[Point], *, is_same_branch: bool) -> Divergence | None:
     """Return a fault that the joined curve cannot show: one in a log that could not be joined, or a bad resume."""
     fault, first_bad_step = log.loss_fault, log.first_bad_step(recorded)
     if fault is None:

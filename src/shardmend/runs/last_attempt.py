@@ -35,7 +35,9 @@ _ATTEMPT_NUMBER = re.compile(
 _BACKUP_NAME = re.compile(r"(?i)(?:^|[/._-])(?:old|bak|backup|prev|previous|archived?)(?:$|[/._-])")
 
 
-def read_logs(logs: Sequence[str], wandb_folders: Sequence[str], named: Sequence[str], findings: list[Finding]) -> Diagnosis | None:
+def read_logs(
+    logs: Sequence[str], wandb_folders: Sequence[str], named: Sequence[str], findings: list[Finding]
+) -> Diagnosis | None:
     """Diagnose the `named` logs with the others of their attempt, or else those of the last attempt.
 
     Whatever is not read is added to `findings`.

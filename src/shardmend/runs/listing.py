@@ -28,12 +28,17 @@ from shardmend.storage.urls import is_url
 Loader = Callable[[str], LoadedCheckpoint]
 
 
+def quick_loader(storage: Storage) -> Loader:
+    """Return a function that loads only the metadata of a checkpoint's weights."""
+    return partial(load_checkpoint, storage, options=LoadOptions(quick=True))
+
+
 def newest_first(storage: Storage, path: str, load: Loader | None = None) -> list[str]:
     """Return the checkpoints of the run at `path`, newest first, or none if the run has not saved yet.
 
     Where their names give no order, each is loaded for its step, with `load` if that is given.
     """
-    load = load or partial(load_checkpoint, storage, options=LoadOptions(quick=True))
+    load = load or quick_loader(storage)
     entry = storage.stat(path)
     if entry is None and is_url(path):  # a bucket has no folder until something is saved in it
         return []
@@ -64,6 +69,9 @@ def _list_series(folder: Folder, load: Loader) -> list[str]:
     weight_files = [name for part in parts_of_kind(parts, "loose") for name in part.names]
     numbered = sort_newest_first([*folder.folders(), *weight_files])
     chosen_tags = [part.path for part in parts_of_kind(parts, "training") if part.path != folder.path]
+    # Under ZeRO-3, the Trainer's `save_model` may write a DeepSpeed tag beside its checkpoints.
+    if chosen_tags and (trainer_names := group_by_series([*numbered, *folder.broken_links()]).get("checkpoint-#")):
+        return [folder.path, *map(folder.path_of, trainer_names)]
     if chosen_tags and "latest" in folder.entries:
         all_tags = [path for path in map(folder.path_of, folder.folders()) if _is_tag(storage, path)]
         if len(all_tags) > 1 and not all(step_order(os.path.basename(path)) for path in all_tags):

@@ -157,5 +157,3 @@ def _looks_like_log(path: str) -> bool:
         file.seek(max(0, os.path.getsize(path) - _HEAD_BYTES))
         return bool(LOG_CONTENT.search(file.read(_HEAD_BYTES).decode("latin-1")))
     return False
-
-

@@ -75,7 +75,8 @@ def read_timeline(
     `state_file` replaces the run's own loss history. `load` is called only where a log is the only evidence.
     """
     folder = storage.parent(checkpoints[-1])
-    with storage.browsing():
+    checkpoints = [path for path in checkpoints if path != folder]
+    with storage.untracked_reads():
         saves = [Save(path, summarize_state(storage, path)) for path in checkpoints]
         branches = find_branches(storage, saves, lambda save: _has_diverged(storage, save))
         head = branches.head
@@ -175,7 +176,9 @@ def _describe_rival(folder: str, branches: Branches) -> Finding | None:
         f"{head.name} has the highest step, but {rival.name} may be from a later job that started again from an "
         "earlier step. Nothing shows which of them the run should continue from."
     )
-    head_command, rival_command = (format_command("rollback", folder, options=["--to", one.name]) for one in (head, rival))
+    head_command, rival_command = (
+        format_command("rollback", folder, options=["--to", one.name]) for one in (head, rival)
+    )
     fix = f"Name the checkpoint that you mean, or settle it with `{head_command}` or `{rival_command}`."
     return runs.AMBIGUOUS(message, folder, fix=fix)
 

@@ -74,7 +74,7 @@ def resume(
     accept: Accept = (),
     allow_none: bool = False,
 ) -> ResumeResult:
-    """Load a checkpoint, or a run's newest healthy one. Every rank calls it, after wrapping the model.
+    """Load a checkpoint, or the one of a run that `latest` chooses. Every rank calls it, after wrapping the model.
 
     `optimizer` and `scheduler` may be lists. `extra` has live objects, such as an EMA, that take back the state that
     was saved under the same keys. `path` may also be a model's file followed by those of its optimizers, schedulers

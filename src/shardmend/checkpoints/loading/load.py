@@ -52,6 +52,8 @@ class LoadOptions(NamedTuple):
     """Whether it counts as damage if the framework's own loader would refuse or ignore a file."""
     accept: frozenset[str] = frozenset()
     """The ids of the heuristic findings that do not count as damage."""
+    choice_findings: tuple[Finding, ...] = ()
+    """Why this checkpoint of a run was chosen. They are reported with its own findings."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ def load_checkpoint(
     if damage is None:
         options = _with_accepted_by_seal(options, checkpoint.seal_check)
         checkpoint.damage.accepted = _accepted_ids(checkpoint.metadata.findings, options)
+        checkpoint = replace(checkpoint, metadata=checkpoint.metadata.with_findings(*options.choice_findings))
     for file in checkpoint.metadata.files.from_other_step:
         checkpoint.damage.mark_corrupt(file)
     return checkpoint

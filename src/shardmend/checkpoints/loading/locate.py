@@ -32,6 +32,9 @@ MAX_DEPTH = 4
 MAX_FOLDERS = 2_000
 """These two limit a search, so that naming `/` by mistake ends quickly."""
 
+ROLLED_BACK_FOLDER = "_rolled_back"
+"""`rollback` moves checkpoints here. The Trainer does not upload a folder whose name begins with an underscore."""
+
 _EPOCH = re.compile(r"(?i)epoch[-_=]?(\d{1,18})")
 _STEP = re.compile(
     r"(?i)(?:^(?=\d+(?:\.[a-z]+)?$)|(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?)(\d{1,18})(?=$|[-_.])"
@@ -338,7 +341,11 @@ class _Search:
 
 
 def _searchable_folders(folder: Folder, claimed: Collection[str] = ()) -> list[str]:
-    return [name for name in folder.folders() if name not in claimed and not name.startswith((".", "__"))]
+    return [
+        name
+        for name in folder.folders()
+        if name not in claimed and not name.startswith((".", "__", ROLLED_BACK_FOLDER))
+    ]
 
 
 def _refuse_unless_training_state(folder: Folder, state_parts: list[Part]) -> None:

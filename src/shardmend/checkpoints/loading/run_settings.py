@@ -1,11 +1,9 @@
 """Reads the settings of the run that saved a checkpoint: its ranks, its batch and the Trainer's arguments."""
 
-import contextlib
 from typing import Any
 
-from shardmend.checkpoints.containers import checked
-from shardmend.checkpoints.containers.torch_file import TorchOpener
 from shardmend.checkpoints.formats import manifest
+from shardmend.checkpoints.formats.trainer_state import read_arguments
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings.errors import ShardmendError
 from shardmend.frameworks import deepspeed_config, trainer
@@ -41,10 +39,7 @@ def read_batch(checkpoint: LoadedCheckpoint) -> Batch | None:
 
 def read_training_arguments(checkpoint: LoadedCheckpoint) -> dict[str, Any]:
     """Return the Trainer's arguments, which are empty if the checkpoint has none that can be read."""
-    path = join(checkpoint.paths.home, trainer.ARGUMENTS_FILE)
-    with contextlib.suppress(ShardmendError), checked.parsing(path):
-        return dict(TorchOpener(checkpoint.storage).open(path).value.attributes)
-    return {}
+    return read_arguments(checkpoint.storage, checkpoint.paths.home)
 
 
 def _read_json_or_empty(checkpoint: LoadedCheckpoint, name: str) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from shardmend.doctor.diagnosis import RunDiagnosis
 from shardmend.doctor.facts import RunFacts
-from shardmend.runs.log_files import read_head
 from shardmend.doctor.report.allowlist import Omissions
 from shardmend.doctor.report.figures import Figures, build_figures
 from shardmend.doctor.report.log_excerpts import find_quoted_lines, find_strings, omit_private_quotes
@@ -17,6 +16,7 @@ from shardmend.doctor.report.redaction import Redactor
 from shardmend.doctor.report.sections import Section, build_sections
 from shardmend.doctor.screen import Paragraph, lay_out
 from shardmend.findings.formatting import format_count
+from shardmend.runs.log_files import read_head
 
 T = TypeVar("T")
 

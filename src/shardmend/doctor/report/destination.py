@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from shardmend.runs.log_files import read_head
 from shardmend.doctor.report.content import MARKER
 from shardmend.findings.errors import ShardmendError
+from shardmend.runs.log_files import read_head
 from shardmend.storage.base import is_within
 
 
