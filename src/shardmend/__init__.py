@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from shardmend.api.check import check
     from shardmend.api.diff import DiffResult, diff
     from shardmend.api.latest import latest
+    from shardmend.api.ls import RunListing, ls
     from shardmend.api.merge import merge, repair
     from shardmend.api.open import Checkpoint, Weight, open
     from shardmend.api.reshard import ReshardResult, reshard
+    from shardmend.api.rollback import RollbackResult, rollback
     from shardmend.api.seal import SealResult, seal
     from shardmend.checkpoints.recovery.verdict import CheckReport, DamagedCheckpointError
     from shardmend.checkpoints.writing.result import ExportResult
@@ -33,6 +35,8 @@ __all__ = [
     "ExportResult",
     "Finding",
     "ReshardResult",
+    "RollbackResult",
+    "RunListing",
     "SealResult",
     "ShardmendError",
     "Weight",
@@ -40,10 +44,12 @@ __all__ = [
     "check",
     "diff",
     "latest",
+    "ls",
     "merge",
     "open",
     "repair",
     "reshard",
+    "rollback",
     "seal",
 ]
 
@@ -57,16 +63,20 @@ _MODULES = {
     "ExportResult": "checkpoints.writing.result",
     "Finding": "findings.finding",
     "ReshardResult": "api.reshard",
+    "RollbackResult": "api.rollback",
+    "RunListing": "api.ls",
     "SealResult": "api.seal",
     "ShardmendError": "findings.errors",
     "Weight": "api.open",
     "check": "api.check",
     "diff": "api.diff",
     "latest": "api.latest",
+    "ls": "api.ls",
     "merge": "api.merge",
     "open": "api.open",
     "repair": "api.merge",
     "reshard": "api.reshard",
+    "rollback": "api.rollback",
     "seal": "api.seal",
 }
 

@@ -14,7 +14,6 @@ from shardmend.findings.finding import Finding
 from shardmend.runs.selection import find_latest
 
 _ERASE_LINE = "\r\x1b[K"
-
 _SKIPPED = {catalogue.SKIPPED.id, *runs.REJECTIONS}
 
 
@@ -26,14 +25,15 @@ _SKIPPED = {catalogue.SKIPPED.id, *runs.REJECTIONS}
 @ray_option
 @json_option
 def command(run: str, quick: bool, allow_none: bool, accept: tuple[str, ...], ray: str | None, as_json: bool) -> int:
-    """Print the path of the newest healthy checkpoint in the folder RUN, preferring one that can be resumed.
+    """Print the path of the checkpoint in the folder RUN that a job should resume from.
 
+    That is the newest resumable one that was not saved after a divergence or on an abandoned branch.
     Only the path goes to stdout. Warnings, and the reasons for skipping newer checkpoints, go to stderr.
 
     \b
     Exit codes:
       0  a checkpoint was found or, with --allow-none, the run has none yet
-      1  the run has no healthy checkpoint
+      1  no checkpoint of the run is fit to use
       2  the input is unreadable, not understood or ambiguous
     """
 

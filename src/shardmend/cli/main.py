@@ -19,9 +19,11 @@ from shardmend.storage.stopping import COMMITTING
 
 COMMANDS = {
     "doctor": "Diagnose a failed run and print the next command.",
+    "ls": "List a run's checkpoints with their health, size and loss.",
     "inspect": "Show what a checkpoint contains, from its metadata.",
     "check": "Verify a checkpoint's files, checksums and values.",
-    "latest": "Print the newest healthy checkpoint of a run.",
+    "latest": "Print the checkpoint of a run to resume from.",
+    "rollback": "Move the checkpoints after the last good one out of the way.",
     "merge": "Merge a sharded checkpoint into a Hugging Face model.",
     "repair": "Recover a model from a damaged checkpoint.",
     "reshard": "Convert a checkpoint for another GPU count or framework.",

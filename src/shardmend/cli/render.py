@@ -16,6 +16,7 @@ import click
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_count, format_names, printable
+from shardmend.findings.runs import REJECTIONS
 
 if TYPE_CHECKING:
     from shardmend.checkpoints.recovery.verdict import CheckReport
@@ -69,25 +70,27 @@ class Page:
     def findings(self, findings: Iterable[Finding], root: str = "", *, repaired: bool = False) -> None:
         """Print the first few findings of each id, and each fix once. File names are relative to `root`.
 
-        With `repaired`, errors are shown as damage that the output does not have, without a fix.
+        With `repaired`, errors are shown as damage that the output does not have, without a fix. The reasons for
+        passing over a run's newer checkpoints go to stderr.
         """
         groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
         for finding in findings:
             groups[finding.severity, finding.id].append(finding)
         if groups:
             self.line()
-        for (severity, _), group in groups.items():
+        for (severity, finding_id), group in groups.items():
+            page = Page(stderr=True) if finding_id in REJECTIONS else self
             shown = group[: _MAX_FINDINGS_PER_ID[severity]]
             is_repaired = repaired and severity == "error"
             for finding in shown:
                 kind = "accepted" if finding.accepted else severity
                 lead = "damage: " if is_repaired else f"{kind}: "
-                self.line(_format_finding(finding, root), lead, _SEVERITY_COLOURS[severity])
+                page.line(_format_finding(finding, root), lead, _SEVERITY_COLOURS[severity])
             if len(group) > len(shown):
-                self.line(f"  ... and {len(group) - len(shown):,} more like these. Add --json to list them all.")
+                page.line(f"  ... and {len(group) - len(shown):,} more like these. Add --json to list them all.")
             for fix in dict.fromkeys(finding.fix for finding in shown):
                 if fix and not is_repaired:
-                    self.line(f"  fix: {fix.rstrip()}")
+                    page.line(f"  fix: {fix.rstrip()}")
 
     def next(self, *commands: str) -> None:
         """Print the command to run next, followed by its alternatives."""

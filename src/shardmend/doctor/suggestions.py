@@ -17,6 +17,7 @@ from shardmend.findings.causes import reading
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_count
 from shardmend.logs.parse.sources import STDIN
+from shardmend.storage.urls import is_url
 
 _MAX_LOGS_LISTED = 8
 _PURPOSES: dict[Remedy | None, str] = {
@@ -59,6 +60,8 @@ def suggest_next_steps(
     if cause and RULES[cause.id].follow_up == "env":
         advisor.add(Action("env"), "tests the machine; run it where the job runs")
     should_offer_model = bool(damaged) or not advisor.actions
+    if safe and safe.resumable:
+        advisor.add_rollback(safe)
     if cause and failure.describe_interruption(cause):
         advisor.add_latest()
     if failure.source and STDIN not in facts.inventory.paths and not (safe and failure.bad_from_first_step):
@@ -125,6 +128,14 @@ class _Advisor:
             if any(issue.edits for issue in configs.report.issues):
                 purpose = "edits the files in place, where there is one safe fix"
             self.add(configs.action, purpose, first=errors[0].file in configs.report.files)
+
+    def add_rollback(self, safe: CheckReport) -> None:
+        """Add `rollback` if the framework's own choice would be a checkpoint that the run's history rules out."""
+        timeline = self._facts.timeline
+        if timeline and timeline.saves[0].path in timeline.rejected and not is_url(timeline.folder):
+            options = ("--to", os.path.basename(safe.path), *accept_options(accepted_ids(safe.findings)))
+            purpose = "moves the later checkpoints aside, so that the job does not take them when it restarts"
+            self.add(Action("rollback", (timeline.folder,), options), purpose)
 
     def add_latest(self) -> None:
         """Add `latest` if it would choose the safe checkpoint. It sees no log outside the run."""

@@ -14,7 +14,7 @@ ABANDONED = rule(
     "warning",
     "A later job resumed from an earlier step, and left this checkpoint behind. Its step may still be the highest, "
     "so `resume_from_checkpoint=True` would take it.",
-    "Move it out of the way with `rollback`. To use it anyway, name it, or add --accept run-abandoned-branch.",
+    "To use it anyway, name it, or add --accept run-abandoned-branch.",
 )
 STALE_MODEL = rule(
     "run-stale-model",
@@ -24,6 +24,11 @@ STALE_MODEL = rule(
 )
 REJECTIONS = frozenset({AFTER_FAULT.id, ABANDONED.id, STALE_MODEL.id})
 """The ids of the findings that rule out a checkpoint whose files may be intact."""
+WEIGHTS_IN_OPTIMIZER_FILES = rule(
+    "run-weights-in-optimizer-files",
+    "note",
+    "Under ZeRO-3 the model states files hold no weights. Deleting the optimizer files to save space loses the model.",
+)
 AMBIGUOUS = rule(
     "run-ambiguous",
     "error",

@@ -129,6 +129,11 @@ def find_branches(storage: Storage, saves: Sequence[Save], has_diverged: Callabl
     return Branches(comparison.head, abandoned, rival)
 
 
+def find_other_branches(storage: Storage, head: Save, older: Sequence[Save]) -> list[Save]:
+    """Return the checkpoints of lower steps from which `head` does not descend."""
+    return list(filter(_Comparison(storage, head, lambda _: False).is_other_branch, older))
+
+
 def _is_unfinished_after(save: Save, head: Save) -> bool:
     """Return whether a checkpoint without a state is the save that the head's job was making when it died."""
     if save.state or not (head.state and save.time and head.time):

@@ -18,7 +18,7 @@ from shardmend.findings import catalogue, runs
 from shardmend.findings.acceptance import Accept, accept_options, parse_accept
 from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.findings.finding import Finding, only_errors
-from shardmend.findings.formatting import format_command, format_count
+from shardmend.findings.formatting import format_command, format_count, format_names
 from shardmend.runs.checker import RunChecker
 from shardmend.runs.listing import newest_first
 from shardmend.storage.base import Storage, is_folder, is_within
@@ -130,7 +130,7 @@ def choose_for_resume(checkpoints: Sequence[str], timeline: "Timeline | None", c
             skipped[path] = rejected[path]
             continue
         report = check(path, False)
-        if report and _can_resume(path, report, timeline):
+        if report and can_resume(path, report, timeline):
             report = check(path, True)
             if report and report.resumable:
                 return ResumeChoice(path, report, skipped)
@@ -152,11 +152,11 @@ def choose_for_resume(checkpoints: Sequence[str], timeline: "Timeline | None", c
     return ResumeChoice(None, None, skipped)
 
 
-def _can_resume(path: str, report: CheckReport, timeline: "Timeline | None") -> bool:
+def can_resume(path: str, report: CheckReport, timeline: "Timeline | None") -> bool:
     """Return whether the run's own trainer can resume from a checkpoint. The Trainer needs its state for that."""
     if timeline is None or not timeline.is_from_trainer:
         return report.resumable
-    return report.resumable and any(save.path == path and save.state for save in timeline.saves)
+    return report.resumable and any(save.state for save in timeline.saves if save.path == path)
 
 
 def _describe_not_resumable(path: str, report: CheckReport) -> Finding:
@@ -203,8 +203,21 @@ def find_latest(
         timeline = judge_run(storage, run, checkpoints, accepted)
     if not checkpoints:
         return Latest(None, False, ())
-    refuse_ambiguity(timeline.ambiguity if timeline else None)
     checker = RunChecker(accept=accepted, progress=progress, include_optimizer_state=False)
+    return latest_of(run, checkpoints, timeline, checker, quick=quick, on_warning=on_warning)
+
+
+def latest_of(
+    run: str,
+    checkpoints: Sequence[str],
+    timeline: "Timeline | None",
+    checker: RunChecker,
+    *,
+    quick: bool,
+    on_warning: Callable[[Finding], None] = lambda _: None,
+) -> Latest:
+    """Return the choice among one or more checkpoints. Raises `ShardmendError` if none will do."""
+    refuse_ambiguity(timeline.ambiguity if timeline else None)
     failures: dict[str, Finding] = {}
 
     def check(path: str, read_data: bool) -> CheckReport | None:
@@ -238,4 +251,33 @@ def _describe_choice(path: str, report: CheckReport, timeline: "Timeline | None"
         if finding.severity == "error":
             finding = replace(finding, message=f"{finding.message} A resume does not read it.", severity="warning")
         findings.append(finding)
+    return findings
+
+
+def check_starting_point(run: str, step: int) -> list[Finding]:
+    """Return warnings for a job that starts at `step` of a run, which the framework or the user has chosen."""
+    try:
+        storage, run = open_storage(run)
+        with closing(storage):
+            timeline = judge_run(storage, run, newest_first(storage, run), frozenset())
+    except ShardmendError:
+        return []
+    if timeline is None:
+        return []
+    findings = []
+    start = next((save for save in timeline.saves if save.step == step), None)
+    if start and (rejection := timeline.rejected.get(start.path)):
+        message = f"The job resumes from {start.name}, which `latest` would pass over. {rejection.message}"
+        fix = f"Stop the job, run `{format_command('rollback', run)}`, and start it again."
+        findings.append(replace(rejection, message=message, fix=fix))
+    if later := [save.name for save in timeline.saves if (save.step or 0) > step]:
+        message = (
+            f"The job starts at step {step}, but the folder also holds {format_names(later)}. A later "
+            "`resume_from_checkpoint=True` takes the highest step, and `save_total_limit` deletes older ones first."
+        )
+        fix = "Stop the job, and either resume from a checkpoint or give it another output folder."
+        if start:
+            command = format_command("rollback", run, options=["--to", start.name])
+            fix = f"Stop the job, run `{command}`, and start it again."
+        findings.append(runs.ABANDONED(message, run, fix=fix))
     return findings

@@ -3,8 +3,9 @@
 Every command that is given a run uses this decision. `selection` adds the health of the files to it.
 """
 
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_command
 from shardmend.logs.diagnosis import Diagnosis
-from shardmend.runs.branches import Branches, Save, find_branches, list_saved_files, read_save_time
+from shardmend.runs.branches import Branches, Save, find_branches, find_other_branches, list_saved_files, read_save_time
 from shardmend.runs.history import Divergence, LossHistory, read_loss_history
 from shardmend.runs.last_attempt import modified_time, read_logs
 from shardmend.runs.listing import Loader, quick_loader
@@ -50,6 +51,33 @@ class Timeline:
     def is_from_trainer(self) -> bool:
         """Return whether Transformers' Trainer saved the checkpoints."""
         return any(save.state for save in self.saves)
+
+    def eval_loss_of(self, save: Save) -> float | None:
+        """Return a checkpoint's evaluation loss. The last evaluation of a run may come after the save of its step."""
+        if save.state and save.state.eval_loss is not None:
+            return save.state.eval_loss
+        return None if save.path in self.rejected else self.history.eval_losses.get(save.step or -1)
+
+    def find_best(self, among: Collection[str] | None = None) -> str | None:
+        """Return the best checkpoint that is not ruled out, or None if none was evaluated.
+
+        That is the Trainer's own choice, which may go by another metric, or else the lowest evaluation loss.
+        """
+        saves = [save for save in self.saves if save.path not in self.rejected]
+        best_step = next((save.state.best_step for save in saves if save.state), None)
+        saves = [save for save in saves if among is None or save.path in among]
+        for save in saves:
+            if best_step is not None and save.step == best_step:
+                return save.path
+        losses = {save.path: self.eval_loss_of(save) for save in saves}
+        finite = {path: loss for path, loss in losses.items() if loss is not None and math.isfinite(loss)}
+        return min(finite, key=finite.__getitem__, default=None)
+
+    def list_superseded(self, storage: Storage, path: str) -> list[str]:
+        """Return the checkpoints, newest first, that a job leaves behind when it resumes from the one at `path`."""
+        position = [save.path for save in self.saves].index(path)
+        others = find_other_branches(storage, self.saves[position], self.saves[position + 1 :])
+        return [save.path for save in [*self.saves[:position], *others]]
 
 
 def read_run_logs(run: str, checkpoints: Sequence[str]) -> Diagnosis | None:

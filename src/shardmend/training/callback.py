@@ -16,6 +16,7 @@ from shardmend.findings.finding import Finding
 from shardmend.preflight.configs.lint import lint
 from shardmend.preflight.configs.reading.source import SourceFile
 from shardmend.preflight.configs.report import LintOptions
+from shardmend.runs.selection import check_starting_point
 from shardmend.training import fault, live, ranks, trends
 from shardmend.training.background_seal import BackgroundSealer
 from shardmend.training.guard import Guard, known_ids
@@ -55,6 +56,8 @@ class ShardmendCallback(TrainerCallback):  # type: ignore[misc]
         self, args: Any, state: Any, control: Any, model: Any = None, optimizer: Any = None, **_: Any
     ) -> None:
         self._report(_lint(args))
+        if ranks.current_rank() == 0 and not state.is_hyper_param_search:
+            self._report(check_starting_point(args.output_dir, state.global_step))
         if args.save_total_limit == 1 and args.save_strategy != "no":
             self._report(
                 [rules.MAY_DELETE_LAST_GOOD("With save_total_limit=1, one bad save leaves no good checkpoint.")]

@@ -22,7 +22,7 @@ from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.findings.formatting import format_names
+from shardmend.findings.formatting import format_command, format_names
 from shardmend.storage.local_output import sync_folder
 from shardmend.storage.urls import refuse_url
 from shardmend.training import extra_loading, extra_saving, fault, live, random_state, ranks, replicas, run_record
@@ -187,8 +187,9 @@ def _unreadable(state: dict[str, Any], files: dict[str, Any], path: str) -> Iter
 
 def _later(root: str, step: int) -> Iterator[Finding]:
     if later := [os.path.basename(folder) for number, folder in _numbered(root) if number > step]:
-        message = f"The run also holds {format_names(later)}, from an earlier job. `resume` takes the highest step."
-        yield rules.OTHER_CHECKPOINT(message, root, fix=f"To continue from step {step}, move them away.")
+        message = f"The run also holds {format_names(later)}, from an earlier job. `resume` may take one of those."
+        command = format_command("rollback", root, options=["--to", f"checkpoint-{step}"])
+        yield rules.OTHER_CHECKPOINT(message, root, fix=f"To move them away, run: {command}")
 
 
 def _write(final: str, state: dict[str, Any], extra: dict[str, Any] | None, files: dict[str, Any], parity: int) -> None:
