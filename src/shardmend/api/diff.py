@@ -19,7 +19,6 @@ from shardmend.checkpoints.transfer.cluster import on_cluster
 from shardmend.checkpoints.transfer.executor import Executor, Progress
 from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
 from shardmend.findings import catalogue
-from shardmend.runs.selection import choose_for_reading
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, only_errors, sort_by_severity
 from shardmend.findings.formatting import format_count, format_names
@@ -27,6 +26,7 @@ from shardmend.models.config_match import is_rebuilt_buffer
 from shardmend.models.names import canonical_name
 from shardmend.models.ties import tied_names, ties_embeddings
 from shardmend.models.wrappers import prefix_splits
+from shardmend.runs.selection import choose_for_reading
 from shardmend.tensors.lazy_chunks import as_chunks
 
 Verdict = Literal["equal", "equal after rounding", "different"]

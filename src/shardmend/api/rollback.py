@@ -17,7 +17,7 @@ from shardmend.runs.rolling_back import RollbackResult as RollbackResult
 from shardmend.runs.rolling_back import roll_back, undo_rollback
 from shardmend.runs.selection import describe_damage, judge_run, latest_of
 from shardmend.runs.timeline import Timeline
-from shardmend.storage.base import Storage, changed, is_within
+from shardmend.storage.base import Storage, file_changed_error, is_within
 from shardmend.storage.urls import refuse_url
 
 
@@ -62,7 +62,7 @@ def rollback(
             findings = _check_named(target, timeline, checker, quick=quick)
         is_unchanged = times == [replace(save).time for save in timeline.saves]
         if not (is_unchanged and newest_first(storage, path) == checkpoints):
-            raise changed(path)
+            raise file_changed_error(path)
         return replace(roll_back(storage, timeline, target, dry_run=dry_run), findings=tuple(findings))
 
 
