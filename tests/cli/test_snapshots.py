@@ -30,10 +30,12 @@ nvcc version ..................... 11.8
 
 CASES = {
     "doctor": "doctor damaged",
+    "ls": "ls damaged",
     "inspect": "inspect run",
     "check-healthy": "check run",
     "check-damaged": "check damaged",
     "latest": "latest damaged",
+    "rollback": "rollback damaged",
     "merge": "merge run model",
     "merge-refused": "merge damaged model",
     "repair": "repair damaged model",

@@ -17,7 +17,7 @@ RUN = Path(__file__).parents[2] / "examples/zero2-run"
         (["plan", "m", "--gpus"], "shardmend plan --help"),
         (["plan", "m", "--gpus=2"], "Tokens per sequence"),
         (["plan", "m", "--gpus=2", "--seq-len=4k"], "not a whole number"),
-        (["check", "a", "b\x07"], "b\\x07"),
+        (["inspect", "a", "b\x07"], "b\\x07"),
     ],
 )
 def test_bad_usage_reads_like_any_other_error(words, advice, cli):
