@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shardmend import training as training
     from shardmend.api.check import check
     from shardmend.api.diff import DiffResult, diff
+    from shardmend.api.drift import DriftResult, drift
     from shardmend.api.latest import latest
     from shardmend.api.ls import RunListing, ls
     from shardmend.api.merge import merge, repair
@@ -32,6 +33,7 @@ __all__ = [
     "Checkpoint",
     "DamagedCheckpointError",
     "DiffResult",
+    "DriftResult",
     "ExportResult",
     "Finding",
     "ReshardResult",
@@ -43,6 +45,7 @@ __all__ = [
     "__version__",
     "check",
     "diff",
+    "drift",
     "latest",
     "ls",
     "merge",
@@ -60,6 +63,7 @@ _MODULES = {
     "Checkpoint": "api.open",
     "DamagedCheckpointError": "checkpoints.recovery.verdict",
     "DiffResult": "api.diff",
+    "DriftResult": "api.drift",
     "ExportResult": "checkpoints.writing.result",
     "Finding": "findings.finding",
     "ReshardResult": "api.reshard",
@@ -70,6 +74,7 @@ _MODULES = {
     "Weight": "api.open",
     "check": "api.check",
     "diff": "api.diff",
+    "drift": "api.drift",
     "latest": "api.latest",
     "ls": "api.ls",
     "merge": "api.merge",

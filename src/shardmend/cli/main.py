@@ -29,6 +29,7 @@ COMMANDS = {
     "reshard": "Convert a checkpoint for another GPU count or framework.",
     "seal": "Add checksums, and parity that can rebuild lost files.",
     "diff": "Compare two checkpoints in any layouts.",
+    "drift": "Show how each layer changed across checkpoints, and flag anomalies.",
     "logs": "Find the root cause and the failing rank in logs.",
     "lint": "Check configs, training scripts and launch scripts.",
     "plan": "Estimate the GPU and host memory that a run needs.",

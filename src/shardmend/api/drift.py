@@ -1,0 +1,141 @@
+"""`drift` shows how each tensor changed across the checkpoints of a run."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+
+from shardmend.checkpoints.loading.base_model import find_base
+from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
+from shardmend.checkpoints.loading.locate import PathLike, open_storage, step_order
+from shardmend.checkpoints.transfer.executor import Progress
+from shardmend.findings import drift as rules
+from shardmend.findings.errors import ShardmendError
+from shardmend.findings.formatting import format_names
+from shardmend.runs.drift.anomalies import DriftFinding, find_anomalies
+from shardmend.runs.drift.history import Figures, History
+from shardmend.runs.drift.layers import LayerTable, summarize_layers
+from shardmend.runs.drift.measure import measure_history
+from shardmend.runs.search import search_run
+
+_MOVEMENT_IDS = frozenset({rules.NON_FINITE.id, rules.EXPLODED.id, rules.REINITIALIZED.id, rules.JUMPED.id})
+
+
+@dataclass(frozen=True)
+class DriftResult:
+    """The result of `drift`."""
+
+    checkpoints: tuple[str, ...]
+    steps: tuple[int, ...]
+    """The step of each checkpoint. A base model is step 0."""
+    findings: tuple[DriftFinding, ...]
+    """The anomalies with the earliest first, and then what was not compared."""
+    _history: History = field(repr=False, compare=False)
+
+    @classmethod
+    def from_history(cls, history: History) -> "DriftResult":
+        """Judge the history of at least two checkpoints."""
+        findings = [*find_anomalies(history), *(DriftFinding(**vars(finding)) for finding in history.findings)]
+        findings.sort(key=lambda finding: finding.severity == "note")
+        return cls(history.paths, history.steps, tuple(findings), history)
+
+    @cached_property
+    def tensors(self) -> dict[str, dict[int, Figures]]:
+        """Each tensor's figures, by step."""
+        return self._history.figures_by_name()
+
+    @property
+    def anomalies(self) -> list[DriftFinding]:
+        """The errors and warnings about tensors, the earliest first."""
+        return [finding for finding in self.findings if finding.severity != "note" and finding.tensors]
+
+    @property
+    def first_movement(self) -> DriftFinding | None:
+        """The earliest finding about a tensor that moved too far."""
+        return next((finding for finding in self.findings if finding.id in _MOVEMENT_IDS), None)
+
+    def layers(self, max_rows: int = 20) -> LayerTable:
+        """Return the relative change of each layer by step. Neighbouring layers share a row if there are too many."""
+        flagged = [(name, finding.step) for finding in self.anomalies for name in finding.tensors]
+        return summarize_layers(self._history, flagged, max_rows)
+
+    def to_json(self) -> dict[str, object]:
+        """Return the fields of `drift --json`."""
+        return {
+            "checkpoints": list(self.checkpoints),
+            "steps": list(self.steps),
+            "tensors": {
+                name: {str(step): figures._asdict() for step, figures in by_step.items()}
+                for name, by_step in self.tensors.items()
+            },
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+
+def drift(
+    path: PathLike,
+    *more_paths: PathLike,
+    base: PathLike | None = None,
+    key: str | None = None,
+    progress: Progress | None = None,
+) -> DriftResult:
+    """Compare each tensor across the checkpoints of the run at `path`, or across the checkpoints that are given.
+
+    `base` is the model that training started from. Anomalies are reported, not raised. Raises `ShardmendError` if
+    fewer than two checkpoints can be read.
+    """
+    given = [open_storage(each)[1] for each in (path, *more_paths)]
+    base_path = None
+    if base is not None:
+        with closing(open_storage(base)[0]) as storage:
+            base_path = find_base(base, storage).folder.path
+    load: Callable[[str], LoadedCheckpoint] = partial(_load, key=key, base_path=base_path)
+    if not more_paths:
+        paths = _list_run(given[0])
+    elif all(step_order(os.path.basename(each)) for each in given):
+        paths = _sort_by_name(given)
+    else:
+        load = cache(load)
+        paths = _sort_by_recorded_step(given, load)
+    history = measure_history(paths, load, base=base_path, progress=progress)
+    if len(history.steps) < 2:
+        reasons = [f"{finding.file}: {finding.message}" for finding in history.findings if finding.file]
+        raise ShardmendError(
+            " ".join([f"There are fewer than two readable checkpoints in {format_names(given)}.", *reasons[:2]]),
+            "Give a run's folder or several checkpoints, or add --base with the model that training started from.",
+            findings=history.findings,
+        )
+    return DriftResult.from_history(history)
+
+
+def _load(path: str, key: str | None, base_path: str | None) -> LoadedCheckpoint:
+    options = LoadOptions(quick=True, key=None if path == base_path else key)
+    storage, path = open_storage(path)
+    with closing(storage):
+        try:
+            return load_checkpoint(storage, path, options._replace(optimizer=True, include_optimizer_state=True))
+        except ShardmendError:
+            return load_checkpoint(storage, path, options)
+
+
+def _list_run(run: str) -> list[str]:
+    """Return the checkpoints of a run, oldest first. A final save in the run's own folder repeats one of them."""
+    found = search_run(run, lambda _folder: False)
+    numbered = [path for path in found.checkpoints if path != run]
+    return (numbered or found.checkpoints or found.exports[:1])[::-1]
+
+
+def _sort_by_name(paths: list[str]) -> list[str]:
+    """Sort numbered checkpoints, because a shell lists `checkpoint-100` before `checkpoint-20`."""
+    for path in paths:
+        with closing(open_storage(path)[0]) as storage:
+            if storage.stat(path) is None:
+                raise ShardmendError(f"{path} does not exist.")
+    return sorted(dict.fromkeys(paths), key=lambda path: step_order(os.path.basename(path)) or (0, 0))
+
+
+def _sort_by_recorded_step(paths: list[str], load: Callable[[str], LoadedCheckpoint]) -> list[str]:
+    """Sort checkpoints by step if they all record one, and otherwise keep their order."""
+    steps = {path: load(path).metadata.step for path in paths}
+    return list(steps) if None in steps.values() else sorted(steps, key=lambda path: steps[path] or 0)
