@@ -35,6 +35,7 @@ ONE_TENSOR = "import sys, torch; torch.save({'weight': torch.rand(1 << 15, 1 << 
 SCALED = {
     "1.5-gb": "4 22 4096 4096",
     "with-moments": "4 220 1024 1664 moments",
+    **{f"step-{step}": "4 40 1024 1664 moments" for step in range(1, 6)},
     "15-gb": "8 224 4096 4096",
     **{f"{ranks}-ranks": f"{ranks} 1100 64 64 moments" for ranks in (128, 256, 512)},
 }
@@ -129,6 +130,12 @@ def bench_check(folder, rounds, title, kind):
     compare(title, ["shardmend", "check", source], {"cat": ["cat", *files]}, folder / "out", rounds)
 
 
+def bench_drift(folder, rounds, title):
+    checkpoints = [input_of(folder, f"step-{step}") for step in range(1, 6)]
+    check = {"check": ["shardmend", "check", *checkpoints]}
+    compare(title, ["shardmend", "drift", *checkpoints], check, folder / "out", rounds)
+
+
 def bench_seal(folder, rounds, title, kind):
     source, out = input_of(folder, kind), folder / "out"
     sealed = linked_copy(source, folder / "sealed")
@@ -202,6 +209,7 @@ BENCHMARKS = {
     "check ZeRO-2": (bench_check, ("zero2",), {}),
     "check ZeRO-3": (bench_check, ("zero3",), {}),
     "check DCP": (bench_check, ("dcp",), {}),
+    "drift, 5 checkpoints": (bench_drift, (), {}),
     "seal ZeRO-3, parity 1": (bench_seal, ("zero3",), {}),
     "seal DCP, parity 1": (bench_seal, ("dcp",), {}),
     "repair ZeRO-2, one rank lost": (bench_repair, (), {}),

@@ -42,6 +42,7 @@ CASES = {
     "reshard": "reshard run resharded --ranks 2",
     "seal": "seal run --parity 1",
     "diff": "diff run/checkpoint-4 run/checkpoint-8",
+    "drift": "drift run",
     "logs": "logs damaged/train.log",
     "lint": "lint ds_config.json",
     "plan": "plan run --gpus 2 --gpu-memory 40GB --strategy zero3 --micro-batch 1 --seq-len 64",

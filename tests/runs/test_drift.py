@@ -1,6 +1,5 @@
 """`drift` on runs that torch trains here, with and without a fault. benchmarks/drift_study.py has larger ones."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,15 @@ from shardmend.runs.drift import measure, streaming
 pytestmark = pytest.mark.usefixtures("here")
 WIDTH = 16
 UP = "layers.1.up.weight"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Threads only slow a model of this size down."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 class Block(torch.nn.Module):
@@ -261,11 +269,8 @@ def test_the_table_of_a_deep_model_fits_a_screen_and_keeps_the_bad_layer(cli):
     assert [line.split()[0] for line in lines if "19x!" in line] == ["layers.37"]
 
 
-def test_a_deepspeed_run_has_the_norms_of_its_live_weights(live):
-    case = next(path for path in sorted(live.iterdir()) if path.name.startswith("zero3"))
-    shutil.copytree(case / "run", "run")
-    truth = safetensors.torch.load_file(next(case.rglob("truth*.safetensors")))
-    figures = shardmend.drift("run").tensors
-    assert {name: by_step[2].norm for name, by_step in figures.items()} == pytest.approx(
-        {name: float(truth[name].norm()) for name in figures}, rel=1e-5
-    )
+@pytest.mark.parametrize("case", ["zero2", "zero3", "dcp-columns"])
+def test_a_sharded_run_has_the_norms_of_its_live_weights(case, live):
+    truth = safetensors.torch.load_file(live / case / "truth.safetensors")
+    norms = {name: by_step[2].norm for name, by_step in shardmend.drift(live / case / "run").tensors.items()}
+    assert norms == pytest.approx({name: float(tensor.norm()) for name, tensor in truth.items()}, rel=1e-5)

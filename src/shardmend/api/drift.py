@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 from shardmend.checkpoints.loading.base_model import find_base
@@ -11,13 +11,16 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, lo
 from shardmend.checkpoints.loading.locate import PathLike, open_storage, step_order
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import drift as rules
+from shardmend.findings import runs
 from shardmend.findings.errors import ShardmendError
+from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.runs.drift.anomalies import DriftFinding, find_anomalies
 from shardmend.runs.drift.history import Figures, History
 from shardmend.runs.drift.layers import LayerTable, summarize_layers
 from shardmend.runs.drift.measure import measure_history
 from shardmend.runs.search import search_run
+from shardmend.runs.timeline import Timeline, read_timeline
 
 _MOVEMENT_IDS = frozenset({rules.NON_FINITE.id, rules.EXPLODED.id, rules.REINITIALIZED.id, rules.JUMPED.id})
 
@@ -91,8 +94,9 @@ def drift(
         with closing(open_storage(base)[0]) as storage:
             base_path = find_base(base, storage).folder.path
     load: Callable[[str], LoadedCheckpoint] = partial(_load, key=key, base_path=base_path)
+    notes: list[Finding] = []
     if not more_paths:
-        paths = _list_run(given[0])
+        paths, notes = _list_run(given[0])
     elif all(step_order(os.path.basename(each)) for each in given):
         paths = _sort_by_name(given)
     else:
@@ -106,7 +110,7 @@ def drift(
             "Give a run's folder or several checkpoints, or add --base with the model that training started from.",
             findings=history.findings,
         )
-    return DriftResult.from_history(history)
+    return DriftResult.from_history(replace(history, findings=(*history.findings, *notes)))
 
 
 def _load(path: str, key: str | None, base_path: str | None) -> LoadedCheckpoint:
@@ -119,11 +123,26 @@ def _load(path: str, key: str | None, base_path: str | None) -> LoadedCheckpoint
             return load_checkpoint(storage, path, options)
 
 
-def _list_run(run: str) -> list[str]:
-    """Return the checkpoints of a run, oldest first. A final save in the run's own folder repeats one of them."""
+def _list_run(run: str) -> tuple[list[str], list[Finding]]:
+    """Return the checkpoints of a run's current branch, oldest first, and a note on any others."""
     found = search_run(run, lambda _folder: False)
-    numbered = [path for path in found.checkpoints if path != run]
-    return (numbered or found.checkpoints or found.exports[:1])[::-1]
+    # A final save in the run's own folder repeats one of the checkpoints.
+    paths = [path for path in found.checkpoints if path != run] or found.checkpoints or found.exports[:1]
+    if len(paths) < 2:
+        return paths, []
+    with closing(open_storage(run)[0]) as storage:
+        abandoned = list_abandoned(read_timeline(storage, paths, None))
+    notes = []
+    if abandoned:
+        notes.append(
+            rules.UNCHECKED(f"The branch that a later resume abandoned was left out: {format_names(abandoned)}.")
+        )
+    return [path for path in reversed(paths) if path not in abandoned], notes
+
+
+def list_abandoned(timeline: Timeline) -> list[str]:
+    """Return the checkpoints that a later resume abandoned. The run's other checkpoints do not descend from them."""
+    return [path for path, finding in timeline.rejected.items() if finding.id == runs.ABANDONED.id]
 
 
 def _sort_by_name(paths: list[str]) -> list[str]:

@@ -85,7 +85,7 @@ def _find_reset_moments(history: History) -> Iterator[Event]:
 
 
 def _name_reset_state(history: History, unnamed: History, events: list[Event]) -> tuple[History, list[Event]]:
-    """Where most of an optimizer without names was reset, blame the weights that it trains. Otherwise give positions."""
+    """Name the trained weights if most of an optimizer without names was reset, and otherwise the positions."""
     by_column: dict[int, list[Event]] = defaultdict(list)
     for event in events:
         by_column[event.column].append(event)

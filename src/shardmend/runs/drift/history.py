@@ -80,6 +80,8 @@ class History:
     """A `RECORD` for each row and checkpoint."""
     findings: tuple[Finding, ...] = ()
     """What could not be measured."""
+    has_real_steps: bool = True
+    """False if `steps` only numbers the checkpoints."""
     optimizer_omits_frozen: bool = False
     """Whether the training loop is known to give the optimizer only the parameters that require gradients."""
     unnamed_state: "History | None" = None

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
-from shardmend.checkpoints.loading.locate import step_order
+from shardmend.checkpoints.loading.locate import open_storage, step_order
 from shardmend.checkpoints.transfer.executor import Executor, Progress
 from shardmend.findings import drift as rules
 from shardmend.findings.errors import ShardmendError
@@ -26,7 +26,6 @@ from shardmend.findings.formatting import format_command, format_count
 from shardmend.runs.drift.history import RECORD, History, Row
 from shardmend.runs.drift.parameters import Parameter, Parameters, find_base_parameters, find_parameters
 from shardmend.runs.drift.streaming import SEGMENT_ELEMENTS, CheckpointReadError, Segment, Sources, measure_segments
-from shardmend.storage.anywhere import AnyStorage
 from shardmend.tensors.chunks import FlatRange
 from shardmend.tensors.slicing import ChunkSlicer
 
@@ -120,7 +119,7 @@ class _Measurement:
         """Measure a window. Return False if it has to be read again, without moments that proved to be damaged."""
         rows = list(self._add_rows(window))
         # One storage reads all the data, so that its limit on open files holds for the whole window.
-        with closing(AnyStorage()) as storage:
+        with closing(open_storage(window[0].path)[0]) as storage:
             executors = [Executor(storage) for _ in window]
             records = np.full((len(self._rows), len(window)), math.nan, RECORD)
             measure_segments(storage, self._segments(window, rows), records, executors, self._reporter(window, rows))
@@ -195,7 +194,8 @@ class _Measurement:
             message = f"In {format_count(len(problems), 'checkpoint')}, {problems[-1]}."
             findings.append(rules.UNCHECKED(f"Adam's moments were not measured by tensor. {message}"))
         steps = tuple(step for step in self._steps if step is not None)
-        if len(steps) < len(self._steps) or any(earlier >= later for earlier, later in pairwise(steps)):
+        has_real_steps = len(steps) == len(self._steps) and all(earlier < later for earlier, later in pairwise(steps))
+        if not has_real_steps:
             steps = tuple(range(len(self._steps)))
             message = "The checkpoints do not record increasing steps, so they are numbered from 0 in their order."
             findings.append(rules.UNCHECKED(message))
@@ -207,6 +207,7 @@ class _Measurement:
         return replace(
             whole.select([index for row, index in self._rows.items() if row.has_weight]),
             findings=tuple(findings),
+            has_real_steps=has_real_steps,
             optimizer_omits_frozen=self._is_from_trainer,
             unnamed_state=unnamed if unnamed.rows else None,
         )

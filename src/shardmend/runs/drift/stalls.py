@@ -78,7 +78,8 @@ def _had_no_gradient(history: History, peers: Peers) -> Mask:
     have_decayed = np.isclose(first, shifted(first) * history["beta1"] ** taken, rtol=_DECAY_TOLERANCE, atol=0)
     have_decayed &= np.isclose(second, shifted(second) * history["beta2"] ** taken, rtol=_DECAY_TOLERANCE, atol=0)
     momentum = first / np.sqrt(second)
-    return have_decayed | (second == 0) | (momentum < _NEGLIGIBLE_MOMENTUM * peers.typical(momentum))
+    has_no_momentum: Mask = (second == 0) | (momentum < _NEGLIGIBLE_MOMENTUM * peers.typical(momentum))
+    return have_decayed | has_no_momentum
 
 
 def _is_fading_expert(history: History) -> Mask:
