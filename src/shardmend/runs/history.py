@@ -129,7 +129,7 @@ def _find_fault(points: Sequence[Point], *, is_from_state: bool) -> Verdict | No
         values = {"loss": point.loss, "grad_norm": point.grad_norm, "learning_rate": point.learning_rate}
         known = {name: value for name, value in values.items() if value is not None}
         samples.append(Sample(point.line, point.step, known))
-    return loss.corrupting_fault(ParsedRun(series={"loss": samples}))
+    return loss.corrupting_fault(ParsedRun(samples_by_metric={"loss": samples}))
 
 
 def _find_logged_divergence(log: Diagnosis, recorded: list[Point], *, is_same_branch: bool) -> Divergence | None:
