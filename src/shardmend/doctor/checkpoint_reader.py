@@ -19,6 +19,7 @@ from shardmend.checkpoints.loading.locate import CheckpointPaths, NoCheckpointEr
 from shardmend.checkpoints.loading.run_settings import read_batch, read_training_arguments
 from shardmend.checkpoints.metadata import Layout
 from shardmend.checkpoints.recovery.verdict import CheckReport
+from shardmend.checkpoints.resharding.reshard import ReshardOptions, preview_resume_call
 from shardmend.checkpoints.resharding.resume_call import ResumeCall, call_for_checkpoint
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue, runs
@@ -103,6 +104,12 @@ class CheckpointReader:
             result = diff_loaded(first, second, self._progress)
             export_storage.assert_unchanged()
         return result
+
+    def preview_reshard(self, path: str, options: ReshardOptions, output: str) -> ResumeCall:
+        """Return the call that would resume from the output of `reshard`, or raise as that would."""
+        checkpoint = self.load(path)
+        with closing(checkpoint.raw_storage):
+            return preview_resume_call(checkpoint, options, output)
 
     def _record_failure(self, path: str, error: ShardmendError) -> CheckReport | None:
         if _was_deleted(path):

@@ -7,6 +7,7 @@ from typing import Literal
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.doctor.checkpoint_reader import CheckpointReader
 from shardmend.doctor.facts import RunFacts, gather_facts
+from shardmend.doctor.lower_rate import plan_lower_rate
 from shardmend.doctor.memory import MemoryAdvice, advise_on_memory
 from shardmend.doctor.root_cause import Link, choose_root_cause
 from shardmend.doctor.suggestions import NextSteps, suggest_next_steps
@@ -16,7 +17,7 @@ from shardmend.findings.acceptance import Accept
 from shardmend.findings.catalogue import RULES
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors, sort_by_severity
-from shardmend.findings.runs import UNCHECKED
+from shardmend.findings.runs import RATE_NOT_SCALABLE, UNCHECKED
 from shardmend.logs.diagnosis import cause_id
 
 Status = Literal["healthy", "fault", "unchecked", "lost"]
@@ -77,6 +78,8 @@ class RunDiagnosis:
             "safe": safe.path if safe else None,
             "resume_from": self.next_steps.resume_from,
             "resume": self.next_steps.resume_call,
+            "lower_rate": self.next_steps.lower_rate.to_json() if self.next_steps.lower_rate else None,
+            "best": facts.trends.best,
             "commands": [str(action) for action in self.next_steps.actions],
             "checkpoints": checkpoints,
             "logs": [file for log in (facts.log, facts.history) if log for file in log.run.files],
@@ -90,7 +93,8 @@ def diagnose_run(
     paths: Sequence[str], *, quick: bool = False, accept: Accept = (), progress: Progress | None = None
 ) -> RunDiagnosis:
     """Diagnose one run from its folders, logs, configs, checkpoints and exports. Raise if the paths hold none."""
-    facts = gather_facts(paths, CheckpointReader(quick=quick, accept=accept, progress=progress))
+    reader = CheckpointReader(quick=quick, accept=accept, progress=progress)
+    facts = gather_facts(paths, reader)
     world_size = find_world_size_change(facts)
     root = choose_root_cause(facts, world_size)
     memory, others = None, []
@@ -99,9 +103,14 @@ def diagnose_run(
             memory = advise_on_memory(facts, root.finding)
         except ShardmendError as error:
             others.append(UNCHECKED(f"Settings that would fit cannot be suggested: {error}"))
+    lower_rate = None
+    try:
+        lower_rate = plan_lower_rate(facts, world_size, reader)
+    except ShardmendError as error:
+        others.append(RATE_NOT_SCALABLE(f"A resume restores the old learning rate. {error}", fix=error.fix))
     if world_size and not (root and root.link is Link.WORLD_SIZE):
         others.append(replace(world_size.finding, severity="warning"))
     findings = sort_by_severity(write_findings(facts, root, memory, others))
     effects = tuple(replace(finding, severity="warning") for finding in root.effects) if root else ()
-    next_steps = suggest_next_steps(facts, only_errors(findings), memory, world_size)
+    next_steps = suggest_next_steps(facts, only_errors(findings), memory, world_size, lower_rate)
     return RunDiagnosis(facts, findings, effects, memory, next_steps)

@@ -72,6 +72,8 @@ class ExportChecker:
     failure: Failure
     safe: CheckReport | None
     reader: CheckpointReader
+    loaded_at_end: CheckReport | None = None
+    """The best checkpoint, if the Trainer loads that before the final model is saved."""
 
     def choose(self, log: Diagnosis | None) -> tuple[list[str], list[str]]:
         """Return the exports to check, and the others. The named ones come first, then the one that the job loaded."""
@@ -119,6 +121,8 @@ class ExportChecker:
                 if has_same_step or (path != self.inventory.paths[0] and is_within(real_path, os.path.realpath(path))):
                     report = self.reader.check(path, read_data=True)
                     return (report, True) if report and report.status == "healthy" else (safe, False)
+        if self.loaded_at_end and os.path.normpath(export) == os.path.dirname(self.loaded_at_end.path):
+            return self.loaded_at_end, False
         return safe, saves.is_one_named and (export in self.inventory.named or is_within(export, safe.path))
 
     def _compare(self, export: CheckReport, checkpoint: CheckReport, is_source: bool) -> ExportCheck:

@@ -1,4 +1,4 @@
-"""Gathers everything that a diagnosis rests on. No later stage changes these facts or opens a checkpoint."""
+"""Gathers everything that a diagnosis rests on. No later stage changes these facts or reads a checkpoint's data."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from shardmend.doctor.inventory import Inventory, find_saves, take_inventory
 from shardmend.doctor.job_configs import JobConfigs, choose_configs, lint_job
 from shardmend.doctor.recorded import RunRecord, read_record, with_launch_script
 from shardmend.doctor.safe_checkpoint import Selection, select_checkpoint
+from shardmend.doctor.trends import Trends, find_trends
 from shardmend.findings import runs
 from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import Finding
@@ -43,6 +44,7 @@ class RunFacts:
     timeline: Timeline | None
     """The run's loss history, and the checkpoints that it rules out. None if there is no checkpoint."""
     selection: Selection
+    trends: Trends
     exports: tuple[ExportCheck, ...]
     skipped_exports: tuple[str, ...]
     reports: Mapping[str, CheckReport]
@@ -108,7 +110,10 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
 
     failure = find_failure(inventory, log, history)
     selection = select_checkpoint(saves, timeline, failure, log, reader)
-    export_checker = ExportChecker(inventory, failure, selection.safe, reader)
+    trends = find_trends(timeline, log, history.run.files[0] if history else None, reader)
+    selection = replace(selection, not_checked=tuple(one for one in selection.not_checked if one not in reader.reports))
+    loaded_at_end = trends.better_model if record.settings.get("load_best_model_at_end") == "True" else None
+    export_checker = ExportChecker(inventory, failure, selection.safe, reader, loaded_at_end)
     chosen_exports, skipped_exports = export_checker.choose(log)
     exports = tuple(filter(None, map(export_checker.check, chosen_exports)))
     return RunFacts(
@@ -120,6 +125,7 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
         failure=failure,
         timeline=timeline,
         selection=selection,
+        trends=trends,
         exports=exports,
         skipped_exports=tuple(skipped_exports),
         reports=reader.reports,

@@ -179,6 +179,9 @@ def _list_other_findings(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
         text = " ".join(filter(None, [_with_location(finding), finding.fix, f"[{finding.id}]"]))
         yield Paragraph(finding.severity, text, "red" if finding.severity == "error" else "yellow")
     yield from _count_hidden(len(errors) + len(warnings) - len(shown))
+    for finding in diagnosis.facts.trends.findings:
+        if finding.severity == "note":
+            yield Paragraph("note", f"{finding.message} [{finding.id}]")
 
 
 def _list_not_checked(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
@@ -200,5 +203,7 @@ def _list_next_steps(diagnosis: RunDiagnosis) -> Iterator[Paragraph]:
     for index, (action, purpose) in enumerate(list(steps.actions.items())[:_MAX_COMMANDS]):
         yield Paragraph("Or" if index else "Next", str(action), is_verbatim=True)
         yield Paragraph("", f"({purpose})")
-    if steps.resume_call:
+    if steps.lower_rate and steps.lower_rate.is_first_choice:
+        yield Paragraph("Resume", steps.lower_rate.resume_call, is_verbatim=True)
+    elif steps.resume_call:
         yield Paragraph("Resume", steps.resume_call, is_verbatim=True)

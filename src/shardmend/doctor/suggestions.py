@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.doctor.exports import ExportCheck, Outcome
 from shardmend.doctor.facts import RunFacts
+from shardmend.doctor.lower_rate import LowerRate
 from shardmend.doctor.memory import MemoryAdvice
 from shardmend.doctor.safe_checkpoint import saved_step
 from shardmend.doctor.world_size import WorldSizeChange
@@ -37,10 +38,16 @@ class NextSteps:
     resume_from: str | None
     """The checkpoint to resume from. It may be the output of one of the commands."""
     resume_call: str | None
+    lower_rate: LowerRate | None
+    """How to resume at a lower learning rate instead, where that is advised."""
 
 
 def suggest_next_steps(
-    facts: RunFacts, errors: list[Finding], memory: MemoryAdvice | None, world_size: WorldSizeChange | None
+    facts: RunFacts,
+    errors: list[Finding],
+    memory: MemoryAdvice | None,
+    world_size: WorldSizeChange | None,
+    lower_rate: LowerRate | None,
 ) -> NextSteps:
     """Return the next steps for a run with these errors, of which the first is the root cause."""
     safe, failure, cause = facts.selection.safe, facts.failure, errors[0] if errors else None
@@ -72,9 +79,15 @@ def suggest_next_steps(
             if len(logs) > _MAX_LOGS_LISTED:
                 logs = [os.path.commonpath(map(os.path.abspath, logs))]
             advisor.add(Action("logs", tuple(logs)), "shows all the log lines that point to this cause")
+    if lower_rate:
+        advisor.add_lower_rate(lower_rate)
+    if (best := facts.trends.better_model) and best.actions:
+        advisor.add(
+            best.actions[0], f"writes the model of {_name_step(best)}, which evaluated best, in a form that loads"
+        )
     if safe and safe.status == "healthy" and safe.actions and should_offer_model:
         advisor.add(safe.actions[0], f"writes the model of {_name_step(safe)} in a form that loads")
-    return NextSteps(advisor.actions, advisor.resume_from, advisor.resume_call)
+    return NextSteps(advisor.actions, advisor.resume_from, advisor.resume_call, lower_rate)
 
 
 class _Advisor:
@@ -120,6 +133,14 @@ class _Advisor:
             self.add(Action("reshard", (safe.path, self.resume_from), tuple(options)), purpose)
         if call:
             self.resume_call = str(call.for_resharded(self.resume_from) if purpose else call)
+
+    def add_lower_rate(self, lower_rate: LowerRate) -> None:
+        purpose = (
+            "writes a checkpoint that trains on at half the learning rate; a resume ignores a new rate in the script"
+        )
+        if not lower_rate.is_first_choice:
+            purpose = "writes a checkpoint with half the learning rate, to try if another precision does not help"
+        self.add(lower_rate.action, purpose, first=lower_rate.is_first_choice)
 
     def add_lint(self, errors: list[Finding]) -> None:
         configs = self._facts.configs

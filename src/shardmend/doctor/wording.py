@@ -34,7 +34,7 @@ def write_findings(
     findings = [*facts.search_findings, *facts.failure.findings]
     if not facts.log and not facts.has_unreadable_text:
         findings.append(_describe_missing_log(facts.inventory.paths[0]))
-    findings += [*_list_checkpoint_findings(facts), *_list_export_findings(facts), *others]
+    findings += [*_list_checkpoint_findings(facts), *_list_export_findings(facts), *others, *facts.trends.findings]
     if facts.configs:
         unlinked = [one for one in facts.configs.findings if not (root and one in root.config_faults)]
         findings += [weigh_lint_finding(facts, finding) for finding in unlinked]

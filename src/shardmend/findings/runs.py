@@ -51,3 +51,27 @@ OLD_LOG = rule(
     "Add the path of the last attempt's log to the command.",
 )
 UNCHECKED = rule("run-unchecked", "note", "Part of the run was not checked. The message says which part, and why.")
+LOSS_SPIKE = rule(
+    "run-loss-spike",
+    "warning",
+    "The loss rose far above its level for several steps, and then came back. That rules out no checkpoint.",
+    "If spikes recur, look at the data of those steps, and clip the gradients.",
+)
+EVALUATION_WORSE = rule(
+    "run-evaluation-worse",
+    "warning",
+    "The evaluation loss has risen clearly since the best checkpoint, as it does when a model overfits.",
+    "For a model to use, take the best checkpoint and not the last.",
+)
+RATE_JUMP = rule(
+    "run-learning-rate-jump",
+    "warning",
+    "The learning rate left its schedule at a resume. A changed number of steps does that, and so does a scheduler "
+    "whose state was not restored. A drop to a lower schedule is only a note.",
+    "Unless you meant that, resume again with the scheduler's state and the earlier number of steps.",
+)
+RATE_NOT_SCALABLE = rule(
+    "run-learning-rate-not-scalable",
+    "warning",
+    "A lower learning rate is advised, but `reshard --lr-scale` would refuse the safe checkpoint.",
+)

@@ -205,7 +205,9 @@ def _scale_config(training: TrainingState, target: Target, scaler: _RateScaler) 
     reason = f"DeepSpeed's {scheduler_type} takes its rates from the config, and not from the checkpoint"
     if training.loop != "trainer":
         edits = " and ".join(f"{key} to {rate!r}" for key, rate in rates.items())
-        raise scaler.refusal(reason, f"Set {edits} in the DeepSpeed config, and name that config with --config.")
+        raise scaler.refusal(
+            reason, f"Set {edits} in the DeepSpeed config, and give `reshard` that file with --config."
+        )
     config = dict(training.config)
     for key, rate in rates.items():
         name, _, parameter = key.split(".")
