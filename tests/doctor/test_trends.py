@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-
-from doctor.failed_runs import (
+from failed_runs import (
     DIVERGING,
-    captured_log,
+
     copy_example,
     finding_ids,
     loss_log,
@@ -19,6 +18,7 @@ from doctor.failed_runs import (
     screen_text,
     write,
 )
+
 from live.common import llama
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -40,10 +40,11 @@ def logged_rates(trainer):
 def test_the_printed_lines_resume_a_diverged_run_at_half_the_rate(cli):
     original = make_trainer()
     original.train()
-    state = json.loads(Path("run/checkpoint-12/trainer_state.json").read_text())
-    for entry, loss in zip(state["log_history"], [*DIVERGING[:-2], 95.0, 99.0, 99.0, 99.0], strict=True):
-        entry["loss"] = loss
-    write("run/checkpoint-12/trainer_state.json", state)
+    for path in Path("run").glob("*/trainer_state.json"):
+        state = json.loads(path.read_text())
+        for entry, loss in zip(state["log_history"], [*DIVERGING[:-2], 95.0, 99.0, 99.0, 99.0], strict=False):
+            entry["loss"] = loss
+        write(path, state)
     result = cli("doctor", "run")
     assert run_command(cli, printed_commands(result)[0])[:2] == ["reshard", "run/checkpoint-4"]
     resumed = make_trainer()
@@ -53,7 +54,7 @@ def test_the_printed_lines_resume_a_diverged_run_at_half_the_rate(cli):
 
 
 def test_a_lower_rate_is_only_the_second_choice_after_fp16_overflows(cli):
-    write(copy_example() / "train.log", captured_log("fp16-overflow-persistent"))
+    write(copy_example() / "train.log", "Exception: Current loss scale already at minimum - cannot decrease scale anymore.\n")
     result = cli("doctor", "run", "run/train.log")
     assert any("--lr-scale" in command for command in printed_commands(result))
     assert "lower-lr" not in result.out.rpartition("Resume:")[2]
