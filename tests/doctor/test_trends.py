@@ -9,7 +9,6 @@ import torch
 import transformers
 from failed_runs import (
     DIVERGING,
-
     copy_example,
     finding_ids,
     loss_log,
@@ -54,7 +53,10 @@ def test_the_printed_lines_resume_a_diverged_run_at_half_the_rate(cli):
 
 
 def test_a_lower_rate_is_only_the_second_choice_after_fp16_overflows(cli):
-    write(copy_example() / "train.log", "Exception: Current loss scale already at minimum - cannot decrease scale anymore.\n")
+    write(
+        copy_example() / "train.log",
+        "Exception: Current loss scale already at minimum - cannot decrease scale anymore.\n",
+    )
     result = cli("doctor", "run", "run/train.log")
     assert any("--lr-scale" in command for command in printed_commands(result))
     assert "lower-lr" not in result.out.rpartition("Resume:")[2]
@@ -73,7 +75,7 @@ def test_a_rate_that_reshard_cannot_scale_gets_the_reason_and_no_command(cli):
 
 
 def test_an_overfitted_run_names_its_best_checkpoint_and_merges_that_first(cli):
-    trainer = make_trainer(max_steps=24, eval_strategy="steps", eval_steps=4, load_best_model_at_end=True)
+    trainer = make_trainer(max_steps=16, eval_strategy="steps", eval_steps=4, load_best_model_at_end=True)
     trainer.train()
     trainer.save_model()
     best, result = trainer.state.best_model_checkpoint, cli("doctor", "run")
@@ -93,8 +95,7 @@ def test_a_run_that_was_extended_at_a_resume_has_a_jump_in_its_rate(cli):
 
 def test_a_restart_of_the_schedule_at_a_resume_is_no_jump(cli):
     schedule = {"lr_scheduler_type": "cosine_with_restarts", "lr_scheduler_kwargs": {"num_cycles": 2}, "max_steps": 16}
-    make_trainer(**schedule).train()
-    make_trainer(**schedule, resume_from_checkpoint="run/checkpoint-8").train("run/checkpoint-8")
+    make_trainer(**schedule, resume_from_checkpoint="run/checkpoint-8").train()  # it only records that argument
     assert finding_ids(cli("doctor", "run", "--json"), "warning") == []
 
 

@@ -61,7 +61,7 @@ def command(src: str, dst: str, no_sync: bool, as_json: bool, **options: Any) ->
         page.row("lr", f"{rates} at this step, and {result.lr_scale:g} times the old schedule from then on")
     page.findings(result.findings, result.source)
     page.line()
-    local_path = print_download_command(page, result.path)
+    local_path = print_download_command(page, result.path) + result.resume.path.removeprefix(result.path)
     page.line(str(replace(result.resume, path=local_path)), "Resume: ")
     return 0
 

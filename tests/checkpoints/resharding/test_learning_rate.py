@@ -108,10 +108,11 @@ def test_rates_that_are_tensors_are_scaled(to, tmp_path):
     assert_scales(lambda: Run(TORCH_SCHEDULERS["LambdaLR"], torch.tensor(RATE)), tmp_path, to)
 
 
-def test_a_file_keeps_its_name_and_all_but_its_rates_whatever_the_optimizer(tmp_path):
+def test_a_file_keeps_its_name_and_all_but_its_rates_whatever_the_optimizer(tmp_path, cli):
     run = Run(TORCH_SCHEDULERS["LambdaLR"], RATE, transformers.Adafactor, relative_step=False)
     source = run.save(tmp_path / "last.pt")
-    shardmend.reshard(source, tmp_path / "out", lr_scale=SCALE, sync=False)
+    answer = cli("reshard", source, tmp_path / "out", "--lr-scale", SCALE)
+    assert str(tmp_path / "out/last.pt") in answer.out.rpartition("Resume: ")[2]
     old, new = torch.load(source), torch.load(tmp_path / "out/last.pt")
     torch.testing.assert_close(new["model"], old["model"], rtol=0, atol=0)
     torch.testing.assert_close(new["optimizer"]["state"], old["optimizer"]["state"], rtol=0, atol=0)
