@@ -3,7 +3,8 @@
     python benchmarks/drift_study.py make FOLDER [WORD...]     trains the runs that FOLDER lacks; some download a model
     python benchmarks/drift_study.py score FOLDER [WORD...]
 
-A healthy run passes if it gets no warning. A fault passes if the first warning has the right id, tensors and step.
+A healthy run passes if it gets no warning, and `ls` rejects none of its checkpoints.
+A fault passes if the first warning has the right id, tensors and step.
 The thresholds were set on the runs in `tuning/`. Those in `held-out/` differ in model, seed, schedule and fault.
 """
 
@@ -267,6 +268,9 @@ def score(folder, names):
     for name in (name for name in names if (folder / name).exists()):
         result = json.loads(json.dumps(shardmend.drift(folder / name).to_json(), allow_nan=False))
         is_pass = is_right(RUNS[name], result)
+        if not RUNS[name].fault:
+            listing = shardmend.ls(folder / name, quick=True).to_json()
+            is_pass &= not any(checkpoint["rejected"] for checkpoint in listing["checkpoints"])
         passed.setdefault((name.partition("/")[0], "faults" if RUNS[name].fault else "healthy"), []).append(is_pass)
         print("ok   " if is_pass else "WRONG", name)
         for finding in result["findings"]:

@@ -39,10 +39,10 @@ def loads(monkeypatch):
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
-def test_a_healthy_run_needs_one_load(command, cli, loads):
+def test_a_healthy_run_needs_one_load_of_each_checkpoint_that_is_read(command, cli, loads):
     copy_example()
     cli(*command, "run")
-    assert loads == {"checkpoint-8": 1}
+    assert loads == ({"checkpoint-8": 1} if "--quick" in command else {"checkpoint-8": 1, "checkpoint-4": 1})
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=" ".join)

@@ -22,8 +22,6 @@ from shardmend.runs.drift.measure import measure_history
 from shardmend.runs.search import search_run
 from shardmend.runs.timeline import Timeline, read_timeline
 
-_MOVEMENT_IDS = frozenset({rules.NON_FINITE.id, rules.EXPLODED.id, rules.REINITIALIZED.id, rules.JUMPED.id})
-
 
 @dataclass(frozen=True)
 class DriftResult:
@@ -56,7 +54,7 @@ class DriftResult:
     @property
     def first_movement(self) -> DriftFinding | None:
         """The earliest finding about a tensor that moved too far."""
-        return next((finding for finding in self.findings if finding.id in _MOVEMENT_IDS), None)
+        return next((finding for finding in self.findings if finding.is_movement), None)
 
     def layers(self, max_rows: int = 20) -> LayerTable:
         """Return the relative change of each layer by step. Neighbouring layers share a row if there are too many."""

@@ -28,6 +28,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.frameworks.batch import Batch
 from shardmend.runs.checker import RunChecker
+from shardmend.runs.drift.measure import WINDOW
 
 _MAX_VALUE_CHARS = 400
 
@@ -66,7 +67,9 @@ class CheckpointReader:
         """The reason for each checkpoint that could not be checked."""
         self.deleted: set[str] = set()
         self.accept, self._progress = parse_accept(accept), progress
-        self._checker = RunChecker(accept=self.accept, progress=progress, on_load=self._keep_details)
+        self._checker = RunChecker(
+            accept=self.accept, progress=progress, on_load=self._keep_details, extra_loaded=WINDOW
+        )
         self._data_was_read: set[str] = set()
         self.load = self._checker.load
 

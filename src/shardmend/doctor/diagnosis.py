@@ -74,6 +74,7 @@ class RunDiagnosis:
             "cause": self.cause_id,
             "rank": self.cause.rank if self.cause else None,
             "first_bad_step": failure.first_bad_step,
+            "first_moved_layer": facts.layer_changes.first_moved,
             "evidence": failure.source.to_json()["evidence"] if failure.source else [],
             "safe": safe.path if safe else None,
             "resume_from": self.next_steps.resume_from,

@@ -12,6 +12,7 @@ from shardmend.doctor.exports import ExportCheck, ExportChecker, Outcome
 from shardmend.doctor.failure import Failure, find_failure
 from shardmend.doctor.inventory import Inventory, find_saves, take_inventory
 from shardmend.doctor.job_configs import JobConfigs, choose_configs, lint_job
+from shardmend.doctor.layer_changes import LayerChanges, compare_layers
 from shardmend.doctor.recorded import RunRecord, read_record, with_launch_script
 from shardmend.doctor.safe_checkpoint import Selection, select_checkpoint
 from shardmend.doctor.trends import Trends, find_trends
@@ -47,6 +48,7 @@ class RunFacts:
     trends: Trends
     exports: tuple[ExportCheck, ...]
     skipped_exports: tuple[str, ...]
+    layer_changes: LayerChanges
     reports: Mapping[str, CheckReport]
     """The verdict on each checkpoint and export that was checked, by its path."""
     details: Mapping[str, CheckpointDetails]
@@ -116,6 +118,7 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
     export_checker = ExportChecker(inventory, failure, selection.safe, reader, loaded_at_end)
     chosen_exports, skipped_exports = export_checker.choose(log)
     exports = tuple(filter(None, map(export_checker.check, chosen_exports)))
+    layer_changes = compare_layers(inventory, timeline, failure.first_bad_step, reader)
     return RunFacts(
         inventory=inventory,
         log=log,
@@ -128,6 +131,7 @@ def gather_facts(paths: Sequence[str], reader: CheckpointReader) -> RunFacts:
         trends=trends,
         exports=exports,
         skipped_exports=tuple(skipped_exports),
+        layer_changes=layer_changes,
         reports=reader.reports,
         details=reader.details,
         newest_details=details,

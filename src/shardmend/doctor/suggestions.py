@@ -71,6 +71,8 @@ def suggest_next_steps(
         advisor.add_rollback(safe)
     if cause and failure.describe_interruption(cause):
         advisor.add_latest()
+    if facts.timeline and facts.layer_changes.findings:
+        advisor.add(Action("drift", (facts.timeline.folder,)), "shows how each layer changed, in every checkpoint")
     if failure.source and STDIN not in facts.inventory.paths and not (safe and failure.bad_from_first_step):
         if cause and cause.id == reading.UNKNOWN.id:
             advisor.add(Action("report", facts.inventory.paths), "writes a redacted report, to ask others for help")

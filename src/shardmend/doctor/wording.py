@@ -31,7 +31,7 @@ def write_findings(
     facts: RunFacts, root: RootCause | None, memory: MemoryAdvice | None, others: list[Finding]
 ) -> list[Finding]:
     """Return the root cause, followed by the findings that it does not cover. `others` are listed too."""
-    findings = [*facts.search_findings, *facts.failure.findings]
+    findings = [*facts.layer_changes.findings, *facts.search_findings, *facts.failure.findings]
     if not facts.log and not facts.has_unreadable_text:
         findings.append(_describe_missing_log(facts.inventory.paths[0]))
     findings += [*_list_checkpoint_findings(facts), *_list_export_findings(facts), *others, *facts.trends.findings]

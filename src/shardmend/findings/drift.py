@@ -2,13 +2,13 @@
 
 from shardmend.findings.catalogue import rule
 
-_RESUME_EARLIER = "Resume from a checkpoint before that step."
+_RESUME_EARLIER = "Unless that was intended, resume from a checkpoint before that step."
 
 NON_FINITE = rule(
     "drift-non-finite",
     "error",
     "A tensor holds NaN or infinite values from this checkpoint on.",
-    f"{_RESUME_EARLIER} `shardmend doctor` looks for the cause in the logs.",
+    "Resume from a checkpoint before that step. `shardmend doctor` looks for the cause in the logs.",
 )
 EXPLODED = rule(
     "drift-exploded",

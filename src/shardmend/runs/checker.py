@@ -22,9 +22,9 @@ _MAX_LOADED = 1 + MAX_OLDER_CHECKPOINTS
 class RunChecker:
     """Shares one load of each checkpoint between a quick check, a full check, the advice and the caller.
 
-    Metadata can be large, so only the last few loads are kept. `on_load` is called with the path and the result of
-    each, so that the caller can keep the few facts that it needs later. With `include_optimizer_state`, every load
-    includes the optimizer's state by parameter, where that can be read.
+    Metadata can be large, so only the last few loads are kept, and `extra_loaded` more. `on_load` is called with the
+    path and the result of each, so that the caller can keep the few facts that it needs later. With
+    `include_optimizer_state`, every load includes the optimizer's state by parameter, where that can be read.
     """
 
     def __init__(
@@ -34,17 +34,19 @@ class RunChecker:
         progress: Progress | None = None,
         on_load: Callable[[str, LoadedCheckpoint], None] = lambda _path, _checkpoint: None,
         include_optimizer_state: bool = True,
+        extra_loaded: int = 0,
     ) -> None:
         self._options = check_options(quick=True, accept=accept, progress=progress)
         self._on_load = on_load
         self._include_optimizer_state = include_optimizer_state
+        self._max_loaded = _MAX_LOADED + extra_loaded
         self._loaded: dict[str, LoadedCheckpoint] = {}
         self._statuses: dict[str, Status] = {}
 
     def load(self, path: str) -> LoadedCheckpoint:
         """Return the checkpoint as a quick check sees it. Raises `ShardmendError` if it cannot be read."""
         if path not in self._loaded:
-            if len(self._loaded) == _MAX_LOADED:
+            if len(self._loaded) == self._max_loaded:
                 del self._loaded[next(iter(self._loaded))]
             storage, normal_path = open_storage(path)
             with closing(storage):

@@ -2,13 +2,15 @@
 
 import math
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from shardmend.doctor.report.figures import FileCell, FileMap, LossCurve, MemoryBar, RankGroup
 from shardmend.logs.verdict import format_ranks
+from shardmend.runs.drift.layers import LayerTable, format_change
 
 _CHART_HEIGHT_PX = 150
 _MAX_LINEAR_RATIO = 20
@@ -17,6 +19,9 @@ _MIN_BAND_PERCENT = 0.6
 _MAX_STEPS_IN_LEGEND = 4
 _MAX_FILE_ROWS = 16
 _MIN_VISIBLE_GIB = 0.05
+_MIN_HEAT_RATIO = 10
+_MAX_HEAT_RATIO = 1000
+"""The shades of the heat map span a factor between these two, so noise looks flat and an outlier hides nothing."""
 _CHECKPOINT_STATES = {
     "safe": "safe checkpoint",
     "damaged": "damaged checkpoint",
@@ -27,8 +32,26 @@ _FILE_STATES = {"intact": "intact", "unread": "complete, data not read", "damage
 _FILE_SYMBOLS = {"damaged": "!", "missing": "?"}
 
 
-def draw_loss_curve(curve: LossCurve) -> str:
-    """Draw the loss and the gradient norm, with the checkpoints and the first bad step."""
+def draw_training(curve: LossCurve | None, layers: LayerTable | None) -> str:
+    """Draw the loss, the heat map of the layers and the gradient norm, on one axis if all are by step."""
+    steps = layers.steps if layers else ()
+    if curve is None:
+        return f'<div class="with-layers">{_draw_heat_map(layers, steps[0], steps[-1])}</div>' if layers else ""
+    marks, legend = _mark_loss_curve(curve)
+    # The few checkpoints that a long run keeps would be too narrow to see on the axis of its loss.
+    shares_axis = bool(steps) and curve.axis == "step" and steps[-1] - steps[0] > (max(curve.x) - min(curve.x)) / 4
+    all_x = [*curve.x, *(x for x, _ in marks), *(steps if shares_axis else ())]
+    limits = min(all_x), max(*all_x, min(all_x) + 1)
+    loss = _draw_chart("Loss", curve, curve.loss, marks, limits) + _draw_legend(legend)
+    gradient_norm = _draw_chart("Gradient norm", curve, curve.grad_norm, marks, limits)
+    if layers is None:
+        return loss + gradient_norm
+    heat_map = _draw_heat_map(layers, *(limits if shares_axis else (steps[0], steps[-1])))
+    return f'<div class="with-layers">{loss}{heat_map}{gradient_norm}</div>'
+
+
+def _mark_loss_curve(curve: LossCurve) -> tuple[list[tuple[float, str]], list[tuple[str, str]]]:
+    """Return the marks for the checkpoints and the first bad step, and their legend."""
     start = min(curve.x)
     marks: list[tuple[float, str]] = [(mark.step, mark.state) for mark in curve.checkpoints if mark.step >= start]
     legend = []
@@ -41,13 +64,17 @@ def draw_loss_curve(curve: LossCurve) -> str:
             legend.append((state, f"{text}, and earlier" if len(steps) > _MAX_STEPS_IN_LEGEND else text))
     if any(value is not None and math.isnan(value) for value in [*curve.loss, *curve.grad_norm]):
         legend.append(("non-finite", "NaN or infinite, which the Trainer logs as a loss of 0"))
-    loss_chart = _draw_chart("Loss", curve, curve.loss, marks)
-    return loss_chart + _draw_chart("Gradient norm", curve, curve.grad_norm, marks) + _draw_legend(legend)
+    return marks, legend
 
 
-def _draw_chart(title: str, curve: LossCurve, values: Sequence[float | None], marks: list[tuple[float, str]]) -> str:
-    all_x = [*curve.x, *(x for x, _ in marks)]
-    left, right = min(all_x), max(*all_x, min(all_x) + 1)
+def _draw_chart(
+    title: str,
+    curve: LossCurve,
+    values: Sequence[float | None],
+    marks: list[tuple[float, str]],
+    limits: tuple[float, float],
+) -> str:
+    left, right = limits
     points = [(100 * (x - left) / (right - left), y) for x, y in zip(curve.x, values, strict=True) if y is not None]
     if not points:
         return ""
@@ -78,6 +105,37 @@ def _draw_chart(title: str, curve: LossCurve, values: Sequence[float | None], ma
         f'<svg height="{_CHART_HEIGHT_PX}" role="img" aria-label="{title} by {curve.axis}">'
         f'<svg viewBox="0 0 100 100" preserveAspectRatio="none">{"".join(shapes)}</svg>{"".join(lines)}</svg>'
         f'<div class="x"><span>{left:,.0f}</span><span>{curve.axis}</span><span>{right:,.0f}</span></div></figure>'
+    )
+
+
+def _draw_heat_map(table: LayerTable, left: float, right: float) -> str:
+    """Draw a row for each layer, with a cell for each interval between two checkpoints. Shades are logarithmic."""
+    changes = [change for row in table.rows for change in row.changes if change and math.isfinite(change)] or [1.0]
+    high = min(max(changes), _MAX_HEAT_RATIO * statistics.median(changes))
+    low = min(max(min(changes), high / _MAX_HEAT_RATIO), high / _MIN_HEAT_RATIO)
+    rows = []
+    for row in table.rows:
+        cells = []
+        for (start, stop), change, is_flagged in zip(pairwise(table.steps), row.changes, row.flags, strict=True):
+            if change is None:
+                continue
+            heat = math.log(min(max(change, low), high) / low, high / low)
+            css_class = "flagged" if is_flagged or math.isinf(change) else "hot" if heat > 0.6 else "cool"
+            place = (
+                f"left:{100 * (start - left) / (right - left):.2f}%;width:{100 * (stop - start) / (right - left):.2f}%"
+            )
+            text = escape(format_change(change))
+            tooltip = f"{escape(row.name)}, steps {start:,} to {stop:,}: {text}"
+            cells.append(f'<b class="{css_class}" style="{place};--heat:{heat:.0%}" title="{tooltip}">{text}</b>')
+        name = escape(row.name)
+        rows.append(f'<code title="{name}"><bdi>{name}</bdi></code><div class="heat">{"".join(cells)}</div>')
+    legend = [("shades", f"from {format_change(low)} to {format_change(high)} of the layer's norm")]
+    if any(any(row.flags) for row in table.rows):
+        legend.append(("flagged", "a tensor of the layer becomes abnormal"))
+    return (
+        '<figure class="chart layers"><figcaption>Change of each layer between checkpoints, in a sample of its weights'
+        f'</figcaption>{"".join(rows)}<div class="x"><span>{left:,.0f}</span><span>step</span>'
+        f"<span>{right:,.0f}</span></div></figure>{_draw_legend(legend)}"
     )
 
 

@@ -16,6 +16,7 @@ from shardmend.logs.diagnosis import Diagnosis
 from shardmend.logs.parse.events import Event, Kind
 from shardmend.logs.parse.exits import signal_name
 from shardmend.preflight.memory.estimate import GIB, Estimate
+from shardmend.runs.drift.layers import LayerTable
 
 _MAX_MARKS = 200
 _MAX_FILE_MAPS = 3
@@ -95,6 +96,7 @@ class Figures(NamedTuple):
     """Holds the data for all charts."""
 
     loss_curve: LossCurve | None
+    layers: LayerTable | None
     file_maps: list[FileMap]
     rank_groups: list[RankGroup]
     memory_bars: list[MemoryBar]
@@ -106,6 +108,7 @@ def build_figures(diagnosis: RunDiagnosis) -> Figures:
     file_maps = [_map_files(facts, path, report) for path, report in list(facts.reports.items())[:_MAX_FILE_MAPS]]
     return Figures(
         loss_curve=_build_loss_curve(facts),
+        layers=facts.layer_changes.table,
         file_maps=[file_map for file_map in file_maps if file_map.cells],
         rank_groups=_group_failed_ranks(facts.failure.source) if facts.failure.source else [],
         memory_bars=_build_memory_bars(diagnosis),

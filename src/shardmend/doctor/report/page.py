@@ -43,8 +43,8 @@ def _render_paragraph(paragraph: Paragraph) -> str:
 
 
 def _render_figures(figures: Figures) -> Iterator[str]:
-    if figures.loss_curve:
-        yield f"<h2>Training</h2>{charts.draw_loss_curve(figures.loss_curve)}"
+    if figures.loss_curve or figures.layers:
+        yield f"<h2>Training</h2>{charts.draw_training(figures.loss_curve, figures.layers)}"
     if figures.file_maps:
         yield f"<h2>Checkpoint files, by rank</h2>{''.join(map(charts.draw_file_map, figures.file_maps))}"
     if figures.rank_groups:

@@ -15,6 +15,7 @@ from shardmend.runs.drift.peers import Event, Peers
 from shardmend.runs.drift.stalls import expert_of, find_stalls
 
 _ROUNDING_MARGIN = 0.9
+_MOVEMENT_IDS = frozenset({rules.NON_FINITE.id, rules.EXPLODED.id, rules.REINITIALIZED.id, rules.JUMPED.id})
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class DriftFinding(Finding):
 
     step: int | None = None
     """The step of the first checkpoint that shows it."""
+
+    @property
+    def is_movement(self) -> bool:
+        """Whether it says that tensors moved too far."""
+        return self.id in _MOVEMENT_IDS
 
     def to_json(self) -> dict[str, object]:
         """Return the fields of the finding in JSON output."""
