@@ -5,7 +5,8 @@
 
 A healthy run passes if it gets no warning, and `ls` rejects none of its checkpoints.
 A fault passes if the first warning has the right id, tensors and step.
-The thresholds were set on the runs in `tuning/`. Those in `held-out/` differ in model, seed, schedule and fault.
+The thresholds were set on the runs in `tuning/`. Those in `held-out/` differ in model, seed, schedule and fault,
+and those in `counting/` also in their data.
 """
 
 import argparse
@@ -41,6 +42,8 @@ class Run(NamedTuple):
     frozen: str = ""
     fault: Fault | None = None
     seed: int = 0
+    counting: bool = False
+    """Whether the rows count upwards, which a tiny model learns completely."""
 
 
 def schedule(steps, every, lr, kind="linear", **more):
@@ -114,9 +117,30 @@ HELD_OUT = {
     "gpt2-reinitialize-layer": Run("gpt2", fault=Fault("reinitialize", "*h.1.mlp.*.weight", 61), seed=1),
     "lora-scale": Run(lora=True, fault=Fault("scale", "*layers.1.*v_proj.lora_B*", 50, 30), seed=1),
 }
-RUNS = {
-    f"{part}/{name}": run for part, runs in (("tuning", TUNING), ("held-out", HELD_OUT)) for name, run in runs.items()
+COUNTING_FAULTS = {
+    "scale-head": Fault("scale", "lm_head.weight", 70, 20),
+    "scale-embedding": Fault("scale", "*embed_tokens.weight", 50, 10),
+    "grow": Fault("grow", "*layers.0.mlp.gate_proj.weight", 45, 1.05),
+    "reinitialize": Fault("reinitialize", "*layers.1.mlp.down_proj.weight", 65),
+    "reinitialize-embedding": Fault("reinitialize", "*embed_tokens.weight", 65),
+    "no-gradient": Fault("no-gradient", "*layers.0.self_attn.q_proj.weight", 0),
+    "reset-moments": Fault("reset-moments", "*", 70),
+    "dead-expert": Fault("dead-expert", "*layers.2.*experts*", 40, 0),
 }
+COUNTING = {
+    name: run._replace(counting=True, seed=2)
+    for name, run in {
+        "llama": Run(arguments=schedule(120, 20, 3e-3)),
+        "llama-warmup": Run(arguments=schedule(120, 10, 1e-2, "cosine", warmup_steps=60)),
+        "llama-restarts": Run(arguments=restarts(120, 10, 1e-2, 3)),
+        "gpt2": Run("gpt2", arguments=schedule(120, 20, 1e-2, "constant")),
+        "mixtral": Run("mixtral", arguments=schedule(120, 20, 3e-3, warmup_steps=20)),
+        "lora": Run(arguments=restarts(120, 10, 2e-2, 2, warmup_steps=30), lora=True),
+        **with_each_fault(COUNTING_FAULTS, ["ddp"], arguments=schedule(120, 20, 3e-3)),
+    }.items()
+}
+PARTS = {"tuning": TUNING, "held-out": HELD_OUT, "counting": COUNTING}
+RUNS = {f"{part}/{name}": run for part, runs in PARTS.items() for name, run in runs.items()}
 EXPECTED_IDS = {
     "grow": "drift-exploded",
     "scale": "drift-exploded",
@@ -150,6 +174,8 @@ def build_model_and_rows(run):
         model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(run.model)
         ids = transformers.AutoTokenizer.from_pretrained(run.model)(TEXT[:30_000], verbose=False)["input_ids"]
     rows = [ids[start : start + SEQUENCE_LENGTH] for start in range(0, len(ids) - SEQUENCE_LENGTH, SEQUENCE_LENGTH)]
+    if run.counting:
+        rows = [[(row * 37 + offset) % 128 for offset in range(SEQUENCE_LENGTH)] for row in range(1000)]
     if model.config.model_type == "roberta":
         return model, [{"input_ids": row, "labels": int(index < len(rows) / 2)} for index, row in enumerate(rows)]
     return model, [{"input_ids": row, "labels": row} for row in rows]

@@ -121,6 +121,15 @@ def test_a_healthy_run_has_no_findings(warmup):
     assert shardmend.drift("run").findings == ()
 
 
+def test_the_steady_growth_of_a_head_does_not_backdate_its_explosion():
+    torch.manual_seed(0)
+    weights, head = {f"layers.{layer}.weight": torch.randn(8, 8) for layer in range(3)}, torch.randn(8, 8)
+    for step, size in enumerate([1, 2, 3, 4, 100], 1):
+        weights = {name: weight + torch.randn(8, 8) / 5 for name, weight in weights.items()}
+        torch.save(weights | {"head.weight": size * head}, f"step-{step}.pt")
+    assert warnings(*Path().iterdir()) == [("drift-exploded", 5, ("head.weight",))]
+
+
 def test_a_dead_expert_is_named():
     train(lambda model, _: model.layers[2].routing[1].zero_())
     (finding,) = shardmend.drift("run").findings

@@ -8,7 +8,15 @@ import numpy as np
 from shardmend.findings import drift as rules
 from shardmend.models.names import is_parameter_name
 from shardmend.runs.drift.history import History, Table, shifted
-from shardmend.runs.drift.peers import MIN_NUMEL_FOR_DIRECTION, Event, Peers, first_cells, largest_earlier, lower_median
+from shardmend.runs.drift.peers import (
+    MIN_NUMEL_FOR_DIRECTION,
+    Event,
+    Mask,
+    Peers,
+    first_cells,
+    largest_earlier,
+    lower_median,
+)
 
 # These are multiples of the peers' update, or of the tensor's own largest earlier one.
 _NOTICEABLE = 1.5
@@ -75,11 +83,12 @@ class _MovementFinder:
         has_peers = np.isfinite(self._peers.median(history.update))
         # A tensor that starts near zero may grow by any factor, until it is as large as the model's matrices.
         is_large = history.update >= self._matrix_rms * np.where(self._is_matrix, 1, _LARGE_VECTOR)
-        excess, starts = self._excess_growth()
-        # A tensor with a higher learning rate always stands out, but not more and more.
+        # A head, or a tensor with a higher learning rate, may always stand out, but not more and more.
         earlier = largest_earlier(over_peers)
-        stands_out = over_peers >= np.where(np.isnan(earlier) & ~has_peers, _JUMP, _OUTLIER)
-        stands_out &= ~(over_peers < _STEADY_GROWTH * earlier)
+        is_accelerating = (over_peers >= _STEADY_GROWTH * earlier) & (self._over_past >= _STEADY_GROWTH)
+        is_accelerating |= np.isnan(earlier) & (has_peers | (over_peers >= _JUMP))
+        stands_out = is_accelerating & (over_peers >= _OUTLIER)
+        excess, starts = self._excess_growth(is_accelerating)
         is_alone = stands_out & (excess >= _EXPLOSIVE_GROWTH) & (is_large | (self._is_matrix & has_peers))
         is_sudden = (self._over_past >= _UNPRECEDENTED) & (history.growth >= _EXPLOSIVE_GROWTH) & is_large
         for row, column in first_cells(is_alone | is_sudden):
@@ -92,11 +101,12 @@ class _MovementFinder:
                 text += f", and later reaches {_format_factor(peak)}-fold"
             yield Event(rules.EXPLODED, row, start, text, growth)
 
-    def _excess_growth(self) -> tuple[Table, Table]:
+    def _excess_growth(self, is_accelerating: Mask) -> tuple[Table, Table]:
         """Return by how much each row has outgrown its peers without a break, and the column in which that began."""
         growth = self._history.growth
         excess = growth / np.fmax(self._peers.median(growth), 1)
-        is_outgrowing = (excess >= _STEADY_GROWTH) & np.isfinite(excess) & (self._over_peers >= _NOTICEABLE)
+        is_outgrowing = (excess >= _STEADY_GROWTH) & np.isfinite(excess)
+        is_outgrowing &= is_accelerating & (self._over_peers >= _NOTICEABLE)
         total, starts = np.ones_like(excess), np.zeros_like(excess)
         for column in range(1, excess.shape[1]):
             total[:, column] = np.where(is_outgrowing[:, column], total[:, column - 1] * excess[:, column], 1)
