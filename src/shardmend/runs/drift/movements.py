@@ -27,6 +27,7 @@ _JUMP = 8
 _EXPLOSIVE_GROWTH = 2.5
 _STEADY_GROWTH = 1.2
 """An explosion is dated from the first of the consecutive intervals in which a tensor outgrew its peers by this."""
+_FALLING_GROWTH = 0.97
 _LARGE_VECTOR = 10
 _LARGE_VALUE = 100
 """These two are multiples of the typical value in a matrix."""
@@ -87,7 +88,9 @@ class _MovementFinder:
         earlier = largest_earlier(over_peers)
         is_accelerating = (over_peers >= _STEADY_GROWTH * earlier) & (self._over_past >= _STEADY_GROWTH)
         is_accelerating |= np.isnan(earlier) & (has_peers | (over_peers >= _JUMP))
-        stands_out = is_accelerating & (over_peers >= _OUTLIER)
+        # During warm-up it does speed up, but by a falling factor. Without peers, only that tells it from an explosion.
+        is_accelerating &= has_peers | ~(history.growth < _FALLING_GROWTH * shifted(history.growth))
+        stands_out = is_accelerating & (over_peers >= np.where(has_peers, _OUTLIER, _JUMP))
         excess, starts = self._excess_growth(is_accelerating)
         is_alone = stands_out & (excess >= _EXPLOSIVE_GROWTH) & (is_large | (self._is_matrix & has_peers))
         is_sudden = (self._over_past >= _UNPRECEDENTED) & (history.growth >= _EXPLOSIVE_GROWTH) & is_large
