@@ -185,6 +185,18 @@ def bench_ranks(folder, rounds, title, verb, *options):
     compare(title, command(512), {f"{ranks} ranks": command(ranks) for ranks in (256, 128)}, folder / "out", 1)
 
 
+def bench_ls(folder, rounds, title):
+    """List 200 checkpoints of the Trainer, whose histories grow to 2,000 entries."""
+    run = folder / "200-checkpoints"
+    if not run.exists():
+        partial = run.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        subprocess.run([sys.executable, Path(__file__).with_name("make_long_run.py"), partial], check=True)
+        partial.rename(run)
+    one = {"check --quick of one": ["shardmend", "check", "--quick", run / "checkpoint-2000"]}
+    compare(title, ["shardmend", "ls", run, "--quick"], one, folder / "out", min(rounds, 3))
+
+
 def bench_start(folder, rounds, title):
     compare(title, ["shardmend", "--help"], {"python": [sys.executable, "-c", ""]}, folder / "out", 3 * rounds)
 
@@ -210,6 +222,7 @@ BENCHMARKS = {
     "check ZeRO-3": (bench_check, ("zero3",), {}),
     "check DCP": (bench_check, ("dcp",), {}),
     "drift, 5 checkpoints": (bench_drift, (), {}),
+    "ls --quick, 200 checkpoints": (bench_ls, (), {}),
     "seal ZeRO-3, parity 1": (bench_seal, ("zero3",), {}),
     "seal DCP, parity 1": (bench_seal, ("dcp",), {}),
     "repair ZeRO-2, one rank lost": (bench_repair, (), {}),

@@ -1,6 +1,6 @@
 """Joins a Trainer state and a run's logs into one loss history, and finds where it went wrong for good.
 
-The detectors are those of `logs`, so that the two never disagree about what a divergence is.
+The detectors are those of `logs`, so that a divergence which it reports also rules out checkpoints.
 """
 
 import json
@@ -23,6 +23,10 @@ from shardmend.storage.base import Storage
 
 _PRINTED_PRECISION = 1e-3
 """A log prints the loss with as few as four digits."""
+_RECENT_POINTS = 5
+_MIN_AVERAGED_STEPS, _MIN_LASTING_STEPS = 10, 100
+_STEEP_RISE, _LASTING_RISE = (3, 2), (2, 1)
+"""Each is a factor and a difference. The loss has to exceed its recent level by both."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def read_loss_history(storage: Storage, state_file: str | None, log: Diagnosis |
     recorded = _points_of_state(state, state_file) if state and state_file else []
     later = _continuation(recorded, log) if log else None
     points = [*recorded, *(later or ())]
-    verdict = _find_fault(points, is_from_state=bool(recorded))
+    verdict = _find_fault(points) or _find_rise_at_end(points, is_averaged=bool(recorded))
     divergence = _divergence_at(verdict, verdict.step, points) if verdict else None
     if divergence and not recorded and all(point.is_invalid for point in points):
         divergence = None  # the job may have started from these checkpoints, and then they precede the fault
@@ -123,13 +127,30 @@ def _has_same_loss(a: Point, b: Point) -> bool:
     return are_close or (a.is_invalid and b.is_invalid)
 
 
-def _find_fault(points: Sequence[Point], *, is_from_state: bool) -> Verdict | None:
+def _find_fault(points: Sequence[Point]) -> Verdict | None:
     samples = []
     for point in points:
         values = {"loss": point.loss, "grad_norm": point.grad_norm, "learning_rate": point.learning_rate}
         known = {name: value for name, value in values.items() if value is not None}
         samples.append(Sample(point.line, point.step, known))
     return loss.corrupting_fault(ParsedRun(samples_by_metric={"loss": samples}))
+
+
+def _find_rise_at_end(points: Sequence[Point], *, is_averaged: bool) -> Verdict | None:
+    """Return a rise in the last point or two, which is too short for `logs` but makes a checkpoint a poor choice.
+
+    The Trainer logs the mean loss since its last entry, so one of its points may stand for hundreds of steps.
+    """
+    curve = [point for point in points if not point.is_invalid]
+    averaged_steps = _step(curve[-1]) - _step(curve[-2]) if is_averaged and len(curve) > 1 else 1
+    count = 1 if averaged_steps >= _MIN_AVERAGED_STEPS else 2
+    if len(curve) <= count:
+        return None
+    floor = min(point.loss for point in curve[:-count][-_RECENT_POINTS:])
+    end = min(point.loss for point in curve[-count:])
+    factor, difference = _LASTING_RISE if averaged_steps >= _MIN_LASTING_STEPS else _STEEP_RISE
+    has_risen = floor > 0 and end > max(factor * floor, floor + difference)
+    return loss.rise_beyond_noise(curve, floor, end) if has_risen else None
 
 
 def _find_logged_divergence(log: Diagnosis, recorded: list[Point], *, is_same_branch: bool) -> Divergence | None:

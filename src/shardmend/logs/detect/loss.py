@@ -29,6 +29,12 @@ _RISING_NORM_FACTOR, _EXPLODED_NORM_FACTOR = 4, 10
 _DIVERGED_FACTOR, _DIVERGED_MIN_RISE, _DIVERGED_PROGRESS_SHARE = 2, 1, 0.4
 _RECOVERED_SHARE = 0.3  # the loss has recovered if no more than this share of its rise is left at the last point
 _NEW_MODEL_FACTOR = 1.5
+_JUMP_WINDOW, _JUMP_QUANTILE, _MIN_RISE_JUMPS = 100, 0.9, 2  # a short rise must exceed the usual jumps between points
+
+_POLICY_METRIC = re.compile(
+    r"(?i)\b(?:reward|kl|completion_length|(?:completions|clip_ratio|objective|policy)/[\w/]{1,40})['\"]? ?[:=]"
+)
+_MIN_DIVERGED_POLICY_LOSS = 100  # the loss of reinforcement learning does not measure progress, and swings freely
 
 _SETTLING_STEPS = 40  # a loss scale that starts at 2**32 and has hysteresis may skip nearly this many steps
 _MIN_LOSS_SCALE = 1e-4  # apex halves its scale forever; fairseq, whose healthy runs go below 1, gives up here
@@ -94,6 +100,10 @@ def non_finite_loss(run: ParsedRun) -> Verdict | None:
     fell_to_zero = good and all(point.loss == 0 and not point.grad_norm for point in bad)
     if fell_to_zero and (len(bad) < _MIN_ZERO_LOSSES or min(point.loss for point in good[-3:]) < _CONVERGED_LOSS):
         return None
+    if _is_policy_loss(curve) and all(point.loss == 0 for point in bad):
+        # It is 0 whenever the samples of each group get the same reward, and fp16 skips a step now and then.
+        if sum(math.isnan(point.grad_norm or 0) for point in bad) < _MIN_POINTS:
+            return None
     if all(point.grad_norm == 0 for point in bad):
         message = f"From {bad[0].position} on, the loss is {bad[0].loss:g} and the gradient norm is 0."
         return verdict_at(numerics.LABELS_ALL_MASKED, message, bad[0])
@@ -209,7 +219,23 @@ def divergence(run: ParsedRun) -> Verdict | None:
     min_rise = max(_DIVERGED_MIN_RISE, _DIVERGED_PROGRESS_SHARE * (levels[0] - floor))
     has_diverged = floor > 0 and end > _DIVERGED_FACTOR * floor and end > floor + min_rise
     is_recovering = curve[-1].loss < floor + _RECOVERED_SHARE * (end - floor)
-    return _final_rise(curve, first_bad=None) if has_diverged and not is_recovering else None
+    return rise_beyond_noise(curve, floor, end) if has_diverged and not is_recovering else None
+
+
+def rise_beyond_noise(curve: list[Point], floor: float, end: float) -> Verdict | None:
+    """Return a divergence for a curve that has risen from `floor` to `end`, unless such swings are usual for it."""
+    verdict = _final_rise(curve, first_bad=None)
+    if verdict is None or (_is_policy_loss(curve) and end < _MIN_DIVERGED_POLICY_LOSS):
+        return None
+    start = next(index for index, point in enumerate(curve) if point.line == verdict.evidence[0])
+    jumps = sorted(later.loss - earlier.loss for earlier, later in pairwise(curve[:start][-_JUMP_WINDOW:]))
+    usual_jump = jumps[int(_JUMP_QUANTILE * len(jumps))] if jumps else 0
+    is_long = len(curve) - start >= _NOISE_WINDOW
+    return verdict if is_long or end - floor > _MIN_RISE_JUMPS * usual_jump else None
+
+
+def _is_policy_loss(curve: Sequence[Point]) -> bool:
+    return bool(_POLICY_METRIC.search(curve[-1].line.text))
 
 
 def _last_model_curve(curve: list[Point]) -> list[Point]:
