@@ -88,6 +88,24 @@ def copy_of(live, tmp_path):
     return lambda case: shutil.copytree(live / case / "run", tmp_path / "run") / "checkpoint-2"
 
 
+@pytest.fixture(scope="session")
+def trainer_runs(tmp_path_factory):
+    """Return a folder with the two real runs that `support.trainer_runs.make_runs` describes."""
+    from support.trainer_runs import make_runs
+
+    return make_runs(tmp_path_factory.mktemp("trainer-runs"))
+
+
+@pytest.fixture
+def diverged(trainer_runs, tmp_path):
+    return shutil.copytree(trainer_runs / "diverged", tmp_path / "my run")
+
+
+@pytest.fixture
+def branched(trainer_runs, tmp_path):
+    return shutil.copytree(trainer_runs / "branched", tmp_path / "my run")
+
+
 @pytest.fixture
 def here(tmp_path, monkeypatch):
     """Work in an empty folder, for commands that print relative paths."""

@@ -52,6 +52,14 @@ def test_a_job_outlives_a_time_limit_during_a_save_and_then_a_crash():
     assert (done.returncode, done.stdout) == (0, "scratch\nmy run/checkpoint-4\nmy run/checkpoint-8\n")
 
 
+def test_a_job_that_diverged_resumes_before_that_and_is_requeued_once():
+    diverge = "save 8; n=0; for x in 3 2.7 2.5 2.4 2.3 6 14 90 nan; do echo step $((++n)) loss $x; done > 'my run/log'"
+    done = submit(f"save 4; {diverge}; exit 1", f"{diverge}; exit 1", "exit 0")
+    assert done.returncode == 1
+    assert done.stdout == "scratch\nmy run/checkpoint-4\n"
+    assert Path("my run/_rolled_back/1/checkpoint-8").is_dir()
+
+
 def test_a_lasting_fault_is_not_requeued():
     done = submit("exit 1", "exit 0")
     assert (done.returncode, done.stdout, "shardmend logs slurm-7.out" in done.stderr) == (1, "scratch\n", True)

@@ -130,8 +130,13 @@ def find_branches(storage: Storage, saves: Sequence[Save], has_diverged: Callabl
 
 
 def find_other_branches(storage: Storage, head: Save, older: Sequence[Save]) -> list[Save]:
-    """Return the checkpoints of lower steps from which `head` does not descend."""
-    return list(filter(_Comparison(storage, head, lambda _: False).is_other_branch, older))
+    """Return the checkpoints of lower steps from which `head` does not descend, or may not."""
+    comparison = _Comparison(storage, head, lambda _: False)
+    return [
+        save
+        for index, save in enumerate(older, 1)
+        if comparison.is_other_branch(save) or comparison.choose_by_time(save, older[index:]) is not head
+    ]
 
 
 def _is_unfinished_after(save: Save, head: Save) -> bool:

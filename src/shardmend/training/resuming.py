@@ -13,7 +13,7 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, lo
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.checkpoints.metadata import CheckpointMetadata
 from shardmend.checkpoints.recovery.replicas import compare_copies
-from shardmend.checkpoints.recovery.verdict import all_findings
+from shardmend.checkpoints.recovery.verdict import all_findings, errors_that_affect_resume
 from shardmend.findings import training as rules
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
@@ -175,7 +175,7 @@ def _load(storage: Storage, path: str, others: Sequence[PathLike], load_options:
     damage = checkpoint.damage
     if ranks.current_rank() == 0:
         compare_copies(checkpoint.storage, checkpoint.metadata, damage, thorough=False)
-    if errors := only_errors(all_findings(checkpoint.metadata, damage)):
+    if errors := errors_that_affect_resume(checkpoint.metadata, all_findings(checkpoint.metadata, damage)):
         message = f"{checkpoint.paths.path} is damaged. {errors[0].file}: {errors[0].message}"
         raise ShardmendError(
             message,

@@ -1,6 +1,7 @@
 """Deciding a checkpoint's status from its metadata and its damage."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -94,6 +95,13 @@ def all_findings(metadata: CheckpointMetadata, damage: Damage) -> tuple[Finding,
     return sort_by_severity(replace(finding, rank=metadata.files.ranks.get(finding.file or "")) for finding in findings)
 
 
+def errors_that_affect_resume(metadata: CheckpointMetadata, findings: Iterable[Finding]) -> list[Finding]:
+    """Return the errors, except those in files that a resume does not read, such as a second copy of the weights."""
+    not_read = metadata.files.spare | metadata.files.auxiliary
+    errors = only_errors(findings)
+    return [error for error in errors if error.file not in not_read or error.id == catalogue.PICKLED_CODE.id]
+
+
 def decide_verdict(
     path: str, metadata: CheckpointMetadata, damage: Damage, *, sealed: bool, was_read: bool
 ) -> CheckReport:
@@ -107,10 +115,7 @@ def decide_verdict(
     if lost or not metadata.completeness.names_complete:
         status = "lost"
     assert errors or status == "healthy", "a loss always has a finding"
-    not_read_on_resume = metadata.files.spare | metadata.files.auxiliary
-    resumable = metadata.training.has_optimizer and all(
-        error.file in not_read_on_resume and error.id != catalogue.PICKLED_CODE.id for error in errors
-    )
+    resumable = metadata.training.has_optimizer and not errors_that_affect_resume(metadata, errors)
     complete = None
     if status == "lost" or metadata.completeness.omitted:
         complete = False

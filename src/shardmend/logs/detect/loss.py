@@ -100,10 +100,10 @@ def non_finite_loss(run: ParsedRun) -> Verdict | None:
     fell_to_zero = good and all(point.loss == 0 and not point.grad_norm for point in bad)
     if fell_to_zero and (len(bad) < _MIN_ZERO_LOSSES or min(point.loss for point in good[-3:]) < _CONVERGED_LOSS):
         return None
-    if _is_policy_loss(curve) and all(point.loss == 0 for point in bad):
-        # It is 0 whenever the samples of each group get the same reward, and fp16 skips a step now and then.
-        if sum(math.isnan(point.grad_norm or 0) for point in bad) < _MIN_POINTS:
-            return None
+    # A policy loss is 0 whenever the samples of each group get the same reward, and fp16 skips a step now and then.
+    has_gradients = sum(math.isnan(point.grad_norm or 0) for point in bad) < _MIN_POINTS
+    if _is_policy_loss(curve) and has_gradients and all(point.loss == 0 for point in bad):
+        return None
     if all(point.grad_norm == 0 for point in bad):
         message = f"From {bad[0].position} on, the loss is {bad[0].loss:g} and the gradient norm is 0."
         return verdict_at(numerics.LABELS_ALL_MASKED, message, bad[0])
