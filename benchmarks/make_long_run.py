@@ -9,6 +9,7 @@ import torch
 import transformers
 
 transformers.set_seed(0)
+transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))

@@ -132,7 +132,8 @@ def _find_fault(points: Sequence[Point]) -> Verdict | None:
     for point in points:
         values = {"loss": point.loss, "grad_norm": point.grad_norm, "learning_rate": point.learning_rate}
         known = {name: value for name, value in values.items() if value is not None}
-        samples.append(Sample(point.line, point.step, known))
+        line = point.line._replace(file=points[0].line.file)  # several files would count as several curves
+        samples.append(Sample(line, point.step, known))
     return loss.corrupting_fault(ParsedRun(samples_by_metric={"loss": samples}))
 
 
