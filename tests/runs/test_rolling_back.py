@@ -85,6 +85,12 @@ def test_going_back_to_an_abandoned_branch_moves_the_other_one(branched):
     assert steps_in(branched) == [10, 20, 40]
 
 
+def test_an_exported_model_stays_where_it_is(diverged):
+    shardmend.merge(diverged, diverged.parent / "model")
+    shutil.move(diverged.parent / "model", diverged / "final")
+    assert list(shardmend.rollback(diverged).moved) == [str(diverged / f"checkpoint-{step}") for step in (30, 40, 50)]
+
+
 def test_a_damaged_target_is_refused(diverged, cli):
     faults.truncate(diverged / "checkpoint-10/optimizer.pt")
     assert cli("rollback", diverged, "--to", diverged / "checkpoint-10").code == 1

@@ -77,6 +77,14 @@ def test_an_ambiguous_run_is_refused_until_a_rollback_settles_it(cli, tmp_path):
     assert shardmend.latest(run) == str(run / "checkpoint-8")
 
 
+def test_deepspeeds_latest_file_confirms_that_a_lower_tag_was_saved_last(tmp_path):
+    for step, age in {4: 0, 8: 5}.items():
+        set_age(shutil.copytree(EXAMPLE / f"checkpoint-{step}/global_step{step}", tmp_path / f"global_step{step}"), age)
+    assert shardmend.latest(tmp_path) == str(tmp_path / "global_step8")
+    (tmp_path / "latest").write_text("global_step4")
+    assert shardmend.latest(tmp_path) == str(tmp_path / "global_step4")
+
+
 def test_only_a_resume_falls_back_from_a_damaged_checkpoint(branched, cli, tmp_path):
     faults.truncate(branched / "checkpoint-30/model.safetensors")
     assert shardmend.latest(branched) == str(branched / "checkpoint-20")
@@ -101,6 +109,8 @@ def test_a_final_model_is_used_until_the_run_is_extended(tmp_path):
     train_in(tmp_path, max_steps=10).save_model()
     assert shardmend.check(tmp_path).path == str(tmp_path)
     train_in(tmp_path, max_steps=20, resume=True)
+    assert shardmend.check(tmp_path).path == str(tmp_path / "checkpoint-20")
+    set_age(tmp_path / "model.safetensors", 0)  # as in a copy
     assert shardmend.check(tmp_path).path == str(tmp_path / "checkpoint-20")
     assert shardmend.check(tmp_path, accept="run-stale-model").path == str(tmp_path)
 

@@ -78,7 +78,8 @@ def _print_listing(listing: RunListing, *, quick: bool) -> None:
     reasons = {finding.id: finding for finding in listing.findings if finding.id in runs.REJECTIONS}
     others = [finding for finding in listing.findings if finding.id not in reasons]
     page.findings([*reasons.values(), *others], listing.path)
-    if chosen and chosen.resumable and chosen is not rows[-1] and not is_url(listing.path):
+    later = rows[rows.index(chosen) + 1 :] if chosen and chosen.resumable else ()
+    if any(row.rejected for row in later) and not is_url(listing.path):
         page.next(format_command("rollback", listing.path, options=accept_options(accepted_ids(listing.findings))))
 
 

@@ -63,6 +63,8 @@ class Save:
 
     path: str
     state: StateSummary | None
+    is_pointed_to: bool = False
+    """Whether a file such as DeepSpeed's `latest` names it. The framework writes that after each save."""
 
     @property
     def name(self) -> str:
@@ -202,7 +204,11 @@ class _Comparison:
         last = save.state and save.state.last_entry
         if last and last.step > previous_step and self._is_ancestor(save):
             return self.head
-        if not (step_order(save.name) and step_order(self.head.name) and save.is_clearly_after(self.head)):
+        if not (step_order(save.name) and step_order(self.head.name)):
+            return self.head
+        if save.is_pointed_to and save.time and self.head.time and save.time.first > self.head.time.last:
+            return save
+        if not save.is_clearly_after(self.head):
             return self.head
         # A rollback also leaves the checkpoint that it resumed from. Without one, this may be a later download.
         return save if any(self.head.is_clearly_after(other) for other in older) else None

@@ -18,17 +18,13 @@ from shardmend.findings.action import Action
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
-from shardmend.runs.timeline import Timeline
+from shardmend.runs.timeline import STEP_POINTER, TAG_POINTER, Timeline
 from shardmend.storage.base import Storage, join
 from shardmend.storage.local_output import sync_folder
 from shardmend.storage.stopping import COMMITTING
 
 _UNFINISHED = "unfinished"
 _TEMPORARY = ".pointer.tmp"
-_TAG_POINTER = "latest"
-"""DeepSpeed's file, which holds the name of a checkpoint."""
-_STEP_POINTER = "latest_checkpointed_iteration.txt"
-"""Megatron's and verl's file, which holds a step."""
 _LINK_POINTER = re.compile(r"(?i)(.*[-_])?(last|latest)([-_.].*)?")
 _MAX_POINTER_BYTES = 4096
 
@@ -143,7 +139,7 @@ def _is_pointer(path: str, run: str) -> bool:
     name = os.path.basename(path)
     if os.path.islink(path):
         return bool(_LINK_POINTER.fullmatch(name)) and os.path.islink(os.path.join(run, name))
-    return name in (_TAG_POINTER, _STEP_POINTER) and os.path.isfile(path)
+    return name in (TAG_POINTER, STEP_POINTER) and os.path.isfile(path)
 
 
 def _plan_pointers(run: str, timeline: Timeline, target: str) -> dict[str, Pointer]:
@@ -156,10 +152,10 @@ def _plan_pointers(run: str, timeline: Timeline, target: str) -> dict[str, Point
         if pointer is None:
             continue
         named = os.path.basename(os.fsdecode(pointer.content).strip().rstrip("/"))
-        if name == _STEP_POINTER and not pointer.is_link:
+        if name == STEP_POINTER and not pointer.is_link:
             if order and named != str(order[1]):
                 planned[name] = Pointer(str(order[1]).encode(), is_link=False)
-        elif pointer.is_link or name == _TAG_POINTER:
+        elif pointer.is_link or name == TAG_POINTER:
             is_dangling = step_order(named) is not None and not os.path.lexists(os.path.join(run, named))
             if named in others or (is_dangling and not pointer.is_link):
                 planned[name] = pointer._replace(content=os.fsencode(target))

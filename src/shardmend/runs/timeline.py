@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from shardmend.checkpoints.formats.part import Part
 from shardmend.checkpoints.formats.trainer_state import read_arguments
-from shardmend.checkpoints.loading.locate import ROLLED_BACK_FOLDER, parts_beside, parts_of_kind
+from shardmend.checkpoints.loading.locate import ROLLED_BACK_FOLDER, parts_beside, parts_of_kind, step_order
 from shardmend.findings import runs
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
@@ -22,9 +22,14 @@ from shardmend.runs.history import Divergence, LossHistory, read_loss_history
 from shardmend.runs.last_attempt import modified_time, read_logs
 from shardmend.runs.listing import Loader, quick_loader
 from shardmend.runs.log_files import LogScanner
-from shardmend.runs.trainer_states import StateSummary, read_log_entries, summarize_state
+from shardmend.runs.trainer_states import StateSummary, read_log_entries, summarize_state, to_number
 from shardmend.storage.base import Storage, join
+from shardmend.storage.text import read_text
 
+TAG_POINTER = "latest"
+"""DeepSpeed's file, which holds the name of the last checkpoint."""
+STEP_POINTER = "latest_checkpointed_iteration.txt"
+"""Megatron's and verl's file, which holds its step."""
 _CLOCK_SLACK_SECONDS = 120
 
 
@@ -77,7 +82,12 @@ class Timeline:
         """Return the checkpoints, newest first, that a job leaves behind when it resumes from the one at `path`."""
         position = [save.path for save in self.saves].index(path)
         others = find_other_branches(storage, self.saves[position], self.saves[position + 1 :])
-        return [save.path for save in [*self.saves[:position], *others]]
+        later = [save for save in self.saves[:position] if step_order(save.name) or not self._is_model_folder(save)]
+        return [save.path for save in [*later, *others]]
+
+    def _is_model_folder(self, save: Save) -> bool:
+        """Return whether an unnumbered save is one like `final`, from which no framework resumes by itself."""
+        return self.is_from_trainer or "final" in save.name.lower()
 
 
 def read_run_logs(run: str, checkpoints: Sequence[str]) -> Diagnosis | None:
@@ -106,6 +116,7 @@ def read_timeline(
     checkpoints = [path for path in checkpoints if path != folder]
     with storage.untracked_reads():
         saves = [Save(path, summarize_state(storage, path)) for path in checkpoints]
+        saves = _mark_pointer_target(storage, folder, saves)
         branches = find_branches(storage, saves, lambda save: _has_diverged(storage, save))
         head = branches.head
         final_state = summarize_state(storage, folder)
@@ -143,6 +154,15 @@ def read_timeline(
     )
 
 
+def _mark_pointer_target(storage: Storage, folder: str, saves: list[Save]) -> list[Save]:
+    """Mark the checkpoint that the framework's own record calls the last one."""
+    contents = set()
+    for name in (TAG_POINTER, STEP_POINTER):
+        with suppress(ShardmendError):
+            contents.add(read_text(storage, join(folder, name)).strip())
+    return [replace(save, is_pointed_to=not contents.isdisjoint({save.name, str(save.step)})) for save in saves]
+
+
 def _has_diverged(storage: Storage, save: Save) -> bool:
     return save.state is not None and read_loss_history(storage, save.state.file, None).divergence is not None
 
@@ -167,8 +187,9 @@ def _is_from_earlier_job(log: Diagnosis, folder: str, saves: Sequence[Save], hea
         return False
     # In a copy of the run, the checkpoints may all have been written after the log.
     is_no_copy = any(save.approximate_time and save.approximate_time.last < ended for save in saves)
-    last_logged_step = max((point.step or 0 for point in log.loss_curve), default=0)
-    return is_no_copy or 0 < last_logged_step < (head.step or 0)
+    steps = [0, 0, *(point.step or 0 for point in log.loss_curve)]
+    next_step = 2 * steps[-1] - steps[-2]  # a job that reached this step would have logged it
+    return is_no_copy or 0 < next_step < (head.step or 0)
 
 
 def _read_step(save: Save, load: Loader) -> int | None:
@@ -237,16 +258,14 @@ def _judge_final_model(
         return stale
     if model_time and head.time and head.time.is_clearly_after(model_time):
         return stale
-    is_older = bool(model_time and head.time and model_time.last < head.time.first)
-    is_dated = _continues(storage, final_state, head)
     arguments = read_arguments(storage, folder)
-    if head.state and not is_dated and (is_older or model_time is None):
+    is_clearly_newer = bool(model_time and head.time and model_time.is_clearly_after(head.time))
+    if head.state and not is_clearly_newer and not _continues(storage, final_state, head):
         # The times may be a copy's. A run is extended by raising its length, which the arguments record.
-        head_arguments = read_arguments(storage, head.path)
-        lengths = [(one.get("max_steps"), one.get("num_train_epochs")) for one in (arguments, head_arguments) if one]
-        if is_older and len(lengths) == 2 and lengths[0] != lengths[1]:
+        if _is_shorter_job(arguments, read_arguments(storage, head.path)):
             return stale
-        if not head.state.is_finished and divergence is None:
+        may_be_older = model_time is None or head.time is None or model_time.last < head.time.first
+        if may_be_older and not head.state.is_finished and divergence is None:
             message = f"Nothing shows whether the model at the top of this folder was saved after {head.name}."
             fix = f"Name {head.path}, or the model's own file, {join(folder, min(parts[0].names))}."
             return runs.AMBIGUOUS(message, folder, fix=fix)
@@ -257,3 +276,12 @@ def _judge_final_model(
         return None
     message = f"The model at the top of this folder was saved after the loss went wrong. {divergence.verdict.message}"
     return runs.AFTER_FAULT(message, folder)
+
+
+def _is_shorter_job(arguments: Mapping[str, object], other: Mapping[str, object]) -> bool:
+    """Return whether some `TrainingArguments` ask for fewer steps or epochs than the other ones."""
+    for name in ("max_steps", "num_train_epochs"):
+        length, other_length = to_number(arguments.get(name)) or 0, to_number(other.get(name)) or 0
+        if length > 0 and other_length > 0:
+            return length < other_length
+    return False
