@@ -75,7 +75,7 @@ def test_a_rate_that_reshard_cannot_scale_gets_the_reason_and_no_command(cli):
 
 
 def test_an_overfitted_run_names_its_best_checkpoint_and_merges_that_first(cli):
-    trainer = make_trainer(max_steps=16, eval_strategy="steps", eval_steps=4, load_best_model_at_end=True)
+    trainer = make_trainer(max_steps=24, eval_strategy="steps", eval_steps=4, load_best_model_at_end=True)
     trainer.train()
     trainer.save_model()
     best, result = trainer.state.best_model_checkpoint, cli("doctor", "run")
