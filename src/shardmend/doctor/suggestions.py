@@ -137,9 +137,7 @@ class _Advisor:
             self.resume_call = str(call.for_resharded(self.resume_from) if purpose else call)
 
     def add_lower_rate(self, lower_rate: LowerRate) -> None:
-        purpose = (
-            "writes a checkpoint that trains on at half the learning rate; a resume ignores a new rate in the script"
-        )
+        purpose = "writes a checkpoint with half the learning rate, because a resume restores the saved rate"
         if not lower_rate.is_first_choice:
             purpose = "writes a checkpoint with half the learning rate, to try if another precision does not help"
         self.add(lower_rate.action, purpose, first=lower_rate.is_first_choice)
