@@ -233,6 +233,20 @@ def test_one_checkpoint_is_refused_with_advice(cli):
     assert "--base" in result.err
 
 
+def test_two_different_models_are_refused_and_not_called_normal():
+    torch.save({"a.weight": torch.ones(2, 2)}, "step-1.pt")
+    torch.save({"b.weight": torch.ones(2, 2)}, "step-2.pt")
+    with pytest.raises(shardmend.ShardmendError, match="no tensor in common"):
+        shardmend.drift("step-1.pt", "step-2.pt")
+
+
+def test_a_resized_tensor_is_reported_as_not_compared():
+    for step in (1, 2):
+        torch.save({"embed.weight": torch.ones(step, 2), "head.weight": torch.eye(2) + step}, f"step-{step}.pt")
+    findings = shardmend.drift("step-1.pt", "step-2.pt").findings
+    assert [(one.id, one.tensors) for one in findings if one.step] == [("drift-unchecked", ("embed.weight",))]
+
+
 def overwrite_values(step, tensor):
     path = Path(f"run/checkpoint-{step}.pt")
     stored = tensor.numpy().tobytes()

@@ -108,6 +108,8 @@ def drift(
             "Give a run's folder or several checkpoints, or add --base with the model that training started from.",
             findings=history.findings,
         )
+    if not history.is_compared.any():
+        raise ShardmendError(f"The checkpoints in {format_names(given)} have no tensor in common.")
     return DriftResult.from_history(replace(history, findings=(*history.findings, *notes)))
 
 

@@ -54,6 +54,8 @@ def _print_verdict(page: render.Page, result: DriftResult) -> None:
         if len(first.tensors) > 1:
             text += f" and {format_count(len(first.tensors) - 1, 'other tensor')}"
         page.line(text, "abnormal: ", "red" if only_errors(result.findings) else "yellow")
+    elif any(finding.severity == "warning" for finding in result.findings):
+        page.line("no tensor stands out, but not every checkpoint could be compared", "incomplete: ", "yellow")
     else:
         page.line("no tensor stands out from its peers or from its own past", "normal: ", "green")
     counts = f"{format_count(len(result.tensors), 'tensor')} in {len(result.steps):,} checkpoints"

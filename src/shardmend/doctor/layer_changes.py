@@ -50,6 +50,8 @@ def compare_layers(
     movement = result.first_movement
     if movement and movement.id == rules.NON_FINITE.id and 2 * len(movement.tensors) > len(result.tensors):
         movement = None  # one step spreads NaN through the whole model, so that shows no origin
+    if movement and first_bad_step is not None:
+        movement = replace(movement, fix=None)  # the fault in the loss has its own advice
     first_of_kind = {finding.id: finding for finding in reversed(result.anomalies) if not finding.is_movement}
     findings = [*([_name_layer(movement)] if movement else []), *reversed(first_of_kind.values())]
     return LayerChanges(

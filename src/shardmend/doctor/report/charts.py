@@ -126,7 +126,9 @@ def _draw_heat_map(table: LayerTable, left: float, right: float) -> str:
             )
             text = escape(format_change(change))
             tooltip = f"{escape(row.name)}, steps {start:,} to {stop:,}: {text}"
-            cells.append(f'<b class="{css_class}" style="{place};--heat:{heat:.0%}" title="{tooltip}">{text}</b>')
+            cells.append(
+                f'<b class="{css_class}" style="{place};--heat:{heat:.0%}" title="{tooltip}"><i>{text}</i></b>'
+            )
         name = escape(row.name)
         rows.append(f'<code title="{name}"><bdi>{name}</bdi></code><div class="heat">{"".join(cells)}</div>')
     legend = [("shades", f"from {format_change(low)} to {format_change(high)} of the layer's norm")]

@@ -47,7 +47,20 @@ def find_anomalies(history: History) -> list[DriftFinding]:
         findings = _to_findings(history, [*movements, *_find_reset_moments(history), *stalls])
         if unnamed := history.unnamed_state:
             findings += _to_findings(*_name_reset_state(history, unnamed, list(_find_reset_moments(unnamed))))
+    findings += _find_unmatched(history)
     return sorted(findings, key=lambda finding: finding.step or 0)
+
+
+def _find_unmatched(history: History) -> Iterator[DriftFinding]:
+    """Yield a note for each checkpoint with tensors that the previous one lacks, or has in another shape."""
+    is_new = (history["numel"] > 0) & ~history.is_compared
+    for column, step in enumerate(history.steps[1:], 1):
+        if names := dict.fromkeys(history.rows[row].name for row in np.flatnonzero(is_new[:, column])):
+            message = (
+                f"At step {step:,}, {format_count(len(names), 'tensor')} could not be compared, because the previous "
+                f"checkpoint has none of that name and shape: {format_names(names, 2)}."
+            )
+            yield DriftFinding(**vars(rules.UNCHECKED(message, tensors=names)), step=step)
 
 
 def _to_findings(history: History, events: list[Event]) -> list[DriftFinding]:

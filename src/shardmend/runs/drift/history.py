@@ -101,6 +101,11 @@ class History:
         return np.diff(np.array(self.steps, np.float64), prepend=math.nan)
 
     @cached_property
+    def is_compared(self) -> NDArray[np.bool_]:
+        """Where a tensor is also in the previous checkpoint."""
+        return (self["numel"] > 0) & (shifted(self["numel"]) > 0)
+
+    @cached_property
     def is_non_finite(self) -> NDArray[np.bool_]:
         """Where a tensor holds NaN or infinite values."""
         return (self["numel"] > 0) & ~np.isfinite(self["squares"])

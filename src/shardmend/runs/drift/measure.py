@@ -88,7 +88,7 @@ class _Measurement:
         self._steps: list[int | None] = []
         self._findings: list[Finding] = []
         self._optimizer_problems: list[str] = []
-        self._is_from_trainer = False
+        self._optimizer_omits_frozen = False
 
     def open_each(self, paths: Iterable[str], load: Loader) -> Iterator[_Checkpoint]:
         """Yield the checkpoints whose weights are intact, as far as their metadata shows."""
@@ -144,7 +144,7 @@ class _Measurement:
                     record[field] = value
         self._columns[checkpoint.path] = column
         self._steps.append(checkpoint.step)
-        self._is_from_trainer = checkpoint.parameters.is_from_trainer
+        self._optimizer_omits_frozen = checkpoint.parameters.optimizer_omits_frozen
         if problem := checkpoint.parameters.optimizer_problem:
             self._optimizer_problems.append(problem)
 
@@ -208,7 +208,7 @@ class _Measurement:
             whole.select([index for row, index in self._rows.items() if row.has_weight]),
             findings=tuple(findings),
             has_real_steps=has_real_steps,
-            optimizer_omits_frozen=self._is_from_trainer,
+            optimizer_omits_frozen=self._optimizer_omits_frozen,
             unnamed_state=unnamed if unnamed.rows else None,
         )
 

@@ -44,7 +44,7 @@ class Parameters(NamedTuple):
     by_name: Mapping[str, Parameter]
     optimizer_problem: str | None = None
     """Why the weights have no moments, as a clause."""
-    is_from_trainer: bool = False
+    optimizer_omits_frozen: bool = False
 
 
 class _State(NamedTuple):
@@ -85,7 +85,9 @@ def find_parameters(checkpoint: LoadedCheckpoint) -> Parameters:
         first, second = (moment if moment and moment.shape == weight.shape else None for moment in moments)
         settings = settings._replace(resolution=_RESOLUTIONS.get(weight.dtype, _FLOAT32_RESOLUTION))
         by_name[canonical_name(name)] = Parameter(weight.shape, weight, first, second, settings)
-    return Parameters(by_name | unnamed, problem, is_from_trainer)
+    # The Trainer's own optimizer has two groups, with and without weight decay, and no frozen parameter.
+    omits_frozen = is_from_trainer and all(len(optimizer.groups) == 2 for optimizer in optimizers)
+    return Parameters(by_name | unnamed, problem, omits_frozen)
 
 
 def find_base_parameters(base: LoadedCheckpoint, run: Parameters) -> Parameters:

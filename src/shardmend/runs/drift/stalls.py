@@ -129,7 +129,7 @@ class _StallJudge:
         if not self._should_train(index):
             return Event(rules.FROZEN, index, column, since) if history.update[index, -1] == 0 else None
         if self._has_no_gradient[index] or last["has_state"] == 0:
-            return Event(rules.NOT_TRAINING, index, column, f"is in the optimizer, but has had no gradient {since}")
+            return Event(rules.NOT_TRAINING, index, column, "is in the optimizer, but gets no gradient")
         if len(row.shape) == 1 and last["exp_avg_sq_total"] / last["numel"] < _ADAM_EPSILON**2:
             return None  # softmax ignores the bias of the keys, so its gradient is only rounding error
         if self._update_per_step < last["resolution"] * history.rms[index, -1]:
