@@ -85,6 +85,17 @@ def test_going_back_to_an_abandoned_branch_moves_the_other_one(branched):
     assert steps_in(branched) == [10, 20, 40]
 
 
+def test_a_diverged_final_model_is_moved_with_the_evidence_against_it(diverged):
+    for name in ("model.safetensors", "config.json", "trainer_state.json"):
+        shutil.copy(diverged / "checkpoint-50" / name, diverged)
+    before = contents(diverged)
+    shardmend.rollback(diverged)
+    assert shardmend.check(diverged).path == str(diverged / "checkpoint-20")
+    assert not (diverged / "trainer_state.json").exists()
+    shardmend.rollback(diverged, undo=True)
+    assert contents(diverged) == before
+
+
 def test_an_exported_model_stays_where_it_is(diverged):
     shardmend.merge(diverged, diverged.parent / "model")
     shutil.move(diverged.parent / "model", diverged / "final")

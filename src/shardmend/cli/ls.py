@@ -75,8 +75,9 @@ def _print_listing(listing: RunListing, *, quick: bool) -> None:
             "resume from, a spare one before it, and the best one."
         )
     # The table marks each rejected checkpoint, so one reason of each kind is enough.
-    reasons = {finding.id: finding for finding in listing.findings if finding.id in runs.REJECTIONS}
-    others = [finding for finding in listing.findings if finding.id not in reasons]
+    about_rows = [one for one in listing.findings if one.id in runs.REJECTIONS and one.file != listing.path]
+    reasons = {finding.id: finding for finding in about_rows}
+    others = [finding for finding in listing.findings if finding not in about_rows]
     page.findings([*reasons.values(), *others], listing.path)
     later = rows[rows.index(chosen) + 1 :] if chosen and chosen.resumable else ()
     if any(row.rejected for row in later) and not is_url(listing.path):

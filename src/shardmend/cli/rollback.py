@@ -8,7 +8,7 @@ import click
 from shardmend.api.rollback import RollbackResult, rollback
 from shardmend.cli import render
 from shardmend.cli.options import accept_option, json_option, quick_option
-from shardmend.findings.formatting import format_count, format_names
+from shardmend.findings.formatting import format_names
 
 _MAX_NAMES = 6
 
@@ -53,9 +53,8 @@ def _print_result(result: RollbackResult, *, dry_run: bool) -> None:
     if result.moved:
         folder = os.path.dirname(next(iter(result.moved.values()))) or "."
         names = format_names([os.path.basename(path) for path in result.moved], _MAX_NAMES)
-        page.row(
-            "to move" if dry_run else "moved", f"{format_count(len(result.moved), 'checkpoint')} to {folder}: {names}"
-        )
+        page.row("to move" if dry_run else "moved", names)
+        page.row("to", folder)
     if result.pointers:
         page.row("to change" if dry_run else "changed", format_names(result.pointers))
     page.findings(result.findings, result.path)

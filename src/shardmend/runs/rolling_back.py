@@ -18,6 +18,7 @@ from shardmend.findings.action import Action
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
+from shardmend.frameworks import trainer
 from shardmend.runs.timeline import STEP_POINTER, TAG_POINTER, Timeline
 from shardmend.storage.base import Storage, join
 from shardmend.storage.local_output import sync_folder
@@ -45,7 +46,7 @@ class RollbackResult:
     resume_from: str | None
     """The checkpoint that is now the newest. None after an undo."""
     moved: Mapping[str, str]
-    """The new path of each checkpoint, by its old one."""
+    """The new path of each checkpoint, and of each file of a diverged final model, by its old path."""
     pointers: tuple[str, ...]
     """The files and links that were changed to name another checkpoint."""
     undo: Action | None
@@ -61,8 +62,11 @@ class RollbackResult:
 def roll_back(storage: Storage, timeline: Timeline, target: str, *, dry_run: bool) -> RollbackResult:
     """Move away every checkpoint that comes after `target` or is not its ancestor, and point the run at `target`."""
     run = timeline.folder
-    # The newest history is the evidence against the others, so it goes last and is still there after a kill.
-    names = [os.path.basename(path) for path in reversed(timeline.list_superseded(storage, target))]
+    # A diverged final model goes too, or it would pass for the run's result once the evidence against it is gone.
+    names = timeline.list_diverged_final_files(storage)
+    names += [os.path.basename(path) for path in reversed(timeline.list_superseded(storage, target))]
+    # The longest history is that evidence, so it goes last and is still there after a kill.
+    names.sort(key=lambda name: name == trainer.STATE_FILE)
     pointers = _plan_pointers(run, timeline, os.path.basename(target))
     names = [name for name in names if name not in pointers]
     work = os.path.join(run, ROLLED_BACK_FOLDER, _UNFINISHED)

@@ -16,6 +16,7 @@ from shardmend.findings import runs
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_command
+from shardmend.frameworks import trainer
 from shardmend.logs.diagnosis import Diagnosis
 from shardmend.runs.branches import Branches, Save, find_branches, find_other_branches, list_saved_files, read_save_time
 from shardmend.runs.history import Divergence, LossHistory, read_loss_history
@@ -85,6 +86,17 @@ class Timeline:
         later = [save for save in self.saves[:position] if step_order(save.name) or not self._is_model_folder(save)]
         return [save.path for save in [*later, *others]]
 
+    def list_diverged_final_files(self, storage: Storage) -> list[str]:
+        """Return the names of what `save_model` and `save_state` wrote at the top of the run after a divergence."""
+        names: list[str] = []
+        rejection = self.rejected.get(self.folder)
+        if rejection and rejection.id == runs.AFTER_FAULT.id:
+            parts = _find_final_model(storage, self.folder, [save.path for save in self.saves])
+            names += sorted({name for part in parts for name in part.names})
+        if self.history.divergence and self.history.state_file == join(self.folder, trainer.STATE_FILE):
+            names.append(trainer.STATE_FILE)
+        return names
+
     def _is_model_folder(self, save: Save) -> bool:
         """Return whether an unnumbered save is one like `final`, from which no framework resumes by itself."""
         return self.is_from_trainer or "final" in save.name.lower()
@@ -137,7 +149,7 @@ def read_timeline(
         model_parts = _find_final_model(storage, folder, checkpoints)
         verdict = None
         if model_parts:
-            verdict = _judge_final_model(storage, folder, model_parts, head, final_state, history.divergence)
+            verdict = _judge_final_model(storage, folder, model_parts, branches, final_state, history.divergence)
     if verdict and verdict.id != runs.AMBIGUOUS.id:
         rejected[folder], verdict = verdict, None
     is_ambiguity_accepted = runs.AMBIGUOUS.id in accept
@@ -247,12 +259,12 @@ def _judge_final_model(
     storage: Storage,
     folder: str,
     parts: Sequence[Part],
-    head: Save,
+    branches: Branches,
     final_state: StateSummary | None,
     divergence: Divergence | None,
 ) -> Finding | None:
     """Return why the model at the top of the run is not its result, or may not be. The files do not record its step."""
-    model_time = read_save_time(_list_model_files(folder, parts))
+    head, model_time = branches.head, read_save_time(_list_model_files(folder, parts))
     stale = runs.STALE_MODEL(f"The model at the top of this folder is older than {head.name}.", folder)
     if final_state and final_state.step < (head.step or 0):
         return stale
@@ -265,7 +277,7 @@ def _judge_final_model(
         if _is_shorter_job(arguments, read_arguments(storage, head.path)):
             return stale
         may_be_older = model_time is None or head.time is None or model_time.last < head.time.first
-        if may_be_older and not head.state.is_finished and divergence is None:
+        if may_be_older and (branches.abandoned or not head.state.is_finished) and divergence is None:
             message = f"Nothing shows whether the model at the top of this folder was saved after {head.name}."
             fix = f"Name {head.path}, or the model's own file, {join(folder, min(parts[0].names))}."
             return runs.AMBIGUOUS(message, folder, fix=fix)
