@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardmend.checkpoints.formats import seal_folder
-from shardmend.checkpoints.loading.locate import ROLLED_BACK_FOLDER, step_order
+from shardmend.checkpoints.loading.locate import ROLLED_BACK_FOLDER, series_of, step_order
 from shardmend.findings.action import Action
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
@@ -65,8 +65,8 @@ def roll_back(storage: Storage, timeline: Timeline, target: str, *, dry_run: boo
     # A diverged final model goes too, or it would pass for the run's result once the evidence against it is gone.
     names = timeline.list_diverged_final_files(storage)
     names += [os.path.basename(path) for path in reversed(timeline.list_superseded(storage, target))]
-    # The longest history is that evidence, so it goes last and is still there after a kill.
-    names.sort(key=lambda name: name == trainer.STATE_FILE)
+    # The longest history is that evidence, so it goes last and is still there after a kill. A pointer goes first.
+    names.sort(key=lambda name: (name == trainer.STATE_FILE, name != TAG_POINTER))
     pointers = _plan_pointers(run, timeline, os.path.basename(target))
     names = [name for name in names if name not in pointers]
     work = os.path.join(run, ROLLED_BACK_FOLDER, _UNFINISHED)
@@ -160,7 +160,7 @@ def _plan_pointers(run: str, timeline: Timeline, target: str) -> dict[str, Point
             if order and named != str(order[1]):
                 planned[name] = Pointer(str(order[1]).encode(), is_link=False)
         elif pointer.is_link or name == TAG_POINTER:
-            is_dangling = step_order(named) is not None and not os.path.lexists(os.path.join(run, named))
+            is_dangling = series_of(named) == series_of(target) and not os.path.lexists(os.path.join(run, named))
             if named in others or (is_dangling and not pointer.is_link):
                 planned[name] = pointer._replace(content=os.fsencode(target))
     return planned
