@@ -203,6 +203,7 @@ class Merger:
             **vars(describe_output(self.destination.path, self.checkpoint, listed, findings, labels)),
             dtypes=dict(Counter(entry.dtype.name for entry in weight_entries)),
             model_class=plan.model_class,
+            library=plan.library,
             lost=lost,
             lost_complete=completeness.names_complete,
             optimizer_tensors=len(entries) - len(weight_entries),

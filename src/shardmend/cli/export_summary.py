@@ -55,10 +55,12 @@ def print_load_call(page: render.Page, result: ExportResult) -> None:
         page.line("This is not a whole model: from_pretrained would give the weights that are left out random values.")
         return
     path = print_download_command(page, result.path)
-    if "adapter_config.json" in result.files:
+    if result.library == "sentence_transformers":
+        call = f"sentence_transformers.{result.model_class}({path!r})"
+    elif "adapter_config.json" in result.files:
         call = f"peft.PeftModel.from_pretrained(base_model, {path!r})"
     elif "config.json" in result.files:
-        call = f"transformers.{result.model_class or 'AutoModel'}.from_pretrained({path!r})"
+        call = f"{result.library}.{result.model_class or 'AutoModel'}.from_pretrained({path!r})"
     elif "model.safetensors" in result.files:
         call = f"safetensors.torch.load_file({os.path.join(path, 'model.safetensors')!r})"
     else:

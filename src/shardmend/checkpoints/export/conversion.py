@@ -35,6 +35,7 @@ class ExportPlan:
     small_files: dict[str, bytes] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     model_class: str | None = None
+    library: str = "transformers"
     extra_tensors: dict[str, Tensor] = field(default_factory=dict)
     """The optimizer's state or a base model's weights, by key."""
     lora_updates: dict[str, LoraUpdate] = field(default_factory=dict)

@@ -6,7 +6,6 @@ from typing import Any
 
 from shardmend.checkpoints.export.config_matching import ConfigMatcher
 from shardmend.checkpoints.export.conversion import ExportPlan
-from shardmend.checkpoints.formats.part import list_folder
 from shardmend.checkpoints.loading import auxiliary_files
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
@@ -14,9 +13,7 @@ from shardmend.checkpoints.recovery.damage import ReadPlan
 from shardmend.checkpoints.transfer.executor import Executor
 from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
 from shardmend.findings import catalogue
-from shardmend.findings.acceptance import apply_accepted
 from shardmend.findings.errors import ShardmendError
-from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_names
 from shardmend.models.config_match import match_config
 from shardmend.models.families import Config
@@ -26,7 +23,7 @@ from shardmend.storage.text import json_bytes
 from shardmend.tensors.dtypes import FLOAT32, DType
 from shardmend.tensors.tensor import Tensor
 
-_OTHER_TENSORS = "other_tensors"
+OTHER_TENSORS = "other_tensors"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 AreEqual = Callable[[str, str], bool]
@@ -55,8 +52,8 @@ def plan_transformers_model(
         finding = catalogue.BAD_SIDE_FILE(message, checkpoint.config_path, fix=fix, severity="warning", heuristic=True)
         plan.findings.append(finding)
     if outside := matcher.outside_wrapper:
-        plan.keys_by_stem[_OTHER_TENSORS] = {name: name for name in outside}
-        message = f"Tensors outside the wrapped model are in {_OTHER_TENSORS}.safetensors: {format_names(outside)}."
+        plan.keys_by_stem[OTHER_TENSORS] = {name: name for name in outside}
+        message = f"Tensors outside the wrapped model are in {OTHER_TENSORS}.safetensors: {format_names(outside)}."
         plan.findings.append(catalogue.ADJUSTED(message, path, tensors=outside, severity="warning"))
     if not config:
         plan.findings.append(catalogue.NO_CONFIG("There is no config.json, so the output has none.", path))
@@ -67,26 +64,6 @@ def plan_transformers_model(
     plan.model_class = _model_class(matcher)
     plan.config_path, plan.needs_tokenizer = matcher.config_path, "vocab_size" in config
     return plan
-
-
-def add_auxiliary_files(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseModel | None) -> None:
-    """Add the tokenizer, the generation config and the model's custom code to a plan."""
-    storage, accepted = checkpoint.storage, checkpoint.damage.accepted
-    folders = [list_folder(storage, folder) for folder in auxiliary_files.auxiliary_folders(storage, checkpoint.paths)]
-    findings: list[Finding] = []
-    substitute = catalogue.BAD_SIDE_FILE.id in accepted
-    files = auxiliary_files.collect_auxiliary_files(
-        folders, base.folder if base else None, plan.config_path, findings, substitute=substitute
-    )
-    plan.small_files = files | plan.small_files
-    plan.findings += [apply_accepted(finding, accepted) for finding in findings]
-    if plan.needs_tokenizer and not auxiliary_files.has_tokenizer(files):
-        message = "There is no intact tokenizer, so the output has none."
-        if only_errors(findings):
-            fix = "Copy the tokenizer that the run was trained with into the output."
-            plan.findings.append(catalogue.NO_TOKENIZER(message, checkpoint.paths.path, fix=fix, severity="warning"))
-        else:
-            plan.findings.append(catalogue.NO_TOKENIZER(message, checkpoint.paths.path))
 
 
 def are_equal(storage: Storage, weights: Mapping[str, Tensor], read_plans: Mapping[str, ReadPlan], *names: str) -> bool:

@@ -9,8 +9,9 @@ from shardmend.checkpoints.export.adapter import plan_adapter
 from shardmend.checkpoints.export.adapter_config import AdapterOptions
 from shardmend.checkpoints.export.config_matching import STATE_DICT_HINT
 from shardmend.checkpoints.export.conversion import ExportPlan
+from shardmend.checkpoints.export.folder import complete_folder
 from shardmend.checkpoints.export.lora import plan_merged_lora
-from shardmend.checkpoints.export.model import AreEqual, add_auxiliary_files, are_equal, plan_transformers_model
+from shardmend.checkpoints.export.model import AreEqual, are_equal, plan_transformers_model
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.recovery.damage import ReadPlan, plan_reads
@@ -46,7 +47,7 @@ def plan_export(checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan]
     plan = _plan_weights(checkpoint, read_plans, options, equal)
     _refuse_unaccepted_warnings([*checkpoint.metadata.findings, *plan.findings])
     base = None if _is_written_as_adapter(checkpoint, options) else options.base
-    add_auxiliary_files(plan, replace(checkpoint, storage=plan.storage or checkpoint.storage), base)
+    complete_folder(plan, replace(checkpoint, storage=plan.storage or checkpoint.storage), base)
     return plan
 
 

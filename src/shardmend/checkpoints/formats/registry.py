@@ -2,7 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
-from shardmend.checkpoints.formats import named_optimizer, seal_folder, torch_state, transformers_folder, unsupported
+from shardmend.checkpoints.formats import (
+    model_subfolders,
+    named_optimizer,
+    seal_folder,
+    torch_state,
+    transformers_folder,
+    unsupported,
+)
 from shardmend.checkpoints.formats.dcp import reader as dcp_reader
 from shardmend.checkpoints.formats.dcp import safetensors_reader
 from shardmend.checkpoints.formats.deepspeed import reader as deepspeed_reader
@@ -18,6 +25,7 @@ FORMATS: list[Callable[[Folder], Iterable[Part]]] = [
     dcp_reader.find,
     safetensors_reader.find,
     torch_state.find_fsdp_full,
+    model_subfolders.find,
     transformers_folder.find,
     torch_state.find,
 ]

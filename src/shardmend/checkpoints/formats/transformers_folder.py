@@ -27,6 +27,8 @@ from shardmend.tensors.dtypes import DType
 
 _STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.(safetensors|bin)")
+_TRAINED_BESIDE_ADAPTER = re.compile(r"non_lora_\w+\.(safetensors|bin)")
+"""Scripts for vision-language models save here what they train in full, such as a projector."""
 _INDEX = re.compile(r"(.+\.(?:safetensors|bin))\.index\.json")
 
 
@@ -51,11 +53,15 @@ def find(folder: Folder) -> Iterator[Part]:
             read = partial(_read_sharded, folder, index_name, shards[name])
             yield Part("export", path, frozenset([index_name, *shards[name]]), read)
         if has_single_file:
-            read = partial(_read_single, folder, name, bool(shards.get(name)))
-            yield Part("export", folder.path_of(name), frozenset([name]), read)
+            names = [name]
+            if name.startswith("adapter_model"):
+                names += filter(_TRAINED_BESIDE_ADAPTER.fullmatch, folder.files())
+            read = partial(_read_single, folder, names, bool(shards.get(name)))
+            yield Part("export", folder.path_of(name), frozenset(names), read)
 
 
-def _read_single(folder: Folder, name: str, is_beside_shards: bool, _: ReadOptions) -> MetadataBuilder:
+def _read_single(folder: Folder, names: list[str], is_beside_shards: bool, _: ReadOptions) -> MetadataBuilder:
+    name = names[0]
     metadata = MetadataBuilder(Layout("Transformers folder", is_sharded=False), in_order=name.endswith(".bin"))
     if is_beside_shards:
         message = (
@@ -64,7 +70,8 @@ def _read_single(folder: Folder, name: str, is_beside_shards: bool, _: ReadOptio
         )
         fix = "Move the older weights, this file or the shards, elsewhere. To read this file instead, pass its path."
         metadata.findings.append(catalogue.LEFTOVERS(message, folder.path_of(name), fix=fix))
-    _add_without_wrappers(metadata, read_shards(folder, [name], metadata).get(name, {}), absent=[])
+    for arrays in reversed(read_shards(folder, names, metadata).values()):  # the first file's tensors win
+        _add_without_wrappers(metadata, arrays, absent=[])
     return metadata
 
 

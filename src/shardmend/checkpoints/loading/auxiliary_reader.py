@@ -12,7 +12,7 @@ from shardmend.storage.text import as_utf8, json_bytes, read_json, read_text, re
 NOT_PLAIN_UTF8 = "it starts with a byte order mark, or is in UTF-16"
 
 _JSON = re.compile(
-    r"((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|.+\.(safetensors|bin)\.index\.json"
+    r"((adapter|generation|(audio_)?tokenizer|(video_)?(pre)?processor)_)?config\.json|.+\.(safetensors|bin)\.index\.json"
     r"|(trainer_state|tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer|chat_template)\.json"
 )
 _LARGE_JSON_BYTES = 1 << 20

@@ -49,13 +49,15 @@ class ExportResult(OutputResult):
     dtypes: dict[str, int] = field(default_factory=dict)
     """How many tensors have each dtype. Empty for a checkpoint in its original format."""
     model_class: str | None = None
-    """The Transformers class that loads the output, if that is known."""
+    """The class that loads the output, if that is known."""
     lost: tuple[str, ...] = ()
     lost_complete: bool = True
     """False if more weights may be lost than `lost` names."""
     optimizer_tensors: int = 0
     omitted: tuple[str, ...] = ()
     """The frozen weights that the checkpoint was saved without, and that the output lacks too."""
+    library: str = "transformers"
+    """The package that has `model_class`: transformers, diffusers or sentence_transformers."""
 
 
 def describe_output(
