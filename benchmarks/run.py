@@ -58,6 +58,8 @@ def input_of(folder, kind):
         command = [sys.executable, "-c", ONE_TENSOR, partial] if kind == "one-tensor" else maker
         if kind in SCALED:
             command = [sys.executable, Path(__file__).with_name("make_scaled.py"), partial, *SCALED[kind].split()]
+        if kind.endswith("experts"):
+            command = [sys.executable, Path(__file__).with_name("make_experts.py"), partial, kind]
         if kind == "with-moments-dcp":
             command = ["shardmend", "reshard", input_of(folder, "with-moments"), partial, "--to=dcp"]
         subprocess.run(command, env=ENVIRONMENT, check=True, stdout=sys.stderr)
@@ -116,6 +118,14 @@ def bench_merge(folder, rounds, title, kind, *options, peer=False):
         # Apart from `cp`: a peer's gigabytes of freed memory slow down whichever command comes next.
         compare(title, ["shardmend", "merge", source, out, *options], peer_of(kind, source, out), out, min(rounds, 3))
     shutil.rmtree(reference)
+
+
+def bench_conversion(folder, rounds, title, kind):
+    """Against a merge of the same bytes under their live names."""
+    source, out = input_of(folder, kind), folder / "out"
+    merge = ["shardmend", "merge", source / "checkpoint", out, "--no-sync"]
+    base = ["--base", source / "base"] if kind == "transposed-experts" else []
+    compare(title, [*merge, *base], {"merge --as state-dict": [*merge, "--as=state-dict"]}, out, rounds)
 
 
 def linked_copy(source, target):
@@ -210,6 +220,8 @@ BENCHMARKS = {
     "merge ZeRO-3 to bf16": (bench_merge, ("zero3", "--no-sync", "--dtype=bf16"), {}),
     "merge ZeRO-3 to fp16": (bench_merge, ("zero3", "--no-sync", "--dtype=fp16"), {}),
     "merge ZeRO-3, flushed": (bench_merge, ("zero3",), {}),
+    "merge, unstacking and splitting experts": (bench_conversion, ("experts",), {}),
+    "merge, transposing experts": (bench_conversion, ("transposed-experts",), {}),
     "merge one 2 GiB tensor": (bench_merge, ("one-tensor", "--no-sync"), {}),
     "merge at scale, 1.5 GB": (bench_large, ("1.5-gb",), {}),
     "merge at scale, 15 GB": (bench_large, ("15-gb",), {}),

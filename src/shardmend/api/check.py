@@ -36,6 +36,6 @@ def check(
         base_model = None
         if base is not None:
             base_model = find_base(base, storage)
-            options = options._replace(base_shapes=base_model.shapes)
+            options = options._replace(base=base_model)
         checkpoint = finish_check(load_checkpoint(storage, path, options), options)
         return build_report(checkpoint, was_read=not quick, key=key, base=base_model)

@@ -7,6 +7,7 @@ from itertools import islice, product
 from typing import Literal
 
 from shardmend.checkpoints.auxiliary_diff import compare_auxiliary_files
+from shardmend.checkpoints.loading.forms import in_form_of, weight_shapes
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import PathLike, open_storage
 from shardmend.checkpoints.recovery.audit import verify_data
@@ -23,6 +24,7 @@ from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.finding import Finding, only_errors, sort_by_severity
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.models.config_match import is_rebuilt_buffer
+from shardmend.models.conversions import unsaved_names
 from shardmend.models.names import canonical_name
 from shardmend.models.ties import tied_names, ties_embeddings
 from shardmend.models.wrappers import prefix_splits
@@ -84,8 +86,9 @@ def diff_loaded(first: LoadedCheckpoint, second: LoadedCheckpoint, progress: Pro
     sides = first, second
     for side in sides:
         compare_copies(second.storage, side.metadata, side.damage, thorough=False)
-    pairs, incomparable = _pair_names(first, second)
-    distances = _compare_weights(sides, pairs, incomparable, progress)
+    converted = in_form_of(second, weight_shapes(first.metadata), first.config or second.config)
+    pairs, incomparable = _pair_names(first, converted)
+    distances = _compare_weights((first, converted), pairs, incomparable, progress)
     findings = list(compare_auxiliary_files(first, second))
     # This comes last, so that implausible values are compared too, and not only called lost.
     for side in sides:
@@ -148,8 +151,9 @@ def _pair_names(first: LoadedCheckpoint, second: LoadedCheckpoint) -> tuple[_Nam
         # A save may leave out a tied weight, such as the head. It is then compared with the one that it is tied to.
         may_tie = other_side.config is None or ties_embeddings(other_side.config)
         ties = _tied_short_names(side, names) if may_tie else {}
+        unsaved = unsaved_names(side.config or other_side.config, side.metadata.weights)
         for short_name, name in names.items():
-            if short_name in other_names:
+            if short_name in other_names or name in unsaved:
                 continue
             if partner := other_names.get(ties.get(short_name, "")):
                 pairs[name] = (name, partner) if side is first else (partner, name)

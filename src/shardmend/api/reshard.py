@@ -64,7 +64,7 @@ def reshard(
             optimizer=True,
             include_optimizer_state=True,
             progress=progress,
-            base_shapes=base_model.shapes if base_model else None,
+            base=base_model,
             accept=parse_accept(accept),
         )
         path, load_options = choose_for_reading(storage, path, load_options)

@@ -51,7 +51,7 @@ class Merger:
         if options.form == "lora-merged" and load_options.include_optimizer_state:
             raise ShardmendError("--optimizer does not go with --as lora-merged: its state belongs to the adapter.")
         self.destination, self.options = destination, options
-        self.load_options = load_options._replace(base_shapes=options.base.shapes if options.base else None)
+        self.load_options = load_options._replace(base=options.base)
         self.checkpoint = load_checkpoint(storage, path, self.load_options)
         self._optimizer_source = self.checkpoint if load_options.include_optimizer_state else None
         inputs = [options.adapter.config_path, options.base.folder.path if options.base else None]
@@ -92,7 +92,7 @@ class Merger:
                     message = "No tensor is intact, so there is nothing to write."
                     damage.findings.append(catalogue.NOT_INCLUDED(message, checkpoint.paths.path))
                 raise self._damage_error()
-            if result := self._try_to_write(read_plans, partial(self._are_intact, complete)):
+            if result := self._try_to_write(read_plans, partial(self._are_intact, read_plans)):
                 return result
 
     def _add_frozen_weights(self, paths: list[str]) -> None:
@@ -130,8 +130,9 @@ class Merger:
     def _is_undamaged(self) -> bool:
         return not only_errors([*self.checkpoint.metadata.findings, *self.checkpoint.damage.findings])
 
-    def _are_intact(self, read_plans: list[ReadPlan]) -> bool:
-        chunks = (chunk for read_plan in read_plans for chunk in read_plan.chunks)
+    def _are_intact(self, read_plans: _ReadPlans) -> bool:
+        """Return whether no planned chunk has turned out corrupt. A view may use what is left of a lost tensor."""
+        chunks = (chunk for read_plan in read_plans.values() for chunk in read_plan.chunks)
         return not any(self.checkpoint.damage.touches(chunk.array) for chunk in chunks)
 
     def _damage_error(self) -> ShardmendError:
@@ -163,7 +164,7 @@ class Merger:
             return None
         stored = {**metadata.weights, **plan.extra_tensors}
         read_plans = read_plans | {key: plan_reads(tensor, damage) for key, tensor in plan.extra_tensors.items()}
-        converted = convert_tensors(plan, stored, read_plans, self.options.dtype)
+        converted = convert_tensors(plan, stored, read_plans, damage, self.options.dtype)
         storage = plan.storage or self.checkpoint.storage
         weights = WeightFiles(converted, stored, storage, damage, self.options.max_shard_bytes)
 

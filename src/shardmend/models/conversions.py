@@ -3,7 +3,7 @@
 The live form is what `state_dict()` returns, and so what training checkpoints hold. `save_pretrained` renames and cuts
 many tensors, to keep the form that the model has on the Hub. Each function here takes either form: the names show
 which it is. They take and return views by name, so nothing is read. `tools/conversions.py` derives the table from
-Transformers. A class that the table lacks has one form only.
+Transformers. A class that the table lacks has only the renamings that apply to every model.
 """
 
 import json
@@ -59,9 +59,9 @@ def to_form_of(
     Give an unknown shape as `()`. Tensors that the other copy lacks get the usual names of its form. With `strict`,
     the other copy is a saved model, and tensors that cannot be converted raise `ShardmendError`.
     """
-    own, theirs = _identify(config or {}, tensors), _identify(config or {}, other)
     if all(other.get(name) == view.shape for name, view in tensors.items()):
         return dict(tensors)
+    own, theirs = _identify(config or {}, tensors), _identify(config or {}, other)
     their_shapes = {} if theirs.is_saved else {own.rewrap(name, theirs): shape for name, shape in other.items()}
     live = own.to_live(tensors, their_shapes).views
     own_shapes = {theirs.rewrap(name, own): view.shape for name, view in live.items()}
@@ -74,6 +74,13 @@ def to_form_of(
         rest = own.apply(own.rules.saving, rest.views, {})
     converted = {own.rewrap(name, theirs): view for name, view in converted.items()}
     return (_refuse_failures(rest) if strict else rest.views) | converted
+
+
+def shapes_in_form_of(
+    config: _Config | None, shapes: Mapping[str, Shape], other: Mapping[str, Shape]
+) -> dict[str, Shape]:
+    """Return the names and shapes of `to_form_of`."""
+    return {name: view.shape for name, view in to_form_of(config, stored_views(shapes), other).items()}
 
 
 def is_converted_on_loading(config: _Config | None, names: Collection[str]) -> bool:
@@ -116,7 +123,7 @@ class _Model:
     """What a config and a set of names say about a model."""
 
     config: _Config
-    class_name: str | None
+    class_name: str
     wrapper: str
     """The prefix before the model's own names."""
     rules: _Rules
@@ -163,7 +170,7 @@ def _identify(config: _Config, names: Collection[str]) -> _Model:
         (class_name, _rules(class_name, _scopes(class_name, config))) for class_name in _candidate_classes(config)
     ]
     if not candidates:
-        return _Model(config, None, "", _Rules(RuleSet.of([]), RuleSet.of([])), is_saved=False)
+        return _Model(config, "", "", _rules("", ()), is_saved=False)
     best, best_count, sample = None, -1, _sample(names, "")
     parts = sample[len(sample) // 2].split(".")[:-1] if sample else []
     for depth in range(min(len(parts), _MAX_WRAPPER_DEPTH) + 1):
@@ -256,7 +263,7 @@ def _rules(class_name: str, scopes: _Scopes) -> _Rules:
     entries += [(entry | {"is_optional": True}, ("",)) for entry in table["legacy"]]
     loading = [ConversionRule.parse(entry, prefixes, saving=False) for entry, prefixes in entries]
     saving = [ConversionRule.parse(entry, prefixes, saving=True) for entry, prefixes in reversed(entries)]
-    modules = frozenset(_table()["classes"][class_name].get("modules", ()))
+    modules = frozenset(_table()["classes"].get(class_name, {}).get("modules", ()))
     return _Rules(
         RuleSet.of(loading, modules), RuleSet.of([rule for rule in saving if not rule.is_optional], saving=True)
     )

@@ -55,6 +55,12 @@ class StoredArray(NamedTuple):
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether an axis has a smaller stride than a later one, so that row-major order goes back and forth."""
+        steps = [stride for stride, size in zip(self.strides or (), self.shape, strict=False) if size > 1 and stride]
+        return steps != sorted(steps, reverse=True)
+
     def view(self, skip: int, shape: Shape, strides: Shape | None = None) -> "StoredArray":
         """Return another array in the same checksum range, which starts `skip` elements later."""
         if strides is not None:

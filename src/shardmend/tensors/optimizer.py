@@ -52,6 +52,8 @@ class OptimizerState:
     """False if the files give each parameter's settings, and do not say which parameters shared a group."""
     has_order: bool = True
     """False if the files do not give the order of the parameters within a group."""
+    was_converted: bool = False
+    """True if the parameters are named and shaped as the model is saved, and not as it was trained."""
 
     def renamed(self, names: Mapping[ParamKey, str]) -> "OptimizerState":
         """Return a copy that has only the parameters in `names`, under their new names."""

@@ -1,10 +1,10 @@
 """Matches saved weights with live ones. Every mismatch is raised before anything is changed."""
 
-import sys
 from typing import Any, NamedTuple
 
 import torch
 
+from shardmend.checkpoints.loading.forms import in_form_of
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
@@ -39,6 +39,17 @@ class WeightMatch(NamedTuple):
     """Whether the checkpoint leaves frozen modules out on purpose."""
 
 
+def in_live_form(checkpoint: LoadedCheckpoint, model: Any) -> LoadedCheckpoint:
+    """Return a checkpoint with the names and shapes that Transformers has changed on saving changed back."""
+    inner, config = live.unwrapped(model), checkpoint.config
+    if live.is_a(inner, "PreTrainedModel"):
+        own_class = next(each for each in type(inner).__mro__ if each.__module__.startswith("transformers."))
+        config = inner.config.to_dict() | {"architectures": [own_class.__name__]}
+    state = live.state_of(model)
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+    return in_form_of(checkpoint, shapes, config)
+
+
 def match_weights(checkpoint: LoadedCheckpoint, model: Any) -> WeightMatch:
     """Match each tensor of the model with a saved one, or raise an error that names those that differ."""
     metadata, path, entries = checkpoint.metadata, checkpoint.paths.path, live.state_of(model)
@@ -54,10 +65,6 @@ def match_weights(checkpoint: LoadedCheckpoint, model: Any) -> WeightMatch:
         if canonical_name(name) in saved
     }
     matches = {name: saved[canonical_name(name)] for name in state if canonical_name(name) in saved}
-    exported = _as_exported(model, state) if len(matches) < min(len(state), len(saved)) else {}
-    renamed = {name: saved[canonical_name(old)] for name, old in exported.items() if canonical_name(old) in saved}
-    if len(renamed) > len(matches):
-        matches = renamed
     matches = _by_parameter_names(model, state, saved, matches) | matches
     # A tied tensor is loaded under the first of its names.
     first = {id(state[name]): name for name in reversed(matches)}
@@ -68,7 +75,7 @@ def match_weights(checkpoint: LoadedCheckpoint, model: Any) -> WeightMatch:
     missing = [name for name in absent if state[name].requires_grad or not is_partial]
     used = set(matches.values())
     unexpected = [name for name in saved.values() if name not in used and not is_rebuilt_buffer(name)]
-    _refuse_names(path, missing, unexpected, is_rearranged=bool(exported) and any(n not in exported for n in missing))
+    _refuse_names(path, missing, unexpected)
     loads = [Load(name, metadata.weights[matches[name]], state[name]) for name in reversed(first.values())]
     if mismatched := [
         f"{load.name} is {_kind(load.saved)}, not {_kind(load.into)}" for load in loads if not _fits(load)
@@ -105,18 +112,7 @@ def unset_buffers(model: Any) -> list[str]:
     ]
 
 
-def _as_exported(model: Any, state: dict[str, Any]) -> dict[str, str]:
-    """Map live names to the older ones under which Transformers 5 saves. Split or fused tensors are left out."""
-    inner, loading = live.unwrapped(model), sys.modules.get("transformers.core_model_loading")
-    revert = getattr(loading, "revert_weight_conversion", None)
-    if revert is None or not live.is_a(inner, "PreTrainedModel"):
-        return {}
-    placeholders = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-    names = {id(tensor): old for old, tensor in revert(inner, dict(placeholders)).items()}
-    return {name: names[id(tensor)] for name, tensor in placeholders.items() if id(tensor) in names}
-
-
-def _refuse_names(path: str, missing: list[str], unexpected: list[str], *, is_rearranged: bool) -> None:
+def _refuse_names(path: str, missing: list[str], unexpected: list[str]) -> None:
     how = []
     if missing:
         how.append(f"has no {format_names(missing)}")
@@ -124,8 +120,6 @@ def _refuse_names(path: str, missing: list[str], unexpected: list[str], *, is_re
         how.append(f"has {format_names(unexpected)}, which the model lacks")
     if how:
         fix = "Build the model as it was trained. If the saved names start with an attribute, pass that as key=."
-        if is_rearranged:
-            fix = "Transformers rearranges these when it saves. Load them with from_pretrained, or through the Trainer."
         raise refusal(catalogue.SHAPE_MISMATCH, f"{path} {', and '.join(how)}.", fix, missing + unexpected)
 
 

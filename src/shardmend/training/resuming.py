@@ -28,7 +28,7 @@ from shardmend.training import fault, live, random_state, ranks, run_record, sch
 from shardmend.training.extra_loading import ExtraPlan
 from shardmend.training.extra_saving import MODULE, SCRIPT
 from shardmend.training.loading import Load, Loader
-from shardmend.training.matching import load_module_state, match_weights, unset_buffers
+from shardmend.training.matching import in_live_form, load_module_state, match_weights, unset_buffers
 from shardmend.training.optimizer_plan import OptimizerPlan
 
 
@@ -217,6 +217,7 @@ class _Plan:
     """Plans a resume. Creating it changes nothing, and raises every error that the metadata can show."""
 
     def __init__(self, checkpoint: LoadedCheckpoint, load_options: LoadOptions, model: Any, targets: _Targets) -> None:
+        checkpoint = in_live_form(checkpoint, model)
         self.checkpoint, self._model, self._targets = checkpoint, model, targets
         self._unread: ShardmendError | None = None
         self._entries = self._read_entries(load_options)

@@ -1,9 +1,7 @@
 """Every form of the `Resume:` line is run as printed, and has to continue the run that never stopped."""
 
-import runpy
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -264,8 +262,3 @@ def test_doctors_line_restores_the_weights_that_transformers_saves_under_other_n
     resumed = train(1, "trainer", out=tmp_path / "more", line=line, **job)
     assert_same(resumed["weights"], run["weights"])
     assert resumed["losses"] == {step: run["losses"][step] for step in (2, 3, 4)}
-
-
-def test_the_table_of_renamed_weights_is_current():
-    tool = runpy.run_path(str(Path(__file__).parents[3] / "tools/renamed_weights.py"))
-    assert tool["TABLE"].read_text() == tool["render"](), "Run `python tools/renamed_weights.py`."

@@ -61,7 +61,7 @@ def plan_transformers_model(
     _set_dtype(matcher, dtype)
     _drop_tied_weights(matcher, are_equal)
     plan.small_files["config.json"] = json_bytes(_without_private_paths(config))
-    plan.model_class = _model_class(matcher)
+    plan.config, plan.model_class = config, _model_class(matcher)
     plan.config_path, plan.needs_tokenizer = matcher.config_path, "vocab_size" in config
     return plan
 
@@ -110,6 +110,7 @@ def _match_first_config(
     checkpoint: LoadedCheckpoint, weights: Mapping[str, Tensor], base: BaseModel | None, from_save_pretrained: bool
 ) -> ConfigMatcher:
     completeness = checkpoint.metadata.completeness
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
 
     def match(config: Config, config_path: str) -> ConfigMatcher:
         is_own_config = checkpoint.owns_config and config_path == checkpoint.config_path
@@ -118,7 +119,7 @@ def _match_first_config(
             config=dict(config),
             config_path=config_path,
             weights=weights,
-            base_shapes=base.shapes if base else {},
+            base_shapes=base.shapes_in_form_of(shapes, config) if base else {},
             saved_together=is_own_config and from_save_pretrained,
             is_own_config=is_own_config,
             is_wrapped="Lightning" in checkpoint.metadata.versions,

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from shardmend.checkpoints.export.adapter import plan_adapter
 from shardmend.checkpoints.export.adapter_config import AdapterOptions
 from shardmend.checkpoints.export.config_matching import STATE_DICT_HINT
-from shardmend.checkpoints.export.conversion import ExportPlan
+from shardmend.checkpoints.export.conversion import ExportPlan, use_saved_form
 from shardmend.checkpoints.export.folder import complete_folder
 from shardmend.checkpoints.export.lora import plan_merged_lora
 from shardmend.checkpoints.export.model import AreEqual, are_equal, plan_transformers_model
@@ -82,6 +82,9 @@ def _plan_weights(
         plan = plan_transformers_model(
             checkpoint, weights, options.dtype, options.base, equal, from_save_pretrained=is_export
         )
+    if plan.config:
+        base_shapes = options.base.shapes if options.base else {}
+        use_saved_form(plan, checkpoint.metadata.weights, base_shapes, checkpoint.paths.path)
     plan.findings = [apply_accepted(finding, checkpoint.damage.accepted) for finding in plan.findings]
     return plan
 

@@ -1,8 +1,9 @@
 """The safetensors files of an exported model: their layout, the checks on what was streamed, and the manifest."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +16,15 @@ from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.recovery.zero_weights import find_zero_weights
 from shardmend.checkpoints.transfer.executor import Executor, read_into_memory
 from shardmend.checkpoints.transfer.plan import LowRank, TensorSource, tasks_for
+from shardmend.checkpoints.transfer.values import Anomaly
 from shardmend.checkpoints.writing.files import SafetensorsFile
 from shardmend.checkpoints.writing.result import publishable_path
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_names
 from shardmend.storage.base import Storage
+from shardmend.tensors.chunks import StoredArray
 from shardmend.tensors.dtypes import FLOAT16, FLOAT32, DType
+from shardmend.tensors.lazy_chunks import as_chunks
 from shardmend.tensors.tensor import Tensor
 
 
@@ -61,11 +65,16 @@ class WeightFiles:
         factors = [factor for tensor in tensors for factor in tensor.factors]
         if factors:
             executor.run(tasks_for(None, 0, factors))
+        views = {tensor.source.key: tensor.viewed for tensor in tensors if tensor.viewed}
+        executor.anomalies = dict.fromkeys(_in_stored_tensors(executor.anomalies, views))
         sources = [tensor.source for tensor in tensors] + factors
-        ranges = (chunk.array.checksum_range for source in sources for chunk in source.chunks)
+        ranges = (each for source in sources for each in as_chunks(source.chunks).checksum_ranges())
         self.needs_another_pass = bool(analyze_pass(self._storage, executor, self._stored, ranges, self._damage))
-        copies = ((source.key, source.chunks) for source in sources)
-        find_zero_weights(executor.zeros, self._stored, copies, expected_names, self._damage)
+        copies = {source.key: source.chunks for source in sources if source.key not in views}
+        if executor.zeros:
+            viewed = {source.key: source for sources in views.values() for source in sources}.values()
+            copies |= {each.key: each.chunks for each in viewed if as_chunks(each.chunks).numel == prod(each.shape)}
+        find_zero_weights(executor.zeros, self._stored, copies.items(), expected_names, self._damage)
 
     def refuse_overflow(self, dtype: DType | None) -> None:
         """Refuse if finite values became infinite in the output. Call it after `verify`.
@@ -99,6 +108,19 @@ class WeightFiles:
                 crc = self._executor.digest(source.key)
                 entries[name] = manifest.Entry(tensor.label, file, source.dtype, source.shape, crc, dict(substituted))
         return entries
+
+
+def _in_stored_tensors(
+    anomalies: Iterable[tuple[str, StoredArray, Anomaly]], views: Mapping[str, tuple[TensorSource, ...]]
+) -> Iterator[tuple[str, StoredArray, Anomaly]]:
+    """Attribute each anomaly of a view to the stored chunk that has it, which is what `check` would report."""
+    for key, array, kind in anomalies:
+        if key not in views:
+            yield key, array, kind
+        for source in views.get(key, ()):
+            for _, stored in source.chunks:
+                if stored.file == array.file and 0 <= array.offset_bytes - stored.offset_bytes < stored.span_bytes:
+                    yield source.key, stored, kind
 
 
 def _with_lora_update(storage: Storage, tensor: OutputTensor) -> TensorSource:

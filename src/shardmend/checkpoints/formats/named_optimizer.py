@@ -27,13 +27,15 @@ _MAX_LIST_LENGTH = 64
 _MAX_LIST_DEPTH = 2
 
 
-def render_groups(groups: list[ParamGroup], numbers: Mapping[str, object]) -> bytes:
+def render_groups(groups: list[ParamGroup], numbers: Mapping[str, object], *, was_converted: bool) -> bytes:
     """Return `optimizer.json`. `numbers` is the state that was a Python number, by its key in the tensor files."""
     param_groups, dtypes = [], []
     for settings, names in groups:
         param_groups.append({key: value for key, value in settings.items() if is_plain(value)} | {"params": names})
         dtypes.append({key: value.dtype.name for key, value in settings.items() if isinstance(value, Scalar)})
     document = {"schema": SCHEMA, "param_groups": param_groups, "tensor_settings": dtypes, "numbers": numbers}
+    if was_converted:
+        document["converted"] = True
     return json.dumps(document, indent=1, default=lambda scalar: scalar.value).encode() + b"\n"
 
 
@@ -72,6 +74,7 @@ def _read(folder: Folder, on_disk: list[str], options: ReadOptions) -> MetadataB
                 state.setdefault(name, {})[state_key] = value
             _restore_setting_types(document)
             metadata.optimizers = [parse_optimizer(path, document | {"state": state})]
+            metadata.optimizers[0].was_converted = document.get("converted") is True
     return metadata
 
 

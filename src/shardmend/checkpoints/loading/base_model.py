@@ -2,13 +2,17 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardmend.checkpoints.formats.part import Folder, ReadOptions, list_folder
 from shardmend.checkpoints.formats.registry import parts_in
+from shardmend.checkpoints.loading.auxiliary_files import read_model_config
 from shardmend.checkpoints.loading.locate import PathLike, hub_snapshot, open_storage, parts_of_kind
 from shardmend.checkpoints.loading.prefetch import prefetch_files
 from shardmend.findings.errors import ShardmendError
+from shardmend.models.conversions import shapes_in_form_of
+from shardmend.models.families import Config
 from shardmend.storage.base import Storage, join
 from shardmend.tensors.chunks import Shape
 
@@ -21,6 +25,11 @@ class BaseModel(NamedTuple):
     folder: Folder
     shapes: dict[str, Shape]
     """Empty if the folder has no weights, or not all of them."""
+    config: Config | None = None
+
+    def shapes_in_form_of(self, shapes: Mapping[str, Shape], config: Config | None) -> dict[str, Shape]:
+        """Return the base's shapes in the form of a checkpoint that has these shapes and, perhaps, a config."""
+        return shapes_in_form_of(config or self.config, self.shapes, shapes)
 
 
 def find_base(base: PathLike, storage: Storage) -> BaseModel:
@@ -32,7 +41,11 @@ def find_base(base: PathLike, storage: Storage) -> BaseModel:
     except ShardmendError:
         exports = []  # its config and tokenizer may still be usable
     weights = next((export.weights for export in exports if export.names_complete and not export.absent), {})
-    return BaseModel(folder, {name: tensor.shape for name, tensor in weights.items()})
+    try:
+        config, _ = read_model_config(folder.storage, folder.path) or (None, None)
+    except ShardmendError:
+        config = None  # this is reported where the config is needed
+    return BaseModel(folder, {name: tensor.shape for name, tensor in weights.items()}, config)
 
 
 def _find_folder(storage: Storage, path: str) -> Folder:

@@ -1,11 +1,12 @@
 """Loads a checkpoint's metadata: locates the checkpoint, verifies its seal, and reads its parts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardmend.checkpoints.formats.part import ReadOptions
 from shardmend.checkpoints.loading import seals
+from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.framework_loader import (
     add_loader_findings,
     are_large_files_loadable,
@@ -27,7 +28,6 @@ from shardmend.findings.formatting import format_command
 from shardmend.models.families import Config
 from shardmend.storage.base import Storage
 from shardmend.storage.overlay import Overlay, file_from_bytes
-from shardmend.tensors.chunks import Shape
 
 _ACCEPTED_EACH_TIME = frozenset({catalogue.PICKLED_CODE.id, catalogue.BAD_SIDE_FILE.id, catalogue.NOT_INCLUDED.id})
 """These findings are not about the weights, so a manifest or a seal does not pass on their acceptance."""
@@ -43,8 +43,8 @@ class LoadOptions(NamedTuple):
     use_seal: bool = True
     key: str | None = None
     """The key under which a nested state dict holds the model (`--key`)."""
-    base_shapes: Mapping[str, Shape] | None = None
-    """The shapes of the base model's weights (`--base`)."""
+    base: BaseModel | None = None
+    """The model that training started from (`--base`)."""
     progress: Progress | None = None
     include_optimizer_state: bool = False
     """Whether a check of the training state also returns that state by parameter, with settings and counters."""
@@ -174,7 +174,7 @@ def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOption
         include_optimizer_state=options.include_optimizer_state and options.optimizer,
     )
     prefetch_metadata(storage, paths, optimizer=options.optimizer)
-    draft = read_parts(storage, paths, read_options, options.key, options.base_shapes or {})
+    draft = read_parts(storage, paths, read_options, options.key, options.base)
     builder = draft.builder
     if options.optimizer:
         builder.findings += check_save_finished(storage, paths)

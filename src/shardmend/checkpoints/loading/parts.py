@@ -10,6 +10,7 @@ from shardmend.checkpoints.formats.part import Part, ReadOptions
 from shardmend.checkpoints.formats.trainer_state import may_have_skipped_steps, trainer_step
 from shardmend.checkpoints.loading import flat_parameters, shapes
 from shardmend.checkpoints.loading.auxiliary_files import find_config
+from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.locate import CheckpointPaths, parts_of_kind
 from shardmend.checkpoints.metadata import Layout, share_copies_with_ties
 from shardmend.findings import catalogue
@@ -17,6 +18,7 @@ from shardmend.findings.errors import DamagedFileError, ShardmendError, over_lim
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_bytes, format_count, format_names, shorten
 from shardmend.models.config_match import match_config
+from shardmend.models.conversions import to_form_of
 from shardmend.models.families import Config
 from shardmend.models.names import canonical_name, strip_wrapper_prefixes
 from shardmend.models.wrappers import prefix_splits
@@ -24,6 +26,7 @@ from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import Shape
 from shardmend.tensors.dtypes import FLOAT32
 from shardmend.tensors.tensor import Copy, Tensor
+from shardmend.tensors.views import stored_views, view_tensors
 
 MAX_EXPANSION = 64
 """Tied names and broadcast views make a model larger than its files, but not by more than this factor."""
@@ -44,7 +47,7 @@ class CheckpointDraft(NamedTuple):
 
 
 def read_parts(
-    storage: Storage, paths: CheckpointPaths, options: ReadOptions, key: str | None, base_shapes: Mapping[str, Shape]
+    storage: Storage, paths: CheckpointPaths, options: ReadOptions, key: str | None, base: BaseModel | None
 ) -> CheckpointDraft:
     """Read and join all parts, and compare the weights with the config and with the base model's shapes."""
     parts = _read_weight_parts(paths, options, key)
@@ -56,6 +59,7 @@ def read_parts(
         findings.append(catalogue.BAD_SIDE_FILE(error.finding.message, config_path, severity="warning"))
     owns_config = config_path is not None and storage.parent(config_path) not in paths.outer
 
+    base_shapes = base.shapes_in_form_of(_shapes_of(parts[0][1]), config) if base and parts else {}
     step = trainer_step(storage, paths.home)
     saved_manifest = manifest.read_manifest(storage, paths.home)
     if parts:
@@ -153,12 +157,18 @@ def _join_weight_parts(parts: _ReadParts, config: Config | None, base_shapes: Ma
     if not primary.weights and not primary.absent and primary.names_complete:
         raise ShardmendError(f"{primary_part.path} holds no weights.", "Give the path of the model's file or folder.")
     for part, replica in replicas:
+        stored = stored_views({name: tensor.shape for name, tensor in replica.weights.items()})
+        replica.weights = view_tensors(to_form_of(config, stored, _shapes_of(primary)), replica.weights)
         _add_replica(primary, replica, part.path)
         # A resume ignores an export next to training state. Next to exported shards, it loads the single file.
         files = primary.spare_files if primary_part.kind == "training" else primary.suspect_files
         files |= {part.path, *replica.files}
     _let_export_decide_step(primary)
     return primary
+
+
+def _shapes_of(builder: MetadataBuilder) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in builder.weights.items()} | dict.fromkeys(builder.absent, ())
 
 
 def _known_shapes(builders: list[MetadataBuilder], config: Config | None) -> dict[str, Shape]:

@@ -5,10 +5,10 @@ of the tensor's copies and does not list their chunks, so its size depends on th
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy as shallow_copy
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from shardmend.findings.acceptance import apply_accepted
 from shardmend.findings.finding import Finding
@@ -19,6 +19,7 @@ from shardmend.tensors.chunks import CONSTANT_FILE_PREFIX, ChecksumRange, Chunk,
 from shardmend.tensors.geometry import cover_regions, full_region, gaps_between, join_ranges
 from shardmend.tensors.lazy_chunks import UNBOUNDED, Chunks, ChunkSelection, ChunkUnion, FlatChunks, as_chunks
 from shardmend.tensors.tensor import Copy, Label, Tensor
+from shardmend.tensors.views import View, ViewChunks
 
 
 class Damage:
@@ -85,6 +86,8 @@ class Damage:
         for chunk in chunks:
             if not self.touches(chunk.array):
                 intact.append(chunk)
+            elif isinstance(chunks, ViewChunks):  # judge what is stored, of which a transposed box spans everything
+                return list(chunks.filtered(self.intact_chunks))
             elif isinstance(chunk.region, FlatRange):
                 intact += self._intact_parts(chunk.region, chunk.array)
         return intact
@@ -152,6 +155,29 @@ def plan_reads(tensor: Tensor, damage: Damage) -> ReadPlan:
     chunks = ChunkUnion(tuple(parts))
     used = [primary, *borrowed] if intact.numel else borrowed
     return ReadPlan(chunks, "lost" if missing else _choose_label(tensor, chunks, used, damage), tuple(borrowed))
+
+
+def plan_view_reads(
+    view: View, tensors: Mapping[str, Tensor], read_plans: Mapping[str, ReadPlan], damage: Damage
+) -> ReadPlan:
+    """Apply a view to the read plans of the stored tensors. Its label depends only on the parts that it uses."""
+    labels: list[Label] = []
+    borrowed = []
+    for key in view.keys:
+        read_plan, tensor = read_plans[key], tensors[key]
+        if not read_plan.borrowed_copies and read_plan.label != "lost":
+            labels.append(read_plan.label)
+            continue
+        copies = [copy._replace(chunks=ViewChunks(view, {key: copy.chunks})) for copy in read_plan.borrowed_copies]
+        copies = [copy for copy in copies if as_chunks(copy.chunks).numel]
+        labels.append(
+            _choose_label(tensor, ViewChunks(view, {key: read_plan.chunks}), [tensor.copies[0], *copies], damage)
+        )
+        borrowed += copies
+    chunks = ViewChunks(view, {key: as_chunks(read_plans[key].chunks) for key in view.keys})
+    if any(read_plans[key].label == "lost" for key in view.keys) and chunks.numel < prod(view.shape):
+        labels.append("lost")
+    return ReadPlan(chunks, max(labels, key=get_args(Label).index), tuple(borrowed))
 
 
 def _select_intact(shape: Shape, copy: Copy, wanted: list[Region], damage: Damage) -> tuple[Chunks, list[Region]]:

@@ -12,7 +12,6 @@ from shardmend.checkpoints.loading.optimizer import parameters_in_order, read_sc
 from shardmend.findings.errors import ShardmendError
 from shardmend.frameworks.trainer import detect_training_loop
 from shardmend.models.config_match import is_rebuilt_buffer, match_config
-from shardmend.models.families import is_from_transformers_5
 from shardmend.models.names import (
     canonical_name,
     is_adapter_name,
@@ -107,7 +106,7 @@ def _scalar_keys(optimizer: OptimizerState, weights: dict[str, Tensor]) -> set[s
 
 
 def _live_names(checkpoint: LoadedCheckpoint) -> dict[str, str]:
-    """Return the live model's name for each weight. `save_pretrained` changes some, and DeepSpeed none."""
+    """Return the live model's name for each weight. PEFT changes some when it saves, and DeepSpeed none."""
     weights, training = checkpoint.metadata.weights, checkpoint.metadata.training
     if training.engine:
         return {name: name for name in weights}
@@ -117,8 +116,6 @@ def _live_names(checkpoint: LoadedCheckpoint) -> dict[str, str]:
     for name in strip_wrapper_prefixes(keys).values():
         if ".modules_to_save." in name and canonical_name(name) in weights:
             names[canonical_name(name)] = name
-    if "embed_out.weight" in weights and checkpoint.paths.is_export and is_from_transformers_5(checkpoint.config or {}):
-        names["embed_out.weight"] = "lm_head.weight"
     return names
 
 

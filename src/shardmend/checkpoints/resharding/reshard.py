@@ -10,6 +10,7 @@ from shardmend.checkpoints.checking.verification import verify_checkpoint
 from shardmend.checkpoints.formats.torch_state import FSDP_FULL
 from shardmend.checkpoints.formats.torch_targets import scheduler_file
 from shardmend.checkpoints.formats.training_state import Files, TrainingState, torch_file
+from shardmend.checkpoints.loading.forms import conversion_to_trained_form, with_conversion
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions
 from shardmend.checkpoints.loading.optimizer import refuse_partition_state, saved_optimizers
 from shardmend.checkpoints.loading.run_settings import count_data_ranks, read_batch
@@ -86,6 +87,7 @@ def reshard_checkpoint(
     source = replace(checkpoint, config=checkpoint.config or options.base_config)
     if call := _call_if_files_are_kept(source, options):
         return _scale_in_own_files(checkpoint, call, load_options, destination, options.lr_scale)
+    source = with_conversion(source, conversion_to_trained_form(source))
     target, optimizers = _read_supported(source, options)  # refuse what can be refused before all the data is read
     _refuse_damage(checkpoint, load_options)
     training, layout = _plan(source, target, optimizers, options)
@@ -108,6 +110,7 @@ def preview_resume_call(checkpoint: LoadedCheckpoint, options: ReshardOptions, p
     if call := _call_if_files_are_kept(checkpoint, options):
         scale_own_files(checkpoint, options.lr_scale)
         return _call_for_copy(call, checkpoint, path)
+    checkpoint = with_conversion(checkpoint, conversion_to_trained_form(checkpoint))
     target, optimizers = _read_supported(checkpoint, options)
     training, layout = _plan(checkpoint, target, optimizers, options)
     lay_out(training, layout)

@@ -15,8 +15,9 @@ from shardmend.checkpoints.metadata import DeepSpeedState
 from shardmend.checkpoints.resharding.extraction import training_loop_of
 from shardmend.frameworks import deepspeed_config, trainer
 from shardmend.frameworks.saved_state import LIGHTNING_KEY
+from shardmend.models.conversions import is_converted_on_loading
+from shardmend.models.families import is_from_transformers_5
 from shardmend.models.names import is_adapter_name, strip_wrapper_prefixes
-from shardmend.models.renamed_weights import may_be_renamed
 from shardmend.storage.base import Storage, join
 from shardmend.tensors.optimizer import OptimizerState
 from shardmend.tensors.tensor import Tensor
@@ -182,7 +183,7 @@ def _may_have_saved_names(checkpoint: LoadedCheckpoint) -> bool:
     weights = checkpoint.metadata.weights
     if not checkpoint.paths.is_export or any(map(is_adapter_name, weights)) or read_reshard_record(checkpoint):
         return False
-    return may_be_renamed(checkpoint.config or {}, weights)
+    return is_from_transformers_5(checkpoint.config or {}) and is_converted_on_loading(checkpoint.config, weights)
 
 
 def _would_load_wrongly(engine: DeepSpeedState, optimizers: Sequence[OptimizerState]) -> bool:

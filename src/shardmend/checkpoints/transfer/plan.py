@@ -17,6 +17,8 @@ from shardmend.storage.base import Range
 from shardmend.tensors.chunks import Box, ChecksumRange, Chunk, FlatRange, Shape, StoredArray
 from shardmend.tensors.dtypes import FLOAT32, UINT8, DType
 from shardmend.tensors.geometry import as_boxes, select, single_chunk, split_into_bands
+from shardmend.tensors.slicing import ChunkSlicer
+from shardmend.tensors.views import ViewChunks
 
 BUFFER_BYTES = 1 << 20
 """How much is read, tested, cast and written at a time. Less costs more calls, and more falls out of the CPU cache."""
@@ -24,7 +26,11 @@ BAND_BYTES = 2 << 20
 """How much is gathered at a time from column shards or strided views."""
 TASK_BYTES = 16 << 20
 """The output of one task: long enough for the kernel to read ahead, and short enough to keep every thread busy."""
+TRANSPOSED_BAND_BYTES = TASK_BYTES
+"""How much is gathered at a time from a transposed array. Each band needs a piece of every stored row."""
 _MAX_TASK_MOVES = 1024
+_MAX_LISTED_VIEW_ELEMENTS = 1 << 27
+"""A view may have a chunk for each row, so the chunks of a larger one are listed a part at a time."""
 
 
 class LowRank(NamedTuple):
@@ -146,6 +152,17 @@ def _verbatim_moves(data: bytes, offset_bytes: int) -> Iterator[Move]:
 
 
 def _tensor_moves(source: TensorSource, offset_bytes: int) -> Iterator[Move]:
+    if not isinstance(source.chunks, ViewChunks) or source.update or prod(source.shape) <= _MAX_LISTED_VIEW_ELEMENTS:
+        yield from _listed_moves(source, offset_bytes)
+        return
+    slicer, done_bytes = ChunkSlicer(source.shape, source.chunks), 0
+    for band in split_into_bands(source.shape, _MAX_LISTED_VIEW_ELEMENTS):
+        part = TensorSource(source.key, band.sizes, source.dtype, slicer.crop(band), source.position_bytes + done_bytes)
+        yield from _listed_moves(part, offset_bytes + done_bytes)
+        done_bytes += part.size_bytes
+
+
+def _listed_moves(source: TensorSource, offset_bytes: int) -> Iterator[Move]:
     key, dtype, chunks = source.key, source.dtype, list(source.chunks)
     flat_chunks = [(region, array) for region, array in chunks if isinstance(region, FlatRange)]
     if len(flat_chunks) < len(chunks) or source.update:
@@ -164,7 +181,10 @@ def _tensor_moves(source: TensorSource, offset_bytes: int) -> Iterator[Move]:
 def _gather_moves(source: TensorSource, boxes: list[tuple[Box, StoredArray]]) -> Iterator[Move]:
     dtype, update, position_bytes = source.dtype, source.update, source.position_bytes
     widest = max(dtype.itemsize, FLOAT32.itemsize if update else 0, *(array.dtype.itemsize for _, array in boxes))
-    for band in split_into_bands(source.shape, BAND_BYTES // widest):
+    band_numel = BAND_BYTES // widest
+    if not update and any(array.is_transposed for _, array in boxes):
+        band_numel = TRANSPOSED_BAND_BYTES // dtype.itemsize
+    for band in split_into_bands(source.shape, band_numel):
         band_update = _crop_update(update, band) if update else None
         yield Gather(source.key, position_bytes, dtype, band.sizes, list(select(boxes, band)), band_update)
         position_bytes += band.numel * dtype.itemsize

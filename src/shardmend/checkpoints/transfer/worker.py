@@ -1,18 +1,31 @@
 """The inner loop: read, checksum, test, cast and write a task's data, one buffer at a time, while it is in the cache.
 
-A worker's memory is its few buffers, whatever the size of a tensor. Data that needs no cast is read straight
-into the buffer that is written, and one CRC serves for both sides. Every heavy call releases the GIL.
+A worker's memory is its few buffers, whatever the size of a tensor, and transposes share three more.
+Data that needs no cast is read straight into the buffer that is written, and one CRC serves for both sides.
+Every heavy call releases the GIL.
 """
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from math import prod
+from threading import BoundedSemaphore
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
 from isal.isal_zlib import crc32
 
-from shardmend.checkpoints.transfer.plan import BAND_BYTES, BUFFER_BYTES, Gather, LowRank, Stream, Task, input_ranges
+from shardmend.checkpoints.transfer.plan import (
+    BAND_BYTES,
+    BUFFER_BYTES,
+    TRANSPOSED_BAND_BYTES,
+    Gather,
+    LowRank,
+    Stream,
+    Task,
+    input_ranges,
+)
 from shardmend.checkpoints.transfer.values import (
     NON_FINITE_KINDS,
     UNSIGNED,
@@ -23,9 +36,9 @@ from shardmend.checkpoints.transfer.values import (
     find_zero_runs,
 )
 from shardmend.storage.base import Storage
-from shardmend.tensors.chunks import CONSTANT_FILE_PREFIX, ChecksumRange, StoredArray, row_major_strides
+from shardmend.tensors.chunks import CONSTANT_FILE_PREFIX, Box, ChecksumRange, StoredArray, row_major_strides
 from shardmend.tensors.dtypes import FLOAT32, DType
-from shardmend.tensors.geometry import crop
+from shardmend.tensors.geometry import crop, split_into_bands
 
 Sink = Callable[[str, int, memoryview], None]
 """A function that takes a file's name, an offset in it, and the bytes to write there."""
@@ -33,6 +46,8 @@ Sink = Callable[[str, int, memoryview], None]
 WORKER_BYTES = 2 * BUFFER_BYTES + 3 * BAND_BYTES + (2 << 20)
 """The size of all of one worker's buffers, including those of its `Caster`."""
 
+_MAX_LARGE_BANDS = 3
+_BLOCK_ROWS = 32
 _SKIP_BYTES = 32 << 10
 """In a strided view, a gap up to this size is cheaper to read through than to skip with another call."""
 
@@ -61,6 +76,34 @@ class TaskResult(NamedTuple):
 def _allocate(size_bytes: int) -> Bytes:
     """Return a page-aligned buffer, which the kernel copies fastest. Pages that are never touched cost nothing."""
     return np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON), np.uint8)
+
+
+_LARGE_BANDS = BoundedSemaphore(_MAX_LARGE_BANDS)
+_idle_large_bands: list[Bytes] = []
+
+
+@contextmanager
+def _large_band() -> Iterator[Bytes]:
+    """Lend one of the few buffers for transposed bands, which all workers share."""
+    with _LARGE_BANDS:
+        try:
+            buffer = _idle_large_bands.pop()
+        except IndexError:
+            buffer = _allocate(TRANSPOSED_BAND_BYTES)
+        try:
+            yield buffer
+        finally:
+            _idle_large_bands.append(buffer)
+
+
+def _slices(box: Box) -> tuple[slice | EllipsisType, ...]:
+    return (*(slice(offset, offset + size) for offset, size in zip(*box, strict=True)), ...)
+
+
+def _copy_in_blocks(tile: Bytes, into: Bytes) -> None:
+    """Copy a tile into a transposed view, a few of its rows at a time, so that both sides stay in the CPU's cache."""
+    for start in range(0, tile.shape[-2], _BLOCK_ROWS):
+        into[..., start : start + _BLOCK_ROWS, :] = tile[..., start : start + _BLOCK_ROWS, :]
 
 
 class Worker:
@@ -169,27 +212,43 @@ class Worker:
 
     def _gather(self, move: Gather) -> None:
         dtype = FLOAT32 if move.update else move.dtype
-        unsigned = UNSIGNED[dtype.itemsize]
-        data = self._band[: prod(move.shape) * dtype.itemsize]
-        band = data.view(unsigned).reshape(move.shape)
-        for offsets, array in move.parts:
-            raw = self._raw[: array.numel * array.dtype.itemsize]
-            if array.strides is None:
-                self._read(array.file, array.offset_bytes, raw.data)
-                if array.checksum_range.crc is not None:
-                    self._note_read(array, crc32(raw.data))
-                self._note_zeros(array, array.offset_bytes, raw)
-            else:
-                self._read_strided(array, raw.view(UNSIGNED[array.dtype.itemsize]).reshape(array.shape))
-            out = raw if array.dtype == dtype else self._converted[: array.numel * dtype.itemsize]
-            self._test_and_cast(move.key, array, raw, out, dtype)
-            window = tuple(slice(offset, offset + size) for offset, size in zip(offsets, array.shape, strict=True))
-            band[window] = out.view(unsigned).reshape(array.shape)
-        if move.update:
-            data = self._add_update(move, move.update, data)
-        self._note_produced(move, crc32(data.data) if self._digest else 0)
-        self._flush()
-        self._write(data)
+        size_bytes = prod(move.shape) * dtype.itemsize
+        with _large_band() if size_bytes > BAND_BYTES else nullcontext(self._band) as buffer:
+            data = buffer[:size_bytes]
+            band = data.view(UNSIGNED[dtype.itemsize]).reshape(move.shape)
+            for offsets, array in move.parts:
+                self._gather_part(move.key, array, band[_slices(Box(offsets, array.shape))], dtype)
+            if move.update:
+                data = self._add_update(move, move.update, data)
+            self._note_produced(move, crc32(data.data) if self._digest else 0)
+            self._flush()
+            self._write(data)
+
+    def _gather_part(self, key: str, part: StoredArray, into: Bytes, dtype: DType) -> None:
+        """Fill `into` from an array. A transposed one is read in the order of its file, one tile at a time."""
+        if not part.is_transposed:
+            into[...] = self._read_part(key, part, dtype)
+            return
+        strides = part.strides or ()
+        axes = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        stored = part.view(0, tuple(part.shape[axis] for axis in axes), tuple(strides[axis] for axis in axes))
+        for tile in split_into_bands(stored.shape, BAND_BYTES // max(dtype.itemsize, part.dtype.itemsize)):
+            _copy_in_blocks(self._read_part(key, crop(stored, *tile), dtype), into.transpose(axes)[_slices(tile)])
+
+    def _read_part(self, key: str, array: StoredArray, dtype: DType) -> Bytes:
+        """Read, test and cast an array that fits the buffers. The result has its shape."""
+        raw = self._raw[: array.numel * array.dtype.itemsize]
+        if array.strides is None:
+            self._read(array.file, array.offset_bytes, raw.data)
+            if array.checksum_range.crc is not None:
+                self._note_read(array, crc32(raw.data))
+            self._note_zeros(array, array.offset_bytes, raw)
+        else:
+            self._read_strided(array, raw.view(UNSIGNED[array.dtype.itemsize]).reshape(array.shape))
+        out = raw if array.dtype == dtype else self._converted[: array.numel * dtype.itemsize]
+        self._test_and_cast(key, array, raw, out, dtype)
+        values: Bytes = out.view(UNSIGNED[dtype.itemsize]).reshape(array.shape)
+        return values
 
     def _add_update(self, move: Gather, update: LowRank, band: Bytes) -> Bytes:
         """Add a low-rank update to a band in float32, and round the sum once."""
@@ -213,6 +272,7 @@ class Worker:
         if array.span_bytes <= BUFFER_BYTES and not sparse:
             span = self._strided[: array.span_bytes]
             self._read(array.file, array.offset_bytes, span.data)
+            self._note_zeros(array, array.offset_bytes, span)
             into[...] = np.ndarray(array.shape, into.dtype, span, strides=steps)
             return
         step = 1 if sparse else max(1, (BUFFER_BYTES - slice_bytes) // stride_bytes + 1)
