@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import shardmend
 from shardmend.training import resume
+
 from support import faults
 
 TEXT = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2, "vocab_size": 31}
@@ -79,7 +80,9 @@ def assert_same(actual, expected):
 
 
 def labels_in(folder):
-    return {name: entry["label"] for name, entry in json.loads((folder / "shardmend.json").read_text())["tensors"].items()}
+    return {
+        name: entry["label"] for name, entry in json.loads((folder / "shardmend.json").read_text())["tensors"].items()
+    }
 
 
 def cut_inside(path, values):

@@ -14,10 +14,11 @@ from shardmend.checkpoints.recovery.comparator import Agreement, compare_replica
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.checkpoints.transfer.executor import Executor
 from shardmend.checkpoints.transfer.plan import TensorSource, array_source, tasks_for
-from shardmend.models.names import is_parameter_name
+from shardmend.models.names import is_parameter_name, is_trained_matrix
 from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import StoredArray
 from shardmend.tensors.geometry import as_boxes, crop, first_band, select
+from shardmend.tensors.lazy_chunks import as_chunks
 from shardmend.tensors.tensor import Tensor
 
 _MAX_SMALL_MODEL_ELEMENTS = 4_000_000
@@ -63,10 +64,14 @@ def replicated_parameters(metadata: CheckpointMetadata) -> dict[str, Tensor]:
     return {
         name: tensor
         for name, tensor in metadata.stored_weights().items()
-        if len(tensor.copies) > 1
-        and all(copy.dtype.castable for copy in tensor.copies)
-        and (tensor.role == "parameter" or (tensor.role == "unknown" and is_parameter_name(name, len(tensor.shape))))
+        if len(tensor.copies) > 1 and all(copy.dtype.castable for copy in tensor.copies) and _is_parameter(name, tensor)
     }
+
+
+def _is_parameter(name: str, tensor: Tensor) -> bool:
+    if tensor.role != "unknown":
+        return tensor.role == "parameter"
+    return is_parameter_name(name, len(tensor.shape)) or is_trained_matrix(name, tensor.shape, tensor.role)
 
 
 def is_always_compared_in_full(metadata: CheckpointMetadata) -> bool:
@@ -89,11 +94,12 @@ def _choose_samples(metadata: CheckpointMetadata, damage: Damage, thorough: bool
             damage.intact_chunks(copy.chunks) for copy in tensor.copies if copy.origin != "fallback"
         )
         for replica_chunks in replicas:
+            searchable = as_chunks(replica_chunks)  # stacked experts have a chunk each
             for chunk in primary_chunks:
                 if not any(needs_sample(chunk.array, a) or needs_all(chunk.array, a) for _, a in replica_chunks):
                     continue
                 for box, primary in as_boxes(tensor.shape, [chunk]):
-                    for offsets, replica in select(as_boxes(tensor.shape, replica_chunks), box):
+                    for offsets, replica in select(as_boxes(tensor.shape, searchable.within(tensor.shape, box)), box):
                         if needs_all(primary, replica):
                             yield Sample(name, crop(primary, offsets, replica.shape), replica)
                         elif needs_sample(primary, replica):
