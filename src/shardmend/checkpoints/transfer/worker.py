@@ -225,15 +225,20 @@ class Worker:
             self._write(data)
 
     def _gather_part(self, key: str, part: StoredArray, into: Bytes, dtype: DType) -> None:
-        """Fill `into` from an array. A transposed one is read in the order of its file, one tile at a time."""
-        if not part.is_transposed:
+        """Fill `into` from an array, one tile at a time. A transposed array is read in the order of its file."""
+        tile_numel, is_transposed = BAND_BYTES // max(dtype.itemsize, part.dtype.itemsize), part.is_transposed
+        if not is_transposed and part.numel <= tile_numel:
             into[...] = self._read_part(key, part, dtype)
             return
-        strides = part.strides or ()
+        strides = part.strides or row_major_strides(part.shape)
         axes = sorted(range(len(strides)), key=lambda axis: -strides[axis])
         stored = part.view(0, tuple(part.shape[axis] for axis in axes), tuple(strides[axis] for axis in axes))
-        for tile in split_into_bands(stored.shape, BAND_BYTES // max(dtype.itemsize, part.dtype.itemsize)):
-            _copy_in_blocks(self._read_part(key, crop(stored, *tile), dtype), into.transpose(axes)[_slices(tile)])
+        for tile in split_into_bands(stored.shape, tile_numel):
+            values, target = self._read_part(key, crop(stored, *tile), dtype), into.transpose(axes)[_slices(tile)]
+            if is_transposed:
+                _copy_in_blocks(values, target)
+            else:
+                target[...] = values
 
     def _read_part(self, key: str, array: StoredArray, dtype: DType) -> Bytes:
         """Read, test and cast an array that fits the buffers. The result has its shape."""
