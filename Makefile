@@ -2,7 +2,7 @@ PYTHON ?= python3
 BENCH_DATA ?= build/bench
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs models seaweedfs
+.PHONY: demo test lint bench docs families models seaweedfs
 
 demo: .venv/core
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -22,6 +22,10 @@ bench: .venv/dev
 
 docs: .venv/core
 	$(BIN)/python docs/generate.py
+
+# The table of model families, from the installed Transformers. It takes about five minutes.
+families: .venv/dev
+	$(BIN)/python -m tools.families
 
 # Pretrained models whose zeros and large values have to stay healthy. Without them, those tests are skipped.
 models: .venv/dev

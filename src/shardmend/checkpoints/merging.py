@@ -14,7 +14,7 @@ from isal.isal_zlib import crc32
 
 from shardmend.checkpoints.checking.next_actions import build_report
 from shardmend.checkpoints.checking.verification import verify_checkpoint
-from shardmend.checkpoints.export.conversion import ExportPlan, convert_tensors
+from shardmend.checkpoints.export.conversion import ExportPlan, convert_tensors, keep_fp32_modules
 from shardmend.checkpoints.export.lora import refuse_damaged_base
 from shardmend.checkpoints.export.optimizer_state import add_optimizer
 from shardmend.checkpoints.export.planning import ExportOptions, plan_export
@@ -164,6 +164,7 @@ class Merger:
             return None
         stored = {**metadata.weights, **plan.extra_tensors}
         read_plans = read_plans | {key: plan_reads(tensor, damage) for key, tensor in plan.extra_tensors.items()}
+        keep_fp32_modules(plan, stored, self.checkpoint.config, self.options.dtype, self.checkpoint.paths.path)
         converted = convert_tensors(plan, stored, read_plans, damage, self.options.dtype)
         storage = plan.storage or self.checkpoint.storage
         weights = WeightFiles(converted, stored, storage, damage, self.options.max_shard_bytes)

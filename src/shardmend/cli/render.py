@@ -112,7 +112,7 @@ class Page:
                     "", "`repair` can take them from an older checkpoint (--fill-from) or the base model (--base)."
                 )
         elif report.complete is None:
-            self.row("complete", "not tested: the architecture is unknown, and no --base lists the model's tensors")
+            self.row("complete", "not tested: the model's tensors are known neither from a config nor from --base")
         elif not report.complete:
             self.row("complete", "no: the checkpoint was saved without its frozen weights")
 

@@ -194,7 +194,8 @@ POSSIBLY_INCOMPLETE = rule(
     "ckpt-possibly-incomplete",
     "warning",
     "The checkpoint does not record how many files it has, so the last rank's file or a frozen pipeline layer's file "
-    "could be missing unnoticed. It is not exported as a model until that is ruled out.",
+    "could be missing unnoticed. Or a model of an unknown family lacks a tensor that its other layers, the previous "
+    "checkpoint or the base model have. It is not exported as a model until that is ruled out.",
     "Add --base with the model that training started from, so that the shapes can be compared.",
 )
 SHAPE_MISMATCH = rule(

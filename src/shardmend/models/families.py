@@ -1,238 +1,281 @@
-"""Derives a model's parameters from its config. To add a family, write one generator and one row of `FAMILIES`."""
+"""Derives a Transformers model's tensors from its config, with the table in `families.jsonl`.
 
+`make families` generates the table from Transformers. Its first line describes the table, and each other line holds
+one `model_type`: a formula for every model class and for every attribute of the config. Only the lines that a command
+needs are parsed. Names are those of the live model's `state_dict()`.
+"""
+
+import json
+import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from itertools import cycle
+from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardmend.models.formulas import EVALUATION_ERRORS, Evaluator, Leaf, Module, NotDerivedError
 from shardmend.tensors.chunks import Shape
 
 Config = Mapping[str, Any]
-Parameters = Iterator[tuple[str, Shape]]
+Family = Mapping[str, Any]
 
-MAX_LAYERS = 2_000
+TABLE = Path(__file__).with_name("families.jsonl")
 _MAX_CONFIG_DEPTH = 3
+_MAX_TENSORS = 500_000
+_CHANGES_TENSORS = ("quantization_config", "pruned_heads")
+"""Transformers applies these options of any config outside the model's constructor."""
 
 
-class Family(NamedTuple):
-    """Describes the architecture of one `model_type`."""
+class ExpectedTensor(NamedTuple):
+    """Describes one entry of a model's state dict."""
 
-    backbone: str
-    """The attribute that holds the model's body, which is everything but its head."""
-    parameters: Callable[[Config], Parameters]
-    """Yields the name and shape of every parameter of the body, the input embedding first."""
-    head: str | None
-    """The output embedding of the causal language model, as `save_pretrained` names it."""
-    tied_by_default: bool
+    shape: Shape | None
+    """None for the few tensors of which only the name was derived."""
+    is_parameter: bool
+    module_kind: str
+    """The class that its module derives from, such as `Linear`, `Conv1D`, `Embedding` or `LayerNorm`, or ""."""
 
 
-class ModelParameters(NamedTuple):
-    """Holds the shapes of the parameters in the body of one model."""
+class Submodel(NamedTuple):
+    """Describes a `PreTrainedModel` inside a model, or the model itself."""
 
-    family: Family
-    body: dict[str, Shape]
+    class_name: str
+    model_type: str
+
+
+@dataclass
+class ExpectedModel:
+    """Describes the model that one class builds from one config. Results are cached, so never change one."""
+
+    class_name: str
+    body: str = ""
+    """The prefix of the model without its head, such as `model.`. It is empty for a class that has no head."""
+    embedding: str | None = None
+    """The token embedding."""
+    head: str | None = None
+    """The output embedding, which gives a score to each token."""
+    tensors: dict[str, ExpectedTensor] = field(default_factory=dict)
+    """The state dict in its order, which is also that of `named_parameters()`. Tied tensors appear under each name."""
+    ties: dict[str, str] = field(default_factory=dict)
+    """Maps each tensor that Transformers ties to another one, and therefore does not save, to that one."""
+    submodels: dict[str, Submodel] = field(default_factory=dict)
+    """The submodels by their prefix, outermost first. The model itself has the empty prefix."""
+    patterns: dict[str, list[str]] = field(default_factory=dict)
+    """The patterns of names that the classes declare: `fp32_always`, `fp32_under_fp16`, `optional` and `ignored`."""
+    unsaved: set[str] = field(default_factory=set)
+    """The tensors that `save_pretrained` leaves out, because loading computes them."""
 
     @property
-    def embedding(self) -> str:
-        """Return the name of the input embedding."""
-        return next(iter(self.body))
+    def shapes(self) -> dict[str, Shape]:
+        """Return the shapes that are known, by name."""
+        return {name: tensor.shape for name, tensor in self.tensors.items() if tensor.shape is not None}
+
+    @property
+    def parameters(self) -> dict[str, Shape | None]:
+        """Return the shapes of `named_parameters()`, which lists tied parameters once, under the first name."""
+        first_names: dict[str, str] = {}
+        for name, tensor in self.tensors.items():
+            if tensor.is_parameter:
+                first_names.setdefault(self.ties.get(name, name), name)
+        return {name: self.tensors[name].shape for name in first_names.values()}
+
+    @property
+    def parameter_count(self) -> int | None:
+        """Return the number of elements in the parameters, or None if a shape is not known."""
+        sizes = [prod(shape) for shape in self.parameters.values() if shape is not None]
+        return sum(sizes) if len(sizes) == len(self.parameters) else None
+
+    def is_optional(self, name: str) -> bool:
+        """Return whether `from_pretrained` accepts weights that lack this tensor."""
+        return name in self.unsaved or any(re.search(pattern, name) for pattern in self.patterns.get("optional", ()))
+
+    def is_ignored(self, name: str) -> bool:
+        """Return whether `from_pretrained` drops a tensor on purpose, such as a layer for multi-token prediction."""
+        return any(re.search(pattern, name) for pattern in self.patterns.get("ignored", ()))
 
 
-def _linear(name: str, inputs: int, outputs: int, bias: object) -> Parameters:
-    yield f"{name}.weight", (outputs, inputs)
-    if bias:
-        yield f"{name}.bias", (outputs,)
+@cache
+def table_header() -> Mapping[str, Any]:
+    """Return the table's first line: the release of Transformers, and each family's modules that stay in fp32."""
+    with TABLE.open("rb") as file:
+        header: Mapping[str, Any] = json.loads(file.readline())
+    return header
 
 
-def _norm(name: str, width: int, *, bias: bool = True) -> Parameters:
-    yield f"{name}.weight", (width,)
-    if bias:
-        yield f"{name}.bias", (width,)
+@cache
+def load_family(model_type: str) -> Family | None:
+    """Return the table's line for a family, or None if it has none."""
+    start = json.dumps({"model_type": model_type}, separators=(",", ":")).encode().removesuffix(b"}") + b","
+    with TABLE.open("rb") as file:
+        return next((json.loads(line) for line in file if line.startswith(start)), None)
 
 
-def _layers(prefix: str, count: int) -> list[str]:
-    if count > MAX_LAYERS:
-        raise ValueError(count)
-    return [f"{prefix}.{index}" for index in range(count)]
+def _family_of(config: Config) -> Family | None:
+    model_type = config.get("model_type")
+    return load_family(model_type) if isinstance(model_type, str) else None
 
 
-def _attention_widths(config: Config) -> tuple[int, int, int]:
-    """Return the width of one head, of all query heads, and of all key heads."""
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    return head_dim, head_dim * heads, head_dim * (config.get("num_key_value_heads") or heads)
+def model_classes(config: Config) -> list[str]:
+    """Return the known classes of a config's family, starting with the one that people usually train."""
+    family = _family_of(config)
+    return list(family["classes"]) if family else []
 
 
-def _llama(config: Config) -> Parameters:
-    model_type, width, mlp_width = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    head_dim, queries, keys = _attention_widths(config)
-    bias = model_type not in ("mistral", "qwen2") and config.get("attention_bias")
-    mlp_bias = model_type == "llama" and config.get("mlp_bias")
-    yield "embed_tokens.weight", (config["vocab_size"], width)
-    for layer in _layers("layers", config["num_hidden_layers"]):
-        if model_type == "phi3":
-            yield from _linear(f"{layer}.self_attn.qkv_proj", width, queries + 2 * keys, False)
-            yield from _linear(f"{layer}.mlp.gate_up_proj", width, 2 * mlp_width, False)
-        else:
-            for name, outputs in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
-                yield from _linear(f"{layer}.self_attn.{name}", width, outputs, bias or model_type == "qwen2")
-            yield from _linear(f"{layer}.mlp.gate_proj", width, mlp_width, mlp_bias)
-            yield from _linear(f"{layer}.mlp.up_proj", width, mlp_width, mlp_bias)
-        yield from _linear(f"{layer}.self_attn.o_proj", queries, width, bias and model_type != "phi3")
-        yield from _linear(f"{layer}.mlp.down_proj", mlp_width, width, mlp_bias)
-        norms = {"input_layernorm": width, "post_attention_layernorm": width}
-        if model_type in ("gemma2", "gemma3_text"):
-            norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
-        if model_type in ("qwen3", "gemma3_text"):
-            norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
-        for name, size in norms.items():
-            yield from _norm(f"{layer}.{name}", size, bias=False)
-    yield from _norm("norm", width, bias=False)
+def named_class(config: Config) -> str | None:
+    """Return the class that a config names under `architectures`, whether or not the table has it."""
+    classes = config.get("architectures")
+    # `fully_shard` gives the model a class whose name has this prefix.
+    return str(classes[0]).removeprefix("FSDP") if isinstance(classes, list) and classes else None
 
 
-def _phi(config: Config) -> Parameters:
-    width, mlp_width = config["hidden_size"], config["intermediate_size"]
-    head_dim, queries, keys = _attention_widths(config)
-    yield "embed_tokens.weight", (config["vocab_size"], width)
-    for layer in _layers("layers", config["num_hidden_layers"]):
-        for name, outputs in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
-            yield from _linear(f"{layer}.self_attn.{name}", width, outputs, True)
-        yield from _linear(f"{layer}.self_attn.dense", queries, width, True)
-        if config.get("qk_layernorm"):
-            yield from _norm(f"{layer}.self_attn.q_layernorm", head_dim)
-            yield from _norm(f"{layer}.self_attn.k_layernorm", head_dim)
-        yield from _linear(f"{layer}.mlp.fc1", width, mlp_width, True)
-        yield from _linear(f"{layer}.mlp.fc2", mlp_width, width, True)
-        yield from _norm(f"{layer}.input_layernorm", width)
-    yield from _norm("final_layernorm", width)
+def auto_class(config: Config, auto_name: str) -> str | None:
+    """Return the class that an Auto class, such as `AutoModelForCausalLM`, chooses for a config."""
+    family = _family_of(config)
+    return str(family["auto"][auto_name][0]) if family and auto_name in family["auto"] else None
 
 
-def _gpt2(config: Config) -> Parameters:
-    width = config["n_embd"]
-    mlp_width = config.get("n_inner") or 4 * width
-    matrices = {
-        "attn.c_attn": (width, 3 * width),
-        "attn.c_proj": (width, width),
-        "mlp.c_fc": (width, mlp_width),
-        "mlp.c_proj": (mlp_width, width),
-    }
-    yield "wte.weight", (config["vocab_size"], width)
-    yield "wpe.weight", (config["n_positions"], width)
-    for layer in _layers("h", config["n_layer"]):
-        for name, shape in matrices.items():
-            yield f"{layer}.{name}.weight", shape
-            yield f"{layer}.{name}.bias", shape[1:]
-        yield from _norm(f"{layer}.ln_1", width)
-        yield from _norm(f"{layer}.ln_2", width)
-    yield from _norm("ln_f", width)
+def expected_model(config: Config, class_name: str | None = None) -> ExpectedModel | None:
+    """Return the model that a class builds from a config. By default it is the class that the config names.
 
-
-def _gpt_neox(config: Config) -> Parameters:
-    width, mlp_width, bias = config["hidden_size"], config["intermediate_size"], config.get("attention_bias", True)
-    yield "embed_in.weight", (config["vocab_size"], width)
-    for layer in _layers("layers", config["num_hidden_layers"]):
-        yield from _linear(f"{layer}.attention.query_key_value", width, 3 * width, bias)
-        yield from _linear(f"{layer}.attention.dense", width, width, bias)
-        yield from _linear(f"{layer}.mlp.dense_h_to_4h", width, mlp_width, True)
-        yield from _linear(f"{layer}.mlp.dense_4h_to_h", mlp_width, width, True)
-        yield from _norm(f"{layer}.input_layernorm", width)
-        yield from _norm(f"{layer}.post_attention_layernorm", width)
-    yield from _norm("final_layer_norm", width)
-
-
-def _opt(config: Config) -> Parameters:
-    width, mlp_width, bias = config["hidden_size"], config["ffn_dim"], config.get("enable_bias", True)
-    embed_width = config.get("word_embed_proj_dim") or width
-    norms = []
-    yield "decoder.embed_tokens.weight", (config["vocab_size"], embed_width)
-    yield "decoder.embed_positions.weight", (config["max_position_embeddings"] + 2, width)
-    if embed_width != width:
-        yield from _linear("decoder.project_in", embed_width, width, False)
-        yield from _linear("decoder.project_out", width, embed_width, False)
-    for layer in _layers("decoder.layers", config["num_hidden_layers"]):
-        for name in ("q_proj", "k_proj", "v_proj", "out_proj"):
-            yield from _linear(f"{layer}.self_attn.{name}", width, width, bias)
-        yield from _linear(f"{layer}.fc1", width, mlp_width, bias)
-        yield from _linear(f"{layer}.fc2", mlp_width, width, bias)
-        norms += [f"{layer}.self_attn_layer_norm", f"{layer}.final_layer_norm"]
-    if config.get("do_layer_norm_before", True) and not config.get("_remove_final_layer_norm"):
-        norms.append("decoder.final_layer_norm")
-    if config.get("layer_norm_elementwise_affine", True):
-        for name in norms:
-            yield from _norm(name, width)
-
-
-def _falcon(config: Config) -> Parameters:
-    width, heads, bias = config["hidden_size"], config["num_attention_heads"], config.get("bias")
-    mlp_width, is_new = config.get("ffn_hidden_size") or 4 * width, config.get("new_decoder_architecture")
-    key_heads = heads
-    if is_new:
-        key_heads = config.get("num_kv_heads") or heads
-    elif config.get("multi_query", True):
-        key_heads = 1
-    if not config.get("parallel_attn", True):
-        norms = ["input_layernorm", "post_attention_layernorm"]
-    elif (config.get("num_ln_in_parallel_attn") or (2 if is_new else 1)) == 2:
-        norms = ["ln_attn", "ln_mlp"]
-    else:
-        norms = ["input_layernorm"]
-    yield "word_embeddings.weight", (config["vocab_size"], width)
-    for layer in _layers("h", config["num_hidden_layers"]):
-        fused = width + 2 * key_heads * (width // heads)
-        yield from _linear(f"{layer}.self_attention.query_key_value", width, fused, bias)
-        yield from _linear(f"{layer}.self_attention.dense", width, width, bias)
-        yield from _linear(f"{layer}.mlp.dense_h_to_4h", width, mlp_width, bias)
-        yield from _linear(f"{layer}.mlp.dense_4h_to_h", mlp_width, width, bias)
-        for name in norms:
-            yield from _norm(f"{layer}.{name}", width)
-    yield from _norm("ln_f", width)
-
-
-def _bert(config: Config) -> Parameters:
-    """Yield the parameters without the pooler, which only some of the model classes have."""
-    width, mlp_width = config["hidden_size"], config["intermediate_size"]
-    yield "embeddings.word_embeddings.weight", (config["vocab_size"], width)
-    yield "embeddings.position_embeddings.weight", (config["max_position_embeddings"], width)
-    yield "embeddings.token_type_embeddings.weight", (config["type_vocab_size"], width)
-    yield from _norm("embeddings.LayerNorm", width)
-    for layer in _layers("encoder.layer", config["num_hidden_layers"]):
-        for name in ("self.query", "self.key", "self.value", "output.dense"):
-            yield from _linear(f"{layer}.attention.{name}", width, width, True)
-        yield from _linear(f"{layer}.intermediate.dense", width, mlp_width, True)
-        yield from _linear(f"{layer}.output.dense", mlp_width, width, True)
-        yield from _norm(f"{layer}.attention.output.LayerNorm", width)
-        yield from _norm(f"{layer}.output.LayerNorm", width)
-
-
-FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), Family("model", _llama, "lm_head.weight", False)),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), Family("model", _llama, "lm_head.weight", True)),
-    "phi": Family("model", _phi, "lm_head.weight", False),
-    "gpt2": Family("transformer", _gpt2, "lm_head.weight", True),
-    "gpt_neox": Family("gpt_neox", _gpt_neox, "embed_out.weight", False),
-    "opt": Family("model", _opt, "lm_head.weight", True),
-    "falcon": Family("transformer", _falcon, "lm_head.weight", True),
-    "bert": Family("bert", _bert, None, True),
-}
-
-
-def parameters_from_config(config: Config) -> ModelParameters | None:
-    """Return the model's parameters, or None for an unknown family or an incomplete, quantised or pruned config."""
-    family = FAMILIES.get(str(config.get("model_type")))
-    if family is None or config.get("quantization_config") or config.get("pruned_heads"):
+    The result is None if the table lacks the family or the class, if the config sets an option whose effect was not
+    derived, or if Transformers could not build a model from it either.
+    """
+    class_name = class_name or named_class(config) or next(iter(model_classes(config)), None)
+    if class_name not in model_classes(config):
         return None
-    # Arithmetic on a string or a list would repeat it, to any length.
-    numbers = {key: value for key, value in config.items() if isinstance(value, int) or key == "model_type"}
     try:
-        return ModelParameters(family, dict(family.parameters(numbers)))
-    except (KeyError, ValueError, ZeroDivisionError):
+        return _cached_model(json.dumps(config, default=str), class_name)
+    except EVALUATION_ERRORS:
         return None
 
 
-def model_types_in(config: Config, depth: int = 0) -> Iterator[str]:
-    """Yield the family of a model and those of its parts, such as a vision tower."""
-    yield str(config.get("model_type"))
+@lru_cache(maxsize=32)
+def _cached_model(config_text: str, class_name: str) -> ExpectedModel:
+    config = json.loads(config_text)
+    is_newer = is_newer_than_table(config)
+    for part in nested_configs(config):
+        if _sets_unknown_option(part, is_newer=is_newer):
+            raise NotDerivedError
+    return evaluate_class(config, class_name, load_family)
+
+
+def _sets_unknown_option(config: Config, *, is_newer: bool) -> bool:
+    if any(config.get(key) for key in _CHANGES_TENSORS):
+        return True
+    family = _family_of(config)
+    if family is None:
+        return False
+    if config.get("per_layer_config") and "per_layer_config" not in family["reads"]:
+        return True
+    # The table's release ignores the keys that it does not know. The release that saved the config may not.
+    return is_newer and not config.keys() <= {*family["settings"], *family["reads"], *table_header()["common_keys"]}
+
+
+def evaluate_class(config: Config, class_name: str, load: Callable[[str], Family | None]) -> ExpectedModel:
+    """Evaluate a class's formula with the families that `load` returns. Raises one of `EVALUATION_ERRORS`."""
+    family = load(config["model_type"])
+    if family is None:
+        raise NotDerivedError
+    root = Evaluator(family, config, load).evaluate(family["classes"][class_name])
+    model = ExpectedModel(class_name)
+    _add_module(model, "", root)
+    if root.model and root.model.get("body") in root:
+        model.body = f"{root.model['body']}."
+    for name, source in model.ties.items():
+        model.ties[name] = source = model.ties.get(source, source)
+        model.tensors[name] = model.tensors[name]._replace(shape=model.tensors[source].shape)
+    _find_embeddings(model, [config_setting(text_config(config), "vocab_size"), config.get("vocab_size")])
+    return model
+
+
+def _find_embeddings(model: ExpectedModel, vocab_sizes: list[object]) -> None:
+    def with_row_per_token(kind: str) -> list[str]:
+        shapes = {name: tensor.shape for name, tensor in model.tensors.items() if tensor.module_kind == kind}
+        return [name for name, shape in shapes.items() if shape and len(shape) == 2 and shape[0] in vocab_sizes]
+
+    # In a small model, other matrices may have as many rows.
+    embeddings = [name for name in with_row_per_token("Embedding") if not re.search("pos|wpe|type", name)]
+    heads = [name for name in with_row_per_token("Linear") if not re.search(r"\.\d+\.", name)]
+    heads = [name for name in heads if not model.body or not name.startswith(model.body)]
+    if embeddings:
+        model.embedding = model.ties.get(embeddings[0], embeddings[0])
+        model.head = heads[-1] if heads else None
+
+
+def _add_module(model: ExpectedModel, prefix: str, module: Module) -> None:
+    """Add a module's tensors in torch's order: its parameters, its buffers, and then those of its submodules."""
+    if len(model.tensors) > _MAX_TENSORS:
+        raise NotDerivedError
+    if module.model:
+        model.submodels[prefix] = Submodel(module.model["class"], module.model["model_type"])
+    leaves = {name: child for name, child in module.items() if isinstance(child, Leaf)}
+    for name, leaf in sorted(leaves.items(), key=lambda item: not item[1].is_parameter):
+        model.tensors[prefix + name] = ExpectedTensor(leaf.shape, leaf.is_parameter, module.kind)
+    for name, child in module.items():
+        if isinstance(child, Module):
+            _add_module(model, f"{prefix}{name}.", child)
+    if module.model:
+        _add_declarations(model, prefix, module.model)
+
+
+def _add_declarations(model: ExpectedModel, prefix: str, declared: Mapping[str, Any]) -> None:
+    def matching(pattern: str) -> list[str]:
+        return sorted(filter(re.compile(f"{re.escape(prefix)}(?:{pattern})").match, model.tensors))
+
+    for target, source in (declared.get("ties") or {}).items():
+        model.ties |= zip(matching(target), cycle(matching(source)), strict=False)
+    model.unsaved |= {prefix + name for name in declared.get("unsaved") or ()}
+    for key in ("fp32_always", "fp32_under_fp16", "optional", "ignored"):
+        model.patterns.setdefault(key, []).extend(declared.get(key) or ())
+
+
+def config_setting(config: Config, name: str) -> Any:
+    """Return an attribute of a config as Transformers computes it, or None if it has no such attribute.
+
+    That includes defaults, derived values and aliases: GPT-2's `hidden_size` is its `n_embd`.
+    """
+    family = _family_of(config)
+    if family is None:
+        return config.get(name)
+    try:
+        return Evaluator(family, config, load_family).setting(name)
+    except EVALUATION_ERRORS:
+        return None
+
+
+def text_config(config: Config) -> Config:
+    """Return the config of the language model, which a multimodal model has inside its own."""
+    inner = config_setting(config, "text_config")
+    return inner if isinstance(inner, dict) else config
+
+
+def nested_configs(config: Config, depth: int = 0) -> Iterator[Config]:
+    """Yield a config and those of its parts, such as a vision tower."""
+    yield config
     for value in config.values():
         if isinstance(value, dict) and depth < _MAX_CONFIG_DEPTH:
-            yield from model_types_in(value, depth + 1)
+            yield from nested_configs(value, depth + 1)
+
+
+def model_types_in(config: Config) -> list[str]:
+    """Return the family of a model and those of its parts."""
+    return [str(part.get("model_type")) for part in nested_configs(config)]
+
+
+def _release(version: object) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", str(version))[:2]]
+
+
+def is_newer_than_table(config: Config) -> bool:
+    """Return whether a later release of Transformers than the table's saved the config."""
+    return _release(config.get("transformers_version")) > _release(table_header()["transformers"])
+
+
+def is_from_table_release(config: Config) -> bool:
+    """Return whether the release of Transformers that the table was derived from saved the config."""
+    return _release(config.get("transformers_version")) == _release(table_header()["transformers"])
 
 
 def is_from_transformers_5(config: Config) -> bool:

@@ -2,13 +2,9 @@
 
 from collections.abc import Collection
 
-from shardmend.models.families import FAMILIES, Config
+from shardmend.models.config_match import match_config
+from shardmend.models.families import Config, config_setting
 
-# Transformers 4 leaves `tie_word_embeddings` out of a config where it is true and the class agrees.
-_ALSO_TIED_BY_DEFAULT = frozenset(
-    {"albert", "bart", "bloom", "distilbert", "gpt_bigcode", "gpt_neo", "mbart", "roberta", "t5", "whisper"}
-    | {"xlm-roberta"}
-)
 _OUTPUT_EMBEDDINGS = (
     "lm_head.weight",
     "embed_out.weight",
@@ -28,9 +24,7 @@ _OUTPUT_BIASES = {
 
 def ties_embeddings(config: Config) -> bool:
     """Return whether the model's output embedding is the same tensor as its input embedding."""
-    model_type = str(config.get("model_type"))
-    default = FAMILIES[model_type].tied_by_default if model_type in FAMILIES else model_type in _ALSO_TIED_BY_DEFAULT
-    return bool(config.get("tie_word_embeddings", default))
+    return bool(config.get("tie_word_embeddings", config_setting(config, "tie_word_embeddings")))
 
 
 def is_embedding_name(name: str) -> bool:
@@ -52,6 +46,8 @@ def input_embedding(names: Collection[str]) -> str | None:
 
 def tied_names(config: Config, names: Collection[str]) -> dict[str, str]:
     """Map each weight that `from_pretrained` ties to another one to that one. Empty if the ties are unknown."""
+    if match := match_config(config, names):
+        return {name: source for name, source in match.ties.items() if name in names and source in names}
     source = input_embedding(names)
     if source is None or not ties_embeddings(config):
         return {}

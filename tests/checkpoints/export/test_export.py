@@ -9,7 +9,6 @@ import transformers
 from safetensors.torch import load_file
 
 import shardmend
-from shardmend.models.families import FAMILIES, parameters_from_config
 
 from support.oracle import assert_same, load_strictly, truth_of, written
 
@@ -60,19 +59,6 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def test_every_family_is_compared_with_transformers():
-    assert {kind for kind, _ in VARIANTS} == FAMILIES.keys()
-
-
-@pytest.mark.parametrize(("kind", "changes"), VARIANTS)
-def test_the_parameters_derived_from_a_config_are_the_real_models(kind, changes):
-    model = build(kind, changes)
-    expected = parameters_from_config(json.loads(model.config.to_json_string()))
-    assert expected.body == {name: tuple(p.shape) for name, p in model.base_model.named_parameters()}
-    assert expected.family.backbone == model.base_model_prefix
-    assert expected.family.tied_by_default == transformers.AutoConfig.for_model(kind).tie_word_embeddings
-
-
 @pytest.mark.parametrize("prefix", ["", "model."])
 @pytest.mark.parametrize(("kind", "changes", "auto"), [*((*variant, None) for variant in VARIANTS), *OTHERS])
 def test_the_output_is_what_transformers_would_have_saved(kind, changes, auto, prefix, tmp_path):
@@ -106,7 +92,7 @@ def test_the_model_is_found_in_a_wrapper_that_has_its_own_layer(kind, changes, a
     )
     merged = shardmend.merge(source, tmp_path / "out", base=tmp_path / "base" if with_base else None)
     assert_same(load_strictly(type(model), tmp_path / "out").state_dict(), model.state_dict())
-    assert ("ckpt-unchecked" in {finding.id for finding in merged.findings}) == (not with_base and kind != "bert")
+    assert "ckpt-unchecked" not in {finding.id for finding in merged.findings}
 
 
 @pytest.mark.parametrize(

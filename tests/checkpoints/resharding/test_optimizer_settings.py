@@ -1,8 +1,6 @@
 """A setting, a group or a dtype is copied, derived from the files, or refused. It is never guessed."""
 
 import json
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import shardmend
 from shardmend import training
 from shardmend.models import fp32_modules
-from shardmend.models.weight_decay import LAYER_NORM_FAMILIES, is_decayed
+from shardmend.models.weight_decay import decayed_by_name
 
 from support import faults
 from support.oracle import DATA
@@ -220,18 +218,20 @@ def on_meta(model_type, **sizes):
         return transformers.AutoModel.from_config(config)
 
 
-@pytest.mark.parametrize("model_type", [*LAYER_NORM_FAMILIES, "llama", "qwen3", "bert", "mixtral", "qwen2_5_vl_text"])
+@pytest.mark.parametrize(
+    "model_type", ["bloom", "falcon", "gpt2", "vit", "llama", "qwen3", "bert", "mixtral", "qwen2_5_vl_text"]
+)
 def test_weight_decay_is_proved_as_the_trainer_applies_it(model_type):
     model = on_meta(model_type)
     decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    predicted = {name: is_decayed(name, shapes, model.config.to_dict()) for name in shapes}
+    predicted = decayed_by_name(shapes, model.config.to_dict())
     assert predicted == {name: name in decayed for name in shapes}
 
 
 def test_a_vector_that_may_or_may_not_be_a_layer_norms_is_not_guessed():
     shapes = {"visual.blocks.0.norm1.weight": (8,)}
-    assert is_decayed("visual.blocks.0.norm1.weight", shapes, {"model_type": "qwen2_5_vl"}) is None
+    assert decayed_by_name(shapes, {"model_type": "new"}) == {"visual.blocks.0.norm1.weight": None}
 
 
 @pytest.mark.parametrize("model_type", ["glm4_moe", "deepseek_v3", "gpt_oss", "t5", "llama"])
@@ -248,11 +248,6 @@ def test_the_parameters_kept_in_fp32_are_those_that_deepspeed_keeps(model_type, 
         == kept
     )
     assert fp32_modules.matching_names(fp32_modules.possible_patterns(names, is_fp16=is_fp16), names) >= kept
-
-
-def test_the_table_of_fp32_modules_is_current():
-    tool = runpy.run_path(str(Path(__file__).parents[3] / "tools/fp32_modules.py"))
-    assert tool["TABLE"].read_text() == tool["render"](), "Run `python tools/fp32_modules.py`."
 
 
 def test_a_schedulers_minimum_rates_follow_the_new_groups(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shardmend.preflight.memory.architectures import ARCHITECTURES
+from shardmend.models.layer_traits import LAYER_TRAITS
 from shardmend.preflight.memory.estimate import WORKSPACE_BYTES, estimate
 from shardmend.preflight.memory.model import build_model
 from shardmend.preflight.memory.setup import Setup, Tuning
@@ -81,7 +81,7 @@ def numel(parameters):
     return sum(parameter.numel() for parameter in parameters)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", [*LAYER_TRAITS, "ernie4_5_moe", "mamba", "gpt_oss"])
 def test_parameters_are_counted_exactly_from_a_bare_and_from_a_saved_config(kind):
     bare = {"model_type": kind, "num_hidden_layers": 2}
     model = built(bare)

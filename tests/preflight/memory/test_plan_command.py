@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmend.preflight.memory.architectures import ARCHITECTURES
+from shardmend.models.layer_traits import LAYER_TRAITS
 from shardmend.preflight.memory.estimate import GIB, estimate
 from shardmend.preflight.memory.model import build_model
 from shardmend.preflight.memory.setup import Setup
@@ -126,9 +126,8 @@ def test_a_deepspeed_config_gives_the_settings_and_survives_being_written(plan):
 
 
 def test_settings_that_are_not_modelled_are_reported(plan):
-    unknown = {"model_type": "new", "vocab_size": 1000, "d_model": 64, "n_layers": 2, "n_heads": 4}
-    assert plan("--gpus 1", unknown).out.startswith("fits, roughly:")
-    assert plan("--gpus 1", unknown | {"model_type": "llama"}).out.startswith("fits:")
+    assert plan("--gpus 8", {"model_type": "gptj"}).out.startswith("fits, roughly:")
+    assert plan("--gpus 8", {"model_type": "gpt2"}).out.startswith("fits:")
     config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}, "tensor_parallel": {"autotp_size": 2}}
     assert "leaves out tensor_parallel" in plan("--gpus 8", deepspeed=config).out
 
@@ -176,9 +175,10 @@ def test_a_cached_model_is_found_by_name(cli, tmp_path, monkeypatch):
         ("--gpus 1", {"zero_optimization": {}}, "no known architecture"),
         ("--gpus 1", LLAMA_7B | {"hidden_size": "4096"}, "hidden_size"),
         ("--gpus 1", LLAMA_7B | {"num_hidden_layers": 10**6}, "no model"),
-        ("--gpus 1", {"model_type": "mixtral", "num_experts_per_tok": None}, "no model"),
+        ("--gpus 1", {"model_type": "mixtral", "num_local_experts": None}, "no model"),
         ("--gpus 1", LLAMA_7B | {"quantization_config": {"bits": 4}}, "quantised"),
-        ("--gpus 1", {"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ("--gpus 1", LLAMA_7B | {"model_type": "new"}, "cannot be counted"),
+        ("--gpus 1", LLAMA_7B | {"architectures": ["MyOwnRewardModel"]}, "cannot be counted"),
         ("--gpus 2 --strategy single", LLAMA_7B, "one GPU"),
         ("--gpus 2 --strategy zero2 --offload all", LLAMA_7B, "zero3"),
         ("--gpus 2 --gpu-memory lots", LLAMA_7B, "size of a GPU"),
@@ -193,7 +193,7 @@ def test_bad_input_is_refused(plan, options, config, cause):
 
 
 @given(
-    st.sampled_from(list(ARCHITECTURES)),
+    st.sampled_from(list(LAYER_TRAITS)),
     st.sampled_from(["ddp", "zero1", "zero2", "zero3", "fsdp2"]),
     st.integers(1, 100),
     st.integers(1, 8),

@@ -14,12 +14,11 @@ from shardmend.models import wrappers
 from shardmend.models.config_match import (
     ConfigMatch,
     find_body_prefixes,
-    ignored_weights,
     is_language_model,
     is_rebuilt_buffer,
     match_config,
 )
-from shardmend.models.families import parameters_from_config
+from shardmend.models.families import expected_model, is_newer_than_table, model_classes, named_class
 from shardmend.models.names import is_parameter_name
 from shardmend.models.ties import input_embedding, ties_embeddings
 from shardmend.tensors.chunks import Shape
@@ -71,16 +70,26 @@ class ConfigMatcher:
             return
         self._resize_vocabulary()
         self._adopt_task_head()
-        if model := match_config(self.config, self.names):
+        if model := self._match_config():
             self._match_known_family(model)
-        elif (expected := parameters_from_config(self.config)) and not self.config.get("auto_map"):
-            raise self._mismatch_error(f"the config needs {expected.embedding}")
+        elif (expected := expected_model(self.config)) and not self._may_have_other_tensors():
+            raise self._mismatch_error(f"the config needs {expected.embedding or next(iter(expected.tensors))}")
         elif self.base_shapes and not self.saved_together:
             self._match_base_model()
         elif not self.saved_together:
-            message = "The names and shapes were not compared with this config: shardmend does not know its model type."
+            message = (
+                "The names and shapes were not compared with this config: shardmend cannot derive its model's tensors."
+            )
             fix = "Add --base with the original model's folder, or read what from_pretrained reports as missing."
             self.findings.append(catalogue.UNCHECKED(message, self.config_path, fix=fix, severity="warning"))
+
+    def _match_config(self) -> ConfigMatch | None:
+        return match_config(self.config, self.names, {name: tensor.shape for name, tensor in self.tensors.items()})
+
+    def _may_have_other_tensors(self) -> bool:
+        """Return whether code that the table of families does not describe may have built the model."""
+        is_known_class = named_class(self.config) in (None, *model_classes(self.config))
+        return bool(self.config.get("auto_map")) or is_newer_than_table(self.config) or not is_known_class
 
     def _note_adjustment(self, message: str) -> None:
         self.findings.append(catalogue.ADJUSTED(message, self.path))
@@ -115,7 +124,7 @@ class ConfigMatcher:
                 f"{self.path} holds the model of its config more than once, under {listed}.",
                 f"Choose one with --key and the attribute that holds it. {STATE_DICT_HINT}",
             )
-        if prefixes and not parameters_from_config(self.config):
+        if prefixes and not expected_model(self.config):
             return prefixes[0]
         matrices = [name for name, each in self.weights.items() if len(each.shape) > 1 and is_parameter_name(name, 2)]
         return wrappers.guess_wrapper_prefix(matrices, is_wrapped=self.is_wrapped)
@@ -132,7 +141,7 @@ class ConfigMatcher:
         if not embedding or not isinstance(vocab_size, int):
             return
         # In an unknown family, a saved config may have its own reasons for a size that differs from the rows.
-        if self.saved_together and not parameters_from_config(self.config):
+        if self.saved_together and not expected_model(self.config):
             return
         shape = self.tensors[embedding].shape
         base_has_vocab_size = not self.base_shapes or (vocab_size, *shape[1:]) in self.base_shapes.values()
@@ -158,18 +167,20 @@ class ConfigMatcher:
                 self._note_adjustment(f"`architectures` is removed from the config: the model has a new head, {head}.")
 
     def _match_known_family(self, model: ConfigMatch) -> None:
-        if model.missing == [model.embedding] and model.head in self.names and ties_embeddings(self.config):
-            self.names[model.embedding] = self.names.pop(str(model.head))
-            model = match_config(self.config, self.names) or model
+        for name, source in model.ties.items():
+            if name in self.names and source not in self.names:  # Every release loads the source of a tie.
+                self.names[source] = self.names.pop(name)
+        model = self._match_config() or model
         if wrong_shapes := describe_differences(model, self.tensors):
             raise self._mismatch_error(format_names(wrong_shapes.values(), 2))
         if model.missing and not self.is_partial:
             raise self._mismatch_error(f"the checkpoint has no {format_names(model.missing)}")
-        if rebuilt := [name for name in self.names if is_rebuilt_buffer(name) and not self.config.get("auto_map")]:
+        rebuilt = [name for name in self.names if is_rebuilt_buffer(name) and name not in model.live_names]
+        if rebuilt and not self.config.get("auto_map"):
             self._note_adjustment(f"Constants that Transformers rebuilds are left out: {format_names(rebuilt, 2)}.")
             self.names = {name: stored_name for name, stored_name in self.names.items() if name not in rebuilt}
         model_type, is_quantized = self.config["model_type"], self.config.get("quantization_config")
-        for unexpected, changes_model in [(ignored_weights(model), not is_quantized), (model.extra_modules, False)]:
+        for unexpected, changes_model in [(model.unexpected, not is_quantized), (model.extra_modules, False)]:
             if unexpected:
                 message = f"A stock {model_type} model has no {format_names(unexpected)}, and will not load them."
                 self._warn_of_mismatch(message, changes_model=changes_model)
@@ -177,9 +188,10 @@ class ConfigMatcher:
             message = "The config describes a language model, but the weights have no head. Load them with AutoModel."
             self._warn_of_mismatch(message, changes_model=self.is_own_config)
             del self.config["architectures"]
-        if model.head == "lm_head.weight" and model_type == "gpt_neox":
-            # Transformers 5 calls it lm_head in memory. Every release loads embed_out.
-            self.names["embed_out.weight"] = self.names.pop("lm_head.weight")
+        has_other_class = named_class(self.config) in set(model_classes(self.config)) - {model.model.class_name}
+        if has_other_class and model.is_head_known and not self.saved_together:
+            self._note_adjustment(f"`architectures` is set to {model.model.class_name}, the class of these weights.")
+            self.config["architectures"] = [model.model.class_name]
 
     def _match_base_model(self) -> None:
         """Compare the layers. Embeddings and heads may differ, and Transformers 5 renames some tensors in memory."""

@@ -17,9 +17,10 @@ from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
 from shardmend.models.conversions import to_form_of, to_saved, unsaved_names
 from shardmend.models.families import Config
+from shardmend.models.fp32_modules import kept_in_fp32
 from shardmend.storage.base import Storage
 from shardmend.tensors.chunks import Shape
-from shardmend.tensors.dtypes import FLOAT32, DType
+from shardmend.tensors.dtypes import FLOAT16, FLOAT32, DType
 from shardmend.tensors.tensor import Label, Tensor
 from shardmend.tensors.views import Stored, View
 
@@ -48,6 +49,8 @@ class ExportPlan:
     views: dict[str, View] = field(default_factory=dict)
     """The tensors that are cut or joined from stored ones, by key."""
     lora_updates: dict[str, LoraUpdate] = field(default_factory=dict)
+    fp32_keys: set[str] = field(default_factory=set)
+    """The tensors that are written in fp32 although a 16-bit type was asked for."""
     base_files: set[str] = field(default_factory=set)
     storage: Storage | None = None
     """The storage to read from in place of the checkpoint's. It shows a base model as its seal restores it."""
@@ -112,6 +115,22 @@ def use_saved_form(
         plan.findings.append(catalogue.ADJUSTED(message, path))
 
 
+def keep_fp32_modules(
+    plan: ExportPlan, tensors: Mapping[str, Tensor], config: Config | None, dtype: DType | None, path: str
+) -> None:
+    """Exempt from a cast to 16 bits the tensors that Transformers keeps in fp32, such as a router's bias."""
+    keys = plan.keys_by_stem.get("model", {})
+    if dtype is None or dtype.itemsize > 2:
+        return
+    shapes = {name: view_of(plan, key, tensors).shape for name, key in keys.items()}
+    if names := sorted(kept_in_fp32(plan.config or config, shapes, is_fp16=dtype == FLOAT16)):
+        plan.fp32_keys = {keys[name] for name in names}
+        message = (
+            f"Transformers keeps {format_names(names, 1)} in fp32 in a {dtype.name} model, and so does the output."
+        )
+        plan.findings.append(catalogue.ADJUSTED(message, path, tensors=names))
+
+
 def convert_tensors(
     plan: ExportPlan,
     tensors: Mapping[str, Tensor],
@@ -127,7 +146,7 @@ def convert_tensors(
         read_plan = plan_view_reads(view, tensors, read_plans, damage) if is_view else read_plans[key]
         source = TensorSource(key, view.shape, _common_dtype(stored), read_plan.chunks)
         if dtype and source.dtype.castable and tensors[stored[0].key].role != "moment":
-            source = source._replace(dtype=dtype)
+            source = source._replace(dtype=FLOAT32 if key in plan.fp32_keys else dtype)
         update = plan.lora_updates.get(key)
         factor_keys = (update.a, update.b) if update else ()
         # A sum gets the worst label of its terms.

@@ -20,7 +20,7 @@ from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_names, shorten
 from shardmend.models.config_match import is_rebuilt_buffer
-from shardmend.models.families import FAMILIES, Config
+from shardmend.models.families import Config, expected_model, model_classes
 from shardmend.models.names import canonical_name, is_adapter_name
 from shardmend.models.ties import input_embedding, ties_embeddings
 from shardmend.models.wrappers import HEAD_MODULES
@@ -34,9 +34,6 @@ _VARIANT_SETTINGS = (
 _PLAIN_SUB_CONFIGS = ("eva_config", "runtime_config")
 """Every other `*_config` sets up a variant of LoRA, or an initialization that changes the base model."""
 _PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
-_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "gpt-sw3")
-"""Their layers store a matrix as inputs by outputs."""
-_BACKBONE_NAMES = frozenset({"model", *(family.backbone for family in FAMILIES.values())})
 _PRETRAINING_HEADS = ("lm_head", "embed_out", "cls")
 _PEFT_HINT = "`--as adapter` gives a folder that PEFT can merge with merge_and_unload()."
 
@@ -91,9 +88,11 @@ def _refuse_variants(path: str, adapter: Adapter) -> None:
         raise ShardmendError(message, _PEFT_HINT)
 
 
-def _without_backbone(name: str) -> tuple[str, ...]:
+def _without_backbone(name: str, config: Config) -> tuple[str, ...]:
     """Return the parts of a name that are the same with or without a head, however Transformers nests the backbone."""
-    return tuple(part for part in canonical_name(name).split(".") if part not in _BACKBONE_NAMES)
+    model = expected_model(config, next(iter(model_classes(config)), None))
+    backbones = ("model", "transformer", model.body.removesuffix(".") if model else "")
+    return tuple(part for part in canonical_name(name).split(".") if part not in backbones)
 
 
 def _top_module(name: str) -> str:
@@ -119,7 +118,7 @@ class LoraMerger:
             self._load_base(base)
         elif not any(name.endswith(".base_layer.weight") and ".0." in name for name in adapter.names):
             raise self._missing_base_error()
-        short_names = {_without_backbone(name): name for name in self._keys}
+        short_names = {_without_backbone(name, self._config): name for name in self._keys}
         self._by_short_name = short_names if len(short_names) == len(self._keys) else {}
 
     def plan(self, dtype: DType | None) -> ExportPlan:
@@ -165,7 +164,7 @@ class LoraMerger:
 
     def _merged_name(self, name: str) -> str:
         """Return the merged model's name for one of the adapter's. The base model may nest its backbone differently."""
-        return name if name in self._keys else self._by_short_name.get(_without_backbone(name), name)
+        return name if name in self._keys else self._by_short_name.get(_without_backbone(name, self._config), name)
 
     def _use_trained_tensors(self) -> None:
         frozen, others = {}, {}
@@ -194,13 +193,12 @@ class LoraMerger:
     def _untie_head(self, changed: set[str]) -> None:
         """Give a tied head its own tensor, since an adapter on one of two tied weights leaves the other unchanged."""
         embedding = input_embedding(self._keys)
-        family = FAMILIES.get(str(self._config.get("model_type")))
-        head = self._merged_name((family and family.head) or "lm_head.weight")
+        head = self._merged_name("lm_head.weight")
         is_language_model = self._adapter.config.get("task_type") in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
         has_tied_head = is_language_model and ties_embeddings(self._config) and head not in self._keys
         if embedding and has_tied_head and {embedding, head} & changed:
             self._keys[head] = self._keys[embedding]
-            self._by_short_name[_without_backbone(head)] = head
+            self._by_short_name[_without_backbone(head, self._config)] = head
 
     def _use_if_changed(self, name: str, key: str) -> bool:
         """Use the checkpoint's tensor, and return True, unless the base model's is the same or is QLoRA's original."""
@@ -248,11 +246,10 @@ class LoraMerger:
 
     def _is_transposed(self, name: str, matrix: Tensor, outputs: int, inputs: int) -> bool:
         """Return whether a matrix is inputs by outputs. PEFT overrules `fan_in_fan_out` by the layer's class."""
-        model_type = self._config.get("model_type")
         if _top_module(name) in HEAD_MODULES:
             return False
-        if model_type in _CONV1D_FAMILIES or model_type in FAMILIES:
-            return model_type in _CONV1D_FAMILIES
+        if model := expected_model(self._config):
+            return any(tensor.module_kind == "Conv1D" for tensor in model.tensors.values())
         if outputs == inputs:
             return bool(self._adapter.config.get("fan_in_fan_out"))
         return matrix.shape != (outputs, inputs)

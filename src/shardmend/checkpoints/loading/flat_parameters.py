@@ -14,13 +14,14 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import UnreadableError
 from shardmend.findings.finding import only_errors
 from shardmend.findings.formatting import format_names, shorten
-from shardmend.models.families import Config, parameters_from_config
+from shardmend.models.conversions import to_saved
+from shardmend.models.families import Config, expected_model, is_from_transformers_5
 from shardmend.models.names import FLAT_PARAMETER
-from shardmend.models.order import in_module_order
-from shardmend.models.ties import ties_embeddings
+from shardmend.models.order import is_order_known
 from shardmend.tensors.chunks import Shape
 from shardmend.tensors.slicing import unflatten
 from shardmend.tensors.tensor import Copy, Tensor
+from shardmend.tensors.views import stored_views
 
 _LOCAL_STATE = Layout("FSDP local state dict")
 _PER_RANK = Layout("FSDP per-rank pieces", has_custom_file_names=True)
@@ -67,23 +68,22 @@ def split_flat_parameters(builder: MetadataBuilder, path: str, config: Config | 
 
 
 def _candidate_models(path: str, config: Config | None) -> list[dict[str, Shape]]:
-    """Return the parameters, in order, of the config's language model and of its body alone."""
+    """Return the parameters, in order, of the config's model and of its body alone."""
     problem = f"{path} is an FSDP local state dict, which stores no names or shapes"
     if config is None:
         raise UnreadableError(f"{problem}, and there is no config.json to derive them from.", _ADD_CONFIG)
-    expected = parameters_from_config(config)
-    order = in_module_order(config, expected.body) if expected else None
-    if not expected or not expected.family.head or not order:
+    expected = expected_model(config) if is_order_known(config) else None
+    if not expected or not expected.parameter_count:
         raise UnreadableError(
-            f"{problem}, and the order of its family's parameters is not known.",
+            f"{problem}, and the order of this architecture's parameters is not known.",
             "Load it with FSDP on the same number of ranks, and save a full or sharded state dict.",
         )
-    body = {name: expected.body[name] for name in order}
-    model = {f"{expected.family.backbone}.{name}": shape for name, shape in body.items()}
-    if not ties_embeddings(config):
-        # Transformers 5 calls every head lm_head in memory.
-        head = expected.family.head if str(config.get("transformers_version")).startswith("4.") else "lm_head.weight"
-        model[head] = body[expected.embedding]
+    model = {name: shape or () for name, shape in expected.parameters.items()}
+    if expected.head and not is_from_transformers_5({"transformers_version": "5", **config}):
+        # In Transformers 4, a head has the same name in memory as in a saved model.
+        saved_name = next(iter(to_saved(config, stored_views({expected.head: ()}))))
+        model = {saved_name if name == expected.head else name: shape for name, shape in model.items()}
+    body = {name.removeprefix(expected.body): shape for name, shape in model.items() if name.startswith(expected.body)}
     return [model, body]
 
 

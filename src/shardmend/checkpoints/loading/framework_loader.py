@@ -26,7 +26,7 @@ from shardmend.findings.errors import DamagedFileError, ShardmendError
 from shardmend.findings.finding import Finding, Severity, only_errors
 from shardmend.findings.formatting import format_names, shorten
 from shardmend.frameworks import trainer
-from shardmend.models.config_match import ignored_weights, match_config
+from shardmend.models.config_match import match_config
 from shardmend.models.names import PEFT_PREFIX, is_adapter_name, peft_saved_name
 from shardmend.models.wrappers import training_wrapper_prefix
 from shardmend.storage.base import Storage, is_folder
@@ -182,7 +182,7 @@ def _check_names_against_config(checkpoint: CheckpointDraft) -> None:
     for finding in mismatches:
         if finding.severity == "warning" and not finding.accepted:
             builder.findings[builder.findings.index(finding)] = replace(finding, severity=severity, heuristic=True)
-    if not mismatches and (ignored := ignored_weights(model)):
+    if not mismatches and (ignored := model.unexpected):
         message = f"The config's model has no {format_names(ignored)}, so from_pretrained leaves those weights out."
         path = checkpoint.config_path
         builder.findings.append(

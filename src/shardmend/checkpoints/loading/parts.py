@@ -11,6 +11,7 @@ from shardmend.checkpoints.formats.trainer_state import may_have_skipped_steps, 
 from shardmend.checkpoints.loading import flat_parameters, shapes
 from shardmend.checkpoints.loading.auxiliary_files import find_config
 from shardmend.checkpoints.loading.base_model import BaseModel
+from shardmend.checkpoints.loading.completeness import check_unknown_model
 from shardmend.checkpoints.loading.locate import CheckpointPaths, parts_of_kind
 from shardmend.checkpoints.metadata import Layout, share_copies_with_ties
 from shardmend.findings import catalogue
@@ -69,13 +70,16 @@ def read_parts(
         finding = catalogue.MISSING("The folder has training state, but no file of weights.", paths.path)
         builder = MetadataBuilder(Layout("no weights"), names_complete=False, findings=[finding])
 
-    model = match_config(config, dict.fromkeys([*builder.weights, *builder.absent])) if config else None
+    stored_shapes = {name: tensor.shape for name, tensor in builder.weights.items()}
+    model = match_config(config, dict.fromkeys([*builder.weights, *builder.absent]), stored_shapes) if config else None
     if model and config_path and (owns_config or builder.shapes_inferred):
         shapes.compare_with_config(builder, paths.path, config_path, model, is_export=paths.is_export)
     elif builder.shapes_inferred:
         shapes.check_inferred_shapes(builder, paths.path, config, base_shapes)
     if (builder.omits_frozen or builder.may_omit_frozen) and not builder.was_compared:
         shapes.compare_with_base(builder, paths.path, base_shapes, config)
+    elif model is None and not builder.shapes_inferred:
+        check_unknown_model(storage, paths, builder, config, base_shapes)
 
     for part in paths.support:
         support = part.read(options)

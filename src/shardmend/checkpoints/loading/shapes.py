@@ -92,8 +92,11 @@ def compare_with_config(
     builder: MetadataBuilder, path: str, config_path: str, model: ConfigMatch, *, is_export: bool
 ) -> None:
     """Report the weights that are missing, or that contradict the config's model."""
-    builder.expected_names, builder.was_compared = frozenset(model.shapes), True
     differences = describe_differences(model, builder.weights)
+    builder.expected_names = frozenset(model.shapes)
+    builder.was_compared = bool(model.missing) or model.is_head_known
+    if differences and not builder.shapes_inferred:  # The config is another model's, so it shows nothing.
+        builder.was_compared = False
     examples = format_names(differences.values(), 2)
     missing = [name for name in model.missing if name not in builder.absent]
     if differences and builder.shapes_inferred:

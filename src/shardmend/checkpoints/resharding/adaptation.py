@@ -20,7 +20,7 @@ from shardmend.frameworks import deepspeed_config
 from shardmend.frameworks.batch import Batch
 from shardmend.frameworks.saved_state import PER_GROUP_SCHEDULER_KEYS
 from shardmend.models.families import Config
-from shardmend.models.weight_decay import is_decayed
+from shardmend.models.weight_decay import decayed_by_name
 from shardmend.tensors.optimizer import OptimizerState, ParamGroup, ParamKey, as_number
 
 RESUME_HINT = "In your own training loop, `shardmend.training.resume` loads the source checkpoint by name."
@@ -85,7 +85,8 @@ def has_weight_decay(group: ParamGroup) -> bool:
 def decay_by_name(training: TrainingState, config: Config | None) -> dict[ParamKey, bool | None]:
     """Return whether the Trainer would decay each parameter of the first group, or None where that is unknown."""
     shapes = {name: tensor.shape for name, tensor in training.weights.items()}
-    return {name: is_decayed(str(name), shapes, config) for name in training.groups[0].members if name in shapes}
+    decayed = decayed_by_name(shapes, config)
+    return {name: decayed[str(name)] for name in training.groups[0].members if name in shapes}
 
 
 def add_adam_mode(training: TrainingState) -> TrainingState:

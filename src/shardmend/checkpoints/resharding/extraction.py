@@ -123,7 +123,7 @@ def _with_tied_head(checkpoint: LoadedCheckpoint) -> dict[str, Tensor]:
     """Return the weights with the tied head, which safetensors leaves out and a strict load requires."""
     weights, config = dict(checkpoint.metadata.weights), checkpoint.config
     model = match_config(config, weights) if config and ties_embeddings(config) else None
-    if model and model.head and model.head not in weights and model.embedding in weights:
+    if model and model.head and model.head not in weights and model.embedding and model.embedding in weights:
         backbone = model.embedding.partition(".")[0]
         if all(name.startswith(backbone) for name in weights):  # otherwise it has a different head
             weights[model.head] = weights[model.embedding]._replace(tied_to=model.embedding)

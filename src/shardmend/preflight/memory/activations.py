@@ -5,8 +5,11 @@ gradient, so its operation saves less. Under autocast each linear layer saves it
 that arrives in fp32, and PEFT sends every input through fp32.
 """
 
+from math import prod
+
 from shardmend.preflight.memory.model import Layer, Model
 from shardmend.preflight.memory.setup import Setup
+from shardmend.tensors.chunks import Shape
 
 _UNFUSED_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate")
 """Transformers writes these as a formula, each step of which saves a tensor."""
@@ -17,6 +20,10 @@ def eager_scores_bytes(model: Model, setup: Setup) -> int:
     layers = 1 if setup.checkpointing else len(model.layers)
     scores: int = setup.tokens * setup.seq_len * model.config["num_attention_heads"]
     return scores * (layers * (4 + 2 * setup.compute_bytes) + 8)  # The 8 bytes are two fp32 gradients.
+
+
+def _expert_outputs(layer: Layer) -> Shape | None:
+    return next((shape for name, shape in layer.shapes.items() if name.endswith("experts.down_proj")), None)
 
 
 class Activations:
@@ -32,18 +39,18 @@ class Activations:
         self._query_width: int = self._heads * (self._config.get("head_dim") or model.hidden_size // self._heads)
 
     def _norm_bytes(self, width: int, input_bytes: int) -> int:
-        if self._model.architecture.norm == "layer":
+        if self._model.traits.norm == "layer":
             return width * (4 if self._setup.autocast else input_bytes)
-        if self._model.model_type == "olmo":  # It calls torch's layer norm on an fp32 copy.
+        if self._model.traits.norm == "weightless":  # It calls torch's layer norm on an fp32 copy.
             return 4 * width
-        if self._model.architecture.norm == "layer_fp32":  # It saves two centred tensors and a scaled one.
+        if self._model.traits.norm == "layer_fp32":  # It saves two centred tensors and a scaled one.
             return width * (8 if self._has_adapters else 12)
-        scaled = 4 if self._model.architecture.norm == "rms_fp32" else input_bytes
+        scaled = 4 if self._model.traits.norm == "rms_fp32" else input_bytes
         return width * (4 + (0 if self._has_adapters else scaled))
 
     def _all_norms_bytes(self, layer: Layer) -> int:
         total = 0
-        if self._model.model_type == "olmo":  # Its two norms have no weights.
+        if self._model.traits.norm == "weightless":  # Its two norms have no weights.
             total = 2 * self._norm_bytes(self._model.hidden_size, self.residual_bytes)
         for name, shape in layer.shapes.items():
             if len(shape) == 1 and name.endswith(".weight"):
@@ -86,13 +93,13 @@ class Activations:
             return self._scores_bytes() + (12 + self._element_bytes) * queries
         # With a mask, Transformers repeats the keys and values for every head, and the kernel keeps the mask.
         fills_window = bool(layer.window and length >= layer.window)
-        is_masked = self._model.model_type == "falcon" or fills_window
+        is_masked = self._model.traits.is_always_masked or fills_window
         repeats_kv = is_masked and keys < queries
         keys = queries if repeats_kv else keys
-        # The values are a view that keeps the whole fused projection alive. GPT-2 has no rotary embedding, so its
+        # The values are a view that keeps the whole fused projection alive. Without a rotary embedding, the
         # queries and keys are views of that projection too.
         values = self._fused_qkv_width(layer) if self._fused_qkv_width(layer) and not repeats_kv else keys
-        rotated = 0 if self._model.architecture.base_family == "gpt2" else queries + keys
+        rotated = queries + keys if self._model.traits.is_rotary else 0
         outputs = 2 if self._setup.autocast and self._has_adapters else 1
         mask = length if is_masked else 0
         return self._element_bytes * (rotated + values + outputs * queries + mask) + 4 * self._heads
@@ -101,12 +108,16 @@ class Activations:
         """Return the intermediate size of the MLP that every token passes through, or 0 if there are only experts."""
         names = ("down_proj.weight", "fc2.weight", "dense_4h_to_h.weight", "mlp.c_proj.weight", "output.dense.weight")
         shapes = [shape for name, shape in layer.shapes.items() if name.endswith(names) and "attention" not in name]
-        return shapes[0][0] * shapes[0][1] // self._model.hidden_size if shapes else 0
+        if shapes:
+            return prod(shapes[0]) // self._model.hidden_size
+        if _expert_outputs(layer):
+            return 0
+        return max((max(shape) for shape in layer.shapes.values() if len(shape) == 2), default=0)
 
     def _mlp_bytes(self, layer: Layer) -> int:
-        activation = self._config.get("hidden_act") or self._model.architecture.activation
+        activation = self._config["hidden_act"]
         inner = self._mlp_width(layer)
-        if self._model.architecture.norm != "layer" or "mlp.gate_proj.weight" in layer.shapes:
+        if self._model.traits.norm != "layer" or "mlp.gate_proj.weight" in layer.shapes:
             return 4 * self._element_bytes * inner  # It saves the gate, its activation, `up` and their product.
         if activation in _UNFUSED_GELUS:  # Autocast runs `pow`, and so everything after it, in fp32.
             return (16 if self._setup.autocast else 5 * self._element_bytes) * inner
@@ -115,16 +126,17 @@ class Activations:
 
     def _experts_bytes(self, layer: Layer) -> int:
         """Each of a token's experts saves the token, the gated MLP, and the output before and after sorting."""
-        if "mlp.experts.down_proj" not in layer.shapes:
+        if not (shape := _expert_outputs(layer)):
             return 0
-        _, width, inner = layer.shapes["mlp.experts.down_proj"]
+        width = self._model.hidden_size
+        inner = prod(shape[1:]) // width
         # Autocast leaves the grouped product in the type of its weights.
         return int(self._config["num_experts_per_tok"]) * self.residual_bytes * (3 * width + 4 * inner)
 
     def saved_bytes(self, layer: Layer) -> int:
         """Return the bytes that a layer saves for its backward pass."""
         dropout_masks = (
-            sum(bool(self._config.get(key)) for key in self._model.architecture.dropouts) * self._model.hidden_size
+            sum(bool(self._config.get(key)) for key in self._model.traits.dropouts) * self._model.hidden_size
         )
         low_rank = self._element_bytes * self._setup.lora_rank * sum(len(shape) == 2 for shape in layer.shapes.values())
         attention = self._projection_inputs_bytes(layer) + self._attention_bytes(layer)

@@ -1,4 +1,4 @@
-"""Derive the parameters of a language model, layer by layer, from its config alone."""
+"""Derive the parameters of a model, layer by layer, from its config alone."""
 
 import re
 from collections.abc import Mapping
@@ -9,20 +9,29 @@ from typing import Any
 
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import shorten
-from shardmend.models.families import Config, parameters_from_config
-from shardmend.models.ties import ties_embeddings
-from shardmend.preflight.memory.architectures import ARCHITECTURES, CONFIG_ALIASES, Architecture, Shapes
+from shardmend.models import families
+from shardmend.models.config_match import is_language_model
+from shardmend.models.families import Config, ExpectedModel
+from shardmend.models.layer_traits import LAYER_TRAITS, LayerTraits, saves_attention_scores
 from shardmend.tensors.chunks import Shape
 
-_LAYER = re.compile(r"(?:\w+\.)?(?:layers?|h)\.(\d+)\.(.+)")
-_REQUIRED_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
-_COUNT_KEYS = {
-    key for architecture in ARCHITECTURES.values() for key, value in architecture.defaults.items() if type(value) is int
+Shapes = dict[str, Shape]
+
+_LAYER = re.compile(r"(?P<layer>(?:.*?\.)??\w*(?:layers?|blocks?|h)\.\d+)\.(?P<name>.+)")
+_SETTINGS = {
+    "vocab_size": (),
+    "hidden_size": ("d_model", "embed_dim"),
+    "num_hidden_layers": (),
+    "num_attention_heads": ("num_heads",),
+    "head_dim": (),
+    "num_experts_per_tok": ("moe_k", "moe_topk", "top_k_experts"),
+    "sliding_window": (),
+    "max_position_embeddings": (),
 }
+"""The sizes that the estimate needs, with the other names that some families have for them."""
+_OPTIONS = ("layer_types", "attn_logit_softcapping", "final_logit_softcapping")
+_ACTIVATION_KEYS = ("hidden_activation", "activation_function", "hidden_act", "activation")
 _MAX_COUNT = 10**8
-_FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "olmo3": 4}
-_FINAL_NORM_PARAMETERS = {"olmo": 0, "stablelm": 2, "starcoder2": 2}
-"""The number of parameters of the final norm, where it differs from Llama's single weight."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,14 +79,16 @@ class Model:
 
     model_type: str
     config: Mapping[str, Any]
-    """The config with its defaults filled in, and with each setting also under Llama's name for it."""
-    architecture: Architecture
+    """The settings that the estimate needs, with defaults filled in, under their usual names."""
+    traits: LayerTraits
     outer_sizes: list[int]
-    """The sizes of the parameters outside the layers and the head. The token embedding is the first."""
+    """The sizes of the parameters outside the layers and the head. The first is the token embedding's, or 0."""
     layers: list[Layer]
     head_sizes: list[int]
     """The sizes of the output head's parameters, without a weight that is tied to the embedding."""
     is_tied: bool
+    saves_attention_scores: bool
+    """Whether attention saves a score for each head and pair of tokens."""
     caveat: str | None = None
     """The reason why the estimate is only rough, if there is one."""
 
@@ -97,146 +108,108 @@ class Model:
         return int(self.config["hidden_size"])
 
     @property
-    def saves_attention_scores(self) -> bool:
-        """Return whether attention saves a score for each head and pair of tokens."""
-        return _saves_attention_scores(self.config)
-
-    @property
     def embedding_numel(self) -> int:
         """Return the size of the token embedding."""
         return self.outer_sizes[0]
 
 
-def _with_standard_names(config: Config) -> dict[str, Any]:
-    standard = {name: config[other] for name, others in CONFIG_ALIASES.items() for other in others if config.get(other)}
-    return dict(config) | standard
-
-
 def _config_error(path: str, cause: str) -> ShardmendError:
-    return ShardmendError(f"{path} {cause}.", "Name the config.json of a Transformers language model.")
+    return ShardmendError(f"{path} {cause}.", "Name the config.json of a model that is part of Transformers.")
 
 
-def _check_counts(config: Config, path: str) -> None:
-    for key, value in config.items():
-        if value is not None and key in _COUNT_KEYS:
-            minimum = 1 if key in _REQUIRED_KEYS else 0
-            if type(value) is not int or not minimum <= value <= _MAX_COUNT:
-                raise _config_error(path, f"has {key}: {shorten(repr(value), 40)}, which is not a size")
+def _read_settings(config: Config, traits: LayerTraits, path: str) -> dict[str, Any]:
+    def first_of(*names: str) -> Any:
+        values = (families.config_setting(config, name) for name in names)
+        return next((value for value in values if value is not None), None)
+
+    settings = {name: first_of(name) for name in (*_OPTIONS, *traits.dropouts)}
+    settings["hidden_act"] = first_of(*_ACTIVATION_KEYS)
+    for name, other_names in _SETTINGS.items():
+        value = first_of(name, *other_names)
+        if isinstance(value, list) and value and all(type(each) is int for each in value):  # one for each stage
+            value = max(value)
+        if value is not None and (type(value) is not int or not -1 <= value <= _MAX_COUNT):
+            raise _config_error(path, f"has {name}: {shorten(repr(value), 40)}, which is not a size")
+        settings[name] = value if value and value > 0 else None
+    return settings
 
 
-def _with_experts(config: Config, index: int, shapes: Shapes) -> Shapes:
-    """Return the shapes of a layer with experts in place of its MLP, if the config gives this layer experts."""
-    dense = config.get("mlp_only_layers")
-    every = config.get("decoder_sparse_step")
-    if not config.get("num_experts") or (isinstance(dense, list) and index in dense):
-        return shapes
-    if isinstance(every, int) and every > 1 and (index + 1) % every:
-        return shapes
-    width, experts = config["hidden_size"], config["num_experts"]
-    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
-    shapes = {name: shape for name, shape in shapes.items() if not name.startswith("mlp.")}
-    shapes["mlp.gate.weight"] = (experts, width)
-    shapes["mlp.experts.gate_up_proj"] = (experts, 2 * inner, width)
-    shapes["mlp.experts.down_proj"] = (experts, width, inner)
-    if shared := config.get("shared_expert_intermediate_size"):
-        shapes |= {f"mlp.{name}_proj.weight": (shared, width) for name in ("gate", "up")}
-        shapes |= {"mlp.down_proj.weight": (width, shared), "mlp.shared_expert_gate.weight": (1, width)}
-    return shapes
+def _choose_class(config: Config, path: str) -> str:
+    """Return the class whose parameters are counted. Someone's own language model counts as its family's."""
+    classes, name = families.model_classes(config), families.named_class(config)
+    if not classes:
+        model_type = shorten(str(config.get("model_type") or "no model_type"), 40)
+        raise _config_error(path, f"has no known architecture ({model_type}), so its parameters cannot be counted")
+    if name not in classes and is_language_model(config):
+        name = families.auto_class(config, "AutoModelForCausalLM") or name
+    if name is not None and name not in classes:
+        raise _config_error(path, f"names the class {shorten(name, 60)}, whose parameters cannot be counted")
+    return name or classes[0]
 
 
-def _sliding_window(config: Config, index: int) -> int | None:
-    layer_types, model_type = config.get("layer_types"), config["model_type"]
-    if isinstance(layer_types, list) and index < len(layer_types):
-        is_sliding = layer_types[index] == "sliding_attention"
-    elif model_type in _FULL_ATTENTION_EVERY:
-        is_sliding = bool((index + 1) % _FULL_ATTENTION_EVERY[model_type])
-    else:
-        is_sliding = bool(config.get("use_sliding_window", not model_type.startswith(("qwen", "smollm"))))
-    return config.get("sliding_window") if is_sliding else None
+def _sliding_window(settings: Config, index: int) -> int | None:
+    kinds = settings["layer_types"]
+    if isinstance(kinds, list) and index < len(kinds) and kinds[index] != "sliding_attention":
+        return None
+    return settings["sliding_window"] and int(settings["sliding_window"])
 
 
-def _saves_attention_scores(config: Config) -> bool:
-    """Multi-query Falcon gives torch one key head to broadcast, which no fused attention kernel supports."""
-    is_multi_query = config.get("multi_query", True) and not config.get("new_decoder_architecture")
-    return config["model_type"] == "falcon" and bool(is_multi_query)
+def _caveat(config: Config, text_config: Config, expected: ExpectedModel) -> str | None:
+    if config.get("auto_map") or families.named_class(config) not in (None, expected.class_name):
+        return "The model has custom code, which may have other parameters and allocate memory differently."
+    if text_config is not config:
+        return "All parameters are counted, but only the activations of the language model."
+    if config["model_type"] not in LAYER_TRAITS:
+        return f"The parameters are exact, but the activations of {config['model_type']} models were not measured."
+    if saves_attention_scores(config):
+        return "The estimate is for unfused attention, as in Transformers 5.17. Release 5.27 needs less memory."
+    return None
 
 
-def _head_sizes(config: Config, embedding: Shape, *, is_tied: bool) -> list[int]:
-    vocabulary, width = embedding
-    extras = {"phi": [vocabulary], "bert": [width * width, width, width, width, vocabulary]}
-    weights = [] if is_tied else [vocabulary * width]
-    return weights + extras.get(config["model_type"], [])
-
-
-def _build(config: Config, architecture: Architecture, path: str, caveat: str | None) -> Model:
-    model_type = config["model_type"]
-    base_config = dict(config) | {"model_type": architecture.base_family}
-    if model_type == "qwen2_moe" and config.get("qkv_bias") is False:
-        base_config["model_type"] = "mistral"
-    expected = parameters_from_config(base_config)
-    if expected is None or config["hidden_size"] < config["num_attention_heads"]:
-        raise _config_error(path, "has sizes that no model can have")
-    by_layer: list[Shapes] = [{} for _ in range(config["num_hidden_layers"])]
-    outer_sizes = []
-    for name, shape in expected.body.items():
-        if match := _LAYER.fullmatch(name):
-            by_layer[int(match[1])][match[2]] = shape
-        else:
-            outer_sizes += [prod(shape)] * (_FINAL_NORM_PARAMETERS.get(model_type, 1) if name == "norm.weight" else 1)
-    if architecture.adjust_layer:
-        by_layer = [architecture.adjust_layer(config, shapes) for shapes in by_layer]
-    layers = [
-        Layer(_with_experts(config, index, shapes), _sliding_window(config, index))
-        for index, shapes in enumerate(by_layer)
-    ]
-    # Equal layers share one object, so that their activations are computed only once.
-    unique_layers: dict[object, Layer] = {}
-    layers = [unique_layers.setdefault((layer.window, *layer.shapes.items()), layer) for layer in layers]
-    is_tied = ties_embeddings(config)
-    head = _head_sizes(config, expected.body[expected.embedding], is_tied=is_tied)
-    return Model(model_type, config, architecture, outer_sizes, layers, head, is_tied, caveat)
+def _language_model_prefix(expected: ExpectedModel, text_config: Config) -> str:
+    prefixes = (prefix for prefix, part in expected.submodels.items() if part.model_type == text_config["model_type"])
+    return next(prefixes, "")
 
 
 def build_model(config: Config, path: str) -> Model:
     """Return the model that a config describes, or refuse it. `path` is only used in messages."""
     if config.get("quantization_config"):
         raise ShardmendError(f"{path} describes a quantised model, which plan cannot estimate.", "Name the original.")
-    if config.get("is_encoder_decoder"):
-        raise _config_error(path, "describes an encoder-decoder model, which plan cannot estimate")
-    caveat = None
-    if isinstance(inner := config.get("text_config"), dict):
-        caveat = "Only the language model is counted, without the vision or audio encoder."
-        config = {"model_type": config.get("model_type")} | inner
-    model_type = str(config.get("model_type") or "no model_type")
-    given = _with_standard_names(config) | {"model_type": model_type}
-    _check_counts(given, path)
-    if model_type not in ARCHITECTURES:
-        return _build_as_llama(given, path)
-    architecture = ARCHITECTURES[model_type]
-    completed = _with_standard_names(dict(architecture.defaults)) | given
-    if "num_experts" not in architecture.defaults:  # A dense model ignores this key.
-        completed.pop("num_experts", None)
-    elif not completed["num_experts_per_tok"]:
-        raise _config_error(path, "has sizes that no model can have")
-    if architecture.base_family == "gpt2":  # This family reads GPT-2's own names.
-        completed |= {
-            CONFIG_ALIASES[name][0]: completed[name] for name in (*_REQUIRED_KEYS[1:], "max_position_embeddings")
-        }
-    if any(completed[key] is None for key in _REQUIRED_KEYS):
-        raise _config_error(path, "has sizes that no model can have")
-    if config.get("auto_map"):
-        caveat = "The model has custom code, which may allocate memory differently."
-    if _saves_attention_scores(completed):
-        caveat = "The estimate is for unfused attention, as in Transformers 5.17. Release 5.27 needs less memory."
-    return _build(completed, architecture, path, caveat)
-
-
-def _build_as_llama(config: dict[str, Any], path: str) -> Model:
-    model_type = shorten(config["model_type"], 40)
-    if missing := [key for key in _REQUIRED_KEYS if not config.get(key)]:
-        raise _config_error(path, f"has no known architecture ({model_type}) and no {missing[0]}")
-    # A gated MLP of 8/3 the width has the parameters of a plain one of 4 times the width.
-    config["intermediate_size"] = config.get("intermediate_size") or 8 * config["hidden_size"] // 3
-    config["num_experts_per_tok"] = config.get("num_experts_per_tok") or 2
-    caveat = f"The architecture {model_type} is unknown, so all figures are those of a Llama of the same sizes."
-    return _build(config, ARCHITECTURES["llama"], path, caveat)
+    class_name, text_config = _choose_class(config, path), families.text_config(config)
+    traits = LAYER_TRAITS.get(str(text_config.get("model_type")), LayerTraits())
+    settings = _read_settings(text_config, traits, path)
+    expected = families.expected_model(config, class_name)
+    if expected is None or not expected.parameter_count:
+        cause = "has sizes that no model can have, or an option whose effect on the parameters is not known"
+        raise _config_error(path, cause)
+    parameters = {expected.ties.get(name, name): shape or () for name, shape in expected.parameters.items()}
+    embedding = parameters.pop(expected.embedding or "", (0,))
+    prefix = _language_model_prefix(expected, {"model_type": None, **text_config})
+    by_layer: dict[str, Shapes] = {}
+    outer_sizes, head_sizes = [prod(embedding)], []
+    for name, shape in parameters.items():
+        if name.startswith(prefix) and (match := _LAYER.fullmatch(name)):
+            is_norm = "norm" in match["name"]  # Some have a weight for each head, which is no matrix.
+            by_layer.setdefault(match["layer"], {})[match["name"]] = (prod(shape),) if is_norm else shape
+        elif name == expected.head or not name.startswith(expected.body):
+            head_sizes.append(prod(shape))
+        else:
+            outer_sizes.append(prod(shape))
+    if not by_layer or not settings["hidden_size"]:
+        raise _config_error(path, "describes no model with layers of one width, which is all that plan can estimate")
+    for name, default in (("vocab_size", 0), ("num_attention_heads", 1), ("num_experts_per_tok", 2)):
+        settings[name] = settings[name] or default
+    # Equal layers share one object, so that their activations are computed only once.
+    unique_layers: dict[object, Layer] = {}
+    layers = [Layer(shapes, _sliding_window(settings, index)) for index, shapes in enumerate(by_layer.values())]
+    return Model(
+        model_type=config["model_type"],
+        config=settings,
+        traits=traits,
+        outer_sizes=outer_sizes,
+        layers=[unique_layers.setdefault((layer.window, *layer.shapes.items()), layer) for layer in layers],
+        head_sizes=head_sizes,
+        is_tied=expected.head in expected.ties,
+        saves_attention_scores=saves_attention_scores(text_config),
+        caveat=_caveat(config, text_config, expected),
+    )

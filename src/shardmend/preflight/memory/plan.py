@@ -192,7 +192,7 @@ def _caveats(model: Model, request: PlanRequest, setup: Setup) -> Iterator[Findi
         yield from request.deepspeed.findings()
     if request.gpu_bytes is None:
         yield rules.ASSUMED("Each GPU is assumed to have 80 GiB.", fix="Give its size with --gpu-memory.")
-    if model.config.get("attn_logit_softcapping", model.model_type == "gemma2"):
+    if model.config["attn_logit_softcapping"]:
         more = eager_scores_bytes(model, setup) / GIB
         message = f"Fused attention is assumed. Transformers 5.27 runs it eagerly, with up to {more:,.1f} GiB more."
         yield rules.ROUGH(message, fix='Load the model with attn_implementation="flash_attention_2".')

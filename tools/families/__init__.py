@@ -1,0 +1,1 @@
+"""Derives the table of model families from the installed Transformers."""
