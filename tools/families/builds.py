@@ -63,7 +63,8 @@ def _completed(config):
     """Return a config with values for the keys whose default, None, is one that the model cannot be built with."""
     heads, layers = config.get("num_attention_heads"), config.get("num_hidden_layers") or 0
     values = {"num_key_value_heads": heads, "head_dim": 8, "num_experts_per_tok": 2, "vocab_size": 200_000}
-    values["layer_types"] = ["full_attention"] * layers
+    values |= {"layer_types": ["full_attention"] * layers, "vocabulary_map": {}, "prediction_length": 4}
+    values |= {key: 4 for key in config if re.search("experts|intermediate_size", key) and key not in values}
     result = {key: _completed(value) if isinstance(value, dict) else value for key, value in config.items()}
     return result | {key: value for key, value in values.items() if result.get(key, 0) is None}
 

@@ -359,6 +359,8 @@ class Tracer(Interpreter):
                     return self.call(cell.cell_contents, arguments, keywords)
             if function.__name__ in _INITIALIZERS:
                 return None
+            if function.__name__ == "is_flash_attention_requested":
+                return False
             if function.__name__.startswith("is_") and not arguments:
                 return function()
             if function.__module__.startswith(_TRACED_PACKAGES) or function.__name__ == "__init__":

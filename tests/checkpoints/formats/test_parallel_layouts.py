@@ -223,7 +223,7 @@ def edit_config(**changes):
         ("ds-z0-fp32-w2", lambda source: (source / "global_step3/offloaded_tensors").mkdir(), "NVMe"),
         ("ds-z0-fp32-w2", lambda source: (source / "mp_rank_00").mkdir(), "Megatron"),
         ("fsdp-local-state-dict", lambda source: (source / "config.json").unlink(), "no config.json"),
-        ("fsdp-local-state-dict", edit_config(model_type="gemma2"), "order of this architecture's parameters"),
+        ("fsdp-local-state-dict", edit_config(model_type="gemma2"), "order of its family"),
         ("fsdp-local-state-dict", edit_config(intermediate_size=40), "not those of the model"),
         ("fsdp-per-rank-named-pieces", lambda source: (source / "config.json").unlink(), "--base"),
     ],

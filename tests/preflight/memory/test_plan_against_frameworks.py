@@ -81,7 +81,7 @@ def numel(parameters):
     return sum(parameter.numel() for parameter in parameters)
 
 
-@pytest.mark.parametrize("kind", [*LAYER_TRAITS, "ernie4_5_moe", "mamba", "gpt_oss"])
+@pytest.mark.parametrize("kind", [*LAYER_TRAITS, "ernie4_5_moe", "mamba2", "gpt_oss"])
 def test_parameters_are_counted_exactly_from_a_bare_and_from_a_saved_config(kind):
     bare = {"model_type": kind, "num_hidden_layers": 2}
     model = built(bare)

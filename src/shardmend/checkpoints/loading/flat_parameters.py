@@ -75,7 +75,7 @@ def _candidate_models(path: str, config: Config | None) -> list[dict[str, Shape]
     expected = expected_model(config) if is_order_known(config) else None
     if not expected or not expected.parameter_count:
         raise UnreadableError(
-            f"{problem}, and the order of this architecture's parameters is not known.",
+            f"{problem}, and the order of its family's parameters is not known.",
             "Load it with FSDP on the same number of ranks, and save a full or sharded state dict.",
         )
     model = {name: shape or () for name, shape in expected.parameters.items()}
