@@ -161,8 +161,7 @@ def _join_weight_parts(parts: _ReadParts, config: Config | None, base_shapes: Ma
     if not primary.weights and not primary.absent and primary.names_complete:
         raise ShardmendError(f"{primary_part.path} holds no weights.", "Give the path of the model's file or folder.")
     for part, replica in replicas:
-        stored = stored_views({name: tensor.shape for name, tensor in replica.weights.items()})
-        replica.weights = view_tensors(to_form_of(config, stored, _shapes_of(primary)), replica.weights)
+        _convert_replica(replica, _shapes_of(primary), config)
         _add_replica(primary, replica, part.path)
         # A resume ignores an export next to training state. Next to exported shards, it loads the single file.
         files = primary.spare_files if primary_part.kind == "training" else primary.suspect_files
@@ -173,6 +172,14 @@ def _join_weight_parts(parts: _ReadParts, config: Config | None, base_shapes: Ma
 
 def _shapes_of(builder: MetadataBuilder) -> dict[str, Shape]:
     return {name: tensor.shape for name, tensor in builder.weights.items()} | dict.fromkeys(builder.absent, ())
+
+
+def _convert_replica(replica: MetadataBuilder, primary_shapes: Mapping[str, Shape], config: Config | None) -> None:
+    """Give a replica the form of the primary part, as when an export lies beside the live weights."""
+    conversion = to_form_of(config, stored_views(_shapes_of(replica)), primary_shapes)
+    present = {name: view for name, view in conversion.items() if all(key in replica.weights for key in view.keys)}
+    replica.weights = view_tensors(present, replica.weights)
+    replica.absent = [name for name in conversion if name not in present]
 
 
 def _known_shapes(builders: list[MetadataBuilder], config: Config | None) -> dict[str, Shape]:

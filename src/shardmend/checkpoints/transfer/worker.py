@@ -47,7 +47,8 @@ WORKER_BYTES = 2 * BUFFER_BYTES + 3 * BAND_BYTES + (2 << 20)
 """The size of all of one worker's buffers, including those of its `Caster`."""
 
 _MAX_LARGE_BANDS = 3
-_BLOCK_ROWS = 32
+_BLOCK_ROWS = 64
+_PADDING_ELEMENTS = 32
 _SKIP_BYTES = 32 << 10
 """In a strided view, a gap up to this size is cheaper to read through than to skip with another call."""
 
@@ -101,9 +102,19 @@ def _slices(box: Box) -> tuple[slice | EllipsisType, ...]:
 
 
 def _copy_in_blocks(tile: Bytes, into: Bytes) -> None:
-    """Copy a tile into a transposed view, a few of its rows at a time, so that both sides stay in the CPU's cache."""
+    """Copy a tile into a transposed view, a few rows at a time.
+
+    Long rows go through a padded block. If their length is a power of two, a column would fall into one set of the
+    CPU's cache, and the copy would take several times as long.
+    """
+    if tile.shape[-1] < 8 * _PADDING_ELEMENTS:
+        into[...] = tile
+        return
     for start in range(0, tile.shape[-2], _BLOCK_ROWS):
-        into[..., start : start + _BLOCK_ROWS, :] = tile[..., start : start + _BLOCK_ROWS, :]
+        rows = tile[..., start : start + _BLOCK_ROWS, :]
+        block = np.empty((*rows.shape[:-1], rows.shape[-1] + _PADDING_ELEMENTS), rows.dtype)[..., :-_PADDING_ELEMENTS]
+        block[...] = rows
+        into[..., start : start + _BLOCK_ROWS, :] = block
 
 
 class Worker:
