@@ -14,8 +14,8 @@ from isal.isal_zlib import crc32
 
 from shardmend.checkpoints.checking.next_actions import build_report
 from shardmend.checkpoints.checking.verification import verify_checkpoint
+from shardmend.checkpoints.export.adapter_base import refuse_damaged_base
 from shardmend.checkpoints.export.conversion import ExportPlan, convert_tensors, keep_fp32_modules
-from shardmend.checkpoints.export.lora import refuse_damaged_base
 from shardmend.checkpoints.export.optimizer_state import add_optimizer
 from shardmend.checkpoints.export.planning import ExportOptions, plan_export
 from shardmend.checkpoints.export.weight_files import WeightFiles

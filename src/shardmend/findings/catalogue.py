@@ -268,6 +268,20 @@ ADJUSTED = rule(
     "note",
     "A name or a setting was changed, or a file was taken from elsewhere, so that the exported model loads.",
 )
+OTHER_BASE = rule(
+    "export-other-base",
+    "warning",
+    "The folder of `--base` has another name than the base model in the adapter's config. An adapter fits every model "
+    "with the same shapes, such as a base model and its instruction-tuned version, but it is right for only one.",
+    "Make sure that --base is the model that the adapter was trained on.",
+)
+UNSAVED_WEIGHTS = rule(
+    "export-unsaved-weights",
+    "warning",
+    "The adapter was trained in a model with a new head or with resized embeddings. PEFT did not save those weights, "
+    "and the base model does not have them.",
+    "Use a checkpoint that holds the whole model. In the next run, list those modules in modules_to_save.",
+)
 RESUME_SETTING = rule(
     "reshard-setting",
     "warning",

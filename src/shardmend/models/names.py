@@ -3,22 +3,20 @@
 import re
 from collections.abc import Collection
 
+from shardmend.frameworks import peft
+
 PEFT_PREFIX = "base_model.model."
 _WRAPPERS = frozenset(
     {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_fpw_module", "_forward_module"}
 )
 _PARAMETER = re.compile(r"(^|[._])weight(_[a-z0-9_]+)?$")
-_ADAPTER = re.compile(r"(^|\.)(lora_(A|B|embedding_A|embedding_B)|ia3_l|prompt_embeddings)(\.|$)")
+_ADAPTER_MATRIX = re.compile(r"(^|\.)(lora_(A|B|embedding_A|embedding_B)|ia3_l|prompt_embeddings)(\.|$)")
 _MATRIX_ENDINGS = ("weight", "_proj")
 """Transformers names the fused matrices of experts `gate_up_proj` and `down_proj`."""
 _LOOKUP_TABLE = re.compile(r"(?i)emb|wte|wpe|head|vocab|attention_bias|(^|\.)(shared|output|decoder|proj_out)\.weight")
 FLAT_PARAMETER = re.compile(r"((?:.*\.)?)(?:_?flat_param|flat_param_0)", re.DOTALL)
 """Matches the name of an FSDP1 flat parameter. The group is the prefix of its FSDP unit."""
 _BUFFER = re.compile(r"(^|\.)(running_(mean|var)|num_batches_tracked|inv_freq|masked_bias|position_ids)$")
-_LIVE_ADAPTER = re.compile(
-    r"(.*)\.(lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|ia3_l|trainable_tokens_delta|modules_to_save)\.(?!(?:weight|bias)$)([^.]+)(\..+)?",
-    re.DOTALL,
-)
 
 
 def strip_wrapper_prefixes(names: Collection[str]) -> dict[str, str]:
@@ -42,7 +40,7 @@ def is_trained_matrix(name: str, shape: tuple[int, ...], role: str) -> bool:
     """Return whether a tensor is a layer's weight matrix, as opposed to a vector, a mask or optimizer state."""
     if len(shape) < 2 or 0 in shape or role not in ("parameter", "unknown"):
         return False
-    return name.endswith(_MATRIX_ENDINGS) or bool(_ADAPTER.search(name))
+    return name.endswith(_MATRIX_ENDINGS) or bool(_ADAPTER_MATRIX.search(name))
 
 
 def is_lookup_table_name(name: str) -> bool:
@@ -57,13 +55,7 @@ def is_buffer_name(name: str) -> bool:
 
 def peft_saved_name(name: str) -> tuple[str, str | None]:
     """Return the name under which PEFT saves a live model's tensor, and the adapter name that PEFT drops from it."""
-    match = _LIVE_ADAPTER.fullmatch(name)
-    if match is None:
-        return name, None
-    module, kind, adapter, rest = match.groups("")
-    if kind == "modules_to_save":
-        return module + rest, adapter
-    return f"{module}.{kind}{'' if kind == 'lora_magnitude_vector' else rest}", adapter
+    return peft.split_adapter_name(name)
 
 
 def canonical_name(name: str) -> str:
@@ -75,5 +67,5 @@ def canonical_name(name: str) -> str:
 
 
 def is_adapter_name(name: str) -> bool:
-    """Return whether a tensor belongs to a PEFT adapter: LoRA, IA3 or a learned prompt."""
-    return bool(_ADAPTER.search(name))
+    """Return whether a tensor belongs to a PEFT adapter, of any method."""
+    return peft.adapter_attribute(name) is not None

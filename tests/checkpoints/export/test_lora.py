@@ -2,18 +2,23 @@
 
 import copy
 import json
+import runpy
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import shardmend
 
 from live.common import PROBE, llama
 from support import faults
 from support.oracle import load_strictly, written
+
+ROOT = Path(__file__).parents[3]
+SWEEP = runpy.run_path(str(ROOT / "benchmarks/peft_sweep.py"))
 
 
 def gpt2():
@@ -195,6 +200,7 @@ def change_config(**changes):
         (lambda folder: gpt2().save_pretrained(folder / "base"), "it has no model.layers.0"),
         (lambda folder: llama(head_dim=4).save_pretrained(folder / "base"), "is [8, 12], not [12, 12]"),
         (lambda folder: faults.nan(folder / "base/model.safetensors", llama().state_dict()), "base model is damaged"),
+        (change_config(peft_type="XLORA"), "mixes other adapters"),
         (change_config(r=4), "the rank 4"),
         (change_config(lora_alpha=None), "no number"),
         (change_config(init_lora_weights="pissa"), "pissa"),
@@ -232,18 +238,119 @@ def test_weights_trained_beside_the_adapter_are_not_dropped(has_optimizer, tmp_p
     assert torch.equal(logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "out")), logits(model))
 
 
-def test_a_weight_that_transformers_saves_under_another_name_is_not_added_beside_it(tmp_path, cli):
-    def mixtral():
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-        return transformers.MixtralForCausalLM(
-            transformers.MixtralConfig(vocab_size=47, num_key_value_heads=2, **sizes)
-        )
+def merge_lora(folder, source="in", **options):
+    return shardmend.merge(folder / source, folder / "out", as_="lora-merged", base=folder / "base", **options)
 
-    save(
-        trained_peft_model(tmp_path, mixtral, {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
-        tmp_path / "in",
-        "live",
-    )
-    answer = cli("merge", tmp_path / "in", tmp_path / "out", "--as", "lora-merged", "--base", tmp_path / "base")
-    assert answer.code == 2
-    assert "another name" in answer.err
+
+def test_the_table_of_peft_attributes_is_current():
+    tool = runpy.run_path(str(ROOT / "tools/peft_attributes.py"))
+    assert tool["TABLE"].read_text() == tool["render"](), "Run `python tools/peft_attributes.py`."
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "adapter", "merged"),
+    [
+        ("llama", "adalora", "right", "refused"),
+        ("llama", "adaption_prompt", "right", "refused"),
+        ("llama", "vera", "right", "refused"),
+        ("llama", "multitask_prompt_tuning", "right", "refused"),
+        ("llama", "p_tuning", "refused", "refused"),
+        ("gpt-neox", "lora-head", "right", "right"),
+        ("mixtral", "lora-saved-mlp", "right", "right"),
+        ("gemma3", "lora-embedding", "right", "right"),
+        ("gemma3", "lora-resized", "right", "right"),
+        ("bert", "lora-embedding", "right", "right"),
+        ("bart", "lora-resized", "right", "right"),
+        ("bart", "lora-saved-head", "right", "refused"),
+    ],
+)
+def test_a_live_model_is_exported_as_peft_does_or_refused(family, method, adapter, merged, tmp_path):
+    base = SWEEP["save_base"](SWEEP["FAMILIES"][family], tmp_path / "base")
+    trial = SWEEP["Trial"](SWEEP["FAMILIES"][family], method, base, tmp_path / "base", tmp_path)
+    for form, expected in {"auto": adapter, "lora-merged": merged}.items():
+        outcome, reason = trial.judge("live", form)
+        assert outcome == expected, reason
+
+
+def test_resized_embeddings_that_peft_did_not_save_are_noticed(tmp_path):
+    family = SWEEP["FAMILIES"]["gemma3"]
+    SWEEP["Trial"](family, "lora-resized", SWEEP["save_base"](family, tmp_path / "base"), tmp_path / "base", tmp_path)
+    with pytest.raises(shardmend.ShardmendError, match="embeddings after the first 64"):
+        merge_lora(tmp_path, "saved")
+
+
+def test_resized_embeddings_come_from_pefts_file_if_the_training_state_lacks_them(tmp_path):
+    family = SWEEP["FAMILIES"]["llama"]
+    base = SWEEP["save_base"](family, tmp_path / "base")
+    trial = SWEEP["Trial"](family, "lora-resized", base, tmp_path / "base", tmp_path)
+    trained = {name: parameter.data for name, parameter in trial.model.named_parameters() if parameter.requires_grad}
+    torch.save(trained, tmp_path / "saved/pytorch_model_fsdp.bin")
+    assert trial.judge("saved", "auto") == ("right", "")
+    assert trial.judge("saved", "lora-merged") == ("right", "")
+
+
+def test_an_adapter_from_transformers_4_has_the_saved_names_of_the_experts(tmp_path):
+    SWEEP["save_base"](SWEEP["FAMILIES"]["mixtral"], tmp_path / "base")
+    module, a, b = "model.layers.0.block_sparse_moe.experts.1.w3", torch.randn(2, 32), torch.randn(64, 2)
+    peft.LoraConfig(r=2, lora_alpha=2, target_modules=["w3"]).save_pretrained(tmp_path / "in")
+    factors = {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
+    save_file(factors, tmp_path / "in/adapter_model.safetensors")
+    merge_lora(tmp_path)
+    expected = load_file(tmp_path / "base/model.safetensors")
+    expected[f"{module}.weight"] += b @ a
+    torch.testing.assert_close(written(tmp_path / "out"), expected)
+
+
+@pytest.mark.parametrize(("named", "is_other"), [("org/Instruct", True), ("org/Base", False), (None, False)])
+def test_another_base_than_the_adapters_is_pointed_out(named, is_other, tmp_path):
+    save(trained_peft_model(tmp_path, *CASES["plain"]), tmp_path / "in", "saved")
+    change_config(base_model_name_or_path=named)(tmp_path)
+    assert ("export-other-base" in {finding.id for finding in merge_lora(tmp_path).findings}) == is_other
+
+
+def test_a_head_that_no_file_holds_is_pointed_out(tmp_path):
+    llama(pad_token_id=0).save_pretrained(tmp_path / "base")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(classifier, peft.LoraConfig(target_modules=["q_proj"]))  # without a task_type
+    save(model, tmp_path / "in", "saved")
+    with pytest.raises(shardmend.ShardmendError, match=r"LlamaForSequenceClassification.*score\.weight"):
+        merge_lora(tmp_path)
+    findings = shardmend.merge(tmp_path / "in", tmp_path / "adapter").findings
+    assert "export-unsaved-weights" in {finding.id for finding in findings}
+    shardmend.merge(save(model, tmp_path / "live", "live"), tmp_path / "whole", base=tmp_path / "base")
+    assert "base_model.model.score.weight" in load_file(tmp_path / "whole/adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("form", ["saved", "live"])
+def test_a_projector_that_was_trained_beside_the_adapter_is_kept(form, tmp_path):
+    model = trained_peft_model(tmp_path, *CASES["plain"])
+    model.get_base_model().model.projector = projector = torch.nn.Sequential(torch.nn.Linear(4, 12, bias=False))
+    name, source = "model.projector.0.weight", save(model, tmp_path / "in", form)
+    if form == "saved":
+        torch.save({f"base_model.model.{name}": projector[0].weight.data}, source / "non_lora_trainables.bin")
+    merge_lora(tmp_path)
+    assert torch.equal(written(tmp_path / "out")[name], projector[0].weight)
+    shardmend.merge(source, tmp_path / "adapter", base=tmp_path / "base")
+    assert f"base_model.model.{name}" in load_file(tmp_path / "adapter/adapter_model.safetensors")
+
+
+def test_unknown_weights_beside_an_adapter_have_to_be_accepted(tmp_path):
+    source = save(trained_peft_model(tmp_path, *CASES["plain"]), tmp_path / "in", "saved")
+    torch.save({"weight": torch.ones(2, 2)}, source / "projector.bin")
+    with pytest.raises(shardmend.ShardmendError, match=r"projector\.bin may hold weights"):
+        merge_lora(tmp_path)
+    assert "model.safetensors" in merge_lora(tmp_path, accept=["ckpt-not-included"]).files
+
+
+def test_a_method_of_a_later_release_is_copied_if_peft_saved_it_and_refused_otherwise(tmp_path):
+    model = trained_peft_model(tmp_path, *CASES["plain"])
+    tensors = {name.replace("lora_", "novel_"): tensor for name, tensor in model.state_dict().items()}
+    model.save_pretrained(tmp_path / "in")
+    change_config(peft_type="NOVEL")(tmp_path)
+    saved = {name.replace(".default", ""): tensor for name, tensor in tensors.items() if "novel_" in name}
+    save_file(saved, tmp_path / "in/adapter_model.safetensors")
+    shardmend.merge(tmp_path / "in", tmp_path / "adapter")
+    torch.testing.assert_close(load_file(tmp_path / "adapter/adapter_model.safetensors"), saved)
+    torch.save(tensors, tmp_path / "in/pytorch_model_fsdp.bin")
+    with pytest.raises(shardmend.ShardmendError, match="does not know how PEFT saves it"):
+        shardmend.merge(tmp_path / "in", tmp_path / "out")

@@ -5,6 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from shardmend.checkpoints.export.adapter_base import AdaptedModel
+from shardmend.checkpoints.export.adapter_checks import (
+    base_model_name,
+    find_other_base,
+    find_unread_weights,
+    find_unsaved_weights,
+)
 from shardmend.checkpoints.export.adapter_config import (
     ADAPTER_CONFIG,
     MODULE_COPY,
@@ -14,18 +21,19 @@ from shardmend.checkpoints.export.adapter_config import (
     lora_scales,
 )
 from shardmend.checkpoints.export.conversion import ExportPlan
-from shardmend.checkpoints.export.lora import LoraMerger, without_base_layer
 from shardmend.checkpoints.loading.base_model import BaseModel
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, reload_checkpoint
 from shardmend.checkpoints.recovery.damage import ReadPlan
 from shardmend.findings import catalogue
 from shardmend.findings.formatting import format_count
-from shardmend.models.names import PEFT_PREFIX, is_adapter_name, is_buffer_name
+from shardmend.frameworks import peft
+from shardmend.models.names import is_adapter_name, is_buffer_name
 from shardmend.models.ties import is_embedding_name
 from shardmend.storage.text import json_bytes
-from shardmend.storage.urls import hub_name, is_url
+from shardmend.storage.urls import is_url
 
-_IN_HUB_CACHE = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")
+_WITH_OTHER_SHAPES = ("target_parameters", "use_bdlora")
+"""With these settings of LoRA, the shapes of the factors do not show the rank."""
 
 
 def plan_adapter(
@@ -33,27 +41,21 @@ def plan_adapter(
 ) -> ExportPlan:
     """Return the plan that writes the adapter, and every other tensor that may differ from the base model's."""
     adapter, path = find_adapter(checkpoint, options), checkpoint.paths.path
-    if adapter.config.get("peft_type") == "LORA" and not adapter.config.get("target_parameters"):
+    if adapter.config.get("peft_type") == "LORA" and not any(map(adapter.config.get, _WITH_OTHER_SHAPES)):
         lora_scales(path, adapter, checkpoint.metadata.weights)  # refuses a config with the wrong ranks
     frozen = checkpoint.metadata.training.frozen
-    holds_base_weights = bool(frozen) or any(
-        name.endswith(".base_layer.weight") and not is_embedding_name(without_base_layer(name))
-        for name in adapter.names
-    )
-    frozen_are_unknown = holds_base_weights and frozen is None
-    can_compare = bool(base and base.shapes)
-    changed: set[str] = set()
-    if frozen_are_unknown and can_compare:
-        changed = LoraMerger(checkpoint, read_plans, adapter, base).find_changed_weights()
-    names = {}
-    for name, stored_name in adapter.names.items():
-        if not holds_base_weights or stored_name in changed or _may_differ_from_base(checkpoint, adapter, name, base):
-            # Prompt tuning saves its one tensor with no prefix.
-            names[name if name == "prompt_embeddings" else PEFT_PREFIX + name] = stored_name
+    holds_base_weights = bool(frozen) or adapter.holds_base_weights
+    model = None
+    if base and base.shapes and not (base.config or {}).get("quantization_config"):
+        model = AdaptedModel(checkpoint, read_plans, adapter, base)
+        model.add_tied_names()
+    own = _without_duplicates(checkpoint, adapter)
+    kept = [name for name in own if not holds_base_weights or _may_differ_from_base(checkpoint, adapter, name, model)]
+    names = {adapter.prefix + name: own[name] for name in kept} | adapter.model_wide
     plan = ExportPlan({"adapter_model": names}, findings=adapter.findings)
-    if left_out := len(adapter.names) - len(names):
+    if left_out := len(own) - len(kept):
         amount = format_count(left_out, "tensor")
-        if frozen_are_unknown and not can_compare and not _is_all_that_was_trained(checkpoint, names.values()):
+        if frozen is None and not model and not _is_all_that_was_trained(checkpoint, names.values()):
             message = f"{amount} would be left out as part of the base model, but some of them may have been trained."
             advice = "Add --base, so that those which differ from it are kept."
             plan.findings.append(catalogue.NOT_INCLUDED(message, path, fix=advice, severity="warning", heuristic=True))
@@ -61,20 +63,14 @@ def plan_adapter(
             message = f"{amount} of the base model are left out, because PEFT loads them from that model."
             fix = None if base else "If you resized the embeddings, add --base, so that they are recognized and kept."
             plan.findings.append(catalogue.ADJUSTED(message, path, fix=fix))
+    plan.findings += find_other_base(adapter, base, path)
+    plan.findings += find_unsaved_weights(checkpoint, adapter._replace(names={name: own[name] for name in kept}), model)
+    plan.findings += find_unread_weights(checkpoint)
     config = adapter.config | {"inference_mode": True}
-    if base and (base_name := _publishable_base_name(base.folder.path)):
-        config["base_model_name_or_path"] = base_name
+    if base and (name := base_model_name(base.folder.path)) and not (os.path.isabs(name) or is_url(name)):
+        config["base_model_name_or_path"] = name  # an absolute path or a bucket would be private
     plan.small_files[ADAPTER_CONFIG] = json_bytes(config)
     return plan
-
-
-def _publishable_base_name(base_path: str) -> str | None:
-    """Return the base model's name on the Hub, or its relative path. An absolute path is private."""
-    if cached := _IN_HUB_CACHE.search(base_path):
-        return cached[1].replace("--", "/")
-    if is_url(base_path):
-        return hub_name(base_path)
-    return None if os.path.isabs(base_path) else base_path
 
 
 def _is_all_that_was_trained(checkpoint: LoadedCheckpoint, kept: Collection[str]) -> bool:
@@ -95,18 +91,51 @@ def _is_all_that_was_trained(checkpoint: LoadedCheckpoint, kept: Collection[str]
     return max(elements_by_state_key.values()) <= sum(tensor.numel for tensor in trained)
 
 
-def _may_differ_from_base(checkpoint: LoadedCheckpoint, adapter: Adapter, name: str, base: BaseModel | None) -> bool:
+def _without_duplicates(checkpoint: LoadedCheckpoint, adapter: Adapter) -> dict[str, str]:
+    """Return the adapter's names, less those that a layer has for a shared tensor which PEFT saves only once."""
+    shared = set(map(peft.adapter_attribute, adapter.model_wide)) - {None}
+    weights = checkpoint.metadata.weights
+    return {
+        name: key
+        for name, key in adapter.names.items()
+        if peft.adapter_attribute(name) not in shared
+        and not (name.endswith("token_adapter.trainable_tokens_delta") and weights[key].tied_to)
+    }
+
+
+def _may_differ_from_base(
+    checkpoint: LoadedCheckpoint, adapter: Adapter, name: str, model: AdaptedModel | None
+) -> bool:
     stored_name, frozen = adapter.names[name], checkpoint.metadata.training.frozen
-    tensor = checkpoint.metadata.weights[stored_name]
-    is_adapter_tensor = is_adapter_name(name) or name.endswith(".lora_magnitude_vector") or "token_adapter" in name
-    if is_adapter_tensor or MODULE_COPY in stored_name:
+    tensor, base_name = checkpoint.metadata.weights[stored_name], adapter.base_name(name)
+    if is_adapter_name(name) or MODULE_COPY in stored_name:
         return True
     if is_buffer_name(name):
         return ".running_" in name
-    is_resized = base is not None and bool(base.shapes) and tensor.shape not in base.shapes.values()
-    if is_embedding_name(without_base_layer(name)) and (is_resized or ".base_layer." in name):  # PEFT saves these too
+    if is_embedding_name(base_name) and ".base_layer." in name and (not model or _is_saved_by_peft(adapter, base_name)):
         return True
-    if frozen is not None:
-        return (tensor.tied_to or stored_name) not in frozen
-    bias = adapter.config.get("bias")
-    return name.endswith(".bias") and (bias == "all" or (bias == "lora_only" and ".base_layer." in name))
+    bias = str(adapter.config.get("bias"))
+    if name.endswith(".bias") and (bias == "all" or (bias.endswith("_only") and ".base_layer." in name)):
+        return True
+    is_frozen = frozen is not None and (tensor.tied_to or stored_name) in frozen
+    if model is None:
+        return frozen is not None and not is_frozen
+    if frozen is None:
+        return model.read_plans[stored_name].label == "lost" or model.compare(base_name, stored_name) != "same"
+    # A frozen tensor differs if it was resized, or if it belongs to a head that the base model does not have.
+    original = model.find(base_name)
+    is_new_or_resized = original is None or original.shape != tensor.shape
+    return not is_frozen or (is_new_or_resized and tensor.dtype.castable and not model.has_layers_of(base_name))
+
+
+def _is_saved_by_peft(adapter: Adapter, embedding: str) -> bool:
+    """Return whether PEFT saves an adapted embedding's frozen weight. It does so only for its two usual names."""
+    config = adapter.config
+    if config["peft_type"] == "TRAINABLE_TOKENS" or config.get("trainable_token_indices"):
+        return False
+    targets = config.get("target_modules")
+    if not isinstance(targets, list):
+        targets = [name.split(".")[-3] for name in adapter.names if name.endswith(".base_layer.weight")]
+    # An encoder and a decoder have their own names for the shared embedding, and PEFT does not save those.
+    is_alias = re.search(r"(en|de)coder\.embed_tokens", embedding) and any("shared." in name for name in adapter.names)
+    return not is_alias and ("embed_tokens" in targets or "lm_head" in targets)

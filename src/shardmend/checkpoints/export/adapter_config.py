@@ -1,18 +1,20 @@
 """Finding a PEFT adapter among a checkpoint's weights, reading or inferring its config, and LoRA's scales."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from shardmend.checkpoints.export.config_matching import STATE_DICT_HINT
+from shardmend.checkpoints.export.config_matching import LAYER_INDEX, STATE_DICT_HINT
 from shardmend.checkpoints.loading.auxiliary_files import auxiliary_folders
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names, shorten
+from shardmend.frameworks import peft
 from shardmend.models.names import PEFT_PREFIX, is_adapter_name, is_buffer_name, peft_saved_name
 from shardmend.storage.base import join
 from shardmend.storage.text import read_json, read_option_json
@@ -25,9 +27,17 @@ LORA_FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.we
 """The saved name of one of LoRA's two factors."""
 _ROOT_PREFIX = re.compile(rf"(.*?({re.escape(PEFT_PREFIX)})+)?", re.DOTALL)
 """The prefix before the base model's own names. A model that was wrapped twice has PEFT's prefix twice."""
-_ADAPTER_TENSOR = re.compile(
-    r"(.+\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|ia3_l))(\.weight|\.bias)?", re.DOTALL
-)
+_PROMPT_PREFIX = "base_model."
+"""Prompt learning does not wrap the base model's layers, and so has a shorter prefix."""
+_LIVE_WRAPPER = re.compile(r"\.\d+\..*\.(base_layer|model)\.")
+"""Matches the name of a frozen tensor in a layer that PEFT has wrapped."""
+_DERIVED_FROM_CONFIG = re.compile(r"\.ranknum\.[^.]+$")
+_PLAIN_ATTRIBUTES = {None, "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"}
+_HEAD_TASKS = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
 _MAX_SETTING = 1e9
 _MAX_QUANTIFIERS = 3
 _MAX_ALTERNATIVES = 256
@@ -48,9 +58,71 @@ class Adapter(NamedTuple):
     """One adapter of a checkpoint, with its config."""
 
     names: dict[str, str]
-    """The stored name of each tensor, frozen ones included, by the name that PEFT would save without its prefix."""
+    """The stored name of each tensor in the base model, frozen ones included, by its saved name without `prefix`."""
+    model_wide: dict[str, str]
+    """The stored name of each tensor that belongs to no layer, such as a learned prompt, by its full saved name."""
+    prefix: str
+    """What PEFT puts before the base model's own names."""
+    is_live: bool
+    """True if the names are those of the model in memory, and False if PEFT has saved them."""
     config: dict[str, Any]
     findings: list[Finding]
+
+    @property
+    def trained_class(self) -> str | None:
+        """The class of the model that the adapter was added to. PEFT records it only for an adapter without a task."""
+        auto_mapping = self.config.get("auto_mapping")
+        return str(auto_mapping.get("base_model_class")) if isinstance(auto_mapping, dict) else None
+
+    @property
+    def head_task(self) -> str | None:
+        """The task for which the adapter's model has a head of its own, as in the name of an `AutoModelFor` class."""
+        match = re.search(r"For(\w*(?:Classification|QuestionAnswering|MultipleChoice))$", self.trained_class or "")
+        return match[1] if match else _HEAD_TASKS.get(str(self.config.get("task_type")))
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether the config says that the adapter's model predicts tokens."""
+        return self.config.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+
+    @property
+    def holds_base_weights(self) -> bool:
+        """Whether the checkpoint has the frozen layers too, and not only what PEFT saves."""
+        if any(name.endswith(".base_layer.weight") and LAYER_INDEX.search(name) for name in self.names):
+            return True
+        # Some methods wrap no layer, so that nothing in a frozen weight's name shows it to be one.
+        in_layers = [name for name in self.names if LAYER_INDEX.search(name) and not self.is_module_copy(name)]
+        wraps_layers = any(peft_saved_name(self.names[name])[1] for name in in_layers)
+        return self.is_live and not wraps_layers and not all(map(is_adapter_name, in_layers))
+
+    def base_name(self, name: str) -> str:
+        """Return the base model's name for a frozen tensor, or for the weight that an adapter's tensor changes."""
+        if attribute := peft.adapter_attribute(name):
+            name = f"{name.partition(attribute)[0]}weight"
+        if self.config.get("peft_type") == "ADAPTION_PROMPT":  # it keeps each attention layer as its `model`
+            name = re.sub(r"(\.\d+\.\w+)\.model\.", r"\1.", name)
+        return re.sub(r"\.(base_layer|token_adapter)(?=\.)", "", name)
+
+    def is_module_copy(self, name: str) -> bool:
+        """Return whether a tensor belongs to PEFT's trainable copy of a module, which is tied to nothing."""
+        if MODULE_COPY in self.names[name]:
+            return True
+        listed = self.config.get("modules_to_save")
+        return not self.is_live and isinstance(listed, list) and any(f"{module}." in name for module in listed)
+
+
+def holds_adapter(checkpoint: LoadedCheckpoint) -> bool:
+    """Return whether a checkpoint is a PEFT model's, even one of a method that is not in the table."""
+    if checkpoint.paths.is_export and saved_adapter_path(checkpoint) == checkpoint.paths.weights[0].path:
+        return True
+    names = checkpoint.metadata.weights
+    return any(is_adapter_name(name) or (name.startswith(PEFT_PREFIX) and ".base_layer." in name) for name in names)
+
+
+def saved_adapter_path(checkpoint: LoadedCheckpoint) -> str | None:
+    """Return the path of the file in which PEFT itself has saved the checkpoint's adapter, if there is one."""
+    paths = (part.path for part in checkpoint.paths.weights)
+    return next((path for path in paths if os.path.basename(path).startswith("adapter_model")), None)
 
 
 def adapter_config_of(checkpoint: LoadedCheckpoint) -> dict[str, Any] | None:
@@ -70,11 +142,8 @@ def live_adapter_names(names: Collection[str], config: Mapping[str, Any] | None)
     listed = (config or {}).get("modules_to_save")
     infixes = [f".{module}." for module in listed] if isinstance(listed, list) else []
     for name in names:
-        if match := _ADAPTER_TENSOR.fullmatch(name):
-            stem, suffix = match.groups("")
-            if not suffix and stem.endswith("vector"):
-                suffix = ".weight"
-            live_names[name] = f"{stem}.default{suffix}"
+        if is_adapter_name(name):
+            live_names[name] = peft.insert_adapter_name(name)
         elif infix := next((infix for infix in infixes if infix in name), None):
             live_names[name] = name.replace(infix, f"{infix}modules_to_save.default.", 1)
     return live_names
@@ -83,30 +152,96 @@ def live_adapter_names(names: Collection[str], config: Mapping[str, Any] | None)
 def find_adapter(checkpoint: LoadedCheckpoint, options: AdapterOptions) -> Adapter:
     """Return the checkpoint's only or default adapter. Raises `ShardmendError` if it or its config is uncertain."""
     path, weights = checkpoint.paths.path, checkpoint.metadata.weights
-    if not any(map(is_adapter_name, weights)):
+    if not holds_adapter(checkpoint):
         raise ShardmendError(f"{path} holds no PEFT adapter.", "To get its model, leave out --as.")
-    saved = {name: peft_saved_name(name) for name in weights if ".original_module." not in name}
+    saved = {name: _saved_name(name) for name in weights if not _is_never_saved(name)}
     frozen = checkpoint.metadata.training.frozen or frozenset()
     trained = {adapter for name, (_, adapter) in saved.items() if adapter and name not in frozen}
     chosen, findings = _choose_adapter(path, {adapter for _, adapter in saved.values() if adapter}, trained)
-    # A wrapper's attribute may come before PEFT's prefix, and Transformers' own `add_adapter` uses no prefix.
-    roots = {match[0] for match in map(_ROOT_PREFIX.match, filter(is_adapter_name, weights)) if match}
+    root, prefix = _find_root(path, weights)
+    owner = root.removesuffix(prefix)
+    names, model_wide, outside = {}, {}, []
+    for name, (saved_name, adapter_name) in saved.items():
+        if adapter_name not in (None, chosen):
+            continue
+        if name.startswith(root) and not _is_model_wide(name.removeprefix(owner)):
+            names[saved_name.removeprefix(root).replace(MODULE_COPY, ".")] = name
+        elif is_adapter_name(name) or peft.PROMPT_ENCODER.fullmatch(name):
+            model_wide[saved_name.removeprefix(owner)] = name
+        elif name != f"{owner}word_embeddings.weight" and _may_be_trained(name, checkpoint):  # that is the base's own
+            outside.append(name)
+    if outside:
+        message = f"Tensors outside the PEFT model are left out: {format_names(outside)}."
+        findings.append(catalogue.NOT_INCLUDED(message, path, fix=STATE_DICT_HINT, severity="warning", heuristic=True))
+    is_live = saved_adapter_path(checkpoint) != checkpoint.paths.weights[0].path and (
+        chosen is not None or any(_LIVE_WRAPPER.search(name) for name in weights)
+    )
+    adapter = Adapter(names, model_wide, prefix, is_live, {}, findings)
+    config = _read_config(checkpoint, options) or _infer_config(path, adapter, weights, options.alpha)
+    adapter = adapter._replace(config=config)
+    _refuse_unsaveable(checkpoint, adapter)
+    return adapter
+
+
+def _refuse_unsaveable(checkpoint: LoadedCheckpoint, adapter: Adapter) -> None:
+    """Refuse an adapter for which PEFT would save something other than tensors that the checkpoint holds."""
+    config, method, reason = adapter.config, adapter.config["peft_type"], None
+    if method == "XLORA":
+        reason = "it mixes other adapters, which lie in folders of their own"
+    elif not adapter.is_live:
+        return
+    elif not peft.is_known_method(method):
+        reason = "shardmend does not know how PEFT saves it"
+    elif any(map(peft.PROMPT_ENCODER.fullmatch, adapter.model_wide)):
+        reason = "PEFT saves the output of its prompt encoder, which only PEFT can compute"
+    elif method == "SHIRA":
+        reason = "PEFT keeps its mask outside the state dict"
+    elif (method == "ADALORA" and config.get("rank_pattern")) or config.get("save_only_topk_weights"):
+        reason = "PEFT prunes its tensors when it saves them"
+    if reason:
+        saved = saved_adapter_path(checkpoint)
+        fix = f"To use the adapter that PEFT has saved, name {saved}." if saved and adapter.is_live else STATE_DICT_HINT
+        raise ShardmendError(
+            f"The {shorten(str(method))} adapter in {checkpoint.paths.path} cannot be exported: {reason}.", fix
+        )
+
+
+def _is_never_saved(name: str) -> bool:
+    return ".original_module." in name or bool(_DERIVED_FROM_CONFIG.search(name))
+
+
+def _saved_name(name: str) -> tuple[str, str | None]:
+    """Return what `peft_saved_name` does. A prompt encoder's tensor that PEFT does not save keeps its live name."""
+    match = peft.PROMPT_ENCODER.fullmatch(name)
+    if match is None or PEFT_PREFIX in match["owner"]:
+        return peft_saved_name(name)
+    return peft.SAVED_PROMPT_NAMES.get(match["tensor"], name), match["adapter"]
+
+
+def _is_model_wide(name: str) -> bool:
+    """Return whether a tensor is an attribute of the PEFT model itself, like the projections that VeRA shares."""
+    first = name.removeprefix(_PROMPT_PREFIX).partition(".")[0]
+    return peft.adapter_attribute(name) == first
+
+
+def _find_root(path: str, names: Collection[str]) -> tuple[str, str]:
+    """Return what the stored names have before the base model's own, and what PEFT's saved names have there."""
+    roots: dict[str, str] = {}
+    for name in filter(is_adapter_name, names):
+        attribute = peft.adapter_attribute(name)
+        owner = name.partition(str(attribute))[0]
+        if attribute in ("prompt_encoder", *peft.SAVED_PROMPT_NAMES.values()):
+            roots[owner + _PROMPT_PREFIX] = _PROMPT_PREFIX
+        elif f".{owner}".endswith(f".{_PROMPT_PREFIX}"):
+            roots[f"{owner}model."] = PEFT_PREFIX
+        elif match := _ROOT_PREFIX.match(name):
+            # A wrapper's attribute may come before PEFT's prefix, and Transformers' own `add_adapter` uses no prefix.
+            roots[match[0]] = PEFT_PREFIX
     if len(roots) > 1:
         raise ShardmendError(
             f"{path} holds adapters of several models, under {format_names(sorted(roots))}.", "Choose one with --key."
         )
-    root = roots.pop()
-    names = {
-        saved_name.removeprefix(root).replace(MODULE_COPY, "."): name
-        for name, (saved_name, adapter) in saved.items()
-        if adapter in (None, chosen) and name.startswith(root)
-    }
-    if outside := [name for name in saved if not name.startswith(root) and _may_be_trained(name, checkpoint)]:
-        message = f"Tensors outside the PEFT model are left out: {format_names(outside)}."
-        findings.append(catalogue.NOT_INCLUDED(message, path, fix=STATE_DICT_HINT, severity="warning", heuristic=True))
-    adapter = Adapter(names, {}, findings)
-    config = _read_config(checkpoint, options) or _infer_config(path, adapter, weights, options.alpha)
-    return adapter._replace(config=config)
+    return roots.popitem() if roots else (PEFT_PREFIX, PEFT_PREFIX)
 
 
 def _read_config(checkpoint: LoadedCheckpoint, options: AdapterOptions) -> dict[str, Any] | None:
@@ -150,7 +285,8 @@ def _infer_config(path: str, adapter: Adapter, weights: Mapping[str, Tensor], al
             ranks[match["module"]] = shape[0] if shape else 0
     problem = f"{path} has no {ADAPTER_CONFIG}, and the weights do not show"
     fix = f"the config with --adapter-config. {STATE_DICT_HINT}"
-    if not ranks:
+    attributes = {peft.adapter_attribute(name) for name in [*adapter.names, *adapter.model_wide]}
+    if not ranks or not attributes <= _PLAIN_ATTRIBUTES:
         raise ShardmendError(f"{problem} how its adapter was set up.", f"Name {fix}")
     if alpha is None:
         raise ShardmendError(

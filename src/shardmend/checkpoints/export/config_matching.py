@@ -18,7 +18,7 @@ from shardmend.models.config_match import (
     is_rebuilt_buffer,
     match_config,
 )
-from shardmend.models.families import expected_model, is_newer_than_table, model_classes, named_class
+from shardmend.models.families import config_setting, expected_model, is_newer_than_table, model_classes, named_class
 from shardmend.models.names import is_parameter_name
 from shardmend.models.ties import input_embedding, ties_embeddings
 from shardmend.tensors.chunks import Shape
@@ -137,16 +137,22 @@ class ConfigMatcher:
             self._note_adjustment(f"The wrapper's prefix {prefix!r} is removed from every name.")
 
     def _resize_vocabulary(self) -> None:
-        embedding, vocab_size = input_embedding(self.names), self.config.get("vocab_size")
-        if not embedding or not isinstance(vocab_size, int):
-            return
+        embedding, expected = input_embedding(self.names), expected_model(self.config)
+        text_config, vocab_size = self.config.get("text_config"), self.config.get("vocab_size")
+        if isinstance(text_config, dict) and (expected or self.base_shapes):
+            vocab_size = text_config.get("vocab_size") or config_setting(text_config, "vocab_size")
         # In an unknown family, a saved config may have its own reasons for a size that differs from the rows.
-        if self.saved_together and not expected_model(self.config):
+        if not embedding or not isinstance(vocab_size, int) or (self.saved_together and not expected):
             return
         shape = self.tensors[embedding].shape
-        base_has_vocab_size = not self.base_shapes or (vocab_size, *shape[1:]) in self.base_shapes.values()
-        if len(shape) == 2 and shape[0] != vocab_size and base_has_vocab_size:
-            self._note_adjustment(f"vocab_size is set to {shape[0]}, from {vocab_size}: the embeddings were resized.")
+        if len(shape) != 2 or shape[0] == vocab_size or (expected and expected.shapes.get(embedding) == shape):
+            return
+        if self.base_shapes and (vocab_size, shape[1]) not in self.base_shapes.values():
+            return
+        self._note_adjustment(f"vocab_size is set to {shape[0]}, from {vocab_size}: the embeddings were resized.")
+        if isinstance(text_config, dict):
+            self.config["text_config"] = text_config | {"vocab_size": shape[0]}
+        if "vocab_size" in self.config:
             self.config["vocab_size"] = shape[0]
 
     def _adopt_task_head(self) -> None:

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from shardmend.checkpoints.export.adapter import plan_adapter
-from shardmend.checkpoints.export.adapter_config import AdapterOptions
+from shardmend.checkpoints.export.adapter_base import frozen_weights_saved_by_peft
+from shardmend.checkpoints.export.adapter_config import AdapterOptions, holds_adapter
 from shardmend.checkpoints.export.config_matching import STATE_DICT_HINT
 from shardmend.checkpoints.export.conversion import ExportPlan, use_saved_form
 from shardmend.checkpoints.export.folder import complete_folder
@@ -19,7 +20,6 @@ from shardmend.findings import catalogue
 from shardmend.findings.acceptance import accept_options, apply_accepted, unaccepted_heuristics
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
-from shardmend.models.names import is_adapter_name
 from shardmend.tensors.dtypes import DType
 
 Form = Literal["auto", "state-dict", "adapter", "lora-merged"]
@@ -66,17 +66,14 @@ def can_export_model(checkpoint: LoadedCheckpoint, base: BaseModel | None) -> bo
 
 
 def _is_written_as_adapter(checkpoint: LoadedCheckpoint, options: ExportOptions) -> bool:
-    has_adapter = any(map(is_adapter_name, checkpoint.metadata.weights))
-    return options.form == "adapter" or (options.form == "auto" and has_adapter)
+    return options.form == "adapter" or (options.form == "auto" and holds_adapter(checkpoint))
 
 
 def _plan_weights(
     checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan], options: ExportOptions, equal: AreEqual
 ) -> ExportPlan:
-    if options.form == "lora-merged":
-        plan = plan_merged_lora(checkpoint, read_plans, options.adapter, options.base, options.dtype)
-    elif _is_written_as_adapter(checkpoint, options):
-        plan = plan_adapter(checkpoint, read_plans, options.adapter, options.base)
+    if options.form == "lora-merged" or _is_written_as_adapter(checkpoint, options):
+        plan = _plan_peft_model(checkpoint, read_plans, options)
     else:
         weights, is_export = checkpoint.metadata.weights, checkpoint.paths.is_export
         plan = plan_transformers_model(
@@ -86,6 +83,21 @@ def _plan_weights(
         base_shapes = options.base.shapes if options.base else {}
         use_saved_form(plan, checkpoint.metadata.weights, base_shapes, checkpoint.paths.path)
     plan.findings = [apply_accepted(finding, checkpoint.damage.accepted) for finding in plan.findings]
+    return plan
+
+
+def _plan_peft_model(
+    checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan], options: ExportOptions
+) -> ExportPlan:
+    frozen = frozen_weights_saved_by_peft(checkpoint)
+    metadata = replace(checkpoint.metadata, weights={**checkpoint.metadata.weights, **frozen})
+    checkpoint = replace(checkpoint, metadata=metadata)
+    read_plans = {**read_plans, **{name: plan_reads(tensor, checkpoint.damage) for name, tensor in frozen.items()}}
+    if options.form == "lora-merged":
+        plan = plan_merged_lora(checkpoint, read_plans, options.adapter, options.base, options.dtype)
+    else:
+        plan = plan_adapter(checkpoint, read_plans, options.adapter, options.base)
+    plan.extra_tensors |= frozen
     return plan
 
 

@@ -33,7 +33,7 @@ def add_sentence_modules(
 ) -> list[Finding]:
     """Add the modules of a Sentence Transformers model to a plan, and return findings. Other models are unchanged."""
     stem = next(iter(plan.keys_by_stem))
-    is_live = all(key.startswith("0.") for key in plan.keys_by_stem[stem].values())
+    is_live = any(key.startswith("0.") for key in plan.keys_by_stem[stem].values())
     # Without such names, a base model or the run's final model may be a Sentence Transformers one while this is not.
     own = [folder for folder in folders if folder.path not in checkpoint.paths.outer]
     candidates = [*folders, base] if is_live else own

@@ -72,7 +72,9 @@ def find_zero_weights(
     _report(damage, zeros, by_columns, "All shards of {} are zero, except one rank's.")
     with_one_block = [copy for copy in matrices if len(copy.blocks) == 1 and not copy.is_all_zero]
     with_one_block = [copy for copy in with_one_block if not _holds_one_shard(copy)]
-    if _is_majority(with_one_block, matrices):
+    # An adapter may hold no matrices but tied embeddings, each with the zero row of the padding token.
+    are_embeddings = all(is_lookup_table_name(copy.name.replace(".base_layer.", ".")) for copy in with_one_block)
+    if _is_majority(with_one_block, matrices) and not are_embeddings:
         _report(damage, zeros, with_one_block, "One rank's rows of {} are zero.")
     elif len({copy.name for copy in matrices}) >= _MIN_MATRICES_FOR_MAJORITY:
         for copy in _with_unexplained_block(with_one_block, matrices):
