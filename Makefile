@@ -23,7 +23,7 @@ bench: .venv/dev
 docs: .venv/core
 	$(BIN)/python docs/generate.py
 
-# The table of model families, from the installed Transformers. It takes about five minutes.
+# The table of model families, from the installed Transformers. It takes about six minutes.
 families: .venv/dev
 	$(BIN)/python -m tools.families
 

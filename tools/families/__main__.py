@@ -6,6 +6,7 @@ formula disagrees with any build. Results are cached by folder, so an interrupte
 """
 
 import argparse
+import contextlib
 import hashlib
 import json
 import logging
@@ -20,6 +21,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import transformers
 
 from shardmend.models.families import TABLE
+from shardmend.models.fp32_modules import matching_names
 from tools.families import builds, derivation, validation
 
 
@@ -57,6 +59,16 @@ def build_folder(folder):
     }
 
 
+def fp32_in_folder(folder, samples):
+    """Return for each family in a folder the tensors that its first class makes in fp32 by itself."""
+    patterns = {}
+    for model_type, config_class in derivation.config_classes(folder).items():
+        for name, config, _ in samples[model_type][:1]:
+            with contextlib.suppress(Exception):  # A few constructors work in fp32 only.
+                patterns[model_type] = builds.built_in_fp32(getattr(transformers, name), config_class, config)
+    return {model_type: each for model_type, each in patterns.items() if each}
+
+
 def main():
     """Write the table, and print the classes that it leaves out."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -74,6 +86,11 @@ def main():
         for model_type, (family, patterns) in cached(formulas / folder, derive_folder, folder).items():
             families[model_type], fp32[model_type] = family, patterns
         samples |= cached(real_builds / folder, build_folder, folder)
+        for model_type, patterns in cached(real_builds / f"{folder}-fp32", fp32_in_folder, folder, samples).items():
+            declared = matching_names(fp32[model_type].get("fp32_always", ()), patterns)
+            # A name that starts with a position in a `Sequential` would match any other one.
+            if others := [pattern for pattern in patterns if pattern not in declared and not pattern[0].isdigit()]:
+                fp32[model_type]["fp32_built"] = others
 
     results = {model_type: validation.validate_family(each, families.get) for model_type, each in samples.items()}
     matched_builds = 0

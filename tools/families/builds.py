@@ -22,10 +22,14 @@ PATTERNS = {
 }
 
 
+def _real_config(config_class, config):
+    return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(config)))
+
+
 def real_facts(model_class, config_class, config):
     """Build a model, and return what the table has to know about it."""
     with torch.device("meta"), no_init_weights():
-        model = model_class(config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(config))))
+        model = model_class(_real_config(config_class, config))
     model.tie_weights()
     state = model.state_dict(keep_vars=True)
     names_by_tensor = defaultdict(list)
@@ -125,3 +129,11 @@ def build_samples(config_class, classes):
             for _ in range(_OPTION_VARIANTS):
                 build_first(name, [_varied(resized, generator, 0.1, share) for share in (0.5, 0.3, 0.15)])
     return samples
+
+
+def built_in_fp32(model_class, config_class, config):
+    """Return patterns for the tensors that a constructor makes in fp32 although the model's type is bfloat16."""
+    with torch.device("meta"), no_init_weights():
+        model = model_class._from_config(_real_config(config_class, config), dtype=torch.bfloat16)
+    names = [name for name, tensor in model.state_dict().items() if tensor.dtype == torch.float32]
+    return sorted({re.sub(r".*\.\d+\.(?=.*\.)|.*\.\d+(?=\.)", "", name) for name in names} - {".weight", ".bias"})

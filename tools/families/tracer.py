@@ -176,7 +176,8 @@ class Tracer(Interpreter):
         if is_symbol(container, "per_layer"):
             return self._layer_config(*container.arguments, key)
         if is_symbol(container, "array", "parameter"):
-            return _array(UNKNOWN)
+            adds_first_axis = key == [None, slice(None)]
+            return _array(self.operate("+", [1], self.shape_of(container)) if adds_first_axis else UNKNOWN)
         if isinstance(key, slice):
             bounds = key.start, key.stop, key.step
             if isinstance(container, list | tuple) and is_known(bounds):
@@ -483,8 +484,11 @@ class Tracer(Interpreter):
         if method == "unsqueeze" and isinstance(shape, list):
             position = arguments[0] % (len(shape) + 1)
             return _array([*shape[:position], 1, *shape[position:]])
-        if method in ("expand", "view", "reshape") and isinstance(sizes, list) and -1 not in sizes:
-            return _array(sizes)
+        if method in ("expand", "view", "reshape") and isinstance(sizes, list):
+            for axis in [axis for axis, size in enumerate(sizes) if size == -1]:
+                rest = compute("//", compute("prod", shape), compute("-", 0, compute("prod", sizes)))
+                sizes = self.with_item(sizes, axis, self.item(shape, axis - len(sizes)) if method == "expand" else rest)
+            return _array(UNKNOWN if UNKNOWN in sizes else sizes)
         return UNKNOWN if method in ("item", "tolist", "numel") else _array(UNKNOWN)
 
     def _tensor(self, operation, value):
@@ -522,6 +526,12 @@ class Tracer(Interpreter):
             return choice(self._is_instance(arguments[0], list | tuple), arguments[0], repeated)
         if function in _SHAPE_FIRST and not (function is torch.Tensor and isinstance(arguments[0], list)):
             return _array(self._shape(arguments or [keywords["size"]]))
+        if function is torch.normal and "size" in keywords:
+            return _array(keywords["size"])
+        if function is torch.cat and isinstance(arguments[0], list) and len(arguments) == 1 and not keywords:
+            shapes = list(map(self.shape_of, arguments[0]))
+            rows = compute("sum", [self.item(shape, 0) for shape in shapes])
+            return _array(UNKNOWN if UNKNOWN in shapes else self.with_item(shapes[0], 0, rows))
         if function is torch.full:
             return _array(self._shape(arguments[:1] or [keywords["size"]]))
         if function is torch.arange and len(arguments) < 3 and "step" not in keywords:

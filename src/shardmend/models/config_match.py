@@ -176,6 +176,8 @@ def _compare(config: Config, form: _Form, body: str, names: Collection[str]) -> 
             return False
         if is_rebuilt_buffer(name) or name.endswith(".num_batches_tracked"):
             return False
+        if live_names.get(name) in model.unsaved:  # A save has either all of these constants or none.
+            return any(by_live_name.get(other) in names for other in model.unsaved)
         return (has_pooler or not _POOLER.search(name)) and not model.is_optional(live_names.get(name, name))
 
     missing = list(filter(is_missing, spelled.values()))

@@ -43,6 +43,8 @@ def kept_in_fp32(config: Config | None, shapes: Mapping[str, Shape], *, is_fp16:
     Where the family is unknown, these are the biases that other families keep under the same name.
     """
     patterns = _config_patterns(config or {}, is_fp16=is_fp16)
+    for model_type in model_types_in(config or {}):  # Some constructors give a tensor its type themselves.
+        patterns += table_header()["fp32"].get(model_type, {}).get("fp32_built", [])
     if not model_classes(config or {}):
         patterns += [pattern for pattern in _bias_patterns() if any(name.endswith(f".{pattern}") for name in shapes)]
     if not patterns:

@@ -43,7 +43,7 @@ def _lacking_from_one_layer(prefix: str, layers: _Layers, shapes: Mapping[str, S
         return
     sibling = next(number for number, names in layers.items() if names == usual)
     for number, names in layers.items():
-        if names < usual and kinds[frozenset(names)] == 1:
+        if names < usual and 2 * len(names) > len(usual) and kinds[frozenset(names)] == 1:
             lacking = sorted(usual - names)
             # The first and the last layer often do without a norm or a whole module by design.
             is_one_matrix = len(lacking) == 1 and len(shapes[f"{prefix}{sibling}.{lacking[0]}"]) > 1

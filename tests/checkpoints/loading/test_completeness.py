@@ -108,11 +108,19 @@ def test_an_unknown_family_is_compared_with_the_base_model(model, saved, tmp_pat
     assert shardmend.check(base, base=base).complete
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_cast_keeps_in_fp32_what_transformers_keeps(dtype, tmp_path):
-    sizes = SIZES | {"moe_intermediate_size": 8, "n_routed_experts": 4, "num_experts_per_tok": 2}
-    transformers.Glm4MoeForCausalLM(transformers.Glm4MoeConfig(**sizes)).save_pretrained(tmp_path / "in")
-    transformers.Glm4MoeForCausalLM.from_pretrained(tmp_path / "in", dtype=dtype).save_pretrained(tmp_path / "theirs")
+@pytest.mark.parametrize(
+    ("model_type", "settings", "dtype"),
+    [
+        ("glm4_moe", {"n_routed_experts": 4}, torch.bfloat16),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, torch.float16),
+        ("lfm2_moe", {"num_experts": 4, "layer_types": ["conv", "full_attention"] * 2}, torch.bfloat16),
+    ],
+)
+def test_a_cast_keeps_in_fp32_what_transformers_keeps(model_type, settings, dtype, tmp_path):
+    sizes = SIZES | settings | {"moe_intermediate_size": 8, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "in")
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in", dtype=dtype).save_pretrained(tmp_path / "theirs")
     shardmend.merge(tmp_path / "in", tmp_path / "out", dtype="bf16" if dtype == torch.bfloat16 else "fp16")
     ours, theirs = (load_file(tmp_path / folder / "model.safetensors") for folder in ("out", "theirs"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

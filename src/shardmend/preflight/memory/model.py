@@ -21,7 +21,6 @@ _LAYER = re.compile(r"(?P<layer>(?:.*?\.)??\w*(?:layers?|blocks?|h)\.\d+)\.(?P<n
 _SETTINGS = {
     "vocab_size": (),
     "hidden_size": ("d_model", "embed_dim"),
-    "num_hidden_layers": (),
     "num_attention_heads": ("num_heads",),
     "head_dim": (),
     "num_experts_per_tok": ("moe_k", "moe_topk", "top_k_experts"),
@@ -195,6 +194,7 @@ def build_model(config: Config, path: str) -> Model:
             head_sizes.append(prod(shape))
         else:
             outer_sizes.append(prod(shape))
+    settings["hidden_size"] = settings["hidden_size"] or embedding[-1]
     if not by_layer or not settings["hidden_size"]:
         raise _config_error(path, "describes no model with layers of one width, which is all that plan can estimate")
     for name, default in (("vocab_size", 0), ("num_attention_heads", 1), ("num_experts_per_tok", 2)):
