@@ -168,7 +168,9 @@ def find_adapter(checkpoint: LoadedCheckpoint, options: AdapterOptions) -> Adapt
             names[saved_name.removeprefix(root).replace(MODULE_COPY, ".")] = name
         elif is_adapter_name(name) or peft.PROMPT_ENCODER.fullmatch(name):
             model_wide[saved_name.removeprefix(owner)] = name
-        elif name != f"{owner}word_embeddings.weight" and _may_be_trained(name, checkpoint):  # that is the base's own
+        elif name.startswith(f"{owner}word_embeddings."):  # prompt learning's second name for a module of the base
+            continue
+        elif _may_be_trained(name, checkpoint):
             outside.append(name)
     if outside:
         message = f"Tensors outside the PEFT model are left out: {format_names(outside)}."

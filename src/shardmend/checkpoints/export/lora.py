@@ -115,7 +115,7 @@ class _LoraMerger:
             self._add_update(module, scale)
         if model.expected:
             self._refuse_untied_encoder_decoder(model.expected.ties)
-        elif model.base_files:
+        elif model.base_files and model.config:
             self._refuse_unknown_ties()
         weights = {name: view_tensor(view, model.tensors) for name, view in model.views.items() if name not in added}
         plan = plan_transformers_model(
