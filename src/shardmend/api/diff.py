@@ -151,6 +151,10 @@ def _pair_names(first: LoadedCheckpoint, second: LoadedCheckpoint) -> tuple[_Nam
         # A save may leave out a tied weight, such as the head. It is then compared with the one that it is tied to.
         may_tie = other_side.config is None or ties_embeddings(other_side.config)
         ties = _tied_short_names(side, names) if may_tie else {}
+        if other_side.config:
+            short_names = {name: short_name for short_name, name in names.items()}
+            known = tied_names(other_side.config, short_names)
+            ties |= {short_names[name]: short_names[source] for name, source in known.items()}
         unsaved = unsaved_names(side.config or other_side.config, side.metadata.weights)
         for short_name, name in names.items():
             if short_name in other_names or name in unsaved:

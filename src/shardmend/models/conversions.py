@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.formatting import format_names
 from shardmend.models.conversion_rules import ConversionRule, Converted, RuleSet, outer_module
+from shardmend.models.families import Config, named_class
 from shardmend.tensors.chunks import Shape
 from shardmend.tensors.views import Stored, View, invert, stored_views
 
-_Config = Mapping[str, Any]
 _Scopes = tuple[tuple[str, tuple[str, ...]], ...]
 """The key of each list of rules that applies to a model, with the prefixes of the names that it applies to."""
 
@@ -30,7 +30,7 @@ _MAX_NESTING = 8
 
 
 def to_live(
-    config: _Config | None, tensors: Mapping[str, View], expected: Mapping[str, Shape] | None = None
+    config: Config | None, tensors: Mapping[str, View], expected: Mapping[str, Shape] | None = None
 ) -> dict[str, View]:
     """Return a model in its live form. Tensors that cannot be converted, such as too few experts, stay as they are.
 
@@ -40,19 +40,19 @@ def to_live(
 
 
 def live_shapes(
-    config: _Config | None, shapes: Mapping[str, Shape], expected: Mapping[str, Shape] | None = None
+    config: Config | None, shapes: Mapping[str, Shape], expected: Mapping[str, Shape] | None = None
 ) -> dict[str, Shape]:
     """Return the names and shapes of `to_live`."""
     return {name: view.shape for name, view in to_live(config, stored_views(shapes), expected).items()}
 
 
-def to_saved(config: _Config | None, tensors: Mapping[str, View]) -> dict[str, View]:
+def to_saved(config: Config | None, tensors: Mapping[str, View]) -> dict[str, View]:
     """Return a model as `save_pretrained` writes it. Raises `ShardmendError` for tensors that cannot be converted."""
     return _refuse_failures(_identify(config or {}, tensors).to_saved(tensors))
 
 
 def to_form_of(
-    config: _Config | None, tensors: Mapping[str, View], other: Mapping[str, Shape], *, strict: bool = False
+    config: Config | None, tensors: Mapping[str, View], other: Mapping[str, Shape], *, strict: bool = False
 ) -> dict[str, View]:
     """Return a model in the form of another copy of it, of which `other` gives the names and shapes.
 
@@ -77,20 +77,20 @@ def to_form_of(
 
 
 def shapes_in_form_of(
-    config: _Config | None, shapes: Mapping[str, Shape], other: Mapping[str, Shape]
+    config: Config | None, shapes: Mapping[str, Shape], other: Mapping[str, Shape]
 ) -> dict[str, Shape]:
     """Return the names and shapes of `to_form_of`."""
     return {name: view.shape for name, view in to_form_of(config, stored_views(shapes), other).items()}
 
 
-def is_converted_on_loading(config: _Config | None, names: Collection[str]) -> bool:
+def is_converted_on_loading(config: Config | None, names: Collection[str]) -> bool:
     """Return whether `from_pretrained` changes any of these names or tensors."""
     model = _identify(config or {}, names)
     loading = model.rules.loading if model.is_saved else model.rules.loading.only_optional()
     return any(loading.convert_name(name) != [name] for name in _sample(names, model.wrapper))
 
 
-def unsaved_names(config: _Config | None, names: Collection[str]) -> list[str]:
+def unsaved_names(config: Config | None, names: Collection[str]) -> list[str]:
     """Return the constants among the names that `save_pretrained` leaves out, because the model computes them."""
     unsaved = _table()["classes"].get(_identify(config or {}, names).class_name, {}).get("unsaved", ())
     return [name for name in unsaved if name in names]
@@ -122,7 +122,7 @@ class _Rules(NamedTuple):
 class _Model:
     """What a config and a set of names say about a model."""
 
-    config: _Config
+    config: Config
     class_name: str
     wrapper: str
     """The prefix before the model's own names."""
@@ -164,7 +164,7 @@ def _owners(name: str) -> tuple[str, ...]:
     return name.rpartition(".")[0], name.rpartition("_scale")[0]
 
 
-def _identify(config: _Config, names: Collection[str]) -> _Model:
+def _identify(config: Config, names: Collection[str]) -> _Model:
     """Find the class and the wrapper that explain the most names. A config may be that of a base with another head."""
     candidates = [
         (class_name, _rules(class_name, _scopes(class_name, config))) for class_name in _candidate_classes(config)
@@ -212,18 +212,17 @@ def _is_saved(rules: _Rules, names: list[str]) -> bool:
     return rate(rules.loading, rules.saving) > rate(rules.saving, rules.loading)
 
 
-def _candidate_classes(config: _Config) -> list[str]:
+def _candidate_classes(config: Config) -> list[str]:
     """Return the classes of the config's model type, the declared one first. Someone's own class has no rules."""
-    classes, declared = _table()["classes"], config.get("architectures")
+    classes, declared = _table()["classes"], named_class(config)
     candidates = [name for name, entry in classes.items() if entry["model_type"] == config.get("model_type")]
     candidates.sort(key=lambda name: not name.endswith(("ForConditionalGeneration", "ForCausalLM")))
-    if not isinstance(declared, list) or not declared:
+    if declared is None:
         return candidates
-    name = str(declared[0]).removeprefix("FSDP")  # `fully_shard` renames the class
-    return list(dict.fromkeys([name, *candidates])) if name in classes else []
+    return list(dict.fromkeys([declared, *candidates])) if declared in classes else []
 
 
-def _scopes(class_name: str, config: _Config) -> _Scopes:
+def _scopes(class_name: str, config: Config) -> _Scopes:
     entry = _table()["classes"][class_name]
     body, scopes = entry.get("body", ""), []
     for key, path in _find_rules(class_name, entry["model_type"], config, (), frozenset()):
@@ -234,7 +233,7 @@ def _scopes(class_name: str, config: _Config) -> _Scopes:
 
 
 def _find_rules(
-    class_name: str, model_type: str, config: _Config, path: tuple[str, ...], applied: frozenset[str]
+    class_name: str, model_type: str, config: Config, path: tuple[str, ...], applied: frozenset[str]
 ) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Yield the key of each list of rules of a model and its sub-models, with the path of the model that has it."""
     table = _table()
