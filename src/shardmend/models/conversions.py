@@ -90,6 +90,12 @@ def is_converted_on_loading(config: Config | None, names: Collection[str]) -> bo
     return any(loading.convert_name(name) != [name] for name in _sample(names, model.wrapper))
 
 
+def has_own_names(config: Config, names: Collection[str]) -> bool:
+    """Return whether these are live names of a class of the config as they stand, without a wrapper's prefix."""
+    modules = _identify(config, names).rules.loading.modules
+    return all(outer_module(name) in modules for name in names)
+
+
 def unsaved_names(config: Config | None, names: Collection[str]) -> list[str]:
     """Return the constants among the names that `save_pretrained` leaves out, because the model computes them."""
     unsaved = _table()["classes"].get(_identify(config or {}, names).class_name, {}).get("unsaved", ())
@@ -216,16 +222,20 @@ def _candidate_classes(config: Config) -> list[str]:
     """Return the classes of the config's model type, the declared one first. Someone's own class has no rules."""
     classes, declared = _table()["classes"], named_class(config)
     candidates = [name for name, entry in classes.items() if entry["model_type"] == config.get("model_type")]
+    candidates += filter(None, (_table()[kind].get(str(config.get("model_type"))) for kind in ("causal", "bodies")))
     candidates.sort(key=lambda name: not name.endswith(("ForConditionalGeneration", "ForCausalLM")))
-    if declared is None:
-        return candidates
-    return list(dict.fromkeys([declared, *candidates])) if declared in classes else []
+    if declared is not None and declared not in classes:
+        return []
+    return list(dict.fromkeys(filter(None, [declared, *candidates])))
 
 
 def _scopes(class_name: str, config: Config) -> _Scopes:
     entry = _table()["classes"][class_name]
     body, scopes = entry.get("body", ""), []
-    for key, path in _find_rules(class_name, entry["model_type"], config, (), frozenset()):
+    # Some model types have rules of their own, and borrow the classes of another one.
+    model_type = str(config.get("model_type"))
+    model_type = model_type if model_type in _table()["rules"] else entry["model_type"]
+    for key, path in _find_rules(class_name, model_type, config, (), frozenset()):
         # A sub-model's rules apply with and without the body's name, since a model loads with or without a head.
         inner = "".join(f"{part}." for part in (path[1:] if path[:1] == (body,) else path))
         scopes.append((key, (f"{body}.{inner}" if body else inner, inner) if path else ("",)))

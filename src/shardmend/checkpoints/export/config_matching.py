@@ -18,6 +18,7 @@ from shardmend.models.config_match import (
     is_rebuilt_buffer,
     match_config,
 )
+from shardmend.models.conversions import has_own_names
 from shardmend.models.families import config_setting, expected_model, is_newer_than_table, model_classes, named_class
 from shardmend.models.names import is_parameter_name
 from shardmend.models.ties import input_embedding, ties_embeddings
@@ -113,7 +114,7 @@ class ConfigMatcher:
             return model.wrapper
         if self.saved_together:
             return wrappers.training_wrapper_prefix(self.weights)
-        if not (self.config or self.is_wrapped):
+        if not (self.config or self.is_wrapped) or has_own_names(self.config, self.weights):
             return ""
         prefixes = find_body_prefixes(self.config, self.weights)
         if not prefixes:
