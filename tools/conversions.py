@@ -96,10 +96,12 @@ def relevant_classes():
         for model_type, config_class in CONFIG_MAPPING.items()
         if model_type in MAPPING or config_class.sub_configs
     }
+    # A model type with rules may borrow the classes of a family that has none.
+    listed = MAPPING.keys() | {name for key, name in modeling_auto.MODEL_MAPPING_NAMES.items() if key in MAPPING}
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
         source = path.read_text("utf-8")
         names = re.findall(r"^class (\w+)", source, re.MULTILINE)
-        if path.parent.name in folders or MAPPING.keys() & names or "_keys_to_ignore_on_save" in source:
+        if path.parent.name in folders or listed.intersection(names) or "_keys_to_ignore_on_save" in source:
             with contextlib.suppress(ImportError):  # it needs an optional package
                 module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
                 for name in names:
