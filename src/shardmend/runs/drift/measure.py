@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmend.checkpoints.loading.forms import in_form_of, weight_shapes
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.locate import open_storage, step_order
 from shardmend.checkpoints.transfer.executor import Executor, Progress
@@ -23,10 +24,11 @@ from shardmend.findings import drift as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_command, format_count
+from shardmend.models.families import Config
 from shardmend.runs.drift.history import RECORD, History, Row
 from shardmend.runs.drift.parameters import Parameter, Parameters, find_base_parameters, find_parameters
 from shardmend.runs.drift.streaming import SEGMENT_ELEMENTS, CheckpointReadError, Segment, Sources, measure_segments
-from shardmend.tensors.chunks import FlatRange
+from shardmend.tensors.chunks import FlatRange, Shape
 from shardmend.tensors.slicing import ChunkSlicer
 
 WINDOW = 8
@@ -66,7 +68,7 @@ def measure_history(
     pending = measurement.open_each(paths, load)
     window = list(islice(pending, WINDOW - bool(base)))
     if base and window:
-        loaded = load(base)
+        loaded = measurement.in_common_form(load(base))
         window.insert(0, _Checkpoint(base, 0, loaded, find_base_parameters(loaded, window[0].parameters), is_base=True))
     while len(window) > 1:
         try:
@@ -89,12 +91,20 @@ class _Measurement:
         self._findings: list[Finding] = []
         self._optimizer_problems: list[str] = []
         self._optimizer_omits_frozen = False
+        self._shapes: dict[str, Shape] = {}
+        self._config: Config | None = None
+
+    def in_common_form(self, loaded: LoadedCheckpoint) -> LoadedCheckpoint:
+        """Return a checkpoint in the form of the first, such as with its experts fused or one by one."""
+        self._shapes = self._shapes or weight_shapes(loaded.metadata)
+        self._config = self._config or loaded.config
+        return in_form_of(loaded, self._shapes, self._config)
 
     def open_each(self, paths: Iterable[str], load: Loader) -> Iterator[_Checkpoint]:
         """Yield the checkpoints whose weights are intact, as far as their metadata shows."""
         for path in paths:
             try:
-                loaded = load(path)
+                loaded = self.in_common_form(load(path))
                 checkpoint = _Checkpoint(path, _step_of(path, loaded), loaded, find_parameters(loaded))
             except ShardmendError as error:
                 self._skip(path, str(error))

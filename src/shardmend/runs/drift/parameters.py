@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from shardmend.checkpoints.formats.optimizer_kinds import is_adam
+from shardmend.checkpoints.loading.forms import conversion_to_trained_form, convert_optimizer, with_conversion
 from shardmend.checkpoints.loading.load import LoadedCheckpoint
 from shardmend.checkpoints.loading.optimizer import read_numbers, saved_optimizers
 from shardmend.checkpoints.recovery.damage import plan_reads
@@ -23,6 +24,7 @@ from shardmend.tensors.chunks import Shape
 from shardmend.tensors.dtypes import BFLOAT16, FLOAT16
 from shardmend.tensors.optimizer import OptimizerState, ParamGroup, as_number
 from shardmend.tensors.tensor import Tensor
+from shardmend.tensors.views import invert, stored_views
 
 _RESOLUTIONS = {BFLOAT16: 2.0**-7, FLOAT16: 2.0**-10}
 _FLOAT32_RESOLUTION = 2.0**-23
@@ -58,7 +60,7 @@ def find_parameters(checkpoint: LoadedCheckpoint) -> Parameters:
     with closing(checkpoint.storage) as storage:
         is_from_trainer = detect_training_loop(storage.listing(checkpoint.paths.home)) == "trainer"
         try:
-            optimizers, has_names = saved_optimizers(checkpoint, storage, any_shape=True), True
+            optimizers, has_names = _optimizers_by_stored_name(checkpoint), True
         except ShardmendError:
             optimizers, has_names = (
                 [each for each in checkpoint.metadata.training.optimizers if not each.obstacle],
@@ -102,6 +104,17 @@ def find_base_parameters(base: LoadedCheckpoint, run: Parameters) -> Parameters:
             "Check that this is the model that the run started from. For a run that saves adapters, leave out --base.",
         )
     return Parameters({names[name]: weights[base_name] for name, base_name in base_names.items()})
+
+
+def _optimizers_by_stored_name(checkpoint: LoadedCheckpoint) -> list[OptimizerState]:
+    """Match the optimizers with the weights as they were trained, and cut their state as the weights are stored."""
+    to_trained = conversion_to_trained_form(checkpoint)
+    trained = with_conversion(checkpoint, to_trained)
+    optimizers = saved_optimizers(trained, checkpoint.storage, any_shape=True)
+    if trained is checkpoint:
+        return optimizers
+    to_stored = invert(to_trained, stored_views({name: view.shape for name, view in to_trained.items()}))
+    return [convert_optimizer(checkpoint.storage, each, to_stored, trained.metadata.weights) for each in optimizers]
 
 
 def _is_intact(tensor: Tensor, checkpoint: LoadedCheckpoint) -> bool:
