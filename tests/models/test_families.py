@@ -106,3 +106,11 @@ def test_no_family_is_named_outside_the_models_package():
         if isinstance(node, ast.Constant) and node.value in names - ordinary_words - {None}
     }
     assert found == set()
+
+
+def test_a_speech_model_without_its_training_mask_is_complete(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes, conv_dim=[8] * 7))
+    del model.wav2vec2.masked_spec_embed  # as in facebook/wav2vec2-base-960h
+    model.save_pretrained(tmp_path)
+    assert shardmend.check(tmp_path).complete is True

@@ -22,6 +22,8 @@ from shardmend.tensors.chunks import Shape
 from shardmend.tensors.views import Stored, stored_views
 
 _REBUILT_BUFFERS = (".position_ids", ".rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+_ABSENT_FROM_RELEASED_MODELS = (".num_batches_tracked", "masked_spec_embed")
+"""Batch norm's counter and SpecAugment's mask vector. Inference uses neither, and published models may lack them."""
 _LAYER_INDEX = re.compile(r"\.\d+\.")
 _POOLER = re.compile(r"(^|\.)pooler\.dense\.")
 """An argument of the constructor, which no config records, decides whether a model has this module."""
@@ -174,7 +176,7 @@ def _compare(config: Config, form: _Form, body: str, names: Collection[str]) -> 
     def is_missing(name: str) -> bool:
         if name in ties or name in stored_groups or (name in head_names and not has_head):
             return False
-        if is_rebuilt_buffer(name) or name.endswith(".num_batches_tracked"):
+        if is_rebuilt_buffer(name) or name.endswith(_ABSENT_FROM_RELEASED_MODELS):
             return False
         if live_names.get(name) in model.unsaved:  # A save has either all of these constants or none.
             return any(by_live_name.get(other) in names for other in model.unsaved)

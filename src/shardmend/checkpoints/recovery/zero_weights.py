@@ -3,7 +3,7 @@
 A checksum cannot show this, because the zeros were written on purpose. Many zeros are healthy: padding rows, unused
 tokens, pruned weights, and matrices that start at zero, such as `lora_B`. So only these patterns count:
 
-- A matrix is all zeros, although it is known to start at random, or most others like it hold values.
+- A matrix is all zeros, although it belongs to a known architecture, or most others like it hold values.
 - A weight's values form one block of at most half of its rows, or lie in one of its stored shards of columns.
 - Most matrices have exactly one block of zero rows: one rank's shard is missing.
 - A layer's matrix has one block of zero rows inside it, and no other matrix has that block: a write was lost.
