@@ -44,7 +44,7 @@ def fuzz_pickle(data):
 
 def fuzz_file(data):
     folder = Folder(storage_with(data), "/fuzz", {})
-    metadata = torch_state.lone_file(folder, "input").read(ReadOptions(optimizer=True))
+    metadata = torch_state.standalone_file(folder, "input").read(ReadOptions(optimizer=True))
     for tensor in [*metadata.weights.values(), *metadata.optimizer_tensors.values()]:
         for _, array in tensor.copies[0].chunks:
             assert array.checksum_range.truncated_at is not None or array.offset_bytes + array.span_bytes <= len(data)

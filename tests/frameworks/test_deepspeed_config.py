@@ -70,8 +70,8 @@ def test_absent_auto_and_computed_are_distinct():
     assert lookup(config, "zero_optimization.stage") == 2
     assert deepspeed_config.offload_device(config, "param") is None
     assert deepspeed_config.offload_device({}, "param") == "none"
-    assert deepspeed_config.is_precision_deferred(config)
-    assert not deepspeed_config.is_precision_deferred({})
+    assert deepspeed_config.is_precision_auto_or_computed(config)
+    assert not deepspeed_config.is_precision_auto_or_computed({})
 
 
 def test_a_config_may_have_hash_comments_and_no_python_literals():

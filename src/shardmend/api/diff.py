@@ -105,7 +105,7 @@ def _summarize(
     different = {name: distances[name] for name in by_distance if distances[name].kind == "different"}
     rounded = sum(distance.kind == "rounded" for distance in distances.values())
     for side in sides:
-        if not side.metadata.completeness.names_complete:
+        if not side.metadata.completeness.all_names_known:
             incomparable[side.paths.path] = "the names of some of its weights are lost"
     if different:
         message = f"The values of {format_count(len(different), 'tensor')} differ: {format_names(different)}."
@@ -186,7 +186,7 @@ def _compare_weights(
     """
     first, second = sides
     while True:
-        storage = first.damage.patch(second.damage.patch(second.storage))
+        storage = first.damage.overlay(second.damage.overlay(second.storage))
         sources: dict[str, list[TensorSource]] = {}
         for name, stored_names in pairs.items():
             sources_or_reason = _plan_pair(sides, name, stored_names)

@@ -118,7 +118,7 @@ def _load(path: str, key: str | None, base_path: str | None) -> LoadedCheckpoint
     storage, path = open_storage(path)
     with closing(storage):
         try:
-            return load_checkpoint(storage, path, options._replace(optimizer=True, include_optimizer_state=True))
+            return load_checkpoint(storage, path, options._replace(optimizer=True, optimizer_by_parameter=True))
         except ShardmendError:
             return load_checkpoint(storage, path, options)
 

@@ -29,5 +29,5 @@ def ls(
             return RunListing(path, (), None, None, None, (), ())
         timeline = judge_run(storage, path, checkpoints, accepted)
         timeline = timeline or read_timeline(storage, checkpoints, None, accept=accepted)
-        checker = RunChecker(accept=accepted, progress=progress, include_optimizer_state=False)
+        checker = RunChecker(accept=accepted, progress=progress, optimizer_by_parameter=False)
         return list_run(storage, timeline, checker, quick=quick)

@@ -50,7 +50,7 @@ def merge(
     """
     _require_choice(as_, *get_args(Form))
     load_options = LoadOptions(
-        optimizer=optimizer, include_optimizer_state=optimizer, key=key, progress=progress, accept=parse_accept(accept)
+        optimizer=optimizer, optimizer_by_parameter=optimizer, key=key, progress=progress, accept=parse_accept(accept)
     )
     destination = Destination(open_storage(dst)[1], overwrite, sync)
     storage, path = open_storage(src)
@@ -98,7 +98,7 @@ def repair(
         )
     load_options = LoadOptions(
         optimizer=optimizer or is_original,
-        include_optimizer_state=optimizer and not is_original,
+        optimizer_by_parameter=optimizer and not is_original,
         key=key,
         progress=progress,
         framework_loader=is_original,

@@ -40,7 +40,7 @@ class _WeightReader:
             storage, metadata, damage = self._checkpoint.storage, self._checkpoint.metadata, self._checkpoint.damage
             tensor = metadata.weights.get(name)
             if tensor and _is_intact(tensor, damage):
-                executor, chunks = Executor(damage.patch(storage)), list(tensor.copies[0].chunks)
+                executor, chunks = Executor(damage.overlay(storage)), list(tensor.copies[0].chunks)
                 data = read_into_memory(executor, [TensorSource(name, tensor.shape, tensor.dtype, chunks)])
                 ranges = {chunk.array.checksum_range for chunk in chunks}
                 weights, expected_names = {name: tensor._replace(tied_to=None)}, metadata.completeness.expected_names

@@ -62,7 +62,7 @@ def reshard(
                 raise ShardmendError(f"{config_path} is not a DeepSpeed config for ZeRO: it lacks `zero_optimization`.")
         load_options = LoadOptions(
             optimizer=True,
-            include_optimizer_state=True,
+            optimizer_by_parameter=True,
             progress=progress,
             base=base_model,
             accept=parse_accept(accept),

@@ -54,7 +54,7 @@ def rollback(
         if undo:
             return undo_rollback(timeline.folder, dry_run=dry_run)
         times = [save.time for save in timeline.saves]
-        checker = RunChecker(accept=accepted, progress=progress, include_optimizer_state=False)
+        checker = RunChecker(accept=accepted, progress=progress, optimizer_by_parameter=False)
         if to is None:
             target, findings = _choose_target(timeline, checker, quick=quick)
         else:

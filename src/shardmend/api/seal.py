@@ -74,7 +74,7 @@ def seal(
         path, options = choose_for_reading(storage, path, options)
         paths = locate_checkpoint(storage, path) if overwrite else locate_with_seal(storage, path)
         # A seal covers the whole checkpoint, whichever part of it was named.
-        whole_checkpoint = paths.home if paths.owns_folder else paths.path
+        whole_checkpoint = paths.folder if paths.owns_folder else paths.path
         checkpoint = verify_checkpoint(load_checkpoint(storage, whole_checkpoint, options), options)
         report = build_report(checkpoint, was_read=True, key=None)
         if report.status != "healthy":
@@ -122,8 +122,8 @@ def _existing_parity(storage: Storage, folder: str) -> int:
 def _seal_location(storage: Storage, paths: CheckpointPaths) -> tuple[str, str]:
     """Return the folder that the sealed files' paths are relative to, and the seal's own folder."""
     if paths.is_standalone_file:
-        return paths.home, f"{paths.path}.{seal_folder.NAME}"
-    root = paths.home
+        return paths.folder, f"{paths.path}.{seal_folder.NAME}"
+    root = paths.folder
     # Where DeepSpeed keeps several tags in one folder, each is sealed by itself.
     numbered = find_numbered_path(storage, paths)
     if numbered and is_folder(storage, numbered) and any(find_other_checkpoints(storage, paths)):

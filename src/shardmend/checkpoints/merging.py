@@ -20,7 +20,7 @@ from shardmend.checkpoints.export.optimizer_state import add_optimizer
 from shardmend.checkpoints.export.planning import ExportOptions, plan_export
 from shardmend.checkpoints.export.weight_files import WeightFiles
 from shardmend.checkpoints.formats import manifest, named_optimizer
-from shardmend.checkpoints.loading.fallbacks import with_fallback_weights, with_sibling_copies
+from shardmend.checkpoints.loading.fallbacks import with_copies_from_other_parts, with_fallback_weights
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
 from shardmend.checkpoints.loading.locate import locate_checkpoint
 from shardmend.checkpoints.loading.shapes import without_omission_warnings
@@ -48,12 +48,12 @@ class Merger:
         self, storage: Storage, path: str, load_options: LoadOptions, destination: Destination, options: ExportOptions
     ) -> None:
         """Load the checkpoint at `path`, and refuse all that can be refused before any weight is read."""
-        if options.form == "lora-merged" and load_options.include_optimizer_state:
+        if options.form == "lora-merged" and load_options.optimizer_by_parameter:
             raise ShardmendError("--optimizer does not go with --as lora-merged: its state belongs to the adapter.")
         self.destination, self.options = destination, options
         self.load_options = load_options._replace(base=options.base)
         self.checkpoint = load_checkpoint(storage, path, self.load_options)
-        self._optimizer_source = self.checkpoint if load_options.include_optimizer_state else None
+        self._optimizer_source = self.checkpoint if load_options.optimizer_by_parameter else None
         inputs = [options.adapter.config_path, options.base.folder.path if options.base else None]
         if options.fill_from:
             inputs += [options.fill_from, locate_checkpoint(storage, options.fill_from).path]
@@ -112,13 +112,13 @@ class Merger:
             self._replace_checkpoint(replace(self.checkpoint, metadata=metadata))
 
     def _replace_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
-        """Continue with this checkpoint. If it was loaded without its optimizer, that comes from the earlier one."""
+        """Continue with this checkpoint. It also becomes the optimizer's source, if it has the same training state."""
         if self._optimizer_source and checkpoint.metadata.training is self._optimizer_source.metadata.training:
             self._optimizer_source = checkpoint
         self.checkpoint = checkpoint
 
     def _find_more_copies(self, fallbacks: list[str]) -> Iterator[LoadedCheckpoint]:
-        if extended := with_sibling_copies(self.checkpoint, self.load_options):
+        if extended := with_copies_from_other_parts(self.checkpoint, self.load_options):
             yield extended
         for path in fallbacks:
             yield with_fallback_weights(self.checkpoint, path, self.load_options)
@@ -139,7 +139,7 @@ class Merger:
         """Return the refusal with a full report. Whether the weights survive depends on their other copies too."""
         checkpoint = self.checkpoint
         if has_lost_weights(checkpoint.metadata, checkpoint.damage):
-            checkpoint = with_sibling_copies(checkpoint, self.load_options) or checkpoint
+            checkpoint = with_copies_from_other_parts(checkpoint, self.load_options) or checkpoint
         may_be_recoverable = not has_lost_weights(checkpoint.metadata, checkpoint.damage)
         if may_be_recoverable:
             checkpoint = verify_checkpoint(checkpoint, self.load_options)
@@ -174,7 +174,7 @@ class Merger:
             compare_copies(storage, metadata, damage, thorough=False)
 
         progress = self.load_options.progress
-        with closing(OutputWriter(self.destination, damage.patch(storage), weights.files, progress)) as writer:
+        with closing(OutputWriter(self.destination, damage.overlay(storage), weights.files, progress)) as writer:
             writer.write(verify)
             refuse_damaged_base(plan.base_files, damage.findings)
             if weights.needs_another_pass or not is_acceptable():
@@ -194,7 +194,7 @@ class Merger:
         sizes = weight_sizes | {name: len(data) for name, data in small_files.items()}
         header_crcs = {name: crc32(file.header) for name, file in weights.files.items()}
         source = describe_source(self.checkpoint)
-        record = manifest.render(source, header_crcs, entries, lost, completeness.names_complete, findings, sizes)
+        record = manifest.render(source, header_crcs, entries, lost, completeness.all_names_known, findings, sizes)
         # The files that make the folder loadable come last, for destinations where files appear one by one.
         small_files = {manifest.NAME: record} | small_files
         writer.commit(small_files)
@@ -207,7 +207,7 @@ class Merger:
             model_class=plan.model_class,
             library=plan.library,
             lost=lost,
-            lost_complete=completeness.names_complete,
+            lost_complete=completeness.all_names_known,
             optimizer_tensors=len(entries) - len(weight_entries),
             omitted=completeness.omitted,
         )

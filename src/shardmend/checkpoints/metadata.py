@@ -43,7 +43,7 @@ class DeepSpeedState(NamedTuple):
     tag: str
     version: str
     config: dict[str, object]
-    wrapper: dict[str, object]
+    scaler_and_clipping: dict[str, object]
     """The state of the loss scaler and of gradient clipping, as DeepSpeed's optimizer wrapper saves it."""
     module: dict[str, tuple[str, DType]]
     """For each weight, its key in the module's state dict and the type that it is trained in."""
@@ -64,7 +64,7 @@ class Completeness:
 
     absent: tuple[str, ...] = ()
     """Weights known by name only: no readable file gives their shape or their values."""
-    names_complete: bool = True
+    all_names_known: bool = True
     """False if there may be weights that not even `absent` lists."""
     omits_frozen: bool = False
     """True if frozen weights were left out on purpose."""
@@ -84,7 +84,7 @@ class TrainingMetadata:
     optimizer_tensors: Mapping[str, Tensor] = field(default_factory=dict)
     """Every tensor of optimizer state, under names that serve only for messages."""
     optimizers: tuple[OptimizerState, ...] = ()
-    """The optimizer state by parameter. It, `extras` and `engine` are filled only with `include_optimizer_state`."""
+    """The optimizer state by parameter. It, `extras` and `engine` are filled only with `optimizer_by_parameter`."""
     extras: Mapping[str, object] = field(default_factory=dict)
     """Anything else that the training script saved in the same files, such as its scheduler and its counters."""
     engine: DeepSpeedState | None = None

@@ -150,7 +150,7 @@ def _print_gpus(page: render.Page, gpus: Gpus) -> None:
 
 def _print_host(page: render.Page, host: Host) -> None:
     ram = {"RAM": host.ram_bytes, "free": host.ram_free_bytes, "cgroup limit": host.ram_limit_bytes}
-    others = {"in /dev/shm": host.shm_bytes, "swapped": host.swap_used_bytes, "lockable": host.memlock_bytes}
+    others = {"in /dev/shm": host.shm_bytes, "swapped": host.swap_used_bytes, "memlock limit": host.memlock_bytes}
     for name, sizes in (("memory", ram), ("", others)):
         _print_row(page, name, (f"{format_memory(size)} {label}" for label, size in sizes.items() if size is not None))
     disks = [f"{formatting.format_bytes(free)} free in {folder}" for folder, free in host.free_disk_bytes.items()]

@@ -29,7 +29,7 @@ class Failure:
     """The log or the loss history that shows the failure."""
     symptom: Finding | None
     """The first error that is visible without checking a checkpoint or a config. It may have a deeper cause."""
-    loss_fault: Verdict | None
+    weight_corrupting_fault: Verdict | None
     """The fault that made the loss go wrong, even if something else then ended the run."""
     first_bad_step: int | None
     bad_from_first_step: bool
@@ -44,7 +44,7 @@ class Failure:
     @property
     def diverged(self) -> bool:
         """Return whether training went wrong midway, so that repairing a later checkpoint would restore the fault."""
-        return self.loss_fault is not None and not self.bad_from_first_step
+        return self.weight_corrupting_fault is not None and not self.bad_from_first_step
 
     def is_logged(self, finding: Finding | None) -> bool:
         """Return whether a finding points at the log, and not at a checkpoint or a config."""
@@ -69,14 +69,18 @@ def find_failure(inventory: Inventory, log: Diagnosis | None, history: Diagnosis
         findings.append(log.findings[0])
     if log:
         findings += log.notes
-    bad_curves = [diagnosis for diagnosis in (source, history) if diagnosis and diagnosis.loss_fault]
-    loss_fault = bad_curves[0].loss_fault if bad_curves else None
+    bad_curves = [diagnosis for diagnosis in (source, history) if diagnosis and diagnosis.weight_corrupting_fault]
+    weight_corrupting_fault = bad_curves[0].weight_corrupting_fault if bad_curves else None
     steps = (diagnosis.first_bad_step(history.loss_curve if history else ()) for diagnosis in bad_curves)
-    if loss_fault and not (source and source.findings[0].id == loss_fault.rule.id):
-        line = loss_fault.evidence[0]
-        findings.append(loss_fault.rule(loss_fault.message, line.file, line=line.number, fix=loss_fault.fix))
+    if weight_corrupting_fault and not (source and source.findings[0].id == weight_corrupting_fault.rule.id):
+        line = weight_corrupting_fault.evidence[0]
+        findings.append(
+            weight_corrupting_fault.rule(
+                weight_corrupting_fault.message, line.file, line=line.number, fix=weight_corrupting_fault.fix
+            )
+        )
         source = source or history
-    bad_from_first_step = source is not None and _is_bad_from_first_step(source, loss_fault)
+    bad_from_first_step = source is not None and _is_bad_from_first_step(source, weight_corrupting_fault)
     errors = only_errors([*inventory.findings, *findings])
     if history and history.verdict and not errors and not (log and log.run.has_trained):
         source, errors = history, only_errors(history.findings[:1])
@@ -84,7 +88,7 @@ def find_failure(inventory: Inventory, log: Diagnosis | None, history: Diagnosis
     return Failure(
         source=source,
         symptom=next(iter(errors), None),
-        loss_fault=loss_fault,
+        weight_corrupting_fault=weight_corrupting_fault,
         first_bad_step=min((step for step in steps if step is not None), default=None),
         bad_from_first_step=bad_from_first_step,
         findings=tuple(findings),
@@ -122,9 +126,9 @@ def _is_current(inventory: Inventory, log: Diagnosis, verdict: Verdict, findings
     return False
 
 
-def _is_bad_from_first_step(source: Diagnosis, loss_fault: Verdict | None) -> bool:
+def _is_bad_from_first_step(source: Diagnosis, weight_corrupting_fault: Verdict | None) -> bool:
     rule = source.verdict.rule if source.verdict else reading.UNKNOWN
     good_steps = sum(not point.is_invalid for point in source.last_attempt_curve)
-    if loss_fault:
+    if weight_corrupting_fault:
         return good_steps == 0 or rule is resuming.WEIGHTS_NOT_RESTORED
     return rule.nonfinite_gradients and good_steps <= _MAX_STEPS_ON_GARBAGE

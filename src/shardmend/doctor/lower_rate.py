@@ -34,7 +34,7 @@ class LowerRate:
 def plan_lower_rate(facts: RunFacts, world_size: WorldSizeChange | None, reader: CheckpointReader) -> LowerRate | None:
     """Return the command for the safe checkpoint, or None if none is advised. Raise if `reshard` would refuse it."""
     safe, failure = facts.selection.safe, facts.failure
-    verdicts = [verdict for verdict in (failure.verdict, failure.loss_fault) if verdict]
+    verdicts = [verdict for verdict in (failure.verdict, failure.weight_corrupting_fault) if verdict]
     has_diverged = any(verdict.rule is numerics.LOSS_DIVERGENCE for verdict in verdicts)
     may_help = any(
         verdict.rule is numerics.FP16_OVERFLOW_PERSISTENT

@@ -150,7 +150,7 @@ class _RecordBuilder:
         _add_missing(self.settings, details.training_arguments.items())
         # Transformers stamps a config with its own version as it saves. Any other config may be a download.
         config = details.config_path
-        if details.training_arguments and config and os.path.dirname(config) == details.paths.home:
+        if details.training_arguments and config and os.path.dirname(config) == details.paths.folder:
             _add_missing(self.versions, re.findall(r'"(transformers)_version": "([\w.+]{1,40})"', read_head(config)))
 
     def _add_launch(self, text: str, file: str) -> None:

@@ -288,7 +288,7 @@ RESUME_SETTING = rule(
     "The files are complete, but the resumed job needs the setting in the message, or it will fail or train "
     "differently.",
 )
-NOT_CARRIED = rule(
+NOT_COPIED = rule(
     "reshard-not-carried",
     "note",
     "Some state was not copied, because the new layout or number of ranks cannot use it or does not need it. Each "

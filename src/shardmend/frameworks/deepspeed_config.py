@@ -6,7 +6,7 @@ A setting without a value is in one of three states, which `lookup` keeps distin
 - "auto": the Trainer or Accelerate may fill it in. If neither does, DeepSpeed's default applies.
 - `COMPUTED`: the config is part of a Python script, and only running that would give the value.
 
-The last two are unknown until the job starts. `is_deferred` tests for them, and `is_on` treats them as off.
+The last two are unknown until the job starts. `is_auto_or_computed` tests for them, and `is_on` treats them as off.
 """
 
 import math
@@ -87,7 +87,7 @@ def section(config: object, path: str) -> dict[str, Any]:
     return block if isinstance(block, dict) else {}
 
 
-def is_deferred(value: object) -> bool:
+def is_auto_or_computed(value: object) -> bool:
     """Return whether a value is "auto" or `COMPUTED`, and so unknown until the job starts."""
     return value is COMPUTED or value == "auto"
 
@@ -141,9 +141,11 @@ def is_precision_enabled(config: Config, name: str) -> bool:
     return is_on(config, f"{precision_key(config, name)}.enabled")
 
 
-def is_precision_deferred(config: Config) -> bool:
+def is_precision_auto_or_computed(config: Config) -> bool:
     """Return whether the config leaves fp16 or bf16 to be switched on when the job starts."""
-    return any(is_deferred(lookup(config, f"{precision_key(config, name)}.enabled")) for name in ("fp16", "bf16"))
+    return any(
+        is_auto_or_computed(lookup(config, f"{precision_key(config, name)}.enabled")) for name in ("fp16", "bf16")
+    )
 
 
 def precision(config: Config) -> DType:
@@ -163,7 +165,7 @@ def offload_setting(config: Config, target: OffloadTarget) -> tuple[str, str | N
         return deprecated, "cpu"
     path = f"zero_optimization.offload_{target}.device"
     device = lookup(config, path)
-    return path, None if is_deferred(device) else str(device or "none")
+    return path, None if is_auto_or_computed(device) else str(device or "none")
 
 
 def offload_device(config: Config, target: OffloadTarget) -> str | None:

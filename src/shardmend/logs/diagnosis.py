@@ -72,26 +72,26 @@ class Diagnosis:
         return curves.loss_curve(self.last_attempt)
 
     @cached_property
-    def loss_fault(self) -> Verdict | None:
+    def weight_corrupting_fault(self) -> Verdict | None:
         """Return the fault that corrupted the weights, even if a later crash or time limit is the verdict."""
         if self.verdict is None or self.verdict.rule.corrupts_weights:
             return self.verdict
         return loss.corrupting_fault(self.last_attempt)
 
     def first_bad_step(self, history: Sequence[curves.Point] = ()) -> int | None:
-        """Return the global step at which `loss_fault` began. `history` is the Trainer state's loss curve.
+        """Return the global step at which `weight_corrupting_fault` began. `history` is the Trainer state's loss curve.
 
         The step is unknown if the log counts steps from zero in each epoch, because checkpoints use global steps.
         """
-        if self.loss_fault is None:
+        if self.weight_corrupting_fault is None:
             return None
         for earlier, later in pairwise(self.loss_curve):
             if (earlier.step or 0) > (later.step or 0) and earlier.epoch != later.epoch:
                 return None
         for point in self.loss_curve:
-            if point.line == self.loss_fault.evidence[0]:
+            if point.line == self.weight_corrupting_fault.evidence[0]:
                 return point.global_step(history)
-        return self.loss_fault.step
+        return self.weight_corrupting_fault.step
 
     @cached_property
     def checkpoint_path(self) -> str | None:

@@ -24,7 +24,7 @@ class RunChecker:
 
     Metadata can be large, so only the last few loads are kept, and `extra_loaded` more. `on_load` is called with the
     path and the result of each, so that the caller can keep the few facts that it needs later. With
-    `include_optimizer_state`, every load includes the optimizer's state by parameter, where that can be read.
+    `optimizer_by_parameter`, every load includes the optimizer's state by parameter, where that can be read.
     """
 
     def __init__(
@@ -33,12 +33,12 @@ class RunChecker:
         accept: Accept = (),
         progress: Progress | None = None,
         on_load: Callable[[str, LoadedCheckpoint], None] = lambda _path, _checkpoint: None,
-        include_optimizer_state: bool = True,
+        optimizer_by_parameter: bool = True,
         extra_loaded: int = 0,
     ) -> None:
         self._options = check_options(quick=True, accept=accept, progress=progress)
         self._on_load = on_load
-        self._include_optimizer_state = include_optimizer_state
+        self._include_optimizer_state = optimizer_by_parameter
         self._max_loaded = _MAX_LOADED + extra_loaded
         self._loaded: dict[str, LoadedCheckpoint] = {}
         self._statuses: dict[str, Status] = {}
@@ -89,7 +89,7 @@ class RunChecker:
         if not self._include_optimizer_state:
             return load_checkpoint(storage, path, self._options)
         try:
-            with_state = load_checkpoint(storage, path, self._options._replace(include_optimizer_state=True))
+            with_state = load_checkpoint(storage, path, self._options._replace(optimizer_by_parameter=True))
         except ShardmendError:
             return load_checkpoint(storage, path, self._options)
         if not _may_have_findings_from_state(with_state):
@@ -105,7 +105,7 @@ class RunChecker:
 
 def _may_have_findings_from_state(checkpoint: LoadedCheckpoint) -> bool:
     """Return whether a reader met a structure that it does not know, or DCP tensors without chunks for some part."""
-    part_paths = {part.path for part in checkpoint.paths.weights + checkpoint.paths.support}
+    part_paths = {part.path for part in checkpoint.paths.weights + checkpoint.paths.state_parts}
     return any(
         finding.id in (catalogue.MALFORMED.id, catalogue.UNCHECKED.id)
         or (finding.id == catalogue.MISSING.id and finding.tensors and finding.file in part_paths)

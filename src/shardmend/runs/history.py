@@ -156,7 +156,7 @@ def _find_rise_at_end(points: Sequence[Point], *, is_averaged: bool) -> Verdict 
 
 def _find_logged_divergence(log: Diagnosis, recorded: list[Point], *, is_same_branch: bool) -> Divergence | None:
     """Return a fault that the joined curve cannot show: one in a log that could not be joined, or a bad resume."""
-    fault, first_bad_step = log.loss_fault, log.first_bad_step(recorded)
+    fault, first_bad_step = log.weight_corrupting_fault, log.first_bad_step(recorded)
     if fault is None:
         return None
     if fault.rule is resuming.WEIGHTS_NOT_RESTORED:

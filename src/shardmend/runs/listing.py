@@ -57,16 +57,16 @@ def newest_first(storage: Storage, path: str, load: Loader | None = None) -> lis
         return next(filter(None, (_list_series(list_or_empty(storage, child), load) for child in subfolders)), [])
     except AmbiguousCheckpointError as error:
         return _resolve_ambiguity(error, load)
-    run = paths.home
-    if paths.outer and paths.outer[0] != path and paths.outer[0].startswith(path):
-        run = paths.outer[0]
+    run = paths.folder
+    if paths.run_folders and paths.run_folders[0] != path and paths.run_folders[0].startswith(path):
+        run = paths.run_folders[0]
     return _list_series(list_folder(storage, run), load) or [paths.path]
 
 
 def _list_series(folder: Folder, load: Loader) -> list[str]:
     """Return any final save, and then the folder's numbered checkpoints, even the empty ones that a kill leaves."""
     storage, parts = folder.storage, parts_in(folder)
-    weight_files = [name for part in parts_of_kind(parts, "loose") for name in part.names]
+    weight_files = [name for part in parts_of_kind(parts, "standalone") for name in part.names]
     numbered = sort_newest_first([*folder.folders(), *weight_files])
     chosen_tags = [part.path for part in parts_of_kind(parts, "training") if part.path != folder.path]
     # Under ZeRO-3, the Trainer's `save_model` may write a DeepSpeed tag beside its checkpoints.

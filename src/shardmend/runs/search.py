@@ -80,7 +80,7 @@ def search_run(path: str, should_skip: Callable[[str], bool], load: Loader | Non
             raise ShardmendError(f"{path} does not exist, or is a broken link or a device.")
         if not entry.is_folder:
             paths = locate_checkpoint(storage, path)
-            if paths.is_export and not step_order(os.path.basename(paths.home)):
+            if paths.is_export and not step_order(os.path.basename(paths.folder)):
                 return RunCheckpoints(exports=[paths.path])
             return RunCheckpoints([paths.path], _find_older(storage, paths.path), is_one_named=True)
         search, top = _RunSearch(storage, should_skip), list_folder(storage, hub_snapshot(storage, path) or path)
@@ -185,7 +185,9 @@ class _RunSearch:
             claimed |= {name for name in folder.folders() if name.startswith("global_step")}
         elif parts_of_kind(parts or (), "export"):
             self.exports.append(folder.path)
-        files = [part.path for part in parts_of_kind(parts or (), "loose") if _name_matches(_MODEL_NAME, part.path)]
+        files = [
+            part.path for part in parts_of_kind(parts or (), "standalone") if _name_matches(_MODEL_NAME, part.path)
+        ]
         if files:
             self._weight_files[folder.path] = files
         for name in filter(_UNFINISHED_SAVE.fullmatch, folder.folders()):
@@ -226,7 +228,7 @@ class _RunSearch:
         if not _has_training_state(parts):
             return
         if parts_of_kind(parts, "training"):
-            files = parts_of_kind(parts, "loose")
+            files = parts_of_kind(parts, "standalone")
             self.exports += [part.path for part in files if _EXPORT_NAME.search(min(part.names))]
         claimed = {name for part in parts for name in part.names}
         names = [name for name in checkpoint.folders() if name not in claimed and not step_order(name)]

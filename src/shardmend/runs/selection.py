@@ -203,7 +203,7 @@ def find_latest(
         timeline = judge_run(storage, run, checkpoints, accepted)
     if not checkpoints:
         return Latest(None, False, ())
-    checker = RunChecker(accept=accepted, progress=progress, include_optimizer_state=False)
+    checker = RunChecker(accept=accepted, progress=progress, optimizer_by_parameter=False)
     return latest_of(run, checkpoints, timeline, checker, quick=quick, on_warning=on_warning)
 
 

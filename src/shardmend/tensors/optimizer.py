@@ -46,7 +46,7 @@ class OptimizerState:
     state: dict[ParamKey, dict[str, object]] = field(default_factory=dict)
     is_flat: bool = False
     """Whether its tensors are FSDP1's flat shards, joined, which have lost their shapes."""
-    obstacle: str | None = None
+    unusable_reason: str | None = None
     """The reason why the state cannot be extracted from the checkpoint, or None if it can."""
     has_groups: bool = True
     """False if the files give each parameter's settings, and do not say which parameters shared a group."""

@@ -36,7 +36,7 @@ class SavedFolder:
         parts = list(dcp_reader.find(list_folder(storage, path))) if is_folder(storage, path) else []
         if not parts:
             raise ShardmendError(f"{path} is missing, and with it the extra state.", exit_code=1)
-        metadata = parts[0].read(ReadOptions(optimizer=True, every_key=True, include_optimizer_state=True)).build()
+        metadata = parts[0].read(ReadOptions(optimizer=True, use_full_paths=True, optimizer_by_parameter=True)).build()
         if errors := only_errors(metadata.findings):
             message = f"The extra state is damaged. {errors[0].file}: {errors[0].message}"
             raise ShardmendError(message, exit_code=1, findings=errors)
@@ -87,7 +87,7 @@ class ExtraPlan:
     ) -> None:
         self._path, self._targets, self._deserialize = checkpoint.paths.path, targets, Deserializer(checkpoint.storage)
         self._entries = live.state_of(model)
-        self._folder = SavedFolder(checkpoint.storage, checkpoint.paths.home) if has_folder else None
+        self._folder = SavedFolder(checkpoint.storage, checkpoint.paths.folder) if has_folder else None
         self._per_rank: list[Path] = []
         self.loads: list[Load] = []
         self.not_plain: list[str] = []

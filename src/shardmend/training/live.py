@@ -103,7 +103,7 @@ def state_of(model: Any) -> dict[str, Any]:
 
 
 def module_states(entries: dict[str, Any]) -> dict[str, Any]:
-    """Return the entries of a state dict that a module makes itself, and that may have any type or size."""
+    """Return the entries of a state dict that are not tensors, or that come from `get_extra_state`."""
     return {
         name: value
         for name, value in entries.items()
@@ -177,7 +177,7 @@ def region(tensor: Any) -> Box:
     if not hasattr(tensor, "_local_tensor"):
         return Box((0,) * tensor.ndim, tuple(tensor.shape))
     if any(placement.is_partial() for placement in tensor.placements):
-        raise ShardmendError("The model has a DTensor that is a partial sum, which has no part to load or compare.")
+        raise ShardmendError("The model has a DTensor with a Partial placement. Redistribute it first.")
     if not local(tensor).numel():
         return Box((0,) * tensor.ndim, (0,) * tensor.ndim)
     (chunk,) = tensor.__create_chunk_list__()

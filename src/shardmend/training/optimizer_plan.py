@@ -173,7 +173,9 @@ class OptimizerPlan:
                 raise self._refusal(f"the saved one did not hold {format_names(new)}", new)
         if dropped := [name for name, state in self._stored.items() if state and name not in self._parameters]:
             how = f"the saved one has state for {format_names(dropped)}, which this one does not hold"
-            raise self._refusal(how, dropped, "Build it as the run did. If the run had several, pass them as a list.")
+            raise self._refusal(
+                how, dropped, "Build the optimizer as the run did. If it had several, pass them as a list."
+            )
         for name, state in self._stored.items():
             unsharded_keys = [
                 key

@@ -102,7 +102,7 @@ def _resume(
         # Only rank 0 verifies the seal, and not if choosing the checkpoint has just done that.
         load_options = LoadOptions(
             optimizer=bool(targets.kinds),
-            include_optimizer_state=True,
+            optimizer_by_parameter=True,
             key=key,
             quick=was_checked or ranks.current_rank() > 0,
             accept=accept,
@@ -232,7 +232,7 @@ class _Plan:
             self._states += list(zip(targets.schedulers, states, strict=True))
         if targets.scaler is not None:
             self._states.append((targets.scaler, schedules.for_scaler(checkpoint, targets.scaler)))
-        self._random = random_state.read(checkpoint.storage, checkpoint.paths.home) if targets.kinds else None
+        self._random = random_state.read(checkpoint.storage, checkpoint.paths.folder) if targets.kinds else None
         self._extra = ExtraPlan(
             checkpoint, model, self._stored(load_options), targets.extra, has_folder=self._record.has_folder
         )
@@ -245,7 +245,7 @@ class _Plan:
         if not load_options.optimizer and self._targets.extra:
             entries = _all_extras(checkpoint, load_options)
         try:
-            return run_record.read_entries(checkpoint.storage, checkpoint.paths.home) | entries
+            return run_record.read_entries(checkpoint.storage, checkpoint.paths.folder) | entries
         except ShardmendError as error:
             self._unread = error
             return entries

@@ -76,7 +76,7 @@ def _saved_states(checkpoint: LoadedCheckpoint) -> list[object]:
     states = schedulers_in(extras)
     if not states:
         raise _absent(checkpoint, "scheduler")
-    while storage.stat(path := join(checkpoint.paths.home, f"scheduler_{len(states)}.bin")):
+    while storage.stat(path := join(checkpoint.paths.folder, f"scheduler_{len(states)}.bin")):
         with checked.parsing(path):
             file = TorchOpener(storage).open(path)
             states.append(extract_state(file, file.value))

@@ -89,7 +89,7 @@ def _choose_actions(
         return Action(command, (paths.path, output), options, remedy)
 
     if report.status == "healthy":
-        is_merged_model = paths.is_export and checkpoint.owns_config and not paths.support and not paths.outer
+        is_merged_model = paths.is_export and checkpoint.owns_config and not paths.state_parts and not paths.run_folders
         if is_merged_model and not export_args:
             return []
         return [output_action("merge", "merged", *export_args)]
@@ -161,7 +161,7 @@ def _is_restorable(checkpoint: LoadedCheckpoint, report: CheckReport) -> bool:
     # Renaming a misnamed shard or rank's file cures only the wrong name, and no other fault in that file.
     replaced_or_dropped = {*files.corrections, *damage.outdated_replica_files} - files.ranks.keys() - misplaced_shards
     if seal_check:
-        replaced_or_dropped |= seal_check.restored_files.keys() - seal_check.beyond_repair.keys()
+        replaced_or_dropped |= seal_check.restored_files.keys() - seal_check.unrestorable_blocks.keys()
     restored_by_id = {
         catalogue.MISPLACED.id: set(files.corrections),
         catalogue.FLIPPED_BIT.id: {checksum_range.file for checksum_range in damage.flipped_bits},
@@ -177,7 +177,7 @@ def unused_output_path(storage: Storage, paths: CheckpointPaths, suffix: str) ->
     name = os.path.basename(storage.resolve(paths.path))
     if not is_folder(storage, paths.path):
         name = os.path.splitext(name)[0]
-    run = storage.resolve(paths.outer[0] if paths.outer else paths.home)
+    run = storage.resolve(paths.run_folders[0] if paths.run_folders else paths.folder)
     # Inside the run, the output would be mistaken for one more checkpoint.
     stem = join(os.path.dirname(run) if is_within(working_directory() or run, run) else ".", f"{name}-{suffix}")
     candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))

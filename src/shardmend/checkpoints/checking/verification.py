@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardmend.checkpoints.checking.next_actions import accepted_options
-from shardmend.checkpoints.loading.fallbacks import with_sibling_copies
+from shardmend.checkpoints.loading.fallbacks import with_copies_from_other_parts
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions
 from shardmend.checkpoints.recovery import replica_samples
 from shardmend.checkpoints.recovery.audit import verify_data
@@ -40,7 +40,7 @@ def verify_checkpoint(checkpoint: LoadedCheckpoint, options: LoadOptions) -> Loa
     verify_data(checkpoint.storage, checkpoint.metadata, checkpoint.damage, options.progress)
     if not has_lost_weights(checkpoint.metadata, checkpoint.damage):
         return checkpoint
-    with_replicas = with_sibling_copies(checkpoint, options)
+    with_replicas = with_copies_from_other_parts(checkpoint, options)
     if with_replicas is None:
         return checkpoint
     verify_data(with_replicas.storage, with_replicas.metadata, with_replicas.damage, options.progress)

@@ -20,7 +20,7 @@ _DESCRIPTOR_CRC_OFFSET = 4
 _CRC_BITS = b"\xff" * 4
 _DIGIT_BITS = b"\x0f"
 """The bits in which one ASCII digit differs from another."""
-_MAX_FRAME_BYTES = 4096
+_MAX_HEAD_OR_TAIL_BYTES = 4096
 _PATTERNS_PER_SIZE = 16
 
 
@@ -73,7 +73,7 @@ class ChunkReader:
         return array
 
     def _match_pattern(self, patterns: list[_Pattern], path: str, start: int, size_bytes: int) -> StoredArray | None:
-        head = self._storage.read(path, start, min(size_bytes, _MAX_FRAME_BYTES))
+        head = self._storage.read(path, start, min(size_bytes, _MAX_HEAD_OR_TAIL_BYTES))
         for pattern in patterns:
             if head.startswith(pattern.head):
                 tail = self._storage.read(path, start + size_bytes - pattern.tail_bytes, pattern.tail_bytes)
@@ -89,7 +89,10 @@ class ChunkReader:
         head_bytes = array.checksum_range.offset_bytes - start
         tail_start = head_bytes + array.checksum_range.size_bytes
         tail_bytes = size_bytes - tail_start
-        if max(head_bytes, tail_bytes) > _MAX_FRAME_BYTES or archive.members[b"data.pkl"].header_offset > head_bytes:
+        if (
+            max(head_bytes, tail_bytes) > _MAX_HEAD_OR_TAIL_BYTES
+            or archive.members[b"data.pkl"].header_offset > head_bytes
+        ):
             return
         crc_offset = archive.members[b"data/0"].crc_offset - tail_start
         varying = [(_DESCRIPTOR_CRC_OFFSET, _CRC_BITS), (crc_offset, _CRC_BITS)]

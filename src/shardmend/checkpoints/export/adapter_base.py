@@ -91,7 +91,7 @@ class AdaptedModel:
     @property
     def storage(self) -> Storage:
         """The storage that holds the checkpoint and the base model, with flipped bits corrected."""
-        return self.checkpoint.damage.patch(self.checkpoint.storage)
+        return self.checkpoint.damage.overlay(self.checkpoint.storage)
 
     def own_name(self, name: str) -> str:
         """Return this model's name for a tensor. It may nest its body differently from the adapter's model."""

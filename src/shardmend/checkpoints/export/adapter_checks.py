@@ -68,7 +68,7 @@ def _describe_unsaved_rows(adapter: Adapter, model: AdaptedModel) -> str | None:
     if not model.base or not rows or any(map(is_embedding_name, held)):
         return None
     own, base = (
-        _last_added_token(model.storage, path) for path in (model.checkpoint.paths.home, model.base.folder.path)
+        _last_added_token(model.storage, path) for path in (model.checkpoint.paths.folder, model.base.folder.path)
     )
     if own < max(rows) or own <= base:
         return None
@@ -107,7 +107,7 @@ def find_unread_weights(checkpoint: LoadedCheckpoint) -> Iterator[Finding]:
     """Warn of other files of weights beside a saved adapter."""
     if not checkpoint.paths.is_export:
         return
-    parts = parts_of_kind(parts_beside(checkpoint.storage, checkpoint.paths.home), "loose")
+    parts = parts_of_kind(parts_beside(checkpoint.storage, checkpoint.paths.folder), "standalone")
     if names := [name for part in parts for name in part.names]:
         message = f"{format_names(names)} may hold weights that were trained with the adapter, and is left out."
         fix = "If it belongs to the model, load it on top of the output."

@@ -254,7 +254,7 @@ def _read_config(checkpoint: LoadedCheckpoint, options: AdapterOptions) -> dict[
     if config is not None and options.alpha not in (None, config.get("lora_alpha")):
         raise ShardmendError(
             f"--lora-alpha is {options.alpha:g}, but the adapter's config has a different value.",
-            "Leave it out, or name the right config with --adapter-config.",
+            "Omit --lora-alpha, or name the right config with --adapter-config.",
         )
     return config
 

@@ -38,7 +38,7 @@ class LoraUpdate(NamedTuple):
 class ExportPlan:
     """What an output folder will hold. A key names one of the weights, of `extra_tensors` or of `views`."""
 
-    keys_by_stem: dict[str, dict[str, str]]
+    keys_by_file_prefix: dict[str, dict[str, str]]
     """For each stem of a weight file's name, such as `model`: the output's names, and the key of each."""
     small_files: dict[str, bytes] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
@@ -92,7 +92,7 @@ def use_saved_form(
     plan: ExportPlan, weights: Mapping[str, Tensor], base_shapes: Mapping[str, Shape], path: str
 ) -> None:
     """Give a planned model the form of the base model or, without one, the form that `save_pretrained` writes."""
-    keys, tensors = plan.keys_by_stem["model"], {**weights, **plan.extra_tensors}
+    keys, tensors = plan.keys_by_file_prefix["model"], {**weights, **plan.extra_tensors}
     unsaved = unsaved_names(plan.config, keys)
     before = {name: view_of(plan, key, tensors) for name, key in keys.items() if name not in unsaved}
     after = to_form_of(plan.config, before, base_shapes, strict=True) if base_shapes else to_saved(plan.config, before)
@@ -103,7 +103,7 @@ def use_saved_form(
             f"The adapter changes {format_names(updated)}, which Transformers cuts or joins when it saves.",
             "`--as adapter` gives a folder that PEFT can merge with merge_and_unload().",
         )
-    plan.keys_by_stem["model"] = new_keys
+    plan.keys_by_file_prefix["model"] = new_keys
     plan.views |= {new_keys[name]: view for name, view in after.items() if id(view) not in old_keys}
     if changed := [name for name in before if new_keys.get(name) != keys[name]]:
         plan.is_converted = True
@@ -119,7 +119,7 @@ def keep_fp32_modules(
     plan: ExportPlan, tensors: Mapping[str, Tensor], config: Config | None, dtype: DType | None, path: str
 ) -> None:
     """Exempt from a cast to 16 bits the tensors that Transformers keeps in fp32, such as a router's bias."""
-    keys = plan.keys_by_stem.get("model", {})
+    keys = plan.keys_by_file_prefix.get("model", {})
     if dtype is None or dtype.itemsize > 2:
         return
     shapes = {name: view_of(plan, key, tensors).shape for name, key in keys.items()}
@@ -154,7 +154,7 @@ def convert_tensors(
         factors = tuple(stored_source(factor, tensors, read_plans) for factor in factor_keys)
         return OutputTensor(source, label, read_plan.borrowed_elements(), update, factors, stored if is_view else ())
 
-    return {stem: {name: convert(key) for name, key in keys.items()} for stem, keys in plan.keys_by_stem.items()}
+    return {stem: {name: convert(key) for name, key in keys.items()} for stem, keys in plan.keys_by_file_prefix.items()}
 
 
 def _common_dtype(sources: tuple[TensorSource, ...]) -> DType:

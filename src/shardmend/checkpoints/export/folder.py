@@ -44,13 +44,13 @@ def complete_folder(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseMo
     _adapt_to_diffusers(plan)
     findings += add_sentence_modules(plan, checkpoint, folders, base_folder)
 
-    sources = [folder for folder in folders if paths.owns_folder and folder.path not in paths.outer]
+    sources = [folder for folder in folders if paths.owns_folder and folder.path not in paths.run_folders]
     if base_folder and any(
         finding.file in (base_folder.path, base_folder.path_of("config.json"))
         for finding in [*findings, *plan.findings]
     ):
         sources.append(base_folder)
-    written = {name.partition("/")[0] for name in [*plan.small_files, *plan.keys_by_stem]}
+    written = {name.partition("/")[0] for name in [*plan.small_files, *plan.keys_by_file_prefix]}
     for folder in sources:
         if names := _list_left_behind(folder, written):
             message = f"These files are not copied: {format_names(names, _MAX_NAMED_FILES)}."
@@ -71,7 +71,9 @@ def _adapt_to_diffusers(plan: ExportPlan) -> None:
     config = json.loads(plan.small_files.get("config.json", b"{}"))
     if "_class_name" not in config or "model_type" in config:
         return
-    plan.keys_by_stem = {DIFFUSERS_STEM if stem == "model" else stem: keys for stem, keys in plan.keys_by_stem.items()}
+    plan.keys_by_file_prefix = {
+        DIFFUSERS_STEM if stem == "model" else stem: keys for stem, keys in plan.keys_by_file_prefix.items()
+    }
     # diffusers passes its config to the model's constructor, which takes no dtype.
     config = {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
     plan.small_files["config.json"] = json_bytes(config)

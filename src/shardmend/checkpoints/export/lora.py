@@ -125,9 +125,9 @@ class _LoraMerger:
         for name in model.views.keys() - keys.keys():
             keys[name] = f"{name} as the base model is loaded"
             plan.views[keys[name]] = model.views[name]
-        for stem, names in plan.keys_by_stem.items():
-            plan.keys_by_stem[stem] = {name: keys[merged_name] for name, merged_name in names.items()}
-        plan.keys_by_stem["model"] |= {name: keys[name] for name in added}
+        for stem, names in plan.keys_by_file_prefix.items():
+            plan.keys_by_file_prefix[stem] = {name: keys[merged_name] for name, merged_name in names.items()}
+        plan.keys_by_file_prefix["model"] |= {name: keys[name] for name in added}
         plan.findings += self._adapter.findings
         if self._adapter.head_task and plan.model_class == "AutoModelForSequenceClassification":
             plan.model_class = f"AutoModelFor{self._adapter.head_task}"  # several tasks call their head `classifier`

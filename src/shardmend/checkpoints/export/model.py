@@ -52,7 +52,7 @@ def plan_transformers_model(
         finding = catalogue.BAD_SIDE_FILE(message, checkpoint.config_path, fix=fix, severity="warning", heuristic=True)
         plan.findings.append(finding)
     if outside := matcher.outside_wrapper:
-        plan.keys_by_stem[OTHER_TENSORS] = {name: name for name in outside}
+        plan.keys_by_file_prefix[OTHER_TENSORS] = {name: name for name in outside}
         message = f"Tensors outside the wrapped model are in {OTHER_TENSORS}.safetensors: {format_names(outside)}."
         plan.findings.append(catalogue.ADJUSTED(message, path, tensors=outside, severity="warning"))
     if not config:
@@ -123,7 +123,7 @@ def _match_first_config(
             saved_together=is_own_config and from_save_pretrained,
             is_own_config=is_own_config,
             is_wrapped="Lightning" in checkpoint.metadata.versions,
-            is_partial=bool(completeness.absent or completeness.omitted) or not completeness.names_complete,
+            is_partial=bool(completeness.absent or completeness.omitted) or not completeness.all_names_known,
         )
         if config and not is_own_config:
             matcher.findings.append(catalogue.ADJUSTED("This is the config that was used.", config_path))

@@ -24,7 +24,7 @@ def recover_optimizers(
 ) -> tuple[list[OptimizerState], list[Finding]]:
     """Return the optimizers with complete state, and findings on the moments that were reset to complete it."""
     damage = checkpoint.damage
-    optimizers = saved_optimizers(checkpoint, damage.patch(checkpoint.storage), base.config if base else None)
+    optimizers = saved_optimizers(checkpoint, damage.overlay(checkpoint.storage), base.config if base else None)
     lost = parameters_with_lost_state(optimizers, damage)
     if not lost:
         return optimizers, []
@@ -44,7 +44,7 @@ def add_optimizer(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseMode
     to_trained = conversion_to_trained_form(checkpoint)
     trained = with_conversion(checkpoint, to_trained)
     optimizers, findings = recover_optimizers(trained, base, reset=reset)
-    weights, storage = checkpoint.metadata.weights, checkpoint.damage.patch(checkpoint.storage)
+    weights, storage = checkpoint.metadata.weights, checkpoint.damage.overlay(checkpoint.storage)
     if trained is not checkpoint:  # the state was matched with the live weights, and the plan is of the stored ones
         to_stored = invert(to_trained, stored_views({name: view.shape for name, view in to_trained.items()}))
         optimizers = [convert_optimizer(storage, each, to_stored, trained.metadata.weights) for each in optimizers]
@@ -64,9 +64,9 @@ def add_optimizer(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseMode
                     numbers[name] = value
                 plan.extra_tensors[keys[name]] = value if isinstance(value, Tensor) else scalar(value)
         for settings, members in converted.groups:
-            groups.append(ParamGroup(read_scalars(storage, optimizer.file, settings, settings), members))
+            groups.append(ParamGroup(read_scalars(storage, optimizer.file, settings, keys=settings), members))
     groups_file = named_optimizer.GROUPS_FILE
-    plan.keys_by_stem[named_optimizer.STEM] = keys
+    plan.keys_by_file_prefix[named_optimizer.STEM] = keys
     was_converted = plan.is_converted or trained is not checkpoint
     rendered = named_optimizer.render_groups(groups, numbers, was_converted=was_converted)
     plan.small_files = {groups_file: rendered} | plan.small_files
@@ -81,7 +81,7 @@ def _parameter_conversion(plan: ExportPlan, weights: Mapping[str, Tensor]) -> di
     """Return the output's weights as views of the parameters. Tied weights are one parameter, with one name."""
     conversion: dict[str, View] = {}
     names_by_parameter: dict[str, str] = {}
-    for name, key in (pair for keys in plan.keys_by_stem.values() for pair in keys.items()):
+    for name, key in (pair for keys in plan.keys_by_file_prefix.values() for pair in keys.items()):
         if key in plan.views:
             conversion[name] = plan.views[key]
         elif key in weights and weights[key].tied_to:

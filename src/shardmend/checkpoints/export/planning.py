@@ -43,7 +43,7 @@ def plan_export(checkpoint: LoadedCheckpoint, read_plans: Mapping[str, ReadPlan]
     weights, damage = checkpoint.metadata.weights, checkpoint.damage
     if options.form == "state-dict":
         return ExportPlan({"model": {name: name for name in weights}})
-    equal = partial(are_equal, damage.patch(checkpoint.storage), weights, read_plans)
+    equal = partial(are_equal, damage.overlay(checkpoint.storage), weights, read_plans)
     plan = _plan_weights(checkpoint, read_plans, options, equal)
     _refuse_unaccepted_warnings([*checkpoint.metadata.findings, *plan.findings])
     base = None if _is_written_as_adapter(checkpoint, options) else options.base

@@ -32,10 +32,10 @@ def add_sentence_modules(
     plan: ExportPlan, checkpoint: LoadedCheckpoint, folders: list[Folder], base: Folder | None
 ) -> list[Finding]:
     """Add the modules of a Sentence Transformers model to a plan, and return findings. Other models are unchanged."""
-    stem = next(iter(plan.keys_by_stem))
-    is_live = any(key.startswith("0.") for key in plan.keys_by_stem[stem].values())
+    stem = next(iter(plan.keys_by_file_prefix))
+    is_live = any(key.startswith("0.") for key in plan.keys_by_file_prefix[stem].values())
     # Without such names, a base model or the run's final model may be a Sentence Transformers one while this is not.
-    own = [folder for folder in folders if folder.path not in checkpoint.paths.outer]
+    own = [folder for folder in folders if folder.path not in checkpoint.paths.run_folders]
     candidates = [*folders, base] if is_live else own
     folder = next((folder for folder in candidates if folder and MODULE_LIST in folder.files()), None)
     if folder is None or not (is_live or checkpoint.paths.owns_folder):
@@ -90,17 +90,17 @@ def _add_module(
     if not keys and (has_saved_weights or module["type"].endswith(_WITH_WEIGHTS)):
         raise ShardmendError(f"{checkpoint.paths.path} has no weights for the module {shorten(name)}.", _HINT)
     if keys:
-        plan.keys_by_stem[f"{name}/model"] = keys
+        plan.keys_by_file_prefix[f"{name}/model"] = keys
     small = [file for file in folder.files() if file.endswith("config.json") or has_tokenizer([file])]
     return read_group(model_folder, [f"{name}/{file}" for file in small if not file.startswith(".")], findings)
 
 
 def _take_live_weights(plan: ExportPlan, prefix: str) -> dict[str, str]:
     """Remove a module's weights from the tensors that lie outside the Transformers model, and return them."""
-    outside = plan.keys_by_stem.get(OTHER_TENSORS, {})
+    outside = plan.keys_by_file_prefix.get(OTHER_TENSORS, {})
     keys = {name.removeprefix(prefix): outside.pop(name) for name in list(outside) if name.startswith(prefix)}
     if keys and not outside:
-        del plan.keys_by_stem[OTHER_TENSORS]
+        del plan.keys_by_file_prefix[OTHER_TENSORS]
         plan.findings = [
             f for f in plan.findings if not (f.id == catalogue.ADJUSTED.id and {*keys.values()} & {*f.tensors})
         ]

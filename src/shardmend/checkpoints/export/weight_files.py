@@ -46,7 +46,7 @@ class WeightFiles:
         self.lost: list[str] = []
         self.needs_another_pass = False
         """True if a flipped bit was found and patched, so that the bytes which were written are wrong."""
-        load_source = partial(_with_lora_update, damage.patch(storage))
+        load_source = partial(_with_lora_update, damage.overlay(storage))
         for stem, tensors in converted.items():
             self.lost += [name for name, tensor in tensors.items() if tensor.label == "lost"]
             intact = {name: tensor.source for name, tensor in tensors.items() if tensor.label != "lost"}

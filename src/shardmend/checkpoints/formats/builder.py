@@ -35,7 +35,7 @@ class MetadataBuilder:
 
     # These become `Completeness`.
     absent: list[str] = field(default_factory=list)
-    names_complete: bool = True
+    all_names_known: bool = True
     omits_frozen: bool = False
     omitted: list[str] = field(default_factory=list)
     expected_names: frozenset[str] = frozenset()
@@ -102,7 +102,7 @@ class MetadataBuilder:
         """Return the metadata as an immutable value."""
         completeness = Completeness(
             absent=tuple(self.absent),
-            names_complete=self.names_complete,
+            all_names_known=self.all_names_known,
             omits_frozen=self.omits_frozen,
             omitted=tuple(self.omitted),
             expected_names=self.expected_names,

@@ -84,7 +84,7 @@ class Manifest(NamedTuple):
         lost = [name for name, label in labels.items() if label == "lost"]
         if lost or not self.document["lost_complete"]:
             metadata.absent = lost
-            metadata.names_complete &= bool(self.document["lost_complete"])
+            metadata.all_names_known &= bool(self.document["lost_complete"])
             message = f"This model is a partial repair, without {format_names(lost) or 'some of its weights'}."
             metadata.findings.append(catalogue.MISSING_TENSORS(message, self.path, tensors=lost))
         for label, meaning in _REPAIR_LABELS.items():

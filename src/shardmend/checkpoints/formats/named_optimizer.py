@@ -62,7 +62,7 @@ def _read(folder: Folder, on_disk: list[str], options: ReadOptions) -> MetadataB
         names = expected_shards(folder, on_disk) or [f"{STEM}.safetensors"]
         for arrays in read_shards(folder, names, metadata).values():
             metadata.optimizer_tensors |= {key: unsharded_tensor(array, "moment") for key, array in arrays.items()}
-    if options.include_optimizer_state:
+    if options.optimizer_by_parameter:
         path = folder.path_of(GROUPS_FILE)
         document: dict[str, Any] = read_json(folder.storage, path)
         if document.get("schema") != SCHEMA:

@@ -12,12 +12,12 @@ MAX_RANKS = 65_536
 MAX_MISSING_FILES = 1000
 """File names can imply any number of further files. At most this many missing ones are looked for and reported."""
 
-Kind = Literal["training", "export", "loose", "support"]
+Kind = Literal["training", "export", "standalone", "support"]
 """What a part holds.
 
 - training: the weights that a job resumes from.
 - export: weights as `save_pretrained` writes them.
-- loose: a single file of weights, whose name does not say what it is for.
+- standalone: a single file of weights, whose name does not say what it is for.
 - support: no weights, but the state of an optimizer, a scheduler or a random number generator.
 """
 
@@ -79,11 +79,11 @@ class ReadOptions(NamedTuple):
 
     optimizer: bool
     """Whether to list the optimizer's tensors as well. Leaving them out saves most of the metadata reads."""
-    every_key: bool = False
+    use_full_paths: bool = False
     """Whether to name all tensors of a nested state by their full path, instead of looking for the model."""
     neighbours: Callable[[], Iterable[Folder]] = tuple
     """Lists the folders of the run's other checkpoints, nearest step first, to borrow lost metadata from."""
-    include_optimizer_state: bool = False
+    optimizer_by_parameter: bool = False
     """Whether the optimizer's state is wanted by parameter, with its settings and all else that a resume needs."""
 
 

@@ -111,7 +111,7 @@ def parse_optimizer(file: str, state_dict: Mapping[str, Any]) -> OptimizerState:
     for group in _entries(state_dict["param_groups"]).values():
         settings = {key_text(key): value for key, value in checked.expect(group, dict, "a group").items()}
         if "params" not in settings:
-            return OptimizerState(file, obstacle="its groups do not list their parameters")
+            return OptimizerState(file, unusable_reason="its groups do not list their parameters")
         keys = settings.pop("params")
         members: list[ParamKey] = [key if type(key) is int else checked.tensor_name(key) for key in keys]
         for key in UNRECORDED_IF_NONE:
@@ -123,10 +123,10 @@ def parse_optimizer(file: str, state_dict: Mapping[str, Any]) -> OptimizerState:
     # DCP turns every key of the state into text.
     by_text = {str(key): key for group in optimizer.groups for key in group.members}
     if len(by_text) < sum(len(group.members) for group in optimizer.groups):
-        return OptimizerState(file, obstacle="its groups list a parameter twice")
+        return OptimizerState(file, unusable_reason="its groups list a parameter twice")
     for key, state in _entries(state_dict.get("state")).items():
         if key_text(key) not in by_text or not isinstance(state, dict):
-            return OptimizerState(file, obstacle=f"its state {key_text(key)[:80]!r} belongs to no parameter")
+            return OptimizerState(file, unusable_reason=f"its state {key_text(key)[:80]!r} belongs to no parameter")
         optimizer.state[by_text[key_text(key)]] = {checked.tensor_name(name): value for name, value in state.items()}
     return optimizer.renamed(names) if len(set(names.values())) == len(by_text) else optimizer
 

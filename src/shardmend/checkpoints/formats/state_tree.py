@@ -102,7 +102,7 @@ def _state_dict_of_nn_module(root: Instance) -> dict[str, Any]:
 
 
 def split(
-    file: str, is_matrix: Mapping[KeyPath, bool], non_tensors: Collection[KeyPath], *, every_key: bool
+    file: str, is_matrix: Mapping[KeyPath, bool], non_tensors: Collection[KeyPath], *, use_full_paths: bool
 ) -> TensorPaths:
     """Sort a nested state's tensors into the model's and the optimizer's.
 
@@ -112,7 +112,7 @@ def split(
     optimizer = {path: None for path in is_matrix if _is_in_optimizer(path, optimizer_roots)}
     candidates = [path for path in is_matrix if path not in optimizer]
     likely_weights = {path for path in candidates if is_matrix[path] or (path and is_parameter_name(path[-1], 1))}
-    root, model = ((), candidates) if every_key else _find_model(candidates, likely_weights)
+    root, model = ((), candidates) if use_full_paths else _find_model(candidates, likely_weights)
     findings = []
     if omitted := [path for path in candidates if path not in model]:
         other_weights = {path for path in likely_weights if is_matrix[path] or len(path) > 1}

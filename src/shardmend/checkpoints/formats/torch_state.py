@@ -58,7 +58,7 @@ def is_converted(name: str) -> bool:
 def find_fsdp_full(folder: Folder) -> Iterator[Part]:
     """Yield FSDP's full state dict, which a job resumes from and which so takes precedence over an export."""
     if FSDP_FULL in folder.files():
-        yield lone_file(folder, FSDP_FULL)._replace(kind="training")
+        yield standalone_file(folder, FSDP_FULL)._replace(kind="training")
 
 
 def find(folder: Folder) -> Iterator[Part]:
@@ -68,13 +68,13 @@ def find(folder: Folder) -> Iterator[Part]:
             path = folder.path_of(name)
             yield Part("support", path, frozenset([name]), partial(_read_support_file, folder.storage, path, name))
         elif name.endswith((*WEIGHT_SUFFIXES, ".pth.tar")) and not name.startswith("."):
-            yield lone_file(folder, name)
+            yield standalone_file(folder, name)
 
 
-def lone_file(folder: Folder, name: str) -> Part:
+def standalone_file(folder: Folder, name: str) -> Part:
     """Return a part that reads one file as a whole model, whatever the file is called."""
     path = folder.path_of(name)
-    return Part("loose", path, frozenset([name]), partial(_read_model_file, folder.storage, path))
+    return Part("standalone", path, frozenset([name]), partial(_read_model_file, folder.storage, path))
 
 
 def _read_model_file(storage: Storage, path: str, options: ReadOptions) -> MetadataBuilder:
@@ -103,7 +103,7 @@ def _read_model_file(storage: Storage, path: str, options: ReadOptions) -> Metad
         # A malformed file on its own may never have been a checkpoint, so raise instead of reporting damage.
         if error.finding.id == catalogue.MALFORMED.id and not path.endswith(FSDP_FULL):
             raise
-        return MetadataBuilder(metadata.layout, names_complete=False, files=[path], findings=[error.finding])
+        return MetadataBuilder(metadata.layout, all_names_known=False, files=[path], findings=[error.finding])
     return metadata
 
 
@@ -118,7 +118,7 @@ def _add_model(metadata: MetadataBuilder, file: TorchFile, options: ReadOptions)
     tensors = {path: value for path, value in leaves.items() if isinstance(value, Instance) and is_tensor(value)}
     non_tensors = {path: value for path, value in leaves.items() if path not in tensors}
     is_matrix = {path: _is_matrix(file, value) for path, value in tensors.items()}
-    paths = state_tree.split(file.path, is_matrix, non_tensors, every_key=options.every_key)
+    paths = state_tree.split(file.path, is_matrix, non_tensors, use_full_paths=options.use_full_paths)
     weight_parents = {path[:-1] for path in paths.weights.values()}
     for path, value in non_tensors.items():
         if isinstance(value, Instance) and path and path[:-1] in weight_parents and path[-1].endswith(".weight"):
@@ -131,7 +131,7 @@ def _add_model(metadata: MetadataBuilder, file: TorchFile, options: ReadOptions)
         metadata.checksum_ranges = file.checksum_ranges()
         for name, path in paths.optimizer.items():
             metadata.optimizer_tensors[name] = unsharded_tensor(file.array(tensors[path]), "moment")
-    if options.include_optimizer_state and isinstance(file.value, dict):
+    if options.optimizer_by_parameter and isinstance(file.value, dict):
         # The weights in a whole pickled `nn.Module` are not entries that could be removed one by one.
         modules = {path[0] for path in paths.weights.values() if path and isinstance(state.get(path[0]), Instance)}
         extracted = extract_state(file, {key: value for key, value in state.items() if key not in modules})
@@ -160,7 +160,7 @@ def read_named_support(storage: Storage, path: str) -> CheckpointMetadata:
     """Read the state dict of an optimizer, a scheduler or a scaler, whatever its file is called."""
     with checked.parsing(path):
         state = checked.expect(TorchOpener(storage).open(path).value, dict, "its pickle")
-    options = ReadOptions(optimizer=True, include_optimizer_state=True)
+    options = ReadOptions(optimizer=True, optimizer_by_parameter=True)
     for key, usual_name in {"param_groups": "optimizer.pt", "last_epoch": "scheduler.pt", "scale": "scaler.pt"}.items():
         if key in state:
             return _read_support_file(storage, path, usual_name, options).build()
@@ -184,9 +184,9 @@ def _read_support_file(storage: Storage, path: str, name: str, options: ReadOpti
                 _add_step_and_version(metadata, file.value)
             if name.startswith("optim"):
                 _add_optimizer(metadata, storage, file, options)
-            elif options.include_optimizer_state and (key := _EXTRAS_KEY_BY_STEM.get(name.rpartition(".")[0])):
+            elif options.optimizer_by_parameter and (key := _EXTRAS_KEY_BY_STEM.get(name.rpartition(".")[0])):
                 metadata.extras = {key: extract_state(file, file.value)}
-            elif options.include_optimizer_state and name == EXTRAS_FILE and isinstance(file.value, dict):
+            elif options.optimizer_by_parameter and name == EXTRAS_FILE and isinstance(file.value, dict):
                 extras = extract_state(file, file.value)
                 metadata.extras = {state_tree.key_text(key): value for key, value in extras.items()}
     except DamagedFileError as error:
@@ -197,12 +197,12 @@ def _read_support_file(storage: Storage, path: str, name: str, options: ReadOpti
         if options.optimizer:  # a resumed job loads this file, so its pickle still matters
             metadata.findings += _pickled_code_findings(storage, path)
         if name.startswith("optim"):
-            metadata.optimizers = [OptimizerState(path, obstacle="it cannot be read")]
+            metadata.optimizers = [OptimizerState(path, unusable_reason="it cannot be read")]
     return metadata
 
 
 def _add_optimizer(metadata: MetadataBuilder, storage: Storage, file: TorchFile, options: ReadOptions) -> None:
-    if options.include_optimizer_state:
+    if options.optimizer_by_parameter:
         metadata.optimizers, _ = extract_optimizers(file.path, extract_state(file, file.value), weights=())
     metadata.has_optimizer = True
     for path, value in state_tree.leaves(file.value, file.pickle_bytes):

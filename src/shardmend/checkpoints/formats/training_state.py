@@ -41,7 +41,7 @@ class TrainingState:
     omits_frozen: bool
     guessed: list[str] = field(default_factory=list)
     """Untrained tensors of which neither the files nor the name say whether they are parameters or buffers."""
-    is_config_named: bool = False
+    has_user_config: bool = False
     """Whether the user gave `config`. Otherwise it comes from the checkpoint."""
     is_full_fsdp: bool = False
     """Whether the resumed job reads FSDP's full state dict."""

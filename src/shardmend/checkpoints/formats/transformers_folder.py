@@ -81,7 +81,7 @@ def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: ReadOp
     index = _read_index(folder, index_name, metadata)
     shard_names = sorted(set(index.values())) or expected_shards(folder, on_disk)
     shards = read_shards(folder, shard_names, metadata)
-    metadata.names_complete = bool(index) or (bool(shard_names) and metadata.names_complete)
+    metadata.all_names_known = bool(index) or (bool(shard_names) and metadata.all_names_known)
     if leftovers := [name for name in on_disk if name not in shard_names]:
         message = f"The index does not list {format_names(leftovers)}."
         metadata.report_leftovers(list(map(folder.path_of, leftovers)), message)
@@ -165,7 +165,7 @@ def read_shards(folder: Folder, names: list[str], metadata: MetadataBuilder) -> 
             shards[name] = read_weights_file(folder.storage, folder.path_of(name), metadata, read_manifest)
         except DamagedFileError as error:
             metadata.findings.append(error.finding)
-            metadata.names_complete = False
+            metadata.all_names_known = False
     return shards
 
 

@@ -56,7 +56,7 @@ def _declared_tokenizer_files() -> frozenset[str]:
 
 def auxiliary_folders(storage: Storage, paths: CheckpointPaths) -> list[str]:
     """Return the folders that may hold the checkpoint's auxiliary files, nearest first."""
-    folders = [paths.path, paths.home, join(paths.home, "huggingface"), *paths.outer]
+    folders = [paths.path, paths.folder, join(paths.folder, "huggingface"), *paths.run_folders]
     if paths.is_export:  # diffusers' scripts save the model in a subfolder of the checkpoint
         folders.insert(0, storage.parent(paths.weights[0].path))
     return [folder for folder in dict.fromkeys(folders) if is_folder(storage, folder)]

@@ -40,7 +40,7 @@ def find_base(base: PathLike, storage: Storage) -> BaseModel:
         exports = [part.read(ReadOptions(optimizer=False)) for part in parts_of_kind(parts_in(folder), "export")]
     except ShardmendError:
         exports = []  # its config and tokenizer may still be usable
-    weights = next((export.weights for export in exports if export.names_complete and not export.absent), {})
+    weights = next((export.weights for export in exports if export.all_names_known and not export.absent), {})
     try:
         config, _ = read_model_config(folder.storage, folder.path) or (None, None)
     except ShardmendError:

@@ -33,7 +33,7 @@ def check_unknown_model(
 ) -> None:
     """Add a warning if a model that was not compared with its config seems to lack weights."""
     is_partial = builder.omits_frozen or builder.may_omit_frozen or any(map(is_adapter_name, builder.weights))
-    if is_partial or not builder.names_complete or only_errors(builder.findings):
+    if is_partial or not builder.all_names_known or only_errors(builder.findings):
         return
     missing = _missing_from_base(builder.weights, base, config)
     evidence, fix = "which the base model has", "Check that --base is the model that training started from."

@@ -36,7 +36,7 @@ from shardmend.tensors.tensor import Copy, Tensor
 _MAX_CHECKPOINTS_TRIED = 3
 
 
-def with_sibling_copies(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint | None:
+def with_copies_from_other_parts(checkpoint: LoadedCheckpoint, options: LoadOptions) -> LoadedCheckpoint | None:
     """Return the checkpoint with further copies of its weights from the same step, or None if there are none."""
     return _with_other_parts(checkpoint, options._replace(optimizer=False)) or _with_tied_copies(checkpoint)
 
@@ -46,11 +46,11 @@ def _find_other_parts(storage: Storage, paths: CheckpointPaths) -> Iterator[tupl
 
     That is the rest of the folder if only one part was named, and for a final model each of the run's last checkpoints.
     """
-    all_parts = parts_of_kind(parts_beside(storage, paths.home), "training", "export")
+    all_parts = parts_of_kind(parts_beside(storage, paths.folder), "training", "export")
     if {part.path for part in paths.weights} < {part.path for part in all_parts}:
-        yield all_parts, paths.home
-    if paths.is_export and not step_order(os.path.basename(paths.home)):
-        for run in (list_or_empty(storage, path) for path in (paths.home, true_parent(storage, paths.home))):
+        yield all_parts, paths.folder
+    if paths.is_export and not step_order(os.path.basename(paths.folder)):
+        for run in (list_or_empty(storage, path) for path in (paths.folder, true_parent(storage, paths.folder))):
             for name in sort_newest_first(run.folders())[:_MAX_CHECKPOINTS_TRIED]:
                 if parts := parts_of_kind(parts_beside(storage, run.path_of(name)), "training", "export"):
                     yield parts + paths.weights, run.path_of(name)
@@ -61,7 +61,7 @@ def _with_other_parts(checkpoint: LoadedCheckpoint, options: LoadOptions) -> Loa
     for parts, folder in _find_other_parts(storage, paths):
         try:
             other = load_checkpoint(storage, folder, options, damage.without_findings())  # this verifies its seal
-            combined = replace(checkpoint, storage=other.storage, paths=paths._replace(weights=parts, support=[]))
+            combined = replace(checkpoint, storage=other.storage, paths=paths._replace(weights=parts, state_parts=[]))
             combined = reload_checkpoint(combined, options)
         except ShardmendError:
             continue
@@ -73,7 +73,7 @@ def _with_other_parts(checkpoint: LoadedCheckpoint, options: LoadOptions) -> Loa
             sample.replica.file in before.files.paths and len(joined.weights[sample.name].shape) > 1
             for sample in samples
         )
-        if folder == paths.home or _is_same_step(storage, paths.home, folder, has_equal_matrix=has_equal_matrix):
+        if folder == paths.folder or _is_same_step(storage, paths.folder, folder, has_equal_matrix=has_equal_matrix):
             message = "This is another copy of the weights from the same step, so it supplies those that are lost."
             findings = (*before.findings, *joined.findings, catalogue.BORROWED(message, parts[0].path, severity="note"))
             training = replace(joined.training, has_optimizer=False)
@@ -128,10 +128,10 @@ def with_fallback_weights(
     usable, has_same_names = _match_fallback(checkpoint, fallback)
     if only_omitted:
         usable = {name: tensor for name, tensor in usable.items() if name in completeness.omitted}
-    elif has_same_names and not completeness.names_complete and fallback.metadata.completeness.names_complete:
+    elif has_same_names and not completeness.all_names_known and fallback.metadata.completeness.all_names_known:
         listed = {*metadata.weights, *completeness.absent, *completeness.omitted}
         usable |= {name: tensor for name, tensor in fallback.metadata.weights.items() if name not in listed}
-        completeness = replace(completeness, names_complete=True)
+        completeness = replace(completeness, all_names_known=True)
 
     weights = dict(metadata.weights)
     for name, tensor in usable.items():

@@ -43,7 +43,7 @@ class _FileWalk:
 
     def __init__(self, storage: Storage, checkpoint: LoadedCheckpoint, root: str) -> None:
         self._storage, self._root = storage, root
-        self._parts = [storage.resolve(part.path) for part in checkpoint.paths.weights + checkpoint.paths.support]
+        self._parts = [storage.resolve(part.path) for part in checkpoint.paths.weights + checkpoint.paths.state_parts]
         self._read_files = set(map(storage.resolve, checkpoint.metadata.files.paths))
         self._read_folders = set(map(os.path.dirname, self._read_files))
         self.files: dict[str, int] = {}
@@ -57,7 +57,7 @@ class _FileWalk:
         if paths.is_standalone_file:
             names = [os.path.basename(file) for file in checkpoint.metadata.files.paths]
             return [*names, f"{os.path.basename(paths.path)}.{seal_folder.NAME}"]
-        owns_root = root != paths.home or find_numbered_path(storage, paths) == root
+        owns_root = root != paths.folder or find_numbered_path(storage, paths) == root
         # Where the root is itself the tag, the tag's own folders lie in it, such as a universal checkpoint's `zero`.
         claimed = {name for part in paths.weights if part.path == root for name in part.names}
         names = []

@@ -48,7 +48,7 @@ def with_conversion(checkpoint: LoadedCheckpoint, conversion: Mapping[str, View]
     """
     if _is_identity(conversion):
         return checkpoint
-    metadata, storage = checkpoint.metadata, checkpoint.damage.patch(checkpoint.storage)
+    metadata, storage = checkpoint.metadata, checkpoint.damage.overlay(checkpoint.storage)
     optimizers = [
         convert_optimizer(storage, optimizer, conversion, metadata.weights)
         if all(key in metadata.weights for key in optimizer.state)

@@ -44,7 +44,7 @@ def add_loader_findings(checkpoint: CheckpointDraft, *, quick: bool) -> None:
     paths = checkpoint.paths
     if not paths.owns_folder:
         return
-    folder = list_or_empty(checkpoint.storage, paths.home)
+    folder = list_or_empty(checkpoint.storage, paths.folder)
     skipped = _large_files(folder) if quick else []
     for name in folder.files():
         if (is_loaded_as_json(name) or is_auxiliary_file(name)) and name not in skipped:
@@ -61,7 +61,7 @@ def are_large_files_loadable(storage: Storage, paths: CheckpointPaths) -> bool:
     """Return whether Transformers can read all the files that a quick check skips."""
     if not paths.owns_folder:
         return True
-    folder = list_or_empty(storage, paths.home)
+    folder = list_or_empty(storage, paths.folder)
     return all(_find_loader_fault(storage, folder.path_of(name)) is None for name in _large_files(folder))
 
 
@@ -129,13 +129,13 @@ def scan_unread_pickles(checkpoint: CheckpointDraft) -> Iterator[Finding]:
 
 
 def _folders_of_same_step(storage: Storage, paths: CheckpointPaths) -> list[Folder]:
-    folders = [paths.home, *(part.path for part in paths.weights + paths.support)]
-    if step_order(os.path.basename(paths.home)):
-        folder = list_or_empty(storage, paths.home)
+    folders = [paths.folder, *(part.path for part in paths.weights + paths.state_parts)]
+    if step_order(os.path.basename(paths.folder)):
+        folder = list_or_empty(storage, paths.folder)
         folders += [folder.path_of(name) for name in folder.folders() if not step_order(name)]
-    elif paths.outer and step_order(os.path.basename(paths.outer[0])):
+    elif paths.run_folders and step_order(os.path.basename(paths.run_folders[0])):
         # verl keeps the model in `global_step_8/actor`, and the data loader's state beside that folder.
-        folders.append(paths.outer[0])
+        folders.append(paths.run_folders[0])
     return [list_or_empty(storage, path) for path in dict.fromkeys(folders) if is_folder(storage, path)]
 
 

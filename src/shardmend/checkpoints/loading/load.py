@@ -46,7 +46,7 @@ class LoadOptions(NamedTuple):
     base: BaseModel | None = None
     """The model that training started from (`--base`)."""
     progress: Progress | None = None
-    include_optimizer_state: bool = False
+    optimizer_by_parameter: bool = False
     """Whether a check of the training state also returns that state by parameter, with settings and counters."""
     framework_loader: bool = False
     """Whether it counts as damage if the framework's own loader would refuse or ignore a file."""
@@ -123,7 +123,7 @@ def _load(
                 fix = "Repair the checkpoint, and seal the result."
             damage.findings.append(catalogue.BAD_SEAL(message, located.folder, fix=fix))
             return _freeze(draft, storage, damage, seal_check=None)
-        for file, ranges in seal_check.beyond_repair.items():
+        for file, ranges in seal_check.unrestorable_blocks.items():
             for offset_bytes, size_bytes in ranges:
                 damage.mark_corrupt(file, offset_bytes, size_bytes)
         if hashed:
@@ -169,9 +169,9 @@ def _freeze(
 def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOptions) -> CheckpointDraft:
     read_options = ReadOptions(
         optimizer=options.optimizer,
-        every_key=options.key is not None,
+        use_full_paths=options.key is not None,
         neighbours=lambda: list_nearby_parts(storage, paths),
-        include_optimizer_state=options.include_optimizer_state and options.optimizer,
+        optimizer_by_parameter=options.optimizer_by_parameter and options.optimizer,
     )
     prefetch_metadata(storage, paths, optimizer=options.optimizer)
     draft = read_parts(storage, paths, read_options, options.key, options.base)
@@ -192,7 +192,7 @@ def _read_if_saved_again(
     storage: Storage, paths: CheckpointPaths, seal_check: SealVerification, options: LoadOptions
 ) -> CheckpointDraft | None:
     """Return the checkpoint as it is now, if a resumed job has saved its step again since it was sealed."""
-    rewritten = {storage.resolve(path) for path in seal_check.beyond_repair if seal_check.is_rewritten(path)}
+    rewritten = {storage.resolve(path) for path in seal_check.unrestorable_blocks if seal_check.is_rewritten(path)}
     if len(rewritten) < 2:
         return None
     draft = _read_metadata(storage, paths, options._replace(optimizer=True))
@@ -211,7 +211,7 @@ def _read_through_seal(
         # As empty files they are still found, and contribute no names or shapes.
         view = Overlay(view, dict.fromkeys(untrusted, file_from_bytes(b"")))
         draft = _read_metadata(view, locate_checkpoint(view, path), options)
-    unneeded_paths = [] if options.optimizer else [part.path for part in draft.paths.support]
+    unneeded_paths = [] if options.optimizer else [part.path for part in draft.paths.state_parts]
     seals.add_seal_findings(draft.builder, seal_check, unneeded_paths)
     return draft
 

@@ -13,7 +13,7 @@ from shardmend.checkpoints.formats import manifest
 from shardmend.checkpoints.formats.part import Folder, Part, broken_link, describe_broken_link, list_folder
 from shardmend.checkpoints.formats.registry import parts_in
 from shardmend.checkpoints.formats.seal_folder import is_seal
-from shardmend.checkpoints.formats.torch_state import lone_file
+from shardmend.checkpoints.formats.torch_state import standalone_file
 from shardmend.checkpoints.formats.trainer_state import trainer_step
 from shardmend.checkpoints.formats.unsupported import OTHER_FILES
 from shardmend.findings import catalogue
@@ -71,13 +71,13 @@ class CheckpointPaths(NamedTuple):
 
     path: str
     """The file or folder that stands for the checkpoint in messages and commands."""
-    home: str
+    folder: str
     """The folder that holds the checkpoint's config and state files."""
     weights: list[Part]
     """The parts that hold weights, the primary copy first."""
-    support: list[Part]
+    state_parts: list[Part]
     """The parts that hold optimizer, scheduler or random state."""
-    outer: list[str]
+    run_folders: list[str]
     """The folders above the checkpoint's that belong to the same run, nearest first."""
     findings: list[Finding]
 
@@ -89,7 +89,7 @@ class CheckpointPaths(NamedTuple):
     @property
     def is_standalone_file(self) -> bool:
         """Return whether the weights are one file such as `best.pt`, whose folder may hold unrelated files."""
-        return bool(self.weights) and self.weights[0].kind == "loose"
+        return bool(self.weights) and self.weights[0].kind == "standalone"
 
     @property
     def owns_folder(self) -> bool:
@@ -231,40 +231,49 @@ def _locate_from_file(storage: Storage, path: str) -> CheckpointPaths:
     part = next((part for part in parts if name in part.names), None)
     if name in _NAMES_FOR_WHOLE_FOLDER or (part and part.kind == "support"):
         return _Search().choose(folder, run_folders=[], findings=[])
-    if part is None or part.kind == "loose":  # a single file of weights, with a name that no format knows
+    if part is None or part.kind == "standalone":  # a single file of weights, with a name that no format knows
         target = storage.resolve(path)
         if os.path.dirname(target) != storage.resolve(folder.path):  # a link to one file of a checkpoint elsewhere
             linked = _locate_from_file(storage, target)
             if not linked.is_standalone_file:
                 return linked
-        part = lone_file(folder, name)
+        part = standalone_file(folder, name)
     state_parts = parts_of_kind(parts, "support")
-    if part.kind == "loose" and len(parts_of_kind(parts, "loose", "export", "training")) > 1:
+    if part.kind == "standalone" and len(parts_of_kind(parts, "standalone", "export", "training")) > 1:
         state_parts = []  # nothing says which of the models they belong to
-    paths = CheckpointPaths(part.path, folder.path, [part], state_parts, outer=[], findings=[])
+    paths = CheckpointPaths(part.path, folder.path, [part], state_parts, run_folders=[], findings=[])
     return _add_surroundings(paths, storage)
 
 
 def _add_surroundings(paths: CheckpointPaths, storage: Storage) -> CheckpointPaths:
     """Add what lies around the folder, which may be only the DeepSpeed tag or DCP folder inside a checkpoint."""
-    folder = paths.home
-    if not paths.outer and paths.weights and paths.weights[0].kind == "training" and paths.weights[0].path == folder:
+    folder = paths.folder
+    if (
+        not paths.run_folders
+        and paths.weights
+        and paths.weights[0].kind == "training"
+        and paths.weights[0].path == folder
+    ):
         parent = list_or_empty(storage, true_parent(storage, folder))
         name = os.path.basename(storage.resolve(folder))
         siblings = parts_beside(storage, parent.path)
         if any(name in part.names and part.kind == "support" for part in siblings):
             return _Search().choose(parent, run_folders=[], findings=paths.findings)
         if any(name in part.names for part in siblings):
-            paths = paths._replace(home=parent.path, support=paths.support + parts_of_kind(siblings, "support"))
+            paths = paths._replace(
+                folder=parent.path, state_parts=paths.state_parts + parts_of_kind(siblings, "support")
+            )
         elif "latest" in parent.entries:
-            paths = paths._replace(outer=[parent.path])
-    if not paths.outer and (step_order(os.path.basename(storage.resolve(paths.home))) or paths.home.endswith(".ckpt")):
-        paths = paths._replace(outer=[true_parent(storage, paths.home)])
+            paths = paths._replace(run_folders=[parent.path])
+    if not paths.run_folders and (
+        step_order(os.path.basename(storage.resolve(paths.folder))) or paths.folder.endswith(".ckpt")
+    ):
+        paths = paths._replace(run_folders=[true_parent(storage, paths.folder)])
     _refuse_unfinished_output(storage, folder)
-    _refuse_unfinished_output(storage, paths.home)
+    _refuse_unfinished_output(storage, paths.folder)
     if paths.is_standalone_file:
         return paths
-    unlisted = Folder(storage, paths.home, entries={})
+    unlisted = Folder(storage, paths.folder, entries={})
     links = [broken_link_finding(unlisted, name) for name in unlisted.broken_links() if _NEEDED_TO_LOAD.fullmatch(name)]
     return paths._replace(findings=paths.findings + links)
 
@@ -281,7 +290,7 @@ class _Search:
         _refuse_unfinished_output(storage, folder.path)
         parts = parts_in(folder)
         weights, state_parts = parts_of_kind(parts, "training", "export"), parts_of_kind(parts, "support")
-        weight_files = [name for part in parts_of_kind(parts, "loose") for name in part.names]
+        weight_files = [name for part in parts_of_kind(parts, "standalone") for name in part.names]
         subfolders = _searchable_folders(folder, {name for part in parts for name in part.names})
         paths = CheckpointPaths(folder.path, folder.path, weights, state_parts, run_folders, findings)
         if weights:
@@ -312,8 +321,8 @@ class _Search:
         findings = [*findings, *_newer_empty_folder_warnings(folder, name, candidates)]
         if folder.entries[name].is_folder:
             return self._descend(folder, name, run_folders, findings)
-        weights = [lone_file(folder, name)]
-        paths = paths._replace(path=folder.path_of(name), weights=weights, support=state_parts, findings=findings)
+        weights = [standalone_file(folder, name)]
+        paths = paths._replace(path=folder.path_of(name), weights=weights, state_parts=state_parts, findings=findings)
         return _add_surroundings(paths, storage)
 
     def _descend(self, folder: Folder, name: str, run_folders: list[str], findings: list[Finding]) -> CheckpointPaths:

@@ -128,8 +128,8 @@ def _match_weights(
     optimizer: OptimizerState, metadata: CheckpointMetadata, config: Config | None, any_shape: bool
 ) -> OptimizerState:
     """Return a copy of the optimizer whose state has the names and shapes of the weights."""
-    if optimizer.obstacle:
-        raise _unusable(optimizer, optimizer.obstacle)
+    if optimizer.unusable_reason:
+        raise _unusable(optimizer, optimizer.unusable_reason)
     if any_shape:
         optimizer = replace(optimizer, state={key: _unpack_bitsandbytes(s) for key, s in optimizer.state.items()})
     else:

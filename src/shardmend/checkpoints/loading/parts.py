@@ -58,17 +58,17 @@ def read_parts(
     except DamagedFileError as error:
         config, config_path = None, error.finding.file
         findings.append(catalogue.BAD_SIDE_FILE(error.finding.message, config_path, severity="warning"))
-    owns_config = config_path is not None and storage.parent(config_path) not in paths.outer
+    owns_config = config_path is not None and storage.parent(config_path) not in paths.run_folders
 
     base_shapes = base.shapes_in_form_of(_shapes_of(parts[0][1]), config) if base and parts else {}
-    step = trainer_step(storage, paths.home)
-    saved_manifest = manifest.read_manifest(storage, paths.home)
+    step = trainer_step(storage, paths.folder)
+    saved_manifest = manifest.read_manifest(storage, paths.folder)
     if parts:
         saved_manifest.apply_to_resumable(parts[0][1], step)
         builder = _join_weight_parts(parts, config, base_shapes)
     else:
         finding = catalogue.MISSING("The folder has training state, but no file of weights.", paths.path)
-        builder = MetadataBuilder(Layout("no weights"), names_complete=False, findings=[finding])
+        builder = MetadataBuilder(Layout("no weights"), all_names_known=False, findings=[finding])
 
     stored_shapes = {name: tensor.shape for name, tensor in builder.weights.items()}
     model = match_config(config, dict.fromkeys([*builder.weights, *builder.absent]), stored_shapes) if config else None
@@ -81,11 +81,11 @@ def read_parts(
     elif model is None and not builder.shapes_inferred:
         check_unknown_model(storage, paths, builder, config, base_shapes)
 
-    for part in paths.support:
+    for part in paths.state_parts:
         support = part.read(options)
         _add_training_state(builder, support, part.path)
         if step is not None and support.optimizer_step is not None:
-            findings += _check_optimizer_step(storage, paths.home, part.path, step, support.optimizer_step)
+            findings += _check_optimizer_step(storage, paths.folder, part.path, step, support.optimizer_step)
     if (fault := saved_manifest.error) and storage.stat(saved_manifest.path):
         message = f"{fault.message} It is therefore unknown whether a repair changed or left out any weight."
         findings.append(catalogue.UNCHECKED(message, fault.file, fix="Copy the file again.", severity="warning"))
@@ -158,7 +158,7 @@ def _join_weight_parts(parts: _ReadParts, config: Config | None, base_shapes: Ma
         expected = {name: known[canonical_name(name)] for name in builder.weights if canonical_name(name) in known}
         flat_parameters.unflatten_shards(builder, part.path, expected)
         shapes.restore_shapes(builder, part.path, expected)
-    if not primary.weights and not primary.absent and primary.names_complete:
+    if not primary.weights and not primary.absent and primary.all_names_known:
         raise ShardmendError(f"{primary_part.path} holds no weights.", "Give the path of the model's file or folder.")
     for part, replica in replicas:
         _convert_replica(replica, _shapes_of(primary), config)
@@ -212,7 +212,7 @@ def _add_replica(builder: MetadataBuilder, replica: MetadataBuilder, path: str) 
         name = names.get(canonical_name(replica_name), replica_name)
         primary = builder.weights.get(name)
         if primary is None:
-            if name in builder.absent or not builder.names_complete:
+            if name in builder.absent or not builder.all_names_known:
                 builder.weights[name] = _without_primary_copy(tensor, builder)
         elif tensor.shape != primary.shape:
             mismatches.append(f"{replica_name} has shape {list(tensor.shape)} instead of {list(primary.shape)}")
@@ -226,10 +226,10 @@ def _add_replica(builder: MetadataBuilder, replica: MetadataBuilder, path: str) 
         message = f"This file holds a different model from the rest of the checkpoint: {format_names(mismatches, 2)}."
         builder.findings.append(catalogue.COPIES_DISAGREE(message, path))
     builder.absent = [name for name in builder.absent if name not in builder.weights]
-    if not builder.names_complete:
+    if not builder.all_names_known:
         listed = {*builder.weights, *names.values()}
         builder.absent += [name for name in replica.absent if name not in listed]
-        builder.names_complete = replica.names_complete
+        builder.all_names_known = replica.all_names_known
     builder.add_files_of(replica)
 
 

@@ -25,7 +25,7 @@ _MAX_RANGE_BYTES = 4 << 20
 _MIN_END_BYTES = 4096
 _MAX_END_BYTES = 128 << 10
 _FILE_BYTES_PER_END_BYTE = 2048
-"""Larger files get longer ends, which often saves a round of requests."""
+"""The prefetched start and end of a file are this fraction of its size, which often saves a round of requests."""
 _ZIP_HEADER_BYTES = 2048
 """The zip reader reads this much at the start of a member, and at the end of a zip."""
 _CHUNK_HEAD_BYTES = 4096
@@ -33,11 +33,11 @@ _CHUNK_HEAD_BYTES = 4096
 
 def prefetch_metadata(storage: Storage, paths: CheckpointPaths, *, optimizer: bool) -> None:
     """Request the metadata of a remote checkpoint's weights and, with `optimizer`, of its training state."""
-    if not is_url(paths.home):
+    if not is_url(paths.folder):
         return
-    root = list_or_empty(storage, paths.home)
+    root = list_or_empty(storage, paths.folder)
     sizes = _file_sizes(root, filter(_READ_WHOLE.fullmatch, root.files()))
-    parts = paths.weights + paths.support if optimizer else paths.weights
+    parts = paths.weights + paths.state_parts if optimizer else paths.weights
     for part in parts:
         if part.path != root.path and is_folder(storage, part.path):
             folder = list_or_empty(storage, part.path)
@@ -77,7 +77,7 @@ def _prefetch(storage: Storage, sizes: dict[str, int], *, optimizer: bool) -> No
 
 def _reading_order(path: str) -> tuple[bool, str]:
     """Return a key that sorts the model's files before the optimizer's, and rank 2 before rank 10."""
-    is_optimizer = "optim" in path.rpartition("/")[0] + path[-len("_optim_states.pt") :]
+    is_optimizer = "optim" in path.rpartition("/")[0] or "optim" in path[-len("_optim_states.pt") :]
     return is_optimizer, re.sub(r"\d+", lambda digits: digits[0].zfill(9), path)
 
 
@@ -105,7 +105,8 @@ def _header_ranges(storage: Storage, path: str, size_bytes: int) -> Iterator[Ran
 def _dcp_chunk_ranges(storage: Storage, path: str, *, optimizer: bool) -> Iterator[Range]:
     """Yield both ends of each chunk that will be opened. DCP stores every chunk as a zip of its own."""
     metadata, folder = read_dcp_metadata(storage, path), path.rpartition("/")[0]
-    state = state_tree.split(folder, dict.fromkeys(metadata.tensors, True), metadata.blobs, every_key=True)
+    # Only the keys matter here, so True takes the place of each tensor.
+    state = state_tree.split(folder, dict.fromkeys(metadata.tensors, True), metadata.blobs, use_full_paths=True)
     skipped = set() if optimizer else {key for name, key in state.optimizer.items() if not name.endswith(".step")}
     chunks = [c for key, tensor in metadata.tensors.items() if key not in skipped for c in tensor.chunks.values()]
     if optimizer:

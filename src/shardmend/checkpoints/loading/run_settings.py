@@ -22,7 +22,7 @@ def count_data_ranks(checkpoint: LoadedCheckpoint) -> int | None:
     """Return the number of data-parallel ranks, or None if the files do not say."""
     if engine := checkpoint.metadata.training.engine:
         return engine.data_ranks
-    rng_files = list(filter(trainer.RNG_STATE_FILE.fullmatch, checkpoint.storage.listing(checkpoint.paths.home)))
+    rng_files = list(filter(trainer.RNG_STATE_FILE.fullmatch, checkpoint.storage.listing(checkpoint.paths.folder)))
     return as_count(read_reshard_record(checkpoint).get("ranks")) or len(rng_files) or checkpoint.metadata.world_size
 
 
@@ -39,11 +39,11 @@ def read_batch(checkpoint: LoadedCheckpoint) -> Batch | None:
 
 def read_training_arguments(checkpoint: LoadedCheckpoint) -> dict[str, Any]:
     """Return the Trainer's arguments, which are empty if the checkpoint has none that can be read."""
-    return read_arguments(checkpoint.storage, checkpoint.paths.home)
+    return read_arguments(checkpoint.storage, checkpoint.paths.folder)
 
 
 def _read_json_or_empty(checkpoint: LoadedCheckpoint, name: str) -> dict[str, Any]:
     try:
-        return read_json(checkpoint.storage, join(checkpoint.paths.home, name))
+        return read_json(checkpoint.storage, join(checkpoint.paths.folder, name))
     except ShardmendError:
         return {}

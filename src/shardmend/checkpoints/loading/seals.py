@@ -64,12 +64,12 @@ def locate_with_seal(storage: Storage, path: str) -> CheckpointPaths:
 
 
 def _possible_seal_folders(storage: Storage, paths: CheckpointPaths) -> list[str]:
-    roots = [paths.home, *paths.outer[:1]]
+    roots = [paths.folder, *paths.run_folders[:1]]
     if paths.weights:
         roots.insert(0, paths.weights[0].path)
     folders = [*_seal_of_file(storage, paths.path), *(join(root, seal_folder.NAME) for root in roots)]
     if not paths.weights:
-        folders += [part.path for part in paths.support if seal_folder.is_seal(part.path)]
+        folders += [part.path for part in paths.state_parts if seal_folder.is_seal(part.path)]
     return folders
 
 
@@ -92,7 +92,7 @@ def _path_from_seal(storage: Storage, paths: CheckpointPaths, folder: str, seal:
     weights_path = relative_to_root(paths.weights[0].path) if paths.weights else "."
     is_covered = weights_path == "." or any(is_within(name, weights_path) for name in seal.files)
     # The sealed weights may be gone, so that a secondary copy was found in their place.
-    if not is_covered and (root != paths.home or all(storage.stat(join(root, name)) for name in seal.files)):
+    if not is_covered and (root != paths.folder or all(storage.stat(join(root, name)) for name in seal.files)):
         return None
     relative = relative_to_root(paths.path)
     if relative == ".":
@@ -119,9 +119,9 @@ def find_untrusted_metadata(builder: MetadataBuilder, seal_check: SealVerificati
 
     Such a file has a block before its first tensor that the seal cannot restore.
     """
-    if not seal_check.beyond_repair:
+    if not seal_check.unrestorable_blocks:
         return []
-    ranges_by_file: dict[str, set[ChecksumRange]] = {file: set() for file in seal_check.beyond_repair}
+    ranges_by_file: dict[str, set[ChecksumRange]] = {file: set() for file in seal_check.unrestorable_blocks}
     arrays = arrays_of(builder.weights | builder.optimizer_tensors)
     for checksum_range in [*builder.checksum_ranges, *(array.checksum_range for _, array in arrays)]:
         if checksum_range.file in ranges_by_file:
@@ -131,7 +131,7 @@ def find_untrusted_metadata(builder: MetadataBuilder, seal_check: SealVerificati
         # The checksums that a manifest gives for a safetensors file do not cover its header.
         if any(checksum_range.crc is not None for checksum_range in ranges) and not file.endswith(".safetensors"):
             continue
-        first_bad_offset = seal_check.beyond_repair[file][0][0]
+        first_bad_offset = seal_check.unrestorable_blocks[file][0][0]
         if all(first_bad_offset < checksum_range.offset_bytes for checksum_range in ranges):
             untrusted.append(file)
     return untrusted

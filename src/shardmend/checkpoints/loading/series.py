@@ -41,7 +41,7 @@ class OtherCheckpoints(NamedTuple):
 
 def find_numbered_path(storage: Storage, paths: CheckpointPaths) -> str | None:
     """Return the folder or file whose name has this checkpoint's step, if there is one."""
-    candidates = [paths.home, paths.path]
+    candidates = [paths.folder, paths.path]
     if paths.weights:
         candidates.append(paths.weights[0].path)
     return next((path for path in candidates if step_order(os.path.basename(storage.resolve(path)))), None)
@@ -72,25 +72,25 @@ def check_save_finished(storage: Storage, paths: CheckpointPaths) -> list[Findin
 
     The Trainer writes its state last. For other loops, the previous checkpoint shows which files to expect.
     """
-    if find_numbered_path(storage, paths) != paths.home:
+    if find_numbered_path(storage, paths) != paths.folder:
         return []
-    folder = list_or_empty(storage, paths.home)
+    folder = list_or_empty(storage, paths.folder)
     if links := list(filter(_NEEDED_TO_RESUME.fullmatch, folder.broken_links())):
         return [broken_link_finding(folder, name) for name in links]
     names = folder.entries.keys()
     if trainer.STATE_FILE in names:
         try:
-            read_json(storage, join(paths.home, trainer.STATE_FILE))
+            read_json(storage, join(paths.folder, trainer.STATE_FILE))
         except DamagedFileError as error:
             return [error.finding]
         if names & _OPTIMIZER_ENTRIES and trainer.SCHEDULER_FILE not in names:
             message = "The file is missing, and without it the Trainer resumes with a fresh optimizer."
-            return [catalogue.MISSING(message, join(paths.home, trainer.SCHEDULER_FILE))]
+            return [catalogue.MISSING(message, join(paths.folder, trainer.SCHEDULER_FILE))]
         return []
     expected = [trainer.STATE_FILE] if trainer.ARGUMENTS_FILE in names else []
     if older := find_other_checkpoints(storage, paths).older:
         expected += filter(_SAVED_LAST.fullmatch, list_or_empty(storage, older[0]).entries)
     if missing := [name for name in dict.fromkeys(expected) if name not in names]:
         message = f"The save did not finish: the checkpoint has no {format_names(missing)}."
-        return [catalogue.UNFINISHED(message, join(paths.home, missing[0]))]
+        return [catalogue.UNFINISHED(message, join(paths.folder, missing[0]))]
     return []

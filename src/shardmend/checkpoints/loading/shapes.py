@@ -72,7 +72,7 @@ def restore_shapes(builder: MetadataBuilder, path: str, expected: Mapping[str, S
             del weights[name]
             builder.absent.append(name)
     # With no shapes to compare them with, other vectors may be shards too.
-    builder.names_complete &= all(name in expected for name in shards)
+    builder.all_names_known &= all(name in expected for name in shards)
 
 
 def describe_differences(model: ConfigMatch, weights: Mapping[str, Tensor]) -> dict[str, str]:
@@ -114,11 +114,11 @@ def compare_with_config(
         has_wrong_shapes = bool(differences.keys() & model.shapes.keys() & builder.weights.keys())
         severity: Severity = "error" if is_export and has_wrong_shapes else "warning"
         builder.findings.append(catalogue.SHAPE_MISMATCH(message, config_path, tensors=differences, severity=severity))
-    elif (builder.omits_frozen or builder.may_omit_frozen) and not is_export and builder.names_complete:
+    elif (builder.omits_frozen or builder.may_omit_frozen) and not is_export and builder.all_names_known:
         _record_omitted(builder, path, missing, "the model in config.json")
     elif missing:
         builder.absent += missing
-        if builder.names_complete:
+        if builder.all_names_known:
             message = f"The model in config.json needs {format_names(missing)}, which no file holds."
             builder.findings.append(catalogue.MISSING_TENSORS(message, path, tensors=missing))
 
@@ -160,7 +160,7 @@ def check_inferred_shapes(
     if lacks_rows:
         message = "The last ranks' files are missing: the tensors have fewer rows than the model needs."
         builder.findings.append(catalogue.MISSING(message, path))
-    if lacks_rows or not builder.names_complete:
+    if lacks_rows or not builder.all_names_known:
         builder.absent += builder.weights
         builder.weights = {}
     elif lacks_rows is None:

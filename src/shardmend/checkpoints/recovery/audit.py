@@ -33,7 +33,7 @@ def verify_data(
             pending.setdefault(array.checksum_range, set()).add(array.dtype)
     is_first_pass = True  # later passes only reread the ranges in which a flipped bit was corrected
     while pending:
-        executor = Executor(damage.patch(storage), progress, sum(each.size_bytes for each in pending))
+        executor = Executor(damage.overlay(storage), progress, sum(each.size_bytes for each in pending))
         to_read_by_chunk = pending.keys() - _scan_whole_ranges(executor, pending)
         if any(pending[each] for each in to_read_by_chunk):
             arrays = arrays_of(tensors, damage)
@@ -89,7 +89,7 @@ def analyze_pass(
         for name, array, kind in executor.anomalies
         if not damage.touches(array) and array.checksum_range not in patched
     ]
-    report_bad_values(damage.patch(storage), anomalies, tensors, damage)
+    report_bad_values(damage.overlay(storage), anomalies, tensors, damage)
     if executor.zeros:
-        find_zero_filled_ranges(damage.patch(storage), executor.zeros, tensors, damage)
+        find_zero_filled_ranges(damage.overlay(storage), executor.zeros, tensors, damage)
     return patched

@@ -49,7 +49,7 @@ class Damage:
         view.findings, view.compared = [], False
         return view
 
-    def patch(self, storage: Storage) -> Storage:
+    def overlay(self, storage: Storage) -> Storage:
         """Return a view of the storage in which every flipped bit is corrected."""
         flips: dict[str, dict[int, int]] = defaultdict(dict)
         for checksum_range, (offset_bytes, mask) in self.flipped_bits.items():

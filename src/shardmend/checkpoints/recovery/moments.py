@@ -95,5 +95,5 @@ def _sample_mean(storage: Storage, tensor: Tensor, damage: Damage) -> float:
     chunks = damage.intact_chunks(tensor.copies[0].chunks)[:_SAMPLED_CHUNKS]
     if not chunks or not tensor.dtype.castable:
         return 0
-    values = read_float32(damage.patch(storage), [first_band(array, _SAMPLE_ELEMENTS) for _, array in chunks])
+    values = read_float32(damage.overlay(storage), [first_band(array, _SAMPLE_ELEMENTS) for _, array in chunks])
     return max(float(values.mean(dtype=np.float64)), 0)

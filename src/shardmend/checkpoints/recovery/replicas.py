@@ -57,19 +57,19 @@ def compare_copies(storage: Storage, metadata: CheckpointMetadata, damage: Damag
 
 def agreeing_samples(storage: Storage, metadata: CheckpointMetadata, damage: Damage) -> list[Sample] | None:
     """Return the samples that were compared if all copies agree wherever they are intact, and None otherwise."""
-    outcomes = compare_samples(damage.patch(storage), metadata, damage, thorough=True)
+    outcomes = compare_samples(damage.overlay(storage), metadata, damage, thorough=True)
     return None if _differing(outcomes) else list(outcomes)
 
 
 def _compare_verified(storage: Storage, metadata: CheckpointMetadata, damage: Damage, thorough: bool) -> _Outcomes:
     """Compare the copies, without bytes that fail their own checksum: those are no evidence against another copy."""
     while True:
-        compared = compare_samples(damage.patch(storage), metadata, damage, thorough=thorough)
+        compared = compare_samples(damage.overlay(storage), metadata, damage, thorough=thorough)
         # A NaN is no evidence either. It is reported wherever it is read.
         outcomes: _Outcomes = {sample: outcome for sample, outcome in compared.items() if outcome != "not finite"}
         ranges = [array.checksum_range for _, primary, replica in _differing(outcomes) for array in (primary, replica)]
         finding_count = len(damage.findings)
-        verify_checksums(Executor(damage.patch(storage)), ranges, metadata.weights, damage)
+        verify_checksums(Executor(damage.overlay(storage)), ranges, metadata.weights, damage)
         if len(damage.findings) == finding_count:
             return outcomes
 

@@ -49,7 +49,7 @@ class SealVerification:
         self.findings: list[Finding] = []
         self.restored_files: dict[str, VirtualFile] = {}
         """The files that differ from the seal, restored as far as possible."""
-        self.beyond_repair: dict[str, list[tuple[int, int]]] = {}
+        self.unrestorable_blocks: dict[str, list[tuple[int, int]]] = {}
         """For each file, the offset and the size of each block that cannot be restored."""
 
         hashes = self._current_hashes(progress, hashed=hashed)
@@ -131,7 +131,7 @@ class SealVerification:
             size_bytes = self._files[path].size_bytes
             self.restored_files[path] = VirtualFile(size_bytes, partial(self._read_into, path), source)
         if lost:
-            self.beyond_repair[path] = [(block * self._block_bytes, self._length(path, block)) for block in lost]
+            self.unrestorable_blocks[path] = [(block * self._block_bytes, self._length(path, block)) for block in lost]
         message = cause.message + ("" if lost else " The seal can restore the file.")
         rule = catalogue.BAD_SEAL if path in self.parity else catalogue.RULES[cause.id]
         self.findings.append(rule(message, path))

@@ -84,7 +84,7 @@ def has_lost_weights(metadata: CheckpointMetadata, damage: Damage) -> bool:
     read_plans = (plan_reads(tensor, damage) for tensor in metadata.weights.values())
     return (
         bool(metadata.completeness.absent)
-        or not metadata.completeness.names_complete
+        or not metadata.completeness.all_names_known
         or any(read_plan.label == "lost" for read_plan in read_plans)
     )
 
@@ -112,7 +112,7 @@ def decide_verdict(
     findings = all_findings(metadata, damage)
     errors = only_errors(findings)
     status: Status = "recoverable" if errors else "healthy"
-    if lost or not metadata.completeness.names_complete:
+    if lost or not metadata.completeness.all_names_known:
         status = "lost"
     assert errors or status == "healthy", "a loss always has a finding"
     resumable = metadata.training.has_optimizer and not errors_that_affect_resume(metadata, errors)
@@ -129,7 +129,7 @@ def decide_verdict(
         status=status,
         resumable=resumable and status != "lost",
         lost=lost,
-        lost_complete=metadata.completeness.names_complete,
+        lost_complete=metadata.completeness.all_names_known,
         labels=dict(Counter(labels.values())) if was_read else {},
         sealed=sealed,
         findings=findings,

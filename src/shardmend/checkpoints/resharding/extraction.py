@@ -38,7 +38,7 @@ def extract_training_state(checkpoint: LoadedCheckpoint, optimizers: list[Optimi
         live_names.get(name, name): tensor._replace(tied_to=tensor.tied_to and live_names[tensor.tied_to])
         for name, tensor in _with_tied_head(checkpoint).items()
     }
-    storage, scalar_keys = checkpoint.damage.patch(checkpoint.storage), _scalar_keys(optimizer, weights)
+    storage, scalar_keys = checkpoint.damage.overlay(checkpoint.storage), _scalar_keys(optimizer, weights)
     state = {str(name): read_scalars(storage, path, values, scalar_keys) for name, values in optimizer.state.items()}
     groups = [
         group._replace(settings=read_scalars(storage, path, group.settings, group.settings))
@@ -79,7 +79,7 @@ def saved_step(checkpoint: LoadedCheckpoint, state: dict[str, dict[str, object]]
 
 def training_loop_of(checkpoint: LoadedCheckpoint) -> Literal["trainer", "accelerate"] | None:
     """Return the library whose file names the checkpoint has."""
-    loop = detect_training_loop(checkpoint.storage.listing(checkpoint.paths.home))
+    loop = detect_training_loop(checkpoint.storage.listing(checkpoint.paths.folder))
     engine = checkpoint.metadata.training.engine
     return "accelerate" if loop is None and engine and engine.tag == "pytorch_model" else loop
 

@@ -59,7 +59,7 @@ def scale_own_files(source: LoadedCheckpoint, scale: float) -> ScaledFiles:
     """Scale the rates in an unsharded checkpoint's torch files. This works for any optimizer and any model."""
     scaler, training = _RateScaler(source, scale), source.metadata.training
     paths = [optimizer.file for optimizer in training.optimizers] + _scheduler_files(source)
-    paths += [part.path for part in source.paths.support if os.path.basename(part.path) == EXTRAS_FILE]
+    paths += [part.path for part in source.paths.state_parts if os.path.basename(part.path) == EXTRAS_FILE]
     files = scaler.scale_files(paths)
     if not scaler.group_settings:
         raise scaler.refusal("its optimizer's state does not include the rate")
@@ -86,7 +86,7 @@ def scale_training_state(
 
 
 def _scheduler_files(source: LoadedCheckpoint) -> list[str]:
-    return [part.path for part in source.paths.support if os.path.basename(part.path).startswith(_SCHEDULER_FILES)]
+    return [part.path for part in source.paths.state_parts if os.path.basename(part.path).startswith(_SCHEDULER_FILES)]
 
 
 def _holds_rates(state: object) -> bool:
@@ -107,7 +107,7 @@ class _RateScaler:
         self.scale = scale
         self.group_settings: list[dict[str, object]] = []
         """The new settings of each parameter group that has been scaled."""
-        self._paths, self._storage = source.paths, source.damage.patch(source.storage)
+        self._paths, self._storage = source.paths, source.damage.overlay(source.storage)
         self._has_scaled_scheduler = False
         self._copies: dict[int, tuple[object, object]] = {}  # keeping the original keeps its id unique
 
@@ -134,7 +134,7 @@ class _RateScaler:
                 file = TorchOpener(self._storage).open(path)
                 state = extract_state(file, file.value)
             if (scaled := self.scale_within(state)) is not state:
-                files |= torch_file(os.path.relpath(path, self._paths.home), scaled)
+                files |= torch_file(os.path.relpath(path, self._paths.folder), scaled)
         return files
 
     def scale_within(self, node: Any, depth: int = 0) -> Any:

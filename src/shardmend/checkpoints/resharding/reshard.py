@@ -147,7 +147,7 @@ def _scale_in_own_files(
 
 
 def _call_for_copy(call: ResumeCall, source: LoadedCheckpoint, folder: str) -> ResumeCall:
-    is_file = call.path != source.paths.home
+    is_file = call.path != source.paths.folder
     return replace(call, path=join(folder, os.path.basename(call.path)) if is_file else folder)
 
 
@@ -179,7 +179,7 @@ def _plan(
         batch = source_batch.on(ranks)
         training = _warn_of_changed_batch(training, source_batch, batch)
         if training.loop == "trainer" and batch.micro_batch != source_batch.micro_batch:
-            state = trainer.TrainerState(read_json(source.storage, join(source.paths.home, trainer.STATE_FILE)))
+            state = trainer.TrainerState(read_json(source.storage, join(source.paths.folder, trainer.STATE_FILE)))
             updated_files[trainer.STATE_FILE] = [json_bytes(state.with_micro_batch(batch.micro_batch))]
     if options.target is None and not target.zero_stage:
         training = _keep_file_names(training, source, target)
@@ -188,7 +188,7 @@ def _plan(
     if training.loop == "accelerate" and ranks != source_ranks:
         training = _rescale_accelerate_scheduler(training, source_ranks, ranks)
     if options.deepspeed_config:
-        training = replace(training, config=options.deepspeed_config, is_config_named=True)
+        training = replace(training, config=options.deepspeed_config, has_user_config=True)
     training = target.adapt(training, source, batch)
     if options.lr_scale != 1:
         training, scheduler_files = scale_training_state(training, source, target, options.lr_scale)

@@ -31,7 +31,7 @@ from shardmend.checkpoints.recovery.seal_format import MAX_BLOCK_BYTES
 from shardmend.checkpoints.recovery.seal_verification import SealVerification
 from shardmend.checkpoints.recovery.verdict import CheckReport, DamagedCheckpointError, all_findings, has_lost_weights
 from shardmend.checkpoints.resharding.extraction import extract_training_state
-from shardmend.checkpoints.resharding.resume_call import names_tag
+from shardmend.checkpoints.resharding.resume_call import latest_points_to
 from shardmend.checkpoints.resharding.write import OutputLayout, write_training_checkpoint
 from shardmend.checkpoints.resharding.zero_target import ZeroTarget
 from shardmend.checkpoints.writing.destination import Destination, refuse_overlap
@@ -65,7 +65,7 @@ def restore_original(
     seal_check, findings = checkpoint.seal_check, list(all_findings(checkpoint.metadata, checkpoint.damage))
     # The corrected view is verified without the seal, and so may miss damage that the seal found and cannot undo.
     # Copy only if every such file is replaced by a correction, as a rebuilt shard index is.
-    unrestored_files = seal_check.beyond_repair.keys() - seal_check.parity.keys() if seal_check else set()
+    unrestored_files = seal_check.unrestorable_blocks.keys() - seal_check.parity.keys() if seal_check else set()
     obstacles = [finding for finding in findings if finding.file in unrestored_files]
     if unrestored_files <= checkpoint.metadata.files.corrections.keys():
         view, new_findings = _correct(checkpoint, options)
@@ -96,13 +96,13 @@ def _load_all_parts(storage: Storage, path: str, options: LoadOptions) -> Loaded
     """Load the whole checkpoint even if `path` names one part of it, since the other parts are copied too."""
     # If `path` itself is gone, only a full load finds its checkpoint, through the seal that lists the path.
     paths = locate_checkpoint(storage, path) if storage.stat(path) else load_checkpoint(storage, path, options).paths
-    if paths.owns_folder and paths.path != paths.home:  # `home` is the folder that holds all the parts
-        parts = [part for part in parts_beside(storage, paths.home) if part.kind in ("training", "export")]
-        if len(parts) > 1 and (whole := locate_checkpoint(storage, paths.home)).home == paths.home:
-            path, paths = paths.home, whole
+    if paths.owns_folder and paths.path != paths.folder:
+        parts = [part for part in parts_beside(storage, paths.folder) if part.kind in ("training", "export")]
+        if len(parts) > 1 and (whole := locate_checkpoint(storage, paths.folder)).folder == paths.folder:
+            path, paths = paths.folder, whole
     # A DeepSpeed checkpoint may have to be rewritten instead of copied, which needs its optimizer state.
     is_deepspeed = _latest_file_name(storage, paths) is not None
-    return load_checkpoint(storage, path, options._replace(include_optimizer_state=is_deepspeed))
+    return load_checkpoint(storage, path, options._replace(optimizer_by_parameter=is_deepspeed))
 
 
 def _cannot_restore_error(checkpoint: LoadedCheckpoint, options: LoadOptions, causes: list[Finding]) -> ShardmendError:
@@ -144,7 +144,7 @@ def _has_corrections(checkpoint: LoadedCheckpoint) -> bool:
 
 
 def _corrected_storage(checkpoint: LoadedCheckpoint) -> Storage:
-    storage, files = checkpoint.damage.patch(checkpoint.storage), checkpoint.metadata.files
+    storage, files = checkpoint.damage.overlay(checkpoint.storage), checkpoint.metadata.files
     # An export from another step can be dropped. A rank's file cannot, because resuming reads it.
     dropped = checkpoint.damage.outdated_replica_files - files.ranks.keys()
     changes: dict[str, VirtualFile | None] = {}  # the overlay hides a file whose value is None
@@ -159,7 +159,7 @@ def _corrected_storage(checkpoint: LoadedCheckpoint) -> Storage:
 def _copy(
     view: LoadedCheckpoint, report: CheckReport, findings: list[Finding], options: LoadOptions, destination: Destination
 ) -> ExportResult:
-    storage, root = view.storage, view.paths.home
+    storage, root = view.storage, view.paths.folder
     sizes, findings = list_checkpoint_files(storage, view, root), findings + external_link_warnings(storage, view, root)
     unchanged = set(sizes)
     if new_manifest := _manifest_with_accepted(view, report.findings, sizes):
@@ -190,13 +190,13 @@ def _manifest_with_accepted(
     if not accepted_ids(findings):
         return None
     if manifest.NAME in sizes:
-        return manifest.with_findings(view.storage, view.paths.home, findings)
+        return manifest.with_findings(view.storage, view.paths.folder, findings)
     return manifest.render_resumable(describe_source(view), labels={}, resume={}, findings=findings, sizes=sizes)
 
 
 def _matches_seal(storage: Storage, seal_check: SealVerification, unchanged_paths: list[str]) -> bool:
     copied = set(map(storage.resolve, unchanged_paths))
-    return not seal_check.beyond_repair and copied.issuperset(map(storage.resolve, seal_check.data))
+    return not seal_check.unrestorable_blocks and copied.issuperset(map(storage.resolve, seal_check.data))
 
 
 def _latest_file_name(storage: Storage, paths: CheckpointPaths) -> str | None:
@@ -211,7 +211,7 @@ def _with_tag_and_latest(view: LoadedCheckpoint, copies: _Copies) -> tuple[Stora
 
     Without either, DeepSpeed only logs a warning, and the job starts from scratch.
     """
-    storage, root, latest = view.storage, view.paths.home, _latest_file_name(view.storage, view.paths)
+    storage, root, latest = view.storage, view.paths.folder, _latest_file_name(view.storage, view.paths)
     if latest is None:
         return storage, copies
     tag_folder = view.paths.weights[0].path
@@ -224,7 +224,7 @@ def _with_tag_and_latest(view: LoadedCheckpoint, copies: _Copies) -> tuple[Stora
             copies["config.json"] = CopiedFile(view.config_path, config.size_bytes)
     elif tag_folder.startswith(join(root, "")):
         tag = tag_folder.removeprefix(join(root, ""))
-    if latest in copies and names_tag(storage, copies[latest].path, tag):  # `latest` already points to the tag
+    if latest in copies and latest_points_to(storage, copies[latest].path, tag):  # `latest` already points to the tag
         return storage, copies
     path, text = join(root, latest), os.fsencode(tag)
     return Overlay(storage, {path: file_from_bytes(text)}), copies | {latest: CopiedFile(path, len(text))}

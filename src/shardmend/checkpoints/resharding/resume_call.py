@@ -25,7 +25,7 @@ from shardmend.tensors.tensor import Tensor
 TORCH_OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "rmsprop": "RMSprop", "sgd": "SGD"}
 """The optimizer types of a DeepSpeed config whose state a class of `torch.optim` can load, and that class."""
 ALLOW_MISSING_KEYS = "load_module_strict=False"
-_KEEP_MISSING_KEYS = "custom_load_fn=lambda src, dst: dst.load_state_dict(dst.state_dict() | src)"
+_KEEP_VALUES_OF_MISSING_KEYS = "custom_load_fn=lambda src, dst: dst.load_state_dict(dst.state_dict() | src)"
 _COPY_BY_KEY = "custom_load_fn=lambda src, dst: [t.copy_(src[k]) for k, t in dst.state_dict().items() if k in src]"
 _UNIVERSAL_REMARK = 'with "checkpoint": {"load_universal": true} in the DeepSpeed config'
 _MAX_LATEST_BYTES = 4096
@@ -132,13 +132,13 @@ def call_for_checkpoint(checkpoint: LoadedCheckpoint) -> ResumeCall | None:
         call = _deepspeed_call(checkpoint, training.engine)
         return replace(call, needs_resharding=_would_load_wrongly(training.engine, training.optimizers))
     if loop := training_loop_of(checkpoint):
-        call = ResumeCall(loop, paths.home, optimizer_class=recorded_optimizer_class(checkpoint))
-        return replace(call, converts_names=_may_have_saved_names(checkpoint))
+        call = ResumeCall(loop, paths.folder, optimizer_class=recorded_optimizer_class(checkpoint))
+        return replace(call, converts_names=_may_be_renamed_on_save(checkpoint))
     if LIGHTNING_KEY in training.extras:
         return ResumeCall("lightning", paths.path)
     if checkpoint.metadata.versions.keys() == {"Lightning"}:  # a sharded save, whose `meta.pt` is not in `extras`
-        return ResumeCall("lightning", paths.home)
-    if not training.optimizers or any(optimizer.obstacle for optimizer in training.optimizers):
+        return ResumeCall("lightning", paths.folder)
+    if not training.optimizers or any(optimizer.unusable_reason for optimizer in training.optimizers):
         return None
     count = sum(optimizer_count(optimizer.groups) for optimizer in training.optimizers)
     return ResumeCall.by_shardmend(paths.path, count, training.extras)
@@ -159,7 +159,8 @@ def module_load_argument(engine: DeepSpeedState, stage: int) -> str | None:
     """Return the argument with which DeepSpeed loads this run's module at a stage, if it needs one.
 
     A wrapper that renames the keys of its state dict cannot load them, and without `strict` would skip them all.
-    Stages 0 and 1 never list frozen parameters, so they may have left them out. Stage 0 does not show renaming either.
+    Checkpoints of stages 0 and 1 do not record which parameters are frozen, so those keys may be missing. At stage 0,
+    renamed keys cannot be detected either.
     """
     unwrapped = strip_wrapper_prefixes(list(engine.parameter_names.values()))
     is_renamed = any(unwrapped[live_name] != name for name, live_name in engine.parameter_names.items())
@@ -167,18 +168,18 @@ def module_load_argument(engine: DeepSpeedState, stage: int) -> str | None:
         return _COPY_BY_KEY
     if engine.lists_frozen:
         return None
-    return _KEEP_MISSING_KEYS if stage == 0 and engine.parallelism is None else ALLOW_MISSING_KEYS
+    return _KEEP_VALUES_OF_MISSING_KEYS if stage == 0 and engine.parallelism is None else ALLOW_MISSING_KEYS
 
 
-def names_tag(storage: Storage, latest_path: str, tag: str) -> bool:
-    """Return whether a `latest` file names a tag when DeepSpeed reads it, which allows for no byte order mark."""
+def latest_points_to(storage: Storage, latest_path: str, tag: str) -> bool:
+    """Return whether a `latest` file names a tag as DeepSpeed reads it. DeepSpeed keeps a byte order mark."""
     entry = storage.stat(latest_path)
     if entry is None or entry.is_folder or entry.size_bytes > _MAX_LATEST_BYTES:
         return False
     return storage.read(latest_path, 0, entry.size_bytes).strip().rstrip(b"/") == os.fsencode(tag)
 
 
-def _may_have_saved_names(checkpoint: LoadedCheckpoint) -> bool:
+def _may_be_renamed_on_save(checkpoint: LoadedCheckpoint) -> bool:
     """Return whether the weights may have the names that `save_pretrained` gives them, in place of the live ones."""
     weights = checkpoint.metadata.weights
     if not checkpoint.paths.is_export or any(map(is_adapter_name, weights)) or read_reshard_record(checkpoint):
@@ -202,13 +203,13 @@ def _would_load_wrongly(engine: DeepSpeedState, optimizers: Sequence[OptimizerSt
 def _deepspeed_call(checkpoint: LoadedCheckpoint, engine: DeepSpeedState) -> ResumeCall:
     """DeepSpeed takes the folder above the tag. Without a tag it reads `latest`, and loads nothing if that is gone."""
     storage, extras = checkpoint.storage, checkpoint.metadata.training.extras
-    folder, tag_folder = checkpoint.paths.home, checkpoint.paths.weights[0].path
+    folder, tag_folder = checkpoint.paths.folder, checkpoint.paths.weights[0].path
     if folder == tag_folder:
         folder = true_parent(storage, tag_folder)
     tag = os.path.relpath(storage.resolve(tag_folder), storage.resolve(folder))
     if tag.startswith(".."):  # the tag is a link to another place
         tag = os.path.relpath(tag_folder, folder)
-    is_latest = names_tag(storage, join(folder, "latest_universal" if engine.is_universal else "latest"), tag)
+    is_latest = latest_points_to(storage, join(folder, "latest_universal" if engine.is_universal else "latest"), tag)
     loop, remark = training_loop_of(checkpoint), _UNIVERSAL_REMARK if engine.is_universal else None
     if loop == "trainer" and is_latest:
         rates = deepspeed_config.scheduler_rates(engine.config) if has_overridden_rates(checkpoint) else {}
@@ -216,6 +217,7 @@ def _deepspeed_call(checkpoint: LoadedCheckpoint, engine: DeepSpeedState) -> Res
     if LIGHTNING_KEY in extras and is_latest:
         return ResumeCall("lightning", folder, remark=remark)
     argument = None if engine.is_universal else module_load_argument(engine, engine.stage)
+    # Only reshard writes checkpoints without a scheduler's state for an engine that may have a scheduler.
     has_scheduler = extras.get("lr_scheduler") is not None or not read_reshard_record(checkpoint)
     call = ResumeCall("deepspeed", folder, model_argument=argument, scheduler_count=int(has_scheduler), remark=remark)
     if loop == "accelerate" and tag == "pytorch_model":

@@ -72,7 +72,7 @@ def write_updated_copy(
     progress: Progress | None,
 ) -> OutputResult:
     """Copy a verified checkpoint under its own file names, with new contents for some files and without its seal."""
-    storage, home = checkpoint.storage, checkpoint.paths.home
+    storage, home = checkpoint.storage, checkpoint.paths.folder
     candidates = {
         name: CopiedFile(join(home, name), size_bytes)
         for name, size_bytes in list_checkpoint_files(storage, checkpoint, home).items()
@@ -111,7 +111,7 @@ def _write(
     findings = [*all_findings(metadata, damage), *advice]
     record = manifest.render_resumable(describe_source(checkpoint), labels, resume, findings, sizes)
     files: dict[str, OutputFile] = {**copies, manifest.NAME: ArchiveFile(manifest.NAME, [record], slicer), **archives}
-    with closing(OutputWriter(destination, damage.patch(storage), files, progress)) as writer:
+    with closing(OutputWriter(destination, damage.overlay(storage), files, progress)) as writer:
         writer.write(partial(_refuse_new_damage, damage))
         writer.commit()
     findings = [*all_findings(metadata, damage), *report_substitutions(metadata, read_plans), *advice]
@@ -148,7 +148,7 @@ def _refuse_new_damage(damage: Damage, executor: Executor) -> None:
 
 def _files_to_copy(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[dict[str, CopiedFile], list[Finding]]:
     """Return the source's files that the output keeps, and findings on those that a user may miss."""
-    storage, paths, home = checkpoint.storage, checkpoint.paths, checkpoint.paths.home
+    storage, paths, home = checkpoint.storage, checkpoint.paths, checkpoint.paths.folder
     sizes, findings = (
         list_checkpoint_files(storage, checkpoint, home),
         external_link_warnings(storage, checkpoint, home),
@@ -172,23 +172,23 @@ def _files_to_copy(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[
             "The ranks' random state is not copied. Dropout will differ from the original run's, and so will any "
             "shuffling that is not seeded by the epoch."
         )
-        findings.append(catalogue.NOT_CARRIED(message, paths.path))
+        findings.append(catalogue.NOT_COPIED(message, paths.path))
     if exports := [os.path.relpath(part.path, home) for part in paths.weights[1:] if part in converted_parts]:
         message = f"{format_names(exports)} is not copied, because resuming does not read it."
-        findings.append(catalogue.NOT_CARRIED(message, paths.path))
+        findings.append(catalogue.NOT_COPIED(message, paths.path))
     return copies, findings
 
 
 def _superseded_paths(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[list[Part], set[str]]:
     """Return the parts that the target's files replace, and all the files and folders that must not be copied."""
     paths, metadata, files = checkpoint.paths, checkpoint.metadata, checkpoint.metadata.files
-    kept = {part.path for part in paths.support if not is_converted(os.path.basename(part.path))}
+    kept = {part.path for part in paths.state_parts if not is_converted(os.path.basename(part.path))}
     errors = only_errors(all_findings(metadata, checkpoint.damage))
     if layout.keeps_exports and not any(error.file in files.spare for error in errors):
         kept |= files.spare
-    parts = [part for part in [*paths.weights, *paths.support] if part.path not in kept]
-    superseded = {join(paths.home, name) for part in parts for name in part.names if name != "huggingface"}
-    superseded |= {part.path for part in parts} - {paths.home}
+    parts = [part for part in [*paths.weights, *paths.state_parts] if part.path not in kept]
+    superseded = {join(paths.folder, name) for part in parts for name in part.names if name != "huggingface"}
+    superseded |= {part.path for part in parts} - {paths.folder}
     superseded |= {*files.paths, *files.corrections} - kept
     for finding in metadata.findings:
         if finding.file and finding.id == catalogue.BAD_SIDE_FILE.id:  # it is corrected as it is copied

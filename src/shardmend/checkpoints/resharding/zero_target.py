@@ -58,7 +58,7 @@ class ZeroTarget(Target):
             reason = f"it has {count} schedulers, and a DeepSpeed engine has only one"
             raise training.refusal("ZeRO", reason, adaptation.RESUME_HINT)
         training = _complete_config(training, self.zero_stage, batch)
-        if not training.is_config_named:
+        if not training.has_user_config:
             training = replace(training, overrides_rates=resume_call.has_overridden_rates(source))
         config = training.config
         if engine is None or engine.config.get("optimizer") != config.get("optimizer"):
@@ -93,7 +93,7 @@ class ZeroTarget(Target):
         argument = resume_call.module_load_argument(engine, self.zero_stage) if engine else None
         if argument is None and training.omits_frozen:
             argument = resume_call.ALLOW_MISSING_KEYS
-        has_scheduler = "lr_scheduler" in extras or (engine is not None and not training.is_config_named)
+        has_scheduler = "lr_scheduler" in extras or (engine is not None and not training.has_user_config)
         loader = training.loop or "deepspeed"
         return ResumeCall(loader, path, model_argument=argument, scheduler_count=int(has_scheduler))
 
@@ -206,7 +206,7 @@ def _explain_positions(training: TrainingState) -> TrainingState:
         f"DeepSpeed restores by position. Give the optimizer its old groups, of {sizes} parameters, in that order."
     )
     training = with_advice(training, message, "note" if training.loop == "trainer" else "warning")
-    if training.is_config_named:
+    if training.has_user_config:
         return training
     message = "The output is for a DeepSpeed config that does not set sub_group_size, round_robin_gradients or "
     message += "parameter_alignment"
@@ -266,7 +266,7 @@ def _fp32_settings(config: deepspeed_config.Config) -> tuple[object, ...]:
 def _resumed_precision(training: TrainingState, source: LoadedCheckpoint) -> DType | None:
     """Return the precision that the job will train in, or None if neither its config nor the Trainer's files say."""
     precision = deepspeed_config.precision(training.config)
-    has_config = training.engine is not None or training.is_config_named
-    if precision != FLOAT32 or (has_config and not deepspeed_config.is_precision_deferred(training.config)):
+    has_config = training.engine is not None or training.has_user_config
+    if precision != FLOAT32 or (has_config and not deepspeed_config.is_precision_auto_or_computed(training.config)):
         return precision
     return trainer.training_precision(read_training_arguments(source))

@@ -105,8 +105,8 @@ def refuse_overlap(checkpoint: LoadedCheckpoint, source: str, destination: str, 
     """Refuse a destination that contains an input or lies inside one. `source` is the path that the user gave."""
     storage, paths = checkpoint.storage, checkpoint.paths
     target, other_inputs = storage.resolve(destination), list(filter(None, others))
-    parts = [part.path for part in [*paths.weights, *paths.support, *parts_beside(storage, paths.home)]]
-    inputs = [source, paths.path, paths.home, *parts, *other_inputs]
+    parts = [part.path for part in [*paths.weights, *paths.state_parts, *parts_beside(storage, paths.folder)]]
+    inputs = [source, paths.path, paths.folder, *parts, *other_inputs]
     if checkpoint.config_path:
         inputs.append(checkpoint.config_path)
     locations = {path: _target_and_links(storage, path) for path in inputs}
@@ -120,7 +120,7 @@ def refuse_overlap(checkpoint: LoadedCheckpoint, source: str, destination: str, 
     protected = [source, paths.path, *parts]
     # An output may lie beside a single file, but nowhere in a checkpoint of several files.
     if paths.weights and len(paths.weights[0].names) > 1:
-        protected.append(paths.home)
+        protected.append(paths.folder)
     for path in [*protected, *other_inputs]:
         if is_within(target, storage.resolve(path)):
             raise ShardmendError(

@@ -90,7 +90,7 @@ def build_redacted_report(diagnosis: RunDiagnosis) -> RedactedReport:
         return text
 
     _map_texts(unredacted, collect)
-    if facts.log:  # a line that is not quoted may reveal a name that appears without context in one that is
+    if facts.log:  # other log lines may show that a bare word in an excerpt is a host or user name
         texts += map(read_head, facts.log.run.files[:_MAX_LOGS_READ])
     texts += [line.text for line in find_quoted_lines(diagnosis)]
     user_texts = _read_user_texts(facts)

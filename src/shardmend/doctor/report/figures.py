@@ -134,7 +134,7 @@ def _build_loss_curve(facts: RunFacts) -> LossCurve | None:
     if has_steps or history:
         x = [float(point.step or 0) for point in points]
         return LossCurve("step", x, loss, norms, facts.failure.first_bad_step, _mark_checkpoints(facts))
-    bad_line = facts.failure.loss_fault.evidence[0] if facts.failure.loss_fault else None
+    bad_line = facts.failure.weight_corrupting_fault.evidence[0] if facts.failure.weight_corrupting_fault else None
     first_bad = next((number for number, point in enumerate(points, 1) if point.line == bad_line), None)
     return LossCurve("log entry", [index + 1.0 for index in range(len(points))], loss, norms, first_bad, [])
 

@@ -132,7 +132,7 @@ def _quote_configs(facts: RunFacts, omissions: Omissions) -> Iterator[Section]:
             yield Section("Config", config_excerpt(read_source(path), omissions), path)
     model_config = next(iter(facts.inventory.model_configs), None)
     if details:
-        folder, arguments = details.paths.home, details.training_arguments
+        folder, arguments = details.paths.folder, details.training_arguments
         if details.deepspeed_config and not any(path.endswith(".json") for path in paths):
             text = json_excerpt(details.deepspeed_config, omissions)
             yield Section("DeepSpeed config, as the checkpoint records it", text, folder)

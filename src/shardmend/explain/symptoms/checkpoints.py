@@ -137,7 +137,7 @@ SYMPTOMS = (
             ),
             Cause(
                 "batch-size-mismatch",
-                "The config fixes `train_batch_size`, which the new number does not divide.",
+                "The config sets a `train_batch_size` that the new GPU count does not divide.",
                 "batch",
             ),
             Cause(

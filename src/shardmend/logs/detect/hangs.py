@@ -48,7 +48,7 @@ def _stale_build_lock(run: ParsedRun) -> Verdict | None:
     if not events or Kind.BUILD in events[-1].kinds or run.finishes:
         return None
     last = events[-1].line
-    if run.has_step_after(last, "loss"):
+    if run.may_have_step_after(last, "loss"):
         return None
     folders = [match[1] for event in events if (match := re.search(r"Using (/\S{1,300}) as PyTorch", event.text))]
     fix = f"While no job is building, remove the lock: rm {shell_quote(folders[-1])}/*/lock" if folders else None

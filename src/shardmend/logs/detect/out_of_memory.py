@@ -247,6 +247,6 @@ def add_host_memory(verdict: Verdict, event: Event, run: ParsedRun) -> Verdict:
     verdict = verdict.with_evidence(*high[-1:])
     events = run.of_kind(Kind.RESUME, Kind.LOAD)
     loads = [load for load in events if Kind.RESUME in load.kinds or _LOADS_STATE.search(load.text)]
-    if loads and not run.has_step_after(loads[-1].line, "loss", "skipped"):
+    if loads and not run.may_have_step_after(loads[-1].line, "loss", "skipped"):
         return replace(verdict.with_evidence(loads[-1].line), rule=memory.HOST_OOM_ON_RESUME)
     return replace(verdict, rule=memory.HOST_OOM_ON_RESUME) if event.passes_through(*_LOADING_FRAMES) else verdict

@@ -30,7 +30,7 @@ LineCounter = Iterator[int]
 
 
 class Line(NamedTuple):
-    """Holds one line without its prefixes and control codes. Lines that ran together share a `number`."""
+    """Holds one line without its prefixes and control codes. Messages on one physical line share a `number`."""
 
     file: str
     number: int
@@ -83,19 +83,19 @@ class Kind(Enum):
     FINISH = auto()  # a framework or launcher reports success
     COMPLETION_MESSAGE = auto()  # a script says that it is done, which a shell script also does after a crash
     RESUME = auto()
-    LOAD = auto()
+    LOAD = auto()  # a checkpoint is being loaded
     BUSY = auto()  # long work that one rank may do alone
     DATA_END = auto()
-    BAD_INPUT = auto()
+    BAD_INPUT = auto()  # a warning that preprocessing produced NaN
     NON_FINITE = auto()
-    NO_LABELS = auto()
+    NO_LABELS = auto()  # a warning that the labels of a sample are all masked
     OVERFLOW = auto()
     MISSING_KEYS = auto()
     BUILD_WAIT = auto()  # torch is about to take the lock for building an extension
     LOCK_FRAME = auto()  # py-spy or faulthandler shows a process waiting for that lock
-    BUILD = auto()
-    P2P = auto()
-    NETWORK = auto()
+    BUILD = auto()  # an extension is being compiled
+    P2P = auto()  # NCCL reports a peer-to-peer channel between GPUs
+    NETWORK = auto()  # NCCL reports the network that it uses
     COLLECTIVE = auto()  # a watchdog's report of the collectives that a rank has issued
     FAILURE_WORD = auto()  # a word such as "error", which counts only at the end of a log
 
@@ -333,7 +333,7 @@ class ParsedRun:
         """Return the logged values of one metric."""
         return [sample.values[name] for sample in self.samples(name)]
 
-    def has_step_after(self, line: Line, *names: str) -> bool:
+    def may_have_step_after(self, line: Line, *names: str) -> bool:
         """Return whether one of these metrics was logged after a line, or in another file."""
         return any(sample.line.order > line.order or sample.line.file != line.file for sample in self.samples(*names))
 

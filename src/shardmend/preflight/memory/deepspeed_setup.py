@@ -93,8 +93,8 @@ class DeepSpeedConfig:
         return findings
 
     def _is_fp32(self) -> bool:
-        is_deferred = deepspeed_config.is_precision_deferred(self.values)
-        return deepspeed_config.precision(self.values) == FLOAT32 and not is_deferred
+        is_auto_or_computed = deepspeed_config.is_precision_auto_or_computed(self.values)
+        return deepspeed_config.precision(self.values) == FLOAT32 and not is_auto_or_computed
 
     def _read_size(self, key: str, *, minimum: int) -> int | None:
         value = lookup(self.values, key)

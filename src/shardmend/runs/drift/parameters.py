@@ -58,12 +58,12 @@ def find_parameters(checkpoint: LoadedCheckpoint) -> Parameters:
     """Return a checkpoint's parameters. Raise if a weight is damaged, since another copy's rounding is no drift."""
     weights, unnamed, problem = _intact_weights(checkpoint), {}, None
     with closing(checkpoint.storage) as storage:
-        is_from_trainer = detect_training_loop(storage.listing(checkpoint.paths.home)) == "trainer"
+        is_from_trainer = detect_training_loop(storage.listing(checkpoint.paths.folder)) == "trainer"
         try:
             optimizers, has_names = _optimizers_by_stored_name(checkpoint), True
         except ShardmendError:
             optimizers, has_names = (
-                [each for each in checkpoint.metadata.training.optimizers if not each.obstacle],
+                [each for each in checkpoint.metadata.training.optimizers if not each.unusable_reason],
                 False,
             )
         try:
@@ -132,7 +132,7 @@ def _intact_weights(checkpoint: LoadedCheckpoint) -> dict[str, Tensor]:
     }
     damaged = [*metadata.completeness.absent, *(name for name in weights if not _is_intact(weights[name], checkpoint))]
     needs_restoring = checkpoint.seal_check and checkpoint.seal_check.restored_files
-    if damaged or needs_restoring or not metadata.completeness.names_complete:
+    if damaged or needs_restoring or not metadata.completeness.all_names_known:
         errors = only_errors(all_findings(metadata, checkpoint.damage))
         raise ShardmendError(errors[0].message if errors else f"The data of {format_names(damaged)} is damaged.")
     if not weights:

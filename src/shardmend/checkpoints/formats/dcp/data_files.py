@@ -56,7 +56,7 @@ class DataFiles:
         # A rank with nothing to save writes an empty file, which no metadata lists.
         on_disk = [name for name in folder.files() if DATA_FILE.fullmatch(name) and folder.entries[name].size_bytes]
         leftovers = [name for name in on_disk if name not in self._paths]
-        if leftovers and builder.names_complete:  # otherwise a metadata file is lost, which may have listed them
+        if leftovers and builder.all_names_known:  # otherwise a metadata file is lost, which may have listed them
             message = f"The metadata does not list {format_names(leftovers)}."
             builder.report_leftovers(list(map(folder.path_of, leftovers)), message)
 

@@ -50,7 +50,7 @@ def _read(folder: Folder, kind: Kind, options: ReadOptions) -> MetadataBuilder:
     if kind == "support" and not options.optimizer:
         return builder
     metadata = _read_metadata_files(folder, builder)
-    if not builder.names_complete and (recovered := _read_with_neighbours_metadata(folder, kind, options)):
+    if not builder.all_names_known and (recovered := _read_with_neighbours_metadata(folder, kind, options)):
         recovered.findings += builder.findings
         return recovered
     _add_entries(builder, folder, kind, options, metadata)
@@ -76,7 +76,7 @@ def _read_metadata_files(folder: Folder, builder: MetadataBuilder) -> DcpMetadat
                 message = "The file is missing, and the .distcp files do not name their tensors."
                 finding = catalogue.NO_INDEX(message, path)
             builder.findings.append(finding)
-            builder.names_complete = False
+            builder.all_names_known = False
     builder.findings += union.findings
     return union
 
@@ -129,7 +129,7 @@ def _add_entries(
             paths = state_tree.TensorPaths(weights={}, optimizer=moments, has_optimizer=True, findings=[])
         else:
             is_matrix = {path: each.dtype.castable and len(each.shape) > 1 for path, each in metadata.tensors.items()}
-            paths = state_tree.split(folder.path, is_matrix, metadata.blobs, every_key=options.every_key)
+            paths = state_tree.split(folder.path, is_matrix, metadata.blobs, use_full_paths=options.use_full_paths)
     builder.findings += paths.findings
     builder.has_optimizer, builder.lacks_steps = paths.has_optimizer, True
 
@@ -144,7 +144,7 @@ def _add_entries(
     blobs = {}
     if options.optimizer:
         for path, info in metadata.blobs.items():
-            blobs[path] = files.open_blob(".".join(path), info, extract=options.include_optimizer_state)
+            blobs[path] = files.open_blob(".".join(path), info, extract=options.optimizer_by_parameter)
     counters = {name: metadata.tensors[path] for name, path in paths.optimizer.items() if name.endswith(".step")}
     files.reject_other_steps((name, info) for name, tensor in counters.items() for info in tensor.chunks.values())
     builder.findings += files.findings()
@@ -170,7 +170,7 @@ def _add_entries(
     builder.weights = {name: tensor_at(path, "unknown") for name, path in paths.weights.items()}
     if options.optimizer:
         builder.optimizer_tensors = {name: tensor_at(path, "moment") for name, path in paths.optimizer.items()}
-    if options.include_optimizer_state:
+    if options.optimizer_by_parameter:
         by_path = {path: builder.optimizer_tensors[name] for name, path in paths.optimizer.items()}
         weights = set(paths.weights.values())
         non_weights = [path for path in metadata.tensors if path not in weights]

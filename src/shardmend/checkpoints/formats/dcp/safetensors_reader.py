@@ -51,7 +51,7 @@ def _read(folder: Folder, on_disk: list[re.Match[str]], _: ReadOptions) -> Metad
             _add_file(folder, path, chunks, metadata)
         except DamagedFileError as error:
             metadata.findings.append(error.finding)
-            metadata.names_complete = False
+            metadata.all_names_known = False
 
     incomplete = []
     for name, unwrapped in strip_wrapper_prefixes(chunks).items():

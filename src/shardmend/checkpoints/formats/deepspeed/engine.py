@@ -47,7 +47,7 @@ def add_training_state(
             tag=os.path.basename(files.tag.path),
             version=ranks.first.version,
             config=extract_state(file, model.config),
-            wrapper={},
+            scaler_and_clipping={},
             module={name: (model.saved_keys[name], array.dtype) for name, array in model.module.items()},
             parameter_names=model.saved_names,
             universal_info=extract_state(file, file.value.get("universal_checkpoint_info")),
@@ -66,7 +66,9 @@ def add_optimizer(metadata: MetadataBuilder, file: TorchFile, wrapper: dict[str,
     """Add the optimizer inside ZeRO's `wrapper`, by parameter name. `metadata` must have its moments already."""
     engine = metadata.engine
     assert engine
-    engine.wrapper.update(extract_state(file, {key: wrapper[key] for key in _WRAPPER_KEYS if key in wrapper}))
+    engine.scaler_and_clipping.update(
+        extract_state(file, {key: wrapper[key] for key in _WRAPPER_KEYS if key in wrapper})
+    )
     inner = wrapper.get("optimizer_state_dict") or wrapper.get("base_optimizer_state") or wrapper  # such as Adam's
     if isinstance(inner, list):  # `elastic_checkpoint` saves no settings
         inner = {"state": dict(enumerate(inner)), "param_groups": [{"params": [index]} for index in range(len(inner))]}
@@ -87,7 +89,7 @@ def add_optimizer(metadata: MetadataBuilder, file: TorchFile, wrapper: dict[str,
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         optimizer.groups.append(ParamGroup(extract_state(file, settings), members))
     if names_by_flat:
-        optimizer.obstacle = "its groups do not list all the parameters that it holds"
+        optimizer.unusable_reason = "its groups do not list all the parameters that it holds"
     metadata.optimizers.append(optimizer)
 
 
@@ -114,13 +116,15 @@ def _add_state(
     for key, value in state.items():
         is_moment = isinstance(value, Tensor) and bool(value.shape) and key != "step"
         if isinstance(value, (dict, list, Instance)):
-            optimizer.obstacle = (
+            optimizer.unusable_reason = (
                 f"its state {checked.tensor_name(key)[:80]!r} is in a format of the optimizer's own, such as an 8-bit "
                 "one, and describes a rank's flat partition"
             )
         for name in names:
             moment = metadata.optimizer_tensors.get(f"{name}.{key}")
             if is_moment and moment is None:
-                optimizer.obstacle = f"its state {key[:80]!r} does not have one value for each element of a parameter"
+                optimizer.unusable_reason = (
+                    f"its state {key[:80]!r} does not have one value for each element of a parameter"
+                )
                 return
             optimizer.state.setdefault(name, {})[key] = moment if is_moment else value

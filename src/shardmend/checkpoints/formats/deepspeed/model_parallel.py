@@ -141,8 +141,8 @@ def join(parts: list[MetadataBuilder], auto_tp: AutoTP | None = None) -> Metadat
     whole.weights = share_copies_with_ties(whole.weights)
     whole.absent = list(dict.fromkeys(name for part in parts for name in part.absent if name not in whole.weights))
     whole.frozen = None if first.frozen is None else {name for part in parts for name in part.frozen or ()}
-    complete = [part.names_complete for part in parts]
-    whole.names_complete = any(complete) if auto_tp else all(complete)  # tensor-parallel ranks have the same names
+    complete = [part.all_names_known for part in parts]
+    whole.all_names_known = any(complete) if auto_tp else all(complete)  # tensor-parallel ranks have the same names
     if any(part.optimizers for part in parts):
         optimizers = [part.optimizers[0] if part.optimizers else OptimizerState("") for part in parts]
         whole.optimizers = [join_optimizers(optimizers, shardings)]
@@ -182,7 +182,7 @@ def _place_in_whole(sharding: Sharding, rank: int, local_shape: Shape, chunks: I
 def join_optimizers(optimizers: list[OptimizerState], shardings: dict[str, Sharding]) -> OptimizerState:
     """Join the optimizers of several ranks, which have the same groups, each with its own parameters in them."""
     whole = OptimizerState(next(part.file for part in optimizers if part.file))
-    whole.obstacle = next((part.obstacle for part in optimizers if part.obstacle), None)
+    whole.unusable_reason = next((part.unusable_reason for part in optimizers if part.unusable_reason), None)
     whole.has_order = all(part.has_order for part in optimizers)
     states: dict[ParamKey, dict[int, dict[str, object]]] = defaultdict(dict)
     for rank, part in enumerate(optimizers):
@@ -190,7 +190,7 @@ def join_optimizers(optimizers: list[OptimizerState], shardings: dict[str, Shard
         for joined, group in zip(whole.groups, part.groups, strict=False):
             joined.members[:] = dict.fromkeys(joined.members + group.members)
             if any(group.settings.get(key) != joined.settings.get(key) for key in ("name", "weight_decay")):
-                whole.obstacle = "its model-parallel ranks have different parameter groups"
+                whole.unusable_reason = "its model-parallel ranks have different parameter groups"
         for name, state in part.state.items():
             states[name][rank] = state
     for name, by_rank in states.items():

@@ -51,7 +51,7 @@ def add_experts(metadata: MetadataBuilder, tag: Folder, experts_per_layer: list[
     _report_absent(metadata, names, tag.path)
     may_have_untrained = bool(expert_buffers) or metadata.frozen != set()  # the optimizer names only trained weights
     if may_have_untrained and any(layer not in examples for layer, _ in lost):
-        metadata.names_complete = False
+        metadata.all_names_known = False
 
 
 def add_layers(metadata: MetadataBuilder, tag: Folder, buffers: Collection[str], options: ReadOptions) -> None:
@@ -78,7 +78,7 @@ def add_layers(metadata: MetadataBuilder, tag: Folder, buffers: Collection[str],
         metadata.findings.append(catalogue.MISSING(message, tag.path, tensors=without_file))
     # A lost layer without masters hides unknown weights, unless nothing is frozen and it can be taken to be tied.
     unknown_layers = numbers - layers.keys() - with_masters
-    metadata.names_complete &= not unknown_layers or (metadata.frozen == set() and bool(tied))
+    metadata.all_names_known &= not unknown_layers or (metadata.frozen == set() and bool(tied))
     _check_layers_without_file(metadata, tag, numbers, options)
 
 
@@ -109,7 +109,7 @@ def _check_layers_without_file(metadata: MetadataBuilder, tag: Folder, numbers: 
             for number in sorted(names.keys() - numbers):
                 message = f"The file is missing, although {other.path} has one of that name."
                 metadata.findings.append(catalogue.MISSING(message, tag.path_of(names[number])))
-                metadata.names_complete = False
+                metadata.all_names_known = False
             return
     if gaps := [str(number) for number in range(max(numbers, default=0)) if number not in numbers]:
         message = (

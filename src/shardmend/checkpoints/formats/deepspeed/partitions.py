@@ -87,7 +87,7 @@ class Group:
             self.part_numel = partition_numel(offset, _START_ALIGNMENT * world_size) * _START_ALIGNMENT
 
     def fits(self, rank: int, flat: StoredArray) -> bool:
-        """Return whether `flat` is as long as a rank's partition. Releases trim more or less of the final padding."""
+        """Return whether `flat` is as long as a rank's partition. Releases differ in the final padding they save."""
         needed = self.part_numel if self._is_stage3 else min(self.part_numel, self.end - rank * self.part_numel)
         return needed <= flat.numel <= self.part_numel
 
@@ -106,10 +106,10 @@ class Group:
     def ranks_of(self, name: str) -> range:
         """Return the ranks whose partitions hold any of a parameter, in stages 1 and 2."""
         start, numel = self.starts[name], prod(self.shapes[name])
-        return range(start // self.part_numel, partition_numel(start + numel, self.part_numel)) if numel else range(0)
+        return range(start // self.part_numel, (start + numel - 1) // self.part_numel + 1) if numel else range(0)
 
     @cached_property
-    def whole_parameters(self) -> list["Group"]:
+    def unsplit_layouts(self) -> list["Group"]:
         """For each rank of stage 1 or 2, the layout of the whole parameters of which it holds a part.
 
         That is how a rank keeps Muon's momentum, since it orthogonalizes whole matrices.
@@ -121,15 +121,15 @@ class Group:
         return [Group(rank_shapes, paddings=None, stage=2, world_size=1) for rank_shapes in shapes]
 
     def fits_whole(self, rank: int, flat: StoredArray) -> bool:
-        """Return whether `flat` is as long as this rank's `whole_parameters`."""
-        return flat.numel == self.whole_parameters[rank].end
+        """Return whether `flat` is as long as this rank's `unsplit_layouts`."""
+        return flat.numel == self.unsplit_layouts[rank].end
 
     def chunks_from_whole(self, name: str, flats: Flats) -> list[Chunk]:
-        """Return each rank's own part of a parameter, from flat tensors laid out as `whole_parameters`."""
+        """Return each rank's own part of a parameter, from flat tensors laid out as `unsplit_layouts`."""
         chunks = []
         for rank in self.ranks_of(name):
             if flat := flats[rank]:
                 region = self.overlap(name, rank)
-                index = self.whole_parameters[rank].starts[name] + region.start
+                index = self.unsplit_layouts[rank].starts[name] + region.start
                 chunks.append(Chunk(region, flat.view(index, (region.numel,))))
         return chunks

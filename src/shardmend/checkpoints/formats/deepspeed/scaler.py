@@ -7,7 +7,7 @@ from shardmend.checkpoints.containers.inert_pickle import Global, Instance
 from shardmend.checkpoints.containers.pickling import instance
 from shardmend.checkpoints.formats.training_state import TrainingState
 from shardmend.checkpoints.metadata import DeepSpeedState
-from shardmend.frameworks.deepspeed_config import is_deferred, is_on, precision, section
+from shardmend.frameworks.deepspeed_config import is_auto_or_computed, is_on, precision, section
 from shardmend.tensors.dtypes import FLOAT16
 
 _MODULE = "deepspeed.runtime.fp16.loss_scaler"
@@ -16,18 +16,20 @@ _MODULE = "deepspeed.runtime.fp16.loss_scaler"
 def for_deepspeed(training: TrainingState) -> dict[str, object] | None:
     """Return the scaler's entries in ZeRO's state, or None if neither the run nor the config gives a scaler."""
     engine, fp16 = training.engine, section(training.config, "fp16")
-    is_fp16 = precision(training.config) == FLOAT16
-    is_precision_unknown = not (engine or training.is_config_named) or is_deferred(fp16.get("enabled"))
-    keeps_precision = engine is not None and (is_precision_unknown or is_fp16 == (precision(engine.config) == FLOAT16))
-    if engine and keeps_precision and isinstance(engine.wrapper.get("loss_scaler"), Instance):
-        saved = {key: value for key, value in engine.wrapper.items() if key != "clip_grad"}
+    target_is_fp16 = precision(training.config) == FLOAT16
+    is_precision_unknown = not (engine or training.has_user_config) or is_auto_or_computed(fp16.get("enabled"))
+    keeps_precision = engine is not None and (
+        is_precision_unknown or target_is_fp16 == (precision(engine.config) == FLOAT16)
+    )
+    if engine and keeps_precision and isinstance(engine.scaler_and_clipping.get("loss_scaler"), Instance):
+        saved = {key: value for key, value in engine.scaler_and_clipping.items() if key != "clip_grad"}
         return {"dynamic_loss_scale": False, "overflow": False} | saved
-    if not is_fp16 and not is_precision_unknown:
+    if not target_is_fp16 and not is_precision_unknown:
         return static_scaler(1.0)
-    if is_fp16 and (scale := _setting(fp16, "loss_scale", default=0)):  # 0 means a dynamic scale
+    if target_is_fp16 and (scale := _setting(fp16, "loss_scale", default=0)):  # 0 means a dynamic scale
         return static_scaler(scale)
     state = _dynamic_state(engine) or _from_torch(training.extras.get("scaler"), training.step)
-    return _dynamic_scaler(fp16, state) if state or is_fp16 else None
+    return _dynamic_scaler(fp16, state) if state or target_is_fp16 else None
 
 
 def static_scaler(scale: float) -> dict[str, object]:
@@ -53,7 +55,7 @@ def for_torch(engine: DeepSpeedState | None) -> dict[str, object] | None:
 
 
 def _dynamic_state(engine: DeepSpeedState | None) -> dict[str, Any]:
-    scaler = engine.wrapper.get("loss_scaler") if engine else None
+    scaler = engine.scaler_and_clipping.get("loss_scaler") if engine else None
     state = scaler.attributes if isinstance(scaler, Instance) else scaler
     return state if isinstance(state, dict) and "scale_window" in state and "cur_scale" in state else {}
 

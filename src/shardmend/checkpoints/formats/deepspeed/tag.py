@@ -86,7 +86,7 @@ def _join_tensor_parallel(files: TagFiles, all_ranks: list[Ranks], parts: list[M
     first = next((ranks.first for ranks in all_ranks if ranks.first), None)
     if first is None:
         for part in parts:  # shapes from another step's model states do not say how the shards join
-            part.weights, part.absent, part.names_complete = {}, [], False
+            part.weights, part.absent, part.all_names_known = {}, [], False
         return model_parallel.join(parts)
     with checked.parsing(first.path):
         info = files.opener.open(first.path).value.get("universal_checkpoint_info")
@@ -121,7 +121,7 @@ def _join_pipeline(
         if not optimizer.is_flat and (unmatched := state_shapes - weight_shapes):
             message = f"The optimizer has {format_count(unmatched.total(), 'parameter')} that no layer's file holds."
             metadata.findings.append(catalogue.MISSING(message, tag.path))
-            metadata.names_complete = False
+            metadata.all_names_known = False
         unpartitioned.add_optimizer(tag.storage, metadata, optimizer, names)
     return metadata
 
@@ -130,7 +130,7 @@ def _add_experts(metadata: MetadataBuilder, tag: Folder, ranks: Ranks, buffers: 
     _set_parallelism(metadata, "expert")
     metadata.in_order = False
     if ranks.first is None:
-        metadata.names_complete = False
+        metadata.all_names_known = False
         return
     module_files.add_experts(metadata, tag, ranks.first.experts_per_layer, buffers)
     if not ranks.first.uses_zero:

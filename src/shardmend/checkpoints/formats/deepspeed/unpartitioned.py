@@ -36,7 +36,7 @@ def read_optimizer(metadata: MetadataBuilder, file: TorchFile) -> OptimizerState
         return None
     inner = saved.get("optimizer_state_dict", saved)
     if "param_groups" not in inner:  # `BF16_Optimizer`
-        return OptimizerState(file.path, obstacle="DeepSpeed saved only the first rank's part of it")
+        return OptimizerState(file.path, unusable_reason="DeepSpeed saved only the first rank's part of it")
     optimizer = parse_optimizer(file.path, inner)
     optimizer.is_flat = "fp32_groups_flat" in saved
     masters = [[flat] for flat in saved["fp32_groups_flat"]] if optimizer.is_flat else saved.get("fp32_groups", ())
@@ -44,7 +44,7 @@ def read_optimizer(metadata: MetadataBuilder, file: TorchFile) -> OptimizerState
         for key, master in zip(group.members, group_masters, strict=True):
             optimizer.state.setdefault(key, {})[_MASTER] = checked.expect(master, Tensor, "a master weight")
     if metadata.engine and saved.get("dynamic_loss_scale"):
-        metadata.engine.wrapper["loss_scaler"] = {key: saved[key] for key in _SCALER_KEYS if key in saved}
+        metadata.engine.scaler_and_clipping["loss_scaler"] = {key: saved[key] for key in _SCALER_KEYS if key in saved}
     return optimizer
 
 
@@ -53,7 +53,7 @@ def join_pipeline_stages(optimizers: list[OptimizerState]) -> OptimizerState:
     joined = OptimizerState(optimizers[0].file, is_flat=optimizers[0].is_flat)
     seen: set[tuple[int, ...]] = set()
     for stage, optimizer in enumerate(optimizers):
-        joined.obstacle = joined.obstacle or optimizer.obstacle
+        joined.unusable_reason = joined.unusable_reason or optimizer.unusable_reason
         state_crcs = {key: _crcs(state) for key, state in optimizer.state.items()}
         keys = [key for group in optimizer.groups for key in group.members]
         unseen_keys = [key for key in keys if not state_crcs.get(key) or state_crcs[key] not in seen]
@@ -81,7 +81,7 @@ def add_optimizer(storage: Storage, metadata: MetadataBuilder, optimizer: Optimi
     for key, state in optimizer.state.items():
         tensors = {name.strip("\0"): value for name, value in state.items() if isinstance(value, Tensor)}
         metadata.optimizer_tensors |= {f"{file_name}: {key}.{name}": tensor for name, tensor in tensors.items()}
-    if optimizer.obstacle:
+    if optimizer.unusable_reason:
         metadata.optimizers.append(optimizer)
         return
     metadata.has_optimizer = True
@@ -89,10 +89,12 @@ def add_optimizer(storage: Storage, metadata: MetadataBuilder, optimizer: Optimi
     try:
         named = _name_by_views(optimizer, weights) if optimizer.is_flat else _name_by_order(storage, optimizer, weights)
     except AmbiguousParameters as reason:
-        named = OptimizerState(optimizer.file, obstacle=f"it knows its parameters only by position, and {reason}")
+        named = OptimizerState(
+            optimizer.file, unusable_reason=f"it knows its parameters only by position, and {reason}"
+        )
         if any(_MASTER in state for state in optimizer.state.values()):
             mark_masters_lost(metadata, names)
-            message = f"The 16-bit weights are used instead of the optimizer's fp32 ones: {named.obstacle}."
+            message = f"The 16-bit weights are used instead of the optimizer's fp32 ones: {named.unusable_reason}."
             metadata.findings.append(catalogue.UNCHECKED(message, optimizer.file, severity="warning"))
     for key, state in named.state.items():
         master, weight = state.pop(_MASTER, None), weights[str(key)]

@@ -235,7 +235,7 @@ class _Writer:
     def _state_dtype(self, tensors: list[Tensor]) -> DType:
         """Return float32, unless a ZeRO run kept these masters or moments in a smaller dtype and will again."""
         dtypes, engine = {tensor.dtype for tensor in tensors}, self._engine
-        is_unchanged = engine is not None and engine.stage > 0 and not self._training.is_config_named
+        is_unchanged = engine is not None and engine.stage > 0 and not self._training.has_user_config
         return dtypes.pop() if is_unchanged and len(dtypes) == 1 else FLOAT32
 
     def _partition(self, layout: Group, tensors: list[Tensor], rank: int, *, is_padded: bool) -> Stored:
@@ -254,7 +254,7 @@ class _Writer:
         state = for_pickling(self._training.state.get(next(iter(layout.shapes)), {}))
         for key in state.keys() & self._moment_keys:
             if uses_muon(settings) and deepspeed_config.keeps_whole_momentum(self._config, self._stage):
-                state[key] = self._whole_momentum(layout.whole_parameters[rank], key)
+                state[key] = self._whole_momentum(layout.unsplit_layouts[rank], key)
             else:
                 moments = self._moments(layout.shapes, key)
                 state[key] = self._partition(layout, moments, rank, is_padded=not self._is_elastic)
@@ -287,8 +287,8 @@ class _Writer:
             entries["partition_count"] = [self._ranks] * len(self._flats)
             if deepspeed_config.is_aligned(self._config, self._stage):
                 entries["param_alignment_paddings"] = [flat.paddings for flat in self._flats]
-            if self._engine and "clip_grad" in self._engine.wrapper:
-                entries["clip_grad"] = self._engine.wrapper["clip_grad"]
+            if self._engine and "clip_grad" in self._engine.scaler_and_clipping:
+                entries["clip_grad"] = self._engine.scaler_and_clipping["clip_grad"]
             entries["ds_version"] = self._version
             entries["param_slice_mappings"] = [self._fragment_addresses(flat.layout, rank) for flat in self._flats]
             if self._is_elastic:

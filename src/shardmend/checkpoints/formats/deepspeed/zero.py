@@ -58,11 +58,11 @@ def read_mp_rank(files: TagFiles, ranks: Ranks, options: ReadOptions) -> Metadat
         groups = _flat_groups(ranks, model)
         _add_weights(metadata, ranks, model, groups)
         check_consistency(metadata, ranks, first, files.tag, options)
-        if options.include_optimizer_state:
+        if options.optimizer_by_parameter:
             flats = [(group.flat_index, group.layout.shapes) for group in groups]
             add_training_state(metadata, files, ranks, model, flats)
     else:
-        metadata.names_complete = metadata.in_order = False
+        metadata.all_names_known = metadata.in_order = False
         _add_weights_with_neighbours_shapes(metadata, ranks, options)
     for table in (ranks.model_states, ranks.optimizer_states):
         for states in table.values():
@@ -196,7 +196,7 @@ def _add_weights_with_neighbours_shapes(metadata: MetadataBuilder, ranks: Ranks,
             if name not in metadata.weights and (owner := owners.get(identity)):
                 metadata.weights[name] = metadata.weights[owner]._replace(tied_to=owner)
         metadata.absent = [name for name in model.module if name not in metadata.weights]
-        metadata.names_complete = True
+        metadata.all_names_known = True
         message = "The shapes were read from this file of another step. Its names and sizes match the optimizer files."
         metadata.findings.append(catalogue.BORROWED(message, neighbour.first.path, severity="note"))
         return

@@ -59,7 +59,7 @@ def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, i
         return metadata
     states = _read_ranks(folder, files, metadata)
     if not states:
-        metadata.names_complete = False
+        metadata.all_names_known = False
         return metadata
     _reject_other_steps(folder, states, metadata)
     first_path = states[min(states)].path
@@ -71,7 +71,7 @@ def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, i
         examples = {path: shard for shards in by_rank.values() for path, shard in shards.items()}
         is_matrix = {path: shard.dtype.castable and len(shard.shape) > 1 for path, shard in examples.items()}
         non_tensors = [path for path in leaves if path not in examples]
-        paths = state_tree.split(first_path, is_matrix, non_tensors, every_key=options.every_key)
+        paths = state_tree.split(first_path, is_matrix, non_tensors, use_full_paths=options.use_full_paths)
         metadata.has_optimizer = paths.has_optimizer
         tensors: dict[KeyPath, Tensor] = {}
         if is_model:
@@ -94,12 +94,12 @@ def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, i
             reason = "each rank saved its own state, and nothing says how they join"
             message = f"The optimizer's values were not checked: {reason}."
             metadata.findings.append(catalogue.UNCHECKED(message, first_path))
-            metadata.optimizers = [OptimizerState(first_path, obstacle=reason)]
+            metadata.optimizers = [OptimizerState(first_path, unusable_reason=reason)]
             return metadata
         tensors |= {path: joiner.join(path, "moment") for path in moments}
         metadata.optimizer_tensors = {name: tensors[path] for name, path in paths.optimizer.items()}
         metadata.findings += joiner.findings
-        if options.include_optimizer_state:
+        if options.optimizer_by_parameter:
             tree = _state_with_whole_tensors(file, leaves, tensors)
             weight_paths = paths.weights.values() if is_model else ()
             metadata.optimizers, metadata.extras = extract_optimizers(first_path, tree, weight_paths)

@@ -50,7 +50,7 @@ def find(folder: Folder) -> Iterator[Part]:
             yield _part(folder, "support", files)
         else:
             yield _part(folder, model_kind, files)
-            model_kind = "loose"  # a job resumes from only one model, so later sets are unrelated weights
+            model_kind = "standalone"  # a job resumes from only one model, so later sets are unrelated weights
 
 
 def _part(folder: Folder, kind: Kind, files: RankFiles) -> Part:
@@ -58,7 +58,7 @@ def _part(folder: Folder, kind: Kind, files: RankFiles) -> Part:
     path = folder.path_of(names[0] if names else files.name_of(0))
     if files.suffix.endswith(".safetensors"):
         description = "one of several ranks' safetensors files, which do not say how they join"
-        kind = "training" if kind == "loose" else kind
+        kind = "training" if kind == "standalone" else kind
         return unsupported_part(path, names, description, COPY_ONE_FILE_FIX, kind)
     return Part(kind, path, frozenset(names), partial(read_rank_files, folder, files, is_model=kind != "support"))
 

@@ -110,7 +110,9 @@ def _unknown_type(type_node: Node, since: Version, removed: Version) -> Issue:
             OPTIMIZER_INVALID, f"The optimizer {type_node.display} was {change} in {format_version(release)}."
         )
     intended = closest_name(str(type_node.value), [*TORCH_PARAMETERS, "Lamb", "Lion"])
-    fix = f'Did you mean "{intended}"? If not, delete the block and build the optimizer in code.' if intended else None
+    fix = (
+        f'Did you mean "{intended}"? If not, delete `optimizer` and build the optimizer in code.' if intended else None
+    )
     return type_node.issue(
         OPTIMIZER_INVALID, f"{type_node.display} is not an optimizer of DeepSpeed or torch.optim.", fix
     )

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from shardmend.findings.catalogue import rule
 from shardmend.findings.finding import Rule, Severity
 from shardmend.findings.formatting import shorten
-from shardmend.frameworks.deepspeed_config import COMPUTED, OpenBlock, is_deferred
+from shardmend.frameworks.deepspeed_config import COMPUTED, OpenBlock, is_auto_or_computed
 from shardmend.preflight.configs.reading.source import Edit, Issue, SourceFile
 
 MAX_NODES = 2_000
@@ -78,7 +78,7 @@ class Node:
     @property
     def is_auto_or_computed(self) -> bool:
         """Return whether the value is "auto" or computed by a script, and so unknown until the job starts."""
-        return is_deferred(self.value)
+        return is_auto_or_computed(self.value)
 
     @property
     def number(self) -> float | None:
