@@ -74,7 +74,9 @@ def diff(
 ) -> DiffResult:
     """Compare two models' weights, configs, tokenizers and chat templates, and check both. `key` applies to `a`."""
     storage, path = open_storage(a)
-    load_options = LoadOptions(optimizer=True, framework_loader=True, accept=parse_accept(accept), progress=progress)
+    load_options = LoadOptions(
+        optimizer=True, must_load_in_framework=True, accept=parse_accept(accept), progress=progress
+    )
     with closing(storage), on_cluster(ray):
         first = load_checkpoint(storage, *choose_for_reading(storage, path, load_options._replace(key=key)))
         second = load_checkpoint(first.storage, *choose_for_reading(storage, open_storage(b)[1], load_options))

@@ -101,7 +101,7 @@ def repair(
         optimizer_by_parameter=optimizer and not is_original,
         key=key,
         progress=progress,
-        framework_loader=is_original,
+        must_load_in_framework=is_original,
         accept=parse_accept(accept),
     )
     destination = Destination(open_storage(dst)[1], overwrite, sync, dry_run)

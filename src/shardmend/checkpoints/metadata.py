@@ -90,7 +90,7 @@ class TrainingMetadata:
     engine: DeepSpeedState | None = None
     frozen: frozenset[str] | None = None
     """The parameters that were not trained, where the files say so."""
-    in_order: bool = False
+    in_model_order: bool = False
     """True if the weights are listed in the model's order, which an optimizer without names relies on."""
 
 

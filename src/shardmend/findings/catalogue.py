@@ -226,7 +226,7 @@ PICKLED_CODE = rule(
     "heuristic. Classes of other packages are not judged, so an untrusted file may be unsafe without this finding.",
     "Do not open this file with torch.load or pickle.",
 )
-BAD_SIDE_FILE = rule(
+BAD_AUXILIARY_FILE = rule(
     "ckpt-bad-side-file",
     "error",
     "Transformers cannot read a config, tokenizer or state file next to the weights. The file is truncated, or it has "

@@ -108,7 +108,7 @@ def _check_shared_latest_file(storage: Storage, checkpoints: list[str]) -> list[
         if tags and content == os.fsencode(os.path.basename(tags[0].path)):
             return []
     try:
-        checkpoint = load_checkpoint(storage, folder.path, LoadOptions(quick=True, framework_loader=True))
+        checkpoint = load_checkpoint(storage, folder.path, LoadOptions(quick=True, must_load_in_framework=True))
     except ShardmendError:
         return []
     return [finding for finding in checkpoint.metadata.findings if finding.id == catalogue.BAD_LATEST.id]

@@ -28,13 +28,14 @@ def shape_of(state: Mapping[str, object]) -> Shape | None:
 
 
 def match_positions_to_names(
-    groups: Positions, signatures: Mapping[str, Hashable], *, in_order: bool
+    groups: Positions, signatures: Mapping[str, Hashable], *, in_model_order: bool
 ) -> dict[ParamKey, str]:
     """Return the name of the parameter at every position, or raise `AmbiguousParameters`.
 
-    `signatures` has one entry for each of the model's parameters. `in_order` says that they are in the model's order.
+    `signatures` has one entry for each of the model's parameters. `in_model_order` says that they are in the model's
+    order.
     """
-    if not in_order:
+    if not in_model_order:
         try:
             return _prove_names([{key: value} for group in groups for key, value in group.items()], signatures)
         except AmbiguousParameters:

@@ -218,7 +218,7 @@ def find_stale_parameters(model: Any, optimizers: list[Any]) -> Finding | None:
     fix = "Wrap, shard and move the model first. Build the optimizer from its parameters after that, and load last."
     if unknown and left_out:
         message = (
-            f"The optimizer holds {format_count(len(unknown), 'tensor')} that the model does not have, and lacks its "
+            f"The optimizer holds {format_count(len(unknown), 'tensor')} from outside the model, and lacks the model's "
             f"{format_names(left_out)}."
         )
         kinds = {(old.shape, old.dtype) for old in unknown if isinstance(old, torch.nn.Parameter)}

@@ -122,10 +122,10 @@ class OptimizerPlan:
     def _named(self) -> list[OptimizerState]:
         metadata = self._checkpoint.metadata
         weights = metadata.weights
-        if not metadata.training.in_order:  # the live model gives the order that the files do not
+        if not metadata.training.in_model_order:  # the live model gives the order that the files do not
             weights = {name: weights[name] for name in self._names.values() if name in weights} | dict(weights)
         optimizers = tuple(self._by_own_positions(*pair) for pair in enumerate(metadata.training.optimizers))
-        training = replace(metadata.training, optimizers=optimizers, in_order=True)
+        training = replace(metadata.training, optimizers=optimizers, in_model_order=True)
         ordered = replace(self._checkpoint, metadata=replace(metadata, weights=weights, training=training))
         try:
             return named_optimizers(ordered, self._checkpoint.storage, any_shape=True)

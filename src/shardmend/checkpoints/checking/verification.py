@@ -21,7 +21,7 @@ from shardmend.findings.formatting import format_command, format_names
 def check_options(*, quick: bool = False, accept: Accept = (), progress: Progress | None = None) -> LoadOptions:
     """Return the options of a check, in which everything counts that would stop the framework from resuming."""
     return LoadOptions(
-        optimizer=True, framework_loader=True, quick=quick, accept=parse_accept(accept), progress=progress
+        optimizer=True, must_load_in_framework=True, quick=quick, accept=parse_accept(accept), progress=progress
     )
 
 

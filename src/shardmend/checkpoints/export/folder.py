@@ -34,7 +34,7 @@ def complete_folder(plan: ExportPlan, checkpoint: LoadedCheckpoint, base: BaseMo
     folders = [list_folder(storage, folder) for folder in auxiliary_files.auxiliary_folders(storage, paths)]
     base_folder = base.folder if base else None
     findings: list[Finding] = []
-    substitute = catalogue.BAD_SIDE_FILE.id in accepted
+    substitute = catalogue.BAD_AUXILIARY_FILE.id in accepted
     files = auxiliary_files.collect_auxiliary_files(
         folders, base_folder, plan.config_path, findings, substitute=substitute
     )

@@ -49,7 +49,9 @@ def plan_transformers_model(
     if checkpoint.owns_config and checkpoint.config is None:
         message = "The checkpoint's own config cannot be read, and the config of --base may differ from it."
         fix = "Fix that file."
-        finding = catalogue.BAD_SIDE_FILE(message, checkpoint.config_path, fix=fix, severity="warning", heuristic=True)
+        finding = catalogue.BAD_AUXILIARY_FILE(
+            message, checkpoint.config_path, fix=fix, severity="warning", heuristic=True
+        )
         plan.findings.append(finding)
     if outside := matcher.outside_wrapper:
         plan.keys_by_file_prefix[OTHER_TENSORS] = {name: name for name in outside}
@@ -102,7 +104,9 @@ def _candidate_configs(checkpoint: LoadedCheckpoint, base: BaseModel | None) -> 
         yield nearest
     if path and not checkpoint.config and not base:
         reason = next(finding.message for finding in checkpoint.metadata.findings if finding.file == path)
-        fix = f"Fix that file. To use the base model's config, add --base and --accept {catalogue.BAD_SIDE_FILE.id}."
+        fix = (
+            f"Fix that file. To use the base model's config, add --base and --accept {catalogue.BAD_AUXILIARY_FILE.id}."
+        )
         raise ShardmendError(f"{path}: {reason}", fix)
 
 

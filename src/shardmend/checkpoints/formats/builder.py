@@ -48,7 +48,7 @@ class MetadataBuilder:
     extras: dict[str, object] = field(default_factory=dict)
     engine: DeepSpeedState | None = None
     frozen: set[str] | None = None
-    in_order: bool = False
+    in_model_order: bool = False
 
     # These become `CheckpointFiles`.
     files: list[str] = field(default_factory=list)
@@ -115,7 +115,7 @@ class MetadataBuilder:
             extras=self.extras,
             engine=self.engine,
             frozen=None if self.frozen is None else frozenset(self.frozen),
-            in_order=self.in_order,
+            in_model_order=self.in_model_order,
         )
         files = CheckpointFiles(
             paths=tuple(self.files),

@@ -50,7 +50,7 @@ _SUPPORT_FILE = re.compile(
 _EXTRAS_KEY_BY_STEM = {"scheduler": "lr_scheduler", "lr_scheduler": "lr_scheduler", "scaler": "scaler"}
 
 
-def is_converted(name: str) -> bool:
+def is_rewritten_by_reshard(name: str) -> bool:
     """Return whether a reshard converts this support file's content, so that it need not copy the file."""
     return "optim" in name or name.startswith(("extra_state", "latest")) or "_rank_" in name
 
@@ -136,7 +136,7 @@ def _add_model(metadata: MetadataBuilder, file: TorchFile, options: ReadOptions)
         modules = {path[0] for path in paths.weights.values() if path and isinstance(state.get(path[0]), Instance)}
         extracted = extract_state(file, {key: value for key, value in state.items() if key not in modules})
         metadata.optimizers, metadata.extras = extract_optimizers(file.path, extracted, paths.weights.values())
-    metadata.in_order = True
+    metadata.in_model_order = True
     metadata.findings += paths.findings + file.findings()
     _add_step_and_version(metadata, state)
 

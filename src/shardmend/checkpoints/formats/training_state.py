@@ -51,7 +51,7 @@ class TrainingState:
     """The parameters that the resumed ZeRO job keeps in fp32 beside 16-bit ones. None if it does as the run did."""
     optimizer_class: str | None = None
     """The class in `torch.optim` that the Trainer has to be given, if the optimizer that it builds would not fit."""
-    overrides_rates: bool = False
+    overrides_learning_rates: bool = False
     """Whether the resumed job has to be given the scheduler's rates in `config`, because its own config has others."""
     findings: list[Finding] = field(default_factory=list)
 

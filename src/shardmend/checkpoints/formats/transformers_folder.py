@@ -62,7 +62,7 @@ def find(folder: Folder) -> Iterator[Part]:
 
 def _read_single(folder: Folder, names: list[str], is_beside_shards: bool, _: ReadOptions) -> MetadataBuilder:
     name = names[0]
-    metadata = MetadataBuilder(Layout("Transformers folder", is_sharded=False), in_order=name.endswith(".bin"))
+    metadata = MetadataBuilder(Layout("Transformers folder", is_sharded=False), in_model_order=name.endswith(".bin"))
     if is_beside_shards:
         message = (
             "from_pretrained loads this file and ignores the shards beside it. The shards are assumed to be newer, "
@@ -77,7 +77,7 @@ def _read_single(folder: Folder, names: list[str], is_beside_shards: bool, _: Re
 
 def _read_sharded(folder: Folder, index_name: str, on_disk: list[str], _: ReadOptions) -> MetadataBuilder:
     layout = Layout("Transformers folder, sharded", is_sharded=False)
-    metadata = MetadataBuilder(layout, lacks_steps=True, in_order=".bin." in index_name)
+    metadata = MetadataBuilder(layout, lacks_steps=True, in_model_order=".bin." in index_name)
     index = _read_index(folder, index_name, metadata)
     shard_names = sorted(set(index.values())) or expected_shards(folder, on_disk)
     shards = read_shards(folder, shard_names, metadata)

@@ -209,7 +209,9 @@ def read_group(folder: Folder, names: list[str], findings: list[Finding]) -> dic
     except DamagedFileError as error:
         fix = (
             "Copy the file again. Otherwise `repair` writes the model without it, and "
-            f"--accept {catalogue.BAD_SIDE_FILE.id} uses the one from --base or from the run's folder instead."
+            f"--accept {catalogue.BAD_AUXILIARY_FILE.id} uses the one from --base or from the run's folder instead."
         )
-        findings.append(catalogue.BAD_SIDE_FILE(error.finding.message, error.finding.file, fix=fix, heuristic=True))
+        findings.append(
+            catalogue.BAD_AUXILIARY_FILE(error.finding.message, error.finding.file, fix=fix, heuristic=True)
+        )
         return {}

@@ -120,7 +120,7 @@ def with_fallback_weights(
     With `only_omitted`, only the frozen weights that the save left out are added.
     """
     fallback_damage = checkpoint.damage.without_findings()
-    options = options._replace(optimizer=False, framework_loader=False)
+    options = options._replace(optimizer=False, must_load_in_framework=False)
     fallback = load_checkpoint(checkpoint.storage, path, options, fallback_damage)
     compare_copies(fallback.storage, fallback.metadata, fallback_damage, thorough=False)
     metadata, completeness = checkpoint.metadata, checkpoint.metadata.completeness

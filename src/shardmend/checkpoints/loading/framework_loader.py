@@ -77,11 +77,11 @@ def _find_loader_fault(storage: Storage, path: str) -> tuple[Finding, bytes | No
         reason = find_json_fault(path, data) if path.endswith(".json") else NOT_PLAIN_UTF8
         corrected = read_auxiliary_file(storage, path) if reason else data
     except DamagedFileError as error:
-        return catalogue.BAD_SIDE_FILE(error.finding.message, path), None
+        return catalogue.BAD_AUXILIARY_FILE(error.finding.message, path), None
     if corrected == data:
         return None
     fix = "Correct that and save the file as plain UTF-8, as `repair` does."
-    return catalogue.BAD_SIDE_FILE(f"Transformers cannot read the file: {reason}.", path, fix=fix), corrected
+    return catalogue.BAD_AUXILIARY_FILE(f"Transformers cannot read the file: {reason}.", path, fix=fix), corrected
 
 
 def _check_auxiliary_file(checkpoint: CheckpointDraft, path: str) -> None:

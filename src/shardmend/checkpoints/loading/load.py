@@ -29,7 +29,7 @@ from shardmend.models.families import Config
 from shardmend.storage.base import Storage
 from shardmend.storage.overlay import Overlay, file_from_bytes
 
-_ACCEPTED_EACH_TIME = frozenset({catalogue.PICKLED_CODE.id, catalogue.BAD_SIDE_FILE.id, catalogue.NOT_INCLUDED.id})
+_ACCEPTED_EACH_TIME = frozenset({catalogue.PICKLED_CODE.id, catalogue.BAD_AUXILIARY_FILE.id, catalogue.NOT_INCLUDED.id})
 """These findings are not about the weights, so a manifest or a seal does not pass on their acceptance."""
 
 
@@ -48,7 +48,7 @@ class LoadOptions(NamedTuple):
     progress: Progress | None = None
     optimizer_by_parameter: bool = False
     """Whether a check of the training state also returns that state by parameter, with settings and counters."""
-    framework_loader: bool = False
+    must_load_in_framework: bool = False
     """Whether it counts as damage if the framework's own loader would refuse or ignore a file."""
     accept: frozenset[str] = frozenset()
     """The ids of the heuristic findings that do not count as damage."""
@@ -147,7 +147,7 @@ def _can_reuse(
         return False
     if any(check and check.findings for check in (earlier.seal_check, seal_check)):
         return False
-    return not options.framework_loader or are_large_files_loadable(earlier.storage, earlier.paths)
+    return not options.must_load_in_framework or are_large_files_loadable(earlier.storage, earlier.paths)
 
 
 def _freeze(
@@ -179,7 +179,7 @@ def _read_metadata(storage: Storage, paths: CheckpointPaths, options: LoadOption
     if options.optimizer:
         builder.findings += check_save_finished(storage, paths)
         builder.findings += scan_unread_pickles(draft)
-    if options.framework_loader:
+    if options.must_load_in_framework:
         add_loader_findings(draft, quick=options.quick)
     accepted = _accepted_ids(builder.findings, options)
     builder.findings = [apply_accepted(finding, accepted) for finding in builder.findings]

@@ -100,7 +100,7 @@ def read_numbers(storage: Storage, path: str, entries: Mapping[str, object], key
 def parameters_in_order(metadata: CheckpointMetadata, config: Config | None) -> list[str] | None:
     """Return the weights that may be parameters, in the model's order, or None if nothing gives that order."""
     names = _possible_parameters(metadata)
-    return names if metadata.training.in_order else in_module_order(config, names)
+    return names if metadata.training.in_model_order else in_module_order(config, names)
 
 
 def _possible_parameters(metadata: CheckpointMetadata) -> list[str]:
@@ -214,7 +214,7 @@ def _match_by_position(
     weight_shapes: dict[str, Hashable] = {
         name: (metadata.weights[name].numel,) if optimizer.is_flat else metadata.weights[name].shape for name in names
     }
-    return optimizer.renamed(match_positions_to_names(positions, weight_shapes, in_order=order is not None))
+    return optimizer.renamed(match_positions_to_names(positions, weight_shapes, in_model_order=order is not None))
 
 
 def _split_flat_state(

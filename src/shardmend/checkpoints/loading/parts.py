@@ -57,7 +57,7 @@ def read_parts(
         config, config_path = find_config(storage, paths) or (None, None)
     except DamagedFileError as error:
         config, config_path = None, error.finding.file
-        findings.append(catalogue.BAD_SIDE_FILE(error.finding.message, config_path, severity="warning"))
+        findings.append(catalogue.BAD_AUXILIARY_FILE(error.finding.message, config_path, severity="warning"))
     owns_config = config_path is not None and storage.parent(config_path) not in paths.run_folders
 
     base_shapes = base.shapes_in_form_of(_shapes_of(parts[0][1]), config) if base and parts else {}

@@ -23,7 +23,7 @@ from shardmend.models.families import Config
 from shardmend.models.weight_decay import decayed_by_name
 from shardmend.tensors.optimizer import OptimizerState, ParamGroup, ParamKey, as_number
 
-RESUME_HINT = "In your own training loop, `shardmend.training.resume` loads the source checkpoint by name."
+RESUME_HINT = "In your own training loop, skip `reshard` and call `shardmend.training.resume` on the source."
 
 
 class Target(ABC):
@@ -144,7 +144,7 @@ def convert_deepspeed_scheduler(training: TrainingState) -> TrainingState:
     steps = scheduler["last_batch_iteration"] + 1
     rates = [as_number(group.settings.get("lr")) for group in training.groups]
     entries = {"last_epoch": steps, "_step_count": steps + 1, "_last_lr": rates, "lr_lambdas": [None] * len(rates)}
-    message = f"The run used DeepSpeed's scheduler, which saves only its step, {steps}. Set up the same schedule."
+    message = f"DeepSpeed's scheduler saved only its step, {steps}. Give the resumed job the same schedule."
     if training.loop is None:
         message += " In dcp.load, ask only for its last_epoch."
     return with_advice(with_scheduler(training, scheduler | entries), message)

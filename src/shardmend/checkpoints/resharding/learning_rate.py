@@ -214,4 +214,4 @@ def _scale_config(training: TrainingState, target: Target, scaler: _RateScaler) 
         parameters = deepspeed_config.section(deepspeed_config.section(config, name), "params") | {parameter: rate}
         config[name] = deepspeed_config.section(config, name) | {"params": parameters}
     fix = "Run the whole Resume line, which sets the new rates in the config, and do so at every later restart too."
-    return with_advice(replace(training, config=config, overrides_rates=True), f"{reason}.", fix=fix)
+    return with_advice(replace(training, config=config, overrides_learning_rates=True), f"{reason}.", fix=fix)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardmend.checkpoints.formats import manifest, seal_folder
 from shardmend.checkpoints.formats.part import Part
-from shardmend.checkpoints.formats.torch_state import is_converted
+from shardmend.checkpoints.formats.torch_state import is_rewritten_by_reshard
 from shardmend.checkpoints.formats.training_state import Files, TrainingState
 from shardmend.checkpoints.loading.auxiliary_files import is_auxiliary_file
 from shardmend.checkpoints.loading.auxiliary_reader import is_loaded_as_json, read_auxiliary_file
@@ -133,7 +133,7 @@ def _resume_record(training: TrainingState, layout: OutputLayout, findings: list
     record: dict[str, object] = {"layout": layout.target.name, "ranks": layout.ranks, "batch": batch}
     if training.optimizer_class:
         record["optimizer_class"] = training.optimizer_class
-    if training.overrides_rates:
+    if training.overrides_learning_rates:
         record["overrides_rates"] = True
     resets = [finding for finding in findings if finding.id == catalogue.MOMENTS_RESET.id]
     return record | {"reset": [name for finding in resets for name in finding.tensors]}
@@ -156,6 +156,7 @@ def _files_to_copy(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[
     if checkpoint.config_path and checkpoint.owns_config and (entry := storage.stat(checkpoint.config_path)):
         sizes[os.path.relpath(checkpoint.config_path, home)] = entry.size_bytes
     converted_parts, superseded = _superseded_paths(checkpoint, layout)
+    # verl keeps each rank's random state in its `extra_state` files.
     drops_random_state = any(os.path.basename(part.path).startswith("extra_state_world") for part in converted_parts)
     keeps_ranks, copies = layout.ranks == count_data_ranks(checkpoint), {}
     for name, size_bytes in sizes.items():
@@ -182,16 +183,17 @@ def _files_to_copy(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[
 def _superseded_paths(checkpoint: LoadedCheckpoint, layout: OutputLayout) -> tuple[list[Part], set[str]]:
     """Return the parts that the target's files replace, and all the files and folders that must not be copied."""
     paths, metadata, files = checkpoint.paths, checkpoint.metadata, checkpoint.metadata.files
-    kept = {part.path for part in paths.state_parts if not is_converted(os.path.basename(part.path))}
+    kept = {part.path for part in paths.state_parts if not is_rewritten_by_reshard(os.path.basename(part.path))}
     errors = only_errors(all_findings(metadata, checkpoint.damage))
     if layout.keeps_exports and not any(error.file in files.spare for error in errors):
         kept |= files.spare
     parts = [part for part in [*paths.weights, *paths.state_parts] if part.path not in kept]
+    # verl's `huggingface` folder has the config and the tokenizer, which are kept.
     superseded = {join(paths.folder, name) for part in parts for name in part.names if name != "huggingface"}
     superseded |= {part.path for part in parts} - {paths.folder}
     superseded |= {*files.paths, *files.corrections} - kept
     for finding in metadata.findings:
-        if finding.file and finding.id == catalogue.BAD_SIDE_FILE.id:  # it is corrected as it is copied
+        if finding.file and finding.id == catalogue.BAD_AUXILIARY_FILE.id:  # it is corrected as it is copied
             superseded.discard(finding.file)
         elif finding.file and finding.id == catalogue.BAD_CONVERTER.id:
             superseded.add(finding.file)

@@ -59,7 +59,7 @@ class ZeroTarget(Target):
             raise training.refusal("ZeRO", reason, adaptation.RESUME_HINT)
         training = _complete_config(training, self.zero_stage, batch)
         if not training.has_user_config:
-            training = replace(training, overrides_rates=resume_call.has_overridden_rates(source))
+            training = replace(training, overrides_learning_rates=resume_call.has_overridden_rates(source))
         config = training.config
         if engine is None or engine.config.get("optimizer") != config.get("optimizer"):
             training = _change_optimizer(training, source)
@@ -86,7 +86,7 @@ class ZeroTarget(Target):
     def resume_call(self, training: TrainingState, path: str) -> ResumeCall:
         engine, extras = training.engine, extras_of(training)
         if training.loop == "trainer":
-            rates = deepspeed_config.scheduler_rates(training.config) if training.overrides_rates else {}
+            rates = deepspeed_config.scheduler_rates(training.config) if training.overrides_learning_rates else {}
             return ResumeCall("trainer", path, config_rates=tuple(rates.items()))
         if LIGHTNING_KEY in extras:
             return ResumeCall("lightning", path)

@@ -85,7 +85,7 @@ class Kind(Enum):
     RESUME = auto()
     LOAD = auto()  # a checkpoint is being loaded
     BUSY = auto()  # long work that one rank may do alone
-    DATA_END = auto()
+    DATA_END = auto()  # a rank has run out of data
     BAD_INPUT = auto()  # a warning that preprocessing produced NaN
     NON_FINITE = auto()
     NO_LABELS = auto()  # a warning that the labels of a sample are all masked
@@ -290,7 +290,7 @@ class ParsedRun:
 
     @property
     def has_full_progress_bar(self) -> bool:
-        """Return whether the last progress bar is full, and does not count within an epoch."""
+        """Return whether the last progress bar is full, and covers the whole run."""
         last = self.samples_by_metric.get("progress", [])[-1:]
         return any(sample.values["progress"] == 1 and "epoch" not in sample.values for sample in last)
 

@@ -24,6 +24,10 @@ _AFTER_COLLECTOR_TIME = (
     rf"|During handling|The above exception|{EXCEPTION_NAME}:"
 )
 """A timestamp in front of such text was added by a log collector, and is not the header of the program's logger."""
+# In order, the prefixes of: torch (`[rank3]:`); a log collector's time; torchrun (`[default0]:`); Open MPI
+# (`[1,3]<stdout>:`); `srun --label` (`3:`); journald; Kaggle (`12.3s 45`); Ray (`(Worker pid=7)`); Determined
+# (`1a2b3c4d [rank=3] ||`); `kubectl logs --prefix`; a container runtime's timestamp; a time in brackets; pdsh and
+# Docker Compose, with a host name that looks like one or is followed by a known line start; and a Markdown quote.
 _PREFIX = re.compile(
     rf"""[ ]{{0,8}}\[rank(?P<rank>\d{{1,6}})\]:[ ]?
     | \[?(?P<bare>(?:\d{{4}}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d(?:[.,]\d{{1,9}})?)\]?[ ](?=(?-x:{_AFTER_COLLECTOR_TIME}))
@@ -153,7 +157,7 @@ class LineParser:
 
 def _clean(raw: bytes) -> str:
     text = raw.decode("utf-8", "replace").rstrip()
-    if not text.isprintable() or "[0" in text:
+    if not text.isprintable() or "[0" in text:  # a pasted colour code may have its escape character spelled out
         text = _CONTROL.sub("", text).replace("\t", "    ")
     if not text.isascii():
         text = text.translate(_PLAIN_QUOTES)
@@ -195,7 +199,8 @@ def _split_joined_metrics(text: str) -> list[str]:
     if repeated.keys() <= {"loss"} and len(starts_by_name["loss"]) < 3 * _MIN_JOINED_LINES:
         return [text]  # one step may have several losses
     highest_count = max(map(len, repeated.values()))
-    starts = min(starts for starts in repeated.values() if len(starts) > highest_count / 3)
+    # Of the names that repeat often, split at the one that appears first.
+    starts = min(offsets for offsets in repeated.values() if len(offsets) > highest_count / 3)
     return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
 
 
@@ -209,7 +214,7 @@ def _split_joined_lines(text: str) -> list[str]:
     for match in _LINE_START.finditer(text):
         before = text[starts[-1] : min(match.start(), starts[-1] + _HEADER_CHARS)]
         is_quoted_error = match[0].endswith(": ") and _quotes_an_error(before)
-        # Inside a word, an exception's name starts a line only after source code: `XlaRuntimeError` is one name.
+        # Split `f()RuntimeError:` after a traceback's source line, but never split `XlaRuntimeError`.
         is_inside_name = match["glued"] and not before.startswith(("  ", 'File "'))
         if before.strip() and not is_quoted_error and not is_inside_name:
             starts.append(match.start())

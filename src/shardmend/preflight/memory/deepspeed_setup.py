@@ -78,6 +78,7 @@ class DeepSpeedConfig:
     def findings(self) -> list[Finding]:
         """Return a finding for each setting that the estimate ignores or approximates."""
         config = self.values
+        # A size or a ratio of 1 means off. True equals 1, so it is tested first.
         ignored = [
             key for key in _NOT_MODELLED if lookup(config, key) is True or lookup(config, key) not in (None, 0, 1, {})
         ]

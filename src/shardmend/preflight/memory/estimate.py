@@ -48,7 +48,7 @@ def _usage_over_time(step: Step, rank: int) -> Iterator[Usage]:
 
 def _peak(step: Step, rank: int = 0) -> Usage:
     peak = max(_usage_over_time(step, rank), key=lambda usage: usage.total)
-    return peak.during(peak.phase, buffers=WORKSPACE_BYTES)
+    return peak.plus(peak.phase, buffers=WORKSPACE_BYTES)
 
 
 def _host_bytes(step: Step) -> int:

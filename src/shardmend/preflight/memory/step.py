@@ -48,13 +48,13 @@ class Usage(NamedTuple):
         """Return the sum of all parts."""
         return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.buffers
 
-    def during(self, phase: str, *, gradients: int = 0, buffers: int = 0) -> "Usage":
+    def plus(self, phase: str, *, gradients: int = 0, buffers: int = 0) -> "Usage":
         """Return the usage in a phase that allocates more gradients and buffers."""
         return self._replace(phase=phase, gradients=self.gradients + gradients, buffers=self.buffers + buffers)
 
     def at(self, point: PeakCandidate, *, gradients: int = 0, buffers: int = 0) -> "Usage":
         """Return the usage at a point of the forward or backward pass, with more gradients and buffers."""
-        usage = self.during(point.phase, gradients=gradients, buffers=buffers)
+        usage = self.plus(point.phase, gradients=gradients, buffers=buffers)
         weights = self.weights + point.weight_copy_bytes
         return usage._replace(weights=weights, activations=point.activation_bytes, logits=point.logit_bytes)
 

@@ -16,7 +16,7 @@ def ddp_usage(step: Step) -> Iterator[Usage]:
     for point in step.peak_candidates():
         stored = trained if setup.accumulation > 1 else point.finished_grads
         yield persistent.at(point, gradients=4 * (stored + point.pending_grads))
-    yield persistent.during("optimizer's step", gradients=4 * trained)
+    yield persistent.plus("optimizer's step", gradients=4 * trained)
 
 
 def _padded_numel(layer: Layer, ranks: int) -> int:
@@ -45,7 +45,7 @@ def fsdp2_usage(step: Step) -> Iterator[Usage]:
         return 4 * (trained if setup.accumulation > 1 else numel) // ranks
 
     # The root is gathered into a buffer, and copied out of that.
-    yield persistent.during("forward pass", gradients=grad_shard_bytes(0), buffers=4 * root_numel + 2 * unit_numels[0])
+    yield persistent.plus("forward pass", gradients=grad_shard_bytes(0), buffers=4 * root_numel + 2 * unit_numels[0])
     for point in step.peak_candidates():
         unsharded = point.pending_grads + min(point.finished_grads, head_trained)
         if point.layer >= 0:
@@ -62,6 +62,6 @@ def fsdp2_usage(step: Step) -> Iterator[Usage]:
     # The root's gradients are copied into a buffer. Then the reduced shard is cast to fp32, while the buffer and the
     # head's gradient are still allocated.
     layer_grad_bytes = grad_shard_bytes(sum(unit_trained))
-    yield persistent.during("gradient reduction", gradients=layer_grad_bytes, buffers=4 * root_trained)
+    yield persistent.plus("gradient reduction", gradients=layer_grad_bytes, buffers=4 * root_trained)
     buffers = 2 * (root_trained + head_trained + root_trained // ranks)
-    yield persistent.during("gradient reduction", gradients=grad_shard_bytes(trained), buffers=buffers)
+    yield persistent.plus("gradient reduction", gradients=grad_shard_bytes(trained), buffers=buffers)

@@ -62,13 +62,13 @@ def zero12_usage(step: Step, rank: int) -> Iterator[Usage]:
     if setup.zero_stage == 1 and (setup.accumulation > 1 or not setup.tuning.overlap_comm):
         yield from _reduce_after_backward(step, persistent, grad_bytes)
     else:
-        accumulated = persistent.during("", gradients=grad_bytes if setup.accumulation > 1 else 0)
+        accumulated = persistent.plus("", gradients=grad_bytes if setup.accumulation > 1 else 0)
         yield from _reduce_during_backward(step, accumulated, grad_bytes, partition)
     if not is_offloaded:
         # The norm of each gradient is taken in fp64. Then the partition is flattened, and cast to fp32.
-        yield persistent.during(_STEP, gradients=grad_bytes, buffers=8 * partition.largest_numel)
+        yield persistent.plus(_STEP, gradients=grad_bytes, buffers=8 * partition.largest_numel)
         flat_bytes = 0 if setup.fp32 else element_bytes * partition_numel
-        yield persistent.during(_STEP, gradients=grad_bytes + 4 * partition_numel, buffers=flat_bytes)
+        yield persistent.plus(_STEP, gradients=grad_bytes + 4 * partition_numel, buffers=flat_bytes)
 
 
 def _buckets_bytes(step: Step) -> int:
@@ -89,7 +89,7 @@ def _reduce_after_backward(step: Step, persistent: Usage, grad_bytes: int) -> It
         extra = max(grad_bytes, element_bytes * embedding_numel)
     else:
         extra = max(grad_bytes - element_bytes * min(bucket, trained), 0)
-    yield persistent.during(_REDUCTION, gradients=element_bytes * trained + extra, buffers=_buckets_bytes(step))
+    yield persistent.plus(_REDUCTION, gradients=element_bytes * trained + extra, buffers=_buckets_bytes(step))
 
 
 def _reduce_during_backward(
@@ -109,9 +109,9 @@ def _reduce_during_backward(
         if bucket_numel:
             yield persistent.at(point, gradients=gradients, buffers=buffer_bytes(bucket_numel, is_copied=has_peers))
     last = bucket_numels[-1]
-    yield persistent.during(_REDUCTION, gradients=grad_bytes, buffers=buffer_bytes(last, is_copied=False))
+    yield persistent.plus(_REDUCTION, gradients=grad_bytes, buffers=buffer_bytes(last, is_copied=False))
     gradients = grad_bytes if step.trained_numel - last > partition.later_numel else 0
-    yield persistent.during(_REDUCTION, gradients=gradients, buffers=buffer_bytes(last, is_copied=has_peers))
+    yield persistent.plus(_REDUCTION, gradients=gradients, buffers=buffer_bytes(last, is_copied=has_peers))
 
 
 def _reductions(step: Step, bucket_numels: list[int]) -> Iterator[tuple[PeakCandidate, int, int]]:
@@ -150,11 +150,11 @@ def zero3_usage(step: Step) -> Iterator[Usage]:
         buffers = element_bytes * (gathered.at(point) + bucket_numel)
         yield persistent.at(point, gradients=element_bytes * point.pending_grads, buffers=buffers)
     last_numel = gathered.persistent + step.model.embedding_numel + bucket_numels[-1]
-    yield persistent.during(_REDUCTION, buffers=element_bytes * last_numel)
+    yield persistent.plus(_REDUCTION, buffers=element_bytes * last_numel)
     if not is_offloaded:
-        group, persistent = _largest_group(step), persistent.during(_STEP, buffers=element_bytes * gathered.persistent)
-        yield persistent.during(_STEP, buffers=8 * max(step.trained_sizes) // setup.gpus)
-        yield persistent.during(_STEP, gradients=4 * group, buffers=0 if setup.fp32 else element_bytes * group)
+        group, persistent = _largest_group(step), persistent.plus(_STEP, buffers=element_bytes * gathered.persistent)
+        yield persistent.plus(_STEP, buffers=8 * max(step.trained_sizes) // setup.gpus)
+        yield persistent.plus(_STEP, gradients=4 * group, buffers=0 if setup.fp32 else element_bytes * group)
 
 
 class _GatheredWeights:

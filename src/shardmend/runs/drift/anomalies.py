@@ -95,7 +95,7 @@ def _find_reset_moments(history: History) -> Iterator[Event]:
     is_restarted = (is_restarted | (taken <= 0)) & (np.abs(totals - shifted(totals)) > 0)
     # Each step multiplies a second moment by beta2, and then adds to it.
     lowest_possible = np.fmin(history["beta2"], shifted(history["beta2"])) ** np.maximum(taken, history.intervals)
-    has_fallen = history["exp_avg_sq_retained"] < _ROUNDING_MARGIN * lowest_possible
+    has_fallen = history["exp_avg_sq_min_ratio"] < _ROUNDING_MARGIN * lowest_possible
     for row, column in np.argwhere(is_restarted | has_fallen).tolist():
         text = f"has lost the Adam moments that it had at step {history.steps[column - 1]:,}"
         if is_restarted[row, column]:

@@ -42,13 +42,13 @@ class Sums:
     exp_avg_squares: float = math.nan
     exp_avg_sq_total: float = math.nan
     max_abs: float = math.nan
-    exp_avg_sq_retained: float = math.nan
+    exp_avg_sq_min_ratio: float = math.nan
     """The lowest ratio of a second moment to its previous value, in a sample of the elements."""
 
 
 COMBINERS: dict[str, np.ufunc] = dict.fromkeys(vars(Sums()), np.add) | {
     "max_abs": np.fmax,
-    "exp_avg_sq_retained": np.fmin,
+    "exp_avg_sq_min_ratio": np.fmin,
 }
 """How each statistic of a whole follows from those of its parts."""
 
@@ -137,7 +137,7 @@ class _SegmentReader:
                 sample = np.concatenate(self._sample) if self._sample else None
                 if sample is not None and previous_sample is not None:
                     ratios = (sample / previous_sample)[previous_sample > _SMALLEST_MOMENT]
-                    self._sums.exp_avg_sq_retained = float(ratios.min(initial=math.inf))
+                    self._sums.exp_avg_sq_min_ratio = float(ratios.min(initial=math.inf))
             self._has_previous, previous_sample = sources.weight is not None, sample
             result.sums.append(self._sums)
         return result

@@ -120,7 +120,7 @@ def join(parts: list[MetadataBuilder], auto_tp: AutoTP | None = None) -> Metadat
     """Join the metadata of all model-parallel ranks. Without `auto_tp`, a rank holds each of its weights whole."""
     first = next((part for part in parts if part.step is not None), parts[0])
     dp_size = first.world_size or 1
-    whole = MetadataBuilder(first.layout, step=first.step, versions=first.versions, in_order=first.in_order)
+    whole = MetadataBuilder(first.layout, step=first.step, versions=first.versions, in_model_order=first.in_model_order)
     whole.world_size, whole.extras, whole.engine = len(parts) * dp_size, first.extras, first.engine
     whole.omits_frozen, whole.may_omit_frozen = first.omits_frozen, first.may_omit_frozen
     whole.lacks_steps = first.lacks_steps

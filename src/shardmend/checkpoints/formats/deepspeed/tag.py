@@ -102,7 +102,7 @@ def _join_pipeline(
     optimizers = list(filter(None, map(partial(_read_unpartitioned_optimizer, files), all_ranks, parts)))
     metadata = model_parallel.join(parts)
     _set_parallelism(metadata, "pipeline")
-    metadata.in_order = False
+    metadata.in_model_order = False
     if files.is_universal:  # the layers' files are not kept
         omitted = format_names(buffers) or "any frozen ones"
         message = f"ds_to_universal keeps only a pipeline's trained parameters, and drops {omitted}."
@@ -128,7 +128,7 @@ def _join_pipeline(
 
 def _add_experts(metadata: MetadataBuilder, tag: Folder, ranks: Ranks, buffers: set[str]) -> None:
     _set_parallelism(metadata, "expert")
-    metadata.in_order = False
+    metadata.in_model_order = False
     if ranks.first is None:
         metadata.all_names_known = False
         return

@@ -116,7 +116,7 @@ def _name_by_order(storage: Storage, optimizer: OptimizerState, weights: dict[st
     """Match by shapes alone or, since frozen parameters may make those ambiguous, by the masters' first values too."""
 
     def match(positions: Positions, by_name: Mapping[str, Hashable]) -> OptimizerState:
-        return optimizer.renamed(match_positions_to_names(positions, by_name, in_order=True))
+        return optimizer.renamed(match_positions_to_names(positions, by_name, in_model_order=True))
 
     groups = [{key: optimizer.state.get(key, {}) for key in group.members} for group in optimizer.groups]
     try:

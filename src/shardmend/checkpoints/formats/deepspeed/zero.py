@@ -46,7 +46,7 @@ def read_mp_rank(files: TagFiles, ranks: Ranks, options: ReadOptions) -> Metadat
     layout = Layout("DeepSpeed without ZeRO")
     if ranks.has_partitions:
         layout = Layout(f"DeepSpeed ZeRO-{ranks.stage or '1 or 2'}", zero_stage=ranks.stage or None)
-    metadata = MetadataBuilder(layout, world_size=ranks.world_size, in_order=True)
+    metadata = MetadataBuilder(layout, world_size=ranks.world_size, in_model_order=True)
     metadata.files, metadata.ranks = list(ranks.expected_paths), ranks.expected_paths
     metadata.findings, metadata.corrections = ranks.findings, ranks.corrections  # shared, as `reject` may add more
     groups: list[_FlatGroup] = []
@@ -62,7 +62,7 @@ def read_mp_rank(files: TagFiles, ranks: Ranks, options: ReadOptions) -> Metadat
             flats = [(group.flat_index, group.layout.shapes) for group in groups]
             add_training_state(metadata, files, ranks, model, flats)
     else:
-        metadata.all_names_known = metadata.in_order = False
+        metadata.all_names_known = metadata.in_model_order = False
         _add_weights_with_neighbours_shapes(metadata, ranks, options)
     for table in (ranks.model_states, ranks.optimizer_states):
         for states in table.values():

@@ -54,7 +54,8 @@ class _RankState(NamedTuple):
 def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, is_model: bool) -> MetadataBuilder:
     """Read the files and join their tensors. Unless `is_model`, they hold only an optimizer or other extra state."""
     layout = Layout("per-rank pickles", has_custom_file_names=True)
-    metadata = MetadataBuilder(layout, lacks_steps=is_model, in_order=True)
+    # A rank's file of weights does not record its step.
+    metadata = MetadataBuilder(layout, lacks_steps=is_model, in_model_order=True)
     if not is_model and not options.optimizer:
         return metadata
     states = _read_ranks(folder, files, metadata)
@@ -78,7 +79,7 @@ def read_rank_files(folder: Folder, files: RankFiles, options: ReadOptions, *, i
             metadata.findings += paths.findings
             # With `use_orig_params`, a local state dict holds each weight twice: flat, and in shards by name.
             named = {name: path for name, path in paths.weights.items() if not FLAT_PARAMETER.fullmatch(name)}
-            is_stored_twice = len(named) < len(paths.weights) and any(is_parameter_name(name, 1) for name in named)
+            is_stored_twice = len(named) < len(paths.weights) and any(is_parameter_name(name, ndim=1) for name in named)
             weights = named if is_stored_twice else paths.weights
             joiner = ShardJoiner(first_path, by_rank, weights.values(), has_all_ranks=has_all_ranks)
             _add_weights(metadata, joiner, weights)
@@ -161,7 +162,7 @@ def _add_weights(metadata: MetadataBuilder, joiner: ShardJoiner, weights: dict[s
     first_names: dict[object, str] = {}
     incomplete = []
     for name, path in weights.items():
-        tensor = joiner.join(path, "unknown")
+        tensor = joiner.join(path, role="unknown")
         arrays = tuple(chunk.array for chunk in tensor.copies[0].chunks)
         first = first_names.setdefault(arrays, name) if arrays else name
         metadata.weights[name] = tensor._replace(tied_to=None if first == name else first)
