@@ -122,7 +122,7 @@ def test_a_ctc_loss_is_not_held_against_guessing():
 
 
 def test_an_optimizer_has_to_hold_the_models_parameters():
-    with raises("optimizer-state-mismatch", "6 tensors that the model does not have"):
+    with raises("optimizer-state-mismatch", "6 tensors from outside the model"):
         Run(classifier(), torch.optim.Adam(classifier().parameters())).step()
     model = classifier()
     run = Run(model, torch.optim.Adam(model[:3].parameters()))

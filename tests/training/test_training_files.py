@@ -152,7 +152,7 @@ def test_strided_tensors_go_through_the_buffer_and_rounding_is_told(trained, tmp
         (lambda: fresh(outputs=5), r"4.weight is float32 \[4, 36\], not float32 \[5, 36\]"),
         (lambda: (network(1)[:2], None), "has 4.weight, 4.bias, which the model lacks"),
         (lambda: (network(1).append(nn.PReLU()), None), "has no 5.weight"),
-        (lambda: (network(1), fresh()[1]), "6 tensors that the model does not have"),
+        (lambda: (network(1), fresh()[1]), "6 tensors from outside the model"),
         (lambda: fresh(kind=optim.SGD), "not of the type SGD"),
         (lambda: (model := network(1), optim.AdamW(model[:2].parameters())), "which this one does not hold"),
     ],
