@@ -3,6 +3,8 @@
 import json
 import shutil
 
+from safetensors.torch import load_file, save_file
+
 import shardmend
 
 from support import faults
@@ -37,8 +39,23 @@ def test_the_best_a_spare_and_the_target_of_a_link_are_not_deletable(tmp_path):
     assert shardmend.ls(tmp_path, quick=True).deletable == ()
     (tmp_path / "published").symlink_to("checkpoint-20")
     assert shardmend.ls(tmp_path).deletable == (str(tmp_path / "checkpoint-30"),)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("30")
+    assert shardmend.ls(tmp_path).deletable == ()
+    (tmp_path / "latest_checkpointed_iteration.txt").unlink()
     faults.truncate(tmp_path / "checkpoint-40/optimizer.pt")
     assert shardmend.ls(tmp_path).deletable == ()
+
+
+def test_the_last_checkpoint_before_a_tensor_exploded_is_not_deletable(branched):
+    assert shardmend.ls(branched).deletable == (str(branched / "checkpoint-10"),)
+    for step in (20, 30):
+        file = branched / f"checkpoint-{step}/model.safetensors"
+        weights = load_file(file)
+        weights["model.layers.0.self_attn.o_proj.weight"] *= 900
+        save_file(weights, file, metadata={"format": "pt"})
+    listing = shardmend.ls(branched)
+    assert listing.deletable == ()
+    assert "drift-exploded" in [finding.id for finding in listing.findings]
 
 
 def test_a_save_that_wrote_nothing_is_listed_as_lost(branched):

@@ -153,3 +153,54 @@ def test_check_takes_several_paths_and_exits_with_the_worst_code(diverged, cli):
     result = cli("check", diverged / "absent", diverged / "checkpoint-10")
     assert result.code == 2
     assert "healthy: " in result.out
+
+
+def remove_checkpoints(run, *steps):
+    for step in steps:
+        shutil.rmtree(run / f"checkpoint-{step}")
+
+
+@pytest.mark.parametrize("text", ["", '{"global_step": "30"}'])
+@pytest.mark.parametrize("has_final_model", [False, True])
+def test_an_unreadable_state_does_not_hide_a_divergence(text, has_final_model, diverged, cli, tmp_path):
+    remove_checkpoints(diverged, 40, 50)
+    (diverged / "checkpoint-30/trainer_state.json").write_text(text)
+    if has_final_model:
+        copy_model(diverged / "checkpoint-30", diverged)
+    refused = cli("merge", diverged, tmp_path / "out")
+    assert refused.code == 1
+    assert "run-unknown-loss" in refused.out + refused.err
+    assert cli("check", diverged).code == 1
+    assert cli("merge", diverged, tmp_path / "out", "--accept", "run-unknown-loss").code == 0
+
+
+def test_a_save_that_was_killed_before_its_state_is_merged_with_a_warning(branched, tmp_path):
+    remove_checkpoints(branched, 40, 50)
+    (branched / "checkpoint-30/trainer_state.json").unlink()
+    result = shardmend.merge(branched, tmp_path / "out")
+    assert "run-unchecked" in [finding.id for finding in result.findings if finding.severity == "warning"]
+
+
+def test_a_stale_final_model_does_not_beat_a_checkpoint_without_a_state(branched):
+    remove_checkpoints(branched, 40, 50)
+    (branched / "checkpoint-30/trainer_state.json").unlink()
+    copy_model(branched / "checkpoint-20", branched)
+    set_age(branched, HOUR)
+    set_age(branched / "checkpoint-30", 0)
+    assert shardmend.check(branched).path == str(branched / "checkpoint-30")
+
+
+def test_lost_weights_are_not_filled_from_a_diverged_checkpoint(diverged, tmp_path):
+    damaged = shutil.copytree(diverged / "checkpoint-10", tmp_path / "damaged")
+    faults.truncate(damaged / "model.safetensors")
+    shardmend.repair(damaged, tmp_path / "from-run", fill_from=diverged)
+    shardmend.repair(damaged, tmp_path / "from-20", fill_from=diverged / "checkpoint-20")
+    assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("from-run", "from-20")))
+
+
+def test_a_diverged_run_is_refused_as_a_base(diverged, cli, tmp_path):
+    checkpoint = diverged / "checkpoint-10"
+    assert "is ruled out" in cli("drift", checkpoint, "--base", diverged).err
+    copy_model(diverged / "checkpoint-50", diverged)
+    assert "is ruled out" in cli("repair", checkpoint, tmp_path / "out", "--base", diverged).err
+    assert cli("merge", checkpoint, tmp_path / "out", "--base", diverged / "model.safetensors").code == 0

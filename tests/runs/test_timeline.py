@@ -168,3 +168,9 @@ def test_a_history_of_the_wrong_shape_is_no_evidence(history, tmp_path):
     save(tmp_path, FALLING[:4])
     save(tmp_path, FALLING, log_history=history)
     assert rejected_steps(tmp_path) == []
+
+
+def test_lightnings_steps_within_an_epoch_are_not_taken_for_global_steps(tmp_path):
+    run = shutil.copytree(EXAMPLE, tmp_path / "run", ignore=shutil.ignore_patterns("trainer_state.json"))
+    shutil.copy(EXAMPLE.parents[1] / "tests/logs/captured/nan-in-data.lightning.log", run / "train.log")
+    assert timeline_of(run).history.divergence.first_bad_step is None

@@ -20,6 +20,7 @@ from shardmend.runs.drift.history import Figures, History
 from shardmend.runs.drift.layers import LayerTable, summarize_layers
 from shardmend.runs.drift.measure import measure_history
 from shardmend.runs.search import search_run
+from shardmend.runs.selection import refuse_ruled_out_base
 from shardmend.runs.timeline import Timeline, read_timeline
 
 
@@ -91,6 +92,7 @@ def drift(
     if base is not None:
         with closing(open_storage(base)[0]) as storage:
             base_path = find_base(base, storage).folder.path
+            refuse_ruled_out_base(storage, base, accept=frozenset())
     load: Callable[[str], LoadedCheckpoint] = partial(_load, key=key, base_path=base_path)
     notes: list[Finding] = []
     if not more_paths:

@@ -17,7 +17,7 @@ from shardmend.checkpoints.writing.destination import Destination
 from shardmend.checkpoints.writing.result import ExportResult
 from shardmend.findings.acceptance import Accept, parse_accept
 from shardmend.findings.errors import ShardmendError
-from shardmend.runs.selection import choose_for_reading
+from shardmend.runs.selection import choose_for_reading, refuse_ruled_out_base
 from shardmend.storage.base import Storage, is_folder, join
 from shardmend.tensors import dtypes
 
@@ -56,6 +56,8 @@ def merge(
     storage, path = open_storage(src)
     with on_cluster(ray), closing(storage):
         options = _export_options(storage, as_, dtype, base, lora_alpha, adapter_config, max_shard_size)
+        if base is not None and options.base and options.base.shapes:
+            refuse_ruled_out_base(storage, base, load_options.accept)
         path, load_options = choose_for_reading(storage, path, load_options)
         return Merger(storage, path, load_options, destination, options).merge()
 
@@ -109,9 +111,15 @@ def repair(
     with on_cluster(ray), closing(storage):
         form: Form = "auto" if as_ == "original" else as_
         options = _export_options(storage, form, dtype, base, lora_alpha, adapter_config, max_shard_size)
-        fill_from = None if fill_from is None else open_storage(fill_from)[1]
-        options = options._replace(reset_moments=reset_moments, fill_from=fill_from)
+        if base is not None and options.base and options.base.shapes:
+            refuse_ruled_out_base(storage, base, load_options.accept)
         path, load_options = choose_for_reading(storage, path, load_options)
+        if fill_from is not None:
+            fill_options = LoadOptions(accept=load_options.accept)
+            fill_from, fill_options = choose_for_reading(storage, open_storage(fill_from)[1], fill_options)
+            reasons = dict.fromkeys([*load_options.choice_findings, *fill_options.choice_findings])
+            load_options = load_options._replace(choice_findings=tuple(reasons))
+        options = options._replace(reset_moments=reset_moments, fill_from=fill_from)
         if is_original:
             return restore_original(storage, path, load_options, destination, options)
         return Merger(storage, path, load_options, destination, options).repair(allow_partial=allow_partial)

@@ -72,7 +72,7 @@ def _print_listing(listing: RunListing, *, quick: bool) -> None:
         names = format_names([os.path.basename(path) for path in listing.deletable])
         page.prose(
             f"Deleting {names} would free {format_bytes(listing.deletable_bytes)}. That keeps the checkpoint to "
-            "resume from, a spare one before it, and the best one."
+            f"resume from{', the best one' if listing.best else ''} and a spare one."
         )
     # The table marks each rejected checkpoint, so one reason of each kind is enough.
     about_rows = [one for one in listing.findings if one.id in runs.REJECTIONS and one.file != listing.path]

@@ -36,6 +36,13 @@ AMBIGUOUS = rule(
     "Copying a run without its modification times can cause this.",
     "Name the checkpoint that you mean, or keep one branch with `rollback RUN --to CHECKPOINT`.",
 )
+UNKNOWN_LOSS = rule(
+    "run-unknown-loss",
+    "error",
+    "The `trainer_state.json` of the run's newest checkpoint is unreadable, and no log covers its last steps. So "
+    "nothing shows whether the run had diverged by then.",
+    "Compare its weights with the older checkpoints, with `shardmend drift RUN`.",
+)
 BAD_EXPORT = rule(
     "run-bad-export",
     "error",

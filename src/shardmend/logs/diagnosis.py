@@ -85,7 +85,8 @@ class Diagnosis:
         """
         if self.weight_corrupting_fault is None:
             return None
-        for earlier, later in pairwise(self.loss_curve):
+        # Lightning resets its progress bar to step 0 before it shows the next epoch's number.
+        for earlier, later in pairwise(point for point in self.loss_curve if point.step != 0):
             if (earlier.step or 0) > (later.step or 0) and earlier.epoch != later.epoch:
                 return None
         for point in self.loss_curve:

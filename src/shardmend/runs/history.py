@@ -54,6 +54,12 @@ class LossHistory:
         """Return the last loss that was logged at or before a step."""
         return next((point.loss for point in reversed(self.points) if _step(point) <= step), None)
 
+    def reaches(self, step: int) -> bool:
+        """Return whether the history has the last loss that a job at this step would have logged."""
+        steps = [0, 0, *map(_step, self.points[-2:])]
+        logging_interval = steps[-1] - steps[-2]
+        return step < steps[-1] + logging_interval
+
 
 def read_loss_history(storage: Storage, state_file: str | None, log: Diagnosis | None) -> LossHistory:
     """Return the history in a Trainer state, continued by the log unless that is of another branch."""
@@ -100,8 +106,7 @@ def _continuation(recorded: list[Point], log: Diagnosis) -> list[Point] | None:
     """Return the logged points that come after the recorded ones, or None if the log does not continue them."""
     logged = [point._replace(step=point.global_step(recorded)) for point in log.loss_curve]
     logged = [point for point in logged if point.step is not None]
-    counts_by_epoch = any(_step(a) > _step(b) and (a.epoch or 0) < (b.epoch or 0) for a, b in pairwise(logged))
-    if not logged or counts_by_epoch:
+    if not logged or _counts_steps_per_epoch(logged):
         return None
     logged = _without_repeated_steps(logged)
     if not recorded:
@@ -115,6 +120,12 @@ def _continuation(recorded: list[Point], log: Diagnosis) -> list[Point] | None:
     if abs(_step(logged[match]) - _step(last)) > _step_tolerance(last):
         return None
     return [point._replace(step=max(_step(point), _step(last) + 1)) for point in logged[match + 1 :]]
+
+
+def _counts_steps_per_epoch(points: Sequence[Point]) -> bool:
+    # Lightning resets its progress bar to step 0 before it shows the next epoch's number.
+    pairs = pairwise(point for point in points if point.step != 0)
+    return any(_step(a) > _step(b) and (a.epoch or 0) < (b.epoch or 0) for a, b in pairs)
 
 
 def _step_tolerance(point: Point) -> float:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardmend.checkpoints.loading.locate import NoCheckpointError, list_or_empty
@@ -12,8 +12,11 @@ from shardmend.checkpoints.recovery.verdict import CheckReport, Status
 from shardmend.findings import catalogue, runs
 from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.findings.finding import Finding, only_errors
+from shardmend.findings.formatting import format_command
 from shardmend.runs.branches import Save
 from shardmend.runs.checker import RunChecker
+from shardmend.runs.drift.anomalies import DriftFinding, find_anomalies
+from shardmend.runs.drift.measure import measure_history
 from shardmend.runs.selection import can_resume, choose_for_resume, describe_damage
 from shardmend.runs.timeline import Timeline
 from shardmend.storage.base import Storage, is_folder, is_within
@@ -117,6 +120,16 @@ def list_run(storage: Storage, timeline: Timeline, checker: RunChecker, *, quick
     ]
     if any(report.stored_as.zero_stage == 3 for report in reports.values()):
         findings.append(runs.WEIGHTS_IN_OPTIMIZER_FILES(_ZERO3_NOTE))
+    deletable = () if quick else _find_deletable(storage, timeline, rows, resume_from, best)
+    if deletable and (movement := _find_first_movement(rows, checker)):
+        # The checkpoints to keep may all carry this fault, and then only an earlier one is free of it.
+        earlier = (row for row in rows if (row.step or 0) < (movement.step or 0))
+        last_good = next((row.path for row in earlier if row.status == "healthy" and not row.rejected), None)
+        if last_good in deletable:
+            deletable = tuple(path for path in deletable if path != last_good)
+            message = f"Keep this checkpoint, the last before the weights changed abnormally. {movement.message}"
+            fix = format_command("drift", timeline.folder)
+            findings.append(replace(movement, message=message, file=last_good, fix=fix, severity="warning"))
     is_final_model_current = timeline.folder not in timeline.rejected and not timeline.final_model_ambiguity
     return RunListing(
         path=timeline.folder,
@@ -124,7 +137,7 @@ def list_run(storage: Storage, timeline: Timeline, checker: RunChecker, *, quick
         resume_from=resume_from,
         best=best,
         final_model=timeline.final_model if is_final_model_current else None,
-        deletable=() if quick else _find_deletable(storage, timeline.folder, rows, resume_from, best),
+        deletable=deletable,
         findings=tuple(findings),
     )
 
@@ -169,12 +182,22 @@ def measure_size(storage: Storage, path: str, depth: int = _MAX_DEPTH) -> int:
     return size_bytes
 
 
-def _find_deletable(
-    storage: Storage, folder: str, rows: Sequence[CheckpointRow], resume_from: str | None, best: str | None
-) -> tuple[str, ...]:
-    """Return the checkpoints before the one to resume from and one spare, except the best and the targets of links.
+def _find_first_movement(rows: Sequence[CheckpointRow], checker: RunChecker) -> DriftFinding | None:
+    """Return the first tensor that exploded or was reinitialized, as `drift` finds it in a sample of the weights."""
+    paths = [row.path for row in reversed(rows) if row.status == "healthy" and not row.rejected]
+    history = measure_history(paths, checker.load, sample=True)
+    if len(history.steps) < 2 or not history.has_real_steps:
+        return None
+    return next((finding for finding in find_anomalies(history) if finding.is_movement), None)
 
-    A rejected one is never called deletable, because the evidence against it is a heuristic.
+
+def _find_deletable(
+    storage: Storage, timeline: Timeline, rows: Sequence[CheckpointRow], resume_from: str | None, best: str | None
+) -> tuple[str, ...]:
+    """Return the checkpoints before the one to resume from and one spare, except the best.
+
+    A checkpoint that a link or a pointer file such as `latest` names is kept too. So is a rejected checkpoint, because
+    the evidence against it is a heuristic.
     """
     paths = [row.path for row in rows]
     older = rows[paths.index(resume_from) + 1 :] if resume_from else []
@@ -182,10 +205,11 @@ def _find_deletable(
     spare = spare or next((row for row in older if row.status == "healthy" and not row.rejected), None)
     if spare is None:
         return ()
+    folder, kept = timeline.folder, {best, *(save.path for save in timeline.saves if save.is_pointed_to)}
     candidates = [
         row.path
         for row in older[older.index(spare) + 1 :]
-        if row.path != best and row.status != "unreadable" and row.rejected not in runs.REJECTIONS
+        if row.path not in kept and row.status != "unreadable" and row.rejected not in runs.REJECTIONS
     ]
     linked = list(_list_link_targets(folder, skip=candidates)) if is_folder(storage, folder) else []
     unlinked = (path for path in candidates if not any(is_within(one, storage.resolve(path)) for one in linked))

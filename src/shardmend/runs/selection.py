@@ -15,7 +15,7 @@ from shardmend.checkpoints.loading.locate import NoCheckpointError, PathLike, lo
 from shardmend.checkpoints.recovery.verdict import CheckReport
 from shardmend.checkpoints.transfer.executor import Progress
 from shardmend.findings import catalogue, runs
-from shardmend.findings.acceptance import Accept, accept_options, parse_accept
+from shardmend.findings.acceptance import Accept, accept_options, apply_accepted, parse_accept
 from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_command, format_count, format_names
@@ -86,7 +86,7 @@ def choose_for_reading(storage: Storage, path: str, options: LoadOptions) -> tup
         refuse_ambiguity(timeline.final_model_ambiguity)
     if default not in timeline.rejected:
         accepted = [finding for checkpoint, finding in timeline.accepted.items() if checkpoint == default]
-        return path, options._replace(choice_findings=tuple(accepted))
+        return path, options._replace(choice_findings=(*accepted, *_list_unknown_loss(storage, timeline, options)))
     reasons = [timeline.rejected[timeline.folder]] if default == timeline.folder else []
     for save in timeline.saves:
         if save.path in timeline.rejected:
@@ -95,8 +95,31 @@ def choose_for_reading(storage: Storage, path: str, options: LoadOptions) -> tup
             reasons.append(catalogue.CHOSEN(f"Using {save.name}, the newest checkpoint that is not ruled out.", path))
             if save.path in timeline.accepted:
                 reasons.append(timeline.accepted[save.path])
+            reasons += _list_unknown_loss(storage, timeline, options)
             return save.path, options._replace(choice_findings=tuple(reasons))
     raise no_choice_error(path, len(timeline.saves), reasons)
+
+
+def _list_unknown_loss(storage: Storage, timeline: "Timeline", options: LoadOptions) -> list[Finding]:
+    """Return a finding if nothing records the loss of the newest numbered checkpoint that is not ruled out."""
+    saves = [save for save in timeline.saves if save.step is not None and save.path not in timeline.rejected]
+    with storage.untracked_reads():
+        finding = timeline.describe_unknown_loss(storage, saves[0]) if saves else None
+        if finding is None or _is_empty(storage, saves[0].path):
+            return []
+    return [apply_accepted(finding, options.accept)]
+
+
+def refuse_ruled_out_base(storage: Storage, base: PathLike, accept: frozenset[str]) -> None:
+    """Raise an error if `--base` names a run whose newest model is ruled out. Training may have started from either."""
+    path = open_storage(base)[1]
+    chosen, options = choose_for_reading(storage, path, LoadOptions(accept=accept))
+    if chosen != path:
+        reason = options.choice_findings[0]
+        raise ShardmendError(
+            f"--base {path} is a run whose newest model is ruled out. {reason.file}: {reason.message} [{reason.id}]",
+            f"Name the checkpoint or the weights file that training started from, such as {chosen}.",
+        )
 
 
 def _is_empty(storage: Storage, path: str) -> bool:

@@ -11,7 +11,13 @@ from dataclasses import dataclass, replace
 
 from shardmend.checkpoints.formats.part import Part
 from shardmend.checkpoints.formats.trainer_state import read_arguments
-from shardmend.checkpoints.loading.locate import ROLLED_BACK_FOLDER, parts_beside, parts_of_kind, step_order
+from shardmend.checkpoints.loading.locate import (
+    ROLLED_BACK_FOLDER,
+    list_or_empty,
+    parts_beside,
+    parts_of_kind,
+    step_order,
+)
 from shardmend.findings import runs
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding
@@ -78,6 +84,24 @@ class Timeline:
         losses = {save.path: self.eval_loss_of(save) for save in saves}
         finite = {path: loss for path, loss in losses.items() if loss is not None and math.isfinite(loss)}
         return min(finite, key=finite.__getitem__, default=None)
+
+    def describe_unknown_loss(self, storage: Storage, save: Save) -> Finding | None:
+        """Return a finding if a checkpoint of the Trainer has no usable state, and nothing else records its loss.
+
+        A save that was killed before it wrote its state gets a warning, and a state that is unreadable an error.
+        """
+        if save.state or not self.is_from_trainer or save.step is None or self.history.reaches(save.step):
+            return None
+        file = join(save.path, trainer.STATE_FILE)
+        is_missing = storage.stat(file) is None
+        message = (
+            f"The file is {'missing' if is_missing else 'unreadable'}, and no log reaches step {save.step}, so nothing "
+            f"shows whether the loss went wrong before {save.name} was saved."
+        )
+        fix = f"Run `{format_command('drift', self.folder)}` to compare its weights with the older checkpoints."
+        if is_missing:
+            return runs.UNCHECKED(message, file, fix=fix, severity="warning")
+        return runs.UNKNOWN_LOSS(message, file, fix=fix, heuristic=True)
 
     def list_superseded(self, storage: Storage, path: str) -> list[str]:
         """Return the checkpoints, newest first, that a job leaves behind when it resumes from the one at `path`."""
@@ -149,7 +173,10 @@ def read_timeline(
         model_parts = _find_final_model(storage, folder, checkpoints)
         verdict = None
         if model_parts:
-            verdict = _judge_final_model(storage, folder, model_parts, branches, final_state, history.divergence)
+            newest = _find_newest(storage, saves, branches)
+            verdict = _judge_final_model(
+                storage, folder, model_parts, branches, newest, final_state, history.divergence
+            )
     if verdict and verdict.id != runs.AMBIGUOUS.id:
         rejected[folder], verdict = verdict, None
     is_ambiguity_accepted = runs.AMBIGUOUS.id in accept
@@ -244,6 +271,15 @@ def _describe_rival(folder: str, branches: Branches) -> Finding | None:
     return runs.AMBIGUOUS(message, folder, fix=fix)
 
 
+def _find_newest(storage: Storage, saves: Sequence[Save], branches: Branches) -> Save:
+    """Return the head or, if there is one, a later checkpoint of its job that has files but no readable state."""
+    for save in saves:
+        is_later = (save.step or 0) > (branches.head.step or 0) and save not in branches.abandoned
+        if is_later and branches.head.state and list_or_empty(storage, save.path).entries:
+            return save
+    return branches.head
+
+
 def _find_final_model(storage: Storage, folder: str, checkpoints: Sequence[str]) -> list[Part]:
     """Return the parts of the model that `save_model` wrote. Under ZeRO-3 that may be a whole DeepSpeed tag."""
     parts = parts_of_kind(parts_beside(storage, folder), "export", "training")
@@ -260,26 +296,28 @@ def _judge_final_model(
     folder: str,
     parts: Sequence[Part],
     branches: Branches,
+    newest: Save,
     final_state: StateSummary | None,
     divergence: Divergence | None,
 ) -> Finding | None:
     """Return why the model at the top of the run is not its result, or may not be. The files do not record its step."""
     head, model_time = branches.head, read_save_time(_list_model_files(folder, parts))
-    stale = runs.STALE_MODEL(f"The model at the top of this folder is older than {head.name}.", folder)
-    if final_state and final_state.step < (head.step or 0):
+    stale = runs.STALE_MODEL(f"The model at the top of this folder is older than {newest.name}.", folder)
+    if final_state and final_state.step < (newest.step or 0):
         return stale
-    if model_time and head.time and head.time.is_clearly_after(model_time):
+    if model_time and newest.time and newest.time.is_clearly_after(model_time):
         return stale
     arguments = read_arguments(storage, folder)
-    is_clearly_newer = bool(model_time and head.time and model_time.is_clearly_after(head.time))
+    is_clearly_newer = bool(model_time and newest.time and model_time.is_clearly_after(newest.time))
     if head.state and not is_clearly_newer and not _continues(storage, final_state, head):
         # The times may be a copy's. A run is extended by raising its length, which the arguments record.
-        if _is_shorter_job(arguments, read_arguments(storage, head.path)):
+        if _is_shorter_job(arguments, read_arguments(storage, newest.path)):
             return stale
-        may_be_older = model_time is None or head.time is None or model_time.last < head.time.first
-        if may_be_older and (branches.abandoned or not head.state.is_finished) and divergence is None:
-            message = f"Nothing shows whether the model at the top of this folder was saved after {head.name}."
-            fix = f"Name {head.path}, or the model's own file, {join(folder, min(parts[0].names))}."
+        may_be_older = model_time is None or newest.time is None or model_time.last < newest.time.first
+        is_finished = newest is head and head.state.is_finished
+        if may_be_older and (branches.abandoned or not is_finished) and divergence is None:
+            message = f"Nothing shows whether the model at the top of this folder was saved after {newest.name}."
+            fix = f"Name {newest.path}, or the model's own file, {join(folder, min(parts[0].names))}."
             return runs.AMBIGUOUS(message, folder, fix=fix)
     if divergence is None:
         return None
