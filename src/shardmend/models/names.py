@@ -14,6 +14,10 @@ _ADAPTER_MATRIX = re.compile(r"(^|\.)(lora_(A|B|embedding_A|embedding_B)|ia3_l|p
 _MATRIX_ENDINGS = ("weight", "_proj")
 """Transformers names the fused matrices of experts `gate_up_proj` and `down_proj`."""
 _LOOKUP_TABLE = re.compile(r"(?i)emb|wte|wpe|head|vocab|attention_bias|(^|\.)(shared|output|decoder|proj_out)\.weight")
+_STARTS_AT_ZERO = re.compile(
+    r"(mm_input_projection_weight|static_weight"
+    r"|(sampling_offsets|attention_weights|router\.gate|gate_preact|proj_up_gate|norm\.dense)\.weight)$"
+)
 FLAT_PARAMETER = re.compile(r"((?:.*\.)?)(?:_?flat_param|flat_param_0)", re.DOTALL)
 """Matches the name of an FSDP1 flat parameter. The group is the prefix of its FSDP unit."""
 _BUFFER = re.compile(r"(^|\.)(running_(mean|var)|num_batches_tracked|inv_freq|masked_bias|position_ids)$")
@@ -46,6 +50,11 @@ def is_trained_matrix(name: str, shape: tuple[int, ...], role: str) -> bool:
 def is_lookup_table_name(name: str) -> bool:
     """Return whether a matrix has a row for each token or position, so that unused rows may stay zero."""
     return bool(_LOOKUP_TABLE.search(name))
+
+
+def may_start_at_zero(name: str) -> bool:
+    """Return whether Transformers initializes such a matrix to zero. Gemma 3's projector stays so without images."""
+    return bool(_STARTS_AT_ZERO.search(name))
 
 
 def is_buffer_name(name: str) -> bool:

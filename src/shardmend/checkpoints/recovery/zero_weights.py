@@ -17,7 +17,7 @@ from typing import NamedTuple
 from shardmend.checkpoints.recovery.damage import Damage
 from shardmend.findings import catalogue
 from shardmend.findings.formatting import format_names
-from shardmend.models.names import is_adapter_name, is_lookup_table_name, is_trained_matrix
+from shardmend.models.names import is_adapter_name, is_lookup_table_name, is_trained_matrix, may_start_at_zero
 from shardmend.models.ties import is_embedding_name
 from shardmend.tensors.byte_ranges import ByteRanges
 from shardmend.tensors.chunks import Chunk, FlatRange
@@ -120,11 +120,12 @@ def _wrongly_all_zero(matrices: list[_CopyZeros], expected_names: Collection[str
     peers = Counter(_NUMBER.sub("#", copy.name) for copy in matrices)
     for copy in all_zero:
         name_pattern = _NUMBER.sub("#", copy.name)
+        needs_values = copy.name in expected_names and not may_start_at_zero(copy.name)
         if is_mostly_zero or is_embedding_name(copy.name):
             yield copy
         elif is_lookup_table_name(copy.name):  # RoBERTa's token types, for one, are all zeros
             continue
-        elif copy.name in expected_names or zero_peers[name_pattern] <= peers[name_pattern] - zero_peers[name_pattern]:
+        elif needs_values or zero_peers[name_pattern] <= peers[name_pattern] - zero_peers[name_pattern]:
             yield copy
 
 
