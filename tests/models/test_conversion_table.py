@@ -5,9 +5,12 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
+import shardmend
 from shardmend.findings.errors import ShardmendError
 from shardmend.models import conversions
 from shardmend.tensors.views import stored_views
@@ -17,11 +20,13 @@ TABLE = json.loads(TOOL["TABLE"].read_text())
 STALE = "Run `python tools/conversions.py`."
 CLASSES = [
     "Dinov2Model",
+    "ErgoModel",
     "GraniteMoeForCausalLM",
     "Kimi_K25ForConditionalGeneration",
     "LlavaModel",
     "Molmo2ForConditionalGeneration",
     "Qwen2_5_VLForConditionalGeneration",
+    "ShieldGemma2ForImageClassification",
 ]
 MIXTRAL = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
 FUSED = "model.layers.0.mlp.experts.gate_up_proj"
@@ -72,3 +77,17 @@ def test_a_conversion_that_is_no_view_is_refused_by_name():
     tensors = stored_views({"lm_head.weight": (8, 4), "model.embed_tokens.weight": (8, 4)})
     with pytest.raises(ShardmendError, match=r"lm_head\.weight cannot be converted.*Inkling2UnpadVocab"):
         conversions.to_saved({"model_type": "inkling2_text"}, tensors)
+
+
+def test_diff_refuses_two_forms_that_no_view_relates(tmp_path):
+    forms = {
+        "live": ["lm_head.weight", "model.embed_tokens.weight"],
+        "saved": ["model.llm.unembed.weight", "model.llm.embed.weight"],
+    }
+    for form, names in forms.items():
+        (tmp_path / form).mkdir()
+        (tmp_path / form / "config.json").write_text(json.dumps({"model_type": "inkling2_text"}))
+        save_file({name: torch.ones(8, 4) for name in names}, tmp_path / form / "model.safetensors")
+    with pytest.raises(ShardmendError, match=r"unembed\.weight .* cannot be compared.*Inkling2UnpadVocab"):
+        shardmend.diff(tmp_path / "live", tmp_path / "saved")
+    assert shardmend.diff(tmp_path / "saved", tmp_path / "saved").verdict == "equal"

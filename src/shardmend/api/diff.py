@@ -21,10 +21,11 @@ from shardmend.checkpoints.transfer.executor import Executor, Progress
 from shardmend.checkpoints.transfer.plan import TensorSource, tasks_for
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import Accept, parse_accept
+from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors, sort_by_severity
 from shardmend.findings.formatting import format_count, format_names
 from shardmend.models.config_match import is_rebuilt_buffer
-from shardmend.models.conversions import unsaved_names
+from shardmend.models.conversions import is_converted_on_loading, unsaved_names, without_live_form
 from shardmend.models.names import canonical_name
 from shardmend.models.ties import tied_names, ties_embeddings
 from shardmend.models.wrappers import prefix_splits
@@ -86,6 +87,7 @@ def diff(
 def diff_loaded(first: LoadedCheckpoint, second: LoadedCheckpoint, progress: Progress | None) -> DiffResult:
     """Compare two loaded checkpoints. `second` must have been loaded from `first.storage`."""
     sides = first, second
+    _refuse_incomparable_forms(sides)
     for side in sides:
         compare_copies(second.storage, side.metadata, side.damage, thorough=False)
     converted = in_form_of(second, weight_shapes(first.metadata), first.config or second.config)
@@ -97,6 +99,21 @@ def diff_loaded(first: LoadedCheckpoint, second: LoadedCheckpoint, progress: Pro
         verify_data(side.storage, side.metadata, side.damage, progress)
     first.raw_storage.assert_unchanged()
     return _summarize(sides, distances, incomparable, findings)
+
+
+def _refuse_incomparable_forms(sides: _Sides) -> None:
+    """Refuse to compare a saved model with a live one if Transformers computes some tensors on loading."""
+    config = sides[0].config or sides[1].config
+    names = [weight_shapes(side.metadata).keys() for side in sides]
+    reasons = [without_live_form(config, each) for each in names]
+    for index, other in ((0, 1), (1, 0)):
+        if reasons[index] and not reasons[other] and not is_converted_on_loading(config, names[other]):
+            name, reason = next(iter(reasons[index].items()))
+            raise ShardmendError(
+                f"{name} in {sides[index].paths.path} cannot be compared with the weights in "
+                f"{sides[other].paths.path}: {reason}.",
+                "Compare two training checkpoints, or two models that save_pretrained wrote.",
+            )
 
 
 def _summarize(

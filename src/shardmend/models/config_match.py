@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardmend.models.conversions import to_form_of
+from shardmend.models.conversions import to_form_of, without_live_form
 from shardmend.models.families import (
     Config,
     ExpectedModel,
@@ -122,6 +122,8 @@ def _cached_match(
     config, stored = json.loads(config_text), dict.fromkeys(names, ()) | dict(stacked)
     match = _best_match(config, stored)
     if match and config.get("auto_map") and match.unexpected:  # The model's own code decides which tensors it has.
+        return None
+    if match and match.missing and without_live_form(config, names):  # Those tensors may be the missing ones.
         return None
     if match and is_newer_than_table(config) and (match.unexpected or match.extra_modules):
         return None

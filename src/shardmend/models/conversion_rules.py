@@ -17,6 +17,8 @@ from shardmend.tensors.views import View
 
 _INVERSE_KINDS = {"stack": "unstack", "unstack": "stack", "concatenate": "split", "split": "concatenate"}
 _INVERSE_KINDS |= {"stack in groups": "unstack groups"}
+_KINDS = {*_INVERSE_KINDS, *_INVERSE_KINDS.values(), "transpose", "permute"}
+_NOT_A_VIEW = "Transformers converts it with {}, which does more than move values"
 
 _Operands = list[list[View]]
 """The tensors for each pattern of a rule. Only a pattern with an index, such as an expert's, has more than one."""
@@ -115,14 +117,16 @@ class RuleSet:
     saving: bool
     modules: frozenset[str]
     """For loading, the live model's outer modules. As in Transformers, no rule renames a tensor out of the model."""
+    body: str = ""
+    """For loading, the prefix that the body has in a model with a head. Rules may add it where the model lacks it."""
 
     @classmethod
     def of(
-        cls, rules: list[ConversionRule], modules: frozenset[str] = frozenset(), *, saving: bool = False
+        cls, rules: list[ConversionRule], modules: frozenset[str] = frozenset(), body: str = "", *, saving: bool = False
     ) -> "RuleSet":
         """Return the set of these rules."""
         renamings = tuple(rule for rule in rules if not rule.operations)
-        return cls(renamings, tuple(rule for rule in rules if rule.operations), saving, modules)
+        return cls(renamings, tuple(rule for rule in rules if rule.operations), saving, modules, body)
 
     def only_optional(self) -> "RuleSet":
         """Return the rules that also apply to live names, since older releases had other live names."""
@@ -133,10 +137,16 @@ class RuleSet:
 
     def convert_name(self, name: str) -> list[str]:
         """Return the names of the tensors that a tensor goes into, with the index 0 where they are numbered."""
-        name = name if self.saving else self._rename(name)
-        _, match = self._find_rearrangement(name)
-        names = [target.replace("*", "0") for target in match.targets] if match else [name]
-        return [self._rename(each) for each in names] if self.saving else names
+        renamed = name if self.saving else self._rename(name)
+        _, match = self._find_rearrangement(renamed)
+        names = [target.replace("*", "0") for target in match.targets] if match else [renamed]
+        return [self._rename(each) if self.saving else self._without_added_body(name, each) for each in names]
+
+    def find_inexpressible(self, name: str) -> str | None:
+        """Return the reason if the rule for a tensor computes new values, which no view can."""
+        index, match = self._find_rearrangement(name if self.saving else self._rename(name))
+        operations = self.rearrangements[index].operations if match else ()
+        return next((_NOT_A_VIEW.format(each.kind) for each in operations if each.kind not in _KINDS), None)
 
     def convert(
         self, tensors: Mapping[str, View], config: Mapping[str, Any], live_shapes: Mapping[str, Shape]
@@ -146,8 +156,17 @@ class RuleSet:
         for position, name in enumerate(tensors):
             renamed = name if self.saving else self._rename(name)
             rule_index, match = self._find_rearrangement(renamed)
+            if match:
+                match = match._replace(targets=tuple(self._without_added_body(name, each) for each in match.targets))
+            renamed = self._without_added_body(name, renamed)
             if match is None and name in live_shapes and renamed not in live_shapes:
                 renamed = name
+            elif (
+                renamed not in live_shapes
+                and renamed.removeprefix(self.body) in live_shapes
+                and not name.startswith(self.body)
+            ):
+                renamed = renamed.removeprefix(self.body)
             if match is None or groups[rule_index, match.targets].setdefault(match[1:], name) != name:
                 groups[-1 - position, (renamed,)][0, 0] = name
         result = Converted({}, {})
@@ -175,10 +194,20 @@ class RuleSet:
         renamed = name
         for rule in self.renamings:
             if match := rule.match(renamed):
-                renamed = match.targets[0]
-        if renamed != name and outer_module(name) in self.modules and outer_module(renamed) not in self.modules:
-            return name
-        return renamed
+                # An optional rule updates old names, so it moves nothing out of a module that the model has today.
+                module = outer_module(renamed) if rule.is_optional else None
+                if module not in self.modules or outer_module(match.targets[0]) == module:
+                    renamed = match.targets[0]
+        if renamed == name or outer_module(name) not in self.modules:
+            return renamed
+        return renamed if outer_module(self._without_added_body(name, renamed)) in self.modules else name
+
+    def _without_added_body(self, name: str, renamed: str) -> str:
+        """Remove the body's prefix where a rule added it and the model has the tensor without it."""
+        if name.startswith(self.body) or not renamed.startswith(self.body) or outer_module(renamed) in self.modules:
+            return renamed
+        stripped = renamed.removeprefix(self.body)
+        return stripped if outer_module(stripped) in self.modules else renamed
 
     def _find_rearrangement(self, name: str) -> tuple[int, _Match | None]:
         for index, rule in enumerate(self.rearrangements):
@@ -246,7 +275,7 @@ def _apply(
             count = _count(operation, config) if operation.count_key else 1
             permute = partial(views.permute_rows, groups=count, axis=axis, inverse=operation.inverse)
             return [[view if index in operation.skipped else permute(view)] for index, (view,) in enumerate(operands)]
-    raise ValueError(f"Transformers converts it with {operation.kind}, which does more than move values")
+    raise ValueError(_NOT_A_VIEW.format(operation.kind))
 
 
 def _split_evenly(view: View, count: int, axis: int) -> list[View]:

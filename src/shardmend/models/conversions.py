@@ -90,6 +90,15 @@ def is_converted_on_loading(config: Config | None, names: Collection[str]) -> bo
     return any(loading.convert_name(name) != [name] for name in _sample(names, model.wrapper))
 
 
+def without_live_form(config: Config | None, names: Collection[str]) -> dict[str, str]:
+    """Return the saved tensors that `from_pretrained` does more to than move values, each with the reason."""
+    model = _identify(config or {}, names)
+    if not model.is_saved:
+        return {}
+    reasons = {name: model.rules.loading.find_inexpressible(name.removeprefix(model.wrapper)) for name in names}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
 def has_own_names(config: Config, names: Collection[str]) -> bool:
     """Return whether these are live names of a class of the config as they stand, without a wrapper's prefix."""
     modules = _identify(config, names).rules.loading.modules
@@ -272,7 +281,8 @@ def _rules(class_name: str, scopes: _Scopes) -> _Rules:
     entries += [(entry | {"is_optional": True}, ("",)) for entry in table["legacy"]]
     loading = [ConversionRule.parse(entry, prefixes, saving=False) for entry, prefixes in entries]
     saving = [ConversionRule.parse(entry, prefixes, saving=True) for entry, prefixes in reversed(entries)]
-    modules = frozenset(_table()["classes"].get(class_name, {}).get("modules", ()))
+    layout = _table()["classes"].get(class_name, {})
+    modules, body = frozenset(layout.get("modules", ())), f"{layout['body']}." if "body" in layout else ""
     return _Rules(
-        RuleSet.of(loading, modules), RuleSet.of([rule for rule in saving if not rule.is_optional], saving=True)
+        RuleSet.of(loading, modules, body), RuleSet.of([rule for rule in saving if not rule.is_optional], saving=True)
     )
