@@ -74,6 +74,10 @@ class Completeness:
     """The weights that the config's model has, if its architecture is known."""
     was_compared: bool = False
     """True if the names were compared with those of a known architecture or of a base model."""
+    module_weights: Mapping[str, Tensor] = field(default_factory=dict)
+    """The weights that only the subfolders of a Sentence Transformers model hold. They are read with training state."""
+    lacks_modules: bool = False
+    """True if such a subfolder, or the list of them, is missing or unreadable."""
 
 
 @dataclass(frozen=True)

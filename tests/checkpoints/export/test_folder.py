@@ -167,6 +167,9 @@ def test_a_sentence_model_with_a_damaged_module_is_refused(damage, message, tmp_
     damage(shutil.copytree(DATA / "sentence/saved", tmp_path / "in"))
     with pytest.raises(shardmend.ShardmendError, match=message):
         shardmend.merge(tmp_path / "in", tmp_path / "out")
+    report = shardmend.check(tmp_path / "in")
+    assert report.status == "lost"
+    assert not report.commands
 
 
 def test_sentence_transformers_loads_the_output(tmp_path):

@@ -9,7 +9,12 @@ from typing import Any
 
 from shardmend.checkpoints.export.conversion import ExportPlan
 from shardmend.checkpoints.export.model import OTHER_TENSORS
-from shardmend.checkpoints.formats.model_subfolders import MODULE_LIST
+from shardmend.checkpoints.formats.model_subfolders import (
+    MODULE_LIST,
+    MODULE_WITHOUT_FILES,
+    MODULES_WITH_WEIGHTS,
+    read_module_list,
+)
 from shardmend.checkpoints.formats.part import Folder, list_folder
 from shardmend.checkpoints.loading.auxiliary_files import WEIGHT_FILE, has_tokenizer, read_custom_code, read_group
 from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, load_checkpoint
@@ -18,13 +23,10 @@ from shardmend.findings import catalogue
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import shorten
-from shardmend.storage.text import json_bytes, read_text
+from shardmend.storage.text import json_bytes
 
 _SETTINGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
 _CLASSES = ("SentenceTransformer", "SparseEncoder", "CrossEncoder")
-_WITHOUT_FILES = "Normalize"
-"""Older releases save an empty folder for this module, which neither git nor a bucket keeps."""
-_WITH_WEIGHTS = ("Dense", "LayerNorm")
 _HINT = "To get only the tensors, add --as state-dict."
 
 
@@ -54,13 +56,8 @@ def add_sentence_modules(
 
 
 def _read_module_list(folder: Folder) -> list[dict[str, Any]]:
-    path = folder.path_of(MODULE_LIST)
-    try:
-        modules: list[dict[str, Any]] = json.loads(read_text(folder.storage, path))
-        is_valid = all(isinstance(module[key], str) for module in modules for key in ("name", "path", "type"))
-    except (ValueError, TypeError, KeyError, RecursionError):
-        is_valid = False
-    if not is_valid or not modules or not all(module["path"].replace("_", "").isalnum() for module in modules[1:]):
+    path, modules = folder.path_of(MODULE_LIST), read_module_list(folder)
+    if not modules or not all(module["path"].replace("_", "").isalnum() for module in modules[1:]):
         raise ShardmendError(f"{path} is not a valid list of Sentence Transformers modules.", f"Fix that file. {_HINT}")
     return modules
 
@@ -77,7 +74,7 @@ def _add_module(
     """Add a module's weights to the plan, and return its other files."""
     name, path = module["path"], model_folder.path_of(module["path"])
     if name not in model_folder.folders():
-        if module["type"].endswith(_WITHOUT_FILES):
+        if module["type"].endswith(MODULE_WITHOUT_FILES):
             return {}
         raise ShardmendError(f"{path} is missing, although {MODULE_LIST} lists it.", f"Copy that folder again. {_HINT}")
     folder = list_folder(model_folder.storage, path)
@@ -87,7 +84,7 @@ def _add_module(
     has_saved_weights = any(map(WEIGHT_FILE.fullmatch, folder.files()))
     if not keys and has_saved_weights and may_use_saved_weights:
         keys = _add_saved_weights(plan, checkpoint, path)
-    if not keys and (has_saved_weights or module["type"].endswith(_WITH_WEIGHTS)):
+    if not keys and (has_saved_weights or module["type"].endswith(MODULES_WITH_WEIGHTS)):
         raise ShardmendError(f"{checkpoint.paths.path} has no weights for the module {shorten(name)}.", _HINT)
     if keys:
         plan.keys_by_file_prefix[f"{name}/model"] = keys

@@ -40,6 +40,8 @@ class MetadataBuilder:
     omitted: list[str] = field(default_factory=list)
     expected_names: frozenset[str] = frozenset()
     was_compared: bool = False
+    module_weights: dict[str, Tensor] = field(default_factory=dict)
+    lacks_modules: bool = False
 
     # These become `TrainingMetadata`.
     has_optimizer: bool = False
@@ -107,6 +109,8 @@ class MetadataBuilder:
             omitted=tuple(self.omitted),
             expected_names=self.expected_names,
             was_compared=self.was_compared,
+            module_weights=self.module_weights,
+            lacks_modules=self.lacks_modules,
         )
         training = TrainingMetadata(
             has_optimizer=self.has_optimizer,

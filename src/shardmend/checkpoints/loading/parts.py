@@ -261,6 +261,13 @@ def _let_export_decide_step(builder: MetadataBuilder) -> None:
 def _add_training_state(builder: MetadataBuilder, support: MetadataBuilder, path: str) -> None:
     part_name = path.rpartition("/")[2]
     builder.optimizer_tensors |= {f"{part_name}: {name}": tensor for name, tensor in support.optimizer_tensors.items()}
+    # A training checkpoint has a module's weights among its own, under the module's number.
+    module_prefix = f"{part_name.partition('_')[0]}."
+    if (support.module_weights or support.lacks_modules) and not any(
+        name.startswith(module_prefix) for name in builder.weights
+    ):
+        builder.module_weights |= support.module_weights
+        builder.lacks_modules |= support.lacks_modules
     builder.has_optimizer |= support.has_optimizer
     builder.optimizers += support.optimizers
     builder.extras |= {key: value for key, value in support.extras.items() if builder.extras.get(key) is None}

@@ -89,6 +89,12 @@ def has_lost_weights(metadata: CheckpointMetadata, damage: Damage) -> bool:
     )
 
 
+def lost_module_weights(metadata: CheckpointMetadata, damage: Damage) -> list[str]:
+    """Return the lost weights of a Sentence Transformers model's later modules. No repair replaces those."""
+    weights = metadata.completeness.module_weights
+    return [name for name, tensor in weights.items() if plan_reads(tensor, damage).label == "lost"]
+
+
 def all_findings(metadata: CheckpointMetadata, damage: Damage) -> tuple[Finding, ...]:
     """Return the findings about the metadata and the data, the most severe first, each with its file's rank."""
     findings = [*metadata.findings, *damage.findings]
@@ -108,11 +114,13 @@ def decide_verdict(
     """Return a checkpoint's report, without suggested commands. `was_read` says that its data has been verified."""
     labels: dict[str, Label] = {name: plan_reads(tensor, damage).label for name, tensor in metadata.weights.items()}
     labels |= dict.fromkeys(metadata.completeness.absent, "lost")
+    labels |= dict.fromkeys(lost_module_weights(metadata, damage), "lost")
+    all_names_known = metadata.completeness.all_names_known and not metadata.completeness.lacks_modules
     lost = tuple(name for name, label in labels.items() if label == "lost")
     findings = all_findings(metadata, damage)
     errors = only_errors(findings)
     status: Status = "recoverable" if errors else "healthy"
-    if lost or not metadata.completeness.all_names_known:
+    if lost or not all_names_known:
         status = "lost"
     assert errors or status == "healthy", "a loss always has a finding"
     resumable = metadata.training.has_optimizer and not errors_that_affect_resume(metadata, errors)
@@ -129,7 +137,7 @@ def decide_verdict(
         status=status,
         resumable=resumable and status != "lost",
         lost=lost,
-        lost_complete=metadata.completeness.all_names_known,
+        lost_complete=all_names_known,
         labels=dict(Counter(labels.values())) if was_read else {},
         sealed=sealed,
         findings=findings,
