@@ -107,7 +107,7 @@ class Page:
             self.row("weights", format_labels(report.labels))
         if report.status == "lost":
             self.lost_weights(report.lost, all_named=report.lost_complete)
-            if report.lost:
+            if report.lost and report.can_fill:
                 self.row(
                     "", "`repair` can take them from an older checkpoint (--fill-from) or the base model (--base)."
                 )

@@ -12,7 +12,7 @@ from shardmend.checkpoints.loading.load import LoadedCheckpoint, LoadOptions, lo
 from shardmend.checkpoints.loading.locate import CheckpointPaths
 from shardmend.checkpoints.loading.series import find_other_checkpoints
 from shardmend.checkpoints.recovery.damage import plan_reads
-from shardmend.checkpoints.recovery.verdict import CheckReport, Status, lost_module_weights
+from shardmend.checkpoints.recovery.verdict import CheckReport, Status
 from shardmend.findings import catalogue
 from shardmend.findings.acceptance import accept_options, accepted_ids
 from shardmend.findings.action import Action, Remedy
@@ -102,7 +102,7 @@ def _choose_actions(
 
     if report.status == "lost":
         actions = fall_back_actions()
-        if metadata.completeness.lacks_modules or lost_module_weights(metadata, checkpoint.damage):
+        if not report.can_fill:
             return actions
         untried = (path for path in older if path not in metadata.files.fallbacks.values())
         if metadata.weights and (fallback := next((path for path in untried if status_of(path) != "lost"), None)):

@@ -39,6 +39,8 @@ class CheckReport:
     """The commands to run next, the most useful first."""
     complete: bool | None = None
     """Whether every weight of the model is there. None without a known architecture or base model to compare with."""
+    can_fill: bool = True
+    """False if a module of a Sentence Transformers model is lost, which `repair` takes from no other model."""
 
     @property
     def layout(self) -> str:
@@ -89,7 +91,7 @@ def has_lost_weights(metadata: CheckpointMetadata, damage: Damage) -> bool:
     )
 
 
-def lost_module_weights(metadata: CheckpointMetadata, damage: Damage) -> list[str]:
+def _lost_module_weights(metadata: CheckpointMetadata, damage: Damage) -> list[str]:
     """Return the lost weights of a Sentence Transformers model's later modules. No repair replaces those."""
     weights = metadata.completeness.module_weights
     return [name for name, tensor in weights.items() if plan_reads(tensor, damage).label == "lost"]
@@ -114,7 +116,8 @@ def decide_verdict(
     """Return a checkpoint's report, without suggested commands. `was_read` says that its data has been verified."""
     labels: dict[str, Label] = {name: plan_reads(tensor, damage).label for name, tensor in metadata.weights.items()}
     labels |= dict.fromkeys(metadata.completeness.absent, "lost")
-    labels |= dict.fromkeys(lost_module_weights(metadata, damage), "lost")
+    lost_in_modules = _lost_module_weights(metadata, damage)
+    labels |= dict.fromkeys(lost_in_modules, "lost")
     all_names_known = metadata.completeness.all_names_known and not metadata.completeness.lacks_modules
     lost = tuple(name for name, label in labels.items() if label == "lost")
     findings = all_findings(metadata, damage)
@@ -142,4 +145,5 @@ def decide_verdict(
         sealed=sealed,
         findings=findings,
         complete=complete,
+        can_fill=not lost_in_modules and not metadata.completeness.lacks_modules,
     )
