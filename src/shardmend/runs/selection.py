@@ -293,12 +293,14 @@ def check_starting_point(run: str, step: int) -> list[Finding]:
         message = f"The job resumes from {start.name}, which `latest` would pass over. {rejection.message}"
         fix = f"Stop the job, run `{format_command('rollback', run)}`, and start it again."
         findings.append(replace(rejection, message=message, fix=fix))
-    if later := [save.name for save in timeline.saves if (save.step or 0) > step]:
+    # The Trainer writes its state last. A save without one was interrupted, and the job will write over it.
+    finished = [save for save in timeline.saves if save.state or not timeline.is_from_trainer]
+    if later := [save.name for save in finished if (save.step or 0) > step]:
         message = (
             f"The job starts at step {step}, but the folder also holds {format_names(later)}. A later "
             "`resume_from_checkpoint=True` takes the highest step, and `save_total_limit` deletes older ones first."
         )
-        fix = "Stop the job, and either resume from a checkpoint or give it another output folder."
+        fix = "Stop the job, and either resume from a checkpoint or use another output folder."
         if start:
             command = format_command("rollback", run, options=["--to", start.name])
             fix = f"Stop the job, run `{command}`, and start it again."
