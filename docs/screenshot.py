@@ -12,7 +12,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent
 LOSSES = [4.6, 3.8, 3.2, 2.8, 2.6, 6.1, 11.0, 19.0, float("nan"), float("nan")]
-WINDOW_SIZE = "1000,770"
+WINDOW_SIZE = "1000,1070"
 
 
 def write_report(folder):
