@@ -51,7 +51,7 @@ def parse_config(text: str) -> dict[str, object]:
     if _PYTHON_LITERAL.search(text):
         raise ValueError("it has Python's True, False or None in place of true, false or null")
     try:
-        config = hjson.loads(text)
+        config = hjson.loads(text, object_pairs_hook=dict)
     except (IndexError, OverflowError, RecursionError):
         config = None
     if not isinstance(config, dict):

@@ -366,3 +366,14 @@ def test_optimizers_that_differ_by_rank_leave_the_model_healthy_but_are_not_resh
     )
     assert cli("check", tmp_path / "in").code == 0
     assert "nothing says how they join" in cli("reshard", tmp_path / "in", tmp_path / "out").err
+
+
+def test_a_config_with_comments_gives_the_same_files(tmp_path):
+    settings = '"bf16": {"enabled": true}, "zero_optimization": {"stage": 3}'
+    contents = {}
+    for name, text in {"plain": f"{{{settings}}}", "edited": f"{{\n# mine\n{settings},\n}}"}.items():
+        (tmp_path / f"{name}.json").write_text(text)
+        shardmend.reshard(DATA / "ds-z3-bf16-w11/ckpt", tmp_path / name, ranks=2, config=tmp_path / f"{name}.json")
+        contents[name] = [path.read_bytes() for path in sorted((tmp_path / name).rglob("*.pt"))]
+    assert contents["plain"]
+    assert contents["edited"] == contents["plain"]
