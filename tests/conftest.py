@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import filelock
 import hypothesis
 import pytest
 
+from shardmend.checkpoints.loading import load
 from shardmend.cli.main import run
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu", "SHARDMEND_DEBUG": "1"}
@@ -111,6 +113,19 @@ def here(tmp_path, monkeypatch):
     """Work in an empty folder, for commands that print relative paths."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """Count how often the metadata of each checkpoint is read, by the checkpoint's name."""
+    counts, read_parts = Counter(), load.read_parts
+
+    def count_and_read(storage, paths, *arguments):
+        counts[os.path.basename(paths.path)] += 1
+        return read_parts(storage, paths, *arguments)
+
+    monkeypatch.setattr(load, "read_parts", count_and_read)
+    return counts
 
 
 class Answer(NamedTuple):

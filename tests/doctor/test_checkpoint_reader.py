@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,24 +17,10 @@ from failed_runs import (
     write_export,
 )
 
-from shardmend.checkpoints.loading import load
 from shardmend.doctor import facts
 
 pytestmark = pytest.mark.usefixtures("here")
 COMMANDS = [["doctor"], ["doctor", "--quick"], ["report"], ["report", "-o", "report.html"]]
-
-
-@pytest.fixture
-def loads(monkeypatch):
-    """Count how often the metadata of each checkpoint is read, by the checkpoint's name."""
-    counts, read_parts = Counter(), load.read_parts
-
-    def count_and_read(storage, paths, *arguments):
-        counts[os.path.basename(paths.path)] += 1
-        return read_parts(storage, paths, *arguments)
-
-    monkeypatch.setattr(load, "read_parts", count_and_read)
-    return counts
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=" ".join)

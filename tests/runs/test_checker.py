@@ -1,30 +1,14 @@
 """Sharing loads saves reads, and never changes a verdict."""
 
-import os
 import shutil
-from collections import Counter
 
 import pytest
 
 import shardmend
-from shardmend.checkpoints.loading import load
 from shardmend.runs.checker import RunChecker
 
 from support import faults
 from support.oracle import DATA, truth_of
-
-
-@pytest.fixture
-def loads(monkeypatch):
-    """Count how often the metadata of each checkpoint is read, by the checkpoint's name."""
-    counts, read_parts = Counter(), load.read_parts
-
-    def counting(storage, paths, *rest):
-        counts[os.path.basename(paths.path)] += 1
-        return read_parts(storage, paths, *rest)
-
-    monkeypatch.setattr(load, "read_parts", counting)
-    return counts
 
 
 @pytest.mark.parametrize("is_sealed", [False, True])
