@@ -21,6 +21,7 @@ from shardmend.findings import training as rules
 from shardmend.findings.errors import ShardmendError
 from shardmend.findings.finding import Finding, only_errors
 from shardmend.findings.formatting import format_command
+from shardmend.frameworks.trainer import ARGUMENTS_FILE
 from shardmend.storage.folder_time import preserving_mtime
 
 QUIET_SECONDS = 10.0
@@ -45,7 +46,7 @@ def _awaits_commit(folder: str, files: _Listing) -> bool:
     """Return whether DeepSpeed is still writing. It writes `latest` last, a step later if its writer is decoupled."""
     if not glob.glob("global_step*", root_dir=folder):
         return False
-    latest, begun = (files.get(os.path.join(folder, name), (0, 0))[1] for name in ("latest", "training_args.bin"))
+    latest, begun = (files.get(os.path.join(folder, name), (0, 0))[1] for name in ("latest", ARGUMENTS_FILE))
     return not latest or latest < begun
 
 

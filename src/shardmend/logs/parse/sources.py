@@ -23,6 +23,7 @@ from shardmend.findings.causes import reading
 from shardmend.findings.errors import ShardmendError, UnreadableError
 from shardmend.findings.finding import Finding
 from shardmend.findings.formatting import format_names
+from shardmend.frameworks.trainer import STATE_FILE
 from shardmend.storage.urls import refuse_url
 
 STDIN = "-"
@@ -97,7 +98,7 @@ def _files_under(top: str, notes: list[Finding]) -> list[str]:
         files += filter(os.path.isfile, (os.path.join(folder, name) for name in logs))
     files.sort(key=natural_sort_key)
     # Each checkpoint's Trainer state repeats the history of the earlier ones, so the largest is enough.
-    states = [file for file in files if os.path.basename(file) == "trainer_state.json"]
+    states = [file for file in files if os.path.basename(file) == STATE_FILE]
     largest_state = max(reversed(states), key=os.path.getsize, default=None)
     return [file for file in files if file == largest_state or file not in states]
 
